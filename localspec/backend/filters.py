@@ -1,0 +1,49 @@
+"""llama.cpp's sampler chain, up to but not including the draw."""
+
+import ctypes
+import weakref
+
+import llama_cpp
+import numpy as np
+
+from localspec.decoding.context import Ids, Logits
+from localspec.options import Options
+
+PENALTY_WINDOW = 64
+_CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+
+
+class Filters:
+    """Penalties, top-k, top-p and min-p, in llama.cpp's own order."""
+
+    def __init__(self, options: Options, vocabulary_size: int) -> None:
+        chain = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_default_params())
+        # At exit another thread may still be sampling, and the memory goes with the process.
+        weakref.finalize(self, llama_cpp.llama_sampler_free, chain).atexit = False
+        self._chain = chain
+        for sampler in (
+            llama_cpp.llama_sampler_init_penalties(
+                vocabulary_size,
+                PENALTY_WINDOW,
+                options.repeat_penalty,
+                options.frequency_penalty,
+                options.presence_penalty,
+            ),
+            llama_cpp.llama_sampler_init_top_k(options.top_k if options.temperature else 1),
+            llama_cpp.llama_sampler_init_top_p(options.top_p, 1),
+            llama_cpp.llama_sampler_init_min_p(options.min_p, 1),
+        ):
+            llama_cpp.llama_sampler_chain_add(chain, sampler)
+
+    def apply(self, ids: Ids, logits: Logits) -> tuple[Ids, Logits]:
+        """The candidates that remain, with their penalised logits."""
+        candidates = np.zeros(len(ids), _CANDIDATE)
+        candidates["id"], candidates["logit"] = ids, logits
+        data = ctypes.cast(candidates.ctypes.data, llama_cpp.llama_token_data_p)
+        array = llama_cpp.llama_token_data_array(data, len(ids), -1, False)
+        llama_cpp.llama_sampler_apply(self._chain, ctypes.byref(array))
+        kept = candidates[: array.size]
+        return kept["id"].astype(np.intp), kept["logit"]
+
+    def accept(self, token: int) -> None:
+        llama_cpp.llama_sampler_accept(self._chain, token)

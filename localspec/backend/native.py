@@ -1,0 +1,64 @@
+"""Starts llama.cpp, keeps its log off the terminal, and reaches the ggml calls that are unbound."""
+
+import collections
+import contextlib
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+from llama_cpp._ctypes_extensions import load_shared_library
+
+VERSION: str = llama_cpp.__version__
+
+_tail = collections.deque[str](maxlen=20)
+_thread = threading.local()
+
+
+@llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
+def _log(level: int, text: bytes, data: object) -> None:
+    line = text.decode(errors="replace")
+    _tail.append(line)
+    if (lines := getattr(_thread, "lines", None)) is not None:
+        lines.append(line)
+
+
+@functools.cache
+def start() -> None:
+    llama_cpp.llama_log_set(_log, ctypes.c_void_p())
+    llama_cpp.llama_backend_init()
+
+
+@contextlib.contextmanager
+def logged() -> Iterator[list[str]]:
+    """Collects what llama.cpp logs on this thread."""
+    outer = getattr(_thread, "lines", None)
+    _thread.lines = []
+    try:
+        yield _thread.lines
+    finally:
+        if outer is not None:
+            outer += _thread.lines
+        _thread.lines = outer
+
+
+def complaint(lines: list[str] | None = None) -> str:
+    """What the log gives as the cause of a failure."""
+    words = ("error", "failed", "invalid", "unable", "requires", "does not")
+    causes = [line for line in lines or list(_tail) if any(word in line.lower() for word in words)]
+    return "; ".join(line.strip()[:300] for line in causes[:2]) or "llama.cpp gave no reason"
+
+
+def ggml(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
+    library = next(library for library in _libraries() if hasattr(library, name))
+    return ctypes.CFUNCTYPE(result, *arguments)((name, library))
+
+
+@functools.cache
+def _libraries() -> list[ctypes.CDLL]:
+    start()
+    folder = Path(llama_cpp.__file__).parent / "lib"
+    return [load_shared_library(name, folder) for name in ("ggml", "ggml-base")]

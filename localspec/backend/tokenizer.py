@@ -1,0 +1,91 @@
+"""Text to ids and back, with a vocabulary that is safe to use from any thread."""
+
+import contextlib
+import ctypes
+import functools
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import llama_cpp
+
+from localspec.errors import ClosedError
+from localspec.text.specials import Special
+
+_CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+_SPECIAL = _CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
+
+
+class Tokenizer:
+    def __init__(self, vocabulary: Any) -> None:
+        self._vocabulary = vocabulary
+        self._lock = threading.RLock()
+        self._pieces: dict[int, bytes] = {}
+        self.size: int = llama_cpp.llama_vocab_n_tokens(vocabulary)
+        self.bos: int = llama_cpp.llama_vocab_bos(vocabulary)
+        self.eos: int = llama_cpp.llama_vocab_eos(vocabulary)
+        self.wants_bos = self.bos >= 0 and llama_cpp.llama_vocab_get_add_bos(vocabulary)
+        self.specials = [
+            Special(
+                token=token,
+                spelling=self.piece(token).decode(errors="replace"),
+                control=bool(attributes & _CONTROL),
+                strips_left=bool(attributes & llama_cpp.LLAMA_TOKEN_ATTR_LSTRIP),
+                strips_right=bool(attributes & llama_cpp.LLAMA_TOKEN_ATTR_RSTRIP),
+            )
+            for token in range(self.size)
+            if (attributes := llama_cpp.llama_vocab_get_attr(vocabulary, token)) & _SPECIAL
+        ]
+        candidates = {self.eos, *(special.token for special in self.specials)} - {-1}
+        self.end_tokens = frozenset(
+            token for token in candidates if llama_cpp.llama_vocab_is_eog(vocabulary, token)
+        )
+
+    def encode(self, text: str) -> list[int]:
+        """Adds no BOS, and reads the spellings of control tokens as text."""
+        data = text.encode(errors="replace")
+        room = len(data) + 8
+        with self.open() as vocabulary:
+            while True:
+                ids = (llama_cpp.llama_token * room)()
+                count = llama_cpp.llama_tokenize(
+                    vocabulary, data, len(data), ids, room, False, False
+                )
+                if count >= 0:
+                    return ids[:count]
+                room = -count
+
+    def piece(self, token: int) -> bytes:
+        """A token's bytes; a control token's are its spelling."""
+        if (known := self._pieces.get(token)) is not None:
+            return known
+        if not 0 <= token < self.size:
+            return b""
+        room = 64
+        with self.open() as vocabulary:
+            while True:
+                buffer = ctypes.create_string_buffer(room)
+                count = llama_cpp.llama_token_to_piece(vocabulary, token, buffer, room, 0, True)
+                if count >= 0:
+                    return self._pieces.setdefault(token, buffer.raw[:count])
+                room = -count
+
+    @functools.cached_property
+    def for_grammars(self) -> Any:
+        """The vocabulary in llguidance's form, to be used only inside `open()`."""
+        from llguidance.llamacpp import lltokenizer_from_vocab
+
+        with self.open() as vocabulary:
+            return lltokenizer_from_vocab(vocabulary, eos_token=sorted(self.end_tokens))
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[Any]:
+        """Holds off `close()`, after which the vocabulary's memory is gone."""
+        with self._lock:
+            if self._vocabulary is None:
+                raise ClosedError
+            yield self._vocabulary
+
+    def close(self) -> None:
+        with self._lock:
+            self._vocabulary = None

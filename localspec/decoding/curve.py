@@ -1,0 +1,90 @@
+"""What a pass costs by its number of rows, kept fresh from real passes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from localspec.decoding.context import Context
+
+_MEASURED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32)
+_MEASURING_SECONDS = 4.0
+# Relative errors: of one timing, of the machine's speed from pass to pass, and of a surprise.
+_NOISE, _DRIFT, _SURPRISE = 0.06, 0.012, 0.3
+_SURPRISES_TO_BELIEVE = 3
+
+
+class CostCurve:
+    """t(n) at L tokens of context is `base[n] + L * (shared + n * per_row)`.
+
+    A Kalman filter holds these numbers, so that a timing of one size also corrects the sizes that
+    the planner is not choosing. `state` is the bases, then the two slopes per 1,000 tokens.
+    """
+
+    def __init__(self, state: Sequence[float]) -> None:
+        self.state = np.array(state, float)
+        self.rows = len(self.state) - 2
+        self._counts = np.arange(1.0, self.rows + 1)
+        self._surprises: list[float] = []
+        base = self.state[:-2]
+        level, tilt = np.append(base, [0, 0]), np.append(base - base[0], [0, 0])
+        alone = np.append(0.05 * base, [0.2 * base[0], 0.1 * base[0]])
+        self._covariance = 0.01 * (np.outer(level, level) + np.outer(tilt, tilt))
+        self._covariance += np.diag(alone**2)
+        self._drift = _DRIFT**2 * np.outer(level, level) + np.diag((0.05 * alone) ** 2)
+
+    def times(self, length: int) -> list[float]:
+        """Seconds for 1, 2, ... rows after `length` tokens."""
+        shared, per_row = self.state[-2:] * (length / 1000)
+        times: list[float] = (self.state[:-2] + shared + per_row * self._counts).tolist()
+        return times
+
+    def observe(self, rows: int, length: int, seconds: float) -> None:
+        if rows > self.rows:
+            return
+        reading = np.zeros(self.rows + 2)
+        reading[[rows - 1, -2, -1]] = 1, length / 1000, rows * length / 1000
+        expected = float(reading @ self.state)
+        spread = self._covariance @ reading
+        variance = float(reading @ spread) + (_NOISE * expected) ** 2
+        error, usual = seconds - expected, max(_SURPRISE * expected, 2 * variance**0.5)
+        # One slow pass is another program's doing; several alike are the machine's new speed.
+        if abs(error) > usual:
+            ratio = seconds / expected
+            self._surprises = [r for r in self._surprises if (r > 1) == (ratio > 1)] + [ratio]
+            if len(self._surprises) == _SURPRISES_TO_BELIEVE:
+                self.rescale(float(np.median(self._surprises)))
+            return
+        self._surprises = []
+        floor = 0.5 * self.state
+        floor[-2:] = 0
+        self.state = np.maximum(floor, self.state + spread * (error / variance))
+        self._covariance += self._drift - np.outer(spread, spread / variance)
+
+    def rescale(self, ratio: float) -> None:
+        self.state *= ratio
+        self._covariance *= ratio**2
+        self._drift *= ratio**2
+        self._surprises = []
+
+
+def measure(context: Context, patience: float = _MEASURING_SECONDS) -> CostCurve:
+    """Times passes in an empty context: all sizes once, and again while `patience` lasts."""
+    largest = min(context.size - 1, 16 if context.recurrent else _MEASURED_ROWS[-1])
+    sizes = [rows for rows in _MEASURED_ROWS if rows <= largest]
+    # Distinct tokens, since a mixture of experts is cheaper on equal ones.
+    tokens = [(977 * row + 300) % context.vocabulary_size for row in range(largest + 1)]
+    context.truncate(0)
+    context.feed(tokens[:1])
+    best: dict[int, float] = {}
+    began = context.seconds
+    for _ in range(4):
+        for rows in sizes:
+            if rows in best and rows > 3 and context.seconds - began > patience:
+                break
+            context.truncate(0)
+            before = context.seconds
+            context.feed(tokens[:rows], rows)
+            best[rows] = min(best.get(rows, np.inf), context.seconds - before)
+    context.truncate(0)
+    base = np.interp(range(1, sizes[-1] + 1), sizes, [best[rows] for rows in sizes])
+    return CostCurve([*base, 0.0, 0.0])

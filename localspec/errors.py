@@ -1,0 +1,34 @@
+"""Errors of the runtime. Those about model files and downloads are the registry's."""
+
+from localspec_registry.errors import LocalspecError
+
+
+class OptionError(LocalspecError, ValueError):
+    """An option or a prompt is unknown, of the wrong type or out of range."""
+
+
+class LoadError(LocalspecError):
+    """A model does not fit or cannot be loaded."""
+
+
+class ContextError(LocalspecError):
+    """A prompt is larger than the context."""
+
+
+class TemplateError(LocalspecError):
+    """The model's chat template fails on these messages."""
+
+
+class GrammarError(LocalspecError):
+    """A JSON schema or a grammar is broken or cannot be enforced."""
+
+
+class DecodeError(LocalspecError):
+    """llama.cpp or a drafter failed during a reply."""
+
+
+class ClosedError(LocalspecError):
+    """The model was closed."""
+
+    def __init__(self, message: str = "This model is closed. Load it again to use it.") -> None:
+        super().__init__(message)

@@ -1,0 +1,81 @@
+"""The cores and memory that this process may use, and the GPUs that the machine has."""
+
+import math
+import os
+import platform
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import psutil
+
+CGROUP = Path("/sys/fs/cgroup")
+_PCI_VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}
+
+
+def default_threads() -> int:
+    """ggml's threads wait for each other, so one more than there are cores to run is ruinous."""
+    limits = [_fast_cores() or psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    for quota, period in (
+        (_words("cpu.max")[:1], _words("cpu.max")[1:]),
+        (_words("cpu/cpu.cfs_quota_us"), _words("cpu/cpu.cfs_period_us")),
+    ):
+        if quota and period and quota[0].isdigit():
+            limits.append(math.floor(int(quota[0]) / int(period[0])))
+    return max(1, min(limits))
+
+
+def total_memory() -> int:
+    limits = _words("memory.max") + _words("memory/memory.limit_in_bytes")
+    return min([psutil.virtual_memory().total, *(int(word) for word in limits if word.isdigit())])
+
+
+def processor() -> str:
+    named = re.search(r"model name\s*: (.*)", _read(Path("/proc/cpuinfo")))
+    return named[1] if named else _sysctl("machdep.cpu.brand_string") or platform.machine()
+
+
+def gpu_vendors() -> list[str]:
+    """The makers of this machine's GPUs, whatever llama.cpp was built for; the best first."""
+    if platform.system() == "Darwin":
+        return ["Apple"] if "Apple" in processor() else []
+    cards = Path("/sys/class/drm").glob("card*/device/vendor")
+    found = {_PCI_VENDORS.get(_read(card).strip()) for card in cards}
+    if "GPU" in _output("nvidia-smi", "-L"):
+        found.add("NVIDIA")
+    if platform.system() == "Windows":
+        names = _output("powershell", "-Command", "(Get-CimInstance Win32_VideoController).Name")
+        found |= {vendor for vendor in _PCI_VENDORS.values() if vendor in names}
+    return [vendor for vendor in _PCI_VENDORS.values() if vendor in found]
+
+
+def _fast_cores() -> int:
+    return int(_sysctl("hw.perflevel0.physicalcpu") or 0)
+
+
+def _sysctl(name: str) -> str:
+    return _output("sysctl", "-n", name) if platform.system() == "Darwin" else ""
+
+
+def _output(*command: str) -> str:
+    if not shutil.which(command[0]):
+        return ""
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=5, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return done.stdout.strip()
+
+
+def _words(name: str) -> list[str]:
+    return _read(CGROUP / name).split()
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,105 @@
+"""Everything that is settled before a load: which models, what they need, and where they go."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from localspec import hardware, placement
+from localspec.backend import devices, footprint, rpc
+from localspec.backend.context import ContextSettings
+from localspec.errors import LoadError, OptionError
+from localspec.options import LoadOptions
+from localspec.placement import Demand, Device, Offload
+from localspec_registry import library, pairing
+from localspec_registry.library import LocalModel, ModelName
+
+DEFAULT_CONTEXT = 4096
+
+Draft = ModelName | Sequence[ModelName] | None
+
+
+@dataclass(frozen=True)
+class Member:
+    """One model of the pair or cascade."""
+
+    model: LocalModel
+    settings: ContextSettings
+    demand: Demand
+    offload: Offload = dataclasses.field(default_factory=Offload)
+
+    @property
+    def where(self) -> str:
+        return self.offload.describe(self.demand.footprint)
+
+
+@dataclass(frozen=True)
+class Survey:
+    target: Member
+    drafts: tuple[Member, ...]
+    devices: tuple[Device, ...]
+    notes: tuple[str, ...]
+
+    @classmethod
+    def of(cls, name: ModelName, draft: Draft, options: LoadOptions) -> "Survey":
+        installed = library.scan()
+        target = library.resolve(name, installed)
+        if target.facts.unfit:
+            raise LoadError(f"{target.name} is {target.facts.unfit}. Choose a language model.")
+        drafts = _drafts(target, draft, installed)
+        found = [
+            device for endpoint in dict.fromkeys(options.rpc) for device in rpc.connect(endpoint)
+        ]
+        found += devices.gpus()
+
+        trained = target.facts.trained_context or DEFAULT_CONTEXT
+        size = options.context or min(DEFAULT_CONTEXT, trained)
+        notes = []
+        if size > trained:
+            notes.append(f"{target.name} was trained on {trained} tokens, and may ramble beyond.")
+        if draft == "auto" and not drafts:
+            notes.append(_no_draft(target, installed))
+        threads = options.threads or hardware.default_threads()
+
+        def member(model: LocalModel, verifies: bool) -> Member:
+            own_size = size if verifies else min(size, model.facts.trained_context or size)
+            settings = ContextSettings(
+                own_size, threads, options.kv_type, options.flash_attention, verifies
+            )
+            needs = footprint.measure(model.path, settings, for_gpu=bool(found))
+            layers = options.gpu_layers if verifies else options.draft_gpu_layers
+            return Member(model, settings, Demand(model.name, needs, layers, draft != "auto"))
+
+        members = tuple(member(model, False) for model in drafts)
+        return cls(member(target, True), members, tuple(found), tuple(notes))
+
+    def placed(self, share: float = 1.0) -> "Survey":
+        """With each model's offload, if only `share` of the devices' free memory is trusted."""
+        trusted = [dataclasses.replace(d, free=int(share * d.free)) for d in self.devices]
+        demands = [draft.demand for draft in self.drafts]
+        plan = placement.place(self.target.demand, demands, trusted, hardware.total_memory())
+        drafts = tuple(
+            dataclasses.replace(draft, offload=offload)
+            for draft, offload in zip(self.drafts, plan.drafts, strict=True)
+            if offload is not None
+        )
+        target = dataclasses.replace(self.target, offload=plan.target)
+        return Survey(target, drafts, self.devices, self.notes + plan.notes)
+
+
+def _drafts(target: LocalModel, draft: Draft, installed: library.Library) -> list[LocalModel]:
+    if draft == "auto":
+        return pairing.choose(target, installed)
+    names = [draft] if isinstance(draft, str | os.PathLike) else [] if draft is None else draft
+    if not isinstance(names, list | tuple):
+        raise OptionError(f'draft must be "auto", None, a model or a list, not {draft!r:.60}.')
+    drafts = [library.resolve(name, installed) for name in names]
+    for model in drafts:
+        pairing.require_match(target, model)
+    return drafts
+
+
+def _no_draft(target: LocalModel, installed: library.Library) -> str:
+    better = pairing.better_in_catalog(target, installed)
+    advice = f" For more speed: localspec pull {better.name}" if better else ""
+    return f"No installed model can draft for {target.name}, so it speculates by lookup.{advice}"

@@ -1,0 +1,1 @@
+"""Finds, fetches, builds and pairs GGUF models. Internal: programs import `localspec`."""

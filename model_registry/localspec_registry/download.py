@@ -1,0 +1,111 @@
+"""Downloads that resume, are verified, and appear under their name only when whole."""
+
+import hashlib
+import os
+import re
+import shutil
+from pathlib import Path
+
+import httpx2
+
+from localspec_registry import hub
+from localspec_registry.errors import DownloadError
+from localspec_registry.hub import RemoteFile
+from localspec_registry.progress import Progress, Report, size_text
+
+_SPARE_BYTES = 50_000_000
+
+
+def safe_name(name: str) -> str:
+    """One harmless path component for a name that a repo or a user chose."""
+    return re.sub(r"[^\w.+-]", "_", name, flags=re.ASCII).lstrip(".")[-150:] or "_"
+
+
+def destination(file: RemoteFile, folder: Path) -> Path:
+    return folder / safe_name(file.name.rpartition("/")[2])
+
+
+def require_space(folder: Path, size: int) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    free = shutil.disk_usage(folder).free
+    if size + _SPARE_BYTES > free:
+        raise DownloadError(
+            f"This needs {size_text(size + _SPARE_BYTES)} of disk space, and {folder} has "
+            f"{size_text(free)} free. Make room, or set LOCALSPEC_HOME to a folder on another disk."
+        )
+
+
+def download(files: list[RemoteFile], folder: Path, report: Report, extra: int = 0) -> list[Path]:
+    """Fetches files into a folder, if the disk has room for them and for `extra` bytes."""
+    paths = [destination(file, folder) for file in files]
+    missing = [
+        (file, path)
+        for file, path in zip(files, paths, strict=True)
+        if not (path.exists() and _is_intact(path, file, report))
+    ]
+    needed = sum(file.size - _size(_partial(file, path)) for file, path in missing)
+    require_space(folder, needed + extra)
+    for file, path in missing:
+        _download(file, path, report)
+    return paths
+
+
+def _download(file: RemoteFile, path: Path, report: Report) -> None:
+    partial = _partial(file, path)
+    for stale in path.parent.glob(f"{path.name}.*.part"):
+        if stale != partial:
+            stale.unlink()
+    for _ in range(2):
+        hub.retrying(
+            file.repo, lambda: _fetch_rest(file, partial, report), report, lambda: _size(partial)
+        )
+        if _is_intact(partial, file, report):
+            partial.replace(path)
+            return
+        partial.unlink()
+        report(Progress("note", f"{path.name} arrived damaged and was discarded."))
+    raise DownloadError(
+        f"{file.name} failed its SHA-256 check twice. Check any proxy or mirror, and pull again."
+    )
+
+
+def _fetch_rest(file: RemoteFile, partial: Path, report: Report) -> None:
+    with partial.open("ab") as output:
+        done = output.tell()
+        if done >= file.size:
+            return
+        with hub.stream(file, done) as response:
+            if response.status_code != 206:
+                done = output.truncate(0)
+            for chunk in response.iter_bytes():
+                done += output.write(chunk)
+                output.flush()
+                if done > file.size:
+                    return
+                report(Progress("download", file.name, done, file.size))
+        os.fsync(output.fileno())
+    if done < file.size:
+        raise httpx2.ReadError("the file ended early")
+
+
+def _is_intact(path: Path, file: RemoteFile, report: Report) -> bool:
+    if _size(path) != file.size:
+        return False
+    if not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", file.etag):
+        report(Progress("note", f"The hub gave no hash for {file.name}; only its size is checked."))
+        return True
+    digest = hashlib.sha256() if len(file.etag) == 64 else hashlib.sha1(b"blob %d\0" % file.size)
+    with path.open("rb") as data:
+        while chunk := data.read(1 << 24):
+            digest.update(chunk)
+            report(Progress("verify", file.name, data.tell(), file.size))
+    return digest.hexdigest() == file.etag
+
+
+def _partial(file: RemoteFile, path: Path) -> Path:
+    """Named by content, so that a file that the publisher replaced is never resumed."""
+    return path.with_name(f"{path.name}.{safe_name(file.etag)[:16]}.part")
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0

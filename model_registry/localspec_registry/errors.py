@@ -1,0 +1,33 @@
+"""Errors about models and their files. Each message says what to do next."""
+
+
+class LocalspecError(Exception):
+    """The base of every error that localspec raises."""
+
+
+class ModelNotFoundError(LocalspecError):
+    """The name is not that of an installed model."""
+
+
+class ModelFileError(LocalspecError):
+    """A file is not a whole GGUF model."""
+
+
+class DraftMismatchError(LocalspecError):
+    """A draft that was asked for by name cannot guess for the target."""
+
+
+class DownloadError(LocalspecError):
+    """A file could not be fetched."""
+
+
+class UnavailableError(DownloadError):
+    """The hub answered, and will not give this file."""
+
+
+class ConversionError(LocalspecError):
+    """A GGUF file could not be built from safetensors."""
+
+
+class StorageError(LocalspecError):
+    """Stored state is damaged, too new or out of reach."""

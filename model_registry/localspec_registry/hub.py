@@ -1,0 +1,139 @@
+"""Requests to the Hugging Face hub, retried with back-off, with its refusals put in plain words."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import httpx2
+import huggingface_hub
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+from localspec_registry.errors import DownloadError, UnavailableError
+from localspec_registry.header import Header, parse_header
+from localspec_registry.progress import Progress, Report
+
+RETRY_SECONDS = (0.5, 1.0, 2.0, 4.0, 8.0)
+_LONGEST_WAIT = 60.0
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    """`etag` is the SHA-256 of a large file, and the Git blob hash of a small one."""
+
+    repo: str
+    name: str
+    commit: str
+    size: int
+    etag: str
+
+
+def list_files(repo: str, revision: str, report: Report) -> list[str]:
+    api = huggingface_hub.HfApi(endpoint=_endpoint())
+    return retrying(repo, lambda: api.list_repo_files(repo, revision=revision), report)
+
+
+def locate(repo: str, name: str, revision: str, report: Report) -> RemoteFile:
+    def ask() -> huggingface_hub.HfFileMetadata:
+        url = huggingface_hub.hf_hub_url(repo, name, revision=revision, endpoint=_endpoint())
+        return huggingface_hub.get_hf_file_metadata(url, endpoint=_endpoint())
+
+    found = retrying(repo, ask, report)
+    if found.size is None or not found.etag:
+        raise DownloadError(
+            f"{_endpoint()} gave no size or hash for {name}. Check HF_ENDPOINT and any proxy."
+        )
+    return RemoteFile(repo, name, found.commit_hash or revision, found.size, found.etag)
+
+
+@contextlib.contextmanager
+def stream(file: RemoteFile, start: int, end: int | None = None) -> Iterator[httpx2.Response]:
+    """A GET of the bytes from `start`; a status other than 206 means that it starts at 0."""
+    url = huggingface_hub.hf_hub_url(
+        file.repo, file.name, revision=file.commit, endpoint=_endpoint()
+    )
+    headers = build_hf_headers(library_name="localspec") | {"Accept-Encoding": "identity"}
+    if start or end:
+        headers["Range"] = f"bytes={start}-{end - 1 if end else ''}"
+    # The client drops the token when a redirect leaves the hub's origin.
+    session, timeout = huggingface_hub.get_session(), constants.HF_HUB_DOWNLOAD_TIMEOUT
+    with session.stream("GET", url, headers=headers, timeout=timeout) as response:
+        hf_raise_for_status(response)
+        yield response
+
+
+def read_header(file: RemoteFile, report: Report) -> Header:
+    """The header of a GGUF file, without fetching the weights behind it."""
+
+    def fetch(start: int, count: int) -> bytes:
+        body = bytearray()
+        with stream(file, start, start + count) as response:
+            skip = 0 if response.status_code == 206 else start
+            for chunk in response.iter_bytes():
+                body += chunk
+                if len(body) >= skip + count:
+                    break
+        return bytes(body[skip : skip + count])
+
+    return parse_header(
+        lambda start, count: retrying(file.repo, lambda: fetch(start, count), report),
+        file.size,
+        f"{file.repo}/{file.name}",
+    )
+
+
+def retrying(
+    repo: str, request: Callable[[], T], report: Report, headway: Callable[[], int] = int
+) -> T:
+    """Makes a request until it works. Each new high of `headway` earns a new set of tries."""
+    if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "on", "yes"):
+        raise DownloadError(f"HF_HUB_OFFLINE is set, so {repo} cannot be fetched. Unset it first.")
+    waits, furthest = list(RETRY_SECONDS), headway()
+    while True:
+        asked = 0.0
+        try:
+            return request()
+        except errors.HfHubHTTPError as error:
+            status = error.response.status_code
+            if status not in (408, 429) and status < 500:
+                raise _refusal(repo, error) from error
+            trouble = f"the hub answered {status}"
+            with contextlib.suppress(ValueError):
+                asked = min(float(error.response.headers.get("Retry-After", 0)), _LONGEST_WAIT)
+        except httpx2.RequestError as error:
+            trouble = f"the connection failed ({error or type(error).__name__})"
+        except (errors.HFValidationError, errors.OfflineModeIsEnabled, httpx2.InvalidURL) as error:
+            raise DownloadError(f"Cannot ask the hub for {repo}: {error}") from error
+        if headway() > furthest:
+            waits, furthest = list(RETRY_SECONDS), headway()
+        if not waits:
+            raise DownloadError(
+                f"Cannot fetch {repo}: {trouble}. Check the connection and pull again; "
+                "what has arrived is kept."
+            )
+        wait = max(waits.pop(0), asked)
+        report(Progress("note", f"{repo}: {trouble}; trying again in {wait:g} s."))
+        time.sleep(wait)
+
+
+def _refusal(repo: str, error: errors.HfHubHTTPError) -> UnavailableError:
+    status = error.response.status_code
+    if isinstance(error, errors.GatedRepoError):
+        return UnavailableError(
+            f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, "
+            "then set HF_TOKEN to a token of that account."
+        )
+    if status in (401, 403):
+        return UnavailableError(
+            f"The hub refuses {repo} ({status}). Check the name; a private repo needs HF_TOKEN."
+        )
+    return UnavailableError(f"The hub has no such file or repo: {repo} ({status}). Check the name.")
+
+
+def _endpoint() -> str:
+    return (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")

@@ -1,0 +1,33 @@
+"""What a long download or build reports, and sizes in words."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Progress:
+    """One report from `pull`.
+
+    In the stage `note`, `message` is a sentence for the user. In the others it names the file,
+    and `done` of `total` counts bytes (tensors, while quantising).
+    """
+
+    stage: Literal["note", "download", "verify", "convert", "quantise"]
+    message: str
+    done: int = 0
+    total: int = 0
+
+
+Report = Callable[[Progress], object]
+"""Receives progress. An exception that it raises cancels the work and passes through."""
+
+
+def ignore(progress: Progress) -> None:
+    """The report of a caller who wants none."""
+
+
+def size_text(size: float) -> str:
+    if size >= 1e9:
+        return f"{size / 1e9:.1f} GB"
+    return f"{size / 1e6:.0f} MB" if size >= 1e6 else f"{size / 1e3:.0f} kB"

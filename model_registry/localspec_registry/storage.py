@@ -1,0 +1,63 @@
+"""Versioned JSON files that are replaced whole or not at all."""
+
+import contextlib
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+from localspec_registry import folders
+from localspec_registry.errors import StorageError
+
+
+def read(path: Path, version: int) -> dict[str, Any]:
+    """The file's entries, or none if it does not exist yet."""
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["version"] > version:
+            raise StorageError(f"{path} was written by a newer localspec. Upgrade localspec.")
+        return dict(stored["entries"])
+    except FileNotFoundError:
+        return {}
+    except OSError as error:
+        raise StorageError(f"Cannot read {path}: {error.strerror}. Check its folder.") from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise damaged(path) from error
+
+
+def damaged(path: Path) -> StorageError:
+    return StorageError(f"{path} is damaged. Restore it, or move it away to start afresh.")
+
+
+def write(path: Path, version: int, entries: dict[str, Any]) -> None:
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with scratch.open("w", encoding="utf-8") as file:
+            json.dump({"version": version, "entries": entries}, file, indent=1)
+            file.flush()
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            scratch.unlink()
+        raise StorageError(f"Cannot write {path}: {error.strerror}. Check its folder.") from error
+
+
+class Cache:
+    """Entries that can be worked out again, so that losing them is never an error."""
+
+    def __init__(self, name: str, version: int) -> None:
+        self._name = f"{name}.v{version}.json"
+        self._version = version
+
+    def read(self) -> dict[str, Any]:
+        try:
+            return read(folders.cache() / self._name, self._version)
+        except StorageError:
+            return {}
+
+    def update(self, entries: dict[str, Any]) -> None:
+        with contextlib.suppress(StorageError):
+            write(folders.cache() / self._name, self._version, self.read() | entries)

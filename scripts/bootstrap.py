@@ -1,0 +1,125 @@
+"""Creates `.venv` with a llama.cpp that is compiled for this machine. Standard library only.
+
+`LOCALSPEC_BACKEND` (cpu, cuda, metal, vulkan or rocm) overrides the choice of back end, and
+`CMAKE_ARGS` adds flags.
+"""
+
+import hashlib
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+VENV = ROOT / ".venv"
+PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+CONSTRAINTS = ROOT / "constraints.txt"
+FLAGS = {
+    "cpu": "-DGGML_METAL=off",
+    "cuda": "-DGGML_CUDA=on",
+    "metal": "-DGGML_METAL=on",
+    "vulkan": "-DGGML_VULKAN=on",
+    "rocm": "-DGGML_HIP=on",
+}
+
+
+def choose_backend() -> tuple[str, str]:
+    """The back end, and why."""
+    if asked := os.environ.get("LOCALSPEC_BACKEND", "").lower():
+        if asked not in FLAGS:
+            sys.exit(f"LOCALSPEC_BACKEND is {asked}. Choose from: {', '.join(FLAGS)}.")
+        return asked, "as LOCALSPEC_BACKEND asks"
+    if platform.system() == "Darwin" and platform.machine() == "arm64":
+        return "metal", "this is Apple Silicon"
+    if "GPU" not in _output("nvidia-smi", "-L"):
+        return "cpu", "no NVIDIA GPU or Apple Silicon was found"
+    if not _nvcc():
+        return "cpu", "there is an NVIDIA GPU, but the CUDA toolkit (nvcc) is not installed"
+    return "cuda", "an NVIDIA GPU and the CUDA toolkit were found"
+
+
+def cmake_args(backend: str) -> str:
+    extra = os.environ.get("CMAKE_ARGS", "")
+    return f"{FLAGS[backend]} -DGGML_RPC=on -DLLAVA_BUILD=OFF {extra}".strip()
+
+
+def wheel_folder(backend: str) -> Path:
+    """pip's own cache ignores build flags, so ours is keyed by version, flags and processor."""
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    processor = features or _output("sysctl", "-n", "machdep.cpu.brand_string")
+    key = _digest(_requirement(), cmake_args(backend), platform.machine(), processor)
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return cache / "localspec-build" / f"{backend}-{key}"
+
+
+def build_wheel(backend: str) -> Path:
+    folder = wheel_folder(backend)
+    if wheel := next(folder.glob("*.whl"), None):
+        print("Using the build of llama.cpp that is cached in", folder, flush=True)
+        return wheel
+    print("Compiling llama.cpp. This takes 5 to 15 minutes, once; CUDA takes longer.", flush=True)
+    settings = {"CMAKE_BUILD_PARALLEL_LEVEL": str(os.cpu_count() or 2), **os.environ}
+    settings["CMAKE_ARGS"] = cmake_args(backend)
+    if backend == "cuda" and (nvcc := _nvcc()):
+        settings.setdefault("CUDACXX", nvcc)
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        source_only = ("--no-deps", "--no-cache-dir", "--no-binary", "llama-cpp-python")
+        _pip("wheel", *source_only, "-w", scratch, _requirement(), env=settings)
+        built = next(Path(scratch).glob("*.whl"))
+        return built.replace(folder / built.name)
+
+
+def main() -> None:
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit("localspec needs Python 3.11 or later. Try: make PYTHON=python3.12 chat")
+    marker = VENV / "localspec-setup"
+    made_with, _, made_from = (marker.read_text() if marker.exists() else "").partition(" ")
+    backend, reason = choose_backend()
+    if made_with in ("vulkan", "rocm") and "LOCALSPEC_BACKEND" not in os.environ:
+        backend, reason = made_with, "as before"
+    pins = (ROOT / "pyproject.toml").read_text(), CONSTRAINTS.read_text()
+    inputs = _digest(str(ROOT), str(wheel_folder(backend)), *pins)
+    if made_from == inputs:
+        return
+    print(f"Setting up localspec with the {backend.upper()} back end: {reason}.", flush=True)
+    if subprocess.run([sys.executable, "-m", "venv", str(VENV)]).returncode:
+        sys.exit("Cannot create .venv. On Debian or Ubuntu, install python3-venv first.")
+    _pip("install", "--force-reinstall", "--no-deps", str(build_wheel(backend)))
+    print("Installing the other packages.", flush=True)
+    _pip("install", "-c", str(CONSTRAINTS), "-e", f"{ROOT}[dev]")
+    marker.write_text(f"{backend} {inputs}")
+
+
+def _requirement() -> str:
+    return next(pin for pin in CONSTRAINTS.read_text().split() if pin.startswith("llama-cpp"))
+
+
+def _nvcc() -> str | None:
+    return shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin:/opt/cuda/bin")
+
+
+def _pip(*arguments: str, env: dict[str, str] | None = None) -> None:
+    command = [str(PYTHON), "-m", "pip", "--quiet", "--disable-pip-version-check", *arguments]
+    if subprocess.run(command, env=env).returncode:
+        sys.exit("Set-up failed; see above. It needs a C++ compiler and a network connection.")
+
+
+def _output(*command: str) -> str:
+    if not shutil.which(command[0]):
+        return ""
+    finished = subprocess.run(command, capture_output=True, text=True)
+    return "" if finished.returncode else finished.stdout
+
+
+def _digest(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:12]
+
+
+if __name__ == "__main__":
+    main()
