@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from localspec.decoding.context import Context
 
-_MEASURED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32)
-_MEASURING_SECONDS = 4.0
+_MEASURED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32)
+_MEASURING_SECONDS = 5.0
 # Relative errors: of one timing, of the machine's speed from pass to pass, and of a surprise.
 _NOISE, _DRIFT, _SURPRISE = 0.06, 0.012, 0.3
 _SURPRISES_TO_BELIEVE = 3
@@ -24,19 +25,32 @@ class CostCurve:
         self.state = np.array(state, float)
         self.rows = len(self.state) - 2
         self._counts = np.arange(1.0, self.rows + 1)
-        self._surprises: list[float] = []
+        self._slow_streak: list[float] = []
+        self._slow_by_rows: dict[int, int] = {}
         base = self.state[:-2]
         level, tilt = np.append(base, [0, 0]), np.append(base - base[0], [0, 0])
         alone = np.append(0.05 * base, [0.2 * base[0], 0.1 * base[0]])
-        self._covariance = 0.01 * (np.outer(level, level) + np.outer(tilt, tilt))
-        self._covariance += np.diag(alone**2)
-        self._drift = _DRIFT**2 * np.outer(level, level) + np.diag((0.05 * alone) ** 2)
+        self._doubt = 0.01 * (np.outer(level, level) + np.outer(tilt, tilt))
+        self._doubt[:-2, :-2] += np.diag(alone[:-2] ** 2)
+        self._covariance = self._doubt + np.diag(np.append(0 * base, alone[-2:] ** 2))
+        self._drift = _DRIFT**2 * np.outer(level, level) + np.diag((0.08 * alone) ** 2)
 
     def times(self, length: int) -> list[float]:
         """Seconds for 1, 2, ... rows after `length` tokens."""
-        shared, per_row = self.state[-2:] * (length / 1000)
-        times: list[float] = (self.state[:-2] + shared + per_row * self._counts).tolist()
+        times: list[float] = self._times(length).tolist()
         return times
+
+    def hopeful_times(self, length: int) -> list[float]:
+        """The same, less the doubt about each size beside one row.
+
+        Otherwise a size that was once timed badly would never be chosen, and so never be corrected.
+        """
+        ratios, covariance = self.state[:-2] / self.state[0], self._covariance[:-2, :-2]
+        variances = covariance.diagonal() + ratios * (ratios * covariance[0, 0] - 2 * covariance[0])
+        times = self._times(length)
+        hope = np.minimum(np.sqrt(np.abs(variances)), np.abs(times - times[0]) / 3)
+        hopeful: list[float] = (times - hope).tolist()
+        return hopeful
 
     def observe(self, rows: int, length: int, seconds: float) -> None:
         if rows > self.rows:
@@ -44,27 +58,40 @@ class CostCurve:
         reading = np.zeros(self.rows + 2)
         reading[[rows - 1, -2, -1]] = 1, length / 1000, rows * length / 1000
         expected = float(reading @ self.state)
+        ratio = seconds / expected
+        if ratio > 1 + _SURPRISE and self._is_set_aside(rows, ratio):
+            return
+        self._slow_streak, self._slow_by_rows[rows] = [], 0
+        if abs(ratio - 1) > _SURPRISE:
+            self._covariance += self._doubt * (self.state[0] ** 2 / self._doubt[0, 0] / 20)
         spread = self._covariance @ reading
         variance = float(reading @ spread) + (_NOISE * expected) ** 2
-        error, usual = seconds - expected, max(_SURPRISE * expected, 2 * variance**0.5)
-        # One slow pass is another program's doing; several alike are the machine's new speed.
-        if abs(error) > usual:
-            ratio = seconds / expected
-            self._surprises = [r for r in self._surprises if (r > 1) == (ratio > 1)] + [ratio]
-            if len(self._surprises) == _SURPRISES_TO_BELIEVE:
-                self.rescale(float(np.median(self._surprises)))
-            return
-        self._surprises = []
-        floor = 0.5 * self.state
-        floor[-2:] = 0
-        self.state = np.maximum(floor, self.state + spread * (error / variance))
+        floor = np.append(0.5 * self.state[:-2], [0, 0])
+        self.state = np.maximum(floor, self.state + spread * ((seconds - expected) / variance))
         self._covariance += self._drift - np.outer(spread, spread / variance)
 
     def rescale(self, ratio: float) -> None:
         self.state *= ratio
         self._covariance *= ratio**2
         self._drift *= ratio**2
-        self._surprises = []
+        self._slow_streak, self._slow_by_rows = [], {}
+
+    def _times(self, length: int) -> NDArray[np.float64]:
+        shared, per_row = self.state[-2:] * (length / 1000)
+        times: NDArray[np.float64] = self.state[:-2] + shared + per_row * self._counts
+        return times
+
+    def _is_set_aside(self, rows: int, ratio: float) -> bool:
+        """One slow pass is another program's doing, whereas none is quick by chance.
+
+        Several in a row are the machine's new speed, and several of one size are that size's.
+        """
+        self._slow_streak.append(ratio)
+        self._slow_by_rows[rows] = self._slow_by_rows.get(rows, 0) + 1
+        if len(self._slow_streak) == _SURPRISES_TO_BELIEVE:
+            self.rescale(float(np.median(self._slow_streak)))
+            return True
+        return self._slow_by_rows[rows] < _SURPRISES_TO_BELIEVE
 
 
 def measure(context: Context, patience: float = _MEASURING_SECONDS) -> CostCurve:

@@ -82,7 +82,7 @@ class Speculator:
             level.model.advance()
         if isinstance(mode, int):
             return drafting.fixed_chain(root, min(mode, depth))
-        times = self.curve.times(length)[:rows]
+        times = self.curve.hopeful_times(length)[:rows]
         if len(times) < 2:
             return []
         for level in drafting.levels:

@@ -56,6 +56,9 @@ class DraftModel:
     def lag(self) -> int:
         return len(self._text) - self._read
 
+    def skipped(self) -> int:
+        return self._read - self._settled
+
     def has_room(self) -> bool:
         return len(self._text) < self.context.size
 

@@ -28,7 +28,8 @@ class Successors:
             self._after = dict(list(self._after.items())[_KEPT_ENTRIES // 2 :])
         ids, best = top(logits, _CONSIDERED)
         expected = list(zip(ids.tolist(), softmax(best.tolist()), strict=True))[:_KEPT]
-        self._after[last_two] = self._after[last_two[-1:]] = expected
+        if expected:
+            self._after[last_two] = self._after[last_two[-1:]] = expected
 
     def guess(self, path: tuple[int, ...]) -> list[Guess]:
         last_two = (*self._text[-2:], *path)[-2:]

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+STARTER = "smollm2"
 # Bits a weight, with the tensors that llama.cpp keeps finer; for files of unknown size.
 _BITS = {"f16": 16.0, "q8_0": 8.5, "q4_k_m": 5.2, "q4_0": 4.9}
-_WORKING_MEMORY = 1.0e9
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,6 @@ class Entry:
     @property
     def pair_size(self) -> int:
         return self.size + (find(self.draft)[0].size if self.draft else 0)
-
-    def fits(self, memory: int) -> bool:
-        """A rough guide: the pair's files, and room for caches at the default context."""
-        return 1.1 * self.pair_size + _WORKING_MEMORY <= memory
 
 
 @functools.cache
@@ -84,18 +80,6 @@ def published_as(repo: str, file: str) -> Entry | None:
 def drafts() -> list[Entry]:
     names = dict.fromkeys(entry.draft for entry in entries() if entry.draft)
     return [find(name)[0] for name in names]
-
-
-def recommend(memory: int, has_gpu: bool) -> Entry:
-    """The largest general pair that fits; on a CPU, one small enough to be read as it writes."""
-    starter = find("smollm2")[0]
-    suitable = [
-        entry
-        for entry in entries()
-        if entry.family == "qwen3" and entry.draft and entry.fits(memory)
-        if has_gpu or entry.size < 3e9
-    ]
-    return max(suitable, key=lambda entry: entry.size, default=starter)
 
 
 def suggest(name: str, others: Iterable[str] = ()) -> str:
