@@ -1,0 +1,192 @@
+"""What the chat and the server keep of the API's speed, and how quickly the chat responds.
+
+The real commands run in a pseudo-terminal and over HTTP, in a state folder of their own.
+"""
+
+import argparse
+import contextlib
+import os
+import re
+import sqlite3
+import statistics
+import tempfile
+import time
+import timeit
+from collections.abc import Callable
+from pathlib import Path
+
+import openai
+
+import localspec
+from localspec.bench.prompts import read_prompts
+from localspec_registry import library
+from localspec_tui.chat.chat import Chat
+from localspec_tui.chat.history import History, history_path
+from localspec_tui.chat.settings import ChatSettings, settings_path
+from tests.support import tiny
+from tests.support.processes import free_port, started
+from tests.support.terminal import Terminal, terminal
+
+TOKENS = 64
+PROMPTS = [prompt.text for prompt in read_prompts()]
+Pair = tuple[Path, Path]
+
+
+def usage_of(window: Terminal, message: str) -> tuple[float, float]:
+    """Sends a message, and gives the tokens a second and first-token time that the chat stores."""
+    with contextlib.closing(sqlite3.connect(history_path())) as database:
+        [(earlier,)] = database.execute("SELECT coalesce(max(id), 0) FROM messages")
+        window.type(f"\x1b[200~{message}\x1b[201~\r" if message else "\r")
+        query = "SELECT usage FROM messages WHERE id > ? AND finish != ''"
+        while not (rows := database.execute(query, (earlier,)).fetchall()):
+            time.sleep(0.1)
+            window.read()
+    figures = re.search(r"([\d.]+) tok/s.*first token ([\d.]+)", rows[0][0])
+    assert figures, rows
+    return float(figures[1]), float(figures[2])
+
+
+def api_speed(model: localspec.Model, prompt: str, **options) -> float:
+    reply = model.chat(prompt, temperature=0, **options)
+    reply.text()
+    return reply.stats.tokens_per_second
+
+
+def compare(label: str, ours: Callable[[str], float], api: Callable[[str], float]) -> None:
+    ratios = []
+    for number, prompt in enumerate(PROMPTS):
+        speeds = {run: run(prompt) for run in (ours, api)[:: -1 if number % 2 else 1]}
+        ratios.append(speeds[ours] / speeds[api])
+    margin = 2.2 * statistics.stdev(ratios) / len(ratios) ** 0.5
+    print(f"{label}: {statistics.geometric_mean(ratios):.0%} ± {margin:.0%} of the API", flush=True)
+
+
+def configure(**options: object) -> None:
+    lines = (f"{name} = {value!r}" for name, value in options.items())
+    settings_path().write_text("\n".join(["read_ahead = false", "[chat]", *lines]))
+
+
+def chat_speed(pair: Pair) -> None:
+    configure(temperature=0, max_tokens=TOKENS)
+    with localspec.load(*pair) as model, terminal("chat", pair[0], "--draft", pair[1]) as window:
+        window.until("context")
+
+        def in_chat(prompt: str) -> float:
+            window.type("\x0e")
+            time.sleep(0.3)
+            return usage_of(window, prompt)[0]
+
+        compare("Chat", in_chat, lambda prompt: api_speed(model, prompt, max_tokens=TOKENS))
+
+
+def code_block_speed(pair: Pair) -> None:
+    """A generated model writes the block, with passes that cost about what the real one's do."""
+    with localspec.load(pair[0], None) as real:
+        wanted = real.cost_curve()[0]
+    lines = [f"total_{n} = scale(values[{n}], 'item') + {n}  # line\n" for n in range(300)]
+    with tempfile.TemporaryDirectory() as folder:
+        path = tiny.scripted_model(
+            Path(folder, "code.gguf"), ["```python\n", *lines], context=1024, hidden=1 << 17
+        )
+        configure(temperature=0, speculation="off")
+        with localspec.load(path, None) as model, terminal("chat", path) as window:
+            window.until("context")
+            cost = model.cost_curve()[0]
+            ratios = []
+            for _ in range(3):
+                window.type("\x0e")
+                time.sleep(0.3)
+                ratios.append(usage_of(window, "Go")[0] / api_speed(model, "Go", speculation="off"))
+    print(
+        f"Chat in a 300-line code block: {', '.join(f'{share:.0%}' for share in ratios)} of the "
+        f"API, at {cost * 1e3:.0f} ms a line; the real model takes {wanted * 1e3:.0f} ms a token"
+    )
+
+
+def server_speed(pair: Pair) -> None:
+    port = free_port()
+    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none")
+    with (
+        localspec.load(*pair) as model,
+        started("serve", pair[0], "--draft", pair[1], "--port", port) as server,
+    ):
+        server.stderr.readline()
+
+        def timed(pieces) -> float:
+            """Both sides by the reader's clock, from the first piece of text to the last."""
+            arrivals = [(time.perf_counter(), piece) for piece in pieces if piece]
+            return sum(len(piece) for _, piece in arrivals[1:]) / (arrivals[-1][0] - arrivals[0][0])
+
+        def served(prompt: str) -> float:
+            messages = [{"role": "user", "content": prompt}]
+            chunks = client.chat.completions.create(
+                model="any", messages=messages, temperature=0, max_tokens=TOKENS, stream=True
+            )
+            return timed(chunk.choices[0].delta.content for chunk in chunks)
+
+        compare("Server", served, lambda p: timed(model.chat(p, temperature=0, max_tokens=TOKENS)))
+
+
+def reading_ahead(pair: Pair) -> None:
+    configure(max_tokens=2)
+    with localspec.load(pair[0], None) as model:
+        words = " ".join(PROMPTS * 2).split()
+        count = next(n for n in range(999) if len(model.tokenize(" ".join(words[:n]))) >= 400)
+    with terminal("chat", pair[0], "--draft", pair[1]) as window:
+        window.until("context")
+        for mode in ("off", "on"):
+            window.type(f"\x0e/readahead {mode}\r")
+            window.until(f"Reading ahead is {mode}")
+            window.type(f"\x1b[200~{mode}: {' '.join(words[:count])}\x1b[201~")
+            for _ in range(150):
+                time.sleep(0.1)
+                window.read()
+            began = time.perf_counter()
+            usage_of(window, "")
+            print(f"Reading ahead {mode}: two tokens {time.perf_counter() - began:.2f} s after Enter")
+
+
+def responsiveness(pair: Pair) -> None:
+    def seconds_until(text: str, *arguments: object) -> float:
+        began = time.perf_counter()
+        with terminal("chat", pair[0], *arguments) as window:
+            window.until(text)
+            return time.perf_counter() - began
+
+    first = statistics.median(seconds_until("Message, or /") for _ in range(5))
+    print(f"First screen: {first:.2f} s")
+    history = History(history_path())
+    for number in range(10_000):
+        chat = Chat(history, ChatSettings())
+        for turn, role in enumerate(("user", "assistant") * 2):
+            chat.add(role, f"{PROMPTS[(number + turn) % len(PROMPTS)]} case{number}")
+    for words in ("the", "python function", "case7777", "a"):
+        seconds = min(timeit.repeat(lambda words=words: history.search(words), number=1, repeat=3))
+        print(f"Search of 10,000 chats for {words!r}: {seconds:.3f} s")
+    chat = Chat(history, ChatSettings())
+    for number in range(500):
+        chat.add("user", PROMPTS[number % len(PROMPTS)])
+        chat.add("assistant", f"**Yes.**\n\n```python\nprint({number})\n```\n\nReply {number}.")
+    opened = statistics.median(seconds_until("Reply 499.", "--continue") for _ in range(5))
+    print(f"From the command to the end of a chat of 1,000 messages: {opened:.2f} s")
+
+
+PARTS = [chat_speed, code_block_speed, server_speed, reading_ahead, responsiveness]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("draft")
+    parser.add_argument("--only", choices=[part.__name__ for part in PARTS])
+    arguments = parser.parse_args()
+    pair = library.resolve(arguments.model).path, library.resolve(arguments.draft).path
+    with tempfile.TemporaryDirectory() as home:
+        os.environ["LOCALSPEC_HOME"] = home
+        for part in PARTS:
+            if arguments.only in (None, part.__name__):
+                part(pair)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""Records what real models say along a reply, so that the planner can be replayed against it."""
+
+import argparse
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import localspec
+from localspec.bench.prompts import OWN, read_prompts
+from localspec.decoding.context import MAX_ROWS, Context, shared_length
+from localspec.decoding.logits import top
+from localspec.model import engine_of
+from localspec.text.messages import messages_of
+
+Row = tuple[list[int], list[float]]
+_KEPT_LOGITS = 16
+
+
+@dataclass(frozen=True)
+class Recording:
+    """`rows[model][i]` has the best ids and logits for `reply[i]`; the target comes first."""
+
+    kind: str
+    prompt: list[int]
+    reply: list[int]
+    temperature: float
+    seed: int
+    vocabulary_size: int
+    rows: list[list[Row]]
+
+
+def load(path: Path) -> list[Recording]:
+    return [Recording(**fields) for fields in json.loads(path.read_text())]
+
+
+def score(context: Context, prompt: list[int], reply: list[int]) -> list[Row]:
+    context.truncate(min(shared_length(context.tokens, prompt), len(prompt) - 1))
+    if unread := prompt[len(context.tokens) : -1]:
+        context.feed(unread, 0)
+    inputs, rows = [prompt[-1], *reply[:-1]], []
+    for start in range(0, len(inputs), MAX_ROWS):
+        part = inputs[start : start + MAX_ROWS]
+        best = [top(logits, _KEPT_LOGITS) for logits in context.feed(part, len(part))]
+        rows += [(ids.tolist(), logits.round(3).tolist()) for ids, logits in best]
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--draft", action="append", required=True, help="largest first")
+    parser.add_argument("--prompts", type=Path, default=OWN)
+    parser.add_argument("--temperature", type=float, default=0.0)
+    parser.add_argument("--max-tokens", type=int, default=96)
+    arguments = parser.parse_args()
+    recordings = []
+    with localspec.load(arguments.model, arguments.draft) as model:
+        engine = engine_of(model)
+        target, heat = engine.decoder.target, arguments.temperature
+        for seed, prompt in enumerate(read_prompts(arguments.prompts)):
+            tokens = engine.prompts.chat(messages_of(prompt.text, None), None).tokens
+            reply = model.chat(
+                prompt.text,
+                temperature=heat,
+                seed=seed,
+                max_tokens=arguments.max_tokens,
+                speculation="lookup",
+            )
+            reply.text()
+            contexts = [target, *(draft.context for draft in engine.drafts)]
+            rows = [score(context, tokens, reply.tokens) for context in contexts]
+            size = target.vocabulary_size
+            recordings.append(Recording(prompt.kind, tokens, reply.tokens, heat, seed, size, rows))
+    arguments.output.write_text(json.dumps([vars(recording) for recording in recordings]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""Finds llama-server's best flags for a target, on a few of the built-in prompts."""
+
+import argparse
+import contextlib
+from pathlib import Path
+
+import localspec
+from localspec.bench.peer import llama_server
+from localspec.bench.prompts import read_prompts
+from localspec.bench.series import run_series
+from localspec.bench.summary import decoding, ratio
+from localspec.options import Options
+
+SETTINGS = [
+    *(f"--spec-draft-n-max {n}" for n in (1, 2, 4, 5, 6, 7)),
+    *(
+        f"--spec-draft-n-max {n} --spec-draft-p-min {p}"
+        for n, p in ((3, 0.5), (3, 0.75), (7, 0.75))
+    ),
+    "--spec-type ngram-simple",
+    "--spec-type ngram-mod",
+    "--spec-type ngram-map-k",
+    "--spec-type draft-simple,ngram-mod --spec-draft-p-min 0.5",
+]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("llama_server", type=Path)
+    parser.add_argument("--draft", default="auto")
+    parser.add_argument("--max-tokens", type=int, default=48)
+    arguments = parser.parse_args()
+    prompts = [p for p in read_prompts() if p.id in ("own-1", "own-5", "own-7", "own-11")]
+    greedy = Options(temperature=0)
+    with contextlib.ExitStack() as stack:
+        model = stack.enter_context(localspec.load(arguments.model, arguments.draft, context=512))
+        servers = [
+            stack.enter_context(llama_server(arguments.llama_server, model, greedy, flags.split()))
+            for flags in ["", *SETTINGS]
+        ]
+        trials = run_series(servers, prompts, arguments.max_tokens)
+    for server in servers:
+        print(ratio(trials, server.name, servers[0].name, decoding), server.name)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,104 @@
+"""llama-server as a contender, on loopback, with the same files, threads and prompt tokens."""
+
+import contextlib
+import json
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx2
+import psutil
+
+from localspec.bench.series import Timing
+from localspec.errors import LoadError
+from localspec.model import Model, engine_of
+from localspec.options import Options
+from localspec.text.messages import messages_of
+
+_START_SECONDS = 300
+
+
+@dataclass
+class LlamaServer:
+    name: str
+    model: Model
+    options: Options
+    client: httpx2.Client
+    pid: int
+
+    def run(self, prompt: str, max_tokens: int) -> Timing:
+        """Timed by our clock from its stream, from the first token to the last, as ours are."""
+        sampling = ("temperature", "top_k", "top_p", "min_p", "seed")
+        body = {
+            name: value for name in sampling if (value := getattr(self.options, name)) is not None
+        }
+        body |= {"n_predict": max_tokens, "cache_prompt": False, "stream": True}
+        prompts = engine_of(self.model).prompts
+        body["prompt"] = prompts.chat(messages_of(prompt, None), max_tokens).tokens
+        began, arrivals = time.perf_counter(), []
+        try:
+            with self.client.stream("POST", "/completion", json=body) as response:
+                for line in response.raise_for_status().iter_lines():
+                    if line.startswith("data:"):
+                        arrivals.append((time.perf_counter() - began, line))
+            figures = json.loads(arrivals[-1][1].removeprefix("data:"))["timings"]
+        except (httpx2.HTTPError, LookupError, ValueError) as error:
+            raise LoadError(
+                f"llama-server failed ({error}). Check its version and flags."
+            ) from error
+        first, last = arrivals[0][0], arrivals[-1][0]
+        tokens, accepted = figures["predicted_n"], figures.get("draft_n_accepted", 0)
+        return Timing(
+            tokens=tokens,
+            tokens_per_second=(tokens - 1) / (last - first) if last > first else 0.0,
+            seconds=last,
+            first_token_seconds=first,
+            steps=tokens - accepted,
+            drafted=figures.get("draft_n", 0),
+            accepted=accepted,
+            memory=psutil.Process(self.pid).memory_info().rss,
+        )
+
+
+@contextlib.contextmanager
+def llama_server(
+    program: Path, model: Model, options: Options, flags: Sequence[str]
+) -> Iterator[LlamaServer]:
+    """It gets our largest draft, unless `flags` name a `--spec-type` that uses none."""
+    plan = engine_of(model).plan
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    command = [program, "--host", "127.0.0.1", "--port", port, "-m", plan.target.model.path]
+    command += ["-c", model.context, "-t", plan.target.settings.threads, "-np", 1, "--cache-ram", 0]
+    own_type = "--spec-type" in flags
+    if plan.drafts and (not own_type or any("draft-simple" in flag for flag in flags)):
+        command += ["-md", plan.drafts[0].model.path]
+        command += [] if own_type else ["--spec-type", "draft-simple"]
+    with contextlib.ExitStack() as stack:
+        log = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
+        try:
+            process = subprocess.Popen([*map(str, command), *flags], stdout=log, stderr=log)
+        except OSError as error:
+            raise LoadError(f"Cannot start {program}: {error.strerror}. Check the path.") from error
+        stack.enter_context(process)
+        stack.callback(process.kill)
+        client = httpx2.Client(base_url=f"http://127.0.0.1:{port}", timeout=None, trust_env=False)
+        stack.enter_context(client)
+        deadline = time.monotonic() + _START_SECONDS
+        while not _is_ready(client):
+            if process.poll() is not None or time.monotonic() > deadline:
+                log.seek(0)
+                raise LoadError(f"{program} did not start. Check its flags: {log.read()[-400:]}")
+            time.sleep(0.2)
+        yield LlamaServer(" ".join(["llama-server", *flags]), model, options, client, process.pid)
+
+
+def _is_ready(client: httpx2.Client) -> bool:
+    try:
+        return client.get("/health", timeout=2).status_code == 200
+    except httpx2.HTTPError:
+        return False
