@@ -1,0 +1,1 @@
+"""All that a terminal sees: the commands and the chat. Internal: programs import `localspec`."""

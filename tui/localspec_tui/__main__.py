@@ -1,0 +1,3 @@
+from localspec_tui.cli.main import main
+
+main()

@@ -1,0 +1,218 @@
+"""What each command does. An error that one raises is shown in the transcript."""
+
+import dataclasses
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from textual.widgets import Input
+
+from localspec import OptionError
+from localspec.text.files import read_text
+from localspec_tui.chat.chat import Chat
+from localspec_tui.chat.history import Summary
+from localspec_tui.chat.markdown import code_blocks
+from localspec_tui.chat.screens.dialogs import Ask, Choose
+from localspec_tui.chat.screens.race import Race
+from localspec_tui.chat.screens.settings import SettingsForm
+
+if TYPE_CHECKING:
+    from localspec_tui.chat.screens.conversation import Conversation
+
+
+async def new(screen: "Conversation", _: str) -> None:
+    screen.open(Chat(screen.owner.history, screen.owner.defaults.chat, screen.chat.model))
+
+
+async def chats(screen: "Conversation", words: str) -> None:
+    sidebar, search = screen.sidebar, screen.sidebar.query_one(Input)
+    sidebar.display = bool(words) or not sidebar.display
+    search.value = words
+    screen.list_chats()
+    (search if sidebar.display else screen.composer).focus()
+
+
+async def open_chat(screen: "Conversation", chosen: Summary) -> None:
+    screen.stop()
+    screen.open(Chat.reopen(screen.owner.history, chosen.id))
+    screen.sidebar.display = False
+    screen.composer.focus()
+
+
+async def rename_chat(screen: "Conversation", chosen: Summary, title: str = "") -> None:
+    if answer := title or await screen.app.push_screen_wait(Ask("Title", chosen.title)):
+        screen.owner.history.rename(chosen.id, answer)
+        if chosen.id == screen.chat.id:
+            screen.chat.title = answer
+        screen.list_chats()
+
+
+async def delete_chat(screen: "Conversation", chosen: Summary) -> None:
+    question = Choose(f"Delete “{chosen.title}” for good?", ["Keep it", "Delete it"])
+    if await screen.app.push_screen_wait(question):
+        if chosen.id == screen.chat.id:
+            await new(screen, "")
+        screen.owner.history.delete(chosen.id)
+        screen.list_chats()
+
+
+async def rename(screen: "Conversation", title: str) -> None:
+    await rename_chat(screen, _summary(screen), title)
+
+
+async def delete(screen: "Conversation", _: str) -> None:
+    await delete_chat(screen, _summary(screen))
+
+
+async def regenerate(screen: "Conversation", _: str) -> None:
+    position = _last(screen, "user") + 1
+    screen.stop()
+    screen.answer(position)
+
+
+async def edit(screen: "Conversation", _: str) -> None:
+    _last(screen, "user")
+    asked = [(at, m.content) for at, m in enumerate(screen.chat.thread) if m.role == "user"]
+    question = Choose("Edit which message?", [text for _, text in asked], len(asked) - 1)
+    if (picked := await screen.app.push_screen_wait(question)) is not None:
+        screen.stop()
+        if screen.composer.text:
+            screen.composer.sent()  # Up brings back what was being typed.
+        screen.editing, text = asked[picked]
+        screen.composer.put(text)
+
+
+async def versions(screen: "Conversation", _: str) -> None:
+    chat = screen.chat
+    others = [
+        (at, number, version)
+        for at, message in enumerate(chat.thread)
+        for number, version in enumerate(chat.versions(message), start=1)
+        if version is not message
+    ]
+    if not others:
+        raise OptionError("There are no other versions. /edit and /regenerate make them.")
+    labels = [f"Message {at + 1}, version {number}: {v.content}" for at, number, v in others]
+    question = Choose("Show which version?", labels, len(others) - 1)
+    if (picked := await screen.app.push_screen_wait(question)) is not None:
+        screen.stop()
+        screen.editing = None
+        chat.show_version(others[picked][0], others[picked][2])
+        screen.show_thread()
+
+
+async def copy(screen: "Conversation", _: str) -> None:
+    screen.app.copy_to_clipboard(screen.chat.thread[_last(screen, "assistant")].content)
+    screen.notify("Copied the reply.")
+
+
+async def copy_code(screen: "Conversation", number: str) -> None:
+    blocks = code_blocks(screen.chat.thread[_last(screen, "assistant")].content)
+    if not blocks:
+        raise OptionError("The last reply has no code block. /copy takes all of it.")
+    picked: int | None = 0
+    if number:
+        if not (number.isdecimal() and 1 <= int(number) <= len(blocks)):
+            raise OptionError(f"Give a block's number from 1 to {len(blocks)}.")
+        picked = int(number) - 1
+    elif len(blocks) > 1:
+        picked = await screen.app.push_screen_wait(Choose("Copy which block?", blocks))
+    if picked is not None:
+        screen.app.copy_to_clipboard(blocks[picked])
+        screen.notify("Copied the code.")
+
+
+async def attach(screen: "Conversation", path: str) -> None:
+    if answer := path or await screen.app.push_screen_wait(Ask("Attach which text file?")):
+        file = _path(answer)
+        screen.attachments.append((file.name, read_text(file)))
+        screen.read_ahead()
+
+
+async def export(screen: "Conversation", path: str) -> None:
+    stem = re.sub(r"\W+", "-", _summary(screen).title).strip("-").lower()[:40] or "chat"
+    question = Ask("Export to which file (.md or .json)?", f"{stem}.md")
+    if answer := path or await screen.app.push_screen_wait(question):
+        screen.chat.export(_path(answer))
+        screen.note(f"Exported to {_path(answer).absolute()}")
+
+
+async def settings(screen: "Conversation", _: str) -> None:
+    if changed := await screen.app.push_screen_wait(SettingsForm(screen.chat.settings)):
+        screen.chat.configure(changed)
+        screen.read_ahead()
+
+
+async def system(screen: "Conversation", text: str) -> None:
+    if not text:
+        await settings(screen, "")
+        return
+    screen.chat.configure(dataclasses.replace(screen.chat.settings, system=text))
+    screen.note("The system prompt of this chat is set.")
+
+
+async def set_option(screen: "Conversation", words: str) -> None:
+    if not words:
+        await settings(screen, "")
+        return
+    name, _, value = words.replace("=", " ").partition(" ")
+    screen.chat.configure(screen.chat.settings.with_typed(name.replace("-", "_"), value))
+    screen.note(f"{name} is now {value.strip() or 'the default'} in this chat.")
+
+
+async def models(screen: "Conversation", name: str) -> None:
+    await (screen.owner.use(name) if name else screen.owner.choose_model())
+
+
+async def sources(screen: "Conversation", _: str) -> None:
+    screen.panel.display = not screen.panel.display
+    screen.panel.show_speeds(screen.stream.speeds if screen.stream else [])
+    screen.transcript.colour_by_source(screen.panel.display)
+
+
+async def race(screen: "Conversation", _: str) -> None:
+    prompt = screen.chat.prompt(_last(screen, "user") + 1)
+    screen.stop()
+    await screen.app.push_screen_wait(
+        Race(screen.owner.runner, prompt, screen.chat.settings.options)
+    )
+
+
+async def unfold(screen: "Conversation", _: str) -> None:
+    screen.transcript.toggle_folds()
+
+
+async def read_ahead(screen: "Conversation", word: str) -> None:
+    if word not in ("", "on", "off"):
+        raise OptionError("Type /readahead on or /readahead off.")
+    owner = screen.owner
+    owner.reads_ahead = word == "on" if word else not owner.reads_ahead
+    owner.runner.stop_reading_ahead()
+    screen.note(f"Reading ahead is {'on' if owner.reads_ahead else 'off'} in this window.")
+
+
+async def theme(screen: "Conversation", _: str) -> None:
+    screen.app.theme = "localspec-light" if screen.app.current_theme.dark else "localspec-dark"
+
+
+async def leave(screen: "Conversation", _: str) -> None:
+    screen.app.exit()
+
+
+def _last(screen: "Conversation", role: str) -> int:
+    position = screen.chat.last_position(role)
+    if position is None:
+        raise OptionError("This chat is still empty. Send a message first.")
+    return position
+
+
+def _summary(screen: "Conversation") -> Summary:
+    _last(screen, "user")
+    assert screen.chat.id
+    return Summary(screen.chat.id, screen.chat.title, 0.0)
+
+
+def _path(typed: str) -> Path:
+    """Terminals quote a dropped file's path, or escape its spaces."""
+    return Path(os.path.expanduser(typed.strip("'\"").replace("\\ ", " ")))

@@ -1,0 +1,197 @@
+"""Chats in SQLite. Every change is committed at once, and other windows may make their own."""
+
+import contextlib
+import json
+import sqlite3
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from localspec_registry import folders
+from localspec_registry.errors import StorageError
+from localspec_tui.chat.settings import ChatSettings
+
+VERSION = 1
+_APPLICATION_ID = 0x4C535043
+_LISTED = 200
+
+
+@dataclass
+class Message:
+    id: int
+    parent: int | None
+    role: str
+    content: str
+    reasoning: str = ""
+    finish: str = ""
+    usage: str = ""
+
+
+@dataclass(frozen=True)
+class Summary:
+    id: int
+    title: str
+    updated: float
+
+
+@dataclass(frozen=True)
+class StoredChat:
+    title: str
+    model: str
+    settings: ChatSettings
+    leaf: int | None
+    messages: list[Message]
+
+
+def history_path() -> Path:
+    return folders.data() / "chats.sqlite"
+
+
+class History:
+    def __init__(self, path: Path | None) -> None:
+        """Without a path, nothing outlasts the window."""
+        self._path = path
+        try:
+            if path and not path.exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.touch(mode=0o600)
+            self._db = sqlite3.connect(path or ":memory:", timeout=5)
+        except (OSError, sqlite3.Error) as error:
+            raise StorageError(f"Cannot open {path}: {error}. Check its folder.") from error
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self._db.close)
+            self._prepare()
+            on_failure.pop_all()
+
+    def create(self, title: str, model: str, settings: ChatSettings) -> int:
+        return self._insert(
+            "INSERT INTO chats (title, model, settings, updated) VALUES (?, ?, ?, ?)",
+            (title, model, json.dumps(asdict(settings)), time.time()),
+        )
+
+    def add(self, chat: int, parent: int | None, role: str, content: str) -> Message:
+        """The new message becomes the chat's leaf."""
+        now = time.time()
+        with self._transaction():
+            added = self._db.execute(
+                "INSERT INTO messages (chat, parent, role, content, created) VALUES (?, ?, ?, ?, ?)",
+                (chat, parent, role, content, now),
+            ).lastrowid
+            self._db.execute(
+                "UPDATE chats SET leaf = ?, updated = ? WHERE id = ?", (added, now, chat)
+            )
+        assert added
+        return Message(added, parent, role, content)
+
+    def update(self, message: Message) -> None:
+        self._run(
+            "UPDATE messages SET content = ?, reasoning = ?, finish = ?, usage = ? WHERE id = ?",
+            (message.content, message.reasoning, message.finish, message.usage, message.id),
+        )
+
+    def configure(self, chat: int, model: str, settings: ChatSettings) -> None:
+        stored = json.dumps(asdict(settings))
+        self._run("UPDATE chats SET model = ?, settings = ? WHERE id = ?", (model, stored, chat))
+
+    def set_leaf(self, chat: int, leaf: int) -> None:
+        self._run("UPDATE chats SET leaf = ? WHERE id = ?", (leaf, chat))
+
+    def rename(self, chat: int, title: str) -> None:
+        self._run("UPDATE chats SET title = ? WHERE id = ?", (title, chat))
+
+    def delete(self, chat: int) -> None:
+        self._run("DELETE FROM chats WHERE id = ?", (chat,))
+
+    def exists(self, chat: int) -> bool:
+        return bool(self._run("SELECT 1 FROM chats WHERE id = ?", (chat,)))
+
+    def load(self, chat: int) -> StoredChat:
+        heads = self._run("SELECT title, model, settings, leaf FROM chats WHERE id = ?", (chat,))
+        if not heads:
+            raise StorageError("That chat has been deleted in another window. Choose another.")
+        title, model, settings, leaf = heads[0]
+        rows = self._run(
+            "SELECT id, parent, role, content, reasoning, finish, usage FROM messages "
+            "WHERE chat = ? ORDER BY id",
+            (chat,),
+        )
+        messages = [Message(*row) for row in rows]
+        return StoredChat(title, model, ChatSettings(**json.loads(settings)), leaf, messages)
+
+    def search(self, words: str = "") -> list[Summary]:
+        """The latest chats whose title has the text, or one of whose messages has every word."""
+        # Quoted, so that nothing the user types is query syntax.
+        terms = " ".join(
+            '"' + word.replace('"', '""') + '"*' for word in words.replace("\0", " ").split()
+        )
+        condition = (
+            "WHERE instr(lower(title), lower(:words)) OR id IN (SELECT chat FROM messages "
+            "WHERE id IN (SELECT rowid FROM search WHERE search MATCH :terms))"
+        )
+        rows = self._run(
+            f"SELECT id, title, updated FROM chats {condition if terms else ''} "
+            "ORDER BY updated DESC LIMIT :count",
+            {"words": words.strip(), "terms": terms, "count": _LISTED},
+        )
+        return [Summary(*row) for row in rows]
+
+    def recent_prompts(self) -> list[str]:
+        """The oldest first."""
+        rows = self._run(
+            "SELECT content FROM messages WHERE role = 'user' ORDER BY id DESC LIMIT 100"
+        )
+        return list(dict.fromkeys(content for (content,) in rows))[::-1]
+
+    def preference(self, name: str) -> str | None:
+        rows = self._run("SELECT value FROM preferences WHERE name = ?", (name,))
+        return rows[0][0] if rows else None
+
+    def prefer(self, name: str, value: str) -> None:
+        self._run("INSERT OR REPLACE INTO preferences VALUES (?, ?)", (name, value))
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _prepare(self) -> None:
+        """Writes nothing until the file has proved to be empty, or ours and not newer."""
+        [(version, owner, tables)] = self._run(
+            "SELECT user_version, application_id, (SELECT count(*) FROM sqlite_master) "
+            "FROM pragma_user_version, pragma_application_id"
+        )
+        if version > VERSION:
+            raise StorageError(f"{self._path} is from a newer localspec. Upgrade localspec.")
+        if tables and owner != _APPLICATION_ID:
+            raise StorageError(f"{self._path} is not a localspec history. Move it away.")
+        if tables:
+            self.search()
+        else:
+            schema = Path(__file__).with_name("schema.sql").read_text("utf-8")
+            marks = f"PRAGMA application_id = {_APPLICATION_ID}; PRAGMA user_version = {VERSION};"
+            with self._transaction():
+                self._db.executescript(f"BEGIN IMMEDIATE; {schema} {marks} COMMIT;")
+        # Another window that is starting too may hold the lock; it then makes the same change.
+        with contextlib.suppress(StorageError):
+            self._run("PRAGMA journal_mode = WAL")
+        for pragma in ("synchronous = NORMAL", "foreign_keys = ON", "secure_delete = ON"):
+            self._run(f"PRAGMA {pragma}")
+
+    def _insert(self, statement: str, values: tuple[object, ...]) -> int:
+        with self._transaction():
+            return self._db.execute(statement, values).lastrowid or 0
+
+    def _run(self, statement: str, values: Any = ()) -> list[Any]:
+        with self._transaction():
+            return self._db.execute(statement, values).fetchall()
+
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[None]:
+        try:
+            with self._db:
+                yield
+        except (sqlite3.Error, UnicodeError) as error:
+            raise StorageError(
+                f"Cannot use the history in {self._path}: {error}. "
+                "Check the disk; if the file is damaged, restore it or move it away."
+            ) from error

@@ -1,0 +1,58 @@
+"""Small questions. Esc answers each of them with None."""
+
+from collections.abc import Sequence
+from typing import ClassVar, TypeVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Vertical
+from textual.content import Content
+from textual.screen import ModalScreen
+from textual.widgets import Input, OptionList, Static
+
+from localspec_tui.safe import safe
+
+T = TypeVar("T")
+
+
+class Dialog(ModalScreen[T | None]):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "leave", "Back")]
+
+    def action_leave(self) -> None:
+        self.dismiss(None)
+
+
+def heading(text: str) -> Static:
+    return Static(safe(text), markup=False, classes="heading")
+
+
+class Choose(Dialog[int]):
+    def __init__(self, question: str, choices: Sequence[str], start: int = 0) -> None:
+        super().__init__()
+        self._question, self._choices, self._start = question, choices, start
+
+    def compose(self) -> ComposeResult:
+        lines = (Content(" ".join(safe(choice[:300]).split())) for choice in self._choices)
+        with Vertical(classes="dialog"):
+            yield heading(self._question)
+            yield OptionList(*lines, compact=True)
+
+    def on_mount(self) -> None:
+        self.query_one(OptionList).highlighted = self._start
+
+    def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
+        self.dismiss(event.option_index)
+
+
+class Ask(Dialog[str]):
+    def __init__(self, question: str, answer: str = "") -> None:
+        super().__init__()
+        self._question, self._answer = question, answer
+
+    def compose(self) -> ComposeResult:
+        with Vertical(classes="dialog"):
+            yield heading(self._question)
+            yield Input(safe(self._answer), compact=True)
+
+    def on_input_submitted(self, event: Input.Submitted) -> None:
+        self.dismiss(event.value.strip() or None)

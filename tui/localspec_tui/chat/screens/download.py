@@ -1,0 +1,107 @@
+"""Offers a catalog pair, and shows its download."""
+
+import threading
+import time
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Vertical
+from textual.widgets import ProgressBar, Static
+
+import localspec
+from localspec_registry import catalog
+from localspec_registry.progress import size_text
+from localspec_tui import figures
+from localspec_tui.chat.screens.dialogs import Dialog, heading
+from localspec_tui.safe import safe
+
+
+class _Cancelled(Exception):
+    pass
+
+
+class Download(Dialog[str]):
+    """Answers with the installed target's name. The pull's thread only sets fields."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "start", "Download")]
+
+    def __init__(self, entry: catalog.Entry, title: str) -> None:
+        super().__init__()
+        self._entry, self._heading = entry, title
+        self._pulling = self._cancelled = False
+        self._note = ""
+        self._progress: localspec.Progress | None = None
+        self._stage_began = (0.0, 0)
+        self._outcome: str | Exception | None = None
+
+    def compose(self) -> ComposeResult:
+        entry = self._entry
+        draft = f" and its draft {entry.draft}" if entry.draft else ""
+        with Vertical(classes="dialog"):
+            yield heading(self._heading)
+            yield Static(
+                f"{entry.name}{draft}\n{size_text(entry.pair_size)} from huggingface.co, "
+                f"licence {entry.licence}",
+                classes="section",
+            )
+            yield Static(id="note", markup=False)
+            yield Static(id="stage", markup=False)
+            yield ProgressBar(total=1)
+            yield Static("Enter download · Esc other models", classes="hint")
+
+    def on_mount(self) -> None:
+        self.query_one(ProgressBar).display = False
+        self._timer = self.set_interval(0.2, self._show)
+
+    def on_unmount(self) -> None:
+        self._cancelled = True
+
+    def action_start(self) -> None:
+        if not self._pulling:
+            self._pulling, self._outcome, self._note = True, None, "Asking the hub…"
+            self.query_one("#note").remove_class("error")
+            self.query_one(".hint", Static).update("Esc cancel; a later download resumes")
+            threading.Thread(target=self._pull, daemon=True).start()
+
+    def _pull(self) -> None:
+        try:
+            self._outcome = localspec.pull(self._entry.name, self._report).target.name
+        except Exception as error:
+            self._outcome = error
+
+    def _report(self, progress: localspec.Progress) -> None:
+        if self._cancelled:
+            raise _Cancelled
+        if progress.stage == "note":
+            self._note = progress.message
+            return
+        last = self._progress
+        if last is None or (last.stage, last.message) != (progress.stage, progress.message):
+            self._stage_began = time.monotonic(), progress.done
+        self._progress = progress
+
+    def _show(self) -> None:
+        note, bar = self.query_one("#note", Static), self.query_one(ProgressBar)
+        if isinstance(self._outcome, str) and self.is_active:
+            self._timer.stop()
+            self.dismiss(self._outcome)
+        elif isinstance(self._outcome, Exception) and self._pulling:
+            self._pulling, self._progress, bar.display = False, None, False
+            note.add_class("error").update(safe(self._outcome))
+            self.query_one("#stage", Static).update("")
+            self.query_one(".hint", Static).update("Enter try again · Esc other models")
+        elif self._pulling:
+            note.update(safe(self._note))
+            if progress := self._progress:
+                self.query_one("#stage", Static).update(safe(self._describe(progress)))
+                bar.display = True
+                bar.update(total=progress.total, progress=progress.done)
+
+    def _describe(self, progress: localspec.Progress) -> str:
+        text = f"{figures.STAGES[progress.stage]} {progress.message}"
+        began, done_then = self._stage_began
+        if progress.stage != "download":
+            return text
+        speed = (progress.done - done_then) / max(time.monotonic() - began, 0.1)
+        return f"{text} · {size_text(progress.total)} · {size_text(speed)}/s"

@@ -1,0 +1,110 @@
+"""Installed and catalog models: switch, choose a draft, or download."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import ClassVar
+
+from rich.text import Text
+from textual import work
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.screen import Screen
+from textual.widgets import DataTable, Footer
+
+import localspec
+from localspec.capacity import Capacity
+from localspec_registry import catalog, library, pairing
+from localspec_registry.library import LocalModel
+from localspec_registry.progress import size_text
+from localspec_tui.chat.runner import Loaded
+from localspec_tui.chat.screens.dialogs import Choose
+from localspec_tui.chat.screens.download import Download
+from localspec_tui.chat.widgets.status import Line
+from localspec_tui.safe import safe
+
+
+@dataclass(frozen=True)
+class Choice:
+    model: str
+    draft: str | None = "auto"
+
+
+class Models(Screen[Choice | None]):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "choose", "Use or download", priority=True),
+        Binding("d", "draft", "Choose a draft"),
+        Binding("escape,f4", "dismiss(None)", "Back"),
+    ]
+
+    def __init__(self, loaded: Loaded | None) -> None:
+        super().__init__()
+        self._in_use = loaded
+        self._rows: list[LocalModel | catalog.Entry] = []
+
+    def compose(self) -> ComposeResult:
+        yield Line("heading")
+        yield DataTable[Text](cursor_type="row")
+        yield Footer(compact=True, show_command_palette=False)
+
+    def on_mount(self) -> None:
+        self.query_one(Line).set("Models", "● in use  ✓ installed  ↓ in the catalog")
+        self.query_one(DataTable).add_columns("", "Model", "Size", "Fits", "Draft")
+        self._fill()
+
+    @work
+    async def _fill(self) -> None:
+        try:
+            rows = await asyncio.to_thread(self._survey)
+        except localspec.LocalspecError as error:
+            self.notify(safe(error), severity="error", markup=False)
+            return
+        self._rows = [row for row, _ in rows]
+        self.query_one(DataTable).add_rows([Text(safe(c)) for c in cells] for _, cells in rows)
+
+    def _survey(self) -> list[tuple[LocalModel | catalog.Entry, list[str]]]:
+        installed, capacity = library.scan(), Capacity.here()
+        rows: list[tuple[LocalModel | catalog.Entry, list[str]]] = []
+        for model in installed.models:
+            drafts = pairing.choose(model, installed)
+            fit = capacity.fit(sum(part.facts.size for part in (model, *drafts)))
+            mark, names = "✓", [draft.name for draft in drafts]
+            if self._in_use and self._in_use.name == model.name:
+                mark, names = "●", self._in_use.drafts
+            size = size_text(model.facts.size)
+            rows.append((model, [mark, model.name, size, fit, " + ".join(names) or "lookup"]))
+        for entry in catalog.entries():
+            if not installed.get(entry.name):
+                size, fit = size_text(entry.size), capacity.fit(entry.pair_size)
+                rows.append((entry, ["↓", entry.name, size, fit, entry.draft or "lookup"]))
+        return rows
+
+    def on_data_table_row_selected(self) -> None:
+        self.action_choose()
+
+    @work
+    async def action_choose(self) -> None:
+        row = self._current()
+        if isinstance(row, LocalModel):
+            self.dismiss(Choice(row.name))
+        elif row and (name := await self.app.push_screen_wait(Download(row, "Download"))):
+            self.dismiss(Choice(name))
+
+    @work
+    async def action_draft(self) -> None:
+        model = self._current()
+        if not isinstance(model, LocalModel):
+            self.notify("Download the model first.")
+            return
+        ranked = await asyncio.to_thread(lambda: pairing.rank(model, library.scan()))
+        matching = [candidate for candidate in ranked if candidate.verdict.match != "none"]
+        labels = ["Automatic", "None: lookup only"] + [
+            f"{c.model.name} ({c.verdict.match}{'' if c.cheap else ', too large to save time'})"
+            for c in matching
+        ]
+        picked = await self.app.push_screen_wait(Choose(f"Draft for {model.name}", labels))
+        if picked is not None:
+            drafts = ["auto", None, *(candidate.model.name for candidate in matching)]
+            self.dismiss(Choice(model.name, drafts[picked]))
+
+    def _current(self) -> LocalModel | catalog.Entry | None:
+        return self._rows[self.query_one(DataTable).cursor_row] if self._rows else None

@@ -1,0 +1,86 @@
+"""The same prompt with and without speculation, one after the other."""
+
+import secrets
+from typing import Any, ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal, Vertical
+from textual.screen import Screen
+from textual.widgets import Footer
+
+from localspec_tui.chat.entries import Turn
+from localspec_tui.chat.history import Message
+from localspec_tui.chat.runner import Messages, Runner
+from localspec_tui.chat.stream import Stream
+from localspec_tui.chat.widgets.status import Line, prefill_text
+from localspec_tui.chat.widgets.transcript import Transcript
+
+_LONGEST = 160
+_LANES = {"fast": "With speculation", "plain": "Plain decoding"}
+
+
+class Race(Screen[None]):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "dismiss(None)", "Back")]
+
+    def __init__(self, runner: Runner, messages: Messages, options: dict[str, Any]) -> None:
+        super().__init__()
+        shared = {"seed": secrets.randbits(32), "max_tokens": _LONGEST} | options
+        chosen = options.get("speculation", "auto")
+        # Speculation goes first and afresh, so that it has not seen the answer.
+        modes = {"fast": "auto" if chosen in ("off", 0) else chosen, "plain": "off"}
+        self._streams = {
+            lane: Stream(
+                runner.reply(messages, shared | {"speculation": mode}, afresh=True),
+                Turn(Message(0, None, "assistant", "")),
+                history=None,
+            )
+            for lane, mode in modes.items()
+        }
+
+    def compose(self) -> ComposeResult:
+        yield Line("heading")
+        with Horizontal():
+            for lane in _LANES:
+                with Vertical(classes="lane"):
+                    yield Line(f"{lane}-time")
+                    yield Transcript(lane)
+        yield Line("verdict")
+        yield Footer(compact=True, show_command_palette=False)
+
+    def on_mount(self) -> None:
+        self.query_one("#heading", Line).set("Race", "same seed; times leave out the prompt")
+        for lane, stream in self._streams.items():
+            self.query_one(f"#{lane}-time", Line).set(_LANES[lane], "waiting")
+            self.query_one(f"#{lane}", Transcript).show([stream.turn])
+        self.set_interval(0.2, self._tick)
+
+    def on_unmount(self) -> None:
+        for stream in self._streams.values():
+            stream.job.cancel()
+
+    def _tick(self) -> None:
+        for lane, stream in self._streams.items():
+            if not stream.job.events:
+                continue
+            transcript = self.query_one(f"#{lane}", Transcript)
+            for note in stream.drain():
+                transcript.add(note, before=stream.turn)
+            transcript.redraw(stream.turn)
+            figures = (
+                f"{stream.stats.decode_seconds:.1f} s · {stream.stats.tokens_per_second:.1f} tok/s"
+            )
+            self.query_one(f"#{lane}-time", Line).set(_LANES[lane], figures)
+            reading = prefill_text(stream.prefill) if stream.prefill else ""
+            self.query_one("#verdict", Line).set(reading or self._verdict())
+
+    def _verdict(self) -> str:
+        fast, plain = self._streams.values()
+        if plain.turn.streaming or not (
+            fast.stats.tokens_per_second and plain.stats.tokens_per_second
+        ):
+            return ""
+        ratio = fast.stats.tokens_per_second / plain.stats.tokens_per_second
+        same = fast.turn.message.content == plain.turn.message.content
+        texts = "The texts are identical." if same else "The texts differ, as rounding allows."
+        return f"Measured: speculation ran at {ratio:.2f}× the plain speed. {texts}"

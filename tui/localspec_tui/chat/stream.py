@@ -1,0 +1,81 @@
+"""Carries a job's events into its turn, and into the history as they come."""
+
+import collections
+import time
+
+import localspec
+from localspec_tui import figures
+from localspec_tui.chat.entries import Note, Turn
+from localspec_tui.chat.history import History
+from localspec_tui.chat.runner import Job
+
+_SAVE_SECONDS = 0.4
+
+
+class Stream:
+    def __init__(self, job: Job, turn: Turn, history: History | None) -> None:
+        self.job, self.turn = job, turn
+        self.stats = localspec.Stats()
+        self.prefill: localspec.Prefill | None = None
+        self.asleep: str | None = None
+        self.speeds = collections.deque[float](maxlen=60)
+        self._history = history
+        self._saved_at = 0.0
+        self._unsaved = False
+        turn.streaming = True
+
+    def drain(self) -> list[Note]:
+        """Takes in what has arrived, and gives what the user should be told."""
+        notes = []
+        while self.job.events and self.turn.streaming:
+            self._unsaved = True
+            if note := self._take(self.job.events.popleft()):
+                notes.append(note)
+        due = not self.turn.streaming or time.monotonic() - self._saved_at > _SAVE_SECONDS
+        return notes + (self._save() if self._unsaved and due else [])
+
+    def abandon(self) -> list[Note]:
+        """Ends the reply now, keeping what has been written."""
+        self.job.cancel()
+        self.job.events.append(localspec.Finish("cancelled", self.stats))
+        return self.drain()
+
+    def _take(self, event: localspec.Event | Exception) -> Note | None:
+        turn, message = self.turn, self.turn.message
+        match event:
+            case localspec.Prefill():
+                self.prefill = event
+            case localspec.Text(text, source):
+                message.content += text
+                turn.pieces.append((text, source))
+            case localspec.Reasoning(text):
+                message.reasoning += text
+            case localspec.Step():
+                self._step(event)
+            case localspec.Notice(text):
+                return Note(text)
+            case localspec.Finish(reason, stats):
+                message.finish, turn.streaming, self.prefill = reason, False, None
+                message.usage = figures.usage(stats) if stats.tokens else ""
+            case Exception():
+                message.finish, turn.streaming, self.prefill = "error", False, None
+                return Note(str(event) or repr(event), error=True)
+        return None
+
+    def _step(self, step: localspec.Step) -> None:
+        self.stats, self.asleep, self.prefill = step.stats, step.asleep, None
+        if step.stats.steps > 1 and step.seconds > 0:
+            self.speeds.append(len(step.tokens) / step.seconds)
+        if step.rejected and self.turn.pieces:
+            # The guess stands before the token that the target chose in its place.
+            self.turn.pieces.insert(-1, (step.rejected[0].replace("\n", "↵"), "rejected"))
+
+    def _save(self) -> list[Note]:
+        self._saved_at, self._unsaved = time.monotonic(), False
+        try:
+            if self._history:
+                self._history.update(self.turn.message)
+        except localspec.LocalspecError as error:
+            self._history = None
+            return [Note(f"This reply is not being saved. {error}", error=True)]
+        return []

@@ -1,0 +1,1 @@
+"""The areas of the conversation screen. They show what they are given, and store nothing."""

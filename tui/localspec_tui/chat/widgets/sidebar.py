@@ -1,0 +1,65 @@
+"""The list of earlier chats."""
+
+import datetime
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Vertical
+from textual.content import Content
+from textual.message import Message
+from textual.widgets import Input, OptionList, Static
+
+from localspec_tui.chat.history import Summary
+from localspec_tui.safe import safe
+
+
+class Sidebar(Vertical):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("down", "move(1)", show=False),
+        Binding("up", "move(-1)", show=False),
+        Binding("ctrl+e", "ask('rename')", show=False, priority=True),
+        Binding("ctrl+d", "ask('delete')", show=False, priority=True),
+    ]
+
+    @dataclass
+    class Wanted(Message):
+        action: str
+        chat: Summary
+
+    _chats: Sequence[Summary] = ()
+
+    def compose(self) -> ComposeResult:
+        yield Input(placeholder="Search chats", compact=True)
+        options = OptionList(compact=True)
+        options.can_focus = False
+        yield options
+        yield Static("↵ open  ^e rename  ^d delete", classes="hint")
+
+    def list_chats(self, chats: Sequence[Summary]) -> None:
+        self._chats = chats
+        options = self.query_one(OptionList)
+        options.set_options(
+            Content.assemble(
+                (f"{datetime.datetime.fromtimestamp(chat.updated):%d %b} ", "dim"), safe(chat.title)
+            )
+            for chat in chats
+        )
+        options.highlighted = 0 if chats else None
+
+    def action_move(self, step: int) -> None:
+        options = self.query_one(OptionList)
+        if options.highlighted is not None:
+            options.highlighted = max(0, options.highlighted + step)
+
+    def action_ask(self, action: str) -> None:
+        if (index := self.query_one(OptionList).highlighted) is not None:
+            self.post_message(self.Wanted(action, self._chats[index]))
+
+    def on_input_submitted(self) -> None:
+        self.action_ask("open")
+
+    def on_option_list_option_selected(self) -> None:
+        self.action_ask("open")

@@ -1,0 +1,117 @@
+"""`localspec bench`."""
+
+import contextlib
+import dataclasses
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import localspec
+from localspec.options import Options, RequestOptions
+from localspec_registry.progress import size_text
+from localspec_tui import figures
+from localspec_tui.cli.output import print_json, print_table, say
+from localspec_tui.cli.parameters import AsJson, Loading, ModelArgument, loads_a_model, usage_errors
+
+if TYPE_CHECKING:
+    from localspec.bench.summary import Row
+
+
+@loads_a_model
+def bench(
+    loading: Loading,
+    model: ModelArgument,
+    prompts: Annotated[Path | None, typer.Option(help="A file in Spec-Bench's format.")] = None,
+    max_tokens: Annotated[int, typer.Option(min=2, help="Tokens for each prompt.")] = 96,
+    rounds: Annotated[int, typer.Option(min=1, help="Times to run each prompt.")] = 1,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
+    llama_server: Annotated[Path | None, typer.Option(help="Race this program too.")] = None,
+    llama_server_flags: Annotated[
+        list[str] | None, typer.Option(help="Race one more llama-server, with these flags.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure what speculation gains on this machine."""
+    from localspec import hardware
+    from localspec.bench import peer, series, summary
+    from localspec.bench.prompts import OWN, read_prompts
+    from localspec_tui.cli.progress import bars
+
+    sampling = RequestOptions(temperature=temperature, seed=1)
+    with usage_errors():
+        options = Options.of(sampling)
+    if llama_server_flags and not llama_server:
+        raise typer.BadParameter("--llama-server-flags needs --llama-server PATH.")
+    try:
+        flag_sets = [[], *map(shlex.split, llama_server_flags or [])]
+    except ValueError as error:
+        raise typer.BadParameter(f"--llama-server-flags: {error}.") from error
+    questions = read_prompts(prompts or OWN) * rounds
+    with contextlib.ExitStack() as stack:
+        loaded = stack.enter_context(localspec.load(model, **loading))
+        plain = sampling | RequestOptions(speculation="off")
+        contenders: list[series.Contender] = [
+            series.Ours(summary.CONTROL, loaded, plain),
+            series.Ours(summary.PLAIN, loaded, plain),
+            series.Ours(summary.OURS, loaded, sampling),
+        ]
+        if llama_server:
+            for flags in flag_sets:
+                server = peer.llama_server(llama_server, loaded, options, flags)
+                contenders.append(stack.enter_context(server))
+        # A bar that redrew itself would take time from the runs.
+        with bars(refresh=False) as display:
+            task = display.add_task("Timing", total=len(questions) * len(contenders))
+            display.refresh()
+            trials = series.run_series(
+                contenders,
+                questions,
+                max_tokens,
+                lambda: display.update(task, advance=1, refresh=True),
+            )
+        curve = loaded.cost_curve()
+    rows = summary.summarise(trials)
+    if as_json:
+        print_json(
+            {
+                "model": loaded.name,
+                "drafts": loaded.drafts,
+                "device": loaded.device,
+                "processor": hardware.processor(),
+                "cost_curve": curve,
+                "summary": [dataclasses.asdict(row) for row in rows],
+                "trials": [
+                    {"id": t.prompt.id, "timings": dataclasses.asdict(t)["timings"]} for t in trials
+                ],
+            }
+        )
+        return
+    drafts = " and ".join(loaded.drafts) or "lookup alone"
+    say(f"{loaded.name} with {drafts}, on {loaded.device} ({hardware.processor()})\n")
+    say(f"What a pass costs by its rows; one row takes {curve[0] * 1000:.1f} ms:")
+    say("\n".join(figures.curve_plot(curve, width=40, rows=12)))
+    say("\nSpeculation against plain decoding, with 95% intervals:")
+    _print_rows("KIND", [(row.kind, row) for row in rows if row.contender == summary.OURS])
+    say(f"\nOver all prompts. `{summary.CONTROL}` shows this machine's noise:")
+    _print_rows("CONTENDER", [(row.contender, row) for row in rows if row.kind == summary.ALL])
+
+
+def _print_rows(head: str, rows: "list[tuple[str, Row]]") -> None:
+    print_table(
+        (head, "TOK/S", "SPEED-UP", "WITH PROMPT", "TOK/STEP", "ACCEPTED", "FIRST", "MEMORY"),
+        (
+            (
+                label,
+                f"{row.tokens_per_second:.1f}",
+                row.speedup or "-",
+                row.request_speedup or "-",
+                f"{row.tokens_per_step:.2f}",
+                f"{row.acceptance_rate:.0%}",
+                f"{row.first_token_seconds:.2f} s",
+                size_text(row.peak_memory),
+            )
+            for label, row in rows
+        ),
+    )

@@ -1,0 +1,66 @@
+"""`localspec doctor`."""
+
+import localspec
+from localspec_registry import folders
+from localspec_registry.progress import size_text
+from localspec_tui.cli.output import print_table, say
+from localspec_tui.cli.parameters import Loading, OptionalModel, loads_a_model
+
+
+@loads_a_model
+def doctor(loading: Loading, model: OptionalModel = None) -> None:
+    """Check the build and the machine, and show where a model would go."""
+    from localspec import diagnosis, hardware
+    from localspec.backend import devices, native
+
+    gpus = [
+        (
+            f"GPU {gpu.name}",
+            f"{gpu.description}, {size_text(gpu.free)} of {size_text(gpu.total)} free",
+        )
+        for gpu in devices.gpus()
+    ]
+    print_table(
+        ("localspec", f"{localspec.__version__}, on llama-cpp-python {native.VERSION}"),
+        [
+            ("Back ends", ", ".join(devices.backends())),
+            ("CPU", f"{hardware.processor()}, {hardware.default_threads()} threads"),
+            ("Memory", size_text(hardware.total_memory())),
+            *(gpus or [("GPU", "none in use")]),
+            ("Models", folders.models()),
+            ("Chats", folders.data() / "chats.sqlite"),
+            ("Settings", folders.config() / "settings.toml"),
+            ("Cache", folders.cache()),
+        ],
+    )
+    findings = diagnosis.examine()
+    for finding in findings:
+        say(f"\n{finding.problem}" + (f"\n  {finding.command}" if finding.command else ""))
+    if not findings:
+        say("\nThe build suits this machine.")
+    if model:
+        _show_placement(model, loading)
+
+
+def _show_placement(model: str, loading: Loading) -> None:
+    from localspec.options import LoadOptions
+    from localspec.survey import Survey
+
+    draft = loading.pop("draft", "auto")
+    plan = Survey.of(model, draft, LoadOptions(**loading)).placed()
+    say()
+    print_table(
+        ("ROLE", "MODEL", "CONTEXT", "MEMORY", "PLACE"),
+        (
+            (
+                "target" if member is plan.target else "draft",
+                member.model.name,
+                member.settings.size,
+                size_text(member.demand.footprint.total),
+                member.where,
+            )
+            for member in (plan.target, *plan.drafts)
+        ),
+    )
+    for note in plan.notes:
+        say(note)

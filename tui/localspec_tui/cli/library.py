@@ -1,0 +1,105 @@
+"""`localspec list`, `catalog` and `rm`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import localspec
+from localspec_registry import catalog, library, removal
+from localspec_registry.progress import size_text
+from localspec_tui.cli.output import print_json, print_table, say, tell
+from localspec_tui.cli.parameters import AsJson, ModelArgument
+
+
+def list_models(as_json: AsJson = False) -> None:
+    """Show the models on this machine."""
+    installed = library.scan()
+    if as_json:
+        print_json(
+            [
+                {
+                    "name": model.name,
+                    "path": model.path,
+                    "size": model.facts.size,
+                    "origin": model.origin,
+                    "architecture": model.facts.architecture,
+                    "vocabulary": model.facts.vocabulary_key,
+                    "changed": model.changed,
+                }
+                for model in installed.models
+            ]
+        )
+    elif installed.models:
+        print_table(
+            ("NAME", "SIZE", "VOCABULARY", "ORIGIN"),
+            (
+                (
+                    model.name,
+                    size_text(model.facts.size),
+                    model.facts.vocabulary_key[:8],
+                    model.origin + (", changed since" if model.changed else ""),
+                )
+                for model in installed.models
+            ),
+        )
+    else:
+        tell("No model is installed. Get the starter pair with: localspec pull smollm2")
+    for broken in installed.broken:
+        tell(f"{broken.name}: {broken.problem}")
+
+
+def show_catalog(as_json: AsJson = False) -> None:
+    """Show the models that can be pulled by name, and which fit."""
+    from localspec.capacity import Capacity
+
+    installed, capacity = library.scan(), Capacity.here()
+    rows = [
+        {
+            "name": entry.name,
+            "size": entry.size,
+            "draft": entry.draft,
+            "licence": entry.licence,
+            "fit": capacity.fit(entry.pair_size),
+            "installed": installed.get(entry.name) is not None,
+        }
+        for entry in catalog.entries()
+    ]
+    if as_json:
+        print_json(rows)
+        return
+    print_table(
+        ("NAME", "SIZE", "DRAFT", "LICENCE", "FITS", ""),
+        (
+            (
+                entry.name,
+                size_text(entry.size),
+                entry.draft or "-",
+                entry.licence,
+                row["fit"],
+                "installed" if row["installed"] else "",
+            )
+            for entry, row in zip(catalog.entries(), rows, strict=True)
+        ),
+    )
+    best = capacity.recommend()
+    say(f"\nRecommended here: {best.name} with {best.draft} ({size_text(best.pair_size)}).")
+    say(f"Get both with: localspec pull {best.name}")
+
+
+def remove(
+    model: ModelArgument,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+) -> None:
+    """Delete a pulled model, or forget an imported one."""
+    plan = removal.plan_removal(model)
+    for note in plan.notes:
+        tell(note)
+    steps = [f"delete {name}" for name in plan.delete]
+    steps += [f"forget {name} (its file stays)" for name in plan.forget]
+    if not yes:
+        tell(f"This will {' and '.join(steps)}. Go on? [y/N]")
+        if not sys.stdin or sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise localspec.LocalspecError("Nothing was removed. Answer y, or pass --yes.")
+    removal.remove(plan)
+    say(f"Removed {' and '.join(plan.delete + plan.forget)}.")

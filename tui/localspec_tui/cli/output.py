@@ -1,0 +1,27 @@
+"""Printing for the commands. No text passes through a markup parser."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+
+from localspec_tui.safe import safe
+
+
+def say(text: object = "") -> None:
+    print(safe(text), flush=True)
+
+
+def tell(text: object) -> None:
+    """For all that is not the command's result."""
+    print(safe(text), file=sys.stderr, flush=True)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2, default=str), flush=True)
+
+
+def print_table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Cells are never cut or wrapped, so that a name can be copied whole."""
+    lines = [list(heads), *([safe(cell).replace("\n", " ") for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    say("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))

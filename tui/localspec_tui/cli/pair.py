@@ -1,0 +1,66 @@
+"""`localspec pair`."""
+
+from typing import Annotated
+
+import typer
+
+from localspec_registry import library, pairing
+from localspec_registry.progress import size_text
+from localspec_tui.cli.output import print_json, print_table, say
+from localspec_tui.cli.parameters import AsJson, ModelArgument
+
+
+def pair(
+    target: ModelArgument,
+    draft: Annotated[str | None, typer.Argument(help="Judge only this draft.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Rank the drafts for a target, or judge one."""
+    installed = library.scan()
+    model = library.resolve(target, installed)
+    if draft:
+        verdict = pairing.judge(model, library.resolve(draft, installed))
+        if as_json:
+            print_json({"match": verdict.match, "reason": verdict.reason})
+        else:
+            say(f"{verdict.match}: {verdict.reason}")
+        return
+    candidates = pairing.rank(model, installed)
+    chosen = [draft.name for draft in pairing.choose(model, installed)]
+    better = pairing.better_in_catalog(model, installed)
+    command = better and f"localspec pull {better.name} --no-draft"
+    if as_json:
+        listed = [
+            {
+                "name": candidate.model.name,
+                "match": candidate.verdict.match,
+                "reason": _reason(candidate),
+                "acceptance": candidate.measured,
+            }
+            for candidate in candidates
+        ]
+        print_json({"target": model.name, "auto": chosen, "candidates": listed, "pull": command})
+        return
+    if candidates:
+        print_table(
+            ("DRAFT", "SIZE", "MATCH", "RIGHT", "REASON"),
+            (
+                (
+                    candidate.model.name,
+                    size_text(candidate.model.facts.size),
+                    candidate.verdict.match,
+                    "-" if candidate.measured is None else f"{candidate.measured:.0%}",
+                    _reason(candidate),
+                )
+                for candidate in candidates
+            ),
+        )
+        say()
+    say(f"{model.name} uses {' and '.join(chosen) or 'lookup alone: no installed draft suits it'}.")
+    if command:
+        say(f"A better draft is in the catalog: {command}")
+
+
+def _reason(candidate: pairing.Candidate) -> str:
+    too_large = candidate.verdict.match != "none" and not candidate.cheap
+    return candidate.verdict.reason + ("; but too large to save time" if too_large else "")

@@ -1,0 +1,40 @@
+"""`localspec pull` and `localspec import`: the two ways into the library."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import localspec
+from localspec_registry.progress import size_text
+from localspec_tui.cli.output import say
+
+
+def pull(
+    model: Annotated[str, typer.Argument(help="A catalog name, OWNER/REPO[:QUANT] or a link.")],
+    draft: Annotated[bool, typer.Option(help="Fetch a draft too.")] = True,
+    convert: Annotated[bool, typer.Option("--convert", help="Build from safetensors.")] = False,
+) -> None:
+    """Fetch a model and its draft."""
+    from localspec_tui.cli.progress import pull_progress
+
+    with pull_progress() as report:
+        pair = localspec.pull(model, report, draft=draft, convert=convert)
+    for role, installed in (("Target", pair.target), ("Draft", pair.draft)):
+        if installed:
+            say(f"{role}: {installed.name} ({size_text(installed.facts.size)})")
+    say(f"Try it: localspec chat {pair.target.name}")
+
+
+def import_models(
+    path: Annotated[Path, typer.Argument(help="A GGUF file, or a folder of GGUF or safetensors.")],
+    quant: Annotated[str, typer.Option(help="What to build from safetensors.")] = "q8_0",
+) -> None:
+    """Register GGUF files where they lie, or convert safetensors."""
+    from localspec_registry.importing import import_path
+    from localspec_tui.cli.progress import pull_progress
+
+    with pull_progress() as report:
+        models = import_path(path, quant, report)
+    for model in models:
+        say(f"Imported {model.name} ({size_text(model.facts.size)})")

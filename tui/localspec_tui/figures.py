@@ -1,0 +1,33 @@
+"""Figures in words and small plots, shared by the commands and the chat."""
+
+from collections.abc import Sequence
+
+from localspec import Stats
+
+STAGES = {
+    "download": "Downloading",
+    "verify": "Verifying",
+    "convert": "Converting",
+    "quantise": "Quantising",
+}
+
+
+def usage(stats: Stats) -> str:
+    parts = [f"{stats.tokens} tokens", f"{stats.tokens_per_second:.1f} tok/s"]
+    if stats.drafted:
+        parts.append(f"{stats.acceptance_rate:.0%} accepted")
+    return " · ".join([*parts, f"first token {stats.first_token_seconds:.1f} s"])
+
+
+def bar(share: float, width: int) -> str:
+    filled = round(min(1.0, max(0.0, share)) * width)
+    return "━" * filled + "─" * (width - filled)
+
+
+def curve_plot(times: Sequence[float], width: int, rows: int = 8) -> list[str]:
+    """A pass's cost by its number of rows, one bar a line."""
+    shown = times[:rows]
+    return [
+        f"{count:>2} {'▇' * max(1, round(width * time / max(shown))):<{width}} {time / times[0]:.2f}×"
+        for count, time in enumerate(shown, start=1)
+    ]
