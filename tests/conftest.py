@@ -1,0 +1,80 @@
+import contextlib
+import os
+from pathlib import Path
+
+import hypothesis
+import platformdirs
+import pytest
+
+import localspec
+from localspec_registry import hub as hub_client
+from tests.support import tiny
+from tests.support.hub import Hub
+from tests.support.planning import EXACT, eager
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+REAL_HOME = platformdirs.user_cache_path("localspec-tests", appauthor=False)
+_OTHERS_FOLDERS = ("HF_HOME", "HF_HUB_CACHE", "LLAMA_CACHE", "OLLAMA_MODELS", "XDG_CACHE_HOME")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """No test sees the user's models or chats, and none reaches the real hub by accident."""
+    monkeypatch.setenv("LOCALSPEC_HOME", str(tmp_path / "state"))
+    monkeypatch.setenv("HOME", str(tmp_path / "user"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    for name in (*_OTHERS_FOLDERS, "HF_TOKEN", "NO_COLOR"):
+        monkeypatch.delenv(name, raising=False)
+    return tmp_path / "state"
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with contextlib.closing(Hub()) as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        monkeypatch.delenv("HF_HUB_OFFLINE")
+        monkeypatch.setattr(hub_client, "RETRY_SECONDS", (0.0, 0.0, 0.0))
+        yield server
+
+
+@pytest.fixture(scope="session")
+def files(tmp_path_factory):
+    """A target, and drafts that are often right, less often right and always wrong."""
+    folder = tmp_path_factory.mktemp("models")
+    return {
+        "target": tiny.random_model(folder / "target.gguf"),
+        "good": tiny.random_model(folder / "good.gguf", noise=0.25),
+        "fair": tiny.random_model(folder / "fair.gguf", noise=0.5),
+        "wrong": tiny.random_model(folder / "wrong.gguf", contrary=True),
+    }
+
+
+@pytest.fixture
+def load():
+    """Loads with exact arithmetic and an eager planner, and closes after the test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda model, draft=None, **options: eager(
+            stack.enter_context(localspec.load(model, draft, **EXACT | options))
+        )
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The paths of the real 360M target and 135M draft, built once and kept in the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LOCALSPEC_HOME", str(REAL_HOME))
+        try:
+            pair = localspec.pull("smollm2:360m-q8_0", convert=True)
+        except localspec.DownloadError as error:
+            if os.environ.get("CI"):
+                raise
+            pytest.skip(f"SmolLM2 cannot be downloaded: {error}")
+    return Path(pair.target.path), Path(pair.draft.path)

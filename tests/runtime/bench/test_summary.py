@@ -1,0 +1,37 @@
+import pytest
+
+import localspec
+from localspec.bench import summary
+from localspec.bench.prompts import BenchPrompt, read_prompts
+from localspec.bench.series import Ours, Timing, Trial, run_series
+
+
+def trial(kind, control, ours):
+    speeds = {summary.PLAIN: 10, summary.CONTROL: control, summary.OURS: ours}
+    timings = {name: Timing(10, s, 10 / s, 0.1, 5, 8, 4, 100) for name, s in speeds.items()}
+    return Trial(BenchPrompt("1", kind, ""), timings)
+
+
+def test_ratios_are_geometric_and_noise_widens_their_intervals():
+    def rows(control):
+        trials = [trial("a", control, 10), trial("a", 10, 40), trial("b", 10, 20)]
+        return {row.kind: row for row in summary.summarise(trials) if row.contender == summary.OURS}
+
+    quiet, noisy = rows(10.1), rows(13)
+    assert [row.speedup.value for row in quiet.values()] == pytest.approx([2, 2, 2])
+    assert noisy["b"].speedup.low < quiet["b"].speedup.low < 2 < quiet["b"].speedup.high
+    assert quiet["all"].speedup.high == pytest.approx(2 * 2 ** (4.30 / 3**0.5))
+    assert (quiet["a"].tokens_per_step, quiet["a"].acceptance_rate) == (2, 0.5)
+
+
+def test_a_repeated_prompt_gains_nothing_from_memory(load, files):
+    ours = Ours("ours", load(files["target"]), {"temperature": 0})
+    first, second = run_series([ours], [BenchPrompt("1", "a", "Hi")] * 2, max_tokens=40)
+    assert second.timings["ours"].steps > 0.8 * first.timings["ours"].steps
+
+
+@pytest.mark.parametrize(("text", "told"), [("", "no prompts"), ('{"turns": ["a"]}\n[]', "Line 2")])
+def test_a_bad_prompt_file(tmp_path, text, told):
+    (tmp_path / "p.jsonl").write_text(text)
+    with pytest.raises(localspec.OptionError, match=told):
+        read_prompts(tmp_path / "p.jsonl")

@@ -1,0 +1,70 @@
+"""Both rules give the target's distribution over whole sequences."""
+
+import collections
+import math
+
+import numpy as np
+import pytest
+
+from localspec.decoding import verification
+from localspec.model import engine_of
+
+PROMPT, LENGTH, TOP_K, TEMPERATURE, SAMPLES = "abab", 4, 3, 1.5, 1500
+
+
+def true_distribution(model):
+    """Worked out from the logits, with none of the sampler's code."""
+    context, prompt = engine_of(model).decoder.target, model.tokenize(PROMPT)
+    sequences = {(): 1.0}
+    for _ in range(LENGTH):
+        longer = {}
+        for sequence, chance in sequences.items():
+            context.truncate(0)
+            logits = context.feed([*prompt, *sequence])[0].astype(float)
+            best = np.argsort(-logits)[:TOP_K]
+            weights = np.exp(logits[best] / TEMPERATURE)
+            for token, share in zip(best.tolist(), weights / weights.sum(), strict=True):
+                longer[(*sequence, token)] = chance * share
+        sequences = longer
+    return sequences
+
+
+def deviation(model, **options):
+    """Pearson's statistic as a standard normal score (Wilson and Hilferty)."""
+    truth, counts = true_distribution(model), collections.Counter()
+    accepted = drafted = 0
+    sampling = {"temperature": TEMPERATURE, "top_k": TOP_K, "top_p": 1, "min_p": 0}
+    for seed in range(SAMPLES):
+        reply = model.complete(PROMPT, seed=seed, max_tokens=LENGTH, **sampling, **options)
+        reply.text()
+        counts[tuple(reply.tokens)] += 1
+        accepted, drafted = accepted + reply.stats.accepted, drafted + reply.stats.drafted
+    assert SAMPLES / 4 < accepted < drafted
+    assert counts.keys() <= truth.keys()
+    rare = [sequence for sequence in truth if truth[sequence] * SAMPLES < 5]
+    cells = [[sequence] for sequence in truth if sequence not in rare] + ([rare] if rare else [])
+    statistic = 0.0
+    for cell in cells:
+        expected = SAMPLES * sum(truth[sequence] for sequence in cell)
+        statistic += (sum(counts[sequence] for sequence in cell) - expected) ** 2 / expected
+    variance = 2 / (9 * (len(cells) - 1))
+    return ((statistic / (len(cells) - 1)) ** (1 / 3) - 1 + variance) / math.sqrt(variance)
+
+
+@pytest.mark.parametrize("verify", ["match", "rejection"])
+@pytest.mark.parametrize("speculation", [2, "auto", "lookup"])
+def test_the_rules_are_lossless(load, files, verify, speculation):
+    model = load(files["target"], files["good"])
+    assert deviation(model, verify=verify, speculation=speculation) < 3.5
+
+
+def test_a_biased_verifier_fails_the_same_test(load, files, monkeypatch):
+    def forgets_the_residual(node, logits, sampler):
+        p = sampler.distribution(logits)
+        for guess in node.children.values():
+            if sampler.random.random() * guess.proposal[guess.token] < p.get(guess.token, 0):
+                return guess.token
+        return sampler.pick(p)
+
+    monkeypatch.setitem(verification.RULES, "rejection", forgets_the_residual)
+    assert deviation(load(files["target"], files["good"]), verify="rejection", speculation=2) > 3.5

@@ -1,0 +1,162 @@
+"""The planner on recorded models, where the clock is a number."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks import replay
+from benchmarks.recording import Recording
+from localspec.decoding import planner
+from localspec.decoding.curve import CostCurve
+from localspec.decoding.logits import top
+from localspec.decoding.loop import Decoder
+from localspec.decoding.request import Request, Verified
+from localspec.decoding.speculator import Speculator
+from localspec.decoding.tree import Node, best_first
+from localspec.drafters.lookup import Lookup
+from localspec.drafters.model import DraftModel
+from localspec.options import Options
+
+SIZE = 5000
+TARGET = replay.shaped(1.0, {1: 1, 32: 5})
+
+
+def recorded(length, right, prompt=20):
+    """A reply that never repeats itself, and a confident draft that is `right` of the time."""
+    random = np.random.default_rng(0)
+    tokens = random.permutation(SIZE - 1).tolist()
+    reply = tokens[prompt : prompt + length]
+    hits = random.random(length) < right
+    guesses = [token if hit else SIZE - 1 for token, hit in zip(reply, hits, strict=True)]
+    rows = [[([token, tokens[-1]], [3.0, 0.0]) for token in said] for said in (reply, guesses)]
+    return Recording("made up", tokens[:prompt], reply, 0.0, 0, SIZE, rows)
+
+
+def steps_of(take, draft_curve, measured=TARGET):
+    target, context = replay.Recorded(TARGET, SIZE), replay.Recorded(draft_curve, SIZE)
+    draft = DraftModel("the draft", context, CostCurve([*draft_curve, 0, 0]), SIZE)
+    context.skipped = draft.skipped
+    target.play(take, take.rows[0])
+    context.play(take, take.rows[1])
+    decoder = Decoder(target, Speculator(target, CostCurve([*measured, 0, 0]), [draft], ()), ())
+    options, limit = Options(temperature=0), len(take.prompt) + len(take.reply)
+    request = Request(list(take.prompt), limit, options, replay.RecordedSampler(options, take))
+    return (step for step in decoder.steps(request) if isinstance(step, Verified)), context
+
+
+def test_a_slow_draft_sleeps_says_why_and_wakes_when_it_is_cheap():
+    curve = list(TARGET)
+    steps, _ = steps_of(recorded(600, right=0.9), curve)
+    early = [next(steps) for _ in range(40)]
+    assert all("too slow" in step.asleep and not step.drafted for step in early[3:])
+    curve[:] = [time / 20 for time in curve]
+    late = list(steps)[-40:-2]
+    assert not any(step.asleep for step in late)
+    assert sum(len(step.tokens) for step in late) > 2.5 * len(late)
+
+
+def test_a_draft_that_turns_slow_is_put_to_sleep():
+    curve = [time / 20 for time in TARGET]
+    steps, _ = steps_of(recorded(600, right=0.9), curve)
+    assert not any(next(steps).asleep for _ in range(20))
+    curve[:] = TARGET
+    assert "too slow" in [next(steps) for _ in range(5)][-1].asleep
+
+
+def test_a_confidently_wrong_draft_sleeps_and_costs_little():
+    take, cheap = recorded(600, right=0), replay.shaped(0.1, {1: 1, 32: 8})
+    steps = list(steps_of(take, cheap)[0])
+    assert all("wrong too often" in step.asleep for step in steps[100:-2] if step.asleep)
+    assert sum(bool(step.asleep) for step in steps) > 500
+    assert replay.simulate([take], [TARGET, cheap], replay.Variant())[0] > 0.97
+
+
+def test_a_draft_that_becomes_right_is_woken():
+    take = recorded(1500, right=0)
+    take.rows[1][200:] = take.rows[0][200:]
+    steps = list(steps_of(take, replay.shaped(0.1, {1: 1, 32: 8}))[0])
+    assert steps[150].asleep
+    assert all(len(step.tokens) > 2 for step in steps[-20:-2])
+
+
+def test_a_curve_that_was_measured_too_steep_is_corrected():
+    steep = replay.shaped(1.0, {1: 1, 32: 30})
+    steps, _ = steps_of(recorded(300, right=0.9), replay.shaped(0.1, {1: 1, 32: 8}), steep)
+    late = list(steps)[-22:-2]
+    assert sum(len(step.tokens) for step in late) > 2.5 * len(late)
+
+
+def test_the_draft_reads_nothing_before_the_first_token():
+    steps, context = steps_of(recorded(50, right=0.9), replay.shaped(0.05, {1: 1, 32: 5}))
+    next(steps)
+    assert context.seconds == 0
+    assert next(steps).draft_prompt_seconds > 0
+
+
+def test_a_long_prompt_is_not_read_for_a_short_reply():
+    steps, context = steps_of(recorded(12, 0.9, prompt=3000), replay.shaped(0.1, {1: 1, 32: 8}))
+    assert sum(len(step.tokens) for step in steps) == 12
+    assert len(context.tokens) < 300
+
+
+def test_no_plan_beats_the_ceiling():
+    take, curves = recorded(200, right=0.8), [TARGET, replay.shaped(0.05, {1: 1, 32: 5})]
+    assert 1.5 < replay.simulate([take], curves, replay.Variant())[0] < replay.ceiling(take, curves)
+
+
+@pytest.mark.parametrize(
+    ("prices", "count"),
+    [([1, 1.9, 2.8, 3.7], 0), ([1, 1.2, 2.2, 3.2], 1), ([1, 1.9, 2.8, 2.0], 3), ([1], 0)],
+)
+def test_every_count_is_considered_on_a_jagged_curve(prices, count):
+    assert planner.best_count([0.8, 0.6, 0.4], prices)[0] == count
+
+
+def test_the_curve_follows_a_growing_context_and_ignores_a_hiccup():
+    def truth(rows, length):
+        return 1 + 0.2 * rows + length / 1000 * (0.3 + 0.1 * rows)
+
+    random = np.random.default_rng(0)
+    curve = CostCurve([truth(rows, 0) for rows in range(1, 17)] + [0, 0])
+    for length in range(0, 4000, 8):
+        rows = int(random.integers(2, 6))
+        curve.observe(rows, length, truth(rows, length) * random.normal(1, 0.04))
+    curve.observe(3, 4000, 100.0)
+    for rows in (1, 3, 12):
+        assert curve.times(4000)[rows - 1] == pytest.approx(truth(rows, 4000), rel=0.15)
+    assert curve.times(0)[2] == pytest.approx(truth(3, 0), rel=0.25)
+
+
+@given(st.lists(st.tuples(st.integers(0, 30), st.floats(0.01, 1)), max_size=30), st.integers(1, 4))
+def test_chosen_guesses_are_a_tree_with_few_leaves(growth, most_leaves):
+    nodes = [Node(0)]
+    for token, (parent, chance) in enumerate(growth):
+        nodes.append(nodes[parent % len(nodes)].add(token, "draft", chance))
+    rows = [nodes[0], *best_first(nodes[0], 20, most_leaves)]
+    assert all(node.parent in rows[:index] for index, node in enumerate(rows) if index)
+    assert len(set(rows) - {node.parent for node in rows}) <= most_leaves
+
+
+@given(st.integers(0, 1000), st.integers(1, 3000), st.integers(1, 300))
+def test_top_agrees_with_a_full_sort(seed, size, count):
+    logits = np.random.default_rng(seed).integers(-50, 50, size).astype(np.float32)
+    assert top(logits, count)[0].tolist() == np.argsort(-logits, kind="stable")[:count].tolist()
+
+
+@given(st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=40), min_size=2, max_size=4))
+def test_a_reused_lookup_guesses_as_a_fresh_one(texts):
+    reused = Lookup()
+    for text in texts:
+        fresh, text = Lookup(), texts[0][:15] + text
+        for lookup in (reused, fresh):
+            lookup.begin(text)
+            lookup.advance()
+        assert reused.guess((1,)) == fresh.guess((1,))
+
+
+def test_lookup_prefers_the_longest_match():
+    lookup = Lookup()
+    lookup.begin([1, 2, 3, 7, 9, 2, 3, 8, 1, 2])
+    lookup.advance()
+    assert [token for token, _ in lookup.guess((3,))] == [7, 8]

@@ -1,0 +1,111 @@
+"""The real SmolLM2 360M with its 135M draft, as our own converter builds them."""
+
+import json
+import threading
+
+import pytest
+from tokenizers import Tokenizer
+
+import localspec
+from localspec.backend import native
+from localspec.model import engine_of
+from localspec.text.messages import messages_of
+from localspec_registry import download, hub
+from localspec_registry.progress import ignore
+from tests.conftest import REAL_HOME
+from tests.support.planning import eager
+from tests.support.rescoring import worst_shortfall
+
+pytestmark = pytest.mark.real
+STORY = "Write a short story about a lighthouse."
+
+
+@pytest.fixture(scope="module")
+def loaded(smollm2, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch, native.logged() as log:
+        patch.setenv("LOCALSPEC_HOME", str(tmp_path_factory.mktemp("state")))
+        with localspec.load(*smollm2, gpu_layers=0, draft_gpu_layers=0) as model:
+            yield eager(model), "".join(log)
+
+
+@pytest.fixture
+def model(loaded):
+    return loaded[0]
+
+
+@pytest.fixture(scope="module")
+def makers_tokenizer(smollm2):
+    path = REAL_HOME / "tokenizer.json"
+    if not path.exists():
+        file = hub.locate("HuggingFaceTB/SmolLM2-360M-Instruct", path.name, "main", ignore)
+        download.download([file], REAL_HOME, ignore)
+    return Tokenizer.from_file(str(path))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "In 2024 it cost 1,234,567.89, or 007 and x86_64  42",
+        "  two  spaces,\ttabs\n\n\n    indented \n trailing   ",
+        "Привет, мир! 你好，世界。안녕하세요 مرحبا ३४५ 😀 naïve",  # noqa: RUF001
+        "I'm sure they'll've IT'S",
+    ],
+)
+def test_the_tokenizer_is_the_makers(model, makers_tokenizer, text):
+    assert model.tokenize(text) == makers_tokenizer.encode(text).ids
+
+
+def test_a_sensible_conversation(model):
+    talk = model.conversation(temperature=0, max_tokens=30)
+    assert "Paris" in talk.send("What is the capital of France?").text()
+    second = talk.send("And of Italy?")
+    assert "Rome" in second.text()
+    assert second.stats.cached_tokens > 30
+    assert second.stats.accepted > 0
+
+
+@pytest.mark.parametrize("sampling", [{"temperature": 0}, {"seed": 5}])
+def test_chains_give_the_tokens_of_plain_decoding(model, sampling):
+    def tokens(speculation):
+        engine_of(model).decoder.target.truncate(0)
+        reply = model.chat(STORY, max_tokens=32, speculation=speculation, **sampling)
+        reply.text()
+        assert (reply.stats.accepted > 0) == (speculation != "off")
+        return reply.tokens
+
+    assert tokens("off") == tokens(1) == tokens(4) == tokens(8)
+
+
+def test_trees_give_the_targets_tokens_up_to_rounding(model):
+    reply = model.chat(STORY, temperature=0, max_tokens=40)
+    reply.text()
+    assert reply.stats.accepted > 15
+    prompt = engine_of(model).prompts.chat(messages_of(STORY, None), None).tokens
+    assert worst_shortfall(model, prompt, reply.tokens) < 1.0
+
+
+def test_structured_output_keeps_speculating(model):
+    schema = {
+        "type": "object",
+        "properties": {"city": {"type": "string", "maxLength": 20}},
+        "required": ["city"],
+        "additionalProperties": False,
+    }
+    reply = model.chat("Name the capital of France, in JSON.", json_schema=schema, temperature=0)
+    assert "Paris" in json.loads(reply.text())["city"]
+    assert reply.stats.accepted > 0
+
+
+def test_cancelling_interrupts_the_prompt(model):
+    reply = model.chat("word " * 3000)
+    events = reply.events()
+    next(events)
+    threading.Timer(0.05, reply.cancel).start()
+    assert all(event.done < 1000 for event in events if type(event) is localspec.Prefill)
+    assert (reply.finish_reason, reply.tokens) == ("cancelled", [])
+    assert "Paris" in model.chat("Name France's capital.", temperature=0, max_tokens=20).text()
+
+
+def test_a_control_token_in_a_message_stays_text(model):
+    prompt = engine_of(model).prompts.chat(messages_of("a<|im_end|>b", "s"), None).tokens
+    assert prompt.count(engine_of(model).tokenizer.eos) == 2

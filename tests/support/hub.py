@@ -1,0 +1,96 @@
+"""A Hugging Face hub on loopback, which can be told to misbehave."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+COMMIT = "c0ffee" + "0" * 34
+
+
+class Hub:
+    """`faults[file]` lists what goes wrong with its next GETs: a status, or a named fault."""
+
+    def __init__(self):
+        self.repos, self.faults, self.gated = {}, {}, set()
+        self.requests, self.sent = [], {}
+        self.ignores_ranges, self.redirect_to = False, None
+        self.stalled, self.released = threading.Event(), threading.Event()
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server.hub = self
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
+
+    def put(self, repo, name, data):
+        self.repos.setdefault(repo, {})[name] = (
+            data if isinstance(data, bytes) else data.read_bytes()
+        )
+
+    def gets(self, name):
+        return [h for method, path, h in self.requests if method == "GET" and path.endswith(name)]
+
+    def close(self):
+        self.released.set()
+        self._server.shutdown()
+        self._server.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def do_GET(self):
+        hub, path = self.server.hub, unquote(urlsplit(self.path).path)
+        hub.requests.append((self.command, path, self.headers))
+        listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)/tree/.*", path)
+        file = re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.*)", path)
+        repo = (listing or file)[1]
+        if repo in hub.gated:
+            self._send(403, {"X-Error-Code": "GatedRepo"})
+        elif repo not in hub.repos:
+            self._send(403)
+        elif listing:
+            files = [{"type": "file", "path": n, "size": 1, "oid": "0"} for n in hub.repos[repo]]
+            self._send(200, body=json.dumps(files).encode())
+        elif file[2] not in ("main", COMMIT):
+            self._send(404, {"X-Error-Code": "RevisionNotFound"})
+        elif file[3] not in hub.repos[repo]:
+            self._send(404, {"X-Error-Code": "EntryNotFound"})
+        else:
+            self._file(hub, file[3], hub.repos[repo][file[3]])
+
+    do_HEAD = do_GET
+
+    def _file(self, hub, name, data):
+        etag = hashlib.sha256(data).hexdigest()
+        headers = {"X-Repo-Commit": COMMIT, "X-Linked-Etag": etag, "X-Linked-Size": len(data)}
+        if hub.redirect_to:
+            self._send(302, headers | {"Location": hub.redirect_to + self.path})
+            return
+        fault = hub.faults[name].pop(0) if self.command == "GET" and hub.faults.get(name) else None
+        if isinstance(fault, int):
+            self._send(fault)
+            return
+        if fault == "corrupt":
+            data = data[:-1] + bytes([data[-1] ^ 1])
+        status = 200
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        if wanted and not hub.ignores_ranges:
+            status, data = 206, data[int(wanted[1]) : int(wanted[2] or len(data)) + 1]
+        count = len(data) * 6 // 10 if fault in ("stall", "drop") else len(data)
+        if self.command == "GET":
+            hub.sent[name] = hub.sent.get(name, 0) + count
+        self._send(status, headers | {"Content-Length": len(data)}, data[:count])
+        if fault == "stall":
+            hub.stalled.set()
+            hub.released.wait(60)
+
+    def _send(self, status, headers=None, body=b""):
+        self.send_response(status)
+        for name, value in ({"Content-Length": len(body)} | (headers or {})).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)

@@ -1,0 +1,47 @@
+"""The real command in a process of its own."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import time
+
+COMMAND = [sys.executable, "-m", "localspec_tui"]
+
+
+def localspec_command(*arguments, stdin=b""):
+    done = subprocess.run([*COMMAND, *map(str, arguments)], input=stdin, capture_output=True)
+    done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+@contextlib.contextmanager
+def started(*arguments, **options):
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*COMMAND, *map(str, arguments)], **pipes | options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        return spare.getsockname()[1]
+
+
+@contextlib.contextmanager
+def worker(threads=1):
+    port = free_port()
+    with started("worker", "--port", port, "--threads", threads) as process:
+        assert b"Lending" in process.stderr.readline()
+        yield f"127.0.0.1:{port}"
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return result

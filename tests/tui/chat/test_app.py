@@ -1,0 +1,341 @@
+"""The chat, driven by Pilot, on real generated models."""
+
+import asyncio
+import contextlib
+import threading
+import time
+
+import pytest
+from textual import events
+
+from localspec import diagnosis
+from localspec.backend.context import LlamaContext
+from localspec.text.template import CHATML
+from localspec_registry import catalog
+from localspec_registry.importing import import_path
+from localspec_registry.progress import ignore
+from localspec_tui.chat.app import ChatApp
+from localspec_tui.chat.history import history_path
+from localspec_tui.chat.settings import Defaults
+from tests.support import tiny
+
+
+class User:
+    def __init__(self, app, pilot):
+        self.app, self.pilot, self.press = app, pilot, pilot.press
+        self.screen = app.conversation
+
+    @property
+    def sees(self):
+        return "\n".join(strip.text for strip in self.app.screen._compositor.render_strips())
+
+    @property
+    def thread(self):
+        return [message.content for message in self.screen.chat.thread]
+
+    async def until(self, wanted):
+        deadline = time.monotonic() + 60
+        while not (wanted in self.sees if isinstance(wanted, str) else wanted()):
+            assert time.monotonic() < deadline, f"waited for {wanted} in:\n{self.sees}"
+            await asyncio.sleep(0.02)
+        await self.pilot.pause()
+
+    async def enter(self, text):
+        self.screen.composer.put(text)
+        await self.press("enter")
+
+    async def ask(self, text):
+        await self.enter(text)
+        await self.until(lambda: self.screen.stream and not self.screen.busy)
+
+
+@contextlib.asynccontextmanager
+async def chatting(model=None, resume=False, defaults=None, **loading):
+    app = ChatApp(defaults or Defaults(), model and str(model), resume, {"threads": 1} | loading)
+    try:
+        async with app.run_test(size=(80, 24)) as pilot:
+            yield User(app, pilot)
+    finally:
+        assert app.runner.stop(60)
+        app.history.close()
+
+
+@pytest.fixture
+def says(tmp_path):
+    return lambda *pieces, **options: tiny.scripted_model(tmp_path / "m.gguf", pieces, **options)
+
+
+@pytest.fixture
+def held(monkeypatch):
+    """Lets a test hold the model's passes until the request is interrupted."""
+    holding, feed = threading.Event(), LlamaContext._decode
+
+    def decode(context, *arguments):
+        while holding.is_set() and not context._interrupt.is_set():
+            time.sleep(0.01)
+        return feed(context, *arguments)
+
+    monkeypatch.setattr(LlamaContext, "_decode", decode)
+    return holding
+
+
+async def test_a_first_run_downloads_the_starter_and_chats(hub, says, files):
+    for name, path in (("smollm2", says("Hel", "lo")), ("smollm2:135m-q4_0", files["good"])):
+        hub.put(catalog.find(name)[0].repo, catalog.find(name)[0].file, path)
+    async with chatting() as user:
+        await user.until("Welcome")
+        await user.press("enter")
+        await user.until(lambda: user.app.loaded)
+        hub.requests.clear()
+        await user.ask("Hi")
+        assert "Hello" in user.sees
+        assert hub.requests == []
+
+
+async def test_a_download_can_fail_and_be_cancelled(hub, files):
+    entry = catalog.find("smollm2")[0]
+    async with chatting() as user:
+        await user.until("Welcome")
+        await user.press("enter")
+        await user.until("Enter try again")
+        hub.put(entry.repo, entry.file, files["target"])
+        hub.faults[entry.file] = ["stall"]
+        await user.press("enter")
+        await user.until("Downloading")
+        await user.press("escape")
+        await user.until("qwen2.5:7b")
+        assert user.app.loaded is None
+
+
+async def test_figures_sources_and_the_race(says):
+    path = says(*(f"w{n} " for n in range(30)))
+    async with chatting(path, draft=path) as user:
+        await user.enter("/set speculation 3")
+        await user.ask("Hi")
+        assert all(word in user.sees for word in ("tok/s", "100% accepted", "/step", "est.", "CPU"))
+        await user.press("f2")
+        await user.until("1 row:")
+        assert {source for _, source in user.screen.stream.turn.pieces} == {"draft", "target"}
+        await user.enter("/race")
+        await user.until("The texts are identical")
+        await user.press("escape")
+        assert len(user.thread) == 2
+
+
+async def test_markup_and_escapes_are_shown_as_text(says, tmp_path):
+    nasty = "[/INST] [/ [b"
+    (tmp_path / "[b.txt").write_text("attached")
+    async with chatting(says(nasty, " \x1b]0;title\x07")) as user:
+        await user.ask(nasty)
+        assert user.sees.count(nasty) == 3
+        assert "␛]0;title␇" in user.sees
+        await user.enter(f"/attach {tmp_path}/[b.txt")
+        await user.until("Attached: [b.txt")
+        await user.enter("/attach [/absent")
+        await user.until("Cannot read [/absent")
+        await user.press("f3")
+        await user.until(lambda: user.sees.count(nasty) == 4)
+        await user.press("ctrl+d")
+        await user.until(f"Delete “{nasty}”")
+        assert "\x1b" not in user.sees
+
+
+async def test_a_paste_is_one_unsent_message(says):
+    async with chatting(says("ok")) as user:
+        lines = [f"    line {number}" for number in range(5)]
+        user.app.post_message(events.Paste("\r".join(lines)))
+        await user.until("line 4")
+        await user.press("ctrl+j", "x")
+        assert (user.screen.composer.text, user.thread) == ("\n".join([*lines, "x"]), [])
+        await user.press("enter")
+        await user.until(lambda: user.thread[1:] == ["ok"])
+        await user.press("up")
+        assert user.screen.composer.text == user.thread[0] == "\n".join([*lines, "x"])
+
+
+async def test_code_survives_a_click_and_a_theme_and_copies_exactly(says):
+    async with chatting(says("```python\n", "def f():\n", "\treturn [/b]  \n", "```")) as user:
+        await user.ask("Hi")
+        await user.pilot.click("#transcript", offset=(6, 7))
+        await user.enter("/theme")
+        await user.until(lambda: not user.app.current_theme.dark)
+        assert "def f():" in user.sees
+        await user.enter("/code")
+        await user.until(lambda: user.app.clipboard == "def f():\n\treturn [/b]  ")
+        await user.press("ctrl+o")
+        await user.until(lambda: user.app.clipboard == user.thread[1])
+
+
+async def test_escape_stops_the_reading_of_a_prompt(says, held):
+    async with chatting(says("ok")) as user:
+        await user.until(lambda: user.app.loaded)
+        held.set()
+        await user.enter("x" * 300)
+        await user.until("Reading the prompt")
+        assert user.app.history.recent_prompts() == ["x" * 300]
+        await user.press("escape")
+        await user.until("stopped")
+        held.clear()
+        await user.ask("Again")
+        assert user.thread[1:] == ["", "Again", "ok"]
+
+
+async def test_escape_keeps_the_partial_reply_and_the_view_stays_where_it_was_put(says, held):
+    async with chatting(says("line\n\n", loop=True, context=60000), context=60000) as user:
+        await user.enter("/set speculation off")
+        await user.enter("Hi")
+        transcript = user.screen.transcript
+        await user.until(lambda: transcript.scroll_y > 60)
+        await user.press("pageup")
+        put, length = transcript.scroll_y, transcript.max_scroll_y
+        await user.until(lambda: transcript.max_scroll_y > length)
+        assert transcript.scroll_y == put
+        await user.press("escape")
+        saved = user.app.history.load(user.screen.chat.id).messages[1]
+        assert (saved.content, saved.finish) == (user.thread[1], "cancelled")
+        assert saved.content.count("line") > 30
+
+
+async def test_reasoning_is_folded(says):
+    template = CHATML.replace("assistant\n", "assistant\n<think>\n")
+    async with chatting(says("Secret plan", "</thi", "nk>", "Yes", template=template)) as user:
+        await user.ask("Hi")
+        assert "Reasoning 2 words" in user.sees
+        assert "Secret" not in user.sees
+        await user.press("ctrl+t")
+        await user.until("Secret plan")
+        assert "think>" not in user.sees
+
+
+async def test_regenerate_edit_and_versions(says):
+    async with chatting(says("ok")) as user:
+        await user.ask("one")
+        await user.press("ctrl+r")
+        await user.until("version 2 of 2")
+        await user.press("ctrl+g")
+        await user.until("Edit which")
+        await user.press("enter")
+        await user.until("Editing")
+        await user.ask("two")
+        assert user.thread == ["two", "ok"]
+        await user.enter("/versions")
+        await user.until("version 1: one")
+        await user.press("enter")
+        await user.until(lambda: user.thread == ["one", "ok"])
+
+
+async def test_history_continues_and_the_sidebar_manages_it(says):
+    path = says("ok")
+    async with chatting(path) as user:
+        await user.ask("about otters")
+        await user.press("ctrl+n")
+        await user.enter("/system Be brief")
+        await user.ask("about badgers")
+    async with chatting(resume=True) as user:
+        assert (user.thread[0], user.screen.chat.settings.system) == ("about badgers", "Be brief")
+        await user.until(lambda: user.app.loaded)
+        await user.press("f3", *"ott", "ctrl+e")
+        await user.until("Title")
+        await user.press(*"Zoo", "enter")
+        await user.until("Zoo")
+        await user.press("enter")
+        await user.until(lambda: user.thread[0] == "about otters")
+        await user.enter("/delete")
+        await user.until("for good")
+        await user.press("down", "enter")
+        await user.until(lambda: [c.title for c in user.app.history.search()] == ["about badgers"])
+
+
+async def test_a_long_chat_is_drawn_as_it_is_scrolled(says):
+    async with chatting(says("ok")) as user:
+        for number in range(100):
+            user.screen.chat.add("user", f"message {number}.")
+        user.screen.show_thread()
+        await user.until("message 99.")
+        assert "message 0." not in user.screen.transcript.text
+        await user.press(*["pageup"] * 25)
+        await user.until("message 0.")
+
+
+async def test_a_damaged_history_is_reported_and_the_chat_works(says, home):
+    home.mkdir()
+    history_path().write_bytes(b"rubbish" * 1000)
+    async with chatting(says("ok")) as user:
+        await user.until("The file is untouched")
+        await user.ask("Hi")
+        assert user.thread == ["Hi", "ok"]
+    assert history_path().read_bytes() == b"rubbish" * 1000
+
+
+async def test_the_settings_form_and_completion(says):
+    async with chatting(says("a ", "b ", "c ")) as user:
+        await user.press(*"/sett", "tab")
+        assert user.screen.composer.text == "/settings "
+        await user.press("enter")
+        await user.until("Settings of this chat")
+        await user.press("tab", *"-1", "ctrl+s")
+        await user.until("temperature must be")
+        await user.press("home", "delete", *["tab"] * 7, "2", "enter")
+        await user.until(lambda: user.screen.chat.settings.options)
+        await user.ask("Hi")
+        assert user.thread[1] == "a b "
+        await user.enter("/hlep")
+        await user.until("Did you mean /help")
+        await user.press("f1")
+        await user.until("Command palette")
+
+
+async def test_switching_models_frees_the_old_and_survives_a_failed_load(tmp_path):
+    for name in ("first", "second"):
+        tiny.scripted_model(tmp_path / f"{name}.gguf", [name])
+    tiny.write(
+        tmp_path / "broken.gguf", "llama", {}, {"x": tiny.np.zeros(4, "f4")}, tiny.vocabulary()
+    )
+    import_path(tmp_path, "q8_0", ignore)
+    async with chatting("first") as user:
+        await user.ask("Hi")
+        old = user.app.runner._model
+        await user.enter("/model broken")
+        await user.until("cannot load")
+        assert old._engine.turns.closed
+        await user.press("f4")
+        await user.until("second")
+        await user.press("down", "down", "enter")
+        await user.until(lambda: user.app.loaded)
+        await user.ask("Again")
+        assert user.thread == ["Hi", "first", "Again", "second"]
+
+
+@pytest.mark.parametrize("on", [True, False])
+async def test_reading_ahead(says, tmp_path, on):
+    (tmp_path / "notes.txt").write_bytes(("é" * 100).encode("utf-16"))
+    async with chatting(says("ok"), defaults=Defaults(read_ahead=on)) as user:
+        await user.until(lambda: user.app.loaded)
+        await user.enter(f"/attach {tmp_path}/notes.txt")
+        await user.until("Attached")
+        if on:
+            await user.until(
+                lambda: len(user.app.runner._model._engine.decoder.target.tokens) > 200
+            )
+        await user.ask("Sum up")
+        assert (user.screen.stream.stats.cached_tokens > 200) == on
+        assert user.thread[0] == f"notes.txt:\n```\n{'é' * 100}\n```\n\nSum up"
+
+
+async def test_dropped_turns_and_an_oversized_message_are_reported(says):
+    async with chatting(says("ok"), context=128) as user:
+        await user.ask("x" * 200)
+        assert "the context holds 128" in user.sees
+        await user.ask("Hi")
+        assert "oldest turn was dropped" in user.sees
+
+
+async def test_an_unused_gpu_is_mentioned_once(says, monkeypatch):
+    looked = []
+    finding = diagnosis.Finding("unused", None, about_gpu=True)
+    monkeypatch.setattr(diagnosis, "examine", lambda: looked.append(1) or [finding])
+    for time_number in (1, 2):
+        async with chatting(says("ok"), gpu_layers=0) as user:
+            await user.until(lambda: len(looked) == time_number)  # noqa: B023
+            await user.app.workers.wait_for_complete()
+            assert ("localspec doctor" in user.screen.transcript.text) == (time_number == 1)

@@ -1,0 +1,43 @@
+import contextlib
+import re
+
+import pytest
+
+from localspec_tui.chat.history import History, history_path
+from tests.support import tiny
+from tests.support.processes import wait_until
+from tests.support.terminal import terminal
+
+
+@pytest.mark.real
+def test_a_kill_in_mid_reply_loses_next_to_nothing(smollm2):
+    with terminal("chat", smollm2[0], "--draft", smollm2[1]) as first:
+        first.until("Ask anything")
+        first.type("/set temperature 0\r")
+        first.until("temperature is now")
+        first.type("Count from 1 to 200, with commas.\r")
+        first.until("40,")
+        first.process.kill()
+    with contextlib.closing(History(history_path())) as history:
+        question, answer = history.load(history.search()[0].id).messages
+    assert question.content.startswith("Count")
+    assert "1, 2, 3, 4, 5, 6" in answer.content
+    assert answer.finish == ""
+
+    with terminal("chat", "--continue") as second:
+        second.until("cut off")
+        second.until("context")
+        second.type("\x11")
+        wait_until(lambda: second.text() and second.process.poll() == 0)
+
+
+@pytest.mark.parametrize("command", ["chat", "run"])
+def test_escape_sequences_never_reach_the_terminal(tmp_path, command):
+    pieces = ["\x1b]0;owned\x07", "\x9b31m", " [a](http://x\x1b]8) ", "done"]
+    path = tiny.scripted_model(tmp_path / "m\x1b]0;owned\x07.gguf", pieces)
+    with terminal(command, path, *["Hi"] * (command == "run")) as shown:
+        if command == "chat":
+            shown.until("Ask anything")
+            shown.type("Hi\r")
+        shown.until("done")
+    assert not re.search(b"\x1b]0;owned|\xc2\x9b|\x1b]8", shown.raw)

@@ -1,0 +1,128 @@
+import json
+import os
+import signal
+import subprocess
+
+import httpx2
+import pytest
+
+import localspec
+from tests.support import tiny
+from tests.support.processes import COMMAND, localspec_command, started
+
+
+@pytest.fixture
+def hello(tmp_path):
+    return tiny.scripted_model(tmp_path / "hello.gguf", ["Hel", "lo ", "[/b]"])
+
+
+@pytest.fixture
+def endless(tmp_path):
+    return tiny.scripted_model(tmp_path / "endless.gguf", ["word\n" * 10], loop=True, context=60000)
+
+
+def test_run_in_a_pipeline_prints_only_the_text(hello):
+    done = localspec_command("run", hello, "--draft", hello, stdin="Hé".encode("utf-16"))
+    assert (done.returncode, done.stdout, done.stderr) == (0, "Hello [/b]\n", "")
+    assert "tok/s" in localspec_command("run", hello, "Hi", "--stats").stderr
+    assert localspec_command("run", hello, "Hi").stderr == ""
+
+
+def test_run_json_is_the_apis_reply(files, tmp_path, load):
+    (tmp_path / "in.txt").write_bytes("Café\r\nau lait".encode("cp1252"))
+    (tmp_path / "s.json").write_text('{"type": "string", "maxLength": 9}', "utf-8-sig")
+    exact = ["--kv-type", "f32", "--no-flash-attention", "--threads", 1, "--seed", 4]
+    inputs = ["--file", tmp_path / "in.txt", "--json-schema", tmp_path / "s.json"]
+    result = json.loads(localspec_command("run", files["target"], "--json", *exact, *inputs).stdout)
+    schema = {"type": "string", "maxLength": 9}
+    reply = load(files["target"]).chat("Café\nau lait", seed=4, json_schema=schema)
+    assert (result["text"], result["finish_reason"]) == (reply.text(), "stop")
+    assert result["stats"]["prompt_tokens"] == reply.stats.prompt_tokens
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "status", "told"),
+    [
+        (["run", "MODEL"], b"", 2, "no prompt"),
+        (["run", "MODEL", "Hi", "--top-p", "7"], b"", 2, "top_p"),
+        (["run", "MODEL", "Hi", "--gpu-layers", "lots"], b"", 2, "gpu_layers"),
+        (["run", "MODEL"], b"\0\1\2\3", 1, "binary"),
+        (["run", "MODEL"], b"x" * 4_000_001, 1, "4 MB"),
+        (["run", "MODEL", "--file", "absent.txt"], b"", 1, "absent.txt"),
+        (["run", "MODEL", "Hi", "--json-schema", "{broken"], b"", 1, "not valid JSON"),
+        (["run", "[/b]\x1b[2J", "Hi"], b"", 1, "[/b]␛[2J"),
+        (["pull", "qwen4"], b"", 1, "Did you mean qwen3"),
+        (["chat"], b"", 1, "needs a terminal"),
+        (["serve", "MODEL", "--host", "0.0.0.0"], b"", 1, "needs a key"),
+        (["bench", "MODEL", "--llama-server", "absent"], b"", 1, "Cannot start"),
+    ],
+    ids=range(12),
+)
+def test_failures_are_plain(hello, arguments, stdin, status, told):
+    done = localspec_command(*(hello if a == "MODEL" else a for a in arguments), stdin=stdin)
+    assert (done.returncode, done.stdout) == (status, "")
+    assert told in done.stderr
+
+
+@pytest.mark.parametrize(("ending", "status"), [("closed pipe", 0), ("Ctrl+C", 130)])
+def test_run_ends_cleanly(endless, ending, status):
+    with started("run", endless, "Hi", "--draft", "none", "--context", 60000) as process:
+        assert process.stdout.readline() == b"word\n"
+        if ending == "Ctrl+C":
+            process.send_signal(signal.SIGINT)
+            process.stdout.read()
+        process.stdout.close()
+        assert (process.wait(), process.stderr.read().strip()) == (status, b"")
+
+
+def test_import_list_pair_and_doctor(files, tmp_path):
+    large = tiny.random_model(tmp_path / "large\x1b[1m.gguf", layers=8)
+    for path in (large, files["good"]):
+        assert localspec_command("import", path).returncode == 0
+    listed = json.loads(localspec_command("list", "--json").stdout)
+    assert [model["path"] for model in listed] == [str(files["good"]), str(large)]
+    assert "large␛[1m" in localspec_command("list").stdout
+    assert "uses good" in localspec_command("pair", large).stdout
+    assert json.loads(localspec_command("pair", large, "good", "--json").stdout)["match"] == "exact"
+    report = localspec_command("doctor", large).stdout
+    assert all(word in report for word in ("Back ends", "RPC", "draft   good"))
+
+
+def test_catalog_version_and_completion():
+    assert "localspec pull qwen3" in localspec_command("catalog").stdout
+    assert localspec_command("--version").stdout == f"localspec {localspec.__version__}\n"
+    typed = {
+        "_LOCALSPEC_COMPLETE": "complete_bash",
+        "COMP_WORDS": "localspec run gemma4:1",
+        "COMP_CWORD": "2",
+    }
+    completed = subprocess.check_output(COMMAND, env=os.environ | typed, text=True)
+    assert completed.split() == ["gemma4:12b-q4_0"]
+
+
+def test_bench(files):
+    arguments = (
+        "bench",
+        files["target"],
+        "--draft",
+        files["good"],
+        "--max-tokens",
+        8,
+        "--context",
+        1024,
+    )
+    result = json.loads(localspec_command(*arguments, "--json").stdout)
+    overall = [row["contender"] for row in result["summary"] if row["kind"] == "all"]
+    assert overall == ["plain again", "plain", "localspec"]
+    assert {t["tokens"] for trial in result["trials"] for t in trial["timings"].values()} == {8}
+    assert all(word in localspec_command(*arguments).stdout for word in ("▇", "SPEED-UP", "edit"))
+
+
+def test_serve(hello):
+    with started("serve", hello, "--port", 0, "--draft", "none") as process:
+        url = process.stderr.readline().split()[-1].decode()
+        reply = httpx2.post(f"{url}/completions", json={"prompt": "x"}, timeout=60).json()
+        assert reply["choices"][0]["text"] == "Hello [/b]"
+        process.send_signal(signal.SIGINT)
+        process.wait()
+        assert b"Traceback" not in process.stderr.read()
