@@ -143,7 +143,9 @@ def reading_ahead(pair: Pair) -> None:
                 window.read()
             began = time.perf_counter()
             usage_of(window, "")
-            print(f"Reading ahead {mode}: two tokens {time.perf_counter() - began:.2f} s after Enter")
+            print(
+                f"Reading ahead {mode}: two tokens {time.perf_counter() - began:.2f} s after Enter"
+            )
 
 
 def responsiveness(pair: Pair) -> None:

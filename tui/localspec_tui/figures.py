@@ -27,7 +27,5 @@ def bar(share: float, width: int) -> str:
 def curve_plot(times: Sequence[float], width: int, rows: int = 8) -> list[str]:
     """A pass's cost by its number of rows, one bar a line."""
     shown = times[:rows]
-    return [
-        f"{count:>2} {'▇' * max(1, round(width * time / max(shown))):<{width}} {time / times[0]:.2f}×"
-        for count, time in enumerate(shown, start=1)
-    ]
+    bars = ("▇" * max(1, round(width * time / max(shown))) for time in shown)
+    return [f"{n + 1:>2} {bar:<{width}} {shown[n] / shown[0]:.2f}×" for n, bar in enumerate(bars)]

@@ -41,7 +41,7 @@ async def open_chat(screen: "Conversation", chosen: Summary) -> None:
 
 
 async def rename_chat(screen: "Conversation", chosen: Summary, title: str = "") -> None:
-    if answer := title or await screen.app.push_screen_wait(Ask("Title", chosen.title)):
+    if answer := await _given_or_asked(screen, title, Ask("Title", chosen.title)):
         screen.owner.history.rename(chosen.id, answer)
         if chosen.id == screen.chat.id:
             screen.chat.title = answer
@@ -124,7 +124,7 @@ async def copy_code(screen: "Conversation", number: str) -> None:
 
 
 async def attach(screen: "Conversation", path: str) -> None:
-    if answer := path or await screen.app.push_screen_wait(Ask("Attach which text file?")):
+    if answer := await _given_or_asked(screen, path, Ask("Attach which text file?")):
         file = _path(answer)
         screen.attachments.append((file.name, read_text(file)))
         screen.read_ahead()
@@ -133,7 +133,7 @@ async def attach(screen: "Conversation", path: str) -> None:
 async def export(screen: "Conversation", path: str) -> None:
     stem = re.sub(r"\W+", "-", _summary(screen).title).strip("-").lower()[:40] or "chat"
     question = Ask("Export to which file (.md or .json)?", f"{stem}.md")
-    if answer := path or await screen.app.push_screen_wait(question):
+    if answer := await _given_or_asked(screen, path, question):
         screen.chat.export(_path(answer))
         screen.note(f"Exported to {_path(answer).absolute()}")
 
@@ -198,6 +198,12 @@ async def theme(screen: "Conversation", _: str) -> None:
 
 async def leave(screen: "Conversation", _: str) -> None:
     screen.app.exit()
+
+
+async def _given_or_asked(screen: "Conversation", given: str, question: Ask) -> str | None:
+    if given:
+        return given
+    return await screen.app.push_screen_wait(question)
 
 
 def _last(screen: "Conversation", role: str) -> int:

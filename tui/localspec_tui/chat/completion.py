@@ -23,7 +23,7 @@ def hints(typed: str) -> list[str]:
 
 
 def complete(typed: str) -> str:
-    return os.path.commonprefix(_candidates(typed)) or typed
+    return os.path.commonprefix(_candidates(typed)) or typed  # noqa: RUF071
 
 
 def _candidates(typed: str) -> list[str]:

@@ -76,7 +76,8 @@ class History:
         now = time.time()
         with self._transaction():
             added = self._db.execute(
-                "INSERT INTO messages (chat, parent, role, content, created) VALUES (?, ?, ?, ?, ?)",
+                "INSERT INTO messages (chat, parent, role, content, created) "
+                "VALUES (?, ?, ?, ?, ?)",
                 (chat, parent, role, content, now),
             ).lastrowid
             self._db.execute(

@@ -87,7 +87,8 @@ def _with_setting(defaults: Defaults, table: str, name: str, value: Any) -> Defa
         return dataclasses.replace(defaults, chat=defaults.chat.with_option(name, value))
     if table == "load":
         refuse_unknown({name: value}, ["draft", *LoadOptions.__annotations__])
-        load = defaults.load | {name: None if (name, value) == ("draft", "none") else value}
+        given: Any = None if (name, value) == ("draft", "none") else value
+        load = defaults.load | {name: given}
         LoadOptions(**{key: setting for key, setting in load.items() if key != "draft"})
         for draft in (value if isinstance(value, list) else [value]) if name == "draft" else ():
             _require_type(name, draft, str)

@@ -58,7 +58,7 @@ def _load_options(
     with usage_errors():
         LoadOptions(**loading)
     if draft:
-        loading["draft"] = {("auto",): "auto", ("none",): None}.get(tuple(draft), draft)
+        loading["draft"] = None if draft == ["none"] else "auto" if draft == ["auto"] else draft
     return loading
 
 
