@@ -132,9 +132,11 @@ class LlamaContext:
         began = time.perf_counter()
         del self.tokens[length:]
         self._checkpoints.drop_after(length)
-        held = length if self._cut(length) else self._checkpoints.restore_latest()
-        if held < length and not (held and self._cut(held)):
-            held = 0
+        held = length
+        if not self._cut(length):
+            # A checkpoint restores the recurrent state; the attention cache must still be cut.
+            held = self._checkpoints.restore_latest()
+            held = held if held and self._cut(held) else 0
         if not held:
             llama_cpp.llama_memory_clear(self._memory, False)
         lost = self.tokens[held:]

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import threading
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -75,7 +76,8 @@ class Tokenizer:
         """The vocabulary in llguidance's form, to be used only inside `open()`."""
         from llguidance.llamacpp import lltokenizer_from_vocab
 
-        with self.open() as vocabulary:
+        with self.open() as vocabulary, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "llama_token_get_attr", DeprecationWarning)
             return lltokenizer_from_vocab(vocabulary, eos_token=sorted(self.end_tokens))
 
     @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Grows each step's tree from all the drafters, as far as the planner finds worthwhile."""
 
 import heapq
+import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from localspec.drafters.base import Evidence, FreeDrafter
 
 _NEGLIGIBLE_CHANCE = 0.02
 _LEAST_VALUE_TO_OPEN = 0.06
+_MOST_PASSES = 48
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Drafting:
         for level in self.levels:
             if level.on_trial:
                 self._run(level, root)
-        while True:
+        for passes in itertools.count():
             guesses = best_first(root, len(bounds.prices) - 1, bounds.leaves)
             values = [node.value for node in guesses]
             nodes = [node for node in (root, *guesses) if self._can_grow(node, bounds.depth)]
@@ -59,10 +61,12 @@ class Drafting:
                 level.offer(nodes, values, bounds.prices, bounds.rate) for level in self.levels
             ]
             best = max(filter(None, offers), key=lambda offer: offer.net, default=None)
-            if best is None:
-                return guesses[: planner.best_count(values, bounds.prices)[0]]
+            # At the very end of its context a model offers passes that tell nothing.
+            if best is None or passes == _MOST_PASSES:
+                break
             self._run(best.level, best.node)
             self._spread(root, bounds)
+        return guesses[: planner.best_count(values, bounds.prices)[0]]
 
     def committed_chain(self, root: Node, bounds: Bounds) -> list[Node]:
         """For `rejection`: decides on each guess before drawing it, and never takes one back."""

@@ -79,15 +79,16 @@ class DraftModel:
 
     def run(self, path: tuple[int, ...]) -> None:
         """Catches up with the text, and gets the logits along `path`."""
-        if self.knows(path):
+        known = 0
+        while known <= len(path) and self.knows(path[:known]):
+            known += 1
+        if known > len(path):
             return
         context, began = self.context, self.context.seconds
         unread, of_prompt = self._unread()
-        wanted = unread + self._own(path)
-        kept = 0 if unread else shared_length(context.tokens[self._settled :], wanted)
-        start = self._settled + min(kept, len(wanted) - 1)
-        # With no path and nothing unread, the last settled token is run again for its logits.
-        rows = context.tokens[start : self._settled] + wanted[max(0, start - self._settled) :]
+        # Where the text's last token is held but its logits are not, it is run again.
+        start = self._settled if unread else self._settled + known - 1
+        rows = context.tokens[start : self._settled] + unread + self._own(path[max(0, known - 1) :])
         self._tops = {end: best for end, best in self._tops.items() if end <= start}
         rows = context.truncate(start) + rows
         self._settled, self._read = self._settled + len(unread), len(self._text)

@@ -73,6 +73,7 @@ def test_chat_whole_and_streamed(client):
     assert last.usage.total_tokens == whole.usage.total_tokens == whole.usage.prompt_tokens + 26
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_completions_with_stops_and_limits(client):
     whole = client.completions.create(model="any", prompt="x", stop=["TY"])
     assert (whole.choices[0].text, whole.choices[0].finish_reason) == ("QWER", "stop")
