@@ -18,10 +18,7 @@ class Profile:
         self._key = hashlib.sha256(repr(circumstances).encode(errors="replace")).hexdigest()[:16]
         state = _CURVES.read().get(self._key)
         if _is_sound(state):
-            self.curve = CostCurve(state)
-            # Weights are paged in and kernels compiled by a first pass; no reply should pay that.
-            context.feed([0])
-            context.truncate(0)
+            self.curve = curve.spot_check(CostCurve(state), context)
         else:
             self.curve = curve.measure(context)
             self.save()

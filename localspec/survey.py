@@ -70,8 +70,15 @@ class Survey:
             layers = options.gpu_layers if verifies else options.draft_gpu_layers
             return Member(model, settings, Demand(model.name, needs, layers, draft != "auto"))
 
-        members = tuple(member(model, False) for model in drafts)
-        return cls(member(target, True), members, tuple(found), tuple(notes))
+        verifier, members = member(target, True), []
+        for model in drafts:
+            try:
+                members.append(member(model, False))
+            except LoadError as error:
+                if draft != "auto":
+                    raise
+                notes.append(f"The draft {model.name} is left out. {error}")
+        return cls(verifier, tuple(members), tuple(found), tuple(notes))
 
     def placed(self, share: float = 1.0) -> "Survey":
         """With each model's offload, if only `share` of the devices' free memory is trusted."""

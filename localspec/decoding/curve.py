@@ -98,20 +98,37 @@ def measure(context: Context, patience: float = _MEASURING_SECONDS) -> CostCurve
     """Times passes in an empty context: all sizes once, and again while `patience` lasts."""
     largest = min(context.size - 1, 16 if context.recurrent else _MEASURED_ROWS[-1])
     sizes = [rows for rows in _MEASURED_ROWS if rows <= largest]
-    # Distinct tokens, since a mixture of experts is cheaper on equal ones.
-    tokens = [(977 * row + 300) % context.vocabulary_size for row in range(largest + 1)]
-    context.truncate(0)
-    context.feed(tokens[:1])
+    # Weights are paged in and kernels compiled by a first pass.
+    _time_pass(context, 1)
     best: dict[int, float] = {}
     began = context.seconds
     for _ in range(4):
         for rows in sizes:
-            if rows in best and rows > 3 and context.seconds - began > patience:
+            if rows in best and rows > 4 and context.seconds - began > patience:
                 break
-            context.truncate(0)
-            before = context.seconds
-            context.feed(tokens[:rows], rows)
-            best[rows] = min(best.get(rows, np.inf), context.seconds - before)
-    context.truncate(0)
+            best[rows] = min(best.get(rows, np.inf), _time_pass(context, rows))
     base = np.interp(range(1, sizes[-1] + 1), sizes, [best[rows] for rows in sizes])
     return CostCurve([*base, 0.0, 0.0])
+
+
+def spot_check(curve: CostCurve, context: Context) -> CostCurve:
+    """A cached curve at today's speed, or a new one if it is far too steep.
+
+    One that was measured at a busy moment could otherwise keep the planner from ever drafting.
+    """
+    rows, cached = min(3, curve.rows), curve.times(0)
+    one = min(_time_pass(context, 1) for _ in range(3))
+    if _time_pass(context, rows) / one < (1 - _SURPRISE) * cached[rows - 1] / cached[0]:
+        return measure(context)
+    curve.rescale(one / cached[0])
+    return curve
+
+
+def _time_pass(context: Context, rows: int) -> float:
+    """Finds the context empty and leaves it so."""
+    before = context.seconds
+    # Distinct tokens, since a mixture of experts is cheaper on equal ones.
+    context.feed([(977 * row + 300) % context.vocabulary_size for row in range(rows)], rows)
+    seconds = context.seconds - before
+    context.truncate(0)
+    return seconds

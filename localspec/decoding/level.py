@@ -79,7 +79,7 @@ class Level:
                 self._credit = 0.0
                 model.retime()
         else:
-            self.asleep = f"{model.name} guesses wrong too often"
+            self.asleep = f"{model.name} guesses wrong too often to pay here"
             if self._credit >= _TRIAL_STEPS * times[0] + _TRIAL_WINDOW * per_token:
                 self._credit, self._trial_steps = 0.0, _TRIAL_STEPS
                 model.allowance = _TRIAL_WINDOW

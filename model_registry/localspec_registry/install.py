@@ -32,9 +32,9 @@ def install_entry(entry: catalog.Entry, report: Report, build: bool = False) -> 
             if not entry.source:
                 raise
     assert entry.source
-    if not build and (installed := library.scan().get(entry.name)):
-        return installed
     if not build:
+        if installed := library.scan().get(entry.name):
+            return installed
         report(Progress("note", f"No published GGUF file of {entry.name} is to be had."))
     unquantised = f"{entry.family}:{entry.scale}-f16"
     return install_built(entry.name, entry.source, "main", entry.quant, report, unquantised)

@@ -92,7 +92,23 @@ def test_auto_ranks_by_name_and_then_by_what_it_measured(tmp_path):
     with localspec.load("FOX2-coder-7b", threads=1) as model:
         assert model.drafts == ["fox2-coder-1b"]
         model.complete("x", speculation=2, max_tokens=200).text()
-    assert pairing.choose(target, library.scan())[0].name == "fox2-1b"
+    measured = {c.model.name: c.measured for c in pairing.rank(target, library.scan())}
+    assert 0 <= measured["fox2-coder-1b"] <= 1
+    assert measured["fox2-1b"] is None
+    pairing.record_acceptance(target, library.resolve("owl1-1b"), hits=990, tries=1000)
+    assert pairing.choose(target, library.scan())[0].name == "owl1-1b"
+
+
+def test_an_automatic_draft_that_does_not_load_is_left_out(files, tmp_path):
+    weights = {"x": tiny.np.zeros(4, "f4")}
+    broken = tiny.write(tmp_path / "broken.gguf", "llama", {}, weights, tiny.vocabulary())
+    import_path(broken, "q8_0", ignore)
+    with localspec.load(files["target"]) as model:
+        reply = model.chat("Hi", max_tokens=2)
+        assert reply.text()
+    assert "broken is left out" in reply.notices[0]
+    with pytest.raises(localspec.LoadError, match="cannot load"):
+        localspec.load(files["target"], "broken")
 
 
 def test_without_a_draft_the_model_runs_and_says_so_once(files):

@@ -224,11 +224,12 @@ def test_reading_ahead_changes_nothing_but_the_wait(load, files):
     assert reply.stats.cached_tokens > len(pasted)
 
 
-def test_the_cost_curve_is_measured_once(files, monkeypatch, home):
+def test_the_cost_curve_is_cached(files, monkeypatch, home):
     with localspec.load(files["target"], None) as model:
         measured = model.cost_curve()
     with monkeypatch.context() as patch:
         patch.delattr(curve, "measure")
+        patch.setattr(curve, "spot_check", lambda cached, context: cached)
         with localspec.load(files["target"], None) as model:
             assert model.cost_curve() == measured
     next((home / "cache").glob("curves*")).write_text("{damaged")

@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer
 
 import localspec
-from localspec.backend import native
+from benchmarks.footprint import load_measured
 from localspec.model import engine_of
 from localspec.text.messages import messages_of
 from localspec_registry import download, hub
@@ -22,10 +22,11 @@ STORY = "Write a short story about a lighthouse."
 
 @pytest.fixture(scope="module")
 def loaded(smollm2, tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch, native.logged() as log:
+    with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LOCALSPEC_HOME", str(tmp_path_factory.mktemp("state")))
-        with localspec.load(*smollm2, gpu_layers=0, draft_gpu_layers=0) as model:
-            yield eager(model), "".join(log)
+        model, size = load_measured(*smollm2)
+        with model:
+            yield eager(model), size
 
 
 @pytest.fixture
@@ -53,6 +54,13 @@ def makers_tokenizer(smollm2):
 )
 def test_the_tokenizer_is_the_makers(model, makers_tokenizer, text):
     assert model.tokenize(text) == makers_tokenizer.encode(text).ids
+
+
+def test_the_memory_estimate_is_what_llama_cpp_allocates(loaded):
+    model, size = loaded
+    plan = engine_of(model).plan
+    estimate = sum(member.demand.footprint.total for member in (plan.target, *plan.drafts))
+    assert estimate == pytest.approx(size, rel=0.1)
 
 
 def test_a_sensible_conversation(model):

@@ -19,7 +19,7 @@ def build(source: Path, path: Path, quant: str, title: str, report: Report) -> N
         if quant == "f16":
             unquantised.replace(path)
         else:
-            quantise(source, quantised, quant, report)
+            quantise(source, quantised, quant, title, report)
             quantised.replace(path)
     finally:
         unquantised.unlink(missing_ok=True)

@@ -20,7 +20,7 @@ def require_quant(quant: str) -> None:
         raise ConversionError(f"Cannot build {quant}. Choose from: {', '.join(QUANTS)}.")
 
 
-def quantise(source: Path, path: Path, quant: str, report: Report) -> None:
+def quantise(source: Path, path: Path, quant: str, title: str, report: Report) -> None:
     script = f"from {__name__} import _run; _run()"
     command = [sys.executable, "-P", "-c", script, str(source), str(path), quant]
     last_lines = collections.deque[str](maxlen=2)
@@ -30,7 +30,7 @@ def quantise(source: Path, path: Path, quant: str, report: Report) -> None:
             for line in child.stderr:
                 last_lines.append(line.strip())
                 if counter := _COUNTER.match(line):
-                    report(Progress("quantise", path.stem, int(counter[1]), int(counter[2])))
+                    report(Progress("quantise", title, int(counter[1]), int(counter[2])))
         except BaseException:
             child.kill()
             raise

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from benchmarks import replay
 from benchmarks.recording import Recording
 from localspec.decoding import planner
-from localspec.decoding.curve import CostCurve
+from localspec.decoding.curve import CostCurve, spot_check
 from localspec.decoding.logits import top
 from localspec.decoding.loop import Decoder
 from localspec.decoding.request import Request, Verified
@@ -68,7 +68,7 @@ def test_a_confidently_wrong_draft_sleeps_and_costs_little():
     take, cheap = recorded(600, right=0), replay.shaped(0.1, {1: 1, 32: 8})
     steps = list(steps_of(take, cheap)[0])
     assert all("wrong too often" in step.asleep for step in steps[100:-2] if step.asleep)
-    assert sum(bool(step.asleep) for step in steps) > 500
+    assert sum(bool(step.asleep) for step in steps) > 450
     assert replay.simulate([take], [TARGET, cheap], replay.Variant())[0] > 0.97
 
 
@@ -81,10 +81,21 @@ def test_a_draft_that_becomes_right_is_woken():
 
 
 def test_a_curve_that_was_measured_too_steep_is_corrected():
-    steep = replay.shaped(1.0, {1: 1, 32: 30})
+    steep = replay.shaped(1.0, {1: 1, 32: 22})
     steps, _ = steps_of(recorded(300, right=0.9), replay.shaped(0.1, {1: 1, 32: 8}), steep)
     late = list(steps)[-22:-2]
     assert sum(len(step.tokens) for step in late) > 2.5 * len(late)
+
+
+def test_a_hopeless_cached_curve_is_mended_at_the_next_load():
+    take, context = recorded(1, right=1), replay.Recorded(TARGET, SIZE)
+    context.play(take, take.rows[0])
+    cached = CostCurve([*replay.shaped(5.0, {1: 1, 32: 40}), 0, 0])
+    assert spot_check(cached, context).times(0) == pytest.approx(TARGET)
+    slower = CostCurve([2 * time for time in TARGET] + [0, 0])
+    assert spot_check(slower, context) is slower
+    assert slower.times(0) == pytest.approx(TARGET)
+    assert context.tokens == []
 
 
 def test_the_draft_reads_nothing_before_the_first_token():

@@ -64,7 +64,7 @@ COMMANDS = {
         Command("delete", actions.delete, "Delete this chat"),
         Command("readahead", actions.read_ahead, "Read while you type", "[on|off]"),
         Command("theme", actions.theme, "Switch between dark and light"),
-        Command("quit", actions.leave, "Quit", key="ctrl+q", footer="Quit"),
+        Command("quit", actions.leave, "Quit", key="ctrl+q"),
     )
 }
 

@@ -30,7 +30,7 @@ class Download(Dialog[str]):
         super().__init__()
         self._entry, self._heading = entry, title
         self._pulling = self._cancelled = False
-        self._note = ""
+        self._notes: list[str] = []
         self._progress: localspec.Progress | None = None
         self._stage_began = (0.0, 0)
         self._outcome: str | Exception | None = None
@@ -59,7 +59,7 @@ class Download(Dialog[str]):
 
     def action_start(self) -> None:
         if not self._pulling:
-            self._pulling, self._outcome, self._note = True, None, "Asking the hub…"
+            self._pulling, self._outcome, self._notes = True, None, []
             self.query_one("#note").remove_class("error")
             self.query_one(".hint", Static).update("Esc cancel; a later download resumes")
             threading.Thread(target=self._pull, daemon=True).start()
@@ -74,7 +74,8 @@ class Download(Dialog[str]):
         if self._cancelled:
             raise _Cancelled
         if progress.stage == "note":
-            self._note = progress.message
+            if progress.message not in self._notes:
+                self._notes = [*self._notes[-1:], progress.message]
             return
         last = self._progress
         if last is None or (last.stage, last.message) != (progress.stage, progress.message):
@@ -92,7 +93,7 @@ class Download(Dialog[str]):
             self.query_one("#stage", Static).update("")
             self.query_one(".hint", Static).update("Enter try again · Esc other models")
         elif self._pulling:
-            note.update(safe(self._note))
+            note.update(safe("\n".join(self._notes) or "Asking the hub…"))
             if progress := self._progress:
                 self.query_one("#stage", Static).update(safe(self._describe(progress)))
                 bar.display = True

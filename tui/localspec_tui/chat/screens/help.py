@@ -13,7 +13,7 @@ from localspec_tui.chat.screens.dialogs import Dialog, heading
 
 _TYPING = (
     ("Enter", "Send"),
-    ("Ctrl+J", "New line; Shift+Enter too, where the terminal tells it apart"),
+    ("Ctrl+J", "New line; in some terminals Shift+Enter too"),
     ("Up, Down", "Earlier prompts"),
     ("PgUp, PgDn", "Scroll"),
     ("Esc", "Stop the reply and keep it; or give up an edit"),

@@ -82,5 +82,5 @@ class Race(Screen[None]):
             return ""
         ratio = fast.stats.tokens_per_second / plain.stats.tokens_per_second
         same = fast.turn.message.content == plain.turn.message.content
-        texts = "The texts are identical." if same else "The texts differ, as rounding allows."
-        return f"Measured: speculation ran at {ratio:.2f}× the plain speed. {texts}"
+        texts = "The texts are identical." if same else "Rounding changed some words."
+        return f"Measured: {ratio:.2f}× the plain speed. {texts}"

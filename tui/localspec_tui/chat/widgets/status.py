@@ -31,7 +31,7 @@ class Line(Widget):
 def speed_text(stats: localspec.Stats) -> str:
     if not stats.tokens_per_second:
         return ""
-    speed = f"{stats.tokens_per_second:.1f} tok/s"
+    speed = f"{stats.tokens_per_second:.{int(stats.tokens_per_second < 100)}f} tok/s"
     if not stats.drafted:
         return speed
     return (
@@ -41,7 +41,7 @@ def speed_text(stats: localspec.Stats) -> str:
 
 
 def gauge_text(used: int, size: int) -> str:
-    return f"context {figures.bar(used / size, 6)} {used / size:.0%}"
+    return f"context {figures.bar(used / size, 5)} {used / size:.0%}"
 
 
 def prefill_text(progress: localspec.Prefill) -> str:

@@ -1,0 +1,39 @@
+"""The memory that placement expects a model to need, against the buffers that llama.cpp makes."""
+
+import argparse
+import re
+
+import localspec
+from localspec.backend import native
+from localspec.engine import Engine
+from localspec.model import engine_of
+from localspec.options import LoadOptions
+from localspec.survey import Survey
+
+_BUFFER = re.compile(r"(\S+) +(?:model|KV|RS|compute|output) buffer size = +([\d.]+) MiB")
+
+
+def load_measured(target, draft=None) -> tuple[localspec.Model, float]:
+    """The model on the CPU, and the bytes of its buffers."""
+    survey = Survey.of(target, draft, LoadOptions(gpu_layers=0, draft_gpu_layers=0))
+    with native.logged() as log:
+        model = localspec.Model(Engine.start(survey, ()))
+    buffers = _BUFFER.findall("".join(log))
+    print(buffers)
+    return model, sum(float(size) for _, size in buffers) * 2**20
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="+")
+    for name in parser.parse_args().models:
+        model, actual = load_measured(name)
+        with model:
+            estimate = engine_of(model).plan.target.demand.footprint.total
+        print(
+            f"{name}: {estimate / 1e6:.0f} MB of {actual / 1e6:.0f}, {estimate / actual - 1:+.1%}"
+        )
+
+
+if __name__ == "__main__":
+    main()
