@@ -61,8 +61,9 @@ def main() -> None:
             steps[mode], outside = step_seconds(model, replies)
             print(f"{model.name}, {mode}: {outside * 1e3:.2f} ms, {outside / steps[mode]:.1%}")
         shape = {"tokens": tiny.large_vocabulary(150_000), "context": 41_000, "layers": 1}
+        shape["sharpness"] = 24  # As sure of itself as a real model, so that drafts are verified.
         target = tiny.random_model(Path(folder, "target.gguf"), **shape)
-        draft = tiny.random_model(Path(folder, "draft.gguf"), noise=0.15, **shape)
+        draft = tiny.random_model(Path(folder, "draft.gguf"), noise=0.05, **shape)
         long_prompt = ("".join(prompts) * 100)[:40_000]
         with localspec.load(target, draft, context=41_000) as large:
             plan_as(engine_of(large).decoder.speculator, real)

@@ -21,6 +21,7 @@ SETTINGS = [
     "--spec-type ngram-mod",
     "--spec-type ngram-map-k",
     "--spec-type draft-simple,ngram-mod --spec-draft-p-min 0.5",
+    "--spec-type draft-simple,ngram-map-k --spec-draft-p-min 0.75",
 ]
 
 
@@ -30,14 +31,15 @@ def main() -> None:
     parser.add_argument("llama_server", type=Path)
     parser.add_argument("--draft", default="auto")
     parser.add_argument("--max-tokens", type=int, default=48)
+    parser.add_argument("--flags", action="append", help="a setting to try, in place of all")
     arguments = parser.parse_args()
-    prompts = [p for p in read_prompts() if p.id in ("own-1", "own-5", "own-7", "own-11")]
+    prompts = [p for p in read_prompts() if p.id in ("own-1", "own-3", "own-5", "own-7", "own-11")]
     greedy = Options(temperature=0)
     with contextlib.ExitStack() as stack:
         model = stack.enter_context(localspec.load(arguments.model, arguments.draft, context=512))
         servers = [
             stack.enter_context(llama_server(arguments.llama_server, model, greedy, flags.split()))
-            for flags in ["", *SETTINGS]
+            for flags in ["", *(arguments.flags or SETTINGS)]
         ]
         trials = run_series(servers, prompts, arguments.max_tokens)
     for server in servers:

@@ -8,8 +8,10 @@ from pathlib import Path
 from localspec.drafters.base import FEATURES, Evidence
 
 PRIORS = Path(__file__).with_name("priors.json")
-_CERTAIN = 0.995
+_CERTAIN = 0.975
 _RECENT = 0.15
+# A draft model may fall short of its chances by this much on average, and by this much in a run.
+_FORGIVEN, _TOLERATED = 0.12, 3.0
 
 
 class Chances:
@@ -20,19 +22,26 @@ class Chances:
     often such guesses were right of late.
     """
 
-    def __init__(self, rate: float = 0.02) -> None:
+    def __init__(self, rate: float = 0.03) -> None:
         self._priors: dict[str, list[float]] = json.loads(PRIORS.read_text())
         self._weights: dict[tuple[int, str], list[float]] = {}
         self._recent: dict[str, float] = {}
+        self._shortfall: dict[str, float] = {}
         self._rate = rate
+
+    def trust(self, drafter: str) -> float:
+        """1, until a run of confident misses shows faster than the weights could that it is lost."""
+        return math.exp(min(0.0, _TOLERATED - self._shortfall.get(drafter, 0.0)))
 
     def predict(self, evidence: Evidence) -> dict[int, float]:
         scores: dict[int, float] = {}
         for drafter, guesses in evidence.guesses.items():
             weights = self._weights_for(evidence.level, drafter)
             lately = weights[FEATURES] * (self._recent.get(drafter, 0.5) - 0.5)
+            doubt = 2 * math.log(self.trust(drafter))
             for token, features in guesses:
-                scores[token] = scores.get(token, 0.0) + sum(map(mul, weights, features)) + lately
+                score = sum(map(mul, weights, features)) + lately + doubt
+                scores[token] = scores.get(token, 0.0) + score
                 lately = 0.0
         odds = {token: math.exp(min(score, 30.0)) for token, score in scores.items()}
         total = (1.0 + sum(odds.values())) / _CERTAIN
@@ -50,8 +59,11 @@ class Chances:
                         weights[index] += step * feature
                     lately = 0.0
         for drafter, guesses in asked[-1].guesses.items() if asked else ():
-            recent = self._recent.get(drafter, 0.5)
-            self._recent[drafter] = recent + _RECENT * ((guesses[0][0] == actual) - recent)
+            first, recent = guesses[0][0], self._recent.get(drafter, 0.5)
+            self._recent[drafter] = recent + _RECENT * ((first == actual) - recent)
+            if drafter == f"draft:{asked[-1].level}":
+                miss = asked[-1].chances[first] - (first == actual) - _FORGIVEN
+                self._shortfall[drafter] = max(0.0, self._shortfall.get(drafter, 0.0) + miss)
 
     def as_priors(self) -> dict[str, list[float]]:
         """The weights in the form of `priors.json`."""

@@ -10,7 +10,7 @@ from localspec.decoding.context import Context
 _MEASURED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32)
 _MEASURING_SECONDS = 5.0
 # Relative errors: of one timing, of the machine's speed from pass to pass, and of a surprise.
-_NOISE, _DRIFT, _SURPRISE = 0.06, 0.012, 0.3
+_NOISE, _DRIFT, _SURPRISE = 0.12, 0.02, 0.3
 _SURPRISES_TO_BELIEVE = 3
 
 
@@ -41,14 +41,14 @@ class CostCurve:
         return times
 
     def hopeful_times(self, length: int) -> list[float]:
-        """The same, less the doubt about each size beside one row.
+        """The same, less some of the doubt about each size beside one row.
 
         Otherwise a size that was once timed badly would never be chosen, and so never be corrected.
         """
         ratios, covariance = self.state[:-2] / self.state[0], self._covariance[:-2, :-2]
         variances = covariance.diagonal() + ratios * (ratios * covariance[0, 0] - 2 * covariance[0])
         times = self._times(length)
-        hope = np.minimum(np.sqrt(np.abs(variances)), np.abs(times - times[0]) / 3)
+        hope = np.minimum(0.4 * np.sqrt(np.abs(variances)), np.abs(times - times[0]) / 3)
         hopeful: list[float] = (times - hope).tolist()
         return hopeful
 

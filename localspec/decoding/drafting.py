@@ -116,7 +116,7 @@ class Drafting:
 
     def _run(self, level: Level, tip: Node) -> None:
         """One pass of a draft model, which also shows its view of the nodes on the way."""
-        level.model.run(tip.path)
+        level.run(tip.path)
         for node in tip.lineage():
             if node.level < level.number and level.model.knows(node.path):
                 outlook, before = level.outlook(node), node.best_chance
@@ -151,7 +151,7 @@ class Drafting:
                 ids, logits = level.model.top(node.path)
                 beliefs = self._sampler.foresee(ids, logits, len(node.path))
                 if said := level.model.guesses(ids, beliefs):
-                    guesses[f"draft:{level.number}"] = said
+                    guesses[level.name] = said
         evidence = Evidence(node.level, guesses)
         chances = evidence.chances = self._chances.predict(evidence)
         node.evidence.append(evidence)

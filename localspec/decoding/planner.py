@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from operator import sub
 
-_LOOKAHEAD = 3
+_LOOKAHEAD = 4
 
 
 def best_count(values: Sequence[float], prices: Sequence[float]) -> tuple[int, float]:
@@ -54,8 +54,9 @@ def pass_gain(
             grown.append(value)
             grown.sort(reverse=True)
             best = max(best, best_count(grown, prices)[1] - passes * follow_up_price)
-            value *= typical
-            if value < follow_up_price or best_chance > 0.5:
+            # Sure guesses come in runs, and a later pass is run only if this one turns out well.
+            value *= min(0.98, typical + 0.3 * (lift - typical) + 0.07)
+            if value < follow_up_price:
                 break
         total += best
     return total / len(lifts) - now
@@ -65,7 +66,7 @@ class Outlook:
     """What a draft model's recent passes did to the best chance at their nodes."""
 
     def __init__(self, expected: Sequence[float]) -> None:
-        self._recent = deque([*expected] * 3, maxlen=45)
+        self._recent = deque([*expected] * 3, maxlen=300)
         self.lifts = list(expected)
 
     def record(self, before: float, after: float) -> None:
@@ -87,5 +88,5 @@ class Pace:
 
     def record(self, tokens: float, plain_passes: float) -> None:
         """A step gave `tokens` in the time of `plain_passes` one-row passes."""
-        self._tokens = 0.93 * self._tokens + tokens
-        self._passes = 0.93 * self._passes + plain_passes
+        self._tokens = 0.97 * self._tokens + tokens
+        self._passes = 0.97 * self._passes + plain_passes

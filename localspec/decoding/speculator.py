@@ -86,7 +86,8 @@ class Speculator:
         if len(times) < 2:
             return []
         for level in drafting.levels:
-            level.review(times, length - request.prompt_length, request.remaining)
+            trust = self.chances.trust(level.name)
+            level.review(times, length - request.prompt_length, request.remaining, trust)
         rate = self._pace.speedup / times[0]
         bounds = Bounds([rate * time for time in times], rate, depth, self.max_leaves)
         if request.options.verify == "rejection":

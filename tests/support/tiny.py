@@ -138,6 +138,7 @@ def random_model(
     *,
     noise=0.0,
     contrary=False,
+    sharpness=4,
     tokens=None,
     width=64,
     layers=2,
@@ -169,7 +170,7 @@ def random_model(
     output = tensors["output.weight"]
     if noise:
         output += noise * width**-0.5 * np.random.default_rng(999).standard_normal(output.shape)
-    output *= -4 if contrary else 4
+    output *= -sharpness if contrary else sharpness
     output[: len(CONTROLS)] = 0
     keys = _shape(width, layers, hidden, context, head) | _own_keys(architecture, width, hidden)
     return write(path, architecture, keys, tensors, tokens, **options)

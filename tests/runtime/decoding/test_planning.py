@@ -68,8 +68,10 @@ def test_a_confidently_wrong_draft_sleeps_and_costs_little():
     take, cheap = recorded(600, right=0), replay.shaped(0.1, {1: 1, 32: 8})
     steps = list(steps_of(take, cheap)[0])
     assert all("wrong too often" in step.asleep for step in steps[100:-2] if step.asleep)
-    assert sum(bool(step.asleep) for step in steps) > 450
-    assert replay.simulate([take], [TARGET, cheap], replay.Variant())[0] > 0.97
+    assert sum(bool(step.asleep) for step in steps) > 500
+    learning, later = replay.simulate([take, take], [TARGET, cheap], replay.Variant())
+    assert learning > 0.95
+    assert later > 0.98
 
 
 def test_a_draft_that_becomes_right_is_woken():
