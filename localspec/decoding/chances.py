@@ -30,7 +30,7 @@ class Chances:
         self._rate = rate
 
     def trust(self, drafter: str) -> float:
-        """1, until a run of confident misses shows faster than the weights could that it is lost."""
+        """1, but for a run of confident misses, which the weights would be slow to learn from."""
         return math.exp(min(0.0, _TOLERATED - self._shortfall.get(drafter, 0.0)))
 
     def predict(self, evidence: Evidence) -> dict[int, float]:
