@@ -10,17 +10,16 @@ from localspec.model import engine_of
 from localspec.options import LoadOptions
 from localspec.survey import Survey
 
-_BUFFER = re.compile(r"(\S+) +(?:model|KV|RS|compute|output) buffer size = +([\d.]+) MiB")
+_BUFFER = re.compile(r"(?:model|KV|RS|compute|output) buffer size = +([\d.]+) MiB")
 
 
-def load_measured(target, draft=None) -> tuple[localspec.Model, float]:
+def load_measured(target, draft=None, **options) -> tuple[localspec.Model, float]:
     """The model on the CPU, and the bytes of its buffers."""
-    survey = Survey.of(target, draft, LoadOptions(gpu_layers=0, draft_gpu_layers=0))
+    survey = Survey.of(target, draft, LoadOptions(gpu_layers=0, draft_gpu_layers=0, **options))
     with native.logged() as log:
         model = localspec.Model(Engine.start(survey, ()))
     buffers = _BUFFER.findall("".join(log))
-    print(buffers)
-    return model, sum(float(size) for _, size in buffers) * 2**20
+    return model, sum(map(float, buffers)) * 2**20
 
 
 def main() -> None:

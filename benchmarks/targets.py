@@ -1,4 +1,8 @@
-"""The headline figures: localspec against its own plain decoding and against llama-server."""
+"""The headline figures: localspec against its own plain decoding and against llama-server.
+
+Each prompt also has one guest: sampling on half of them, and on a quarter each a useless draft and
+a second plain run that shows the noise.
+"""
 
 import argparse
 import contextlib
@@ -43,14 +47,14 @@ def spoil(draft: Path, folder: str) -> Path:
 
 
 def report(trials: list[Trial]) -> None:
-    names = list(trials[0].timings)
+    names = list(dict.fromkeys(name for trial in trials for name in trial.timings))
     for name in names:
-        speeds = [trial.timings[name].tokens_per_second for trial in trials]
+        speeds = [t.timings[name].tokens_per_second for t in trials if name in t.timings]
         print(
             f"{name}: {np.exp(np.log(speeds).mean()):.1f} tok/s,",
             f"{ratio(trials, name, PLAIN, decoding)} plain;",
             f"whole request {ratio(trials, name, PLAIN, whole_request)};",
-            f"first token {ratio(trials, PLAIN, name, first_token)} as long",
+            f"first token {ratio(trials, name, PLAIN, first_token)} as soon",
         )
     for name in names:
         if name.startswith("llama-server"):
@@ -59,9 +63,9 @@ def report(trials: list[Trial]) -> None:
     for kind in [*dict.fromkeys(trial.prompt.kind for trial in trials), ALL]:
         print(
             f"{kind}: decoding {ratio(trials, OURS, PLAIN, decoding, kind)},",
-            f"whole request {ratio(trials, OURS, PLAIN, whole_request, kind)},",
-            f"with a {USELESS} {ratio(trials, USELESS, PLAIN, whole_request, kind)}",
+            f"whole request {ratio(trials, OURS, PLAIN, whole_request, kind)}",
         )
+    print(f"{SAMPLED} over greedy: {ratio(trials, SAMPLED, OURS, decoding)}")
 
 
 def main() -> None:
@@ -77,24 +81,25 @@ def main() -> None:
         model = stack.enter_context(localspec.load(arguments.model, arguments.draft))
         engine = engine_of(model)
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        useless = spoil(engine.plan.drafts[0].model.path, folder)
-        spoiled = stack.enter_context(localspec.load(arguments.model, useless))
+        shuffled = spoil(engine.plan.drafts[0].model.path, folder)
+        spoiled = stack.enter_context(localspec.load(arguments.model, shuffled))
         servers = [
             stack.enter_context(
                 llama_server(arguments.llama_server, model, Options(temperature=0), flags)
             )
             for flags in [[], *map(shlex.split, arguments.flags)]
         ]
+        plain = Ours(PLAIN, model, {"temperature": 0, "speculation": "off"})
+        ours = Ours(OURS, model, {"temperature": 0})
+        sampled = Ours(SAMPLED, model, {"seed": 1})
+        useless = Ours(USELESS, spoiled, {"temperature": 0})
+        control = dataclasses.replace(plain, name=CONTROL)
+        guests = [sampled, useless, sampled, control]
+        prompts, trials = read_prompts(arguments.prompts), []
         # Those that are compared run next to each other, as the machine's speed drifts.
-        contenders: list[Contender] = [
-            Ours(CONTROL, model, {"temperature": 0, "speculation": "off"}),
-            Ours(USELESS, spoiled, {"temperature": 0}),
-            Ours(PLAIN, model, {"temperature": 0, "speculation": "off"}),
-            Ours(SAMPLED, model, {"seed": 1}),
-            Ours(OURS, model, {"temperature": 0}),
-            *reversed(servers),
-        ]
-        trials = run_series(contenders, read_prompts(arguments.prompts), 96)
+        for turn, guest in enumerate(guests):
+            contenders: list[Contender] = [guest, plain, ours, *reversed(servers)]
+            trials += run_series(contenders, prompts[turn :: len(guests)], 96)
         curves = [model.cost_curve(), *(draft.curve.times(200) for draft in engine.drafts)]
     if arguments.json:
         kept = {"curves": curves, "trials": [dataclasses.asdict(trial) for trial in trials]}

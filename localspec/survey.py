@@ -63,11 +63,10 @@ class Survey:
 
         def member(model: LocalModel, verifies: bool) -> Member:
             own_size = size if verifies else min(size, model.facts.trained_context or size)
-            settings = ContextSettings(
-                own_size, threads, options.kv_type, options.flash_attention, verifies
-            )
-            needs = footprint.measure(model.path, settings, for_gpu=bool(found))
             layers = options.gpu_layers if verifies else options.draft_gpu_layers
+            flash = _flash_attention(options, on_cpu=not found or layers == 0)
+            settings = ContextSettings(own_size, threads, options.kv_type, flash, verifies)
+            needs = footprint.measure(model.path, settings, for_gpu=bool(found))
             return Member(model, settings, Demand(model.name, needs, layers, draft != "auto"))
 
         verifier, members = member(target, True), []
@@ -104,6 +103,13 @@ def _drafts(target: LocalModel, draft: Draft, installed: library.Library) -> lis
     for model in drafts:
         pairing.require_match(target, model)
     return drafts
+
+
+def _flash_attention(options: LoadOptions, on_cpu: bool) -> bool | None:
+    """llama.cpp's CPU kernel for it is slow on few rows, but a quantised cache needs it."""
+    if options.flash_attention is None and on_cpu and not options.kv_type.startswith("q"):
+        return False
+    return options.flash_attention
 
 
 def _no_draft(target: LocalModel, installed: library.Library) -> str:

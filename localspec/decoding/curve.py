@@ -26,14 +26,13 @@ class CostCurve:
         self.rows = len(self.state) - 2
         self._counts = np.arange(1.0, self.rows + 1)
         self._slow_streak: list[float] = []
-        self._slow_by_rows: dict[int, int] = {}
         base = self.state[:-2]
         level, tilt = np.append(base, [0, 0]), np.append(base - base[0], [0, 0])
-        alone = np.append(0.05 * base, [0.2 * base[0], 0.1 * base[0]])
+        alone = np.append(0.08 * base, [0.2 * base[0], 0.1 * base[0]])
         self._doubt = 0.01 * (np.outer(level, level) + np.outer(tilt, tilt))
         self._doubt[:-2, :-2] += np.diag(alone[:-2] ** 2)
         self._covariance = self._doubt + np.diag(np.append(0 * base, alone[-2:] ** 2))
-        self._drift = _DRIFT**2 * np.outer(level, level) + np.diag((0.08 * alone) ** 2)
+        self._drift = _DRIFT**2 * np.outer(level, level) + np.diag((0.05 * alone) ** 2)
 
     def times(self, length: int) -> list[float]:
         """Seconds for 1, 2, ... rows after `length` tokens."""
@@ -59,10 +58,14 @@ class CostCurve:
         reading[[rows - 1, -2, -1]] = 1, length / 1000, rows * length / 1000
         expected = float(reading @ self.state)
         ratio = seconds / expected
-        if ratio > 1 + _SURPRISE and self._is_set_aside(rows, ratio):
+        self._slow_streak = [*self._slow_streak, ratio] if ratio > 1 + _SURPRISE else []
+        if len(self._slow_streak) == _SURPRISES_TO_BELIEVE:
+            self.rescale(float(np.median(self._slow_streak)))
             return
-        self._slow_streak, self._slow_by_rows[rows] = [], 0
-        if abs(ratio - 1) > _SURPRISE:
+        # A slow pass may be another program's doing, so it counts only so far, and it takes several
+        # in a row to show a new speed. None is quick by chance.
+        seconds = min(seconds, (1 + _SURPRISE) * expected)
+        if ratio < 1 - _SURPRISE:
             self._covariance += self._doubt * (self.state[0] ** 2 / self._doubt[0, 0] / 20)
         spread = self._covariance @ reading
         variance = float(reading @ spread) + (_NOISE * expected) ** 2
@@ -74,24 +77,12 @@ class CostCurve:
         self.state *= ratio
         self._covariance *= ratio**2
         self._drift *= ratio**2
-        self._slow_streak, self._slow_by_rows = [], {}
+        self._slow_streak = []
 
     def _times(self, length: int) -> NDArray[np.float64]:
         shared, per_row = self.state[-2:] * (length / 1000)
         times: NDArray[np.float64] = self.state[:-2] + shared + per_row * self._counts
         return times
-
-    def _is_set_aside(self, rows: int, ratio: float) -> bool:
-        """One slow pass is another program's doing, whereas none is quick by chance.
-
-        Several in a row are the machine's new speed, and several of one size are that size's.
-        """
-        self._slow_streak.append(ratio)
-        self._slow_by_rows[rows] = self._slow_by_rows.get(rows, 0) + 1
-        if len(self._slow_streak) == _SURPRISES_TO_BELIEVE:
-            self.rescale(float(np.median(self._slow_streak)))
-            return True
-        return self._slow_by_rows[rows] < _SURPRISES_TO_BELIEVE
 
 
 def measure(context: Context, patience: float = _MEASURING_SECONDS) -> CostCurve:

@@ -79,6 +79,16 @@ def test_explicit_options_win(files):
         assert (model.context, settings.threads, settings.kv_type) == (77, 1, "f32")
 
 
+@pytest.mark.parametrize(
+    ("options", "flash"),
+    [({}, False), ({"flash_attention": True}, True), ({"kv_type": "q8_0"}, None)],
+)
+def test_a_cpu_gets_flash_attention_only_if_asked_or_needed(tmp_path, options, flash):
+    path = tiny.random_model(tmp_path / "m.gguf", head=32)
+    with localspec.load(path, None, gpu_layers=0, **options) as model:
+        assert engine_of(model).plan.target.settings.flash_attention is flash
+
+
 def test_a_conversation_reuses_its_prefix_in_both_contexts(load, tmp_path):
     path = tiny.scripted_model(tmp_path / "m.gguf", list("Helo"))
     model = load(path, path)

@@ -24,7 +24,8 @@ STORY = "Write a short story about a lighthouse."
 def loaded(smollm2, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LOCALSPEC_HOME", str(tmp_path_factory.mktemp("state")))
-        model, size = load_measured(*smollm2)
+        # With flash attention, a Q8_0 row does not depend on the rows beside it.
+        model, size = load_measured(*smollm2, flash_attention=True)
         with model:
             yield eager(model), size
 
