@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 from localspec.decoding.context import Context
 
 _MEASURED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32)
-_MEASURING_SECONDS = 5.0
+_MEASURING_SECONDS = 6.0
 # Relative errors: of one timing, of the machine's speed from pass to pass, and of a surprise.
 _NOISE, _DRIFT, _SURPRISE = 0.12, 0.02, 0.3
 _SURPRISES_TO_BELIEVE = 3
+_JAGGED = 1.12
 
 
 class CostCurve:
@@ -89,17 +90,27 @@ def measure(context: Context, patience: float = _MEASURING_SECONDS) -> CostCurve
     """Times passes in an empty context: all sizes once, and again while `patience` lasts."""
     largest = min(context.size - 1, 16 if context.recurrent else _MEASURED_ROWS[-1])
     sizes = [rows for rows in _MEASURED_ROWS if rows <= largest]
-    # Weights are paged in and kernels compiled by a first pass.
-    _time_pass(context, 1)
-    best: dict[int, float] = {}
+    # Weights and buffers are paged in, and kernels compiled, by a first pass.
+    _time_pass(context, min(8, sizes[-1]))
+    best = dict.fromkeys(sizes, np.inf)
     began = context.seconds
-    for _ in range(4):
+    # The small sizes decide most plans, so they are timed again however long it takes.
+    for insisted in (largest, 8, 4, 4, 0):
+        late = context.seconds - began > patience
         for rows in sizes:
-            if rows in best and rows > 4 and context.seconds - began > patience:
-                break
-            best[rows] = min(best.get(rows, np.inf), _time_pass(context, rows))
-    base = np.interp(range(1, sizes[-1] + 1), sizes, [best[rows] for rows in sizes])
-    return CostCurve([*base, 0.0, 0.0])
+            if not late or rows <= insisted:
+                best[rows] = min(best[rows], _time_pass(context, rows))
+    times = np.interp(range(1, sizes[-1] + 1), sizes, list(best.values())).tolist()
+    return CostCurve([*plausible(times), 0.0, 0.0])
+
+
+def plausible(times: Sequence[float]) -> list[float]:
+    """Cuts what only a busy machine explains: a pass dearer than its two halves or a larger one."""
+    capped = [min(time, _JAGGED * min(times[index:])) for index, time in enumerate(times)]
+    for index in range(2, len(capped)):
+        halves = (capped[part] + capped[index - 1 - part] for part in range(index))
+        capped[index] = min(capped[index], _JAGGED * min(halves))
+    return capped
 
 
 def spot_check(curve: CostCurve, context: Context) -> CostCurve:

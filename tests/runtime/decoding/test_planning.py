@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from benchmarks import replay
 from benchmarks.recording import Recording
 from localspec.decoding import planner
-from localspec.decoding.curve import CostCurve, spot_check
+from localspec.decoding.curve import CostCurve, plausible, spot_check
 from localspec.decoding.logits import top
 from localspec.decoding.loop import Decoder
 from localspec.decoding.request import Request, Verified
@@ -98,6 +98,12 @@ def test_a_hopeless_cached_curve_is_mended_at_the_next_load():
     assert spot_check(slower, context) is slower
     assert slower.times(0) == pytest.approx(TARGET)
     assert context.tokens == []
+
+
+def test_a_hiccup_is_cut_from_a_measurement_and_real_jags_stay():
+    jagged = [1, 1.3, 2.1, 1.9, 2.5, 2.6, 2.9, 3.1]
+    assert plausible(jagged) == jagged
+    assert plausible([*jagged[:4], 6, *jagged[5:7], 11]) == pytest.approx(jagged, rel=0.35)
 
 
 def test_the_draft_reads_nothing_before_the_first_token():
