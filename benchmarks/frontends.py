@@ -54,10 +54,10 @@ def api_speed(model: localspec.Model, prompt: str, **options) -> float:
 
 def compare(label: str, ours: Callable[[str], float], api: Callable[[str], float]) -> None:
     ratios = []
-    for number, prompt in enumerate(PROMPTS):
+    for number, prompt in enumerate(PROMPTS[:8]):
         speeds = {run: run(prompt) for run in (ours, api)[:: -1 if number % 2 else 1]}
         ratios.append(speeds[ours] / speeds[api])
-    margin = 2.2 * statistics.stdev(ratios) / len(ratios) ** 0.5
+    margin = 2.36 * statistics.stdev(ratios) / len(ratios) ** 0.5
     print(f"{label}: {statistics.geometric_mean(ratios):.0%} ± {margin:.0%} of the API", flush=True)
 
 

@@ -34,7 +34,7 @@ def load(
 
     `draft` is `"auto"`, None, a model, or a list of models from the largest to the smallest.
     `context` defaults to 4096 tokens, or to the model's own limit if that is lower. The first load
-    of a model on a machine takes a few seconds longer, to measure what its passes cost.
+    of a model on a machine takes longer, to measure what its passes cost.
     """
     refuse_unknown(unknown, ["draft", "drafters", *LoadOptions.__annotations__])
     options = LoadOptions(

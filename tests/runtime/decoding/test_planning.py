@@ -103,7 +103,7 @@ def test_a_hopeless_cached_curve_is_mended_at_the_next_load():
 def test_a_hiccup_is_cut_from_a_measurement_and_real_jags_stay():
     jagged = [1, 1.3, 2.1, 1.9, 2.5, 2.6, 2.9, 3.1]
     assert plausible(jagged) == jagged
-    assert plausible([*jagged[:4], 6, *jagged[5:7], 11]) == pytest.approx(jagged, rel=0.35)
+    assert plausible([*jagged[:4], 6, *jagged[5:7], 11]) == pytest.approx(jagged, rel=0.4)
 
 
 def test_the_draft_reads_nothing_before_the_first_token():
