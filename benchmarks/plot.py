@@ -15,7 +15,7 @@ COLOURS = {
 
 
 def speedups(trials: list[dict]) -> list[float]:
-    """In the order of `COLOURS`. Where no other flags were raced, the defaults are the tuned ones."""
+    """In the order of `COLOURS`. With no other flags raced, the defaults are the tuned ones."""
     tuned = max((name for name in trials[0]["timings"] if name.startswith("llama")), key=len)
     return [
         statistics.geometric_mean(

@@ -41,7 +41,7 @@ def makers_tokenizer(smollm2):
     if not path.exists():
         file = hub.locate("HuggingFaceTB/SmolLM2-360M-Instruct", path.name, "main", ignore)
         download.download([file], REAL_HOME, ignore)
-    return Tokenizer.from_file(str(path))
+    return Tokenizer.from_file(str(path)).compile()
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,9 @@ class ChatApp(App[None]):
         if self.defaults.theme and self.defaults.theme != self.theme:
             known = ", ".join(sorted(self.available_themes))
             self.conversation.note(f"There is no theme {self.defaults.theme}. Choose from {known}.")
-        self.theme_changed_signal.subscribe(self, lambda theme: self._prefer("theme", theme.name))
+        self.theme_changed_signal.subscribe(
+            self.conversation, lambda theme: self._prefer("theme", theme.name)
+        )
         self._start_model()
 
     async def use(self, name: str, draft: object = "auto", title: str = "Download") -> None:
