@@ -96,13 +96,12 @@ class Speculator:
 
     def learn(self, rows: Sequence[Node], logits: Logits, tokens: Sequence[int]) -> None:
         """Takes in a verified tree and the `tokens` that came of it, before they join the text."""
-        if not any(drafter is self.successors for drafter in self._drafting.free):
-            return
-        text, node = self._request.text, rows[0]
-        for row, verified in enumerate(rows):
+        text, node, free = self._request.text, rows[0], self._drafting.free
+        for row, verified in enumerate(rows if self.successors in free else ()):
             self.successors.remember((*text[-2:], *verified.path)[-2:], logits[row])
         for token in tokens:
-            self.chances.learn(node.evidence, token)
+            if not isinstance(self._request.options.speculation, int):
+                self.chances.learn(node.evidence, token)
             for level in self._drafting.levels:
                 level.model.score(node.path, token)
             node = node.children.get(token, node)

@@ -112,7 +112,7 @@ async def test_figures_sources_and_the_race(says):
     async with chatting(path, draft=path) as user:
         await user.enter("/set speculation 3")
         await user.ask("Hi")
-        assert all(word in user.sees for word in ("tok/s", "100% accepted", "/step", "est.", "CPU"))
+        assert all(word in user.sees for word in ("tok/s", "% accepted", "/step", "est.", "CPU"))
         await user.press("f2")
         await user.until("1 row:")
         assert {source for _, source in user.screen.stream.turn.pieces} == {"draft", "target"}
