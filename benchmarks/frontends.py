@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import os
 import re
+import shutil
 import sqlite3
 import statistics
 import tempfile
@@ -19,7 +20,7 @@ import openai
 
 import localspec
 from localspec.bench.prompts import read_prompts
-from localspec_registry import library
+from localspec_registry import folders, library
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.history import History, history_path
 from localspec_tui.chat.settings import ChatSettings, settings_path
@@ -184,6 +185,7 @@ def main() -> None:
     arguments = parser.parse_args()
     pair = library.resolve(arguments.model).path, library.resolve(arguments.draft).path
     with tempfile.TemporaryDirectory() as home:
+        shutil.copytree(folders.cache(), Path(home, "cache"))
         os.environ["LOCALSPEC_HOME"] = home
         for part in PARTS:
             if arguments.only in (None, part.__name__):

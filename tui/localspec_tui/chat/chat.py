@@ -101,7 +101,8 @@ class Chat:
     def _save_afresh(self, thread: list[Message], content: str) -> list[Message]:
         """For a new chat, and for one that another window has deleted."""
         if self.id is None:
-            self.title = " ".join(content[:400].split())[:_TITLE_LENGTH]
+            words = " ".join(content[:400].split())
+            self.title = words[:_TITLE_LENGTH] + "…" * (len(words) > _TITLE_LENGTH)
         self.id = self._history.create(self.title, self.model, self.settings)
         self._children.clear()
         self.thread = []
