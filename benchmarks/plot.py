@@ -9,21 +9,23 @@ from matplotlib import pyplot
 
 COLOURS = {
     "llama-server, default flags": "#b8bec8",
-    "llama-server, tuned": "#6f7785",
+    "llama-server, best flags raced": "#6f7785",
     "localspec": "#2a6fdb",
 }
 
 
 def speedups(trials: list[dict]) -> list[float]:
-    """In the order of `COLOURS`. With no other flags raced, the defaults are the tuned ones."""
-    tuned = max((name for name in trials[0]["timings"] if name.startswith("llama")), key=len)
-    return [
-        statistics.geometric_mean(
+    """In the order of `COLOURS`."""
+    means = {
+        name: statistics.geometric_mean(
             t["timings"][name]["tokens_per_second"] / t["timings"]["plain"]["tokens_per_second"]
             for t in trials
         )
-        for name in ("llama-server", tuned, "localspec")
-    ]
+        for name in trials[0]["timings"]
+        if name.startswith(("llama-server", "localspec"))
+    }
+    ours = means.pop("localspec")
+    return [means["llama-server"], max(means.values()), ours]
 
 
 def main() -> None:
