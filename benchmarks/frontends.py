@@ -47,6 +47,11 @@ def usage_of(window: Terminal, message: str) -> tuple[float, float]:
     return float(figures[1]), float(figures[2])
 
 
+def new_chat(window: Terminal) -> None:
+    window.type("\x0e")
+    time.sleep(0.3)
+
+
 def api_speed(model: localspec.Model, prompt: str, **options) -> float:
     reply = model.chat(prompt, temperature=0, **options)
     reply.text()
@@ -73,15 +78,14 @@ def chat_speed(pair: Pair) -> None:
         window.until("context")
 
         def in_chat(prompt: str) -> float:
-            window.type("\x0e")
-            time.sleep(0.3)
+            new_chat(window)
             return usage_of(window, prompt)[0]
 
         compare("Chat", in_chat, lambda prompt: api_speed(model, prompt, max_tokens=TOKENS))
 
 
 def code_block_speed(pair: Pair) -> None:
-    """A generated model writes the block, with passes that cost about what the real one's do."""
+    """A generated model writes the block, a line at each pass."""
     with localspec.load(pair[0], None) as real:
         wanted = real.cost_curve()[0]
     lines = [f"total_{n} = scale(values[{n}], 'item') + {n}  # line\n" for n in range(300)]
@@ -95,8 +99,7 @@ def code_block_speed(pair: Pair) -> None:
             cost = model.cost_curve()[0]
             ratios = []
             for _ in range(3):
-                window.type("\x0e")
-                time.sleep(0.3)
+                new_chat(window)
                 ratios.append(usage_of(window, "Go")[0] / api_speed(model, "Go", speculation="off"))
     print(
         f"Chat in a 300-line code block: {', '.join(f'{share:.0%}' for share in ratios)} of the "
@@ -135,18 +138,20 @@ def reading_ahead(pair: Pair) -> None:
         count = next(n for n in range(999) if len(model.tokenize(" ".join(words[:n]))) >= 400)
     with terminal("chat", pair[0], "--draft", pair[1]) as window:
         window.until("context")
+        waited = 0.0
         for mode in ("off", "on"):
-            window.type(f"\x0e/readahead {mode}\r")
+            new_chat(window)
+            window.type(f"/readahead {mode}\r")
             window.until(f"Reading ahead is {mode}")
             window.type(f"\x1b[200~{mode}: {' '.join(words[:count])}\x1b[201~")
-            for _ in range(150):
+            # The pause leaves both models time to read, on a machine of any speed.
+            send_at = time.perf_counter() + 2 + 1.5 * waited
+            while (began := time.perf_counter()) < send_at:
                 time.sleep(0.1)
                 window.read()
-            began = time.perf_counter()
             usage_of(window, "")
-            print(
-                f"Reading ahead {mode}: two tokens {time.perf_counter() - began:.2f} s after Enter"
-            )
+            waited = time.perf_counter() - began
+            print(f"Reading ahead {mode}: two tokens {waited:.2f} s after Enter")
 
 
 def responsiveness(pair: Pair) -> None:
