@@ -24,6 +24,12 @@ class Stream:
         self._unsaved = False
         turn.streaming = True
 
+    @property
+    def ended(self) -> bool:
+        """Whether the last event has arrived and waits to be taken in."""
+        events = self.job.events
+        return bool(events) and isinstance(events[-1], localspec.Finish | Exception)
+
     def drain(self) -> list[Note]:
         """Takes in what has arrived, and gives what the user should be told."""
         notes = []

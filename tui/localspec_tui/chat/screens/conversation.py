@@ -18,6 +18,7 @@ from localspec_tui.chat import commands, completion
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.entries import Note, Turn
 from localspec_tui.chat.history import Message
+from localspec_tui.chat.pace import FRAME_SECONDS, Pace
 from localspec_tui.chat.stream import Stream
 from localspec_tui.chat.widgets import status
 from localspec_tui.chat.widgets.composer import Composer
@@ -30,8 +31,6 @@ from localspec_tui.safe import safe
 if TYPE_CHECKING:
     from localspec_tui.chat.app import ChatApp
 
-# On a CPU each frame is drawn with time that the model would have used.
-_FRAME_SECONDS = 0.15
 _PAUSE_SECONDS = 0.5
 
 
@@ -62,6 +61,7 @@ class Conversation(Screen[None]):
         self._lines = {name: Line(name) for name in ("heading", "activity", "status")}
         self._turns: dict[int, Turn] = {}
         self._used = 0
+        self._pace = Pace()
         self._pause: Timer | None = None
 
     def compose(self) -> ComposeResult:
@@ -78,7 +78,7 @@ class Conversation(Screen[None]):
         yield Footer(compact=True, show_command_palette=False)
 
     def on_mount(self) -> None:
-        self._frames = self.set_interval(_FRAME_SECONDS, self._frame, pause=True)
+        self._frames = self.set_interval(FRAME_SECONDS, self._frame, pause=True)
         self.open(self.chat)
         self.owner.begin()
 
@@ -213,7 +213,7 @@ class Conversation(Screen[None]):
         commands.on_chat(self, event.action, event.chat)
 
     def _frame(self) -> None:
-        if self.stream:
+        if self.stream and (self.stream.ended or self._pace.due()):
             changed = bool(self.stream.job.events)
             notes = self.stream.drain()
             if changed or notes:

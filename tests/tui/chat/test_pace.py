@@ -1,0 +1,19 @@
+from types import SimpleNamespace
+
+import pytest
+
+from localspec_tui.chat import pace
+
+
+@pytest.mark.parametrize(("cost", "ticks_apart"), [(0.005, 1), (0.012, 2), (0.1, 3)])
+def test_dear_frames_are_drawn_less_often_but_never_stop(monkeypatch, cost, ticks_apart):
+    clock = SimpleNamespace(wall=0.0, busy=0.0)
+    fake = SimpleNamespace(monotonic=lambda: clock.wall, thread_time=lambda: clock.busy)
+    monkeypatch.setattr(pace, "time", fake)
+    frames, drawn = pace.Pace(), []
+    for tick in range(12):
+        clock.wall += pace.FRAME_SECONDS
+        if frames.due():
+            clock.busy += cost
+            drawn.append(tick)
+    assert drawn == list(range(0, 12, ticks_apart))
