@@ -1,6 +1,5 @@
 """A reply that is written as it is read."""
 
-import asyncio
 import contextlib
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
@@ -56,6 +55,8 @@ class Reply:
 
     async def aevents(self) -> AsyncGenerator[Event, None]:
         """`events`, decoded on a thread of its own. Leaving early cancels the reply."""
+        import asyncio  # Importing it at the top would slow the start of every command.
+
         loop, arrived = asyncio.get_running_loop(), asyncio.Queue[Event | Exception]()
 
         def pump() -> None:
