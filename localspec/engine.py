@@ -16,6 +16,7 @@ from localspec.drafters.custom import CustomDrafter
 from localspec.drafters.model import DraftModel
 from localspec.drafters.protocol import Drafter
 from localspec.errors import DecodeError, LoadError
+from localspec.interrupt import Interrupt
 from localspec.profile import Profile
 from localspec.survey import Member, Survey
 from localspec.text.prompts import Prompts
@@ -73,6 +74,12 @@ class Engine:
             speculator = Speculator(target, profile.curve, self.drafts, ends, custom)
             self.decoder = Decoder(target, speculator, ends)
             self._resources = resources.pop_all()
+        native.release_threads()
+
+    def finish(self, reply: Interrupt) -> None:
+        """Called on a reply's own thread when it ends. The next may come from any thread."""
+        native.release_threads()
+        self.turns.finish(reply)
 
     def close(self) -> None:
         with self._closing:

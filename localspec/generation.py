@@ -66,10 +66,10 @@ class Generation:
                 raise ClosedError from None
             events, reason = [], "cancelled"
         except BaseException:
-            turns.finish(interrupt)
+            self._engine.finish(interrupt)
             raise
         if reason:
-            turns.finish(interrupt)
+            self._engine.finish(interrupt)
             events += [*self._stream.flush(), Finish(reason, self.stats)]
         return events
 

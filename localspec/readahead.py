@@ -25,4 +25,4 @@ def read_ahead(engine: Engine, tokens: list[int], interrupt: Interrupt) -> None:
                 if level.model.has_room() and not level.asleep:
                     level.model.run(())
     finally:
-        engine.turns.finish(interrupt)
+        engine.finish(interrupt)

@@ -5,6 +5,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 import localspec
@@ -14,6 +15,7 @@ from localspec.model import engine_of
 from localspec.readahead import read_ahead
 from localspec.text.messages import messages_of
 from tests.support import tiny
+from tests.support.processes import wait_until
 
 
 def test_importing_is_light():
@@ -113,6 +115,22 @@ def test_threads_take_turns(load, files):
 
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(ask, range(16))) == [ask(seed) for seed in range(16)]
+
+
+def test_an_idle_model_keeps_no_worker_threads(files):
+    def use():
+        known = {thread.id for thread in psutil.Process().threads()}
+
+        def none_are_left():
+            return {thread.id for thread in psutil.Process().threads()} <= known
+
+        with localspec.load(files["target"], None, threads=2) as model:
+            wait_until(none_are_left, seconds=10)
+            assert model.chat("Hi", max_tokens=5, seed=1).text()
+            wait_until(none_are_left, seconds=10)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(use).result()
 
 
 def test_another_threads_abandoned_reply_does_not_block(load, files):
