@@ -22,4 +22,4 @@ test-wheel: setup
 	$(BIN)/python -m scripts.check_wheel
 
 setup:
-	@$(PYTHON) scripts/bootstrap.py
+	@$(PYTHON) -m scripts.bootstrap

@@ -28,17 +28,18 @@ def load(
     flash_attention: bool | None = None,
     rpc: Sequence[str] | None = None,
     drafters: Sequence[Drafter] = (),
+    kernels: Literal["auto", "off"] = "auto",
     **unknown: Never,
 ) -> Model:
     """Loads an installed model, or a GGUF file by its path. Never uses the network, RPC aside.
 
     `draft` is `"auto"`, None, a model, or a list of models from the largest to the smallest.
-    `context` defaults to 4096 tokens, or to the model's own limit if that is lower. The first load
-    of a model on a machine takes longer, to measure what its passes cost.
+    `context` defaults to 4096 tokens, or to the model's own limit if that is lower.
+    `kernels="off"` leaves all work on the CPU to llama.cpp's own kernels.
     """
     refuse_unknown(unknown, ["draft", "drafters", *LoadOptions.__annotations__])
     options = LoadOptions(
-        context, gpu_layers, draft_gpu_layers, threads, kv_type, flash_attention, rpc or ()
+        context, gpu_layers, draft_gpu_layers, threads, kv_type, flash_attention, rpc or (), kernels
     )
     if not isinstance(drafters, list | tuple) or not all(hasattr(d, "propose") for d in drafters):
         raise OptionError("drafters must be a list of objects with a `propose` method.")

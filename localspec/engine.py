@@ -54,6 +54,7 @@ class Engine:
         self._profiles: list[Profile] = []
         with contextlib.ExitStack() as resources:
             weights, target, profile = self._open(plan.target, resources)
+            self.served = weights.served
             self.tokenizer = Tokenizer(weights.vocabulary)
             resources.callback(self.tokenizer.close)
             self.prompts = Prompts(self.tokenizer, weights.chat_template, target.size)
@@ -97,13 +98,14 @@ class Engine:
     def _open(
         self, member: Member, resources: contextlib.ExitStack
     ) -> tuple[Weights, LlamaContext, Profile]:
-        weights = Weights(member.model.path, member.offload)
+        weights = Weights(member.model.path, member.offload, member.kernels, member.settings.threads)
         resources.callback(weights.close)
         context = LlamaContext(weights, member.settings)
         resources.callback(context.close)
         profile = Profile(
             context,
             native.VERSION,
+            member.kernels and member.kernels.build,
             hardware.processor(),
             member.model.path.name,
             member.model.facts.size,

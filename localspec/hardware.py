@@ -33,6 +33,11 @@ def total_memory() -> int:
     return min([psutil.virtual_memory().total, *(int(word) for word in limits if word.isdigit())])
 
 
+def available_memory() -> int:
+    """What can be had without swapping."""
+    return min(psutil.virtual_memory().available, total_memory())
+
+
 def processor() -> str:
     named = re.search(r"model name\s*: (.*)", _read(Path("/proc/cpuinfo")))
     return named[1] if named else _sysctl("machdep.cpu.brand_string") or platform.machine()

@@ -100,6 +100,7 @@ class LoadOptions:
     kv_type: str = "f16"
     flash_attention: bool | None = None
     rpc: Sequence[str] = ()
+    kernels: Literal["auto", "off"] = "auto"
 
     def __post_init__(self) -> None:
         _whole("context", self.context, 2, 2**24, None)
@@ -111,6 +112,7 @@ class LoadOptions:
         _require("flash_attention", flash, isinstance(flash, bool | None), "true or false")
         if flash is False and self.kv_type.startswith("q"):
             raise OptionError(f"kv_type {self.kv_type} needs flash attention. Change one of them.")
+        _require("kernels", self.kernels, self.kernels in ("auto", "off"), "auto or off")
         listed = isinstance(self.rpc, list | tuple) and all(isinstance(e, str) for e in self.rpc)
         _require("rpc", self.rpc, listed, 'a list such as ["HOST:PORT"]')
 

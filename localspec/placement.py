@@ -32,13 +32,17 @@ class Device:
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes. `blocks` include their share of the cache, and `tied` is what `output` shares."""
+    """Bytes. `blocks` include their share of the cache, and `tied` is what `output` shares.
+
+    `served` is the share of the matrices' bytes that our CPU kernels can take.
+    """
 
     blocks: tuple[int, ...]
     output: int
     embeddings: int
     tied: int
     compute: int
+    served: float = 0.0
 
     @property
     def layers(self) -> tuple[int, ...]:
@@ -95,7 +99,7 @@ def place(
     room = {device: device.free - GPU_RESERVE for device in devices}
     host = HOST_SHARE * host_memory
     offload = _fill(target, room)
-    if _on_host(target.footprint, offload) > host:
+    if on_host(target.footprint, offload) > host:
         spare = sum(max(0, free) for device, free in room.items() if not device.unified)
         raise LoadError(
             f"{target.name} needs {size_text(target.footprint.total)} with its cache, and there "
@@ -113,8 +117,8 @@ def place(
             target, draft, on_gpu, offload, squeezed, rest
         ):
             on_gpu, rest, squeezed = Offload(), room, offload
-        needed = _on_host(draft.footprint, on_gpu)
-        if _on_host(target.footprint, squeezed) + needed > host:
+        needed = on_host(draft.footprint, on_gpu)
+        if on_host(target.footprint, squeezed) + needed > host:
             lack = f"{draft.name} needs {size_text(needed)} that is not free beside {target.name}"
             if draft.required:
                 raise LoadError(f"The draft {lack}. Choose a smaller draft or context, or none.")
@@ -195,7 +199,7 @@ def _on_device(footprint: Footprint, offload: Offload, wanted: Device) -> int:
     return 0
 
 
-def _on_host(footprint: Footprint, offload: Offload) -> int:
+def on_host(footprint: Footprint, offload: Offload) -> int:
     """Unified memory is the host's, so what lies there counts here, once."""
     apart = [device for device, _ in offload.shares if not device.unified]
     moved = sum(_on_device(footprint, offload, device) - footprint.compute for device in apart)

@@ -1,4 +1,4 @@
-"""Cost curves, measured once for each model and placement and then kept in the cache."""
+"""Cost curves, kept in the cache for each model, placement and set of kernels."""
 
 import hashlib
 import math
@@ -20,7 +20,7 @@ class Profile:
         if _is_sound(state):
             self.curve = curve.spot_check(CostCurve(state), context)
         else:
-            self.curve = curve.measure(context)
+            self.curve = curve.estimate(context)
             self.save()
 
     def save(self) -> None:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from localspec import hardware, placement
-from localspec.backend import devices, footprint, rpc
+from localspec.backend import devices, footprint, kernels, rpc
 from localspec.backend.context import ContextSettings
+from localspec.backend.kernels import Kernels
 from localspec.errors import LoadError, OptionError
 from localspec.options import LoadOptions
 from localspec.placement import Demand, Device, Offload
@@ -26,6 +27,7 @@ class Member:
     model: LocalModel
     settings: ContextSettings
     demand: Demand
+    kernels: Kernels | None
     offload: Offload = dataclasses.field(default_factory=Offload)
 
     @property
@@ -60,14 +62,16 @@ class Survey:
         if draft == "auto" and not drafts:
             notes.append(_no_draft(target, installed))
         threads = options.threads or hardware.default_threads()
+        started = kernels.start() if options.kernels == "auto" else None
+        ours = started if isinstance(started, Kernels) else None
 
         def member(model: LocalModel, verifies: bool) -> Member:
             own_size = size if verifies else min(size, model.facts.trained_context or size)
             layers = options.gpu_layers if verifies else options.draft_gpu_layers
-            flash = _flash_attention(options, on_cpu=not found or layers == 0)
+            flash = options.flash_attention
             settings = ContextSettings(own_size, threads, options.kv_type, flash, verifies)
-            needs = footprint.measure(model.path, settings, for_gpu=bool(found))
-            return Member(model, settings, Demand(model.name, needs, layers, draft != "auto"))
+            needs = footprint.measure(model.path, settings, ours, bool(found) and layers != 0)
+            return Member(model, settings, Demand(model.name, needs, layers, draft != "auto"), ours)
 
         verifier, members = member(target, True), []
         for model in drafts:
@@ -84,13 +88,24 @@ class Survey:
         trusted = [dataclasses.replace(d, free=int(share * d.free)) for d in self.devices]
         demands = [draft.demand for draft in self.drafts]
         plan = placement.place(self.target.demand, demands, trusted, hardware.total_memory())
-        drafts = tuple(
-            dataclasses.replace(draft, offload=offload)
-            for draft, offload in zip(self.drafts, plan.drafts, strict=True)
-            if offload is not None
-        )
-        target = dataclasses.replace(self.target, offload=plan.target)
-        return Survey(target, drafts, self.devices, self.notes + plan.notes)
+        members, notes, free = [], list(self.notes + plan.notes), hardware.available_memory()
+        offloads = (plan.target, *plan.drafts)
+        for member, offload in zip((self.target, *self.drafts), offloads, strict=True):
+            if offload is None:
+                continue
+            needs, ours = member.demand.footprint, member.kernels
+            free -= placement.on_host(needs, offload)
+            if offload.layers >= len(needs.layers):
+                ours = None
+            elif ours and free < 0:
+                # Packed weights are private memory, which the system could only swap out.
+                ours = None
+                notes.append(
+                    f"Too little memory is free to repack {member.model.name}, so it runs on "
+                    "llama.cpp's slower kernels. Close other programs, or choose a smaller model."
+                )
+            members.append(dataclasses.replace(member, offload=offload, kernels=ours))
+        return Survey(members[0], tuple(members[1:]), self.devices, tuple(notes))
 
 
 def _drafts(target: LocalModel, draft: Draft, installed: library.Library) -> list[LocalModel]:
@@ -103,13 +118,6 @@ def _drafts(target: LocalModel, draft: Draft, installed: library.Library) -> lis
     for model in drafts:
         pairing.require_match(target, model)
     return drafts
-
-
-def _flash_attention(options: LoadOptions, on_cpu: bool) -> bool | None:
-    """llama.cpp's CPU kernel for it is slow on few rows, but a quantised cache needs it."""
-    if options.flash_attention is None and on_cpu and not options.kv_type.startswith("q"):
-        return False
-    return options.flash_attention
 
 
 def _no_draft(target: LocalModel, installed: library.Library) -> str:

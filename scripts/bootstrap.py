@@ -13,6 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from scripts import kernels
+
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
@@ -53,8 +55,7 @@ def wheel_folder(backend: str) -> Path:
     features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
     processor = features or _output("sysctl", "-n", "machdep.cpu.brand_string")
     key = _digest(_requirement(), cmake_args(backend), platform.machine(), processor)
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "localspec-build" / f"{backend}-{key}"
+    return kernels.cache_folder() / f"{backend}-{key}"
 
 
 def build_wheel(backend: str) -> Path:
@@ -85,15 +86,22 @@ def main() -> None:
         backend, reason = made_with, "as before"
     pins = (ROOT / "pyproject.toml").read_text(), CONSTRAINTS.read_text()
     inputs = _digest(str(ROOT), str(wheel_folder(backend)), *pins)
-    if made_from == inputs:
-        return
+    if made_from != inputs:
+        install(backend, reason)
+        marker.write_text(f"{backend} {inputs}")
+    elif kernels.is_stale():
+        print("Compiling localspec's CPU kernels.", flush=True)
+        if problem := kernels.build(kernels.SOURCES, python=str(PYTHON)):
+            print("They were not built, as", problem)
+
+
+def install(backend: str, reason: str) -> None:
     print(f"Setting up localspec with the {backend.upper()} back end: {reason}.", flush=True)
     if subprocess.run([sys.executable, "-m", "venv", str(VENV)]).returncode:
         sys.exit("Cannot create .venv. On Debian or Ubuntu, install python3-venv first.")
     _pip("install", "--force-reinstall", "--no-deps", str(build_wheel(backend)))
-    print("Installing the other packages.", flush=True)
+    print("Installing the other packages, and compiling the CPU kernels.", flush=True)
     _pip("install", "-c", str(CONSTRAINTS), "-e", f"{ROOT}[dev]")
-    marker.write_text(f"{backend} {inputs}")
 
 
 def _requirement() -> str:

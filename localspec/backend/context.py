@@ -1,5 +1,6 @@
 """A llama.cpp context that knows which tokens it holds."""
 
+import contextlib
 import ctypes
 import os
 import time
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 import llama_cpp
 import numpy as np
 
-from localspec.backend import native
+from localspec.backend import kernels, native
 from localspec.backend.batch import Batch
 from localspec.backend.checkpoints import Checkpoints
 from localspec.backend.weights import Weights
@@ -37,6 +38,17 @@ class ContextSettings:
     verifies: bool
 
 
+def _flash_attention(settings: ContextSettings, weights: Weights) -> bool | None:
+    """None leaves it to llama.cpp, which would turn it off on finding that our kernels take it."""
+    if settings.flash_attention is not None:
+        return settings.flash_attention
+    needed = settings.kv_type.startswith("q")
+    if weights.kernels and (needed or kernels.attends(weights.head_sizes(), settings.kv_type)):
+        return True
+    # llama.cpp's own CPU kernel for it is slow on few rows.
+    return None if needed or weights.offloaded else False
+
+
 class LlamaContext:
     """The `Context` of real models. Sequence 0 holds exactly `tokens` between calls."""
 
@@ -46,7 +58,9 @@ class LlamaContext:
         # A GPU pass cannot be interrupted but is quick; a recurrent one must not be.
         self.chunk = 512 if weights.offloaded else 48 if self.recurrent else 128
         rows = max(self.chunk, MAX_ROWS)
-        with native.logged() as log:
+        self.flash_attention = _flash_attention(settings, weights)
+        opening = weights.kernels.opening() if weights.kernels else contextlib.nullcontext()
+        with native.logged() as log, opening:
             handle = llama_cpp.llama_init_from_model(weights.handle, self._params(settings, rows))
         if not handle:
             raise LoadError(
@@ -77,7 +91,7 @@ class LlamaContext:
         params.n_rs_seq = _UNDOABLE_ROWS if settings.verifies and self.recurrent else 0
         params.n_threads = params.n_threads_batch = settings.threads
         params.type_k = params.type_v = _GGML_TYPES[settings.kv_type]
-        params.flash_attn_type = {None: -1, False: 0, True: 1}[settings.flash_attention]
+        params.flash_attn_type = {None: -1, False: 0, True: 1}[self.flash_attention]
         params.kv_unified = True
         # Without this, a far rollback on a sliding window succeeds and gives wrong logits.
         params.swa_full = True

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from localspec.backend import native
 from localspec.backend.context import ContextSettings, LlamaContext
+from localspec.backend.kernels import Kernels
 from localspec.backend.weights import Weights
 from localspec.placement import Footprint, Offload
 from localspec_registry import modelfile
@@ -15,8 +16,10 @@ _CACHE = re.compile(r": size = +([\d.]+) MiB")
 _COMPUTE = re.compile(r"(?:compute|output) buffer size = +([\d.]+) MiB")
 
 
-def measure(path: Path, settings: ContextSettings, for_gpu: bool) -> Footprint:
-    weights = Weights(path, Offload(), sizes_only=True)
+def measure(
+    path: Path, settings: ContextSettings, kernels: Kernels | None, for_gpu: bool
+) -> Footprint:
+    weights = Weights(path, Offload(), kernels, settings.threads, sizes_only=True)
     # The batch, and so the compute buffer, is larger where there is a GPU to use it.
     weights.offloaded = for_gpu
     with contextlib.closing(weights), native.logged() as log:
@@ -42,4 +45,5 @@ def measure(path: Path, settings: ContextSettings, for_gpu: bool) -> Footprint:
         embeddings=embeddings,
         tied=tied,
         compute=compute,
+        served=weights.served,
     )

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import ctypes
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -63,6 +64,11 @@ def release_threads() -> None:
         ggml("omp_pause_resource_all", ctypes.c_int, ctypes.c_int)(_OMP_PAUSE_SOFT)
 
 
+def share_symbols() -> None:
+    """Lets a library that is loaded next find llama.cpp's own copy of ggml."""
+    ctypes.CDLL(_libraries()[0]._name, ctypes.RTLD_GLOBAL)
+
+
 def ggml(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
     library = next(library for library in _libraries() if hasattr(library, name))
     return ctypes.CFUNCTYPE(result, *arguments)((name, library))
@@ -70,6 +76,11 @@ def ggml(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
 
 @functools.cache
 def _libraries() -> list[ctypes.CDLL]:
+    """The package holds several copies of ggml, each with devices of its own.
+
+    A look-up in libllama reaches the copy that it uses, except on Windows, which has only one.
+    """
     start()
     folder = Path(llama_cpp.__file__).parent / "lib"
-    return [load_shared_library(name, folder) for name in ("ggml", "ggml-base")]
+    names = ("ggml", "ggml-base") if os.name == "nt" else ()
+    return [llama_cpp.llama_cpp._lib, *(load_shared_library(name, folder) for name in names)]

@@ -1,5 +1,6 @@
 """A model's weights, loaded onto their devices."""
 
+import contextlib
 import ctypes
 import os
 from pathlib import Path
@@ -7,12 +8,22 @@ from pathlib import Path
 import llama_cpp
 
 from localspec.backend import native
+from localspec.backend.kernels import Kernels
 from localspec.errors import LoadError
 from localspec.placement import Offload
 
 
 class Weights:
-    def __init__(self, path: Path, offload: Offload, sizes_only: bool = False) -> None:
+    """`served` is the share of the matrices on the CPU that `kernels` has taken, by bytes."""
+
+    def __init__(
+        self,
+        path: Path,
+        offload: Offload,
+        kernels: Kernels | None,
+        threads: int,
+        sizes_only: bool = False,
+    ) -> None:
         """With `sizes_only` nothing is read or allocated, and llama.cpp logs what would be."""
         native.start()
         params = llama_cpp.llama_model_default_params()
@@ -28,7 +39,10 @@ class Weights:
         if sizes_only:
             params.no_alloc = True
             params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
-        with native.logged() as log:
+        elif kernels:
+            params.load_mode = llama_cpp.LLAMA_LOAD_MODE_MMAP
+        loading = kernels.loading(threads) if kernels else contextlib.nullcontext()
+        with native.logged() as log, loading as counted:
             handle = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         if not handle:
             raise LoadError(
@@ -37,6 +51,8 @@ class Weights:
             )
         self.handle = handle
         self.path = path
+        self.kernels = kernels
+        self.served: float = counted.taken / max(1, counted.offered) if counted else 0.0
         self.offloaded = offload.layers > 0
         self.vocabulary = llama_cpp.llama_model_get_vocab(handle)
         self.vocabulary_size = llama_cpp.llama_vocab_n_tokens(self.vocabulary)
@@ -49,6 +65,18 @@ class Weights:
         if llama_cpp.llama_model_has_encoder(handle) or llama_cpp.llama_model_is_diffusion(handle):
             self.close()
             raise LoadError(f"{path} does not write token by token. Choose a decoder-only model.")
+
+    def head_sizes(self) -> list[int]:
+        """The numbers in a head's key and in its value; 0 without attention."""
+        heads = llama_cpp.llama_model_n_head(self.handle)
+        usual = llama_cpp.llama_model_n_embd(self.handle) // heads if heads else 0
+        prefix = f"{self._metadata('general.architecture')}.attention"
+        return [int(self._metadata(f"{prefix}.{p}_length") or usual) for p in ("key", "value")]
+
+    def _metadata(self, key: str) -> str:
+        text = ctypes.create_string_buffer(128)
+        llama_cpp.llama_model_meta_val_str(self.handle, key.encode(), text, len(text))
+        return text.value.decode(errors="replace")
 
     def close(self) -> None:
         llama_cpp.llama_model_free(self.handle)

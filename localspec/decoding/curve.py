@@ -1,18 +1,18 @@
 """What a pass costs by its number of rows, kept fresh from real passes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from localspec.decoding.context import Context
 
-_MEASURED_ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32)
-_MEASURING_SECONDS = 6.0
+_TIMED_ROWS, _MOST_ROWS = (1, 1, 4, 8), 32
 # Relative errors: of one timing, of the machine's speed from pass to pass, and of a surprise.
 _NOISE, _DRIFT, _SURPRISE = 0.12, 0.02, 0.3
 _SURPRISES_TO_BELIEVE = 3
-_JAGGED = 1.12
+# The least that a row is taken to add beyond the timed sizes, over one row's time.
+_LEAST_SLOPE = 0.02
 
 
 class CostCurve:
@@ -86,31 +86,29 @@ class CostCurve:
         return times
 
 
-def measure(context: Context, patience: float = _MEASURING_SECONDS) -> CostCurve:
-    """Times passes in an empty context: all sizes once, and again while `patience` lasts."""
-    largest = min(context.size - 1, 16 if context.recurrent else _MEASURED_ROWS[-1])
-    sizes = [rows for rows in _MEASURED_ROWS if rows <= largest]
-    # Weights and buffers are paged in, and kernels compiled, by a first pass.
-    _time_pass(context, min(8, sizes[-1]))
-    best = dict.fromkeys(sizes, np.inf)
-    began = context.seconds
-    # The small sizes decide most plans, so they are timed again however long it takes.
-    for insisted in (largest, 8, 4, 4, 0):
-        late = context.seconds - began > patience
-        for rows in sizes:
-            if not late or rows <= insisted:
-                best[rows] = min(best[rows], _time_pass(context, rows))
-    times = np.interp(range(1, sizes[-1] + 1), sizes, list(best.values())).tolist()
-    return CostCurve([*plausible(times), 0.0, 0.0])
+def estimate(context: Context) -> CostCurve:
+    """A first curve from four small passes in an empty context. Real passes then correct it."""
+    rows = min(context.size - 1, 16 if context.recurrent else _MOST_ROWS)
+    # The first pass also pages in the buffers, so the second one-row pass replaces it.
+    timed = {size: _time_pass(context, size) for size in _TIMED_ROWS if size <= rows}
+    return CostCurve([*through(timed, rows), 0.0, 0.0])
 
 
-def plausible(times: Sequence[float]) -> list[float]:
-    """Cuts what only a busy machine explains: a pass dearer than its two halves or a larger one."""
-    capped = [min(time, _JAGGED * min(times[index:])) for index, time in enumerate(times)]
-    for index in range(2, len(capped)):
-        halves = (capped[part] + capped[index - 1 - part] for part in range(index))
-        capped[index] = min(capped[index], _JAGGED * min(halves))
-    return capped
+def through(timed: Mapping[int, float], rows: int) -> list[float]:
+    """Times for 1 to `rows` rows, along straight lines through the timed sizes and onwards.
+
+    What only a busy machine explains is cut: a pass that is slower than a larger one, or than
+    smaller ones with as many rows between them.
+    """
+    sizes = sorted(timed)
+    times = [min(timed[larger] for larger in sizes[index:]) for index in range(len(sizes))]
+    for index in range(1, len(sizes)):
+        times[index] = min(times[index], times[index - 1] * sizes[index] / sizes[index - 1])
+    slope = (times[-1] - times[-2]) / (sizes[-1] - sizes[-2]) if len(sizes) > 1 else 0.0
+    counts = np.arange(1, rows + 1)
+    beyond = max(slope, _LEAST_SLOPE * times[0]) * np.maximum(0, counts - sizes[-1])
+    line: list[float] = (np.interp(counts, sizes, times) + beyond).tolist()
+    return line
 
 
 def spot_check(curve: CostCurve, context: Context) -> CostCurve:
@@ -119,9 +117,9 @@ def spot_check(curve: CostCurve, context: Context) -> CostCurve:
     One that was measured at a busy moment could otherwise keep the planner from ever drafting.
     """
     rows, cached = min(3, curve.rows), curve.times(0)
-    one = min(_time_pass(context, 1) for _ in range(3))
+    one = min(_time_pass(context, 1) for _ in range(2))
     if _time_pass(context, rows) / one < (1 - _SURPRISE) * cached[rows - 1] / cached[0]:
-        return measure(context)
+        return estimate(context)
     curve.rescale(one / cached[0])
     return curve
 

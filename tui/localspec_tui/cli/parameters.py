@@ -44,6 +44,7 @@ def _load_options(
     kv_type: Annotated[str | None, typer.Option(help="f16, f32, bf16, q8_0 or q4_0.")] = None,
     flash_attention: Annotated[bool | None, typer.Option(help="Force it on or off.")] = None,
     rpc: Annotated[list[str] | None, typer.Option(help="A worker's HOST:PORT.")] = None,
+    kernels: Annotated[str | None, typer.Option(help="auto, or off for llama.cpp's own.")] = None,
 ) -> Loading:
     given = {
         "context": context,
@@ -53,6 +54,7 @@ def _load_options(
         "kv_type": kv_type,
         "flash_attention": flash_attention,
         "rpc": rpc or None,
+        "kernels": kernels,
     }
     loading: Loading = {name: value for name, value in given.items() if value is not None}
     with usage_errors():

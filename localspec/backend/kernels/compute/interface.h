@@ -1,0 +1,74 @@
+// What one instruction set's kernels offer. This is all that the device knows of them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "ggml.h"
+
+namespace localspec {
+
+// A packed matrix is a run of bands, each of this many outputs; the last is padded with zeros.
+constexpr int BAND = 32;
+
+// The product of one band with a tile of rows. Row r's results go to `out + rows[r] * stride`.
+struct Product {
+    const uint8_t* band;
+    const uint8_t* activations;
+    int width, outputs;
+    const int32_t* rows;
+    int height;
+    float* out;
+    size_t stride;
+};
+
+// One type of weights. Packing reorders the bytes of a band's blocks and changes none.
+struct Format {
+    ggml_type type;
+    int span, size;  // The weights in a block, and its bytes.
+    int tile;        // The most rows in a `Product`.
+    int step, step_size;  // Activations are prepared `step` at a time, into `step_size` bytes.
+    void (*pack)(const uint8_t* from, int width, int outputs, uint8_t* band);
+    void (*unpack)(const uint8_t* band, int width, int output, int block, uint8_t* to);
+    // Writes each step `height` steps after the last, so that a tile's rows lie side by side.
+    void (*prepare)(const float* row, int count, int height, uint8_t* to);
+    void (*multiply)(const Product& product);
+};
+
+// One head's keys or values: `size` numbers for each cell, as F16 or Q8_0.
+struct Cache {
+    const uint8_t* data;
+    size_t stride;
+    int size;
+    bool quantised;
+};
+
+// `bias` is the mask of the cells after the shared ones. `sink` is minus infinity if there is none.
+struct Query {
+    const float* vector;
+    const float* bias;
+    float sink;
+    float* out;
+};
+
+// Queries that share a head of the cache. The first `shared` of `cells` are masked for none of them.
+struct Attention {
+    Cache keys, values;
+    const int32_t* cells;
+    int count, shared;
+    const Query* queries;
+    int height;
+    float scale, cap;
+};
+
+// Attention takes heads of a multiple of this size, and no more queries than this at a time.
+constexpr int HEAD_MULTIPLE = 64, MOST_QUERIES = 48;
+
+struct InstructionSet {
+    const Format* formats;
+    int format_count;
+    size_t (*attention_scratch)(const Attention& attention);
+    void (*attend)(const Attention& attention, uint8_t* scratch);
+};
+
+}  // namespace localspec

@@ -1,0 +1,79 @@
+// A step is as many weights of each output as fit in registers, unpacked once for all rows.
+// Each kind of step has its own form of activations, and adds their product to a row's sums.
+#pragma once
+
+#include "vectors.h"
+
+namespace localspec {
+namespace {
+
+// 32 weights that are `scale * (code - OFFSET) - minimum`, with a scale for each of PARTS parts.
+// Activations are rounded to bytes, with a scale for each 32.
+template <int BITS, int OFFSET, int PARTS = 1, bool HAS_MINIMUM = false>
+struct IntegerStep {
+    static constexpr int LENGTH = 32, TILE = 40;
+
+    struct Activations {
+        int8_t bytes[LENGTH];
+        float scale, negated_sum;
+        // A dot product that starts here ends as the float ROUNDER + its value, less the offset's
+        // share. That spares a conversion, and ROUNDER goes with the multiplication by the scale.
+        uint32_t start[2];
+    };
+
+    U codes[8];
+    F scale[PARTS], minimum;
+
+    static INLINE Activations prepare(const float* x) {
+        uint32_t most = 0;  // Magnitudes order as their bits do, and a NaN comes out on top.
+        for (int k = 0; k < LENGTH; k++) most = larger(most, load<uint32_t>(x + k) & 0x7fffffff);
+        const float peak = load<float>(&most), inverse = peak > 1e-30f ? 127 / peak : 0;
+        Activations a = {{}, peak / 127, 0, {}};
+        uint32_t rounded[LENGTH], total = 0;
+        UNROLL for (int k = 0; k < LENGTH; k += LANES) {
+            store(rounded + k, (U)fma(load<F>(x + k), all(inverse), all(ROUNDER)) - ROUNDER_BITS);
+        }
+        for (int k = 0; k < LENGTH; k++) a.bytes[k] = int8_t(rounded[k]);
+        for (int part = 0; part < PARTS; part++) {
+            uint32_t sum = 0;
+            for (int k = 0; k < LENGTH / PARTS; k++) sum += rounded[part * LENGTH / PARTS + k];
+            a.start[part] = ROUNDER_BITS - OFFSET * sum;
+            total += sum;
+        }
+        a.negated_sum = -a.scale * int32_t(total);
+        return a;
+    }
+
+    INLINE F add(const Activations& a, F sums) const {
+        constexpr int N = 8 / PARTS;
+        F product = -ROUNDER * (PARTS == 1 ? scale[0] : scale[0] + scale[PARTS - 1]);
+        UNROLL for (int part = 0; part < PARTS; part++) {
+            const U sum = dot<N, BITS>(codes + part * N, a.bytes + part * N * 4, a.start[part]);
+            product = fma((F)sum, scale[part], product);
+        }
+        if constexpr (HAS_MINIMUM) sums = fma(minimum, all(a.negated_sum), sums);
+        return fma(product, all(a.scale), sums);
+    }
+};
+
+// 8 weights as floats. Activations stay as they are.
+struct FloatStep {
+    static constexpr int LENGTH = 8, TILE = 32;
+
+    struct Activations {
+        float x[LENGTH];
+    };
+
+    F weights[LENGTH];
+
+    static INLINE Activations prepare(const float* x) { return load<Activations>(x); }
+
+    INLINE F add(const Activations& a, F sums) const {
+        F product = weights[0] * a.x[0];
+        UNROLL for (int k = 1; k < LENGTH; k++) product = fma(weights[k], all(a.x[k]), product);
+        return sums + product;
+    }
+};
+
+}  // namespace
+}  // namespace localspec

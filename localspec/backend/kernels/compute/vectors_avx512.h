@@ -1,0 +1,47 @@
+// The primitives of `vectors.h` for AVX-512 with VNNI.
+#pragma once
+
+#include <immintrin.h>
+
+namespace localspec {
+namespace {
+
+constexpr int PANELS = 2, ACROSS = 4, BYTE_BIAS = 128;
+
+INLINE F fma(F a, F b, F c) { return (F)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c); }
+INLINE F halves(const uint8_t* from) { return (F)_mm512_cvtph_ps(load<__m256i>(from)); }
+
+template <class T>
+INLINE U widened(const uint8_t* from) {
+    if constexpr (sizeof(T) == 2) return (U)_mm512_cvtepu16_epi32(load<__m256i>(from));
+    return (U)_mm512_cvtepi8_epi32(load<__m128i>(from));
+}
+
+INLINE U lookup(const uint8_t* table, U nibbles) {
+    return (U)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)nibbles);
+}
+
+INLINE void transpose(F* m) {
+    const U low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+    UNROLL for (int round = 0; round < 4; round++) {
+        F zipped[16];
+        UNROLL for (int i = 0; i < 16; i++) {
+            const U order = low + 8 * (i % 2);
+            zipped[i] = (F)_mm512_permutex2var_ps((__m512)m[i / 2], (__m512i)order, (__m512)m[i / 2 + 8]);
+        }
+        UNROLL for (int i = 0; i < 16; i++) m[i] = zipped[i];
+    }
+}
+
+template <int N, int BITS>
+INLINE U dot(const U* weights, const int8_t* bytes, uint32_t start) {
+    __m512i sum = _mm512_set1_epi32(start);
+    UNROLL for (int j = 0; j < N; j++) {
+        const __m512i four = _mm512_set1_epi32(load<int32_t>(bytes + 4 * j));
+        sum = _mm512_dpbusd_epi32(sum, (__m512i)weights[j], four);
+    }
+    return (U)sum;
+}
+
+}  // namespace
+}  // namespace localspec

@@ -1,0 +1,20 @@
+// The buffers that hold packed weights.
+//
+// They are not host memory to ggml, so it never reads them itself. If a model uses a packed tensor
+// in a way that we do not support, ggml asks for a copy and gets the original bytes.
+#pragma once
+
+#include "ggml-backend.h"
+
+namespace localspec {
+
+ggml_backend_buffer_type_t weights_type(ggml_backend_dev_t device);
+
+// Whether the tensor, or that of which it is a view, lies in such a buffer.
+bool in_weights_buffer(const ggml_tensor* tensor);
+bool is_weights_type(ggml_backend_buffer_type_t type);
+
+// Notes that the bytes that this thread next gives a tensor of this name are a mapping of its file.
+void expect_from_file(const char* name);
+
+}  // namespace localspec

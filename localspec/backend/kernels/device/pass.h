@@ -1,0 +1,35 @@
+// Runs a context's graphs.
+#pragma once
+
+#include "../ops/attentions.h"
+#include "../ops/products.h"
+#include "host.h"
+#include "settings.h"
+
+namespace localspec {
+
+class Pass {
+  public:
+    explicit Pass(const Settings& given)
+        : shortlist_(given.shortlist), vocabulary_size_(given.vocabulary_size) {}
+
+    static bool supports(const ggml_tensor* op);
+    ggml_status run(ggml_cgraph* graph);
+
+    int threads = 1;
+    ggml_abort_callback is_aborted = nullptr;
+    void* abort_data = nullptr;
+
+  private:
+    ggml_status lead(Team& team);
+    const uint8_t* wanted_bands(const ggml_tensor* op) const;
+
+    const uint8_t* const shortlist_;
+    const int64_t vocabulary_size_;
+    std::vector<ggml_tensor*> ops_;
+    Products products_{*kernels};
+    Attentions attentions_{*kernels};
+    SmallOps small_ops_;
+};
+
+}  // namespace localspec

@@ -1,0 +1,40 @@
+#include "matrices.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace localspec {
+
+Matrices::Matrices(const InstructionSet& set, const ggml_tensor* tensor) {
+    const int64_t* shape = tensor->ne;
+    // Padding a handful of outputs to a band would cost more than it gives.
+    if (shape[1] < 2 || shape[3] != 1 || std::max(shape[0], shape[1] * shape[2]) > 1 << 30) return;
+    width = int(shape[0]), outputs = int(shape[1]), count = int(shape[2]);
+    for (int i = 0; i < set.format_count; i++) {
+        const Format& known = set.formats[i];
+        if (known.type == tensor->type && width % known.span == 0) format = &known;
+    }
+}
+
+void Matrices::pack(Team& team, const uint8_t* plain, uint8_t* packed) const {
+    team.each(count * bands(), [&](int index, int) {
+        const int matrix = index / bands(), band = index % bands();
+        const uint8_t* from = plain + (size_t(matrix) * outputs + band * BAND) * row_size();
+        format->pack(from, width, std::min(BAND, outputs - band * BAND), packed + offset(matrix, band));
+    });
+}
+
+void Matrices::unpack(const uint8_t* packed, size_t start, size_t size, uint8_t* plain) const {
+    std::vector<uint8_t> block(format->size);
+    for (size_t at = start; at < start + size;) {
+        const int row = int(at / row_size()), output = row % outputs;
+        const uint8_t* band = packed + offset(row / outputs, output / BAND);
+        format->unpack(band, width, output % BAND, int(at % row_size() / block.size()), block.data());
+        const size_t skipped = at % block.size();
+        const size_t taken = std::min(block.size() - skipped, start + size - at);
+        memcpy(plain + (at - start), block.data() + skipped, taken);
+        at += taken;
+    }
+}
+
+}  // namespace localspec

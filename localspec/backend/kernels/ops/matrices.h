@@ -1,0 +1,27 @@
+// Whole tensors of packed weights. A tensor is a stack of matrices, such as a layer's experts.
+#pragma once
+
+#include "../compute/interface.h"
+#include "team.h"
+
+namespace localspec {
+
+struct Matrices {
+    // Null if the tensor is of a type or shape that cannot be packed.
+    const Format* format = nullptr;
+    int width = 0, outputs = 0, count = 0;
+
+    Matrices(const InstructionSet& set, const ggml_tensor* tensor);
+
+    int bands() const { return (outputs + BAND - 1) / BAND; }
+    size_t row_size() const { return size_t(width / format->span) * format->size; }
+    size_t offset(int matrix, int band) const { return (size_t(matrix) * bands() + band) * BAND * row_size(); }
+    size_t packed_size() const { return offset(count, 0); }
+    size_t plain_size() const { return size_t(count) * outputs * row_size(); }
+
+    void pack(Team& team, const uint8_t* plain, uint8_t* packed) const;
+    // Gives back `size` of the original bytes, from `start` on.
+    void unpack(const uint8_t* packed, size_t start, size_t size, uint8_t* plain) const;
+};
+
+}  // namespace localspec

@@ -1,0 +1,82 @@
+#include "team.h"
+
+#include <chrono>
+
+namespace localspec {
+namespace {
+
+constexpr int DISMISSED = -1;
+// Longer than the gaps within a pass, and short beside the time slice of a thread that lost its core.
+constexpr std::chrono::microseconds SPIN(200);
+
+void relax() {
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#else
+    asm volatile("yield");
+#endif
+}
+
+// Spins briefly and then sleeps, until `value` is no longer `old`. Gives the new value.
+int await_change(const std::atomic<int>& value, int old) {
+    const auto deadline = std::chrono::steady_clock::now() + SPIN;
+    do {
+        for (int turn = 0; turn < 64; turn++) {
+            if (const int now = value.load(); now != old) return now;
+            relax();
+        }
+    } while (std::chrono::steady_clock::now() < deadline);
+    value.wait(old);
+    return value.load();
+}
+
+}  // namespace
+
+void Team::lead(int count) {
+    if (count <= 1 || size() == 1) {
+        for (int index = 0; index < count; index++) call_(task_, index, 0);
+        return;
+    }
+    unfinished_ = count;
+    for (int member = 0; member < size(); member++) {
+        const uint64_t first = uint64_t(count) * member / size();
+        const uint64_t end = uint64_t(count) * (member + 1) / size();
+        runs_[member].bounds.store(first | end << 32, std::memory_order_release);
+    }
+    round_++;
+    round_.notify_all();
+    work(0);
+    for (int left = unfinished_; left;) left = await_change(unfinished_, left);
+}
+
+void Team::help(int member) {
+    for (int round = 0; (round = await_change(round_, round)) != DISMISSED;) work(member);
+}
+
+void Team::dismiss() {
+    round_ = DISMISSED;
+    round_.notify_all();
+}
+
+void Team::work(int member) {
+    int done = 0;
+    for (int turn = 0; turn < size(); turn++) {
+        for (int index; (index = claim((member + turn) % size(), turn == 0)) >= 0; done++) {
+            call_(task_, index, member);
+        }
+    }
+    if (done && unfinished_.fetch_sub(done) == done) unfinished_.notify_one();
+}
+
+// Gives -1 if the owner's run is used up.
+int Team::claim(int owner, bool from_front) {
+    std::atomic<uint64_t>& bounds = runs_[owner].bounds;
+    for (uint64_t seen = bounds.load();;) {
+        const int first = int(seen & 0xffffffff), end = int(seen >> 32);
+        if (first == end) return -1;
+        const uint64_t rest = from_front ? seen + 1 : seen - (uint64_t(1) << 32);
+        if (bounds.compare_exchange_weak(seen, rest)) return from_front ? first : end - 1;
+    }
+}
+
+}  // namespace localspec

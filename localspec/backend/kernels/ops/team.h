@@ -1,0 +1,48 @@
+// Shares tasks among threads that another has started.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <vector>
+
+namespace localspec {
+
+// The leader, member 0, calls `each` while the others are in `help`. Each member starts on its own
+// run of tasks, which keeps its reads in sequence, and then takes from the end of the others'. So
+// the leader never waits for a helper that is slow to arrive, or that has lost its core between tasks.
+class Team {
+  public:
+    explicit Team(int size) : runs_(size) {}
+    int size() const { return int(runs_.size()); }
+
+    // Calls `task(index, member)` for each index below `count`. A task must not throw.
+    template <class Task>
+    void each(int count, const Task& task) {
+        task_ = &task;
+        call_ = [](const void* task, int index, int member) { (*static_cast<const Task*>(task))(index, member); };
+        lead(count);
+    }
+
+    // Returns after `dismiss`.
+    void help(int member);
+    void dismiss();
+
+  private:
+    // The first task in the low half, and the end in the high half.
+    struct alignas(128) Run {
+        std::atomic<uint64_t> bounds = 0;
+    };
+
+    void lead(int count);
+    void work(int member);
+    int claim(int owner, bool from_front);
+
+    std::vector<Run> runs_;
+    // A helper reads these only once it has claimed a task, and they cannot change until it is done.
+    const void* task_ = nullptr;
+    void (*call_)(const void*, int, int) = nullptr;
+    alignas(128) std::atomic<int> unfinished_ = 0;
+    alignas(128) std::atomic<int> round_ = 0;
+};
+
+}  // namespace localspec
