@@ -74,9 +74,9 @@ def is_stale() -> bool:
     return not ((SOURCES / LIBRARY).exists() and sources_digest() in record.read_text())
 
 
-def headers(python: str = sys.executable) -> Path:
+def headers(python: str = sys.executable, cache: Path | None = None) -> Path:
     """A folder with ggml's headers, and its version in the file `version`."""
-    folder = cache_folder() / f"headers-{binding_version()}"
+    folder = (cache or cache_folder()) / f"headers-{binding_version()}"
     if folder.exists():
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)

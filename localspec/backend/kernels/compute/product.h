@@ -39,6 +39,8 @@ INLINE void multiply_strip(const Product& product, int first) {
             UNROLL for (int at = 0; at < STEP_BYTES; at += LINE) {
                 __builtin_prefetch(blocks + PREFETCH + s * STEP_BYTES + at, 0, PL);
             }
+            // Hides that the steps read the same words, which GCC would keep and then spill.
+            asm("" : "+r"(blocks));
             Step steps[PANELS];
             UNROLL for (int p = 0; p < PANELS; p++) Type::read({blocks, p * LANES}, s, steps[p]);
             for (int r = 0; r < height; r++) {

@@ -46,6 +46,7 @@ struct IntegerStep {
 
     INLINE F add(const Activations& a, F sums) const {
         constexpr int N = 8 / PARTS;
+        // Exact for one part. Two cost a unit or so of the dot product, far below the bytes' rounding.
         F product = -ROUNDER * (PARTS == 1 ? scale[0] : scale[0] + scale[PARTS - 1]);
         UNROLL for (int part = 0; part < PARTS; part++) {
             const U sum = dot<N, BITS>(codes + part * N, a.bytes + part * N * 4, a.start[part]);

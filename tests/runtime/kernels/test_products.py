@@ -1,0 +1,116 @@
+"""Every format on every instruction set, against the weights as ggml dequantises them."""
+
+import numpy as np
+import pytest
+from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as Type
+
+from tests.support.kernels.driver import Tensor
+
+FORMATS = "Q4_K Q5_K Q6_K Q4_0 Q5_0 Q8_0 IQ4_XS IQ4_NL MXFP4 F16 BF16 F32"
+
+
+@pytest.fixture(params=FORMATS.split())
+def kind(request):
+    return Type[request.param]
+
+
+@pytest.fixture
+def random(kind):
+    return np.random.default_rng(int(kind))
+
+
+def weights_of(kind, random, *shape):
+    """A ragged width, and blocks of very different sizes."""
+    width = max(8, GGML_QUANT_SIZES[kind][0]) * int(random.integers(1, 4 if "K" in kind.name else 6))
+    sizes = random.uniform(0.1, 2, (*shape, width // 8)).repeat(8, -1)
+    return Tensor.of(random.normal(0.2, 1, (*shape, width)) * sizes, kind), width
+
+
+def unrounded(random, *shape):
+    """Activations that rounding to bytes leaves as they are, so that no error can hide there."""
+    blocks = random.integers(-127, 128, (*shape[:-1], -(-shape[-1] // 32), 32)).astype(np.float32)
+    blocks[..., 5] = random.choice([-127, 127], blocks.shape[:-1])
+    blocks *= 2.0 ** random.integers(-9, -5, (*blocks.shape[:-1], 1))
+    return blocks.reshape(*shape[:-1], -1)[..., : shape[-1]]
+
+
+def assert_product(result, rows, weights):
+    # One wrong weight is some 20 times this. Q6_K needs it all, and the others a tenth.
+    tolerance = 1e-4 * np.abs(rows) @ np.abs(weights).swapaxes(-1, -2)
+    assert (np.abs(result - rows @ weights.swapaxes(-1, -2)) <= tolerance).all()
+
+
+def test_any_number_of_rows_and_outputs(driver, kind, random):
+    for count in [*range(1, 34), 41, 83]:
+        weights, width = weights_of(kind, random, int(random.integers(2, 80)))
+        rows = unrounded(random, count, width)
+        assert_product(driver.multiply(weights, rows), rows, weights.values())
+
+
+def test_wide_rows_are_prepared_in_segments(driver, kind, random):
+    weights, rows = Tensor.of(random.normal(size=(5, 1280)), kind), unrounded(random, 7, 1280)
+    assert_product(driver.multiply(weights, rows), rows, weights.values())
+
+
+def test_the_largest_codes_do_not_overflow(driver, kind):
+    signs = np.array([[1], [-1]], np.float32)
+    edge = np.tile([0, *[1] * 15], 16)
+    weights = Tensor.of(np.vstack([signs * np.ones(256), signs * edge, signs * (2 * edge - 1)]), kind)
+    rows = signs * np.full(256, 127, np.float32)
+    assert_product(driver.multiply(weights, rows), rows, weights.values())
+
+
+def test_activations_are_rounded_to_the_nearest_of_their_own_scale(driver, kind, random):
+    weights = Tensor.of(random.normal(size=(9, 256)), kind)
+    blocks = random.normal(size=(3, 8, 32)).astype(np.float32)
+    blocks[0, 0] *= 50
+    blocks[1, 3] = 0
+    steps = np.abs(blocks).max(-1, keepdims=True) / 127 + 1e-30
+    rounded = blocks if GGML_QUANT_SIZES[kind][0] == 1 else np.rint(blocks / steps) * steps
+    result = driver.multiply(weights, blocks.reshape(3, -1))
+    assert_product(result, rounded.reshape(3, -1), weights.values())
+
+
+def test_a_row_has_the_same_bits_alone_or_among_others(driver, kind, random):
+    weights, width = weights_of(kind, random, 37)
+    rows = random.normal(size=(45, width)).astype(np.float32)
+    together = driver.multiply(weights, rows)
+    for part in (slice(0, 1), slice(44, 45), slice(3, 5), slice(10, 27)):
+        assert np.array_equal(driver.multiply(weights, rows[part]), together[part])
+
+
+def test_a_row_that_is_not_a_number_stays_so_and_harms_no_other(driver, kind, random):
+    weights, width = weights_of(kind, random, 8)
+    rows = unrounded(random, 3, width)
+    rows[1, 2] = np.nan
+    result = driver.multiply(weights, rows)
+    assert np.isnan(result[1]).all()
+    assert_product(result[::2], rows[::2], weights.values())
+
+
+def test_a_stack_of_matrices_is_broadcast(driver, kind, random):
+    weights, width = weights_of(kind, random, 3, 19)
+    rows = unrounded(random, 2, 6, 5, width)
+    assert_product(driver.multiply(weights, rows), rows, weights.values().repeat(2, 0))
+
+
+@pytest.mark.parametrize("inputs", [1, 3])
+def test_each_token_meets_its_own_experts(driver, kind, random, inputs):
+    for tokens in (1, 2, 9, 33, 70):
+        weights, width = weights_of(kind, random, 5, int(random.integers(2, 50)))
+        rows = unrounded(random, tokens, inputs, width)
+        ids = np.array([random.permutation(5)[:3] for _ in range(tokens)], np.int32)
+        ids[-1, 1] = -1
+        chosen = weights.values()[ids] * (ids >= 0)[..., None, None]
+        result = driver.multiply_experts(weights, rows, ids)
+        assert_product(result[:, :, None], rows[:, :, None], chosen)
+
+
+def test_any_range_of_the_original_bytes_can_be_had_back(driver, kind, random):
+    weights, _ = weights_of(kind, random, 2, 35)
+    weights.data[:] = random.integers(0, 256, weights.data.shape)
+    original = weights.data.tobytes()
+    assert driver.round_trip(weights, 0, len(original)) == original
+    for start in random.integers(0, len(original) - 301, 5):
+        assert driver.round_trip(weights, start, 301) == original[start : start + 301]
