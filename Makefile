@@ -1,25 +1,39 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CPP := $(shell find localspec tests benchmarks -name '*.cpp' -o -name '*.h')
 
-.PHONY: chat test test-gpu lint test-wheel setup
+.PHONY: chat test test-gpu test-sanitized lint test-wheel setup emulators
 
 chat: setup
 	@$(BIN)/localspec chat $(MODEL)
 
-test: setup
+test: setup emulators
 	$(BIN)/pytest $(ARGS)
 
 test-gpu: setup
 	$(BIN)/pytest -m gpu -s $(ARGS)
+
+# Python frees little at its exit, so leaks are not looked for.
+test-sanitized: setup
+	$(BIN)/python -m scripts.kernels build/sanitized --sanitize
+	LOCALSPEC_KERNELS_FOLDER=$(CURDIR)/build/sanitized LOCALSPEC_TEST_SANITIZED=1 \
+	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q -rN tests/runtime/kernels \
+	--ignore tests/runtime/kernels/test_absence.py --capture=sys $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	@$(BIN)/clang-format --dry-run --Werror $(CPP)
+	$(BIN)/python -m scripts.kernels build/strict
 
 test-wheel: setup
 	$(BIN)/python -m scripts.check_wheel
 
 setup:
 	@$(PYTHON) -m scripts.bootstrap
+
+emulators:
+	@scripts/emulators.sh

@@ -12,16 +12,15 @@ from localspec.bench.summary import decoding, ratio
 from localspec.options import Options
 
 SETTINGS = [
-    *(f"--spec-draft-n-max {n}" for n in (1, 2, 4, 5, 6, 7)),
-    *(
-        f"--spec-draft-n-max {n} --spec-draft-p-min {p}"
-        for n, p in ((3, 0.5), (3, 0.75), (7, 0.75))
-    ),
-    "--spec-type ngram-simple",
-    "--spec-type ngram-mod",
-    "--spec-type ngram-map-k",
-    "--spec-type draft-simple,ngram-mod --spec-draft-p-min 0.5",
-    "--spec-type draft-simple,ngram-map-k --spec-draft-p-min 0.75",
+    f"{speculation} -fa {flash}"
+    for flash in ("off", "on")
+    for speculation in (
+        "--spec-type none",
+        *(f"--spec-draft-n-max {n}" for n in (1, 2, 3, 5)),
+        *(f"--spec-draft-n-max {n} --spec-draft-p-min 0.75" for n in (3, 7)),
+        *(f"--spec-type ngram-{mode}" for mode in ("simple", "mod", "map-k")),
+        "--spec-type draft-simple,ngram-mod --spec-draft-n-max 3 --spec-draft-p-min 0.75",
+    )
 ]
 
 
@@ -39,7 +38,7 @@ def main() -> None:
         model = stack.enter_context(localspec.load(arguments.model, arguments.draft, context=512))
         servers = [
             stack.enter_context(llama_server(arguments.llama_server, model, greedy, flags.split()))
-            for flags in ["", *(arguments.flags or SETTINGS)]
+            for flags in arguments.flags or SETTINGS
         ]
         trials = run_series(servers, prompts, arguments.max_tokens)
     for server in servers:

@@ -30,11 +30,15 @@ class Finding:
 
 
 def examine() -> list[Finding]:
-    from localspec.backend import devices, native
+    from localspec.backend import devices, kernels, native
 
-    return diagnose(
+    findings = diagnose(
         devices.backends(), bool(devices.gpus()), hardware.gpu_vendors(), _shell(), native.VERSION
     )
+    if isinstance(ours := kernels.start(), kernels.Absent):
+        problem = f"localspec's own CPU kernels, which are faster, are not in use. {ours.reason}"
+        findings.append(Finding(problem, None, False))
+    return findings
 
 
 def diagnose(

@@ -35,9 +35,11 @@ def main() -> None:
         reply = run(localspec, "run", "m.gguf", "Hi", "--draft", "m.gguf")
         if reply != "It works\n":
             sys.exit(f"The installed wheel replied {reply!r}.")
+        if "100% of the weights" not in " ".join(run(localspec, "doctor", "m.gguf").split()):
+            sys.exit(f"The installed wheel does not use its kernels:\n{run(localspec, 'doctor')}")
         run(localspec, "catalog")
         run(python, "-c", OPEN_CHAT)
-    print("The wheel installs outside the checkout and replies.")
+    print("The wheel installs outside the checkout and replies on its kernels.")
 
 
 if __name__ == "__main__":

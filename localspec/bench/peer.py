@@ -6,7 +6,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +19,8 @@ from localspec.model import Model, engine_of
 from localspec.options import Options
 from localspec.text.messages import messages_of
 
+# Its best setting for quantised models on a CPU.
+NO_DRAFT = ("--spec-type", "none", "-fa", "off")
 _START_SECONDS = 300
 
 
@@ -70,18 +72,28 @@ def llama_server(
 ) -> Iterator[LlamaServer]:
     """It gets our largest draft, unless `flags` name a `--spec-type` that uses none."""
     plan = engine_of(model).plan
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-    command = [program, "--host", "127.0.0.1", "--port", port, "-m", plan.target.model.path]
-    command += ["-c", model.context, "-t", plan.target.settings.threads, "-np", 1, "--cache-ram", 0]
+    command = [program, "-m", plan.target.model.path, "-c", model.context]
+    command += ["-t", plan.target.settings.threads, "-np", 1, "--cache-ram", 0]
     own_type = "--spec-type" in flags
     if plan.drafts and (not own_type or any("draft-simple" in flag for flag in flags)):
         command += ["-md", plan.drafts[0].model.path]
         command += [] if own_type else ["--spec-type", "draft-simple"]
+    with serving([*command, *flags]) as (client, pid):
+        yield LlamaServer(" ".join(["llama-server", *flags]), model, options, client, pid)
+
+
+@contextlib.contextmanager
+def serving(
+    command: Sequence[object], environment: Mapping[str, str] | None = None
+) -> Iterator[tuple[httpx2.Client, int]]:
+    """Runs a server that takes `--host` and `--port` on loopback. Gives a client and its pid."""
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    program, *arguments = map(str, [*command, "--host", "127.0.0.1", "--port", port])
     with contextlib.ExitStack() as stack:
         log = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
         try:
-            process = subprocess.Popen([*map(str, command), *flags], stdout=log, stderr=log)
+            process = subprocess.Popen([program, *arguments], stdout=log, stderr=log, env=environment)
         except OSError as error:
             raise LoadError(f"Cannot start {program}: {error.strerror}. Check the path.") from error
         stack.enter_context(process)
@@ -94,7 +106,7 @@ def llama_server(
                 log.seek(0)
                 raise LoadError(f"{program} did not start. Check its flags: {log.read()[-400:]}")
             time.sleep(0.2)
-        yield LlamaServer(" ".join(["llama-server", *flags]), model, options, client, process.pid)
+        yield client, process.pid
 
 
 def _is_ready(client: httpx2.Client) -> bool:

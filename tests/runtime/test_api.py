@@ -65,6 +65,7 @@ def test_options_are_checked_at_the_call(load, files, options, told):
         {"context": 0},
         {"gpu_layers": "many"},
         {"kv_type": "q1"},
+        {"kernels": False},
         {"rpc": "a:1"},
         {"draft": 3},
     ],
@@ -82,13 +83,21 @@ def test_explicit_options_win(files):
 
 
 @pytest.mark.parametrize(
-    ("options", "flash"),
-    [({}, False), ({"flash_attention": True}, True), ({"kv_type": "q8_0"}, None)],
+    ("head", "options", "flash"),
+    [
+        (64, {}, True),
+        (64, {"flash_attention": False}, False),
+        (64, {"kernels": "off"}, False),
+        (32, {}, False),
+        (32, {"flash_attention": True}, True),
+        (32, {"kv_type": "q8_0"}, True),
+        (32, {"kv_type": "q8_0", "kernels": "off"}, None),
+    ],
 )
-def test_a_cpu_gets_flash_attention_only_if_asked_or_needed(tmp_path, options, flash):
-    path = tiny.random_model(tmp_path / "m.gguf", head=32)
+def test_a_cpu_gets_flash_attention_if_it_is_ours_asked_or_needed(tmp_path, head, options, flash):
+    path = tiny.random_model(tmp_path / "m.gguf", head=head)
     with localspec.load(path, None, gpu_layers=0, **options) as model:
-        assert engine_of(model).plan.target.settings.flash_attention is flash
+        assert engine_of(model).decoder.target.flash_attention is flash
 
 
 def test_a_conversation_reuses_its_prefix_in_both_contexts(load, tmp_path):
@@ -256,7 +265,7 @@ def test_the_cost_curve_is_cached(files, monkeypatch, home):
     with localspec.load(files["target"], None) as model:
         measured = model.cost_curve()
     with monkeypatch.context() as patch:
-        patch.delattr(curve, "measure")
+        patch.delattr(curve, "estimate")
         patch.setattr(curve, "spot_check", lambda cached, context: cached)
         with localspec.load(files["target"], None) as model:
             assert model.cost_curve() == measured

@@ -24,8 +24,7 @@ STORY = "Write a short story about a lighthouse."
 def loaded(smollm2, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LOCALSPEC_HOME", str(tmp_path_factory.mktemp("state")))
-        # With flash attention, a Q8_0 row does not depend on the rows beside it.
-        model, size = load_measured(*smollm2, flash_attention=True)
+        model, size = load_measured(*smollm2)
         with model:
             yield eager(model), size
 
@@ -73,24 +72,46 @@ def test_a_sensible_conversation(model):
     assert second.stats.accepted > 0
 
 
+@pytest.fixture(params=["q8_0", "q4_k_m"])
+def quantised(request, model, smollm2, q4_k_m):
+    if request.param == "q8_0":
+        yield model
+        return
+    with localspec.load(q4_k_m, smollm2[1]) as loaded:
+        yield eager(loaded)
+
+
+@pytest.fixture(scope="module")
+def q4_k_m(smollm2):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LOCALSPEC_HOME", str(REAL_HOME))
+        return localspec.pull("smollm2:360m-q4_k_m", draft=False).target.path
+
+
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"seed": 5}])
-def test_chains_give_the_tokens_of_plain_decoding(model, sampling):
-    def tokens(speculation):
-        engine_of(model).decoder.target.truncate(0)
-        reply = model.chat(STORY, max_tokens=32, speculation=speculation, **sampling)
-        reply.text()
+def test_chains_trees_and_any_chunks_give_the_tokens_of_plain_decoding(quantised, sampling):
+    context = engine_of(quantised).decoder.target
+
+    def tokens(speculation, chunk):
+        context.truncate(0)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(context, "chunk", chunk)
+            reply = quantised.chat(STORY, max_tokens=64, speculation=speculation, **sampling)
+            reply.text()
         assert (reply.stats.accepted > 0) == (speculation != "off")
-        return reply.tokens
+        # The next logits show that the whole cache has the same bits too.
+        return reply.tokens, context.feed([0]).tobytes()
 
-    assert tokens("off") == tokens(1) == tokens(4) == tokens(8)
+    assert tokens("off", 128) == tokens(4, 17) == tokens("auto", 128) == tokens("auto", 5)
 
 
-def test_trees_give_the_targets_tokens_up_to_rounding(model):
-    reply = model.chat(STORY, temperature=0, max_tokens=40)
-    reply.text()
-    assert reply.stats.accepted > 15
-    prompt = engine_of(model).prompts.chat(messages_of(STORY, None), None).tokens
-    assert worst_shortfall(model, prompt, reply.tokens) < 1.0
+def test_on_ggmls_kernels_trees_give_the_targets_tokens_up_to_rounding(smollm2):
+    with localspec.load(*smollm2, kernels="off") as model:
+        reply = eager(model).chat(STORY, temperature=0, max_tokens=40)
+        reply.text()
+        assert reply.stats.accepted > 15
+        prompt = engine_of(model).prompts.chat(messages_of(STORY, None), None).tokens
+        assert worst_shortfall(model, prompt, reply.tokens) < 1.0
 
 
 def test_structured_output_keeps_speculating(model):

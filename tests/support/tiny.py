@@ -35,6 +35,7 @@ def byte_token(character):
 
 
 def write(path, architecture, keys, tensors, tokens, template=CHATML, add_bos=False, **options):
+    """A tensor is an array, or its quantised bytes and their type."""
     writer = gguf.GGUFWriter(path, architecture, **options)
     for key, value in keys.items():
         add = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}
@@ -50,7 +51,8 @@ def write(path, architecture, keys, tensors, tokens, template=CHATML, add_bos=Fa
     if template:
         writer.add_chat_template(template)
     for name, values in tensors.items():
-        writer.add_tensor(name, values)
+        data, kind = values if isinstance(values, tuple) else (values, None)
+        writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -29,3 +29,8 @@ def curve_plot(times: Sequence[float], width: int, rows: int = 8) -> list[str]:
     shown = times[:rows]
     bars = ("▇" * max(1, round(width * time / max(shown))) for time in shown)
     return [f"{n + 1:>2} {bar:<{width}} {shown[n] / shown[0]:.2f}×" for n, bar in enumerate(bars)]
+
+
+def kernels(instruction_set: str | None, served: float) -> str:
+    """Whose CPU kernels a model runs on."""
+    return f"{instruction_set}, {served:.0%} of the weights" if instruction_set else "llama.cpp's"

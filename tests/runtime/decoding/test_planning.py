@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from benchmarks import replay
 from benchmarks.recording import Recording
 from localspec.decoding import planner
-from localspec.decoding.curve import CostCurve, plausible, spot_check
+from localspec.decoding.curve import CostCurve, estimate, spot_check, through
 from localspec.decoding.logits import top
 from localspec.decoding.loop import Decoder
 from localspec.decoding.request import Request, Verified
@@ -100,10 +100,26 @@ def test_a_hopeless_cached_curve_is_mended_at_the_next_load():
     assert context.tokens == []
 
 
-def test_a_hiccup_is_cut_from_a_measurement_and_real_jags_stay():
-    jagged = [1, 1.3, 2.1, 1.9, 2.5, 2.6, 2.9, 3.1]
-    assert plausible(jagged) == jagged
-    assert plausible([*jagged[:4], 6, *jagged[5:7], 11]) == pytest.approx(jagged, rel=0.4)
+def test_a_first_curve_costs_a_few_small_passes():
+    take, context = recorded(1, right=1), replay.Recorded(TARGET, SIZE)
+    context.play(take, take.rows[0])
+    assert estimate(context).times(0) == pytest.approx(TARGET)
+    assert context.seconds == pytest.approx(2 * TARGET[0] + TARGET[3] + TARGET[7])
+
+
+@pytest.mark.parametrize(
+    ("timed", "expected"),
+    [
+        ({1: 1, 4: 1.3, 8: 2.1}, {2: 1.1, 6: 1.7, 10: 2.5}),
+        ({1: 1, 4: 9, 8: 2}, {4: 2, 8: 2, 10: 2.04}),
+        ({1: 1, 4: 1.5, 8: 30}, {8: 3}),
+        ({1: 5, 4: 1, 8: 1.4}, {1: 1}),
+        ({1: 1}, {1: 1, 2: 1.02}),
+    ],
+)
+def test_a_hiccup_is_cut_from_a_first_curve(timed, expected):
+    times = through(timed, 10)
+    assert {rows: times[rows - 1] for rows in expected} == pytest.approx(expected)
 
 
 def test_the_draft_reads_nothing_before_the_first_token():

@@ -37,6 +37,7 @@ def bench(
     from localspec import hardware
     from localspec.bench import peer, series, summary
     from localspec.bench.prompts import OWN, read_prompts
+    from localspec.model import engine_of
     from localspec_tui.cli.progress import bars
 
     sampling = RequestOptions(temperature=temperature, seed=1)
@@ -45,7 +46,7 @@ def bench(
     if llama_server_flags and not llama_server:
         raise typer.BadParameter("--llama-server-flags needs --llama-server PATH.")
     try:
-        flag_sets = [[], *map(shlex.split, llama_server_flags or [])]
+        flag_sets = [[], list(peer.NO_DRAFT), *map(shlex.split, llama_server_flags or [])]
     except ValueError as error:
         raise typer.BadParameter(f"--llama-server-flags: {error}.") from error
     questions = read_prompts(prompts or OWN) * rounds
@@ -71,7 +72,8 @@ def bench(
                 max_tokens,
                 lambda: display.update(task, advance=1, refresh=True),
             )
-        curve = loaded.cost_curve()
+        curve, engine = loaded.cost_curve(), engine_of(loaded)
+        kernels, served = engine.plan.target.kernels, engine.served
     rows = summary.summarise(trials)
     if as_json:
         print_json(
@@ -80,6 +82,7 @@ def bench(
                 "drafts": loaded.drafts,
                 "device": loaded.device,
                 "processor": hardware.processor(),
+                "kernels": kernels and {"instruction_set": kernels.name, "served": served},
                 "cost_curve": curve,
                 "summary": [dataclasses.asdict(row) for row in rows],
                 "trials": [
@@ -89,7 +92,8 @@ def bench(
         )
         return
     drafts = " and ".join(loaded.drafts) or "lookup alone"
-    say(f"{loaded.name} with {drafts}, on {loaded.device} ({hardware.processor()})\n")
+    say(f"{loaded.name} with {drafts}, on {loaded.device} ({hardware.processor()})")
+    say(f"CPU kernels: {figures.kernels(kernels and kernels.name, served)}\n")
     say(f"What a pass costs by its rows; one row takes {curve[0] * 1000:.1f} ms:")
     say("\n".join(figures.curve_plot(curve, width=40, rows=12)))
     say("\nSpeculation against plain decoding, with 95% intervals:")

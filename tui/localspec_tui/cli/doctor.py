@@ -3,6 +3,7 @@
 import localspec
 from localspec_registry import folders
 from localspec_registry.progress import size_text
+from localspec_tui import figures
 from localspec_tui.cli.output import print_table, say
 from localspec_tui.cli.parameters import Loading, OptionalModel, loads_a_model
 
@@ -11,8 +12,9 @@ from localspec_tui.cli.parameters import Loading, OptionalModel, loads_a_model
 def doctor(loading: Loading, model: OptionalModel = None) -> None:
     """Check the build and the machine, and show where a model would go."""
     from localspec import diagnosis, hardware
-    from localspec.backend import devices, native
+    from localspec.backend import devices, kernels, native
 
+    ours = kernels.start()
     gpus = [
         (
             f"GPU {gpu.name}",
@@ -25,6 +27,7 @@ def doctor(loading: Loading, model: OptionalModel = None) -> None:
         [
             ("Back ends", ", ".join(devices.backends())),
             ("CPU", f"{hardware.processor()}, {hardware.default_threads()} threads"),
+            ("Kernels", ours.name if isinstance(ours, kernels.Kernels) else "llama.cpp's"),
             ("Memory", size_text(hardware.total_memory())),
             *(gpus or [("GPU", "none in use")]),
             ("Models", folders.models()),
@@ -50,7 +53,7 @@ def _show_placement(model: str, loading: Loading) -> None:
     plan = Survey.of(model, draft, LoadOptions(**loading)).placed()
     say()
     print_table(
-        ("ROLE", "MODEL", "CONTEXT", "MEMORY", "PLACE"),
+        ("ROLE", "MODEL", "CONTEXT", "MEMORY", "PLACE", "CPU KERNELS"),
         (
             (
                 "target" if member is plan.target else "draft",
@@ -58,6 +61,7 @@ def _show_placement(model: str, loading: Loading) -> None:
                 member.settings.size,
                 size_text(member.demand.footprint.total),
                 member.where,
+                figures.kernels(member.kernels and member.kernels.name, member.demand.footprint.served),
             )
             for member in (plan.target, *plan.drafts)
         ),

@@ -1,0 +1,59 @@
+"""How fast this machine reads memory and multiplies, on the kernels' instruction set and threads."""
+
+import ctypes
+import mmap
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from localspec import hardware
+from localspec.backend import kernels as device
+from scripts import kernels
+
+_BYTES, _WAYS, _ROUNDS = 1 << 30, 4, 1_000_000
+
+
+class Limits:
+    def __init__(self) -> None:
+        name = device.start().build.split()[0]
+        flags = next(sets[name] for sets in kernels.SETS.values() if name in sets)
+        unit = kernels.Unit(Path(__file__).with_suffix(".cpp"), [f"-DSET_{name}", *flags])
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "limits.so")
+            kernels.link(["c++"], [unit], ["-shared", "-I", str(kernels.SOURCES)], path)
+            self._library = ctypes.CDLL(str(path))
+        self._library.multiply_add.restype = ctypes.c_int64
+        memory = mmap.mmap(-1, _BYTES, mmap.MAP_PRIVATE)
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        self._memory = np.frombuffer(memory, np.uint8)
+        self._memory[:] = 1
+        self._threads = hardware.default_threads()
+
+    def reading(self, way: int) -> float:
+        """Bytes a second."""
+        share = _BYTES // self._threads // 4096 * 4096
+
+        def read(thread: int) -> int:
+            start = ctypes.c_void_p(self._memory.ctypes.data + thread * share)
+            self._library.read_memory(start, ctypes.c_size_t(share), way)
+            return share
+
+        return self._rate(read)
+
+    def best_way(self) -> int:
+        return max(range(_WAYS), key=lambda way: max(self.reading(way) for _ in range(3)))
+
+    def multiplying(self, integers: bool) -> float:
+        """Multiply-adds a second."""
+        arguments = ctypes.c_int64(_ROUNDS), integers, bytes(32)
+        return self._rate(lambda _: self._library.multiply_add(*arguments))
+
+    def _rate(self, work) -> float:
+        with ThreadPoolExecutor(self._threads) as pool:
+            began = time.perf_counter()
+            done = sum(pool.map(work, range(self._threads)))
+            return done / (time.perf_counter() - began)

@@ -1,0 +1,131 @@
+"""The headline figures: localspec against llama-server, both through their servers.
+
+Every contender is a process with a cache of its own, gets the same chat requests in turn, and is
+timed by this client's clock. Decoding runs from the first token to the last, so it includes a
+draft's reading of the prompt wherever that comes after the first token.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import os
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx2
+
+from localspec import hardware
+from localspec.bench.peer import serving
+from localspec.bench.prompts import OWN, BenchPrompt, read_prompts
+from localspec.bench.series import Timing, Trial, run_series
+from localspec.bench.summary import OURS, PLAIN, decoding, first_token, ratio, whole_request
+from localspec_registry import library
+
+PEER = "llama-server"
+
+
+@dataclass
+class Server:
+    name: str
+    client: httpx2.Client
+    fields: dict
+
+    def run(self, prompt: str, max_tokens: int) -> Timing:
+        body = {"model": "any", "messages": [{"role": "user", "content": prompt}]}
+        body |= {"max_tokens": max_tokens, "temperature": 0, "stream": True}
+        body |= {"stream_options": {"include_usage": True}} | self.fields
+        began, arrivals, tokens = time.perf_counter(), [], 0
+        with self.client.stream("POST", "/v1/chat/completions", json=body) as response:
+            for line in response.raise_for_status().iter_lines():
+                chunk = json.loads(line[5:]) if line.startswith("data: {") else {}
+                if any(choice["delta"].get("content") for choice in chunk.get("choices", ())):
+                    arrivals.append(time.perf_counter() - began)
+                tokens = (chunk.get("usage") or {}).get("completion_tokens", tokens)
+        seconds = time.perf_counter() - began
+        speed = (tokens - 1) / (seconds - arrivals[0])
+        return Timing(tokens, speed, seconds, arrivals[0], tokens, 0, 0, 0)
+
+
+def lengthened(prompts: list[BenchPrompt], words: int) -> list[BenchPrompt]:
+    """Each prompt after its own stretch of this project's manual."""
+    pages = sorted(Path(__file__).parent.parent.glob("docs/*.md"))
+    text = " ".join(page.read_text() for page in pages if page.stem != "performance").split()
+    return [
+        dataclasses.replace(
+            prompt,
+            text="Some notes:\n{}\n\nNow something else. {}".format(
+                " ".join((text * 9)[number * words :][:words]), prompt.text
+            ),
+        )
+        for number, prompt in enumerate(prompts)
+    ]
+
+
+def report(trials: list[Trial]) -> None:
+    names = list(trials[0].timings)
+    for name in names:
+        speed = statistics.geometric_mean(t.timings[name].tokens_per_second for t in trials)
+        print(f"{name}: {speed:.1f} tokens/s")
+    pairs = [(OURS, name) for name in names if name != OURS]
+    pairs += [(PLAIN, name) for name in names if name.startswith(PEER) and PLAIN in names]
+    for ours, theirs in pairs:
+        worst = min(decoding(t.timings[ours]) / decoding(t.timings[theirs]) for t in trials)
+        print(
+            f"{ours} over {theirs}: decoding {ratio(trials, ours, theirs, decoding)},",
+            f"at worst {worst:.2f}×; first token {ratio(trials, ours, theirs, first_token)};",
+            f"whole request {ratio(trials, ours, theirs, whole_request)}",
+        )
+    for trial in trials:
+        speeds = (f"{timing.tokens_per_second:5.1f}" for timing in trial.timings.values())
+        print(f"{trial.prompt.id:>8} {trial.prompt.kind:16}", *speeds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("llama_server")
+    parser.add_argument("--draft", required=True, help="the one that `pull` installs")
+    parser.add_argument("--flags", action="append", required=True, help="of a llama-server")
+    parser.add_argument("--also", action="append", default=[], help="NAME=COMMAND of a server")
+    parser.add_argument("--no-plain", action="store_true")
+    parser.add_argument("--prompts", type=Path, default=OWN)
+    parser.add_argument("--every", type=int, default=1, help="use every n-th prompt")
+    parser.add_argument("--preamble", type=int, default=0, help="words before each prompt")
+    parser.add_argument("--busy", action="store_true", help="keep one core busy meanwhile")
+    parser.add_argument("--json", type=Path, help="where to keep the timings")
+    arguments = parser.parse_args()
+    installed = library.scan()
+    target, draft = (library.resolve(n, installed).path for n in (arguments.model, arguments.draft))
+    serve = [sys.executable, "-m", "localspec_tui", "serve", target, "--draft", draft]
+    commands = {OURS: serve} | ({} if arguments.no_plain else {PLAIN: serve})
+    for flags in arguments.flags:
+        peer = [arguments.llama_server, "-m", target, "-c", 4096, "-np", 1]
+        peer += ["-t", hardware.default_threads(), "--cache-ram", 0, *shlex.split(flags)]
+        commands[f"{PEER} {flags}"] = peer + (["-md", draft] if "draft-simple" in flags else [])
+    commands |= {n: shlex.split(c) for n, _, c in (also.partition("=") for also in arguments.also)}
+    prompts = read_prompts(arguments.prompts)[:: arguments.every]
+    with contextlib.ExitStack() as stack:
+        servers = []
+        for name, command in commands.items():
+            home = {"LOCALSPEC_HOME": stack.enter_context(tempfile.TemporaryDirectory())}
+            client, _ = stack.enter_context(serving(command, os.environ | home))
+            servers.append(Server(name, client, {"speculation": "off"} if name == PLAIN else {}))
+        if arguments.busy:
+            hog = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+            stack.callback(hog.kill)
+        asked = lengthened(prompts, arguments.preamble) if arguments.preamble else prompts
+        trials = run_series(servers, asked, 96)
+    if arguments.json:
+        arguments.json.write_text(json.dumps([dataclasses.asdict(trial) for trial in trials]))
+    report(trials)
+
+
+if __name__ == "__main__":
+    main()
