@@ -34,21 +34,26 @@ extern "C" uint32_t read_memory(const uint8_t* memory, size_t size, int way) {
 
 // Gives the number of multiply-adds done, of 4-bit weights with bytes or else of floats.
 extern "C" int64_t multiply_add(int64_t rounds, bool integers, const int8_t* bytes) {
-    U weights[8];
-    F sums[12];
-    UNROLL for (int i = 0; i < 8; i++) weights[i] = U{} + bytes[i];
-    UNROLL for (int i = 0; i < 12; i++) sums[i] = all(bytes[i]);
-    for (int64_t round = 0; integers && round < rounds; round++) {
-        UNROLL for (int i = 0; i < 12; i++) {
-            // Keeps the compiler from working the products out once for all rounds.
-            UNROLL for (U& weight : weights) asm volatile("" : "+" VECTOR_REGISTER(weight));
-            const U sum = dot<8, 4>(weights, bytes, 0);
-            asm volatile("" : : VECTOR_REGISTER(sum));
+    // With VNNI one instruction is a whole dot product, and short chains keep its units full.
+    constexpr int CHAINS = 12, N = BYTE_BIAS ? 1 : 8;
+    U weight = U{} + bytes[0], dots[CHAINS / PANELS][PANELS] = {};
+    for (int64_t round = 0; integers && round < rounds * 8 / N; round++) {
+        UNROLL for (auto& chain : dots) {
+            U weights[N][PANELS];
+            UNROLL for (auto& panels : weights) UNROLL for (U& each : panels) {
+                // Keeps the compiler from working the products out once for all rounds.
+                asm volatile("" : "+" VECTOR_REGISTER(weight));
+                each = weight;
+            }
+            dot<N, 4>(weights, bytes, chain);
         }
     }
+    UNROLL for (auto& chain : dots) UNROLL for (U sum : chain) asm volatile("" : : VECTOR_REGISTER(sum));
+    F sums[CHAINS];
+    UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = all(bytes[i]);
     for (int64_t round = 0; !integers && round < rounds * 8; round++) {
-        UNROLL for (F& sum : sums) sum = fma((F)weights[0], (F)weights[1], sum);
+        UNROLL for (F& sum : sums) sum = fma((F)weight, (F)weight, sum);
     }
     UNROLL for (F sum : sums) asm volatile("" : : VECTOR_REGISTER(sum));
-    return rounds * 12 * 8 * LANES * (integers ? 4 : 1);
+    return rounds * CHAINS * 8 * LANES * (integers ? 4 : 1);
 }

@@ -8,28 +8,34 @@
 
 namespace localspec {
 
-// A packed matrix is a run of bands, each of this many outputs; the last is padded with zeros.
+// Work on a matrix is shared out in bands of this many outputs.
 constexpr int BAND = 32;
 
-// The product of one band with a tile of rows. Row r's results go to `out + rows[r] * stride`.
+// A packed matrix. It is `padded` with zeros to whole bands.
+struct Packed {
+    uint8_t* data;
+    int width, outputs, padded;
+};
+
+// The product of the band from output `first` with a tile of rows. Those are `rows` of `out`.
 struct Product {
-    const uint8_t* band;
+    Packed matrix;
+    int first;
     const uint8_t* activations;
-    int width, outputs;
     const int32_t* rows;
     int height;
     float* out;
-    size_t stride;
 };
 
-// One type of weights. Packing reorders the bytes of a band's blocks and changes none.
+// One type of weights. Packing reorders the bytes of its blocks and changes none.
 struct Format {
     ggml_type type;
     int span, size;  // The weights in a block, and its bytes.
     int tile;        // The most rows in a `Product`.
     int step, step_size;  // Activations are prepared `step` at a time, into `step_size` bytes.
-    void (*pack)(const uint8_t* from, int width, int outputs, uint8_t* band);
-    void (*unpack)(const uint8_t* band, int width, int output, int block, uint8_t* to);
+    // Packs the band from output `first`. `plain` is the whole matrix.
+    void (*pack)(const Packed& matrix, int first, const uint8_t* plain);
+    void (*unpack)(const Packed& matrix, int output, int block, uint8_t* to);
     // Writes each step `height` steps after the last, so that a tile's rows lie side by side.
     void (*prepare)(const float* row, int count, int height, uint8_t* to);
     void (*multiply)(const Product& product);

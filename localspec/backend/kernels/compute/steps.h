@@ -21,8 +21,8 @@ struct IntegerStep {
         uint32_t start[2];
     };
 
-    U codes[8];
-    F scale[PARTS], minimum;
+    U codes[8][PANELS];
+    F scale[PARTS][PANELS], minimum[PANELS];
 
     static INLINE Activations prepare(const float* x) {
         uint32_t most = 0;  // Magnitudes order as their bits do, and a NaN comes out on top.
@@ -44,16 +44,23 @@ struct IntegerStep {
         return a;
     }
 
-    INLINE F add(const Activations& a, F sums) const {
+    INLINE void add(const Activations& a, F* sums) const {
         constexpr int N = 8 / PARTS;
+        F products[PANELS];
         // Exact for one part. Two cost a unit or so of the dot product, far below the bytes' rounding.
-        F product = -ROUNDER * (PARTS == 1 ? scale[0] : scale[0] + scale[PARTS - 1]);
-        UNROLL for (int part = 0; part < PARTS; part++) {
-            const U sum = dot<N, BITS>(codes + part * N, a.bytes + part * N * 4, a.start[part]);
-            product = fma((F)sum, scale[part], product);
+        UNROLL for (int p = 0; p < PANELS; p++) {
+            products[p] = -ROUNDER * (PARTS == 1 ? scale[0][p] : scale[0][p] + scale[PARTS - 1][p]);
         }
-        if constexpr (HAS_MINIMUM) sums = fma(minimum, all(a.negated_sum), sums);
-        return fma(product, all(a.scale), sums);
+        UNROLL for (int part = 0; part < PARTS; part++) {
+            U dots[PANELS];
+            UNROLL for (U& each : dots) each = U{} + a.start[part];
+            dot<N, BITS>(codes + part * N, a.bytes + part * N * 4, dots);
+            UNROLL for (int p = 0; p < PANELS; p++) products[p] = fma((F)dots[p], scale[part][p], products[p]);
+        }
+        const F own = all(a.scale), negated_sum = all(a.negated_sum);
+        UNROLL for (int p = 0; p < PANELS; p++) {
+            sums[p] = fma(products[p], own, HAS_MINIMUM ? fma(minimum[p], negated_sum, sums[p]) : sums[p]);
+        }
     }
 };
 
@@ -65,14 +72,16 @@ struct FloatStep {
         float x[LENGTH];
     };
 
-    F weights[LENGTH];
+    F weights[LENGTH][PANELS];
 
     static INLINE Activations prepare(const float* x) { return load<Activations>(x); }
 
-    INLINE F add(const Activations& a, F sums) const {
-        F product = weights[0] * a.x[0];
-        UNROLL for (int k = 1; k < LENGTH; k++) product = fma(weights[k], all(a.x[k]), product);
-        return sums + product;
+    INLINE void add(const Activations& a, F* sums) const {
+        F products[PANELS];
+        UNROLL for (int k = 0; k < LENGTH; k++) UNROLL for (int p = 0; p < PANELS; p++) {
+            products[p] = k ? fma(weights[k][p], all(a.x[k]), products[p]) : weights[k][p] * a.x[k];
+        }
+        UNROLL for (int p = 0; p < PANELS; p++) sums[p] += products[p];
     }
 };
 

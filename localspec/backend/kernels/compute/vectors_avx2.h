@@ -45,25 +45,22 @@ INLINE __m256i four_of(const int8_t* bytes) { return _mm256_set1_epi32(load<int3
 constexpr int BYTE_BIAS = 128;
 
 template <int N, int BITS>
-INLINE U dot(const U* weights, const int8_t* bytes, uint32_t start) {
-    __m256i sum = _mm256_set1_epi32(start);
+INLINE void dot(const U (*weights)[PANELS], const int8_t* bytes, U* sums) {
     UNROLL for (int j = 0; j < N; j++) {
-        sum = _mm256_dpbusd_avx_epi32(sum, (__m256i)weights[j], four_of(bytes + 4 * j));
+        sums[0] = (U)_mm256_dpbusd_avx_epi32((__m256i)sums[0], (__m256i)weights[j][0], four_of(bytes + 4 * j));
     }
-    return (U)sum;
 }
 #else
 constexpr int BYTE_BIAS = 0;
 
 template <int N, int BITS>
-INLINE U dot(const U* weights, const int8_t* bytes, uint32_t start) {
+INLINE void dot(const U (*weights)[PANELS], const int8_t* bytes, U* sums) {
     // How many pairs of products a 16-bit sum holds.
     constexpr int RUN = BITS == 8 ? 1 : 128 >> BITS;
-    U sum = U{} + start;
     UNROLL for (int first = 0; first < N; first += RUN) {
         __m256i part = _mm256_setzero_si256();
         UNROLL for (int j = first; j < first + RUN; j++) {
-            __m256i weight = (__m256i)weights[j], four = four_of(bytes + 4 * j);
+            __m256i weight = (__m256i)weights[j][0], four = four_of(bytes + 4 * j);
             if constexpr (BITS == 8) {
                 four = _mm256_sign_epi8(four, weight);
                 weight = _mm256_abs_epi8(weight);
@@ -73,9 +70,8 @@ INLINE U dot(const U* weights, const int8_t* bytes, uint32_t start) {
             asm("" : "+x"(part));  // Or GCC makes all the products first, and spills them.
 #endif
         }
-        sum += (U)_mm256_madd_epi16(part, _mm256_set1_epi16(1));
+        sums[0] += (U)_mm256_madd_epi16(part, _mm256_set1_epi16(1));
     }
-    return sum;
 }
 #endif
 

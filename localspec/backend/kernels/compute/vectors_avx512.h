@@ -34,13 +34,13 @@ INLINE void transpose(F* m) {
 }
 
 template <int N, int BITS>
-INLINE U dot(const U* weights, const int8_t* bytes, uint32_t start) {
-    __m512i sum = _mm512_set1_epi32(start);
+INLINE void dot(const U (*weights)[PANELS], const int8_t* bytes, U* sums) {
     UNROLL for (int j = 0; j < N; j++) {
         const __m512i four = _mm512_set1_epi32(load<int32_t>(bytes + 4 * j));
-        sum = _mm512_dpbusd_epi32(sum, (__m512i)weights[j], four);
+        UNROLL for (int p = 0; p < PANELS; p++) {
+            sums[p] = (U)_mm512_dpbusd_epi32((__m512i)sums[p], (__m512i)weights[j][p], four);
+        }
     }
-    return (U)sum;
 }
 
 }  // namespace

@@ -30,16 +30,14 @@ INLINE void transpose(F* m) {
 }
 
 template <int N, int BITS>
-INLINE U dot(const U* weights, const int8_t* bytes, uint32_t start) {
-    int32x4_t sum = (int32x4_t)vdupq_n_u32(start);
-    UNROLL for (int j = 0; j < N; j += 4) {
+INLINE void dot(const U (*weights)[PANELS], const int8_t* bytes, U* sums) {
+    UNROLL for (int j = 0; j < N; j += 4) UNROLL for (int p = 0; p < PANELS; p++) {
         const int8x16_t sixteen = vld1q_s8(bytes + 4 * j);
-        sum = vdotq_laneq_s32(sum, (int8x16_t)weights[j], sixteen, 0);
-        sum = vdotq_laneq_s32(sum, (int8x16_t)weights[j + 1], sixteen, 1);
-        sum = vdotq_laneq_s32(sum, (int8x16_t)weights[j + 2], sixteen, 2);
-        sum = vdotq_laneq_s32(sum, (int8x16_t)weights[j + 3], sixteen, 3);
+        int32x4_t sum = vdotq_laneq_s32((int32x4_t)sums[p], (int8x16_t)weights[j][p], sixteen, 0);
+        sum = vdotq_laneq_s32(sum, (int8x16_t)weights[j + 1][p], sixteen, 1);
+        sum = vdotq_laneq_s32(sum, (int8x16_t)weights[j + 2][p], sixteen, 2);
+        sums[p] = (U)vdotq_laneq_s32(sum, (int8x16_t)weights[j + 3][p], sixteen, 3);
     }
-    return (U)sum;
 }
 
 }  // namespace

@@ -31,7 +31,7 @@ void release(const void* data, size_t size) {
 
 void get_tensor(ggml_backend_buffer_t, const ggml_tensor* tensor, void* to, size_t offset, size_t size) {
     const ggml_tensor* whole = tensor->view_src ? tensor->view_src : tensor;
-    const auto* data = static_cast<const uint8_t*>(whole->data);
+    auto* data = static_cast<uint8_t*>(whole->data);
     if (const Matrices matrices(*kernels, whole); matrices.format) {
         matrices.unpack(data, tensor->view_offs + offset, size, static_cast<uint8_t*>(to));
     } else {

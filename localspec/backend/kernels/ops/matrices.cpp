@@ -16,20 +16,18 @@ Matrices::Matrices(const InstructionSet& set, const ggml_tensor* tensor) {
     }
 }
 
-void Matrices::pack(Team& team, const uint8_t* plain, uint8_t* packed) const {
-    team.each(count * bands(), [&](int index, int) {
-        const int matrix = index / bands(), band = index % bands();
-        const uint8_t* from = plain + (size_t(matrix) * outputs + band * BAND) * row_size();
-        format->pack(from, width, std::min(BAND, outputs - band * BAND), packed + offset(matrix, band));
+void Matrices::pack(Team& team, const uint8_t* plain, void* packed) const {
+    team.each(count * bands(), [&](int task, int) {
+        const int index = task / bands();
+        format->pack(matrix(packed, index), task % bands() * BAND, plain + size_t(index) * outputs * row_size());
     });
 }
 
-void Matrices::unpack(const uint8_t* packed, size_t start, size_t size, uint8_t* plain) const {
+void Matrices::unpack(void* packed, size_t start, size_t size, uint8_t* plain) const {
     std::vector<uint8_t> block(format->size);
     for (size_t at = start; at < start + size;) {
-        const int row = int(at / row_size()), output = row % outputs;
-        const uint8_t* band = packed + offset(row / outputs, output / BAND);
-        format->unpack(band, width, output % BAND, int(at % row_size() / block.size()), block.data());
+        const int row = int(at / row_size()), column = int(at % row_size() / block.size());
+        format->unpack(matrix(packed, row / outputs), row % outputs, column, block.data());
         const size_t skipped = at % block.size();
         const size_t taken = std::min(block.size() - skipped, start + size - at);
         memcpy(plain + (at - start), block.data() + skipped, taken);

@@ -15,13 +15,17 @@ struct Matrices {
 
     int bands() const { return (outputs + BAND - 1) / BAND; }
     size_t row_size() const { return size_t(width / format->span) * format->size; }
-    size_t offset(int matrix, int band) const { return (size_t(matrix) * bands() + band) * BAND * row_size(); }
-    size_t packed_size() const { return offset(count, 0); }
+    size_t packed_size() const { return size_t(count) * bands() * BAND * row_size(); }
     size_t plain_size() const { return size_t(count) * outputs * row_size(); }
 
-    void pack(Team& team, const uint8_t* plain, uint8_t* packed) const;
+    Packed matrix(void* packed, int index) const {
+        const int padded = bands() * BAND;
+        return {static_cast<uint8_t*>(packed) + size_t(index) * padded * row_size(), width, outputs, padded};
+    }
+
+    void pack(Team& team, const uint8_t* plain, void* packed) const;
     // Gives back `size` of the original bytes, from `start` on.
-    void unpack(const uint8_t* packed, size_t start, size_t size, uint8_t* plain) const;
+    void unpack(void* packed, size_t start, size_t size, uint8_t* plain) const;
 };
 
 }  // namespace localspec

@@ -62,16 +62,13 @@ void Products::run(Team& team, std::span<ggml_tensor* const> ops, const uint8_t*
         const Tile& tile = tiles_[index / total];
         int band = wanted ? bands_[index % total] : index % total, which = 0;
         while (band >= weights_[which].bands()) band -= weights_[which++].bands();
-        const Matrices& weights = weights_[which];
         format.multiply({
-            .band = static_cast<uint8_t*>(ops[which]->src[0]->data) + weights.offset(tile.matrix, band),
+            .matrix = weights_[which].matrix(ops[which]->src[0]->data, tile.matrix),
+            .first = band * BAND,
             .activations = activations_.data() + tile.offset,
-            .width = weights.width,
-            .outputs = std::min(BAND, weights.outputs - band * BAND),
             .rows = &rows_[tile.first],
             .height = tile.height,
-            .out = static_cast<float*>(ops[which]->data) + band * BAND,
-            .stride = size_t(weights.outputs),
+            .out = static_cast<float*>(ops[which]->data),
         });
     });
 }
