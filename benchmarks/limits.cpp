@@ -28,7 +28,8 @@ uint32_t read(const uint8_t* memory, size_t size) {
 
 // Which way of reading is fastest differs between processors, so there are several to try.
 extern "C" uint32_t read_memory(const uint8_t* memory, size_t size, int way) {
-    constexpr decltype(&read<1, 0>) WAYS[] = {read<1, 2048>, read<4, 1024>, read<8, 512>, read<8, 0>};
+    constexpr decltype(&read<1, 0>) WAYS[] = {read<1, 2048>, read<4, 1024>, read<8, 512>,
+                                              read<8, 0>};
     return WAYS[way](memory, size);
 }
 
@@ -48,7 +49,8 @@ extern "C" int64_t multiply_add(int64_t rounds, bool integers, const int8_t* byt
             dot<N, 4>(weights, bytes, chain);
         }
     }
-    UNROLL for (auto& chain : dots) UNROLL for (U sum : chain) asm volatile("" : : VECTOR_REGISTER(sum));
+    UNROLL for (auto& chain : dots)
+        UNROLL for (U sum : chain) asm volatile("" : : VECTOR_REGISTER(sum));
     F sums[CHAINS];
     UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = all(bytes[i]);
     for (int64_t round = 0; !integers && round < rounds * 8; round++) {

@@ -72,7 +72,9 @@ def measure(name: str, held: int, rounds: int, limits: Limits, kinds: list[str])
         print(f"  kernels {kind:4}", *times, f"ms; prompt {prompt[kind]:.0f} tokens/s")
     shares = []
     for rows, (size, products, _) in work.items():
-        floor, bound = max((size / median["read"], "memory"), (products / median["multiply"], "sums"))
+        floor, bound = max(
+            (size / median["read"], "memory"), (products / median["multiply"], "sums")
+        )
         shares.append(f"{floor / median['auto', rows]:.0%} of {bound}")
     print("  " + ", ".join(shares), flush=True)
 

@@ -68,8 +68,8 @@ class Engine:
             self.drafts = []
             for member in self.plan.drafts:
                 _, context, own = self._open(member, resources)
-                name = member.model.name
-                self.drafts.append(DraftModel(name, context, own.curve, target.vocabulary_size))
+                name, size = member.model.name, target.vocabulary_size
+                self.drafts.append(DraftModel(name, context, own.curve, size, context.shortlist))
             ends, size = self.tokenizer.end_tokens, target.vocabulary_size
             custom = [CustomDrafter(drafter, n, size) for n, drafter in enumerate(drafters)]
             speculator = Speculator(target, profile.curve, self.drafts, ends, custom)
@@ -98,7 +98,9 @@ class Engine:
     def _open(
         self, member: Member, resources: contextlib.ExitStack
     ) -> tuple[Weights, LlamaContext, Profile]:
-        weights = Weights(member.model.path, member.offload, member.kernels, member.settings.threads)
+        weights = Weights(
+            member.model.path, member.offload, member.kernels, member.settings.threads
+        )
         resources.callback(weights.close)
         context = LlamaContext(weights, member.settings)
         resources.callback(context.close)

@@ -107,9 +107,10 @@ def set_unit(name: str, flags: Sequence[str]) -> Unit:
 def link(compiler: Sequence[str], units: Sequence[Unit], flags: Sequence[str], to: Path) -> None:
     """Compiles the units side by side, and replaces `to` whole."""
     failure = f"{compiler[0]} could not compile them (they need GCC 11 or Clang 14)"
-    with tempfile.TemporaryDirectory(dir=to.parent) as scratch, ThreadPoolExecutor(
-        os.cpu_count()
-    ) as pool:
+    with (
+        tempfile.TemporaryDirectory(dir=to.parent) as scratch,
+        ThreadPoolExecutor(os.cpu_count()) as pool,
+    ):
         objects = [f"{scratch}/{number}.o" for number in range(len(units))]
         compiling = [flag for flag in flags if not flag.startswith(("-shared", "-static", "-Wl,"))]
         commands = [

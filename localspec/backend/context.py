@@ -13,6 +13,7 @@ import numpy as np
 from localspec.backend import kernels, native
 from localspec.backend.batch import Batch
 from localspec.backend.checkpoints import Checkpoints
+from localspec.backend.kernels.shortlist import Shortlist
 from localspec.backend.weights import Weights
 from localspec.decoding.context import MAX_LEAVES, MAX_ROWS, Logits
 from localspec.errors import DecodeError, LoadError
@@ -59,7 +60,11 @@ class LlamaContext:
         self.chunk = 512 if weights.offloaded else 48 if self.recurrent else 128
         rows = max(self.chunk, MAX_ROWS)
         self.flash_attention = _flash_attention(settings, weights)
-        opening = weights.kernels.opening() if weights.kernels else contextlib.nullcontext()
+        ours = weights.kernels
+        # A wrong guess costs only time, so a draft need not look at every token.
+        narrow = ours and not settings.verifies and not weights.offloaded
+        self.shortlist = Shortlist(weights.vocabulary_size) if narrow else None
+        opening = ours.opening(self.shortlist) if ours else contextlib.nullcontext()
         with native.logged() as log, opening:
             handle = llama_cpp.llama_init_from_model(weights.handle, self._params(settings, rows))
         if not handle:

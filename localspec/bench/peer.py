@@ -93,7 +93,9 @@ def serving(
     with contextlib.ExitStack() as stack:
         log = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
         try:
-            process = subprocess.Popen([program, *arguments], stdout=log, stderr=log, env=environment)
+            process = subprocess.Popen(
+                [program, *arguments], stdout=log, stderr=log, env=environment
+            )
         except OSError as error:
             raise LoadError(f"Cannot start {program}: {error.strerror}. Check the path.") from error
         stack.enter_context(process)

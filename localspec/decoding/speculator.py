@@ -103,7 +103,7 @@ class Speculator:
             if not isinstance(self._request.options.speculation, int):
                 self.chances.learn(node.evidence, token)
             for level in self._drafting.levels:
-                level.model.score(node.path, token)
+                level.model.learn(node.path, token, logits[rows.index(node)])
             node = node.children.get(token, node)
 
     def record(self, rows: Sequence[Node], target_seconds: float, draft_seconds: float) -> float:

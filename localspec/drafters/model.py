@@ -2,6 +2,9 @@
 
 import math
 
+import numpy as np
+
+from localspec.backend.kernels.shortlist import Shortlist
 from localspec.decoding.context import MAX_ROWS, Context, Ids, Logits, shared_length
 from localspec.decoding.curve import CostCurve
 from localspec.decoding.logits import top
@@ -10,6 +13,8 @@ from localspec.interrupt import Interrupt
 
 CONSIDERED = 12
 _GUESSES = 5
+# So many of the target's best tokens at each position join the shortlist.
+_RUNNERS_UP = 16
 # Attention leans on a text's first tokens, so they are read even when its middle is skipped.
 _OPENING = 4
 
@@ -23,11 +28,17 @@ class DraftModel:
     """
 
     def __init__(
-        self, name: str, context: Context, curve: CostCurve, target_vocabulary_size: int
+        self,
+        name: str,
+        context: Context,
+        curve: CostCurve,
+        target_vocabulary_size: int,
+        shortlist: Shortlist | None = None,
     ) -> None:
         self.name = name
         self.context = context
         self.curve = curve
+        self._shortlist = shortlist
         self.prompt_seconds = 0.0
         self.hits = self.tries = 0
         self._shared_ids = min(context.vocabulary_size, target_vocabulary_size)
@@ -47,6 +58,9 @@ class DraftModel:
         if not self._aligned:
             self.context.recover()
             self._aligned = True
+            if self._shortlist:
+                self._shortlist.reset()
+                self._shortlist.add(self._text)
         ahead = self.context.tokens[self._settled :]
         unread = self._own(self._text[self._read : self._read + len(ahead)])
         right = shared_length(ahead, unread)
@@ -121,8 +135,10 @@ class DraftModel:
             if belief > 0.005
         ]
 
-    def score(self, path: tuple[int, ...], actual: int) -> None:
-        """Counts towards the pair's measured acceptance."""
+    def learn(self, path: tuple[int, ...], actual: int, target_logits: Logits) -> None:
+        """Counts towards the pair's measured acceptance, and notes what the text may turn to."""
+        if self._shortlist:
+            self._shortlist.add(np.append(top(target_logits, _RUNNERS_UP)[0], actual))
         if self.knows(path):
             self.hits += self.best(path) == actual
             self.tries += 1

@@ -11,13 +11,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
-
 from localspec.backend import native
+from localspec.backend.kernels.shortlist import Shortlist
 
 # As in `compute/interface.h`.
-BAND, _HEAD_MULTIPLE = 32, 64
+_HEAD_MULTIPLE = 64
 _TITLES = {
     "avx2": "AVX2",
     "avx_vnni": "AVX-VNNI",
@@ -52,15 +50,16 @@ class Kernels:
         """Within this, a model that this thread loads by `mmap` gives us its matrices."""
         return self._steered(Settings(loading=True, threads=threads))
 
-    def opening(
-        self, vocabulary_size: int = 0, shortlist: NDArray[np.bool_] | None = None
-    ) -> contextlib.AbstractContextManager[Settings]:
+    def opening(self, shortlist: Shortlist | None) -> contextlib.AbstractContextManager[Settings]:
         """Within this, a context that this thread makes runs on the kernels.
 
-        It reads `shortlist` at every pass, and computes the logits of those bands only.
+        The shortlist must live as long as the context.
         """
-        address = None if shortlist is None else shortlist.ctypes.data
-        return self._steered(Settings(shortlist=address, vocabulary_size=vocabulary_size))
+        settings = Settings()
+        if shortlist:
+            settings.shortlist = shortlist.bands.ctypes.data
+            settings.vocabulary_size = shortlist.vocabulary_size
+        return self._steered(settings)
 
     @contextlib.contextmanager
     def _steered(self, settings: Settings) -> Iterator[Settings]:

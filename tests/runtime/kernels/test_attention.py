@@ -43,7 +43,9 @@ class Case:
         return np.einsum("rhc,chd->rhd", weights, values) / totals[..., None]
 
     def with_cells(self, order):
-        keys, values = (replace(cache, data=cache.data[order]) for cache in (self.keys, self.values))
+        keys, values = (
+            replace(cache, data=cache.data[order]) for cache in (self.keys, self.values)
+        )
         return Case(self.queries, keys, values, self.mask[:, order])
 
 

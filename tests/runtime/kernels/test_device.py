@@ -157,3 +157,23 @@ def test_stored_curves_are_keyed_by_the_kernels(make, home):
     for count, mode in [(1, "auto"), (1, "auto"), (2, "off")]:
         localspec.load(make(), None, kernels=mode).close()
         assert (home / "cache/curves.v1.json").read_text().count("[") == count
+
+
+def test_a_draft_computes_the_common_tokens_and_those_that_the_text_brings_up(load, tmp_path):
+    path = tiny.random_model(tmp_path / "m.gguf", tokens=tiny.large_vocabulary(60_000))
+    model = load(path, path)
+    reply = model.complete("Once", temperature=0, max_tokens=12, speculation=2)
+    assert (
+        reply.text() == model.complete("Once", temperature=0, max_tokens=12, speculation=0).text()
+    )
+    draft, target = engine_of(model).drafts[0].context, context_of(model)
+    for context in (draft, target):
+        context.truncate(0)
+    narrow, whole = draft.feed([7, 8], 2), target.feed([7, 8], 2)
+    computed = np.isfinite(narrow[0])
+    assert np.isfinite(whole).all()
+    assert np.array_equal(narrow, np.where(computed, whole, -np.inf))
+    assert max(reply.tokens) > 15_000
+    assert computed[:14_900].all()
+    assert computed[reply.tokens].all()
+    assert computed.mean() < 0.4

@@ -22,7 +22,9 @@ def random(kind):
 
 def weights_of(kind, random, *shape):
     """A ragged width, and blocks of very different sizes."""
-    width = max(8, GGML_QUANT_SIZES[kind][0]) * int(random.integers(1, 4 if "K" in kind.name else 6))
+    width = max(8, GGML_QUANT_SIZES[kind][0]) * int(
+        random.integers(1, 4 if "K" in kind.name else 6)
+    )
     sizes = random.uniform(0.1, 2, (*shape, width // 8)).repeat(8, -1)
     return Tensor.of(random.normal(0.2, 1, (*shape, width)) * sizes, kind), width
 
@@ -56,7 +58,9 @@ def test_wide_rows_are_prepared_in_segments(driver, kind, random):
 def test_the_largest_codes_do_not_overflow(driver, kind):
     signs = np.array([[1], [-1]], np.float32)
     edge = np.tile([0, *[1] * 15], 16)
-    weights = Tensor.of(np.vstack([signs * np.ones(256), signs * edge, signs * (2 * edge - 1)]), kind)
+    weights = Tensor.of(
+        np.vstack([signs * np.ones(256), signs * edge, signs * (2 * edge - 1)]), kind
+    )
     rows = signs * np.full(256, 127, np.float32)
     assert_product(driver.multiply(weights, rows), rows, weights.values())
 

@@ -55,7 +55,9 @@ def _need(found):
 
 
 def _driver(label, compiler, units, flags):
-    own = b"".join(path.read_bytes() for path in sorted(HERE.rglob("*")) if path.suffix in (".cpp", ".h"))
+    own = b"".join(
+        path.read_bytes() for path in sorted(HERE.rglob("*")) if path.suffix in (".cpp", ".h")
+    )
     key = hashlib.sha256(repr((kernels.sources_digest(), own, compiler, units, flags)).encode())
     program = _CACHE / "test-drivers" / f"{label}-{key.hexdigest()[:12]}"
     if not program.exists():

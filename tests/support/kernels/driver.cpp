@@ -50,7 +50,8 @@ void serve(const InstructionSet& set, Team& team) {
         Bytes result, inputs[6];
         for (int i = 0; i < 3; i++) op.op_params[i] = int32_t(number());
         read_tensor(op, result);
-        for (int i = 0; i < 6; i++) op.src[i] = read_tensor(sources[i], inputs[i]) ? &sources[i] : nullptr;
+        for (int i = 0; i < 6; i++)
+            op.src[i] = read_tensor(sources[i], inputs[i]) ? &sources[i] : nullptr;
         if (kind == ATTENTION) {
             attentions.forget_masks();
             if (Attentions::supports(&op)) attentions.run(team, &op);
@@ -78,7 +79,8 @@ int main(int, char** arguments) {
         if (std::string(set.name) != arguments[1]) continue;
         Team team(THREADS);
         std::deque<std::thread> helpers;
-        for (int member = 1; member < THREADS; member++) helpers.emplace_back(&Team::help, &team, member);
+        for (int member = 1; member < THREADS; member++)
+            helpers.emplace_back(&Team::help, &team, member);
         serve(*set.kernels, team);
         team.dismiss();
         for (std::thread& helper : helpers) helper.join();

@@ -49,7 +49,9 @@ class Tensor:
         name = {Type.F16: "ggml_fp16_to_fp32_row", Type.BF16: "ggml_bf16_to_fp32_row"}.get(
             self.type, "dequantize_row_" + self.type.name.lower().replace("_k", "_K")
         )
-        ggml(name, None, c_void_p, c_void_p, c_int64)(self.data.ctypes.data, out.ctypes.data, out.size)
+        ggml(name, None, c_void_p, c_void_p, c_int64)(
+            self.data.ctypes.data, out.ctypes.data, out.size
+        )
         return out.astype(float)
 
     def encoded(self):

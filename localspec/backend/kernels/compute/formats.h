@@ -16,7 +16,9 @@ INLINE U bits(U x, int from, int count, int to = 0) {
 }
 
 // Weights 4 j to 4 j + 3 of 32, where 16 bytes hold the first half low and the second half high.
-INLINE U nibbles(auto p, int offset, int j) { return bits(p.word(offset + j % 4 * 4), j / 4 * 4, 4); }
+INLINE U nibbles(auto p, int offset, int j) {
+    return bits(p.word(offset + j % 4 * 4), j / 4 * 4, 4);
+}
 
 // A table for `lookup`, with `bias` added to each value.
 struct Table {
@@ -26,7 +28,9 @@ struct Table {
     }
 };
 
-constexpr Table IQ4_LEVELS({-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113}, BYTE_BIAS);
+constexpr Table IQ4_LEVELS({-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89,
+                            113},
+                           BYTE_BIAS);
 constexpr Table FP4_LEVELS({0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}, 12);
 
 // A block that opens with HEAD bytes of 16-bit fields.
@@ -59,7 +63,8 @@ struct Q5_0 : Blocks<GGML_TYPE_Q5_0, 32, 22, 2, IntegerStep<5, 16>> {
 struct Q8_0 : Blocks<GGML_TYPE_Q8_0, 32, 34, 2, IntegerStep<8, BYTE_BIAS>> {
     static INLINE void read(auto p, int, Step& to) {
         to.scale[0][p.index] = p.half(0);
-        UNROLL for (int j = 0; j < 8; j++) to.codes[j][p.index] = p.word(2 + 4 * j) ^ BYTE_BIAS * BYTES;
+        UNROLL for (int j = 0; j < 8; j++) to.codes[j][p.index] =
+            p.word(2 + 4 * j) ^ BYTE_BIAS * BYTES;
     }
 };
 
@@ -102,7 +107,8 @@ struct Q6_K : Blocks<GGML_TYPE_Q6_K, 256, 210, 0, IntegerStep<6, 32, 2>> {
 struct IQ4_NL : Blocks<GGML_TYPE_IQ4_NL, 32, 18, 2, IntegerStep<8, BYTE_BIAS>> {
     static INLINE void read(auto p, int, Step& to) {
         to.scale[0][p.index] = p.half(0);
-        UNROLL for (int j = 0; j < 8; j++) to.codes[j][p.index] = lookup(IQ4_LEVELS.bytes, nibbles(p, 2, j));
+        UNROLL for (int j = 0; j < 8; j++) to.codes[j][p.index] =
+            lookup(IQ4_LEVELS.bytes, nibbles(p, 2, j));
     }
 };
 
@@ -121,7 +127,8 @@ struct MXFP4 : Blocks<GGML_TYPE_MXFP4, 32, 17, 0, IntegerStep<5, 12>> {
     static INLINE void read(auto p, int, Step& to) {
         // The levels are doubled, so the scale is 2^(exponent - 128).
         to.scale[0][p.index] = (F)((p.signed_byte(0) & 0xff) << 23) * 0.5f;
-        UNROLL for (int j = 0; j < 8; j++) to.codes[j][p.index] = lookup(FP4_LEVELS.bytes, nibbles(p, 1, j));
+        UNROLL for (int j = 0; j < 8; j++) to.codes[j][p.index] =
+            lookup(FP4_LEVELS.bytes, nibbles(p, 1, j));
     }
 };
 

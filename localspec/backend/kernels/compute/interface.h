@@ -30,8 +30,8 @@ struct Product {
 // One type of weights. Packing reorders the bytes of its blocks and changes none.
 struct Format {
     ggml_type type;
-    int span, size;  // The weights in a block, and its bytes.
-    int tile;        // The most rows in a `Product`.
+    int span, size;       // The weights in a block, and its bytes.
+    int tile;             // The most rows in a `Product`.
     int step, step_size;  // Activations are prepared `step` at a time, into `step_size` bytes.
     // Packs the band from output `first`. `plain` is the whole matrix.
     void (*pack)(const Packed& matrix, int first, const uint8_t* plain);
@@ -41,10 +41,10 @@ struct Format {
     void (*multiply)(const Product& product);
 };
 
-// One head's keys or values: `size` numbers for each cell, as F16 or Q8_0.
+// Keys or values, from some head on: `size` numbers for each head of each cell, as F16 or Q8_0.
 struct Cache {
     const uint8_t* data;
-    size_t stride;
+    size_t cell_stride, head_stride;
     int size;
     bool quantised;
 };
@@ -57,18 +57,20 @@ struct Query {
     float* out;
 };
 
-// Queries that share a head of the cache. The first `shared` of `cells` are masked for none of them.
+// `height` queries for each of some heads. The first `shared` of `cells` are masked for none.
 struct Attention {
     Cache keys, values;
     const int32_t* cells;
     int count, shared;
     const Query* queries;
-    int height;
+    int heads, height;
     float scale, cap;
+    // A number for each head, which is rewritten. Keeping it for the next call saves only time.
+    float* last_peaks;
 };
 
-// Attention takes heads of a multiple of this size, and no more queries than this at a time.
-constexpr int HEAD_MULTIPLE = 64, MOST_QUERIES = 48;
+// Attention takes heads of a multiple of this size, and so many heads and queries at a time.
+constexpr int HEAD_MULTIPLE = 64, MOST_HEADS = 16, MOST_QUERIES = 48;
 
 struct InstructionSet {
     const Format* formats;

@@ -37,7 +37,8 @@ struct Strip {
     INLINE Strip(const Packed& matrix, int output, int block) {
         const size_t blocks = matrix.width / Type::SPAN, before = output / STRIP * blocks + block;
         UNROLL for (int plane = 0; plane < PLANES; plane++) {
-            parts[plane] = matrix.data + CUTS[plane] * blocks * matrix.padded + before * bytes(plane);
+            parts[plane] =
+                matrix.data + CUTS[plane] * blocks * matrix.padded + before * bytes(plane);
         }
     }
 
@@ -60,8 +61,12 @@ struct Panel {
 
     INLINE U word(int offset) const { return load<U>(strip.field(offset, 4, index * LANES)); }
     INLINE F half(int offset) const { return halves(strip.field(offset, 2, index * LANES)); }
-    INLINE U unsigned_short(int offset) const { return widened<uint16_t>(strip.field(offset, 2, index * LANES)); }
-    INLINE U signed_byte(int offset) const { return widened<int8_t>(strip.field(offset, 1, index * LANES)); }
+    INLINE U unsigned_short(int offset) const {
+        return widened<uint16_t>(strip.field(offset, 2, index * LANES));
+    }
+    INLINE U signed_byte(int offset) const {
+        return widened<int8_t>(strip.field(offset, 1, index * LANES));
+    }
 };
 
 // Calls `copy(offset in the block, packed field, size)` for each of an output's fields.
@@ -83,8 +88,11 @@ void pack(const Packed& matrix, int first, const uint8_t* plain) {
         for (int block = 0; block < blocks; block++, strip.advance()) {
             for (int lane = 0; lane < STRIP; lane++) {
                 const size_t row = top + lane;
-                const uint8_t* from = top + lane < outputs ? plain + (row * blocks + block) * Type::SIZE : PADDING;
-                for_fields(strip, lane, [&](int offset, uint8_t* field, int size) { memcpy(field, from + offset, size); });
+                const uint8_t* from =
+                    top + lane < outputs ? plain + (row * blocks + block) * Type::SIZE : PADDING;
+                for_fields(strip, lane, [&](int offset, uint8_t* field, int size) {
+                    memcpy(field, from + offset, size);
+                });
             }
         }
     }
@@ -92,9 +100,8 @@ void pack(const Packed& matrix, int first, const uint8_t* plain) {
 
 template <class Type>
 void unpack(const Packed& matrix, int output, int block, uint8_t* to) {
-    for_fields(Strip<Type>(matrix, output, block), output, [&](int offset, uint8_t* field, int size) {
-        memcpy(to + offset, field, size);
-    });
+    for_fields(Strip<Type>(matrix, output, block), output,
+               [&](int offset, uint8_t* field, int size) { memcpy(to + offset, field, size); });
 }
 
 }  // namespace

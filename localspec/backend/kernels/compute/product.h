@@ -75,8 +75,10 @@ void multiply(const Product& product) {
 }
 
 template <class Type, class Step = typename Type::Step>
-constexpr Format FORMAT = {Type::TYPE, Type::SPAN, Type::SIZE, Step::TILE, Step::LENGTH,
-    sizeof(typename Step::Activations), pack<Type>, unpack<Type>, prepare<Type>, multiply<Type>};
+constexpr Format FORMAT = {Type::TYPE,    Type::SPAN,   Type::SIZE,
+                           Step::TILE,    Step::LENGTH, sizeof(typename Step::Activations),
+                           pack<Type>,    unpack<Type>, prepare<Type>,
+                           multiply<Type>};
 
 }  // namespace
 }  // namespace localspec

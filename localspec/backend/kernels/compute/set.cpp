@@ -8,12 +8,13 @@ namespace localspec {
 namespace {
 
 constexpr Format FORMATS[] = {
-    FORMAT<Q4_0>, FORMAT<Q5_0>, FORMAT<Q8_0>, FORMAT<Q4_K>, FORMAT<Q5_K>, FORMAT<Q6_K>,
-    FORMAT<IQ4_NL>, FORMAT<IQ4_XS>, FORMAT<MXFP4>, FORMAT<F16>, FORMAT<BF16>, FORMAT<F32>,
+    FORMAT<Q4_0>,   FORMAT<Q5_0>,   FORMAT<Q8_0>,  FORMAT<Q4_K>, FORMAT<Q5_K>, FORMAT<Q6_K>,
+    FORMAT<IQ4_NL>, FORMAT<IQ4_XS>, FORMAT<MXFP4>, FORMAT<F16>,  FORMAT<BF16>, FORMAT<F32>,
 };
 
 }  // namespace
 
-extern const InstructionSet SET = {FORMATS, sizeof FORMATS / sizeof(Format), attention_scratch, attend};
+extern const InstructionSet SET = {FORMATS, sizeof FORMATS / sizeof(Format), attention_scratch,
+                                   attend};
 
 }  // namespace localspec

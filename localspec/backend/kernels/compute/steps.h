@@ -47,7 +47,8 @@ struct IntegerStep {
     INLINE void add(const Activations& a, F* sums) const {
         constexpr int N = 8 / PARTS;
         F products[PANELS];
-        // Exact for one part. Two cost a unit or so of the dot product, far below the bytes' rounding.
+        // Exact for one part. Two cost a unit or so of the dot product, far below the bytes'
+        // rounding.
         UNROLL for (int p = 0; p < PANELS; p++) {
             products[p] = -ROUNDER * (PARTS == 1 ? scale[0][p] : scale[0][p] + scale[PARTS - 1][p]);
         }
@@ -55,11 +56,13 @@ struct IntegerStep {
             U dots[PANELS];
             UNROLL for (U& each : dots) each = U{} + a.start[part];
             dot<N, BITS>(codes + part * N, a.bytes + part * N * 4, dots);
-            UNROLL for (int p = 0; p < PANELS; p++) products[p] = fma((F)dots[p], scale[part][p], products[p]);
+            UNROLL for (int p = 0; p < PANELS; p++) products[p] =
+                fma((F)dots[p], scale[part][p], products[p]);
         }
         const F own = all(a.scale), negated_sum = all(a.negated_sum);
         UNROLL for (int p = 0; p < PANELS; p++) {
-            sums[p] = fma(products[p], own, HAS_MINIMUM ? fma(minimum[p], negated_sum, sums[p]) : sums[p]);
+            sums[p] = fma(products[p], own,
+                          HAS_MINIMUM ? fma(minimum[p], negated_sum, sums[p]) : sums[p]);
         }
     }
 };

@@ -38,17 +38,23 @@ INLINE T load(const void* from) {
 }
 
 template <class T>
-INLINE void store(void* to, T value) { memcpy(to, &value, sizeof value); }
+INLINE void store(void* to, T value) {
+    memcpy(to, &value, sizeof value);
+}
 
 INLINE F all(float x) { return x - F{}; }
 INLINE F floats(U x) { return __builtin_convertvector((I)x, F); }
 INLINE F magnitude(F x) { return (F)((U)x & 0x7fffffff); }
 
 template <class T>
-INLINE T larger(T a, T b) { return a > b ? a : b; }
+INLINE T larger(T a, T b) {
+    return a > b ? a : b;
+}
 
 template <class T>
-INLINE T smaller(T a, T b) { return a < b ? a : b; }
+INLINE T smaller(T a, T b) {
+    return a < b ? a : b;
+}
 
 INLINE float largest(F x) {
     float most = x[0];

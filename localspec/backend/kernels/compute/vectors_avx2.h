@@ -47,7 +47,8 @@ constexpr int BYTE_BIAS = 128;
 template <int N, int BITS>
 INLINE void dot(const U (*weights)[PANELS], const int8_t* bytes, U* sums) {
     UNROLL for (int j = 0; j < N; j++) {
-        sums[0] = (U)_mm256_dpbusd_avx_epi32((__m256i)sums[0], (__m256i)weights[j][0], four_of(bytes + 4 * j));
+        sums[0] = (U)_mm256_dpbusd_avx_epi32((__m256i)sums[0], (__m256i)weights[j][0],
+                                             four_of(bytes + 4 * j));
     }
 }
 #else

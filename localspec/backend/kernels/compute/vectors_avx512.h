@@ -27,7 +27,8 @@ INLINE void transpose(F* m) {
         F zipped[16];
         UNROLL for (int i = 0; i < 16; i++) {
             const U order = low + 8 * (i % 2);
-            zipped[i] = (F)_mm512_permutex2var_ps((__m512)m[i / 2], (__m512i)order, (__m512)m[i / 2 + 8]);
+            zipped[i] =
+                (F)_mm512_permutex2var_ps((__m512)m[i / 2], (__m512i)order, (__m512)m[i / 2 + 8]);
         }
         UNROLL for (int i = 0; i < 16; i++) m[i] = zipped[i];
     }

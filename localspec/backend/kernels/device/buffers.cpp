@@ -25,11 +25,13 @@ uintptr_t round_up(uintptr_t x, size_t unit) { return (x + unit - 1) / unit * un
 // Lets go of the file's pages once they are packed, so that the weights are in memory once.
 void release(const void* data, size_t size) {
     const size_t page = sysconf(_SC_PAGESIZE);
-    const uintptr_t first = round_up(uintptr_t(data), page), end = (uintptr_t(data) + size) / page * page;
+    const uintptr_t first = round_up(uintptr_t(data), page),
+                    end = (uintptr_t(data) + size) / page * page;
     if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
 }
 
-void get_tensor(ggml_backend_buffer_t, const ggml_tensor* tensor, void* to, size_t offset, size_t size) {
+void get_tensor(ggml_backend_buffer_t, const ggml_tensor* tensor, void* to, size_t offset,
+                size_t size) {
     const ggml_tensor* whole = tensor->view_src ? tensor->view_src : tensor;
     auto* data = static_cast<uint8_t*>(whole->data);
     if (const Matrices matrices(*kernels, whole); matrices.format) {
@@ -39,7 +41,8 @@ void get_tensor(ggml_backend_buffer_t, const ggml_tensor* tensor, void* to, size
     }
 }
 
-void set_tensor(ggml_backend_buffer_t buffer, ggml_tensor* tensor, const void* from, size_t offset, size_t size) {
+void set_tensor(ggml_backend_buffer_t buffer, ggml_tensor* tensor, const void* from, size_t offset,
+                size_t size) {
     const ggml_tensor* whole = tensor->view_src ? tensor->view_src : tensor;
     auto* data = static_cast<uint8_t*>(whole->data);
     const Matrices matrices(*kernels, whole);
@@ -54,7 +57,8 @@ void set_tensor(ggml_backend_buffer_t buffer, ggml_tensor* tensor, const void* f
         memcpy(merged.data() + tensor->view_offs + offset, from, size);
     }
     with_team(settings ? settings->threads : 1, [&](Team& team) {
-        matrices.pack(team, merged.empty() ? static_cast<const uint8_t*>(from) : merged.data(), data);
+        matrices.pack(team, merged.empty() ? static_cast<const uint8_t*>(from) : merged.data(),
+                      data);
     });
     if (settings && settings->loading && from_file.erase(tensor->name)) release(from, size);
 }
@@ -64,7 +68,8 @@ void* base(ggml_backend_buffer_t buffer) {
 }
 
 ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t size) {
-    void* memory = mmap(nullptr, size + SLACK, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void* memory =
+        mmap(nullptr, size + SLACK, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED) return nullptr;
 #ifdef MADV_HUGEPAGE
     madvise(memory, size + SLACK, MADV_HUGEPAGE);
@@ -95,7 +100,9 @@ ggml_backend_buffer_type_t weights_type(ggml_backend_dev_t device) {
     return &type;
 }
 
-bool is_weights_type(ggml_backend_buffer_type_t type) { return type->iface.alloc_buffer == allocate; }
+bool is_weights_type(ggml_backend_buffer_type_t type) {
+    return type->iface.alloc_buffer == allocate;
+}
 
 bool in_weights_buffer(const ggml_tensor* tensor) {
     const ggml_backend_buffer_t buffer = (tensor->view_src ? tensor->view_src : tensor)->buffer;

@@ -13,7 +13,8 @@ namespace localspec {
 namespace {
 
 ggml_backend_reg registry;
-// Contexts that are not to use the kernels get a back end of the idle device, which supports nothing.
+// Contexts that are not to use the kernels get a back end of the idle device, which supports
+// nothing.
 ggml_backend_device device, idle_device;
 
 constexpr auto name = [](auto) { return "localspec"; };
@@ -40,20 +41,25 @@ ggml_backend_t start_backend(ggml_backend_dev_t, const char*) {
         delete pass_of(backend);
         delete backend;
     };
-    methods.graph_compute = [](ggml_backend_t backend, ggml_cgraph* graph) { return pass_of(backend)->run(graph); };
-    return new ggml_backend{&guid, methods, settings ? &device : &idle_device, new Pass(settings ? *settings : Settings{})};
+    methods.graph_compute = [](ggml_backend_t backend, ggml_cgraph* graph) {
+        return pass_of(backend)->run(graph);
+    };
+    return new ggml_backend{&guid, methods, settings ? &device : &idle_device,
+                            new Pass(settings ? *settings : Settings{})};
 }
 
 void* find_function(ggml_backend_reg_t, const char* wanted) {
     const ggml_backend_set_n_threads_t set_threads = [](ggml_backend_t backend, int threads) {
         pass_of(backend)->threads = threads;
     };
-    const ggml_backend_set_abort_callback_t set_abort = [](ggml_backend_t backend, ggml_abort_callback callback, void* data) {
-        pass_of(backend)->is_aborted = callback;
-        pass_of(backend)->abort_data = data;
-    };
+    const ggml_backend_set_abort_callback_t set_abort =
+        [](ggml_backend_t backend, ggml_abort_callback callback, void* data) {
+            pass_of(backend)->is_aborted = callback;
+            pass_of(backend)->abort_data = data;
+        };
     if (!strcmp(wanted, "ggml_backend_set_n_threads")) return reinterpret_cast<void*>(set_threads);
-    if (!strcmp(wanted, "ggml_backend_set_abort_callback")) return reinterpret_cast<void*>(set_abort);
+    if (!strcmp(wanted, "ggml_backend_set_abort_callback"))
+        return reinterpret_cast<void*>(set_abort);
     return nullptr;
 }
 
@@ -70,16 +76,21 @@ void register_device() {
     };
     methods.init_backend = start_backend;
     // llama.cpp gives no weights to an accelerator whose buffers are the CPU's.
-    methods.get_buffer_type = [](auto) { return is_loading() ? weights_type(&device) : ggml_backend_cpu_buffer_type(); };
-    methods.supports_op = [](auto, const ggml_tensor* op) { return is_loading() ? takes_weights(op) : Pass::supports(op); };
+    methods.get_buffer_type = [](auto) {
+        return is_loading() ? weights_type(&device) : ggml_backend_cpu_buffer_type();
+    };
+    methods.supports_op = [](auto, const ggml_tensor* op) {
+        return is_loading() ? takes_weights(op) : Pass::supports(op);
+    };
     methods.supports_buft = [](auto, ggml_backend_buffer_type_t type) {
         return is_weights_type(type) || ggml_backend_buft_is_host(type);
     };
     device = idle_device = {methods, &registry, nullptr};
     idle_device.iface.supports_op = [](auto, auto) { return false; };
-    registry = {GGML_BACKEND_API_VERSION,
-                {name, [](auto) -> size_t { return 1; }, [](auto, auto) { return &device; }, find_function},
-                nullptr};
+    registry = {
+        GGML_BACKEND_API_VERSION,
+        {name, [](auto) -> size_t { return 1; }, [](auto, auto) { return &device; }, find_function},
+        nullptr};
     ggml_backend_register(&registry);
 }
 

@@ -14,8 +14,9 @@ constexpr int64_t LEAST_SLICE = 4096;
 // A graph of one node, in memory of its own.
 class Solo {
   public:
-    explicit Solo(ggml_tensor* node) : context(ggml_init({sizeof memory_, memory_, true})),
-        graph_(ggml_new_graph_custom(context, 1, false)) {
+    explicit Solo(ggml_tensor* node)
+        : context(ggml_init({sizeof memory_, memory_, true})),
+          graph_(ggml_new_graph_custom(context, 1, false)) {
         if (node) add(node);
     }
     ~Solo() { ggml_free(context); }
@@ -96,24 +97,37 @@ void with_team(int threads, const std::function<void(Team&)>& lead) {
         meeting.team.dismiss();
     };
     Solo solo(nullptr);
-    solo.add(ggml_custom_4d(solo.context, GGML_TYPE_F32, 1, 1, 1, 1, nullptr, 0, join, threads, &meeting));
+    solo.add(ggml_custom_4d(solo.context, GGML_TYPE_F32, 1, 1, 1, 1, nullptr, 0, join, threads,
+                            &meeting));
     solo.compute(solo.plan(threads));
     if (meeting.failure) std::rethrow_exception(meeting.failure);
 }
 
 bool SmallOps::supports(const ggml_tensor* op) {
     switch (op->op) {
-        case GGML_OP_ADD: case GGML_OP_ADD_ID: case GGML_OP_ARGSORT: case GGML_OP_CLAMP:
-        case GGML_OP_DIV: case GGML_OP_GET_ROWS: case GGML_OP_GLU: case GGML_OP_MUL:
-        case GGML_OP_NORM: case GGML_OP_RMS_NORM: case GGML_OP_ROPE: case GGML_OP_SCALE:
-        case GGML_OP_SUM_ROWS: case GGML_OP_UNARY:
+        case GGML_OP_ADD:
+        case GGML_OP_ADD_ID:
+        case GGML_OP_ARGSORT:
+        case GGML_OP_CLAMP:
+        case GGML_OP_DIV:
+        case GGML_OP_GET_ROWS:
+        case GGML_OP_GLU:
+        case GGML_OP_MUL:
+        case GGML_OP_NORM:
+        case GGML_OP_RMS_NORM:
+        case GGML_OP_ROPE:
+        case GGML_OP_SCALE:
+        case GGML_OP_SUM_ROWS:
+        case GGML_OP_UNARY:
             return true;
-        case GGML_OP_SOFT_MAX:  // That of a router. One with a mask is attention's, and is not small.
+        case GGML_OP_SOFT_MAX:  // That of a router. One with a mask is attention's, and is not
+                                // small.
             return !op->src[1] && !op->src[2];
         case GGML_OP_SET_ROWS:
             return op->type == GGML_TYPE_F16 || op->type == GGML_TYPE_Q8_0;
         case GGML_OP_MUL_MAT:  // The rotation of a quantised cache.
-            return op->op_params[1] == GGML_HINT_SRC0_IS_HADAMARD && op->src[1]->type == GGML_TYPE_F32;
+            return op->op_params[1] == GGML_HINT_SRC0_IS_HADAMARD &&
+                   op->src[1]->type == GGML_TYPE_F32;
         default:
             return false;
     }
@@ -122,13 +136,15 @@ bool SmallOps::supports(const ggml_tensor* op) {
 void SmallOps::run(Team& team, ggml_tensor* op) {
     const Axes axes = axes_of(op);
     const int64_t numbers = ggml_nelements(op->op == GGML_OP_SET_ROWS ? op->src[0] : op);
-    const int slices = int(std::clamp<int64_t>(numbers / LEAST_SLICE, 1, std::min<int64_t>(axes.tokens, team.size())));
+    const int slices = int(
+        std::clamp<int64_t>(numbers / LEAST_SLICE, 1, std::min<int64_t>(axes.tokens, team.size())));
     // No slice needs more working memory than the whole.
     const ggml_cplan whole = Solo(op).plan(1);
     scratch_.resize(team.size());
     for (Scratch& scratch : scratch_) scratch.reserve(whole.work_size);
     team.each(slices, [&](int slice, int member) {
-        const int64_t first = axes.tokens * slice / slices, end = axes.tokens * (slice + 1) / slices;
+        const int64_t first = axes.tokens * slice / slices,
+                      end = axes.tokens * (slice + 1) / slices;
         ggml_tensor result = *op, sources[3];
         narrow(result, axes.result, first, end);
         for (int i = 0; i < 3 && op->src[i]; i++) {

@@ -14,7 +14,8 @@ bool computes_nothing(const ggml_tensor* op) {
 }
 
 bool is_product(const ggml_tensor* op) {
-    return (op->op == GGML_OP_MUL_MAT || op->op == GGML_OP_MUL_MAT_ID) && in_weights_buffer(op->src[0]);
+    return (op->op == GGML_OP_MUL_MAT || op->op == GGML_OP_MUL_MAT_ID) &&
+           in_weights_buffer(op->src[0]);
 }
 
 }  // namespace
@@ -25,7 +26,8 @@ bool Pass::supports(const ggml_tensor* op) {
         if (op->src[i] && in_weights_buffer(op->src[i])) return false;
     }
     if (is_product(op)) {
-        return !op->src[0]->view_src && Matrices(*kernels, op->src[0]).format && Products::supports(op);
+        return !op->src[0]->view_src && Matrices(*kernels, op->src[0]).format &&
+               Products::supports(op);
     }
     return op->op == GGML_OP_FLASH_ATTN_EXT ? Attentions::supports(op) : SmallOps::supports(op);
 }
@@ -51,7 +53,9 @@ ggml_status Pass::lead(Team& team) {
         ggml_tensor* op = ops_[first];
         if (is_product(op)) {
             const uint8_t* wanted = wanted_bands(op);
-            while (!wanted && end < ops_.size() && is_product(ops_[end]) && Products::alike(op, ops_[end])) end++;
+            while (!wanted && end < ops_.size() && is_product(ops_[end]) &&
+                   Products::alike(op, ops_[end]))
+                end++;
             products_.run(team, std::span(ops_).subspan(first, end - first), wanted);
         } else if (op->op == GGML_OP_FLASH_ATTN_EXT) {
             attentions_.run(team, op);

@@ -1,6 +1,8 @@
 // FLASH_ATTN_EXT: finds the cells that each tile of rows sees, and shares out the heads.
 #pragma once
 
+#include <unordered_map>
+
 #include "../compute/interface.h"
 #include "scratch.h"
 #include "team.h"
@@ -34,6 +36,8 @@ class Attentions {
 
     const InstructionSet& set_;
     std::vector<View> views_;
+    // By the address of each layer's values.
+    std::unordered_map<const void*, std::vector<std::atomic<float>>> last_peaks_;
     std::vector<Scratch> scratch_;
 };
 

@@ -19,7 +19,8 @@ Matrices::Matrices(const InstructionSet& set, const ggml_tensor* tensor) {
 void Matrices::pack(Team& team, const uint8_t* plain, void* packed) const {
     team.each(count * bands(), [&](int task, int) {
         const int index = task / bands();
-        format->pack(matrix(packed, index), task % bands() * BAND, plain + size_t(index) * outputs * row_size());
+        format->pack(matrix(packed, index), task % bands() * BAND,
+                     plain + size_t(index) * outputs * row_size());
     });
 }
 

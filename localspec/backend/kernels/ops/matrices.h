@@ -20,7 +20,8 @@ struct Matrices {
 
     Packed matrix(void* packed, int index) const {
         const int padded = bands() * BAND;
-        return {static_cast<uint8_t*>(packed) + size_t(index) * padded * row_size(), width, outputs, padded};
+        return {static_cast<uint8_t*>(packed) + size_t(index) * padded * row_size(), width, outputs,
+                padded};
     }
 
     void pack(Team& team, const uint8_t* plain, void* packed) const;

@@ -12,19 +12,22 @@ constexpr int SEGMENT = 512, FEW_ACTIVATIONS = 8192;
 template <class T>
 T* element(const ggml_tensor* t, int64_t i0, int64_t i1, int64_t i2 = 0, int64_t i3 = 0) {
     auto* bytes = static_cast<uint8_t*>(t->data);
-    return reinterpret_cast<T*>(bytes + i0 * t->nb[0] + i1 * t->nb[1] + i2 * t->nb[2] + i3 * t->nb[3]);
+    return reinterpret_cast<T*>(bytes + i0 * t->nb[0] + i1 * t->nb[1] + i2 * t->nb[2] +
+                                i3 * t->nb[3]);
 }
 
 // The input for a row of the result. The experts of one token may share theirs.
 const float* input_of(const ggml_tensor* op, int row) {
     const ggml_tensor* input = op->src[1];
     const int above = row / int(op->ne[1]), depth = int(op->ne[2]);
-    return element<float>(input, 0, row % int(op->ne[1]) % int(input->ne[1]), above % depth, above / depth);
+    return element<float>(input, 0, row % int(op->ne[1]) % int(input->ne[1]), above % depth,
+                          above / depth);
 }
 
 int matrix_of(const ggml_tensor* op, int row) {
     const int above = row / int(op->ne[1]), depth = int(op->ne[2]);
-    if (op->op == GGML_OP_MUL_MAT_ID) return *element<int32_t>(op->src[2], row % int(op->ne[1]), above);
+    if (op->op == GGML_OP_MUL_MAT_ID)
+        return *element<int32_t>(op->src[2], row % int(op->ne[1]), above);
     return above % depth / (depth / int(op->src[0]->ne[2]));
 }
 
@@ -32,7 +35,8 @@ int matrix_of(const ggml_tensor* op, int row) {
 
 bool Products::supports(const ggml_tensor* op) {
     const ggml_tensor* input = op->src[1];
-    return op->type == GGML_TYPE_F32 && input->type == GGML_TYPE_F32 && input->nb[0] == sizeof(float);
+    return op->type == GGML_TYPE_F32 && input->type == GGML_TYPE_F32 &&
+           input->nb[0] == sizeof(float);
 }
 
 bool Products::alike(const ggml_tensor* a, const ggml_tensor* b) {
@@ -91,7 +95,8 @@ void Products::sort_rows(std::span<ggml_tensor* const> ops) {
     rows_.clear();
     tiles_.clear();
     for (int matrix = 0; matrix < weights.count; matrix++) {
-        const int count = int(by_matrix_[matrix].size()), tiles = (count + format.tile - 1) / format.tile;
+        const int count = int(by_matrix_[matrix].size()),
+                  tiles = (count + format.tile - 1) / format.tile;
         for (int tile = 0; tile < tiles; tile++) {
             const int top = count * tile / tiles, first = int(rows_.size()) + top;
             tiles_.push_back({matrix, first, count * (tile + 1) / tiles - top, first * row_size});
@@ -108,8 +113,9 @@ void Products::prepare(Team& team, const ggml_tensor* op, const Format& format) 
         const int column = index % segments * SEGMENT;
         for (int r = 0; r < tile.height; r++) {
             const size_t steps = size_t(column / format.step) * tile.height + r;
-            format.prepare(input_of(op, rows_[tile.first + r]) + column, std::min(SEGMENT, width - column),
-                           tile.height, activations_.data() + tile.offset + steps * format.step_size);
+            format.prepare(input_of(op, rows_[tile.first + r]) + column,
+                           std::min(SEGMENT, width - column), tile.height,
+                           activations_.data() + tile.offset + steps * format.step_size);
         }
     };
     const int count = int(tiles_.size()) * segments;

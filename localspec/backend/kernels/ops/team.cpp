@@ -6,7 +6,8 @@ namespace localspec {
 namespace {
 
 constexpr int DISMISSED = -1;
-// Longer than the gaps within a pass, and short beside the time slice of a thread that lost its core.
+// Longer than the gaps within a pass, and short beside the time slice of a thread that lost its
+// core.
 constexpr std::chrono::microseconds SPIN(200);
 
 void relax() {

@@ -9,7 +9,8 @@ namespace localspec {
 
 // The leader, member 0, calls `each` while the others are in `help`. Each member starts on its own
 // run of tasks, which keeps its reads in sequence, and then takes from the end of the others'. So
-// the leader never waits for a helper that is slow to arrive, or that has lost its core between tasks.
+// the leader never waits for a helper that is slow to arrive, or that has lost its core between
+// tasks.
 class Team {
   public:
     explicit Team(int size) : runs_(size) {}
@@ -19,7 +20,9 @@ class Team {
     template <class Task>
     void each(int count, const Task& task) {
         task_ = &task;
-        call_ = [](const void* task, int index, int member) { (*static_cast<const Task*>(task))(index, member); };
+        call_ = [](const void* task, int index, int member) {
+            (*static_cast<const Task*>(task))(index, member);
+        };
         lead(count);
     }
 
@@ -38,7 +41,8 @@ class Team {
     int claim(int owner, bool from_front);
 
     std::vector<Run> runs_;
-    // A helper reads these only once it has claimed a task, and they cannot change until it is done.
+    // A helper reads these only once it has claimed a task, and they cannot change until it is
+    // done.
     const void* task_ = nullptr;
     void (*call_)(const void*, int, int) = nullptr;
     alignas(128) std::atomic<int> unfinished_ = 0;

@@ -13,7 +13,8 @@
 // SIMDe rounds twice in a fused multiply-add, and attention's sums need it to round once.
 template <class Vector>
 inline Vector fused(Vector a, Vector b, Vector c) {
-    for (size_t lane = 0; lane < sizeof a / sizeof(float); lane++) c[lane] = std::fma(a[lane], b[lane], c[lane]);
+    for (size_t lane = 0; lane < sizeof a / sizeof(float); lane++)
+        c[lane] = std::fma(a[lane], b[lane], c[lane]);
     return c;
 }
 #undef _mm256_fmadd_ps

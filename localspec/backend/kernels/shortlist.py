@@ -1,0 +1,25 @@
+"""The part of the vocabulary whose logits a draft computes. The rest come out as minus infinity."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+# As in `compute/interface.h`.
+_BAND = 32
+# Tokenizers give their commonest tokens the lowest ids, and those are always on the list.
+_COMMON_SHARE, _LEAST_COMMON = 0.25, 12_288
+
+
+class Shortlist:
+    """The kernels read `bands` at every pass. At first it has the whole vocabulary."""
+
+    def __init__(self, vocabulary_size: int) -> None:
+        self.vocabulary_size = vocabulary_size
+        self.bands = np.ones(-(-vocabulary_size // _BAND), np.bool_)
+
+    def reset(self) -> None:
+        common = max(_LEAST_COMMON, int(_COMMON_SHARE * self.vocabulary_size))
+        self.bands[common // _BAND :] = False
+
+    def add(self, tokens: ArrayLike) -> None:
+        ids = np.asarray(tokens, np.intp)
+        self.bands[ids[ids < self.vocabulary_size] // _BAND] = True
