@@ -1,4 +1,4 @@
-"""How fast this machine reads memory and multiplies, on the kernels' instruction set and threads."""
+"""How fast this machine reads memory and multiplies, with the kernels' instructions and threads."""
 
 import ctypes
 import mmap

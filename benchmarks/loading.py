@@ -20,7 +20,8 @@ import localspec
 with localspec.load(sys.argv[1], sys.argv[2], kernels=sys.argv[3]) as model:
     loaded = time.perf_counter()
     model.chat("Why is the sky blue?", temperature=0, max_tokens=32).text()
-peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+unit = 1 if sys.platform == "darwin" else 1024
+peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 print(json.dumps([loaded - began, time.perf_counter() - began, peak / 1e6]))
 """
 

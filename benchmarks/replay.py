@@ -199,15 +199,13 @@ def ceiling(take: Recording, curves: list[Curve]) -> float:
     return (count - 1) * curves[0][0] / least[1]
 
 
-def fit(takes: list[Recording]) -> None:
+def fit(takes: list[Recording], curves: list[Curve]) -> None:
     """Rewrites `priors.json` by learning from the recordings at a falling rate."""
     for epoch, rate in enumerate((0.03, 0.02, 0.02, 0.01, 0.005, 0.002)):
         for drafts in (2, 1):
             chances = Chances(rate)
             order = np.random.default_rng(epoch).permutation(len(takes))
-            simulate(
-                [takes[i] for i in order], MACHINES["CUDA-like"], Variant(drafts=drafts), chances
-            )
+            simulate([takes[i] for i in order], curves, Variant(drafts=drafts), chances)
             rows = (f" {json.dumps(k)}: {json.dumps(v)}" for k, v in chances.as_priors().items())
             PRIORS.write_text("{\n" + ",\n".join(rows) + "\n}\n")
 
@@ -216,13 +214,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recordings", type=Path, nargs="+", help="made with two drafts")
     parser.add_argument("--curves", type=Path, help="JSON: {machine: [target, middle, small]}")
-    parser.add_argument("--fit", action="store_true", help="learn the chances' starting weights")
+    parser.add_argument(
+        "--fit",
+        action="store_true",
+        help="learn the chances' starting weights, on the first machine",
+    )
     arguments = parser.parse_args()
     takes = [t for path in arguments.recordings for t in recording.load(path) if len(t.reply) > 1]
-    if arguments.fit:
-        fit(takes)
-        return
     machines = (json.loads(arguments.curves.read_text()) if arguments.curves else {}) | MACHINES
+    if arguments.fit:
+        fit(takes, next(iter(machines.values())))
+        return
     print("| Simulated |", " | ".join(machines), "|")
     for name, variant in ABLATION.items():
         speedups = (simulate(takes, curves, variant) for curves in machines.values())

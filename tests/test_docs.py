@@ -34,7 +34,7 @@ def run_python(code):
 @pytest.fixture
 def starter(smollm2):
     """The 360M model stands in for the starter pair's target."""
-    for name, path in zip(("smollm2:1.7b-q4_k_m", "smollm2:135m-q4_0"), smollm2, strict=True):
+    for name, path in zip(("smollm2:1.7b-q4_k_m", "smollm2:135m-q8_0"), smollm2, strict=True):
         index.add(name, path, "imported")
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from localspec.drafters.base import FEATURES, Evidence
 
 PRIORS = Path(__file__).with_name("priors.json")
-_CERTAIN = 0.975
+_CERTAIN = 0.99
 _RECENT = 0.15
 # A draft model may fall short of its chances by this much on average, and by this much in a run.
 _FORGIVEN, _TOLERATED = 0.12, 3.0

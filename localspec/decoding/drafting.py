@@ -13,7 +13,7 @@ from localspec.decoding.tree import Node, best_first
 from localspec.drafters.base import Evidence, FreeDrafter
 
 _NEGLIGIBLE_CHANCE = 0.02
-_LEAST_VALUE_TO_OPEN = 0.06
+_LEAST_VALUE_TO_OPEN = 0.12
 _MOST_PASSES = 48
 
 

@@ -8,7 +8,7 @@ from localspec.decoding.tree import Node
 from localspec.drafters.model import DraftModel
 
 _USUAL_LIFTS = (0.4, 0.75, 0.95)
-_LIFTS_OVER_A_GOOD_GUESS = (-0.3, 0.5, 0.85)
+_LIFTS_OVER_A_GOOD_GUESS = (0.0, 0.6, 0.9)
 _LIFTS_OVER_A_SMALLER_MODEL = (-0.3, 0.2, 0.7)
 _SLACK, _PATIENT_STEPS = 0.05, 16
 # An idle draft may spend this share of the decoding time on being tried again.

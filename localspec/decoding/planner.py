@@ -80,7 +80,7 @@ class Pace:
     """The recent speed as a multiple of plain decoding's."""
 
     def __init__(self) -> None:
-        self._tokens, self._passes = 5.0, 4.0
+        self._tokens, self._passes = 7.0, 4.0
 
     @property
     def speedup(self) -> float:

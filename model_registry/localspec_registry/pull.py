@@ -100,6 +100,12 @@ def _choose_file(reference: HubReference, files: list[str]) -> str | None:
 def _pull_draft(target: LocalModel, report: Report, build: bool) -> LocalModel | None:
     if listed := catalog.find(target.name):
         entry = catalog.find(listed[0].draft)[0] if listed[0].draft else None
+        # The catalog may prefer another format than it did when this model was first pulled.
+        record = index.read().get(target.name)
+        earlier = library.scan().get(record.draft) if record and record.draft else None
+        if entry and earlier and earlier.name != entry.name:
+            report(Progress("note", f"Keeping the draft {earlier.name}."))
+            return earlier
     elif chosen := pairing.choose(target, library.scan()):
         return chosen[0]
     else:

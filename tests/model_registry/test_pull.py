@@ -1,6 +1,7 @@
 """The real huggingface_hub client against a hub on loopback."""
 
 import contextlib
+import dataclasses
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import localspec
-from localspec_registry import catalog, library, removal
+from localspec_registry import catalog, index, library, removal
 from tests.support import tiny
 from tests.support.hub import Hub
 from tests.support.processes import localspec_command, started, wait_until
@@ -43,6 +44,16 @@ def test_a_pair_is_pulled_despite_a_stale_pin_and_then_needs_no_network(hub, big
     localspec.pull("qwen3")
     for command in (["list"], ["run", "qwen3", "Hi", "--max-tokens", 2], ["pair", "qwen3"]):
         assert localspec_command(*command).returncode == 0
+    assert hub.requests == []
+
+
+def test_pulling_again_keeps_a_draft_that_the_catalog_no_longer_prefers(hub, files):
+    localspec.pull("qwen3", draft=False)
+    index.add("qwen3:0.6b-q8_0", files["fair"], "imported")
+    with index.editing() as records:
+        records[TARGET.name] = dataclasses.replace(records[TARGET.name], draft="qwen3:0.6b-q8_0")
+    hub.requests.clear()
+    assert localspec.pull("qwen3").draft.name == "qwen3:0.6b-q8_0"
     assert hub.requests == []
 
 

@@ -107,7 +107,7 @@ def _start() -> Kernels | Absent:
 
 
 def open_library(folder: Path) -> ctypes.CDLL | Absent:
-    """The library uses ggml's internal interface, so it must meet the very version it was built for."""
+    """It uses ggml's internal interface, so it must meet the very version it was built for."""
     try:
         built = json.loads((folder / "build.json").read_text())
     except (OSError, ValueError):

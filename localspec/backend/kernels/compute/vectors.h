@@ -3,8 +3,8 @@
 // Each set's header defines:
 //   fma, halves, widened<T>   a fused multiply-add, and loads of LANES narrow numbers
 //   lookup, transpose         a 16-entry table for every byte, and a LANES by LANES transposition
-//   dot<N, BITS>              `start` plus the dot products of N vectors of weights, four bytes a
-//                             lane, with 4 N signed bytes
+//   dot<N, BITS>              adds to each panel's sums the dot products of its N vectors of
+//                             weights, four bytes a lane, with 4 N signed bytes
 //   BYTE_BIAS                 what `dot` wants added to a weight of 8 bits; narrower are unsigned
 //   PANELS, ACROSS            how many vectors wide a product's and attention's register tiles are
 #pragma once

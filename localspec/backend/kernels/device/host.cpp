@@ -14,28 +14,24 @@ constexpr int64_t LEAST_SLICE = 4096;
 // A graph of one node, in memory of its own.
 class Solo {
   public:
-    explicit Solo(ggml_tensor* node)
-        : context(ggml_init({sizeof memory_, memory_, true})),
-          graph_(ggml_new_graph_custom(context, 1, false)) {
-        if (node) add(node);
-    }
-    ~Solo() { ggml_free(context); }
+    Solo()
+        : context_(ggml_init({sizeof memory_, memory_, true})),
+          graph_(ggml_new_graph_custom(context_, 1, false)) {}
+    ~Solo() { ggml_free(context_); }
     Solo(const Solo&) = delete;
 
-    void add(ggml_tensor* node) {
+    ggml_context* context() { return context_; }
+    Solo& of(ggml_tensor* node) {
         node->flags |= GGML_TENSOR_FLAG_COMPUTE;
         ggml_graph_add_node(graph_, node);
+        return *this;
     }
     ggml_cplan plan(int threads) { return ggml_graph_plan(graph_, threads, nullptr); }
     void compute(ggml_cplan plan) { ggml_graph_compute(graph_, &plan); }
 
   private:
     alignas(64) uint8_t memory_[2048];
-
-  public:
-    ggml_context* const context;
-
-  private:
+    ggml_context* const context_;
     ggml_cgraph* const graph_;
 };
 
@@ -96,9 +92,9 @@ void with_team(int threads, const std::function<void(Team&)>& lead) {
         }
         meeting.team.dismiss();
     };
-    Solo solo(nullptr);
-    solo.add(ggml_custom_4d(solo.context, GGML_TYPE_F32, 1, 1, 1, 1, nullptr, 0, join, threads,
-                            &meeting));
+    Solo solo;
+    solo.of(ggml_custom_4d(solo.context(), GGML_TYPE_F32, 1, 1, 1, 1, nullptr, 0, join, threads,
+                           &meeting));
     solo.compute(solo.plan(threads));
     if (meeting.failure) std::rethrow_exception(meeting.failure);
 }
@@ -139,7 +135,7 @@ void SmallOps::run(Team& team, ggml_tensor* op) {
     const int slices = int(
         std::clamp<int64_t>(numbers / LEAST_SLICE, 1, std::min<int64_t>(axes.tokens, team.size())));
     // No slice needs more working memory than the whole.
-    const ggml_cplan whole = Solo(op).plan(1);
+    const ggml_cplan whole = Solo().of(op).plan(1);
     scratch_.resize(team.size());
     for (Scratch& scratch : scratch_) scratch.reserve(whole.work_size);
     team.each(slices, [&](int slice, int member) {
@@ -153,7 +149,7 @@ void SmallOps::run(Team& team, ggml_tensor* op) {
         }
         ggml_cplan plan = whole;
         plan.work_data = scratch_[member].data();
-        Solo(&result).compute(plan);
+        Solo().of(&result).compute(plan);
     });
 }
 
