@@ -25,7 +25,7 @@ ROOT = Path(__file__).resolve().parent.parent
 SOURCES = ROOT / "localspec/backend/kernels"
 LIBRARY, RECORD = "libkernels.so", "build.json"
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
-SETS = {
+SETS: dict[str, dict[str, Sequence[str]]] = {
     "x86_64": {
         "avx2": _AVX2,
         "avx_vnni": (*_AVX2, "-mavxvnni"),

@@ -1,8 +1,12 @@
 """Figures in words and small plots, shared by the commands and the chat."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from localspec import Stats
+
+if TYPE_CHECKING:
+    from localspec.backend.kernels import Kernels
 
 STAGES = {
     "download": "Downloading",
@@ -31,6 +35,6 @@ def curve_plot(times: Sequence[float], width: int, rows: int = 8) -> list[str]:
     return [f"{n + 1:>2} {bar:<{width}} {shown[n] / shown[0]:.2f}×" for n, bar in enumerate(bars)]
 
 
-def kernels(instruction_set: str | None, served: float) -> str:
+def kernels(ours: "Kernels | None", served: float) -> str:
     """Whose CPU kernels a model runs on."""
-    return f"{instruction_set}, {served:.0%} of the weights" if instruction_set else "llama.cpp's"
+    return f"{ours.name}, {served:.0%} of the weights" if ours else "llama.cpp's"

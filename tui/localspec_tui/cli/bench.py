@@ -93,7 +93,7 @@ def bench(
         return
     drafts = " and ".join(loaded.drafts) or "lookup alone"
     say(f"{loaded.name} with {drafts}, on {loaded.device} ({hardware.processor()})")
-    say(f"CPU kernels: {figures.kernels(kernels and kernels.name, served)}\n")
+    say(f"CPU kernels: {figures.kernels(kernels, served)}\n")
     say(f"What a pass costs by its rows; one row takes {curve[0] * 1000:.1f} ms:")
     say("\n".join(figures.curve_plot(curve, width=40, rows=12)))
     say("\nSpeculation against plain decoding, with 95% intervals:")

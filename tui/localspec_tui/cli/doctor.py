@@ -61,9 +61,7 @@ def _show_placement(model: str, loading: Loading) -> None:
                 member.settings.size,
                 size_text(member.demand.footprint.total),
                 member.where,
-                figures.kernels(
-                    member.kernels and member.kernels.name, member.demand.footprint.served
-                ),
+                figures.kernels(member.kernels, member.demand.footprint.served),
             )
             for member in (plan.target, *plan.drafts)
         ),
