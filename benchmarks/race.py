@@ -107,8 +107,9 @@ def main() -> None:
     commands = {OURS: serve} | ({} if arguments.no_plain else {PLAIN: serve})
     for flags in arguments.flags:
         peer = [arguments.llama_server, "-m", target, "-c", 4096, "-np", 1]
-        peer += ["-t", hardware.default_threads(), "--cache-ram", 0, *shlex.split(flags)]
-        commands[f"{PEER} {flags}"] = peer + (["-md", draft] if "draft-simple" in flags else [])
+        peer += ["-t", hardware.default_threads(), "--cache-ram", 0]
+        peer += ["-md", draft] if "draft-simple" in flags and "-md" not in flags else []
+        commands[f"{PEER} {flags}"] = peer + shlex.split(flags)
     commands |= {n: shlex.split(c) for n, _, c in (also.partition("=") for also in arguments.also)}
     prompts = read_prompts(arguments.prompts)[:: arguments.every]
     with contextlib.ExitStack() as stack:

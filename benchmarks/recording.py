@@ -58,6 +58,9 @@ def main() -> None:
     with localspec.load(arguments.model, arguments.draft) as model:
         engine = engine_of(model)
         target, heat = engine.decoder.target, arguments.temperature
+        for draft in engine.drafts:
+            if draft.context.shortlist:
+                draft.context.shortlist.add(range(draft.context.vocabulary_size))
         for seed, prompt in enumerate(read_prompts(arguments.prompts)):
             tokens = engine.prompts.chat(messages_of(prompt.text, None), None).tokens
             reply = model.chat(

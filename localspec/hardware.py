@@ -35,7 +35,9 @@ def total_memory() -> int:
 
 def available_memory() -> int:
     """What can be had without swapping."""
-    return min(psutil.virtual_memory().available, total_memory())
+    statistics = _read(CGROUP / "memory.stat") + _read(CGROUP / "memory/memory.stat")
+    held = re.search(r"^(?:anon|total_rss) (\d+)", statistics, re.MULTILINE)
+    return min(psutil.virtual_memory().available, total_memory() - (int(held[1]) if held else 0))
 
 
 def processor() -> str:

@@ -13,6 +13,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+if sys.version_info < (3, 11):  # noqa: UP036
+    sys.exit("localspec needs Python 3.11 or later. Try: make PYTHON=python3.12 chat")
+
 from scripts import kernels
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -77,8 +80,6 @@ def build_wheel(backend: str) -> Path:
 
 
 def main() -> None:
-    if sys.version_info < (3, 11):  # noqa: UP036
-        sys.exit("localspec needs Python 3.11 or later. Try: make PYTHON=python3.12 chat")
     marker = VENV / "localspec-setup"
     made_with, _, made_from = (marker.read_text() if marker.exists() else "").partition(" ")
     backend, reason = choose_backend()

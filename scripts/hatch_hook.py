@@ -1,12 +1,14 @@
 """Builds the CPU kernels into a wheel, or into the checkout for an editable install."""
 
 import runpy
+import sys
 import sysconfig
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+from packaging import tags
 
 
 class KernelsHook(BuildHookInterface):  # type: ignore[type-arg]
@@ -23,6 +25,8 @@ class KernelsHook(BuildHookInterface):  # type: ignore[type-arg]
             build_data["force_include"][str(built)] = f"localspec/backend/kernels/{built.name}"
         if not problem:
             system = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+            if sys.platform == "darwin":  # Installers take only some spellings of its versions.
+                system = next(iter(tags.platform_tags()))
             build_data["tag"] = f"py3-none-{system}"
             build_data["pure_python"] = False
 

@@ -135,7 +135,20 @@ def _ranked(target: LocalModel, models: list[LocalModel]) -> list[Candidate]:
                 hits / tries if tries >= _PRIOR_WEIGHT else None,
             )
         )
-    return sorted(candidates, key=lambda c: (not c.usable, c.verdict.match == "none", -c.score))
+    outdone = _outdone(target, models)
+    return sorted(
+        candidates,
+        key=lambda c: (not c.usable, c.verdict.match == "none", c.model.name in outdone, -c.score),
+    )
+
+
+def _outdone(target: LocalModel, models: list[LocalModel]) -> set[str]:
+    """The other formats of the catalog's draft, if that is here. Its format was measured."""
+    listed = catalog.find(target.name)
+    if not listed or listed[0].draft not in {model.name for model in models}:
+        return set()
+    formats = catalog.find(str(listed[0].draft).rpartition("-")[0])
+    return {entry.name for entry in formats if entry.name != listed[0].draft}
 
 
 def _expected(target: LocalModel, draft_words: str, draft_size: int) -> float:

@@ -126,6 +126,15 @@ def test_a_better_draft_in_the_catalog_is_named(files):
     assert better.name == "qwen3:0.6b-q4_0"
 
 
+def test_the_catalogs_format_of_a_draft_goes_before_its_others(tmp_path):
+    sizes = {"1.7b-q4_k_m": 40, "135m-q8_0": 6, "135m-q4_0": 3}
+    for name, layers in sizes.items():
+        path = tiny.random_model(tmp_path / f"{name}.gguf", layers=layers)
+        index.add(f"smollm2:{name}", path, "imported")
+    [chosen] = pairing.choose(library.resolve("smollm2"), library.scan())
+    assert chosen.name == "smollm2:135m-q8_0"
+
+
 def test_the_catalog_is_consistent():
     for entry in catalog.entries():
         assert catalog.find(entry.name.upper()) == [entry]

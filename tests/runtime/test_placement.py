@@ -135,3 +135,10 @@ def test_other_findings():
     assert "driver" in diagnosis.diagnose(["CUDA", "CPU"], False, ["NVIDIA"], "sh", "1")[0].problem
     [no_rpc] = diagnosis.diagnose(["CUDA", "CPU"], True, ["NVIDIA"], "sh", "1")
     assert "-DGGML_CUDA=on -DGGML_RPC=on" in no_rpc.command
+
+
+def test_what_a_container_already_holds_is_not_available(tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text("8000000\n")
+    (tmp_path / "memory.stat").write_text("anon 5000000\nfile 2000000\nanon_thp 1\n")
+    monkeypatch.setattr(hardware, "CGROUP", tmp_path)
+    assert hardware.available_memory() == 3_000_000

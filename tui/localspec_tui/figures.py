@@ -37,4 +37,5 @@ def curve_plot(times: Sequence[float], width: int, rows: int = 8) -> list[str]:
 
 def kernels(ours: "Kernels | None", served: float) -> str:
     """Whose CPU kernels a model runs on."""
-    return f"{ours.name}, {served:.0%} of the weights" if ours else "llama.cpp's"
+    # Rounded down, since the promise of the same text needs all of them.
+    return f"{ours.name}, {int(100 * served)}% of the weights" if ours else "llama.cpp's"

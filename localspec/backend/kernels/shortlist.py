@@ -10,11 +10,12 @@ _COMMON_SHARE, _LEAST_COMMON = 0.25, 12_288
 
 
 class Shortlist:
-    """The kernels read `bands` at every pass. At first it has the whole vocabulary."""
+    """The kernels read `bands` at every pass."""
 
     def __init__(self, vocabulary_size: int) -> None:
         self.vocabulary_size = vocabulary_size
         self.bands = np.ones(-(-vocabulary_size // _BAND), np.bool_)
+        self.reset()
 
     def reset(self) -> None:
         common = max(_LEAST_COMMON, int(_COMMON_SHARE * self.vocabulary_size))

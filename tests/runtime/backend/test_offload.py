@@ -46,10 +46,10 @@ def test_offload_gives_the_tokens_of_the_cpu(load, tmp_path, workers, count, lay
 def test_a_failed_allocation_steps_down(load, files, workers, monkeypatch):
     real = engine.Weights
 
-    def short_of_memory(path, offload):
+    def short_of_memory(path, offload, *rest):
         if offload.layers:
             raise localspec.LoadError("out of memory")
-        return real(path, offload)
+        return real(path, offload, *rest)
 
     monkeypatch.setattr(engine, "Weights", short_of_memory)
     model = load(files["target"], rpc=workers[:1])

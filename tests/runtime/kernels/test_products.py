@@ -45,7 +45,7 @@ def assert_product(result, rows, weights):
 
 def test_any_number_of_rows_and_outputs(driver, kind, random):
     for count in [*range(1, 34), 41, 83]:
-        weights, width = weights_of(kind, random, int(random.integers(2, 80)))
+        weights, width = weights_of(kind, random, int(random.integers(1, 80)))
         rows = unrounded(random, count, width)
         assert_product(driver.multiply(weights, rows), rows, weights.values())
 

@@ -80,7 +80,7 @@ def held(monkeypatch):
 
 
 async def test_a_first_run_downloads_the_starter_and_chats(hub, says, files):
-    for name, path in (("smollm2", says("Hel", "lo")), ("smollm2:135m-q4_0", files["good"])):
+    for name, path in (("smollm2", says("Hel", "lo")), ("smollm2:135m-q8_0", files["good"])):
         hub.put(catalog.find(name)[0].repo, catalog.find(name)[0].file, path)
     async with chatting() as user:
         await user.until("Welcome")

@@ -136,8 +136,8 @@ void sum_values(const Attention& a, const Desk& desk, float* shared_peaks) {
     for (int head = 0; head < a.heads; head++) shared_peaks[head] = largest(peaks[head]);
 }
 
-// An anchor needs the largest value, which is known only once all are read. It seldom passes a
-// power of two from one call to the next, so the last is assumed, and the sums redone if it has.
+// An anchor needs the largest value, which is known only once all are read. It seldom changes from
+// one call to the next, so the last is assumed, and the sums are redone if the anchors were wrong.
 template <bool QUANTISED>
 void average_values(const Attention& a, const Desk& desk) {
     const int size = a.values.size, count = a.heads * a.height;
@@ -146,7 +146,7 @@ void average_values(const Attention& a, const Desk& desk) {
     const auto anchors_move = [&] {
         bool moved = false;
         for (int q = 0; q < count; q++) {
-            const float bound = totals[q] * ceiling(larger(peaks[q], a.last_peaks[q / a.height]));
+            const float bound = totals[q] * larger(peaks[q], a.last_peaks[q / a.height]);
             // The middle of a range between two powers of two, with room for rounding.
             const float anchor = 3 * ceiling(1.01f * bound);
             moved |= anchor != anchors[q];

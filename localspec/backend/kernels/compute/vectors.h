@@ -13,7 +13,11 @@
 #include <cstring>
 
 #define INLINE inline __attribute__((always_inline))
+#ifdef __SANITIZE_ADDRESS__
+#define UNROLL  // GCC cannot unroll a loop with checks in its condition, and warns.
+#else
 #define UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace localspec {
 namespace {

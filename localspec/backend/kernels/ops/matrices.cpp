@@ -7,8 +7,7 @@ namespace localspec {
 
 Matrices::Matrices(const InstructionSet& set, const ggml_tensor* tensor) {
     const int64_t* shape = tensor->ne;
-    // Padding a handful of outputs to a band would cost more than it gives.
-    if (shape[1] < 2 || shape[3] != 1 || std::max(shape[0], shape[1] * shape[2]) > 1 << 30) return;
+    if (shape[3] != 1 || std::max(shape[0], shape[1] * shape[2]) > 1 << 30) return;
     width = int(shape[0]), outputs = int(shape[1]), count = int(shape[2]);
     for (int i = 0; i < set.format_count; i++) {
         const Format& known = set.formats[i];
