@@ -10,20 +10,20 @@ import numpy as np
 
 import localspec
 from localspec.bench.prompts import OWN, read_prompts
-from localspec.decoding.context import MAX_ROWS
-from localspec.model import engine_of
+from localspec.passes.context import MAX_ROWS
+from tests.support.slots import target_slot
 
 
 def log_probabilities(name: str, kernels: str, texts: list[str], limit: int) -> np.ndarray:
     rows = []
     with localspec.load(name, None, kernels=kernels) as model:
-        context = engine_of(model).decoder.target
+        slot = target_slot(model)
         for text in texts:
             tokens = model.tokenize(text)[:limit]
-            context.truncate(0)
+            slot.truncate(0)
             for start in range(0, len(tokens), MAX_ROWS):
                 part = tokens[start : start + MAX_ROWS]
-                logits = context.feed(part, len(part))
+                logits = slot.feed(part, len(part))
                 shifted = logits - logits.max(1, keepdims=True)
                 rows.append(shifted - np.log(np.exp(shifted).sum(1, keepdims=True)))
     return np.vstack(rows)

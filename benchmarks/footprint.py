@@ -4,20 +4,23 @@ import argparse
 import re
 
 import localspec
+from localspec.api.model import engine_of
 from localspec.backend import native
-from localspec.engine import Engine
-from localspec.model import engine_of
-from localspec.options import LoadOptions
-from localspec.survey import Survey
+from localspec.engine.engine import Engine
+from localspec.interrupt import Interrupt
+from localspec.loading.opening import open_models
+from localspec.loading.survey import Survey
+from localspec.options import load_options
 
 _BUFFER = re.compile(r"(?:model|KV|RS|compute|output) buffer size = +([\d.]+) MiB")
 
 
 def load_measured(target, draft=None, **options) -> tuple[localspec.Model, float]:
     """The model on the CPU, and the bytes of its buffers."""
-    survey = Survey.of(target, draft, LoadOptions(gpu_layers=0, draft_gpu_layers=0, **options))
+    options = load_options({"gpu_layers": 0, "draft_gpu_layers": 0} | options)
+    survey = Survey.of(target, draft, options)
     with native.logged() as log:
-        model = localspec.Model(Engine.start(survey, ()))
+        model = localspec.Model(Engine(open_models(survey, Interrupt()), options, ()))
     buffers = _BUFFER.findall("".join(log))
     return model, sum(map(float, buffers)) * 2**20
 

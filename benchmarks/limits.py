@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from localspec import hardware
 from localspec.backend import kernels as device
+from localspec.loading import hardware
 from scripts import kernels
 
 _BYTES, _WAYS, _ROUNDS = 1 << 30, 4, 1_000_000

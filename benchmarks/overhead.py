@@ -5,10 +5,10 @@ import tempfile
 from pathlib import Path
 
 import localspec
+from localspec.api.model import engine_of
 from localspec.bench.prompts import read_prompts
-from localspec.decoding.speculator import Speculator
-from localspec.model import engine_of
 from localspec.options import RequestOptions
+from localspec.planning.speculator import Speculator
 from tests.support import tiny
 from tests.support.planning import FixedCurve
 

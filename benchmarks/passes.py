@@ -9,6 +9,7 @@ import contextlib
 import math
 import os
 import statistics
+import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -16,8 +17,9 @@ import gguf
 
 import localspec
 from benchmarks.limits import Limits
-from localspec.model import engine_of
+from localspec.api.model import engine_of
 from localspec_registry.header import read_header
+from tests.support.slots import target_slot
 
 ROWS = (1, 2, 4, 8, 16)
 
@@ -47,14 +49,14 @@ def measure(name: str, held: int, rounds: int, limits: Limits, kinds: list[str])
         models = [stack.enter_context(localspec.load(name, None, kernels=kind)) for kind in kinds]
         path = engine_of(models[0]).plan.target.model.path
         work = {rows: work_of(path, held, rows) for rows in ROWS}
-        contexts = {k: engine_of(m).decoder.target for k, m in zip(kinds, models, strict=True)}
+        contexts = {k: target_slot(m) for k, m in zip(kinds, models, strict=True)}
         text, seen = models[0].tokenize(Path(os.__file__).read_text()), defaultdict(list)
 
         def timed(context, start: int, end: int, outputs: int) -> float:
             context.truncate(start)
-            began = context.seconds
+            began = time.perf_counter()
             context.feed(text[start:end], outputs)
-            return context.seconds - began
+            return time.perf_counter() - began
 
         prompt = {kind: held / timed(context, 0, held, 0) for kind, context in contexts.items()}
         way = limits.best_way()

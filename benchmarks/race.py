@@ -21,11 +21,11 @@ from pathlib import Path
 
 import httpx2
 
-from localspec import hardware
 from localspec.bench.peer import serving
 from localspec.bench.prompts import OWN, BenchPrompt, read_prompts
 from localspec.bench.series import Timing, Trial, run_series
 from localspec.bench.summary import OURS, PLAIN, decoding, first_token, ratio, whole_request
+from localspec.loading import hardware
 from localspec_registry import library
 
 PEER = "llama-server"

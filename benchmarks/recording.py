@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import localspec
+from localspec.api.model import engine_of
 from localspec.bench.prompts import OWN, read_prompts
-from localspec.decoding.context import MAX_ROWS, Context, shared_length
-from localspec.decoding.logits import top
-from localspec.model import engine_of
+from localspec.passes.context import MAX_ROWS, Slot, shared_length
+from localspec.sampling.logits import top
 from localspec.text.messages import messages_of
+from tests.support.slots import bare_slot
 
 Row = tuple[list[int], list[float]]
 _KEPT_LOGITS = 16
@@ -33,14 +34,14 @@ def load(path: Path) -> list[Recording]:
     return [Recording(**fields) for fields in json.loads(path.read_text())]
 
 
-def score(context: Context, prompt: list[int], reply: list[int]) -> list[Row]:
-    context.truncate(min(shared_length(context.tokens, prompt), len(prompt) - 1))
-    if unread := prompt[len(context.tokens) : -1]:
-        context.feed(unread, 0)
+def score(slot: Slot, prompt: list[int], reply: list[int]) -> list[Row]:
+    slot.truncate(min(shared_length(slot.tokens, prompt), len(prompt) - 1))
+    if unread := prompt[len(slot.tokens) : -1]:
+        slot.feed(unread, 0)
     inputs, rows = [prompt[-1], *reply[:-1]], []
     for start in range(0, len(inputs), MAX_ROWS):
         part = inputs[start : start + MAX_ROWS]
-        best = [top(logits, _KEPT_LOGITS) for logits in context.feed(part, len(part))]
+        best = [top(logits, _KEPT_LOGITS) for logits in slot.feed(part, len(part))]
         rows += [(ids.tolist(), logits.round(3).tolist()) for ids, logits in best]
     return rows
 
@@ -55,12 +56,9 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=96)
     arguments = parser.parse_args()
     recordings = []
-    with localspec.load(arguments.model, arguments.draft) as model:
+    with localspec.load(arguments.model, arguments.draft, disk_cache=0) as model:
         engine = engine_of(model)
-        target, heat = engine.decoder.target, arguments.temperature
-        for draft in engine.drafts:
-            if draft.context.shortlist:
-                draft.context.shortlist.add(range(draft.context.vocabulary_size))
+        target, heat = engine.target, arguments.temperature
         for seed, prompt in enumerate(read_prompts(arguments.prompts)):
             tokens = engine.prompts.chat(messages_of(prompt.text, None), None).tokens
             reply = model.chat(
@@ -71,8 +69,11 @@ def main() -> None:
                 speculation="lookup",
             )
             reply.text()
+            for draft in engine.drafts:
+                if draft.shortlist:
+                    draft.shortlist.add(range(draft.context.vocabulary_size))
             contexts = [target, *(draft.context for draft in engine.drafts)]
-            rows = [score(context, tokens, reply.tokens) for context in contexts]
+            rows = [score(bare_slot(context), tokens, reply.tokens) for context in contexts]
             size = target.vocabulary_size
             recordings.append(Recording(prompt.kind, tokens, reply.tokens, heat, seed, size, rows))
     arguments.output.write_text(json.dumps([vars(recording) for recording in recordings]))

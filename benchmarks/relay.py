@@ -9,10 +9,10 @@ import threading
 import time
 
 import localspec
-from localspec import hardware
 from localspec.bench.prompts import read_prompts
 from localspec.bench.series import Ours, run_series
 from localspec.bench.summary import OURS, PLAIN, decoding, ratio
+from localspec.loading import hardware
 from tests.support.processes import worker
 
 

@@ -7,7 +7,7 @@ same position on that path, and the target's rows are empty.
 import argparse
 import json
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,18 +15,17 @@ import numpy as np
 
 from benchmarks import recording
 from benchmarks.recording import Recording, Row
-from localspec.decoding.chances import PRIORS, Chances
-from localspec.decoding.context import MAX_LEAVES, MAX_ROWS, Logits
-from localspec.decoding.curve import CostCurve
+from localspec.decoding.lane import Lane, Verified
 from localspec.decoding.loop import Decoder
-from localspec.decoding.request import Request, Verified
-from localspec.decoding.sampler import Sampler
-from localspec.decoding.speculator import Speculator
 from localspec.drafters.lookup import Lookup
 from localspec.drafters.model import DraftModel
-from localspec.drafters.successors import Successors
-from localspec.interrupt import Interrupt
-from localspec.options import Options, Speculation
+from localspec.options import RequestOptions, Speculation, request_options
+from localspec.passes.context import MAX_ROWS, Logits, Rows
+from localspec.planning.curve import CostCurve
+from localspec.planning.record import Record
+from localspec.planning.speculator import Speculator
+from localspec.sampling.request import Request
+from localspec.sampling.sampler import Sampler
 
 Curve = list[float]
 
@@ -46,32 +45,42 @@ MACHINES = {
 
 
 class Recorded:
-    """A `Context` that looks its logits up, and charges each pass by the curve."""
+    """A `Context` and its `Lender`, which looks its logits up and charges each pass by the curve.
 
-    size, max_rows, max_leaves, chunk, recurrent = 1 << 20, MAX_ROWS, MAX_LEAVES, 128, False
+    `model` is the draft model that it serves, if any. `rows` are those of the take being played.
+    """
+
+    size, max_rows, chunk = 1 << 20, MAX_ROWS, 128
+    branches, cuttable, recurrent = True, True, False
 
     def __init__(self, curve: Curve, vocabulary_size: int) -> None:
-        self.tokens: list[int] = []
+        self.curve, self.vocabulary_size = curve, vocabulary_size
         self.seconds = 0.0
-        self.vocabulary_size = vocabulary_size
-        self.skipped: Callable[[], int] = int
-        self._curve = curve
+        self.model: DraftModel | None = None
+        self.playing: dict[tuple[int, ...], tuple[Recording, list[Row]]] = {}
 
-    def play(self, take: Recording, rows: list[Row]) -> None:
-        self._take, self._rows = take, rows
+    def run(self, parts: Sequence[Rows]) -> list[Logits]:
+        self.seconds += cost(self.curve, sum(len(part.tokens) for part in parts))
+        return [part.slot.look_up(part) for part in parts]
+
+    def take(self, text: Sequence[int], label: str | None) -> "RecordedSlot":
+        prompt = next(prompt for prompt in self.playing if prompt == tuple(text[: len(prompt)]))
+        return RecordedSlot(self, *self.playing[prompt])
+
+    def make_room(self, cells: int) -> bool:
+        return True
+
+    def release(self, slot: "RecordedSlot") -> None:
+        """Nothing is kept."""
+
+
+class RecordedSlot:
+    def __init__(self, context: Recorded, take: Recording, rows: list[Row]) -> None:
+        self.tokens: list[int] = []
+        self._context, self._take, self._rows = context, take, rows
 
     def feed(self, tokens: Sequence[int], outputs: int = 1) -> Logits:
-        self.tokens += tokens
-        end = len(self.tokens) + self.skipped() - len(self._take.prompt) + 1
-        return self._pass(len(tokens), list(range(end - outputs, end)))
-
-    def feed_tree(self, tokens: Sequence[int], parents: Sequence[int]) -> Logits:
-        self._tree = tokens
-        at = [len(self.tokens) - len(self._take.prompt) + 1]
-        for token, parent in zip(tokens[1:], parents[1:], strict=True):
-            right = at[parent] >= 0 and self._take.reply[at[parent]] == token
-            at.append(at[parent] + 1 if right else -1)
-        return self._pass(len(tokens), at)
+        return self._context.run([Rows(self, tokens, outputs)])[0]
 
     def keep(self, path: Sequence[int]) -> None:
         self.tokens += [self._tree[row] for row in path]
@@ -80,19 +89,23 @@ class Recorded:
         del self.tokens[length:]
         return []
 
-    def watch(self, interrupt: Interrupt) -> None:
-        """Nothing interrupts a replay."""
-
-    def recover(self) -> None:
-        """No pass is left unfinished."""
-
     def checkpoint(self, lasting: bool) -> None:
         """A recording can be cut anywhere."""
 
-    def _pass(self, rows: int, positions: list[int]) -> Logits:
-        self.seconds += cost(self._curve, rows)
-        logits = np.full((len(positions), self.vocabulary_size), -np.inf, np.float32)
-        for row, position in enumerate(positions):
+    def look_up(self, part: Rows) -> Logits:
+        followers = self._context.model.followers if self._context.model else []
+        skipped = sum(follower.skipped() for follower in followers if follower.slot is self)
+        at = [len(self.tokens) + skipped - len(self._take.prompt) + 1]
+        if part.parents:
+            self._tree = part.tokens
+            for token, parent in zip(part.tokens[1:], part.parents[1:], strict=True):
+                right = at[parent] >= 0 and self._take.reply[at[parent]] == token
+                at.append(at[parent] + 1 if right else -1)
+        else:
+            self.tokens += part.tokens
+            at = [at[0] + len(part.tokens) - back for back in range(part.outputs, 0, -1)]
+        logits = np.full((len(at), self._context.vocabulary_size), -np.inf, np.float32)
+        for row, position in enumerate(at):
             if 0 <= position < len(self._rows):
                 logits[row, self._rows[position][0]] = self._rows[position][1]
         return logits
@@ -101,7 +114,7 @@ class Recorded:
 class RecordedSampler(Sampler):
     """Gives the recorded tokens, whatever rounding does to the recorded logits."""
 
-    def __init__(self, options: Options, take: Recording) -> None:
+    def __init__(self, options: RequestOptions, take: Recording) -> None:
         super().__init__(options, take.vocabulary_size)
         self._reply = iter(take.reply)
 
@@ -111,23 +124,21 @@ class RecordedSampler(Sampler):
 
 @dataclass(frozen=True)
 class Variant:
-    """`drafts` counts from the smallest; `free` names the free drafters that are kept."""
+    """`drafts` counts from the smallest."""
 
     speculation: Speculation = "auto"
     drafts: int = 1
-    free: tuple[str, ...] = ("lookup", "successors")
-    leaves: int = MAX_LEAVES
-    rate: float | None = None
+    lookup: bool = True
+    trees: bool = True
+    calibrated: bool = True
 
 
 ABLATION = {
     "everything, one draft": Variant(),
-    "no trees": Variant(leaves=1),
-    "no successors": Variant(free=("lookup",)),
-    "no lookup": Variant(free=("successors",)),
-    "draft model alone": Variant(free=()),
+    "no trees": Variant(trees=False),
+    "no lookup": Variant(lookup=False),
     "no draft model": Variant(drafts=0),
-    "no online learning": Variant(rate=0.0),
+    "no online calibration": Variant(calibrated=False),
     "two drafts in cascade": Variant(drafts=2),
     **{f"fixed chain of {k}": Variant(speculation=k) for k in (1, 3, 5)},
 }
@@ -137,100 +148,75 @@ def cost(curve: Curve, rows: int) -> float:
     return curve[rows - 1] if rows <= len(curve) else curve[-1] * rows / len(curve)
 
 
-def simulate(
-    takes: list[Recording], curves: list[Curve], variant: Variant, chances: Chances | None = None
-) -> list[float]:
+class Uncalibrated(Record):
+    trust = 1.0
+
+
+class Stage:
+    """A pair or cascade of recorded models under the real loop. `believed` is the target's curve
+    as the planner first takes it to be."""
+
+    def __init__(
+        self, curves: list[Curve], variant: Variant, size: int, believed: Curve | None = None
+    ) -> None:
+        self.variant, self.target = variant, Recorded(curves[0], size)
+        self.drafts = [Recorded(curve, size) for curve in curves[:0:-1][: variant.drafts]]
+        record = Record if variant.calibrated else Uncalibrated
+        records = [record(Lookup())] if variant.lookup else []
+        for context in self.drafts:
+            context.model = DraftModel("the draft", context, context, self.clock, size)
+            records.append(record(context.model, CostCurve([*context.curve, 0, 0])))
+        self.target.branches = variant.trees
+        curve = CostCurve([*(believed or curves[0]), 0, 0])
+        self.speculator = Speculator(self.target, curve, records, ())
+
+    def clock(self) -> float:
+        return self.target.seconds + sum(context.seconds for context in self.drafts)
+
+    def steps(self, *takes: Recording) -> Iterator[list[Verified]]:
+        """Decodes the takes together, and gives each pass's results."""
+        lanes = []
+        for take in takes:
+            said = take.rows[0], *take.rows[:0:-1]
+            for context, rows in zip((self.target, *self.drafts), said, strict=False):
+                context.playing[tuple(take.prompt)] = take, rows
+            given = {"temperature": take.temperature, "seed": take.seed}
+            options = request_options(given | {"speculation": self.variant.speculation})
+            limit = len(take.prompt) + len(take.reply)
+            request = Request(list(take.prompt), limit, options, RecordedSampler(options, take))
+            lanes.append(Lane(request, self.target.take(take.prompt, None)))
+        decoder = Decoder(self.target, self.target, self.speculator, (), self.clock)
+        while running := [lane for lane in lanes if lane.request.remaining]:
+            results = list(decoder.step(running, MAX_ROWS).values())
+            for error in (result for result in results if isinstance(result, BaseException)):
+                raise error
+            if verified := [result for result in results if isinstance(result, Verified)]:
+                yield verified
+        for lane in lanes:
+            lane.close()
+
+
+def simulate(takes: list[Recording], curves: list[Curve], variant: Variant) -> list[float]:
     """Each recording's decoding speed over plain decoding's."""
-    size = takes[0].vocabulary_size
-    target = Recorded(curves[0], size)
-    contexts, drafts = [], []
-    for curve in curves[len(curves) - variant.drafts :]:
-        contexts.append(context := Recorded(curve, size))
-        drafts.append(draft := DraftModel("draft", context, CostCurve([*curve, 0, 0]), size))
-        context.skipped = draft.skipped
-    speculator = Speculator(target, CostCurve([*curves[0], 0, 0]), drafts, ())
-    speculator.free = [drafter for drafter in speculator.free if drafter.name in variant.free]
-    speculator.max_leaves = variant.leaves
-    speculator.chances = chances or (Chances() if variant.rate is None else Chances(variant.rate))
-    speedups = []
-    for take in takes:
-        target.play(take, take.rows[0])
-        for context, rows in zip(contexts[::-1], take.rows[::-1], strict=False):
-            context.play(take, rows)
-        speculator.forget_text()
-        options = Options(take.temperature, seed=take.seed, speculation=variant.speculation)
-        limit = len(take.prompt) + len(take.reply)
-        request = Request(list(take.prompt), limit, options, RecordedSampler(options, take))
-        clock = [
-            target.seconds + speculator.draft_seconds - speculator.draft_prompt_seconds
-            for step in Decoder(target, speculator, ()).steps(request)
-            if isinstance(step, Verified)
-        ]
-        speedups.append((len(take.reply) - 1) * curves[0][0] / (clock[-1] - clock[0]))
-    return speedups
-
-
-def ceiling(take: Recording, curves: list[Curve]) -> float:
-    """The speed-up of chains from the same drafters' first guesses, with perfect foresight."""
-    text, free = list(take.prompt), []
-    lookup, successors = Lookup(), Successors()
-    lookup.begin(text)
-    successors.begin(text)
-    for token, (ids, scores) in zip(take.reply, take.rows[0], strict=True):
-        lookup.advance()
-        free.append(
-            any(said and said[0][0] == token for said in (lookup.guess(()), successors.guess(())))
-        )
-        logits = np.full(take.vocabulary_size, -np.inf, np.float32)
-        logits[ids] = scores
-        successors.remember(tuple(text[-2:]), logits)
-        text.append(token)
-    count = len(take.reply)
-    least = [0.0] * (count + 1)
-    for start in range(count - 1, 0, -1):
-        plans, drafting = [], 0.0
-        for rows in range(1, min(len(curves[0]), count - start) + 1):
-            plans.append(drafting + curves[0][rows - 1] + least[start + rows])
-            at = start + rows - 1
-            if not free[at] and take.rows[-1][at][0][0] != take.reply[at]:
-                break
-            drafting += 0.0 if free[at] else curves[-1][0]
-        least[start] = min(plans)
-    return (count - 1) * curves[0][0] / least[1]
-
-
-def fit(takes: list[Recording], curves: list[Curve]) -> None:
-    """Rewrites `priors.json` by learning from the recordings at a falling rate."""
-    for epoch, rate in enumerate((0.03, 0.02, 0.02, 0.01, 0.005, 0.002)):
-        for drafts in (2, 1):
-            chances = Chances(rate)
-            order = np.random.default_rng(epoch).permutation(len(takes))
-            simulate([takes[i] for i in order], curves, Variant(drafts=drafts), chances)
-            rows = (f" {json.dumps(k)}: {json.dumps(v)}" for k, v in chances.as_priors().items())
-            PRIORS.write_text("{\n" + ",\n".join(rows) + "\n}\n")
+    stage = Stage(curves, variant, takes[0].vocabulary_size)
+    seconds = ([step.seconds for [step] in stage.steps(take)] for take in takes)
+    return [
+        (len(take.reply) - 1) * curves[0][0] / sum(spent[1:])
+        for take, spent in zip(takes, seconds, strict=True)
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recordings", type=Path, nargs="+", help="made with two drafts")
     parser.add_argument("--curves", type=Path, help="JSON: {machine: [target, middle, small]}")
-    parser.add_argument(
-        "--fit",
-        action="store_true",
-        help="learn the chances' starting weights, on the first machine",
-    )
     arguments = parser.parse_args()
     takes = [t for path in arguments.recordings for t in recording.load(path) if len(t.reply) > 1]
     machines = (json.loads(arguments.curves.read_text()) if arguments.curves else {}) | MACHINES
-    if arguments.fit:
-        fit(takes, next(iter(machines.values())))
-        return
     print("| Simulated |", " | ".join(machines), "|")
     for name, variant in ABLATION.items():
         speedups = (simulate(takes, curves, variant) for curves in machines.values())
         print(f"| {name} |", *(f"{statistics.geometric_mean(each):.2f} |" for each in speedups))
-    ceilings = ([ceiling(take, curves) for take in takes] for curves in machines.values())
-    print("| ceiling |", *(f"{statistics.geometric_mean(each):.2f} |" for each in ceilings))
 
 
 if __name__ == "__main__":

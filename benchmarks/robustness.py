@@ -11,10 +11,10 @@ import gguf
 import numpy as np
 
 import localspec
+from localspec.api.model import engine_of
 from localspec.bench.prompts import OWN, read_prompts
 from localspec.bench.series import Ours, run_series
 from localspec.bench.summary import CONTROL, OURS, PLAIN, decoding, ratio, whole_request
-from localspec.model import engine_of
 
 
 def spoil(draft: Path, folder: str) -> Path:
@@ -34,10 +34,10 @@ def main() -> None:
     parser.add_argument("--every", type=int, default=1, help="use every n-th prompt")
     arguments = parser.parse_args()
     with contextlib.ExitStack() as stack:
-        model = stack.enter_context(localspec.load(arguments.model))
+        model = stack.enter_context(localspec.load(arguments.model, disk_cache=0))
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         shuffled = spoil(engine_of(model).plan.drafts[0].model.path, folder)
-        spoiled = stack.enter_context(localspec.load(arguments.model, shuffled))
+        spoiled = stack.enter_context(localspec.load(arguments.model, shuffled, disk_cache=0))
         plain = Ours(PLAIN, model, {"temperature": 0, "speculation": "off"})
         others = [
             dataclasses.replace(plain, name=CONTROL),

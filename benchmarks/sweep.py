@@ -9,7 +9,7 @@ from localspec.bench.peer import llama_server
 from localspec.bench.prompts import read_prompts
 from localspec.bench.series import run_series
 from localspec.bench.summary import decoding, ratio
-from localspec.options import Options
+from localspec.options import request_options
 
 SETTINGS = [
     f"{speculation} -fa {flash}"
@@ -33,7 +33,7 @@ def main() -> None:
     parser.add_argument("--flags", action="append", help="a setting to try, in place of all")
     arguments = parser.parse_args()
     prompts = [p for p in read_prompts() if p.id in ("own-1", "own-3", "own-5", "own-7", "own-11")]
-    greedy = Options(temperature=0)
+    greedy = request_options({"temperature": 0})
     with contextlib.ExitStack() as stack:
         model = stack.enter_context(localspec.load(arguments.model, arguments.draft, context=512))
         servers = [

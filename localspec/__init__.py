@@ -3,8 +3,10 @@
 Only the names below are public, and they keep working in later releases.
 """
 
-from localspec.api import load, pull
-from localspec.conversation import Conversation
+from localspec.api.conversation import Conversation
+from localspec.api.entry import load, pull
+from localspec.api.model import Model
+from localspec.api.reply import Reply
 from localspec.drafters.protocol import Drafter
 from localspec.errors import (
     ClosedError,
@@ -14,8 +16,6 @@ from localspec.errors import (
     OptionError,
 )
 from localspec.events import Event, Finish, Notice, Prefill, Reasoning, Stats, Step, Text
-from localspec.model import Model
-from localspec.reply import Reply
 from localspec_registry.errors import DownloadError, LocalspecError, ModelNotFoundError
 from localspec_registry.progress import Progress
 

@@ -12,7 +12,8 @@ class Stats:
 
     `decode_seconds` runs from the first token to the last. It leaves out the time that the caller
     spends between events, and `draft_prompt_seconds`, in which a draft model read the prompt.
-    `estimated_speedup` sets it against the measured cost of one-row passes.
+    `estimated_speedup` sets it against the cost of passes without guesses. It is 1 until a few
+    steps have been timed.
     """
 
     prompt_tokens: int = 0
@@ -34,7 +35,9 @@ class Stats:
 
     @property
     def tokens_per_step(self) -> float:
-        return self.tokens / self.steps if self.steps else 0.0
+        """An end token counts, since it took a step like any other."""
+        ended = self.tokens < self.steps + self.accepted
+        return (self.tokens + ended) / self.steps if self.steps else 0.0
 
     def as_dict(self) -> dict[str, float]:
         rates = {"acceptance_rate": self.acceptance_rate, "tokens_per_step": self.tokens_per_step}

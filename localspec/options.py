@@ -1,123 +1,181 @@
-"""The options of a request and of a load, checked where they are given."""
+"""The options of a request and of a load, from which the API and all front ends derive theirs."""
 
-import dataclasses
 import difflib
+import functools
 import math
-from collections.abc import Mapping, Sequence
+import typing
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypedDict
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypedDict, TypeVar, cast
 
 from localspec.errors import OptionError
 
-MAX_CHAIN = 32
-KV_TYPES = ("f16", "f32", "bf16", "q8_0", "q4_0")
-
 Speculation = Literal["auto", "off", "lookup"] | int
+Layers = int | Literal["auto", "all"]
+
+
+@dataclass(frozen=True)
+class Values:
+    """What an option may be, in words and as a test, and the type of its command-line flag."""
+
+    wanted: str
+    allows: Callable[[Any], bool]
+    flag: Any = str
+    mixes_numbers_and_words: bool = False
+
+
+@dataclass(frozen=True)
+class Option:
+    """Where the default is None, None may be given too. `in_chat` makes it a chat's setting."""
+
+    default: Any
+    values: Values
+    help: str
+    in_chat: bool = True
+
+
+def _number(low: float, high: float) -> Values:
+    def allows(value: object) -> bool:
+        fitting = isinstance(value, int | float) and low <= value <= high
+        return fitting and not isinstance(value, bool)
+
+    return Values(f"a number from {low} to {high}", allows, float)
+
+
+def _whole(low: int, high: float, *words: str) -> Values:
+    def allows(value: object) -> bool:
+        return (isinstance(value, int) and _number(low, high).allows(value)) or value in words
+
+    bounds = f"from {low} to {high}" if high < math.inf else f"of at least {low}"
+    wanted = ", ".join([*words, f"{'or ' if words else ''}a whole number {bounds}"])
+    return Values(wanted, allows, str if words else int, bool(words))
+
+
+def _one_of(*words: str) -> Values:
+    return Values(f"{', '.join(words[:-1])} or {words[-1]}", lambda value: value in words)
+
+
+def _are_texts(value: object) -> bool:
+    return isinstance(value, Sequence) and all(isinstance(text, str) and text for text in value)
+
+
+def _text(flag: type) -> Values:
+    return Values("a string", lambda value: isinstance(value, str), flag)
+
+
+_COUNT, _SHARE, _PENALTY = 2**31 - 1, _number(0, 1), _number(-100, 100)
+_LAYERS = _whole(-1, _COUNT, "auto", "all")
+_STOPS = Values(
+    "a string or a list of strings, none of them empty",
+    lambda value: value != "" and _are_texts(value),
+    list[str],
+)
+_SCHEMA = Values(
+    "a dict or a Pydantic model",
+    lambda value: isinstance(value, Mapping) or hasattr(value, "model_json_schema"),
+)
+_SWITCH = Values("true or false", lambda value: isinstance(value, bool), bool)
+_WORKERS = Values(
+    'a list such as ["HOST:PORT"]',
+    lambda value: isinstance(value, list | tuple) and _are_texts(value),
+    list[str],
+)
 
 
 class RequestOptions(TypedDict, total=False):
     """The keywords of `chat`, `complete` and `send`; `docs/api.md` describes them."""
 
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    repeat_penalty: float
-    presence_penalty: float
-    frequency_penalty: float
-    seed: int | None
-    max_tokens: int | None
-    stop: str | Sequence[str] | None
-    json_schema: Mapping[str, Any] | type | None
-    grammar: str | None
-    prediction: str | None
-    speculation: Speculation
-    verify: Literal["match", "rejection"]
+    temperature: Annotated[float, Option(0.8, _number(0, 100), "0 is greedy.")]
+    top_k: Annotated[int, Option(40, _whole(0, _COUNT), "Keep so many tokens; 0 keeps all.")]
+    top_p: Annotated[float, Option(0.95, _SHARE, "Keep this much of the probability.")]
+    min_p: Annotated[float, Option(0.05, _SHARE, "Drop tokens below this share of the best.")]
+    repeat_penalty: Annotated[float, Option(1.0, _number(0.01, 100), "1 is none.")]
+    presence_penalty: Annotated[float, Option(0.0, _PENALTY, "For a token that has come.")]
+    frequency_penalty: Annotated[float, Option(0.0, _PENALTY, "For each time that it has.")]
+    max_tokens: Annotated[int | None, Option(None, _whole(1, math.inf), "The longest reply.")]
+    seed: Annotated[int | None, Option(None, _whole(-(2**63), 2**64 - 1), "Repeats a reply.")]
+    stop: Annotated[
+        str | Sequence[str] | None, Option(None, _STOPS, "End before this text.", False)
+    ]
+    json_schema: Annotated[
+        Mapping[str, Any] | type | None,
+        Option(None, _SCHEMA, "A schema's file, or its JSON.", False),
+    ]
+    grammar: Annotated[
+        str | None, Option(None, _text(str), "A GBNF grammar's file, or its text.", False)
+    ]
+    prediction: Annotated[
+        str | None, Option(None, _text(Path), "A file like the expected reply.", False)
+    ]
+    speculation: Annotated[
+        Speculation,
+        Option("auto", _whole(0, 32, "auto", "off", "lookup"), "auto, off, lookup or a length."),
+    ]
+    verify: Annotated[
+        Literal["match", "rejection"],
+        Option("match", _one_of("match", "rejection"), "match or rejection."),
+    ]
 
 
-@dataclass(frozen=True)
-class Options:
-    temperature: float = 0.8
-    top_k: int = 40
-    top_p: float = 0.95
-    min_p: float = 0.05
-    repeat_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    seed: int | None = None
-    max_tokens: int | None = None
-    stop: str | Sequence[str] | None = None
-    json_schema: Mapping[str, Any] | type | None = None
-    grammar: str | None = None
-    prediction: str | None = None
-    speculation: Speculation = "auto"
-    verify: Literal["match", "rejection"] = "match"
+class LoadOptions(TypedDict, total=False):
+    """The keywords of `load`; `docs/api.md` describes them."""
 
-    @classmethod
-    def of(cls, given: Mapping[str, Any]) -> "Options":
-        refuse_unknown(given, [field.name for field in dataclasses.fields(cls)])
-        return cls(**given)
-
-    def __post_init__(self) -> None:
-        _number("temperature", self.temperature, 0, 100)
-        _whole("top_k", self.top_k, 0, 2**31 - 1)
-        _number("top_p", self.top_p, 0, 1)
-        _number("min_p", self.min_p, 0, 1)
-        _number("repeat_penalty", self.repeat_penalty, 0.01, 100)
-        _number("presence_penalty", self.presence_penalty, -100, 100)
-        _number("frequency_penalty", self.frequency_penalty, -100, 100)
-        _whole("seed", self.seed, -(2**63), 2**64 - 1, None)
-        _whole("max_tokens", self.max_tokens, 1, math.inf, None)
-        _whole("speculation", self.speculation, 0, MAX_CHAIN, "auto", "off", "lookup")
-        _require("verify", self.verify, self.verify in ("match", "rejection"), "match or rejection")
-        texts = isinstance(self.stop, Sequence | None) and all(
-            isinstance(stop, str) and stop for stop in self.stops
-        )
-        _require("stop", self.stop, texts, "a string or a list of strings, none of them empty")
-        for name, value in (("grammar", self.grammar), ("prediction", self.prediction)):
-            _require(name, value, isinstance(value, str | None), "a string")
-        schema = self.json_schema
-        usable = isinstance(schema, Mapping | None) or hasattr(schema, "model_json_schema")
-        _require("json_schema", schema, usable, "a dict or a Pydantic model")
-        if schema is not None and self.grammar is not None:
-            raise OptionError("Give either json_schema or grammar, not both.")
-
-    @property
-    def stops(self) -> tuple[str, ...]:
-        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
-
-    @property
-    def penalised(self) -> bool:
-        return (self.repeat_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
+    context: Annotated[
+        int | None, Option(None, _whole(2, 2**24), "Tokens of context. [default: 4096]")
+    ]
+    gpu_layers: Annotated[Layers, Option("auto", _LAYERS, "A number, all or auto.")]
+    draft_gpu_layers: Annotated[Layers, Option("auto", _LAYERS, "The same for drafts.")]
+    threads: Annotated[
+        int | None, Option(None, _whole(1, 512), "CPU threads. [default: the cores]")
+    ]
+    kv_type: Annotated[
+        str,
+        Option(
+            "f16", _one_of("f16", "f32", "bf16", "q8_0", "q4_0"), "f16, f32, bf16, q8_0 or q4_0."
+        ),
+    ]
+    flash_attention: Annotated[bool | None, Option(None, _SWITCH, "Force it on or off.")]
+    rpc: Annotated[Sequence[str] | None, Option(None, _WORKERS, "A worker's HOST:PORT.")]
+    kernels: Annotated[
+        Literal["auto", "off"],
+        Option("auto", _one_of("auto", "off"), "auto, or off for llama.cpp's own."),
+    ]
+    parallel: Annotated[int, Option(4, _whole(1, 16), "Replies that decode together.")]
+    disk_cache: Annotated[
+        int, Option(4096, _whole(0, _COUNT), "Megabytes for long prompts on disk; 0 keeps none.")
+    ]
 
 
-@dataclass(frozen=True)
-class LoadOptions:
-    context: int | None = None
-    gpu_layers: int | Literal["auto", "all"] = "auto"
-    draft_gpu_layers: int | Literal["auto", "all"] = "auto"
-    threads: int | None = None
-    kv_type: str = "f16"
-    flash_attention: bool | None = None
-    rpc: Sequence[str] = ()
-    kernels: Literal["auto", "off"] = "auto"
-
-    def __post_init__(self) -> None:
-        _whole("context", self.context, 2, 2**24, None)
-        _whole("gpu_layers", self.gpu_layers, -1, 2**31 - 1, "auto", "all")
-        _whole("draft_gpu_layers", self.draft_gpu_layers, -1, 2**31 - 1, "auto", "all")
-        _whole("threads", self.threads, 1, 512, None)
-        _require("kv_type", self.kv_type, self.kv_type in KV_TYPES, f"one of {', '.join(KV_TYPES)}")
-        flash = self.flash_attention
-        _require("flash_attention", flash, isinstance(flash, bool | None), "true or false")
-        if flash is False and self.kv_type.startswith("q"):
-            raise OptionError(f"kv_type {self.kv_type} needs flash attention. Change one of them.")
-        _require("kernels", self.kernels, self.kernels in ("auto", "off"), "auto or off")
-        listed = isinstance(self.rpc, list | tuple) and all(isinstance(e, str) for e in self.rpc)
-        _require("rpc", self.rpc, listed, 'a list such as ["HOST:PORT"]')
+_Kind = TypeVar("_Kind", RequestOptions, LoadOptions)
 
 
-def refuse_unknown(given: Mapping[str, Any], known: Sequence[str]) -> None:
+@functools.cache
+def declared(kind: type) -> dict[str, Option]:
+    hints = typing.get_type_hints(kind, include_extras=True)
+    return {name: hint.__metadata__[0] for name, hint in hints.items()}
+
+
+def request_options(given: Mapping[str, Any]) -> RequestOptions:
+    """Checked, and with every default filled in."""
+    options = _completed(RequestOptions, given)
+    if options["json_schema"] is not None and options["grammar"] is not None:
+        raise OptionError("Give either json_schema or grammar, not both.")
+    stop = options["stop"]
+    options["stop"] = (stop,) if isinstance(stop, str) else tuple(stop or ())
+    return options
+
+
+def load_options(given: Mapping[str, Any]) -> LoadOptions:
+    """Checked, and with every default filled in."""
+    options = _completed(LoadOptions, given)
+    kv_type = options["kv_type"]
+    if options["flash_attention"] is False and kv_type.startswith("q"):
+        raise OptionError(f"kv_type {kv_type} needs flash attention. Change one of them.")
+    return options
+
+
+def refuse_unknown(given: Iterable[str], known: Sequence[str]) -> None:
     for name in given:
         if name not in known:
             nearest = difflib.get_close_matches(name, known, n=1)
@@ -125,19 +183,11 @@ def refuse_unknown(given: Mapping[str, Any], known: Sequence[str]) -> None:
             raise OptionError(f"There is no option {name}. {hint}")
 
 
-def _number(name: str, value: object, low: float, high: float) -> None:
-    fits = isinstance(value, int | float) and not isinstance(value, bool) and low <= value <= high
-    _require(name, value, fits, f"a number from {low} to {high}")
-
-
-def _whole(name: str, value: object, low: int, high: float, *others: str | None) -> None:
-    fits = isinstance(value, int) and not isinstance(value, bool) and low <= value <= high
-    words = "".join(f"{word}, " for word in others if word)
-    bounds = f"from {low} to {high}" if high < math.inf else f"of at least {low}"
-    wanted = f"{words}{'or ' if words else ''}a whole number {bounds}"
-    _require(name, value, fits or value in others, wanted)
-
-
-def _require(name: str, value: object, holds: bool, wanted: str) -> None:
-    if not holds:
-        raise OptionError(f"{name} must be {wanted}, not {value!r:.60}.")
+def _completed(kind: type[_Kind], given: Mapping[str, Any]) -> _Kind:
+    options = declared(cast(type, kind))
+    refuse_unknown(given, list(options))
+    for name, value in given.items():
+        option = options[name]
+        if not ((value is None and option.default is None) or option.values.allows(value)):
+            raise OptionError(f"{name} must be {option.values.wanted}, not {value!r:.60}.")
+    return cast(_Kind, {name: given.get(name, option.default) for name, option in options.items()})

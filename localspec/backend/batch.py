@@ -15,8 +15,7 @@ class Batch:
         self._outputs: Any = (ctypes.c_int8 * rows)()
         self._owners: list[Any] = [(llama_cpp.llama_seq_id * sequences)() for _ in range(rows)]
         self._owner_pointers = (ctypes.POINTER(llama_cpp.llama_seq_id) * rows)(*self._owners)
-        self._tagged = 0
-        self._batch = llama_cpp.llama_batch(
+        self.native = llama_cpp.llama_batch(
             token=self._tokens,
             pos=self._positions,
             n_seq_id=self._counts,
@@ -24,22 +23,22 @@ class Batch:
             logits=self._outputs,
         )
 
-    def fill(
+    def clear(self) -> None:
+        self.native.n_tokens = 0
+
+    def add(
         self,
         tokens: Sequence[int],
         positions: Sequence[int],
+        owners: Sequence[Sequence[int]],
         outputs: int,
-        owners: Sequence[Sequence[int]] = (),
-    ) -> llama_cpp.llama_batch:
-        """Asks for the last `outputs` rows' logits. Without `owners`, rows join sequence 0."""
-        rows = self._batch.n_tokens = len(tokens)
-        self._tokens[:rows] = tokens
-        self._positions[:rows] = positions
-        self._outputs[:rows] = [0] * (rows - outputs) + [1] * outputs
-        self._counts[:rows] = [len(sequences) for sequences in owners] or [1] * rows
-        for row in range(self._tagged):
-            self._owners[row][0] = 0
-        for row, sequences in enumerate(owners):
+    ) -> None:
+        """`owners` are each row's sequences. Asks for the logits of the last `outputs` rows."""
+        start = self.native.n_tokens
+        end = self.native.n_tokens = start + len(tokens)
+        self._tokens[start:end] = tokens
+        self._positions[start:end] = positions
+        self._outputs[start:end] = [0] * (len(tokens) - outputs) + [1] * outputs
+        self._counts[start:end] = [len(sequences) for sequences in owners]
+        for row, sequences in enumerate(owners, start):
             self._owners[row][: len(sequences)] = sequences
-        self._tagged = len(owners)
-        return self._batch

@@ -1,10 +1,9 @@
-"""A llama.cpp context that knows which tokens it holds."""
+"""A llama.cpp context and its passes, each over the rows of one text or several."""
 
 import contextlib
 import ctypes
 import os
-import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import llama_cpp
@@ -12,15 +11,17 @@ import numpy as np
 
 from localspec.backend import kernels, native
 from localspec.backend.batch import Batch
-from localspec.backend.checkpoints import Checkpoints
 from localspec.backend.kernels.shortlist import Shortlist
+from localspec.backend.slot import LlamaSlot
 from localspec.backend.weights import Weights
-from localspec.decoding.context import MAX_LEAVES, MAX_ROWS, Logits
 from localspec.errors import DecodeError, LoadError
 from localspec.interrupt import Interrupt, Interrupted
+from localspec.passes.context import MAX_BRANCHES, MAX_ROWS, Logits, Rows
 
 # Each undoable row costs a hybrid model one more copy of its recurrent state.
 _UNDOABLE_ROWS = 5
+# Slots for finished texts, beside those of the replies in progress.
+_IDLE_SLOTS = 8
 _GGML_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}
 _ABORTED = 2
 # ggml asks whether to abort after every operation. `strlen` of the interrupt's buffer answers
@@ -37,6 +38,7 @@ class ContextSettings:
     kv_type: str
     flash_attention: bool | None
     verifies: bool
+    parallel: int
 
 
 def _flash_attention(settings: ContextSettings, weights: Weights) -> bool | None:
@@ -51,48 +53,52 @@ def _flash_attention(settings: ContextSettings, weights: Weights) -> bool | None
 
 
 class LlamaContext:
-    """The `Context` of real models. Sequence 0 holds exactly `tokens` between calls."""
+    """The `Context` of real models. All its `slots` draw on one pool of `cells`.
+
+    Only a cuttable model's slots can share cells. Without `ignores_idle`, every pass also pays for
+    the cells of the texts that are not in it.
+    """
 
     def __init__(self, weights: Weights, settings: ContextSettings) -> None:
         self.recurrent = weights.recurrent
-        self.max_leaves = MAX_LEAVES if settings.verifies and not self.recurrent else 1
+        self.cuttable = not (weights.recurrent or weights.window)
+        self.branches = settings.verifies and not self.recurrent
         # A GPU pass cannot be interrupted but is quick; a recurrent one must not be.
         self.chunk = 512 if weights.offloaded else 48 if self.recurrent else 128
-        rows = max(self.chunk, MAX_ROWS)
         self.flash_attention = _flash_attention(settings, weights)
+        self.ignores_idle = self.flash_attention is not False
+        slots = settings.parallel + (_IDLE_SLOTS if self.cuttable else 0)
+        self._spare = range(slots, slots + (MAX_BRANCHES if self.branches else 0))
         ours = weights.kernels
         # A wrong guess costs only time, so a draft need not look at every token.
         narrow = ours and not settings.verifies and not weights.offloaded
         self.shortlist = Shortlist(weights.vocabulary_size) if narrow else None
         opening = ours.opening(self.shortlist) if ours else contextlib.nullcontext()
         with native.logged() as log, opening:
-            handle = llama_cpp.llama_init_from_model(weights.handle, self._params(settings, rows))
+            handle = llama_cpp.llama_init_from_model(weights.handle, self._params(settings))
         if not handle:
             raise LoadError(
                 f"Cannot make a context of {settings.size} tokens for {weights.path.name}: "
                 f"{native.complaint(log)}. Try a smaller context or another kv_type."
             )
-        self._handle = handle
-        self._memory = llama_cpp.llama_get_memory(handle)
-        self._window = weights.window
-        self._batch = Batch(rows, self.max_leaves)
-        self._checkpoints = Checkpoints(handle)
+        self._handle, self._file = handle, weights.file
+        self._batch = Batch(self.chunk, 1 + len(self._spare))
         self._interrupt = Interrupt()
-        self._tree: tuple[Sequence[int], list[list[int]]] = ((), [])
         undoable = llama_cpp.llama_n_rs_seq(handle)
         self.max_rows = min(1 + undoable if self.recurrent else MAX_ROWS, settings.size)
         self.size = settings.size
+        self.cells: int = llama_cpp.llama_n_ctx(handle)
         self.vocabulary_size = weights.vocabulary_size
-        self.tokens: list[int] = []
-        self.seconds = 0.0
+        window = 0 if self.recurrent else weights.window
+        self.slots = [LlamaSlot(handle, n, self.run, self.cuttable, window) for n in range(slots)]
 
-    def _params(self, settings: ContextSettings, rows: int) -> llama_cpp.llama_context_params:
+    def _params(self, settings: ContextSettings) -> llama_cpp.llama_context_params:
         params: llama_cpp.llama_context_params = llama_cpp.llama_context_default_params()
         # llama.cpp shrinks its batch to the context, and aborts on a larger one.
-        params.n_ctx = max(settings.size, rows)
-        params.n_batch = params.n_ubatch = rows
+        params.n_ctx = max(settings.size, self.chunk)
+        params.n_batch = params.n_ubatch = self.chunk
         params.n_outputs_max = MAX_ROWS
-        params.n_seq_max = self.max_leaves
+        params.n_seq_max = self._spare.stop
         params.n_rs_seq = _UNDOABLE_ROWS if settings.verifies and self.recurrent else 0
         params.n_threads = params.n_threads_batch = settings.threads
         params.type_k = params.type_v = _GGML_TYPES[settings.kv_type]
@@ -103,121 +109,72 @@ class LlamaContext:
         return params
 
     def watch(self, interrupt: Interrupt) -> None:
-        if not self.recurrent:
+        """Makes passes raise `Interrupted` once this flag is set."""
+        if not self.recurrent and interrupt is not self._interrupt:
             address = ctypes.c_void_p(ctypes.addressof(interrupt.buffer))
             llama_cpp.llama_set_abort_callback(self._handle, _IS_INTERRUPTED, address)
         self._interrupt = interrupt
 
-    def feed(self, tokens: Sequence[int], outputs: int = 1) -> Logits:
-        while len(tokens) > max(self.chunk, outputs):
-            count = min(self.chunk, len(tokens) - outputs)
-            self.feed(tokens[:count], 0)
-            tokens = tokens[count:]
-        start = len(self.tokens)
-        logits = self._decode(tokens, range(start, start + len(tokens)), outputs)
-        self.tokens += tokens
+    def run(self, parts: Sequence[Rows]) -> list[Logits]:
+        spare, logits = list(self._spare), list[Logits]()
+        for group in self._groups(parts):
+            logits = [view.copy() for view in logits]
+            try:
+                outputs = self._decode(group, spare)
+            except BaseException:
+                for part in parts:
+                    part.slot.truncate(len(part.slot.tokens))
+                raise
+            for part in group:
+                logits.append(outputs[: part.outputs])
+                outputs = outputs[part.outputs :]
         return logits
 
-    def feed_tree(self, tokens: Sequence[int], parents: Sequence[int]) -> Logits:
-        start = len(self.tokens)
-        positions = [start]
-        for parent in parents[1:]:
-            positions.append(positions[parent] + 1)
-        # Each leaf has a sequence, and a row belongs to those of all the leaves below it.
-        owners: list[list[int]] = [[] for _ in tokens]
-        for sequence, row in enumerate(sorted(set(range(len(tokens))) - set(parents))):
-            if sequence:
-                self._share_prefix(sequence)
-            while row >= 0:
-                owners[row].append(sequence)
-                row = parents[row]
-        self._tree = (tokens, owners)
-        return self._decode(tokens, positions, len(tokens), owners if len(owners[0]) > 1 else ())
-
-    def keep(self, path: Sequence[int]) -> None:
-        (tokens, owners), start = self._tree, len(self.tokens)
-        began = time.perf_counter()
-        if sequence := owners[path[-1]][0]:
-            llama_cpp.llama_memory_seq_rm(self._memory, 0, start, -1)
-            llama_cpp.llama_memory_seq_cp(self._memory, sequence, 0, start, -1)
-        if len(owners[0]) > 1:
-            llama_cpp.llama_memory_seq_keep(self._memory, 0)
-        self.seconds += time.perf_counter() - began
-        self.tokens += [tokens[row] for row in path]
-        if len(path) < len(tokens) and (lost := self.truncate(len(self.tokens))):
-            self.feed(lost, 0)
-
-    def truncate(self, length: int) -> list[int]:
-        began = time.perf_counter()
-        del self.tokens[length:]
-        self._checkpoints.drop_after(length)
-        held = length
-        if not self._cut(length):
-            # A checkpoint restores the recurrent state; the attention cache must still be cut.
-            held = self._checkpoints.restore_latest()
-            held = held if held and self._cut(held) else 0
-        if not held:
-            llama_cpp.llama_memory_clear(self._memory, False)
-        lost = self.tokens[held:]
-        del self.tokens[held:]
-        self._checkpoints.drop_after(held)
-        self.seconds += time.perf_counter() - began
-        return lost
-
-    def recover(self) -> None:
-        if self.max_leaves > 1:
-            llama_cpp.llama_memory_seq_keep(self._memory, 0)
-        self.truncate(len(self.tokens))
-
-    def checkpoint(self, lasting: bool) -> None:
-        if self.recurrent:
-            began = time.perf_counter()
-            self._checkpoints.save(len(self.tokens), lasting)
-            self.seconds += time.perf_counter() - began
-
     def close(self) -> None:
+        self.slots.clear()
         llama_cpp.llama_free(self._handle)
 
-    def _cut(self, length: int) -> bool:
-        """Whether the memory now holds just what the next token needs of the first `length`."""
-        if not llama_cpp.llama_memory_seq_rm(self._memory, 0, length, -1):
-            return False
-        if llama_cpp.llama_memory_seq_pos_max(self._memory, 0) != length - 1:
-            return False
-        if self._window and not self.recurrent:
-            oldest: int = llama_cpp.llama_memory_seq_pos_min(self._memory, 0)
-            return oldest <= max(0, length - self._window)
-        return True
+    def _groups(self, parts: Sequence[Rows]) -> Iterator[list[Rows]]:
+        """As many parts at a time as a batch holds. One that is longer comes alone."""
+        group: list[Rows] = []
+        for part in parts:
+            rows = sum(len(each.tokens) for each in group) + len(part.tokens)
+            outputs = sum(each.outputs for each in group) + part.outputs
+            if group and (rows > self.chunk or outputs > MAX_ROWS):
+                yield group
+                group = []
+            group.append(part)
+        yield group
 
-    def _share_prefix(self, sequence: int) -> None:
-        began = time.perf_counter()
-        llama_cpp.llama_memory_seq_cp(self._memory, 0, sequence, 0, -1)
-        self.seconds += time.perf_counter() - began
-
-    def _decode(
-        self,
-        tokens: Sequence[int],
-        positions: Sequence[int],
-        outputs: int,
-        owners: Sequence[Sequence[int]] = (),
-    ) -> Logits:
+    def _decode(self, parts: Sequence[Rows], spare: list[int]) -> Logits:
         if self._interrupt.is_set():
             raise Interrupted
-        batch = self._batch.fill(tokens, positions, outputs, owners)
-        began = time.perf_counter()
-        status = llama_cpp.llama_decode(self._handle, batch)
+        first = parts[0]
+        while len(first.tokens) > self.chunk:
+            count = min(self.chunk, len(first.tokens) - first.outputs)
+            self._decode([Rows(first.slot, first.tokens[:count], 0)], spare)
+            parts = [first := Rows(first.slot, first.tokens[count:], first.outputs)]
+        self._file.require_unchanged()
+        self._batch.clear()
+        for part in parts:
+            assert isinstance(part.slot, LlamaSlot)
+            self._batch.add(part.tokens, *part.slot.place(part, spare), part.outputs)
+        status = llama_cpp.llama_decode(self._handle, self._batch.native)
         # A GPU pass has only been queued so far, and its time must include the wait.
         llama_cpp.llama_synchronize(self._handle)
-        self.seconds += time.perf_counter() - began
         if status == _ABORTED:
             raise Interrupted
         if status:
-            self.truncate(0)
+            for part in parts:
+                part.slot.truncate(0)
             raise DecodeError(
                 f"llama.cpp failed to decode (status {status}): {native.complaint()}. "
                 "Try again with a smaller context or fewer gpu_layers."
             )
-        if not outputs:
+        self._file.require_unchanged()
+        for part in parts:
+            part.slot.tokens += () if part.parents else part.tokens
+        if not (outputs := sum(part.outputs for part in parts)):
             return np.empty((0, self.vocabulary_size), np.float32)
         address = ctypes.addressof(llama_cpp.llama_get_logits(self._handle).contents)
         floats = (ctypes.c_float * (outputs * self.vocabulary_size)).from_address(address)

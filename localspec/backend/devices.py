@@ -2,8 +2,8 @@
 
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 
+from localspec.backend.layout import Device
 from localspec.backend.native import ggml
-from localspec.placement import Device
 
 _CPU, _GPU, _INTEGRATED_GPU = 0, 1, 2
 _BACKEND_NAMES = {"MTL": "Metal"}

@@ -6,8 +6,8 @@ import weakref
 import llama_cpp
 import numpy as np
 
-from localspec.decoding.context import Ids, Logits
-from localspec.options import Options
+from localspec.options import RequestOptions
+from localspec.passes.context import Ids, Logits
 
 PENALTY_WINDOW = 64
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
@@ -16,7 +16,7 @@ _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32
 class Filters:
     """Penalties, top-k, top-p and min-p, in llama.cpp's own order."""
 
-    def __init__(self, options: Options, vocabulary_size: int) -> None:
+    def __init__(self, options: RequestOptions, vocabulary_size: int) -> None:
         chain = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_default_params())
         # At exit another thread may still be sampling, and the memory goes with the process.
         weakref.finalize(self, llama_cpp.llama_sampler_free, chain).atexit = False
@@ -25,13 +25,13 @@ class Filters:
             llama_cpp.llama_sampler_init_penalties(
                 vocabulary_size,
                 PENALTY_WINDOW,
-                options.repeat_penalty,
-                options.frequency_penalty,
-                options.presence_penalty,
+                options["repeat_penalty"],
+                options["frequency_penalty"],
+                options["presence_penalty"],
             ),
-            llama_cpp.llama_sampler_init_top_k(options.top_k if options.temperature else 1),
-            llama_cpp.llama_sampler_init_top_p(options.top_p, 1),
-            llama_cpp.llama_sampler_init_min_p(options.min_p, 1),
+            llama_cpp.llama_sampler_init_top_k(options["top_k"] if options["temperature"] else 1),
+            llama_cpp.llama_sampler_init_top_p(options["top_p"], 1),
+            llama_cpp.llama_sampler_init_min_p(options["min_p"], 1),
         ):
             llama_cpp.llama_sampler_chain_add(chain, sampler)
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from localspec.backend import native
 from localspec.backend.context import ContextSettings, LlamaContext
 from localspec.backend.kernels import Kernels
+from localspec.backend.layout import Footprint, Offload
 from localspec.backend.weights import Weights
-from localspec.placement import Footprint, Offload
+from localspec.interrupt import Interrupt
 from localspec_registry import modelfile
 from localspec_registry.header import read_header
 
@@ -19,7 +20,7 @@ _COMPUTE = re.compile(r"(?:compute|output) buffer size = +([\d.]+) MiB")
 def measure(
     path: Path, settings: ContextSettings, kernels: Kernels | None, for_gpu: bool
 ) -> Footprint:
-    weights = Weights(path, Offload(), kernels, settings.threads, sizes_only=True)
+    weights = Weights(path, Offload(), kernels, settings.threads, Interrupt(), sizes_only=True)
     # The batch, and so the compute buffer, is larger where there is a GPU to use it.
     weights.offloaded = for_gpu
     with contextlib.closing(weights), native.logged() as log:

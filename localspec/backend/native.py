@@ -15,7 +15,6 @@ from llama_cpp._ctypes_extensions import load_shared_library
 
 VERSION: str = llama_cpp.__version__
 
-_OMP_PAUSE_SOFT = 1
 _tail = collections.deque[str](maxlen=20)
 _thread = threading.local()
 
@@ -52,16 +51,6 @@ def complaint(lines: list[str] | None = None) -> str:
     words = ("error", "failed", "invalid", "unable", "requires", "does not")
     causes = [line for line in lines or list(_tail) if any(word in line.lower() for word in words)]
     return "; ".join(line.strip()[:300] for line in causes[:2]) or "llama.cpp gave no reason"
-
-
-def release_threads() -> None:
-    """Ends the OpenMP workers that this thread's passes started. The next pass starts new ones.
-
-    GNU OpenMP keeps a team for each calling thread. Once all teams together outnumber the cores,
-    workers sleep at every barrier instead of spinning, which slows another thread's passes.
-    """
-    with contextlib.suppress(StopIteration):  # A build without OpenMP.
-        ggml("omp_pause_resource_all", ctypes.c_int, ctypes.c_int)(_OMP_PAUSE_SOFT)
 
 
 def share_symbols() -> None:

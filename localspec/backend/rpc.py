@@ -10,9 +10,9 @@ from ctypes import c_char_p, c_size_t, c_void_p
 from typing import Any
 
 from localspec.backend import devices, native
+from localspec.backend.layout import Device
 from localspec.backend.native import ggml
 from localspec.errors import LoadError, OptionError
-from localspec.placement import Device
 
 ANSWER_SECONDS = 10.0
 

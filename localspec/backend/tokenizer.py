@@ -1,26 +1,37 @@
 """Text to ids and back, with a vocabulary that is safe to use from any thread."""
 
-import contextlib
 import ctypes
 import functools
 import threading
 import warnings
-from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import llama_cpp
 
 from localspec.errors import ClosedError
-from localspec.text.specials import Special
 
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 _SPECIAL = _CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
 
 
+@dataclass(frozen=True)
+class Special:
+    """A token that is matched whole. llama.cpp matches those that are not `control` in any text."""
+
+    token: int
+    spelling: str
+    control: bool
+    strips_left: bool = False
+    strips_right: bool = False
+
+
 class Tokenizer:
+    """Holding `lock` holds off `close()`, after which the vocabulary's memory is gone."""
+
     def __init__(self, vocabulary: Any) -> None:
         self._vocabulary = vocabulary
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._pieces: dict[int, bytes] = {}
         self.size: int = llama_cpp.llama_vocab_n_tokens(vocabulary)
         self.bos: int = llama_cpp.llama_vocab_bos(vocabulary)
@@ -46,7 +57,8 @@ class Tokenizer:
         """Adds no BOS, and reads the spellings of control tokens as text."""
         data = text.encode(errors="replace")
         room = len(data) + 8
-        with self.open() as vocabulary:
+        with self.lock:
+            vocabulary = self.require_open()
             while True:
                 ids = (llama_cpp.llama_token * room)()
                 count = llama_cpp.llama_tokenize(
@@ -63,7 +75,8 @@ class Tokenizer:
         if not 0 <= token < self.size:
             return b""
         room = 64
-        with self.open() as vocabulary:
+        with self.lock:
+            vocabulary = self.require_open()
             while True:
                 buffer = ctypes.create_string_buffer(room)
                 count = llama_cpp.llama_token_to_piece(vocabulary, token, buffer, room, 0, True)
@@ -73,21 +86,19 @@ class Tokenizer:
 
     @functools.cached_property
     def for_grammars(self) -> Any:
-        """The vocabulary in llguidance's form, to be used only inside `open()`."""
+        """The vocabulary in llguidance's form, to be used only under `lock`."""
         from llguidance.llamacpp import lltokenizer_from_vocab
 
-        with self.open() as vocabulary, warnings.catch_warnings():
+        with self.lock, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "llama_token_get_attr", DeprecationWarning)
-            return lltokenizer_from_vocab(vocabulary, eos_token=sorted(self.end_tokens))
-
-    @contextlib.contextmanager
-    def open(self) -> Iterator[Any]:
-        """Holds off `close()`, after which the vocabulary's memory is gone."""
-        with self._lock:
-            if self._vocabulary is None:
-                raise ClosedError
-            yield self._vocabulary
+            return lltokenizer_from_vocab(self.require_open(), eos_token=sorted(self.end_tokens))
 
     def close(self) -> None:
-        with self._lock:
+        with self.lock:
             self._vocabulary = None
+
+    def require_open(self) -> Any:
+        """Gives the vocabulary."""
+        if self._vocabulary is None:
+            raise ClosedError
+        return self._vocabulary

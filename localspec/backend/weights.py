@@ -9,8 +9,10 @@ import llama_cpp
 
 from localspec.backend import native
 from localspec.backend.kernels import Kernels
+from localspec.backend.layout import Offload
+from localspec.backend.sealed import SealedFile
 from localspec.errors import LoadError
-from localspec.placement import Offload
+from localspec.interrupt import Interrupt, Interrupted
 
 
 class Weights:
@@ -22,6 +24,7 @@ class Weights:
         offload: Offload,
         kernels: Kernels | None,
         threads: int,
+        interrupt: Interrupt,
         sizes_only: bool = False,
     ) -> None:
         """With `sizes_only` nothing is read or allocated, and llama.cpp logs what would be."""
@@ -36,15 +39,21 @@ class Weights:
         params.devices = ctypes.addressof(self._devices)
         params.tensor_split = self._split
         params.n_gpu_layers = offload.layers
+        goes_on = llama_cpp.llama_progress_callback(lambda *_: not interrupt.is_set())
+        params.progress_callback = goes_on
         if sizes_only:
             params.no_alloc = True
             params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
         elif kernels:
             params.load_mode = llama_cpp.LLAMA_LOAD_MODE_MMAP
         loading = kernels.loading(threads) if kernels else contextlib.nullcontext()
+        self.file = SealedFile(path)
         with native.logged() as log, loading as counted:
             handle = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         if not handle:
+            self.file.close()
+            if interrupt.is_set():
+                raise Interrupted
             raise LoadError(
                 f"llama.cpp cannot load {path}: {native.complaint(log)}. "
                 "Try another copy of the model, or fewer gpu_layers."
@@ -80,3 +89,4 @@ class Weights:
 
     def close(self) -> None:
         llama_cpp.llama_model_free(self.handle)
+        self.file.close()

@@ -13,10 +13,10 @@ from pathlib import Path
 import httpx2
 import psutil
 
+from localspec.api.model import Model, engine_of
 from localspec.bench.series import Timing
 from localspec.errors import LoadError
-from localspec.model import Model, engine_of
-from localspec.options import Options
+from localspec.options import RequestOptions
 from localspec.text.messages import messages_of
 
 # Its best setting for quantised models on a CPU.
@@ -28,16 +28,14 @@ _START_SECONDS = 300
 class LlamaServer:
     name: str
     model: Model
-    options: Options
+    options: RequestOptions
     client: httpx2.Client
     pid: int
 
     def run(self, prompt: str, max_tokens: int) -> Timing:
         """Timed by our clock from its stream, from the first token to the last, as ours are."""
         sampling = ("temperature", "top_k", "top_p", "min_p", "seed")
-        body = {
-            name: value for name in sampling if (value := getattr(self.options, name)) is not None
-        }
+        body = {name: v for name, v in self.options.items() if name in sampling and v is not None}
         body |= {"n_predict": max_tokens, "cache_prompt": False, "stream": True}
         prompts = engine_of(self.model).prompts
         body["prompt"] = prompts.chat(messages_of(prompt, None), max_tokens).tokens
@@ -68,7 +66,7 @@ class LlamaServer:
 
 @contextlib.contextmanager
 def llama_server(
-    program: Path, model: Model, options: Options, flags: Sequence[str]
+    program: Path, model: Model, options: RequestOptions, flags: Sequence[str]
 ) -> Iterator[LlamaServer]:
     """It gets our largest draft, unless `flags` name a `--spec-type` that uses none."""
     plan = engine_of(model).plan

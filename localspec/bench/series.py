@@ -7,8 +7,8 @@ from typing import Protocol
 
 import psutil
 
+from localspec.api.model import Model, engine_of
 from localspec.bench.prompts import BenchPrompt
-from localspec.model import Model, engine_of
 from localspec.options import RequestOptions
 
 _WARM_UP = "Name three rivers."
@@ -48,9 +48,7 @@ class Ours:
     options: RequestOptions
 
     def run(self, prompt: str, max_tokens: int) -> Timing:
-        decoder = engine_of(self.model).decoder
-        decoder.target.truncate(0)
-        decoder.speculator.forget_text()
+        engine_of(self.model).forget()
         options = self.options.copy()
         options["max_tokens"] = max_tokens
         began = time.perf_counter()

@@ -1,1 +1,1 @@
-"""The draft-verify loop, and the planner that decides what is worth verifying."""
+"""The one decode loop, and verification."""

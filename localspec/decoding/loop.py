@@ -1,88 +1,126 @@
-"""The one decode loop. Plain decoding is the case of an empty draft."""
+"""The one decode loop. Plain decoding is the case of an empty draft, and one text of a batch."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 
-from localspec.decoding.context import Context, Logits, shared_length
-from localspec.decoding.request import Request, Verified
-from localspec.decoding.speculator import Speculator
-from localspec.decoding.tree import Node
-from localspec.decoding.verification import RULES
-from localspec.events import Prefill
+from localspec.decoding.lane import Lane, Read, Result, Verified
+from localspec.decoding.verification import verify
+from localspec.drafters.tree import Node
+from localspec.passes.context import MAX_ROWS, Context, Lender, Logits, Rows
+from localspec.planning.drafting import Plan
+from localspec.planning.speculator import Speculator
 
-# Templates rewrite the last few tokens of a prompt once its reply has become history.
-_CHECKPOINT_MARGIN = 12
+# A model that cannot be cut gets a checkpoint so often along a prompt, and one shortly before its
+# end, since templates rewrite the last few tokens once the reply has become history.
+_CHECKPOINT_SPACING, _CHECKPOINT_MARGIN = 512, 12
 
 
 class Decoder:
     def __init__(
-        self, target: Context, speculator: Speculator, end_tokens: Collection[int]
+        self,
+        target: Context,
+        lender: Lender,
+        speculator: Speculator,
+        ends: Collection[int],
+        clock: Callable[[], float],
     ) -> None:
-        self.target = target
-        self.speculator = speculator
-        self._end_tokens = end_tokens
+        self.target, self.speculator, self.ends = target, speculator, ends
+        self._lender, self._clock = lender, clock
 
-    def steps(self, request: Request) -> Iterator[Prefill | Verified]:
-        """Continues `request.text`. Once another request has run, call this anew to go on."""
-        target, speculator, text = self.target, self.speculator, request.text
-        speculator.begin(request)
-        yield from self.read(request)
-        # The rest of the prompt yields the first token, with no drafter in its way.
-        rows = [Node(text[-1])]
-        logits = target.feed(text[len(target.tokens) :])
-        tokens, path = self._verify(request, rows, logits)
-        speculator.learn(rows, logits, tokens)
-        text += tokens
-        yield Verified(tokens, ["target"], 0, [], None, 0.0, 0.0)
+    def step(self, lanes: Sequence[Lane], spare_cells: int) -> dict[Lane, Result]:
+        """One pass: a tree for each text that is being written, and slices of the prompts.
 
-        # At the top of each step the target holds all of `text` but its last token, the root.
-        while request.remaining and text[-1] not in self._end_tokens:
-            began = target.seconds, speculator.draft_seconds, speculator.draft_prompt_seconds
-            root = Node(text[-1])
-            rows = [root, *speculator.draft(root)]
-            row_of: dict[Node | None, int] = {None: -1} | {node: r for r, node in enumerate(rows)}
-            logits = target.feed_tree([n.token for n in rows], [row_of[n.parent] for n in rows])
-            tokens, path = self._verify(request, rows, logits)
-            speculator.learn(rows, logits, tokens)
-            target.keep([row_of[node] for node in path[: len(tokens)]])
+        Guesses take at most `spare_cells`. What fails for one text is that text's result alone.
+        """
+        began, read_before = self._clock(), {lane: lane.reading_seconds for lane in lanes}
+        results: dict[Lane, Result] = {}
+        plans = self._plans(lanes, results)
+        slices = self._slices([lane for lane in lanes if not lane.writing], bool(plans))
+        beside = sum(len(part.tokens) for part in slices.values())
+        most = max(0, min(MAX_ROWS - len(lanes), spare_cells))
+        drafted, drafting = self.speculator.draft(list(plans.values()), beside, most)
+        trees = dict(zip(plans, drafted, strict=True))
 
-            reading = speculator.draft_prompt_seconds - began[2]
-            drafting = speculator.draft_seconds - began[1] - reading
-            plain_seconds = speculator.record(rows, target.seconds - began[0], drafting)
-            text += tokens
-            sources = [*(node.source for node in path[1:]), "target"][: len(tokens)]
-            rejected = [node.token for node in rows if node.parent is path[-1]]
-            yield Verified(
-                tokens, sources, len(rows) - 1, rejected, speculator.asleep, plain_seconds, reading
-            )
+        parts = {lane: _rows_of(lane, tree) for lane, tree in trees.items()} | slices
+        self._lender.make_room(beside + sum(map(len, drafted)))
+        passed = self.target.run(list(parts.values())) if parts else []
+        kept: dict[Lane, Sequence[int]] = dict.fromkeys(trees, ())
+        for lane, logits in zip(parts, passed, strict=True):
+            try:
+                if len(logits):
+                    results[lane], kept[lane] = self._verify(lane, trees.get(lane), logits)
+                else:
+                    results[lane] = Read(len(lane.slot.tokens), len(parts[lane].tokens))
+            except Exception as error:
+                results[lane] = error
+        # Only now, since going back may take a pass, which would overwrite the others' logits.
+        for lane in trees:
+            lane.slot.keep(kept[lane])
+        # A prompt that is only read ahead is read by the drafters too.
+        for lane in (lane for lane in slices if not lane.unread):
+            lane.plan = self.speculator.begin(lane.request)
+            self.speculator.catch_up(lane.plan)
 
-    def read(self, request: Request) -> Iterator[Prefill]:
-        """Keeps what the target shares with the text, and reads on until one chunk is left."""
-        target, text = self.target, request.text
-        target.watch(request.interrupt)
-        target.recover()
-        target.truncate(min(shared_length(target.tokens, text), len(text) - 1))
-        yield Prefill(len(target.tokens), len(text))
-        tail = _CHECKPOINT_MARGIN if target.recurrent else target.chunk
-        while (held := len(target.tokens)) < len(text) - tail:
-            end = len(text) - tail if target.recurrent else len(text)
-            target.feed(text[held : min(held + target.chunk, end)], 0)
-            yield Prefill(len(target.tokens), len(text))
-        target.checkpoint(lasting=True)
+        reading = {lane: lane.reading_seconds - read_before[lane] for lane in lanes}
+        plain = seconds = self._clock() - began - sum(reading.values())
+        if plans and not slices:
+            rows = [node for tree in drafted for node in tree]
+            plain = self.speculator.record(list(plans.values()), rows, seconds, drafting)
+        for lane, result in results.items():
+            if isinstance(result, Read | Verified):
+                result.seconds = seconds + sum(reading.values()) - reading[lane]
+            if isinstance(result, Verified):
+                result.plain_seconds, result.draft_prompt_seconds = plain, reading[lane]
+        return results
+
+    def _plans(self, lanes: Sequence[Lane], results: dict[Lane, Result]) -> dict[Lane, Plan]:
+        plans = {}
+        for lane in (lane for lane in lanes if lane.writing):
+            try:
+                lane.plan = lane.plan or self.speculator.begin(lane.request)
+                self.speculator.prepare(lane.plan)
+                plans[lane] = lane.plan
+            except BaseException as error:  # A user's drafter may raise anything.
+                results[lane] = error
+        return plans
+
+    def _slices(self, lanes: Sequence[Lane], others_wait: bool) -> dict[Lane, Rows]:
+        """The next tokens of the prompts, those that are nearest their end first."""
+        slices, budget = {}, self.target.chunk // 4 if others_wait else self.target.chunk
+        for lane in sorted(lanes, key=lambda lane: lane.unread):
+            text, start = lane.request.text, len(lane.slot.tokens)
+            end = min(len(text), start + budget)
+            if not self.target.cuttable:
+                last = lane.request.prompt_length - _CHECKPOINT_MARGIN
+                if start == last or not start % _CHECKPOINT_SPACING:
+                    lane.slot.checkpoint(lasting=True)
+                mark = start + _CHECKPOINT_SPACING - start % _CHECKPOINT_SPACING
+                end = min(end, mark, last if last > start else end)
+            if end > start:
+                wanted = end == len(text) and lane.request.remaining > 0
+                slices[lane] = Rows(lane.slot, text[start:end], int(wanted))
+                budget -= end - start
+        return slices
 
     def _verify(
-        self, request: Request, rows: Sequence[Node], logits: Logits
-    ) -> tuple[list[int], list[Node]]:
-        """Follows the target's own tokens down the tree for as long as a row has guessed them."""
-        rule = RULES[request.options.verify]
-        tokens, path = list[int](), [rows[0]]
-        while True:
-            node = path[-1]
-            token = rule(node, logits[rows.index(node)], request.sampler)
-            request.sampler.accept(token)
-            tokens.append(token)
-            child = node.children.get(token)
-            if child is None or child not in rows:
-                return tokens, path
-            path.append(child)
-            if token in self._end_tokens:
-                return tokens, path
+        self, lane: Lane, tree: list[Node] | None, logits: Logits
+    ) -> tuple[Verified, Sequence[int]]:
+        """Adds the step's tokens to the text, and gives the rows that they came of."""
+        request = lane.request
+        rows = tree or [Node(request.text[-1])]
+        outcome = verify(request, rows, logits, self.ends)
+        if lane.plan:
+            self.speculator.learn(lane.plan, outcome)
+        request.text += outcome.tokens
+        lane.writing, last = True, rows[outcome.kept[-1]]
+        guessed = last.children.get(outcome.tokens[-1])
+        sources = [rows[row].source for row in outcome.kept[1:]]
+        sources.append(guessed.source if guessed and guessed in rows else "target")
+        rejected = [node.token for node in rows if node.parent is last and node is not guessed]
+        step = Verified(list(outcome.tokens), sources, len(rows) - 1, rejected, lane.asleep)
+        return step, outcome.kept
+
+
+def _rows_of(lane: Lane, tree: Sequence[Node]) -> Rows:
+    row_of: dict[Node | None, int] = {None: -1} | {node: row for row, node in enumerate(tree)}
+    parents = [row_of[node.parent] for node in tree]
+    return Rows(lane.slot, [node.token for node in tree], len(tree), parents)

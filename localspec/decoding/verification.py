@@ -1,10 +1,12 @@
-"""The two rules that turn a verified row into the target's next token."""
+"""Turns a tree's logits into the target's next tokens, by one of two rules."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 
-from localspec.decoding.context import Logits
-from localspec.decoding.sampler import Sampler
-from localspec.decoding.tree import Node
+from localspec.drafters.base import Outcome
+from localspec.drafters.tree import Node
+from localspec.passes.context import Logits
+from localspec.sampling.request import Request
+from localspec.sampling.sampler import Sampler
 
 Rule = Callable[[Node, Logits, Sampler], int]
 
@@ -31,3 +33,19 @@ def rejection(node: Node, logits: Logits, sampler: Sampler) -> int:
 
 
 RULES: dict[str, Rule] = {"match": match, "rejection": rejection}
+
+
+def verify(
+    request: Request, rows: Sequence[Node], logits: Logits, ends: Collection[int]
+) -> Outcome:
+    """Follows the target's own tokens down the tree for as long as a row has guessed them."""
+    rule = RULES[request.options["verify"]]
+    tokens, kept = list[int](), [0]
+    while True:
+        node = rows[kept[-1]]
+        tokens.append(token := rule(node, logits[kept[-1]], request.sampler))
+        request.sampler.accept(token)
+        child = node.children.get(token)
+        if token in ends or child is None or child not in rows:
+            return Outcome(rows, logits, kept, tokens)
+        kept.append(rows.index(child))

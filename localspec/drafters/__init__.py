@@ -1,1 +1,1 @@
-"""The sources of guesses."""
+"""The tree of guesses, and all that guess."""

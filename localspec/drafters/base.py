@@ -1,41 +1,89 @@
-"""What drafters say, and the shape of those that cost nothing."""
+"""The one protocol of all drafters. The defaults are those of a drafter that costs nothing."""
 
-from dataclasses import dataclass, field
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-FEATURES = 5
-
-Guess = tuple[int, tuple[float, float, float, float, float]]
-"""A token, and numbers that bear on whether it is right. The first of them is always 1."""
-
-
-@dataclass(slots=True)
-class Evidence:
-    """What each drafter said of one position, its best guess first, and the chances drawn."""
-
-    level: int
-    guesses: dict[str, list[Guess]]
-    chances: dict[int, float] = field(default_factory=dict)
-
-    def source_of(self, token: int) -> str:
-        """Who gets the credit: the last drafter, and so the dearest, to have put it first."""
-        backers = [name for name, said in self.guesses.items() if said[0][0] == token] or [
-            name for name, said in self.guesses.items() if any(token == guess[0] for guess in said)
-        ]
-        kind = backers[-1].partition(":")[0]
-        return kind if kind in ("draft", "custom") else "lookup"
+from localspec.drafters.tree import Node, Odds, Path
+from localspec.passes.context import Logits
+from localspec.sampling.request import Request
 
 
-class FreeDrafter(Protocol):
-    """A drafter so cheap that it is asked at every node."""
+@dataclass(frozen=True)
+class Outcome:
+    """A verified tree with the target's logits. `tokens` came of the rows `kept`, one of each."""
+
+    rows: Sequence[Node]
+    logits: Logits
+    kept: Sequence[int]
+    tokens: Sequence[int]
+
+
+class Follower(ABC):
+    """What a drafter knows of one request's text, which grows between steps.
+
+    `reading_seconds` is the time that it has spent on the prompt.
+    """
+
+    reading_seconds = 0.0
+
+    @abstractmethod
+    def guess(self, path: Path) -> Odds | None:
+        """What may follow the text and then `path`; None if that takes a pass."""
+
+    def advance(self) -> str | None:
+        """Catches up as far as is free, before a step. Says why if it cannot guess in this one."""
+        return None
+
+    def lag(self) -> int:
+        """The tokens of the text that its next pass has to read first."""
+        return 0
+
+    def rows(self, path: Path) -> int:
+        """The rows of a pass down `path`, counting any lag as one."""
+        return 0
+
+    def proposal(self, path: Path) -> dict[int, float] | None:
+        """The distribution to draw a guess from under the rejection rule, if it has one."""
+        return None
+
+    def learn(self, outcome: Outcome) -> None:
+        """Takes in a verified pass, before its tokens join the text."""
+        return None
+
+    def close(self) -> None:
+        """The request has ended, or has to make way for another."""
+        return None
+
+
+@dataclass(frozen=True)
+class Ask:
+    """A wish for guesses down `path`. To catch up, only the text's last `window` tokens count."""
+
+    follower: Follower
+    path: Path
+    window: int
+
+
+@dataclass(frozen=True)
+class Work:
+    """A pass of `rows` after `held` tokens in all. `seconds` leaves out long catching up."""
+
+    rows: int = 0
+    held: int = 0
+    seconds: float = 0.0
+
+
+class Source(ABC):
+    """A drafter as its model keeps it. `kind` is what `Text.source` calls its guesses."""
 
     name: str
+    kind: str
 
-    def begin(self, text: list[int]) -> None:
-        """Takes the list that will hold the request's tokens. Must cost next to nothing."""
+    @abstractmethod
+    def follow(self, request: Request) -> Follower | None:
+        """None if it has nothing to offer this request. Must cost next to nothing."""
 
-    def advance(self) -> None:
-        """Called before a step's guesses, when the text has grown."""
-
-    def guess(self, path: tuple[int, ...]) -> list[Guess]:
-        """What may follow the text and then `path`."""
+    def run(self, asks: Sequence[Ask], briefly: bool) -> Work:
+        """One pass for several texts. `briefly` leaves most of a long lag to later steps."""
+        return Work()

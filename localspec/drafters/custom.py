@@ -1,49 +1,55 @@
 """Adapts a user's drafter to the tree."""
 
 import itertools
-import math
 import operator
 
-from localspec.decoding.context import MAX_ROWS
-from localspec.drafters.base import Guess
+from localspec.drafters.base import Follower, Source
 from localspec.drafters.protocol import Drafter
+from localspec.drafters.tree import Odds, Path
 from localspec.errors import DecodeError
+from localspec.passes.context import MAX_ROWS
+from localspec.sampling.request import Request
+
+_UNSTATED_CONFIDENCE = 0.7
 
 
-class CustomDrafter:
-    def __init__(self, drafter: Drafter, number: int, vocabulary_size: int) -> None:
-        self.name = f"custom:{number}"
+class Custom(Source):
+    kind = "custom"
+
+    def __init__(self, drafter: Drafter, vocabulary_size: int) -> None:
+        self.name = type(drafter).__name__
         self._drafter = drafter
         self._vocabulary_size = vocabulary_size
-        self._text: list[int] = []
-        self._tokens: tuple[int, ...] = ()
-        self._confidences: list[float] = []
 
-    def begin(self, text: list[int]) -> None:
-        self._text = text
+    def follow(self, request: Request) -> Follower:
+        return _Chain(self, request.text)
 
-    def advance(self) -> None:
-        proposed = itertools.islice(self._drafter.propose(tuple(self._text), MAX_ROWS), MAX_ROWS)
-        guesses = [self._checked(guess) for guess in proposed]
-        self._tokens = tuple(token for token, _ in guesses)
-        self._confidences = [confidence for _, confidence in guesses]
-
-    def guess(self, path: tuple[int, ...]) -> list[Guess]:
-        depth = len(path)
-        if depth >= len(self._tokens) or self._tokens[:depth] != path:
-            return []
-        confidence = min(max(self._confidences[depth], 0.01), 0.99)
-        odds = math.log(confidence / (1 - confidence))
-        return [(self._tokens[depth], (1.0, odds, float(depth > 0), 0.0, 0.0))]
+    def propose(self, text: list[int]) -> list[tuple[int, float]]:
+        proposed = itertools.islice(self._drafter.propose(tuple(text), MAX_ROWS), MAX_ROWS)
+        return [self._checked(guess) for guess in proposed]
 
     def _checked(self, guess: int | tuple[int, float]) -> tuple[int, float]:
         try:
-            token, confidence = guess if isinstance(guess, tuple) else (guess, 0.7)
+            token, confidence = guess if isinstance(guess, tuple) else (guess, _UNSTATED_CONFIDENCE)
             if 0 <= operator.index(token) < self._vocabulary_size and 0 <= confidence <= 1:
-                return int(token), confidence
+                return int(token), min(max(confidence, 0.01), 0.99)
         except (TypeError, ValueError):
             pass
         raise DecodeError(
-            f"{type(self._drafter).__name__} proposed {guess!r}. A drafter must give ids below "
+            f"{self.name} proposed {guess!r}. A drafter must give ids below "
             f"{self._vocabulary_size}, alone or with a confidence from 0 to 1."
         )
+
+
+class _Chain(Follower):
+    def __init__(self, source: Custom, text: list[int]) -> None:
+        self._source, self._text = source, text
+        self._guesses: list[tuple[int, float]] = []
+
+    def advance(self) -> None:
+        self._guesses = self._source.propose(self._text)
+
+    def guess(self, path: Path) -> Odds:
+        on_chain = tuple(token for token, _ in self._guesses[: len(path)]) == path
+        following = self._guesses[len(path) : len(path) + 1] if on_chain else []
+        return {token: confidence / (1 - confidence) for token, confidence in following}

@@ -1,95 +1,131 @@
 """Continues the longest earlier occurrence of the text's last few tokens."""
 
 import math
+from collections import deque
 from collections.abc import Sequence
 
-from localspec.decoding.context import shared_length
-from localspec.drafters.base import Guess
+from localspec.drafters.base import Follower, Source
+from localspec.drafters.tree import Odds, Path
+from localspec.passes.context import shared_length
+from localspec.sampling.request import Request
 
 _SIZES = (10, 4, 2, 1)
 _LONGEST_MATCH = 24
-_OCCURRENCES = 6
+_OCCURRENCES, _GUESSES = 6, 3
+_KEPT_INDEXES = 4
+# Fitted on SmolLM2: the log-odds of a match of one token, and what is added by the logarithm of a
+# match's length, by its share of the occurrences, and by the logarithm of their number.
+_BASE, _BY_LENGTH, _BY_SHARE, _BY_COUNT = -2.6, 1.15, 1.7, 0.7
+# A caller's prediction is made to be right, and starts so much higher.
+_PREDICTED = 2.0
 
 
-class Lookup:
-    """An n-gram index with constant work for each token, kept from one turn to the next."""
+class Index:
+    """Where each n-gram of `corpus` occurs, with constant work for each token."""
 
-    def __init__(self, name: str = "lookup") -> None:
-        self.name = name
-        self._corpus: list[int] = []
+    def __init__(self) -> None:
+        self.corpus: list[int] = []
         # The hash of an n-gram leads to the positions that follow it. Matches are measured on the
         # tokens themselves, so a collision is harmless.
         self._after: dict[int, list[int]] = {}
-        self._text: list[int] = []
-        self._aligned = False
 
-    def begin(self, text: list[int]) -> None:
-        self._text, self._aligned = text, False
-
-    def advance(self) -> None:
-        if not self._aligned:
-            self._truncate(shared_length(self._corpus, self._text))
-            self._aligned = True
-        self._extend(self._text[len(self._corpus) :])
-
-    def guess(self, path: tuple[int, ...]) -> list[Guess]:
-        suffix = [*self._text[-_LONGEST_MATCH:], *path][-_LONGEST_MATCH:]
-        corpus = self._corpus
-        matches: dict[int, list[int]] = {}
-        for size in _SIZES:
-            for position in reversed(
-                self._after.get(hash(tuple(suffix[-size:])), [])[-_OCCURRENCES:]
-            ):
-                before = corpus[max(0, position - _LONGEST_MATCH) : position]
-                if length := shared_length(before[::-1], suffix[::-1]):
-                    matches.setdefault(corpus[position], []).append(length)
-            if matches:
-                break
-        total = sum(map(len, matches.values()))
-        ranked = sorted(matches.items(), key=lambda item: (-max(item[1]), -len(item[1])))
-        longest = max(ranked[0][1]) if ranked else 0
-        return [
-            (
-                token,
-                (
-                    1.0,
-                    math.log(max(lengths)),
-                    len(lengths) / total,
-                    math.log(len(lengths)),
-                    math.log(max(lengths) / longest),
-                ),
-            )
-            for token, lengths in ranked[:3]
-        ]
-
-    def _extend(self, tokens: Sequence[int]) -> None:
+    def extend(self, tokens: Sequence[int]) -> None:
         for token in tokens:
             for key in self._keys():
-                self._after.setdefault(key, []).append(len(self._corpus))
-            self._corpus.append(token)
+                self._after.setdefault(key, []).append(len(self.corpus))
+            self.corpus.append(token)
 
-    def _truncate(self, length: int) -> None:
-        if 2 * length < len(self._corpus):
-            self._corpus, self._after = [], {}
-        while len(self._corpus) > length:
-            self._corpus.pop()
+    def truncate(self, length: int) -> None:
+        while len(self.corpus) > length:
+            self.corpus.pop()
             for key in self._keys():
                 self._after[key].pop()
                 if not self._after[key]:
                     del self._after[key]
 
+    def continuations(self, text: list[int], path: Path, base: float) -> Odds:
+        suffix = [*text[-_LONGEST_MATCH:], *path][-_LONGEST_MATCH:]
+        corpus = self.corpus
+        matches: dict[int, list[int]] = {}
+        for size in _SIZES:
+            for at in reversed(self._after.get(hash(tuple(suffix[-size:])), [])[-_OCCURRENCES:]):
+                length, most = 0, min(at, len(suffix))
+                while length < most and corpus[at - 1 - length] == suffix[-1 - length]:
+                    length += 1
+                if length:
+                    matches.setdefault(corpus[at], []).append(length)
+            if matches:
+                break
+        total = sum(map(len, matches.values()))
+        ranked = sorted(matches.items(), key=lambda item: (-max(item[1]), -len(item[1])))
+        return {
+            token: math.exp(base + _BY_SHARE * len(lengths) / total)
+            * max(lengths) ** _BY_LENGTH
+            * len(lengths) ** _BY_COUNT
+            for token, lengths in ranked[:_GUESSES]
+        }
+
     def _keys(self) -> list[int]:
-        tail = tuple(self._corpus[-_SIZES[0] :])
+        tail = tuple(self.corpus[-_SIZES[0] :])
         return [hash(tail[-size:]) for size in _SIZES if size <= len(tail)]
 
 
-class Prediction(Lookup):
-    """Looks up in a text that the caller expects the reply to resemble."""
+class Lookup(Source):
+    """Keeps the last few indexes, so that a long chat's is not built anew for each turn."""
 
-    def __init__(self, prompt: Sequence[int], expected: Sequence[int]) -> None:
-        super().__init__("prediction")
-        # With the prompt's end in front of it, the prediction's start matches the reply's.
-        self._expected = [*prompt[-_LONGEST_MATCH:], *expected]
+    name = kind = "lookup"
+
+    def __init__(self) -> None:
+        self.idle = deque[Index](maxlen=_KEPT_INDEXES)
+
+    def follow(self, request: Request) -> Follower:
+        return _InText(self, request.text)
+
+    def index_for(self, text: list[int]) -> Index:
+        for index in reversed(self.idle):
+            if 2 * (shared := shared_length(index.corpus, text)) >= len(index.corpus):
+                self.idle.remove(index)
+                index.truncate(shared)
+                return index
+        return Index()
+
+
+class _InText(Follower):
+    def __init__(self, source: Lookup, text: list[int]) -> None:
+        self._source, self._text = source, text
+        self._index = Index()
 
     def advance(self) -> None:
-        self._extend(self._expected[len(self._corpus) :])
+        if not self._index.corpus:
+            self._index = self._source.index_for(self._text)
+        self._index.extend(self._text[len(self._index.corpus) :])
+
+    def guess(self, path: Path) -> Odds:
+        return self._index.continuations(self._text, path, _BASE)
+
+    def close(self) -> None:
+        if self._index.corpus:
+            self._source.idle.append(self._index)
+
+
+class Prediction(Source):
+    """Looks up in a text that the caller expects the reply to resemble."""
+
+    name, kind = "prediction", "lookup"
+
+    def follow(self, request: Request) -> Follower | None:
+        return _InPrediction(request) if request.prediction else None
+
+
+class _InPrediction(Follower):
+    def __init__(self, request: Request) -> None:
+        self._text, self._index = request.text, Index()
+        # With the prompt's end in front of it, the prediction's start matches the reply's.
+        prompt = request.text[: request.prompt_length]
+        self._expected = [*prompt[-_LONGEST_MATCH:], *request.prediction]
+
+    def advance(self) -> None:
+        self._index.extend(self._expected[len(self._index.corpus) :])
+
+    def guess(self, path: Path) -> Odds:
+        return self._index.continuations(self._text, path, _BASE + _PREDICTED)

@@ -1,71 +1,94 @@
-"""A draft model, whose context follows the text lazily."""
+"""A draft model, whose slots follow the texts lazily."""
 
 import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from localspec.backend.kernels.shortlist import Shortlist
-from localspec.decoding.context import MAX_ROWS, Context, Ids, Logits, shared_length
-from localspec.decoding.curve import CostCurve
-from localspec.decoding.logits import top
-from localspec.drafters.base import Guess
-from localspec.interrupt import Interrupt
+from localspec.drafters.base import Ask, Follower, Outcome, Source, Work
+from localspec.drafters.tree import Odds, Path
+from localspec.passes.context import MAX_ROWS, Context, Ids, Lender, Logits, Rows, shared_length
+from localspec.sampling.logits import top
+from localspec.sampling.request import Request
 
-CONSIDERED = 12
-_GUESSES = 5
+_CONSIDERED, _GUESSES = 12, 5
 # So many of the target's best tokens at each position join the shortlist.
 _RUNNERS_UP = 16
 # Attention leans on a text's first tokens, so they are read even when its middle is skipped.
 _OPENING = 4
+# A longer lag is read in passes of its own.
+_SHORT_LAG = 32
+# Fitted on SmolLM2: the log-odds of a guess are those of the draft's belief in it, and this much,
+# and so much for each unit of the entropy of all its beliefs.
+_BASE, _BY_ENTROPY = 4.4, -1.7
 
 
-class DraftModel:
-    """The context's first `_settled` tokens stand for the text's first `_read`.
+class DraftModel(Source):
+    """`hits` of its `tries` were right at the first guess."""
 
-    The two differ once part of the text has been skipped, from `_gap` on. After the settled tokens
-    come guesses, and `_tops` has the best logits after each position that had an output.
-    `allowance` is the most tokens that the next pass may read to catch up.
-    """
+    kind = "draft"
 
     def __init__(
         self,
         name: str,
         context: Context,
-        curve: CostCurve,
+        lender: Lender,
+        clock: Callable[[], float],
         target_vocabulary_size: int,
         shortlist: Shortlist | None = None,
     ) -> None:
-        self.name = name
-        self.context = context
-        self.curve = curve
-        self._shortlist = shortlist
-        self.prompt_seconds = 0.0
+        self.name, self.context, self.lender, self.clock = name, context, lender, clock
+        self.shortlist = shortlist
+        self.shared_ids = min(context.vocabulary_size, target_vocabulary_size)
+        self.followers: list[ModelFollower] = []
         self.hits = self.tries = 0
-        self._shared_ids = min(context.vocabulary_size, target_vocabulary_size)
-        self.begin([], 0, Interrupt())
 
-    def begin(self, text: list[int], prompt_length: int, interrupt: Interrupt) -> None:
-        self.context.watch(interrupt)
-        self.allowance = self.context.size
-        self._text, self._prompt_length = text, prompt_length
-        self._aligned = False
+    def follow(self, request: Request) -> Follower:
+        if self.shortlist:
+            if not self.followers:
+                self.shortlist.reset()
+            self.shortlist.add(request.text)
+        self.followers.append(ModelFollower(self, request))
+        return self.followers[-1]
+
+    def run(self, asks: Sequence[Ask], briefly: bool) -> Work:
+        parts: dict[ModelFollower, Rows] = {}
+        most = self.context.chunk if briefly else self.context.size
+        for ask in asks:
+            assert isinstance(ask.follower, ModelFollower)
+            waiting = sum(len(part.tokens) for part in parts.values())
+            if part := ask.follower.prepare(ask, most, waiting):
+                parts[ask.follower] = part
+        if not parts:
+            return Work()
+        began, held = self.clock(), sum(len(part.slot.tokens) for part in parts.values())
+        for follower, logits in zip(parts, self.context.run(list(parts.values())), strict=True):
+            follower.take(logits)
+        return Work(sum(len(part.tokens) for part in parts.values()), held, self.clock() - began)
+
+
+class ModelFollower(Follower):
+    """The slot's first `_settled` tokens stand for the text's first `_read`.
+
+    The two differ once part of the text has been skipped, from `_gap` on. After the settled tokens
+    come guesses, and `_tops` has the best logits after each position that had an output.
+    """
+
+    def __init__(self, model: DraftModel, request: Request) -> None:
+        self._model, self._request, self._text = model, request, request.text
+        self.slot = model.lender.take(request.text, request.label)
         self._settled = self._read = 0
         self._gap: int | None = None
         self._tops: dict[int, tuple[Ids, Logits]] = {}
 
-    def advance(self) -> None:
-        """Settles the guesses that have since become text. No pass is run."""
-        if not self._aligned:
-            self.context.recover()
-            self._aligned = True
-            if self._shortlist:
-                self._shortlist.reset()
-                self._shortlist.add(self._text)
-        ahead = self.context.tokens[self._settled :]
-        unread = self._own(self._text[self._read : self._read + len(ahead)])
-        right = shared_length(ahead, unread)
+    def advance(self) -> str | None:
+        ahead = self.slot.tokens[self._settled :]
+        right = shared_length(ahead, self._own(self._text[self._read : self._read + len(ahead)]))
         self._settled, self._read = self._settled + right, self._read + right
         self._tops = {end: best for end, best in self._tops.items() if end >= self._settled}
+        fits = len(self._text) < self._model.context.size
+        return None if fits else f"the text has outgrown the context of {self._model.name}"
 
     def lag(self) -> int:
         return len(self._text) - self._read
@@ -73,114 +96,104 @@ class DraftModel:
     def skipped(self) -> int:
         return self._read - self._settled
 
-    def has_room(self) -> bool:
-        return len(self._text) < self.context.size
-
-    def knows(self, path: tuple[int, ...]) -> bool:
-        """Whether the logits after the text and `path` are at hand."""
-        end = self._settled + len(path)
-        return (
-            end in self._tops
-            and not self.lag()
-            and self.context.tokens[self._settled : end] == self._own(path)
-        )
-
-    def rows_for(self, path: tuple[int, ...]) -> int:
-        """The rows of a pass down `path`. A longer lag is an investment that is judged apart."""
+    def rows(self, path: Path) -> int:
         if self.lag():
             return 1 + len(path)
-        return max(1, len(path) - shared_length(self.context.tokens[self._settled :], path))
+        return max(1, len(path) - shared_length(self.slot.tokens[self._settled :], path))
 
-    def run(self, path: tuple[int, ...]) -> None:
-        """Catches up with the text, and gets the logits along `path`."""
-        known = 0
-        while known <= len(path) and self.knows(path[:known]):
-            known += 1
-        if known > len(path):
-            return
-        context, began = self.context, self.context.seconds
-        unread, of_prompt = self._unread()
-        # Where the text's last token is held but its logits are not, it is run again.
-        start = self._settled if unread else self._settled + known - 1
-        rows = context.tokens[start : self._settled] + unread + self._own(path[max(0, known - 1) :])
-        self._tops = {end: best for end, best in self._tops.items() if end <= start}
-        rows = context.truncate(start) + rows
-        self._settled, self._read = self._settled + len(unread), len(self._text)
-        # At the very end of its context the model has no view of the deeper nodes.
-        rows = rows[: context.size - len(context.tokens)]
-        count, length = len(rows), len(context.tokens)
-        if context.recurrent and (certain := self._settled - length) >= 0:
-            self._feed(rows[:certain])
-            context.checkpoint(lasting=of_prompt > 0)
-            rows = rows[certain:]
-        self._feed(rows)
-        seconds = context.seconds - began
-        if of_prompt:
-            self.prompt_seconds += seconds * of_prompt / count
-        elif count:
-            self.curve.observe(count, length, seconds)
-
-    def top(self, path: tuple[int, ...]) -> tuple[Ids, Logits]:
-        return self._tops[self._settled + len(path)]
-
-    def best(self, path: tuple[int, ...]) -> int:
-        return int(self.top(path)[0][0])
-
-    def guesses(self, ids: Ids, beliefs: list[float]) -> list[Guess]:
-        ranked = sorted(zip(beliefs, ids.tolist(), strict=True), reverse=True)[:_GUESSES]
+    def guess(self, path: Path) -> Odds | None:
+        if not (best := self._top(path)):
+            return None
+        beliefs = self._request.sampler.foresee(*best, len(path))
+        ranked = sorted(zip(beliefs, best[0].tolist(), strict=True), reverse=True)[:_GUESSES]
         entropy = -sum(belief * math.log(belief) for belief in beliefs if belief > 0)
-        return [
-            (token, (1.0, math.log(belief) / 2, -math.log(1.002 - belief) / 2, not rank, entropy))
-            for rank, (belief, token) in enumerate(ranked)
-            if belief > 0.005
-        ]
+        scale = math.exp(_BASE + _BY_ENTROPY * entropy)
+        return {token: scale * belief for belief, token in ranked if belief > 0.005}
 
-    def learn(self, path: tuple[int, ...], actual: int, target_logits: Logits) -> None:
+    def proposal(self, path: Path) -> dict[int, float] | None:
+        best = self._top(path)
+        return best and self._request.sampler.proposal(*best)
+
+    def learn(self, outcome: Outcome) -> None:
         """Counts towards the pair's measured acceptance, and notes what the text may turn to."""
-        if self._shortlist:
-            self._shortlist.add(np.append(top(target_logits, _RUNNERS_UP)[0], actual))
-        if self.knows(path):
-            self.hits += self.best(path) == actual
-            self.tries += 1
+        model = self._model
+        for row, token in zip(outcome.kept, outcome.tokens, strict=True):
+            if model.shortlist:
+                model.shortlist.add(np.append(top(outcome.logits[row], _RUNNERS_UP)[0], token))
+            if best := self._top(outcome.rows[row].path):
+                model.hits += int(best[0][0]) == token
+                model.tries += 1
 
-    def retime(self) -> None:
-        """Times one pass without catching up, to see whether the model has become cheaper."""
-        context = self.context
-        self._tops = {}
-        held = min(len(context.tokens), context.size - 1)
-        context.truncate(held)
-        context.checkpoint(lasting=False)
-        length, began = len(context.tokens), context.seconds
-        context.feed([0])
-        self.curve.rescale((context.seconds - began) / self.curve.times(length)[0])
-        context.truncate(length)
-        if len(context.tokens) < self._settled:
-            self._settled = self._read = 0
+    def close(self) -> None:
+        self._model.followers.remove(self)
+        self._model.lender.release(self.slot)
 
-    def _unread(self) -> tuple[list[int], int]:
-        """The tokens to catch up on within the allowance, and how many are the prompt's."""
+    def prepare(self, ask: Ask, most: int, waiting: int) -> Rows | None:
+        """Reads up to `most` tokens of a long lag, and gives the rows that are left for the pass.
+
+        `waiting` rows of other texts will need cells too.
+        """
+        slot, path, context = self.slot, ask.path, self._model.context
+        known = next((n for n in range(len(path) + 1) if not self._top(path[:n])), None)
+        if known is None:
+            return None
+        opening, start = self._skip_to(ask.window)
+        unread = self._own(opening + self._text[start : start + most])
+        # Where the text's last token is held but its logits are not, it is run again.
+        first = self._settled if unread else self._settled + known - 1
+        rows = slot.tokens[first : self._settled] + unread
+        self._tops = {end: best for end, best in self._tops.items() if end <= first}
+        self._settled, self._read = self._settled + len(unread), min(len(self._text), start + most)
+        rows += [] if self.lag() else self._own(path[max(0, known - 1) :])
+        # At the very end of its context the model has no view of the deeper nodes.
+        rows = (slot.truncate(first) + rows)[: context.size - len(slot.tokens)]
+        if not self._model.lender.make_room(waiting + len(rows)):
+            # The next `advance` finds what the slot still shares with the text.
+            self._settled, self._read, self._gap, self._tops = 0, 0, None, {}
+            return None
+        certain, of_prompt = self._settled - len(slot.tokens), self._request.prompt_length - start
+        if certain > _SHORT_LAG or (certain >= 0 and (of_prompt > 0 or context.recurrent)):
+            self._read_apart(rows[:certain], of_prompt)
+            rows = rows[certain:]
+        outputs = min(len(rows), len(slot.tokens) + len(rows) - self._settled + 1, MAX_ROWS)
+        return Rows(slot, rows, outputs) if rows else None
+
+    def take(self, logits: Logits) -> None:
+        """These are of the slot's last tokens."""
+        for back, row in enumerate(logits[::-1]):
+            best = top(row[: self._model.shared_ids], _CONSIDERED)
+            if len(best[0]):
+                self._tops[len(self.slot.tokens) - back] = best
+
+    def _read_apart(self, tokens: list[int], of_prompt: int) -> None:
+        began = self._model.clock()
+        if tokens:
+            self.take(self.slot.feed(tokens))
+        self.slot.checkpoint(lasting=of_prompt > 0)
+        if of_prompt > 0 and tokens:
+            share = min(1.0, of_prompt / len(tokens))
+            self.reading_seconds += share * (self._model.clock() - began)
+
+    def _skip_to(self, window: int) -> tuple[list[int], int]:
+        """The opening that is still to be read, and the position from which to read on."""
         text = self._text
-        if self._gap is not None and len(text) - self._gap <= self.allowance:
+        if self._gap is not None and len(text) - self._gap <= window:
             self._settled = self._read = self._gap
             self._gap = None
-        start, opening = self._read, []
-        if self.lag() > self.allowance + _OPENING:
-            opening = text[start:_OPENING]
-            start = len(text) - self.allowance
-            if self._gap is None:
-                self._gap = self._read + len(opening)
-        return self._own(opening + text[start:]), max(0, self._prompt_length - start)
+        if self.lag() <= window + _OPENING:
+            return [], self._read
+        opening = text[self._read : _OPENING]
+        if self._gap is None:
+            self._gap = self._read + len(opening)
+        return opening, len(text) - window
 
-    def _feed(self, rows: list[int]) -> None:
-        if not rows:
-            return
-        end = len(self.context.tokens) + len(rows)
-        outputs = min(len(rows), end - self._settled + 1, MAX_ROWS)
-        for back, logits in enumerate(self.context.feed(rows, outputs)[::-1]):
-            best = top(logits[: self._shared_ids], CONSIDERED)
-            if len(best[0]):
-                self._tops[end - back] = best
+    def _top(self, path: Path) -> tuple[Ids, Logits] | None:
+        """The best logits after the text and `path`, if they are at hand."""
+        end = self._settled + len(path)
+        if end not in self._tops or self.lag():
+            return None
+        return self._tops[end] if self.slot.tokens[self._settled : end] == self._own(path) else None
 
-    def _own(self, tokens: list[int] | tuple[int, ...]) -> list[int]:
+    def _own(self, tokens: Sequence[int]) -> list[int]:
         """Id 0 stands in for any that only the target's vocabulary has."""
-        return [token if token < self._shared_ids else 0 for token in tokens]
+        return [token if token < self._model.shared_ids else 0 for token in tokens]

@@ -10,10 +10,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from localspec.api.model import Model, engine_of
 from localspec.errors import OptionError
-from localspec.model import Model
 from localspec.server.bodies import ChatBody, CompletionBody
-from localspec.server.exchange import Exchange, Queue
+from localspec.server.exchange import Queue, answer
 from localspec.server.guard import Guard, is_loopback
 from localspec.server.refusal import Refusal
 
@@ -37,14 +37,14 @@ def listen(host: str, port: int, api_key: str | None) -> socket.socket:
 
 
 def make_server(model: Model, host: str, api_key: str | None, queue_size: int) -> uvicorn.Server:
-    queue = Queue(queue_size)
+    queue = Queue(engine_of(model).parallel, queue_size)
     card = {"id": model.name, "object": "model", "created": int(time.time()), "owned_by": "local"}
 
     async def chat(request: Request) -> Response:
-        return Exchange(model, queue, await ChatBody.read(request))
+        return await answer(model, queue, request, await ChatBody.read(request))
 
     async def complete(request: Request) -> Response:
-        return Exchange(model, queue, await CompletionBody.read(request))
+        return await answer(model, queue, request, await CompletionBody.read(request))
 
     async def models(request: Request) -> Response:
         return JSONResponse({"object": "list", "data": [card]})

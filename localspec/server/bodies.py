@@ -6,9 +6,9 @@ from typing import Any, Literal, Self, cast
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.requests import Request
 
-from localspec.model import Model
-from localspec.options import RequestOptions
-from localspec.reply import Reply
+from localspec.api.model import Model
+from localspec.api.reply import Reply
+from localspec.options import RequestOptions, declared
 from localspec.server.refusal import Refusal
 
 MAX_BYTES = 4_000_000
@@ -34,7 +34,7 @@ _IGNORED = {
     "model", "user", "metadata", "parallel_tool_calls", "prompt_cache_key", "safety_identifier",
     "service_tier",
 }  # fmt: skip
-_PASSED_ON = RequestOptions.__annotations__.keys() - {"json_schema", "prediction"}
+_PASSED_ON = declared(RequestOptions).keys() - {"json_schema", "prediction"}
 
 
 class _Strict(BaseModel):

@@ -1,102 +1,107 @@
-"""One request's wait in the queue, its reply, and its cancelling when the client leaves."""
+"""One request's place in the queue, its reply, and its cancelling when the client leaves."""
 
 import asyncio
 import contextlib
 import json
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 
-from starlette.responses import JSONResponse, Response
-from starlette.types import Receive, Scope, Send
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response, StreamingResponse
 
+from localspec.api.model import Model
+from localspec.api.reply import Reply
 from localspec.events import Event, Finish
-from localspec.model import Model
 from localspec.server.bodies import ChatBody, CompletionBody
 from localspec.server.refusal import Refusal
 from localspec.server.shapes import Shapes
 from localspec_registry.errors import LocalspecError
 
-_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
-
 
 class Queue:
-    """One request decodes; up to `size` more wait, in order."""
+    """So many requests decode in `parallel`, and up to `size` more wait."""
 
-    def __init__(self, size: int) -> None:
-        self.turn = asyncio.Lock()
-        self.requests = 0
-        self._size = size
+    def __init__(self, parallel: int, size: int) -> None:
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._parallel, self._size = parallel, size
 
-    @contextlib.contextmanager
-    def place(self) -> Iterator[None]:
-        if self.requests > self._size:
+    @property
+    def requests(self) -> int:
+        return len(self._tasks)
+
+    def require_place(self) -> None:
+        if self.requests >= self._parallel + self._size:
             raise Refusal(429, f"{self._size} requests are already waiting. Try again shortly.")
-        self.requests += 1
+
+    def hold(self, task: asyncio.Task[None]) -> None:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+
+class _Exchange:
+    """Decoding fills `events` at its own pace, so a slow client never holds a place."""
+
+    reply: Reply
+
+    def __init__(self, model: Model, request: Request, body: ChatBody | CompletionBody) -> None:
+        self.events = asyncio.Queue[Event | Exception]()
+        self.decoding = asyncio.create_task(self._decode(model, body))
+        self._watching = asyncio.create_task(self._watch(request))
+        self.decoding.add_done_callback(lambda _: self._watching.cancel())
+
+    async def next(self) -> Event:
+        event = await self.events.get()
+        if isinstance(event, Exception):
+            raise Refusal.of(event) if isinstance(event, LocalspecError) else event
+        return event
+
+    async def _decode(self, model: Model, body: ChatBody | CompletionBody) -> None:
         try:
-            yield
-        finally:
-            self.requests -= 1
+            self.reply = await asyncio.to_thread(body.start, model)
+            async with contextlib.aclosing(self.reply.aevents()) as events:
+                async for event in events:
+                    self.events.put_nowait(event)
+        except Exception as error:
+            self.events.put_nowait(error)
+
+    async def _watch(self, request: Request) -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        self.decoding.cancel()
+        self.events.put_nowait(ClientDisconnect())
 
 
-class Exchange(Response):
-    def __init__(self, model: Model, queue: Queue, body: ChatBody | CompletionBody) -> None:
-        super().__init__()
-        self._model, self._queue, self._request = model, queue, body
-        self._shapes = Shapes(model.name, chat=isinstance(body, ChatBody))
-        # Decoding fills this at its own pace, so a slow reader never holds the model.
-        self._events = asyncio.Queue[Event | Refusal]()
+async def answer(
+    model: Model, queue: Queue, request: Request, body: ChatBody | CompletionBody
+) -> Response:
+    """A stream starts with the first event, so that a refusal before it keeps its status."""
+    queue.require_place()
+    exchange = _Exchange(model, request, body)
+    queue.hold(exchange.decoding)
+    shapes, event = Shapes(model.name, chat=isinstance(body, ChatBody)), await exchange.next()
+    if body.stream:
+        data = _stream(exchange, event, shapes, body.stream_options.include_usage)
+        lines = (f"data: {each}\n\n" async for each in data)
+        headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
+        return StreamingResponse(lines, headers=headers)
+    while not isinstance(event, Finish):
+        event = await exchange.next()
+    return JSONResponse(shapes.whole(exchange.reply))
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with asyncio.TaskGroup() as group:
-            tasks = [
-                group.create_task(self._answer(scope, receive, send)),
-                group.create_task(_departure(receive)),
-            ]
-            tasks.append(group.create_task(self._decode()))
-            await asyncio.wait(tasks[:2], return_when=asyncio.FIRST_COMPLETED)
-            for task in tasks:
-                task.cancel()
 
-    async def _decode(self) -> None:
-        try:
-            with self._queue.place():
-                self._reply = await asyncio.to_thread(self._request.start, self._model)
-                async with self._queue.turn, contextlib.aclosing(self._reply.aevents()) as events:
-                    async for event in events:
-                        self._events.put_nowait(event)
-        except Refusal as refusal:
-            self._events.put_nowait(refusal)
-        except LocalspecError as error:
-            self._events.put_nowait(Refusal.of(error))
-
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        event = await self._events.get()
-        if self._request.stream and not isinstance(event, Refusal):
-            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-            async for data in self._stream(event):
-                line = f"data: {data}\n\n".encode()
-                await send({"type": "http.response.body", "body": line, "more_body": True})
-            await send({"type": "http.response.body", "body": b""})
-            return
-        while not isinstance(event, Finish | Refusal):
-            event = await self._events.get()
-        if isinstance(event, Refusal):
-            await event.response()(scope, receive, send)
-        else:
-            await JSONResponse(self._shapes.whole(self._reply))(scope, receive, send)
-
-    async def _stream(self, event: Event | Refusal) -> AsyncIterator[str]:
-        for chunk in self._shapes.opening():
-            yield json.dumps(chunk)
-        while not isinstance(event, Refusal):
-            for chunk in self._shapes.chunks(event, self._request.stream_options.include_usage):
+async def _stream(
+    exchange: _Exchange, event: Event, shapes: Shapes, with_usage: bool
+) -> AsyncIterator[str]:
+    for chunk in shapes.opening():
+        yield json.dumps(chunk)
+    try:
+        while True:
+            for chunk in shapes.chunks(event, with_usage):
                 yield json.dumps(chunk)
             if isinstance(event, Finish):
-                yield "[DONE]"
-                return
-            event = await self._events.get()
-        yield json.dumps(event.body())
-
-
-async def _departure(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+                break
+            event = await exchange.next()
+        yield "[DONE]"
+    except Refusal as refusal:
+        yield json.dumps(refusal.body())
+    except ClientDisconnect:
+        return

@@ -4,8 +4,8 @@ import time
 import uuid
 from typing import Any
 
+from localspec.api.reply import Reply
 from localspec.events import Event, Finish, Reasoning, Stats, Text
-from localspec.reply import Reply
 
 Json = dict[str, Any]
 

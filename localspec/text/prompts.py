@@ -4,16 +4,13 @@ import bisect
 import functools
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from localspec.backend.tokenizer import Tokenizer
 from localspec.errors import ContextError, OptionError
 from localspec.text import template
 from localspec.text.messages import Message
 from localspec.text.reasoning import Tags, find_tags
 from localspec.text.specials import Markup
-
-if TYPE_CHECKING:
-    from localspec.backend.tokenizer import Tokenizer
 
 # No real text averages more characters a token, so anything longer is refused untokenised.
 _MOST_CHARACTERS_A_TOKEN = 32
@@ -31,7 +28,7 @@ class EncodedPrompt:
 
 
 class Prompts:
-    def __init__(self, tokenizer: "Tokenizer", source: str | None, context: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, source: str | None, context: int) -> None:
         self._tokenizer = tokenizer
         self._context = context
         spellings = {special.spelling for special in tokenizer.specials}
@@ -61,31 +58,30 @@ class Prompts:
 
     def chat(self, messages: list[Message], max_tokens: int | None) -> EncodedPrompt:
         """Drops the oldest turns until the reply has room. The system prompt and the last stay."""
-        system = messages[:1] if messages[0]["role"] == "system" else []
-        turns: list[list[Message]] = []
-        for message in messages[len(system) :]:
-            if message["role"] == "user" or not turns:
-                turns.append([])
-            turns[-1].append(message)
-        staying = system + (turns[-1] if turns else [])
-        characters = sum(len(message["content"]) for message in staying)
+        system = messages[:1] if messages[0].role == "system" else []
+        starts = [at for at, m in enumerate(messages) if m.role == "user" and at > len(system)]
+        starts.insert(0, len(system))
+        characters = sum(len(message.content) for message in system + messages[starts[-1] :])
         self._require_room(characters // _MOST_CHARACTERS_A_TOKEN, "at least ")
+        room = self._context - min(max_tokens or self._context, self._context // 4)
 
-        room = self._context - min(max_tokens or math.inf, self._context // 4)
-        dropped = 0
-        rendered, tokens = self._encode(messages)
-        if len(tokens) > room and len(turns) > 1:
-            # Whole quarters of the context go at once, so the next few turns keep their prefix.
-            quarter = max(1, self._context // 4)
-            goal = len(tokens) - math.ceil((len(tokens) - room) / quarter) * quarter
+        @functools.cache
+        def last(turns: int) -> tuple[str, list[int]]:
+            return self._encode(system + messages[starts[-turns] :])
 
-            def without(count: int) -> tuple[str, list[int]]:
-                return self._encode(system + [m for turn in turns[count:] for m in turn])
+        def overflows(turns: int) -> bool:
+            characters = sum(len(message.content) for message in messages[starts[-turns] :])
+            return characters > room * _MOST_CHARACTERS_A_TOKEN or len(last(turns)[1]) > room
 
-            dropped = bisect.bisect_left(
-                range(len(turns) - 1), True, lo=1, key=lambda count: len(without(count)[1]) <= goal
-            )
-            rendered, tokens = without(dropped)
+        # The search starts from the end, so that its work follows what fits and not the history.
+        fitting, tried = 1, len(starts) if sum(len(m.content) for m in messages) < 4 * room else 2
+        while fitting < len(starts) and not overflows(tried := min(tried, len(starts))):
+            fitting, tried = tried, 2 * tried
+        fitting += bisect.bisect_left(range(fitting + 1, min(tried, len(starts))), 1, key=overflows)
+        # Several turns go at once, so that the next few prompts keep their prefix.
+        together = 1 << max(0, (2 * fitting // 5).bit_length() - 1)
+        dropped = math.ceil((len(starts) - fitting) / together) * together
+        rendered, tokens = last(len(starts) - dropped)
         if not tokens:
             raise OptionError("The chat template made an empty prompt. Send a user message.")
         self._require_room(len(tokens))
@@ -106,7 +102,7 @@ class Prompts:
         return template.ChatTemplate(self._source, bos, eos)
 
     def _encode(self, messages: list[Message]) -> tuple[str, list[int]]:
-        protected = [m | {"content": self._markup.protect(m["content"])} for m in messages]
+        protected = [Message(m.role, self._markup.protect(m.content)) for m in messages]
         rendered = self._template.render(protected)
         return rendered, self._with_bos(self._markup.encode(rendered))
 

@@ -3,21 +3,11 @@
 import itertools
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+
+from localspec.backend.tokenizer import Special
 
 # A Unicode noncharacter, reserved for a program's own use.
 _BREAK = "\ufdd0"
-
-
-@dataclass(frozen=True)
-class Special:
-    """A token that is matched whole. llama.cpp matches those that are not `control` in any text."""
-
-    token: int
-    spelling: str
-    control: bool
-    strips_left: bool = False
-    strips_right: bool = False
 
 
 class Markup:

@@ -2,21 +2,18 @@
 
 import codecs
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from localspec.backend.tokenizer import Tokenizer
 from localspec.events import Reasoning, Text
 from localspec.text.prompts import EncodedPrompt
 from localspec.text.reasoning import ReasoningSplitter
 from localspec.text.stops import StopMatcher
 
-if TYPE_CHECKING:
-    from localspec.backend.tokenizer import Tokenizer
-
 
 class TextStream:
     """Assembles UTF-8, splits off the reasoning, and ends the answer at a stop string."""
 
-    def __init__(self, tokenizer: "Tokenizer", prompt: EncodedPrompt, stops: Sequence[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: EncodedPrompt, stops: Sequence[str]) -> None:
         self._piece = tokenizer.piece
         tags = prompt.tags.opening + prompt.tags.closing if prompt.tags else ""
         self._silent = {s.token for s in tokenizer.specials if s.control and s.spelling not in tags}

@@ -42,12 +42,13 @@ class ChatTemplate:
     def render(self, messages: list[Message]) -> str:
         """A template that refuses a system prompt gets it at the head of the first message."""
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True)
+            listed = [message.as_dict() for message in messages]
+            return self._template.render(messages=listed, add_generation_prompt=True)
         except Exception as error:
-            if [message["role"] for message in messages[:2]] != ["system", "user"]:
+            if [message.role for message in messages[:2]] != ["system", "user"]:
                 raise _failure(error) from error
-        joined = f"{messages[0]['content']}\n\n{messages[1]['content']}"
-        return self.render([{"role": "user", "content": joined}, *messages[2:]])
+        joined = f"{messages[0].content}\n\n{messages[1].content}"
+        return self.render([Message("user", joined), *messages[2:]])
 
 
 def _failure(error: Exception) -> TemplateError:

@@ -64,7 +64,7 @@ def rank(target: LocalModel, library: Library) -> list[Candidate]:
 
 
 def choose(target: LocalModel, library: Library) -> list[LocalModel]:
-    """The drafts for `draft="auto"`: the best one, and a far cheaper one below it if any."""
+    """The draft for `draft="auto"`, if there is one. A second does not pay for its memory."""
     ours = target.facts
     # Publishers disagree on which tokens are special, so a near size also earns a comparison.
     likely = [
@@ -74,9 +74,7 @@ def choose(target: LocalModel, library: Library) -> list[LocalModel]:
         if model.facts.vocabulary_key == ours.vocabulary_key
         or abs(model.facts.vocabulary_size - ours.vocabulary_size) <= _SIZE_SLACK
     ]
-    usable = [candidate.model for candidate in _ranked(target, likely) if candidate.usable]
-    below = [model for model in usable[1:] if 4 * model.facts.size <= usable[0].facts.size]
-    return usable[:1] + below[:1]
+    return [candidate.model for candidate in _ranked(target, likely) if candidate.usable][:1]
 
 
 def better_in_catalog(target: LocalModel, library: Library) -> catalog.Entry | None:

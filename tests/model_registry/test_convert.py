@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import localspec
-from localspec.model import engine_of
 from localspec_registry import catalog
 from localspec_registry.importing import import_path
 from localspec_registry.progress import ignore
 from tests.support import tiny
+from tests.support.slots import target_slot
 
 WIDTH, HEADS, KV_HEADS, HEAD = 64, 4, 2, 16
 LLAMA3 = {
@@ -103,7 +103,7 @@ def test_the_converted_model_computes_what_the_checkpoint_does(load, tmp_path, s
     [built] = import_path(tmp_path / "fox", "f16", ignore)
     model = load(built.name)
     tokens = model.tokenize("The quick brown fox jumps over the lazy dog")
-    logits = engine_of(model).decoder.target.feed(tokens)[0]
+    logits = target_slot(model).feed(tokens)[0]
     assert logits == pytest.approx(reference_logits(weights, tokens, scaling), abs=0.05)
 
 

@@ -9,13 +9,11 @@ import psutil
 import pytest
 
 import localspec
-from localspec.decoding import curve
-from localspec.interrupt import Interrupt
-from localspec.model import engine_of
-from localspec.readahead import read_ahead
-from localspec.text.messages import messages_of
+from localspec.api.model import engine_of, read_ahead
+from localspec.loading import profile
 from tests.support import tiny
 from tests.support.processes import wait_until
+from tests.support.slots import fullest_slot
 
 
 def test_importing_is_light():
@@ -97,7 +95,7 @@ def test_explicit_options_win(files):
 def test_a_cpu_gets_flash_attention_if_it_is_ours_asked_or_needed(tmp_path, head, options, flash):
     path = tiny.random_model(tmp_path / "m.gguf", head=head)
     with localspec.load(path, None, gpu_layers=0, **options) as model:
-        assert engine_of(model).decoder.target.flash_attention is flash
+        assert engine_of(model).target.flash_attention is flash
 
 
 def test_a_conversation_reuses_its_prefix_in_both_contexts(load, tmp_path):
@@ -107,16 +105,16 @@ def test_a_conversation_reuses_its_prefix_in_both_contexts(load, tmp_path):
     first = talk.send("One")
     first.text()
     fed, draft = [], engine_of(model).drafts[0].context
-    feed = draft.feed
-    draft.feed = lambda tokens, outputs=1: fed.extend(tokens) or feed(tokens, outputs)
+    decode = draft._decode
+    draft._decode = lambda parts, spare: fed.extend(parts[0].tokens) or decode(parts, spare)
     second = talk.send("Two")
     second.text()
     assert second.stats.cached_tokens >= first.stats.prompt_tokens + 4
-    assert len(fed) < second.stats.prompt_tokens - first.stats.prompt_tokens + 8
+    assert 0 < len(fed) < second.stats.prompt_tokens - first.stats.prompt_tokens + 8
     assert [m["role"] for m in talk.messages] == ["system", *["user", "assistant"] * 2]
 
 
-def test_threads_take_turns(load, files):
+def test_threads_share_a_model(load, files):
     model = load(files["target"], files["good"])
 
     def ask(seed):
@@ -181,7 +179,8 @@ async def test_cancelling_a_task_cancels_its_reply(load, files):
     await asyncio.wait([task])
     gate.released.set()
     await asyncio.to_thread(reply.text)
-    assert (reply.finish_reason, len(reply.tokens)) == ("cancelled", 1)
+    assert reply.finish_reason == "cancelled"
+    assert len(reply.tokens) <= 1
 
 
 def test_use_after_close_raises(load, files):
@@ -203,7 +202,7 @@ def test_closing_during_a_step_raises_in_the_reader(load, files):
         reading = pool.submit(model.chat("Hi").text)
         gate.entered.wait()
         closing = pool.submit(model.close)
-        while not model._engine.turns.closed:
+        while not model._engine.worker.closed:
             pass
         gate.released.set()
         closing.result()
@@ -249,10 +248,8 @@ def test_a_prediction_saves_steps(load, tmp_path):
 def test_reading_ahead_changes_nothing_but_the_wait(load, files):
     model = load(files["target"], files["good"])
     engine, pasted = engine_of(model), "pasted " * 40
-    read_ahead(
-        engine, engine.prompts.chat(messages_of(pasted + "so far", None), 9).tokens, Interrupt()
-    )
-    assert len(engine.drafts[0].context.tokens) > len(pasted)
+    assert read_ahead(model, pasted + "so far", 9).text() == ""
+    assert len(fullest_slot(engine.drafts[0].context).tokens) > len(pasted)
     reply = model.chat(pasted + "and the end", seed=1, max_tokens=20)
     assert (
         reply.text()
@@ -265,8 +262,8 @@ def test_the_cost_curve_is_cached(files, monkeypatch, home):
     with localspec.load(files["target"], None) as model:
         measured = model.cost_curve()
     with monkeypatch.context() as patch:
-        patch.delattr(curve, "estimate")
-        patch.setattr(curve, "spot_check", lambda cached, context: cached)
+        patch.delattr(profile, "estimate")
+        patch.setattr(profile, "spot_check", lambda cached, context: cached)
         with localspec.load(files["target"], None) as model:
             assert model.cost_curve() == measured
     next((home / "cache").glob("curves*")).write_text("{damaged")

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import localspec
-from localspec import diagnosis, hardware
-from localspec.capacity import Capacity
-from localspec.placement import GPU_RESERVE, Demand, Device, Footprint, place
+from localspec.loading import diagnosis, hardware
+from localspec.loading.capacity import Capacity
+from localspec.loading.placement import GPU_RESERVE, Demand, Device, Footprint, place
 
 GB = 1 << 30
 

@@ -8,13 +8,14 @@ from tokenizers import Tokenizer
 
 import localspec
 from benchmarks.footprint import load_measured
-from localspec.model import engine_of
+from localspec.api.model import engine_of
 from localspec.text.messages import messages_of
 from localspec_registry import download, hub
 from localspec_registry.progress import ignore
 from tests.conftest import REAL_HOME
 from tests.support.planning import eager
 from tests.support.rescoring import worst_shortfall
+from tests.support.slots import bare_slot, fullest_slot
 
 pytestmark = pytest.mark.real
 STORY = "Write a short story about a lighthouse."
@@ -90,19 +91,19 @@ def q4_k_m(smollm2):
 
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"seed": 5}])
 def test_chains_trees_and_any_chunks_give_the_tokens_of_plain_decoding(quantised, sampling):
-    context = engine_of(quantised).decoder.target
+    context = engine_of(quantised).target
 
     def tokens(speculation, chunk):
-        context.truncate(0)
+        bare_slot(context)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(context, "chunk", chunk)
             reply = quantised.chat(STORY, max_tokens=64, speculation=speculation, **sampling)
             reply.text()
         assert (reply.stats.accepted > 0) == (speculation != "off")
         # The next logits show that the whole cache has the same bits too.
-        return reply.tokens, context.feed([0]).tobytes()
+        return reply.tokens, fullest_slot(context).feed([0]).tobytes()
 
-    assert tokens("off", 128) == tokens(4, 17) == tokens("auto", 128) == tokens("auto", 5)
+    assert tokens("off", 128) == tokens(4, 5) == tokens("auto", 128) == tokens("auto", 41)
 
 
 def test_on_ggmls_kernels_trees_give_the_targets_tokens_up_to_rounding(smollm2):

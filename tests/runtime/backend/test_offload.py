@@ -5,9 +5,11 @@ import socket
 import pytest
 
 import localspec
-from localspec import engine
+from localspec.api import entry
+from localspec.api.model import engine_of
 from localspec.backend import native, rpc
-from localspec.model import engine_of
+from localspec.interrupt import Interrupt
+from localspec.loading import opening
 from tests.support import tiny
 from tests.support.processes import free_port, localspec_command, worker
 
@@ -27,7 +29,11 @@ def tokens_of(model, **options):
 @pytest.mark.parametrize(
     ("count", "layers", "expected"), [(1, "auto", 5), (1, 2, 2), (2, "auto", 5)]
 )
-def test_offload_gives_the_tokens_of_the_cpu(load, tmp_path, workers, count, layers, expected):
+def test_offload_gives_the_tokens_of_the_cpu(
+    load, tmp_path, workers, monkeypatch, count, layers, expected
+):
+    # The log is collected by thread.
+    monkeypatch.setattr(entry, "apart", lambda work: work(Interrupt()))
     target = tiny.random_model(tmp_path / "target.gguf", layers=4)
     draft = tiny.random_model(tmp_path / "draft.gguf", layers=4, noise=0.4)
     with native.logged() as log:
@@ -44,14 +50,14 @@ def test_offload_gives_the_tokens_of_the_cpu(load, tmp_path, workers, count, lay
 
 
 def test_a_failed_allocation_steps_down(load, files, workers, monkeypatch):
-    real = engine.Weights
+    real = opening.Weights
 
     def short_of_memory(path, offload, *rest):
         if offload.layers:
             raise localspec.LoadError("out of memory")
         return real(path, offload, *rest)
 
-    monkeypatch.setattr(engine, "Weights", short_of_memory)
+    monkeypatch.setattr(opening, "Weights", short_of_memory)
     model = load(files["target"], rpc=workers[:1])
     reply = model.complete("x", max_tokens=2)
     reply.text()

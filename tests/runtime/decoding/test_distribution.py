@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 from localspec.decoding import verification
-from localspec.model import engine_of
+from tests.support.slots import target_slot
 
 PROMPT, LENGTH, TOP_K, TEMPERATURE, SAMPLES = "abab", 4, 3, 1.5, 1500
 
 
 def true_distribution(model):
     """Worked out from the logits, with none of the sampler's code."""
-    context, prompt = engine_of(model).decoder.target, model.tokenize(PROMPT)
+    context, prompt = target_slot(model), model.tokenize(PROMPT)
     sequences = {(): 1.0}
     for _ in range(LENGTH):
         longer = {}

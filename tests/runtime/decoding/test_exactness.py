@@ -3,9 +3,10 @@
 import pytest
 
 from localspec import Notice, Step
-from localspec.backend.context import LlamaContext
-from localspec.model import engine_of
+from localspec.api.model import engine_of
+from localspec.backend.slot import LlamaSlot
 from tests.support import tiny
+from tests.support.slots import fullest_slot, target_slot
 
 SAMPLINGS = [
     {"temperature": 0},
@@ -26,13 +27,14 @@ def run(model, prompt="Once upon a time", **options):
 def paths(monkeypatch):
     """The rows that were kept of each verified tree, with the tree's parents."""
     seen = []
-    feed_tree, keep = LlamaContext.feed_tree, LlamaContext.keep
-    monkeypatch.setattr(
-        LlamaContext, "feed_tree", lambda c, t, p: seen.append([p]) or feed_tree(c, t, p)
-    )
-    monkeypatch.setattr(
-        LlamaContext, "keep", lambda c, path: seen[-1].append(path) or keep(c, path)
-    )
+    place, keep = LlamaSlot.place, LlamaSlot.keep
+
+    def placing(slot, rows, spare):
+        seen.extend([[rows.parents]] if rows.parents else [])
+        return place(slot, rows, spare)
+
+    monkeypatch.setattr(LlamaSlot, "place", placing)
+    monkeypatch.setattr(LlamaSlot, "keep", lambda s, path: seen[-1].append(path) or keep(s, path))
     return seen
 
 
@@ -73,9 +75,12 @@ def test_both_levels_of_a_cascade_work(load, files, monkeypatch):
     large, small = engine_of(model).drafts
     rows_checked = []
     run_large = large.run
-    monkeypatch.setattr(
-        large, "run", lambda path: rows_checked.append(large.rows_for(path)) or run_large(path)
-    )
+
+    def counting(asks, briefly):
+        rows_checked.extend(ask.follower.rows(ask.path) for ask in asks)
+        return run_large(asks, briefly)
+
+    monkeypatch.setattr(large, "run", counting)
     run(model, temperature=0, max_tokens=120)
     assert small.tries > 0
     assert large.hits > 0
@@ -117,7 +122,7 @@ def test_a_draft_is_rolled_back_to_its_true_state(load, files, tmp_path, kind, s
     assert reply.tokens == run(load(files["target"]), temperature=0, speculation="off").tokens
     assert reply.stats.drafted > reply.stats.accepted
 
-    used, fresh = engine_of(model).drafts[0].context, engine_of(load(draft_file)).decoder.target
+    used, fresh = fullest_slot(engine_of(model).drafts[0].context), target_slot(load(draft_file))
     expected = fresh.feed([*used.tokens, 40])[0]
     assert used.feed([40])[0] == pytest.approx(expected, abs=1e-2)
 

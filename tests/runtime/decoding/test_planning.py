@@ -1,5 +1,7 @@
 """The planner on recorded models, where the clock is a number."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,24 +9,20 @@ from hypothesis import strategies as st
 
 from benchmarks import replay
 from benchmarks.recording import Recording
-from localspec.decoding import planner
-from localspec.decoding.curve import CostCurve, estimate, spot_check, through
-from localspec.decoding.logits import top
-from localspec.decoding.loop import Decoder
-from localspec.decoding.request import Request, Verified
-from localspec.decoding.speculator import Speculator
-from localspec.decoding.tree import Node, best_first
-from localspec.drafters.lookup import Lookup
-from localspec.drafters.model import DraftModel
-from localspec.options import Options
+from localspec.drafters.lookup import Index, Lookup
+from localspec.drafters.tree import Node, best_first
+from localspec.loading.profile import estimate, spot_check, through
+from localspec.planning import planner
+from localspec.planning.curve import CostCurve
+from localspec.sampling.logits import top
 
 SIZE = 5000
 TARGET = replay.shaped(1.0, {1: 1, 32: 5})
 
 
-def recorded(length, right, prompt=20):
+def recorded(length, right, prompt=20, seed=0):
     """A reply that never repeats itself, and a confident draft that is `right` of the time."""
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
     tokens = random.permutation(SIZE - 1).tolist()
     reply = tokens[prompt : prompt + length]
     hits = random.random(length) < right
@@ -34,15 +32,8 @@ def recorded(length, right, prompt=20):
 
 
 def steps_of(take, draft_curve, measured=TARGET):
-    target, context = replay.Recorded(TARGET, SIZE), replay.Recorded(draft_curve, SIZE)
-    draft = DraftModel("the draft", context, CostCurve([*draft_curve, 0, 0]), SIZE)
-    context.skipped = draft.skipped
-    target.play(take, take.rows[0])
-    context.play(take, take.rows[1])
-    decoder = Decoder(target, Speculator(target, CostCurve([*measured, 0, 0]), [draft], ()), ())
-    options, limit = Options(temperature=0), len(take.prompt) + len(take.reply)
-    request = Request(list(take.prompt), limit, options, replay.RecordedSampler(options, take))
-    return (step for step in decoder.steps(request) if isinstance(step, Verified)), context
+    stage = replay.Stage([TARGET, draft_curve], replay.Variant(), SIZE, measured)
+    return (step for [step] in stage.steps(take)), stage.drafts[0]
 
 
 def test_a_slow_draft_sleeps_says_why_and_wakes_when_it_is_cheap():
@@ -89,22 +80,22 @@ def test_a_curve_that_was_measured_too_steep_is_corrected():
     assert sum(len(step.tokens) for step in late) > 2.5 * len(late)
 
 
-def test_a_hopeless_cached_curve_is_mended_at_the_next_load():
-    take, context = recorded(1, right=1), replay.Recorded(TARGET, SIZE)
-    context.play(take, take.rows[0])
+def test_a_hopeless_cached_curve_is_replaced_at_the_next_load():
+    def timer(rows):
+        return TARGET[rows - 1]
+
     cached = CostCurve([*replay.shaped(5.0, {1: 1, 32: 40}), 0, 0])
-    assert spot_check(cached, context).times(0) == pytest.approx(TARGET)
+    assert spot_check(cached, timer).times(0) == pytest.approx(TARGET)
     slower = CostCurve([2 * time for time in TARGET] + [0, 0])
-    assert spot_check(slower, context) is slower
+    assert spot_check(slower, timer) is slower
     assert slower.times(0) == pytest.approx(TARGET)
-    assert context.tokens == []
 
 
 def test_a_first_curve_costs_a_few_small_passes():
-    take, context = recorded(1, right=1), replay.Recorded(TARGET, SIZE)
-    context.play(take, take.rows[0])
-    assert estimate(context).times(0) == pytest.approx(TARGET)
-    assert context.seconds == pytest.approx(2 * TARGET[0] + TARGET[3] + TARGET[7])
+    timed = []
+    curve = estimate(32, lambda rows: timed.append(rows) or TARGET[rows - 1])
+    assert curve.times(0) == pytest.approx(TARGET)
+    assert sum(timed) < 16
 
 
 @pytest.mark.parametrize(
@@ -132,12 +123,44 @@ def test_the_draft_reads_nothing_before_the_first_token():
 def test_a_long_prompt_is_not_read_for_a_short_reply():
     steps, context = steps_of(recorded(12, 0.9, prompt=3000), replay.shaped(0.1, {1: 1, 32: 8}))
     assert sum(len(step.tokens) for step in steps) == 12
-    assert len(context.tokens) < 300
+    assert context.seconds < replay.cost(context.curve, 300)
 
 
-def test_no_plan_beats_the_ceiling():
-    take, curves = recorded(200, right=0.8), [TARGET, replay.shaped(0.05, {1: 1, 32: 5})]
-    assert 1.5 < replay.simulate([take], curves, replay.Variant())[0] < replay.ceiling(take, curves)
+def test_speculation_shrinks_as_the_batch_fills():
+    curves = [replay.shaped(1.0, {1: 1, 8: 1.1, 32: 4}), replay.shaped(0.02, {1: 1, 32: 3})]
+
+    def guesses_and_speed(count):
+        stage = replay.Stage(curves, replay.Variant(), SIZE)
+        passes = list(stage.steps(*(recorded(200, 0.8, seed=n) for n in range(count))))
+        full = [steps for steps in passes[1:] if len(steps) == count]
+        return np.mean([step.drafted for steps in full for step in steps]), count / stage.clock()
+
+    alone, together = guesses_and_speed(1), guesses_and_speed(8)
+    assert 0 < together[0] < alone[0] / 2
+    assert together[1] > 1.3 * alone[1]
+
+
+def test_rows_go_to_the_text_whose_guesses_are_best():
+    looping, novel = recorded(120, 0, prompt=200), recorded(120, 0, seed=1)
+    looping.reply[:] = looping.prompt[50:170]
+    stage = replay.Stage([TARGET], replay.Variant(drafts=0), SIZE)
+    both = [steps for steps in stage.steps(looping, novel) if len(steps) == 2]
+    assert sum(first.drafted for first, _ in both) > 100
+    assert sum(second.drafted for _, second in both) == 0
+
+
+def test_time_outside_the_passes_counts(monkeypatch):
+    def rows_a_step():
+        steps = list(steps_of(recorded(300, 0.8), replay.shaped(0.02, {1: 1, 32: 3}))[0])
+        return np.mean([step.drafted for step in steps[len(steps) // 2 :]])
+
+    def slow_learning(speculator, plan, outcome):
+        speculator._target.seconds += len(outcome.rows) ** 2 / 4
+        learn(speculator, plan, outcome)
+
+    quick, learn = rows_a_step(), replay.Speculator.learn
+    monkeypatch.setattr(replay.Speculator, "learn", slow_learning)
+    assert rows_a_step() < quick / 2
 
 
 @pytest.mark.parametrize(
@@ -145,7 +168,7 @@ def test_no_plan_beats_the_ceiling():
     [([1, 1.9, 2.8, 3.7], 0), ([1, 1.2, 2.2, 3.2], 1), ([1, 1.9, 2.8, 2.0], 3), ([1], 0)],
 )
 def test_every_count_is_considered_on_a_jagged_curve(prices, count):
-    assert planner.best_count([0.8, 0.6, 0.4], prices)[0] == count
+    assert planner.best_count([0.8, 0.6, 0.4], prices) == count
 
 
 def test_the_curve_follows_a_growing_context_and_ignores_a_hiccup():
@@ -156,8 +179,8 @@ def test_the_curve_follows_a_growing_context_and_ignores_a_hiccup():
     curve = CostCurve([truth(rows, 0) for rows in range(1, 17)] + [0, 0])
     for length in range(0, 4000, 8):
         rows = int(random.integers(2, 6))
-        curve.observe(rows, length, truth(rows, length) * random.normal(1, 0.04))
-    curve.observe(3, 4000, 100.0)
+        curve.observe(rows, length, 1, truth(rows, length) * random.normal(1, 0.04))
+    curve.observe(3, 4000, 1, 100.0)
     for rows in (1, 3, 12):
         assert curve.times(4000)[rows - 1] == pytest.approx(truth(rows, 4000), rel=0.15)
     assert curve.times(0)[2] == pytest.approx(truth(3, 0), rel=0.25)
@@ -168,7 +191,7 @@ def test_chosen_guesses_are_a_tree_with_few_leaves(growth, most_leaves):
     nodes = [Node(0)]
     for token, (parent, chance) in enumerate(growth):
         nodes.append(nodes[parent % len(nodes)].add(token, "draft", chance))
-    rows = [nodes[0], *best_first(nodes[0], 20, most_leaves)]
+    rows = [nodes[0], *best_first(nodes[:1], 20, most_leaves - 1)]
     assert all(node.parent in rows[:index] for index, node in enumerate(rows) if index)
     assert len(set(rows) - {node.parent for node in rows}) <= most_leaves
 
@@ -181,17 +204,17 @@ def test_top_agrees_with_a_full_sort(seed, size, count):
 
 @given(st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=40), min_size=2, max_size=4))
 def test_a_reused_lookup_guesses_as_a_fresh_one(texts):
-    reused = Lookup()
+    lookup = Lookup()
     for text in texts:
-        fresh, text = Lookup(), texts[0][:15] + text
-        for lookup in (reused, fresh):
-            lookup.begin(text)
-            lookup.advance()
-        assert reused.guess((1,)) == fresh.guess((1,))
+        text, fresh = texts[0][:15] + text, Index()
+        fresh.extend(text)
+        follower = lookup.follow(SimpleNamespace(text=text))
+        follower.advance()
+        assert list(follower.guess((1,))) == list(fresh.continuations(text, (1,), 0))
+        follower.close()
 
 
 def test_lookup_prefers_the_longest_match():
-    lookup = Lookup()
-    lookup.begin([1, 2, 3, 7, 9, 2, 3, 8, 1, 2])
-    lookup.advance()
-    assert [token for token, _ in lookup.guess((3,))] == [7, 8]
+    index, text = Index(), [1, 2, 3, 7, 9, 2, 3, 8, 1, 2]
+    index.extend(text)
+    assert list(index.continuations(text, (3,), 0)) == [7, 8]

@@ -7,13 +7,15 @@ import numpy as np
 import pytest
 
 import localspec
-from localspec import hardware
+from localspec.api.model import engine_of
 from localspec.interrupt import Interrupt, Interrupted
-from localspec.model import engine_of
+from localspec.loading import hardware
+from localspec.passes.context import Rows
 from localspec_registry.convert.quantise import quantise
 from localspec_registry.progress import ignore
 from tests.support import tiny
 from tests.support.planning import eager
+from tests.support.slots import bare_slot, target_slot
 
 TEXT = np.random.default_rng(0).integers(6, 260, 150).tolist()
 
@@ -42,17 +44,16 @@ def load():
 
 
 def context_of(model):
-    return engine_of(model).decoder.target
+    return engine_of(model).target
 
 
 def logits(model, chunk=30, text=TEXT):
     """Of the last 30 tokens, with all that is before them read in chunks."""
-    context = context_of(model)
-    context.truncate(0)
+    slot = target_slot(model)
     for start in range(0, len(text) - 30, chunk):
-        context.feed(text[start : min(start + chunk, len(text) - 30)], 0)
+        slot.feed(text[start : min(start + chunk, len(text) - 30)], 0)
     parts = (text[-30:][start : start + chunk] for start in range(0, 30, chunk))
-    return np.vstack([context.feed(part, len(part)).copy() for part in parts])
+    return np.vstack([slot.feed(part, len(part)).copy() for part in parts])
 
 
 def distance(ours, theirs):
@@ -100,16 +101,16 @@ def test_logits_depend_on_neither_chunks_nor_threads(load, make, kind, kv_type):
 @pytest.mark.parametrize("kind", ["llama", "gemma3", "qwen3moe"])
 def test_logits_are_the_same_after_trees_have_shuffled_the_cache(load, make, kind):
     context, random = context_of(load(make(kind))), np.random.default_rng(1)
-    rows = []
-    while len(context.tokens) < 120:
+    slot, rows = bare_slot(context), []
+    while len(slot.tokens) < 120:
         parents = [-1, *(int(random.integers(row)) for row in range(1, 10))]
-        tree = context.feed_tree(random.integers(6, 260, 10).tolist(), parents)
+        [tree] = context.run([Rows(slot, random.integers(6, 260, 10).tolist(), 10, parents)])
         path = [9]
         while path[0]:
             path.insert(0, parents[path[0]])
         rows += list(tree[path])
-        context.keep(path)
-    assert np.array_equal(logits(load(make(kind)), text=context.tokens), rows[-30:])
+        slot.keep(path)
+    assert np.array_equal(logits(load(make(kind)), text=slot.tokens), rows[-30:])
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3moe", "qwen35"])
@@ -134,15 +135,13 @@ def test_turning_them_off_holds_for_one_model_and_for_its_attention_too(load, ma
 def test_a_pass_is_interrupted_between_operations(load, make, monkeypatch):
     model, interrupt = load(make()), Interrupt()
     expected, context = logits(model), context_of(model)
-    context.truncate(0)
+    slot = bare_slot(context)
     context.watch(interrupt)
     interrupt.set()
     # Only native code sees the flag now.
     monkeypatch.setattr(interrupt, "is_set", lambda: False)
     with pytest.raises(Interrupted):
-        context.feed(TEXT[:100])
-    context.watch(Interrupt())
-    context.recover()
+        slot.feed(TEXT[:100])
     assert np.array_equal(logits(model), expected)
 
 
@@ -166,9 +165,7 @@ def test_a_draft_computes_the_common_tokens_and_those_that_the_text_brings_up(lo
     assert (
         reply.text() == model.complete("Once", temperature=0, max_tokens=12, speculation=0).text()
     )
-    draft, target = engine_of(model).drafts[0].context, context_of(model)
-    for context in (draft, target):
-        context.truncate(0)
+    draft, target = bare_slot(engine_of(model).drafts[0].context), target_slot(model)
     narrow, whole = draft.feed([7, 8], 2), target.feed([7, 8], 2)
     computed = np.isfinite(narrow[0])
     assert np.isfinite(whole).all()

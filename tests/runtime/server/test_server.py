@@ -159,7 +159,7 @@ def test_the_key(load, serve, files):
 
 def test_a_full_queue_answers_429(load, serve, files):
     gate = Gate()
-    client = serve(load(files["target"], drafters=[gate]), queue=2)
+    client = serve(load(files["target"], drafters=[gate], parallel=2), queue=1)
     with ThreadPoolExecutor(3) as pool:
         body = {"messages": HI, "max_tokens": 3}
         queued = [pool.submit(post, client, json=body, timeout=60) for _ in range(3)]

@@ -1,7 +1,7 @@
 import pytest
 
 import localspec
-from localspec.model import engine_of
+from localspec.api.model import engine_of
 from localspec.text.messages import messages_of
 from localspec.text.template import CHATML
 from tests.support import tiny

@@ -8,8 +8,8 @@ import time
 import pytest
 from textual import events
 
-from localspec import diagnosis
 from localspec.backend.context import LlamaContext
+from localspec.loading import diagnosis
 from localspec.text.template import CHATML
 from localspec_registry import catalog
 from localspec_registry.importing import import_path
@@ -297,7 +297,7 @@ async def test_switching_models_frees_the_old_and_survives_a_failed_load(tmp_pat
         old = user.app.runner._model
         await user.enter("/model broken")
         await user.until("cannot load")
-        assert old._engine.turns.closed
+        assert old._engine.worker.closed
         await user.press("f4")
         await user.until("second")
         await user.press("down", "down", "enter")
@@ -315,7 +315,9 @@ async def test_reading_ahead(says, tmp_path, on):
         await user.until("Attached")
         if on:
             await user.until(
-                lambda: len(user.app.runner._model._engine.decoder.target.tokens) > 200
+                lambda: any(
+                    len(s.tokens) > 200 for s in user.app.runner._model._engine.target.slots
+                )
             )
         await user.ask("Sum up")
         assert (user.screen.stream.stats.cached_tokens > 200) == on

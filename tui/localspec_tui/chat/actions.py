@@ -4,28 +4,31 @@ import dataclasses
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from textual.widgets import Input
 
 from localspec import OptionError
 from localspec.text.files import read_text
 from localspec_tui.chat.chat import Chat
+from localspec_tui.chat.commands import COMMANDS
 from localspec_tui.chat.history import Summary
 from localspec_tui.chat.markdown import code_blocks
+from localspec_tui.chat.screens.conversation import Conversation
 from localspec_tui.chat.screens.dialogs import Ask, Choose
+from localspec_tui.chat.screens.help import Help
 from localspec_tui.chat.screens.race import Race
 from localspec_tui.chat.screens.settings import SettingsForm
 
-if TYPE_CHECKING:
-    from localspec_tui.chat.screens.conversation import Conversation
+
+async def show_help(screen: Conversation, _: str) -> None:
+    await screen.app.push_screen_wait(Help([(c.usage, c.description) for c in COMMANDS.values()]))
 
 
-async def new(screen: "Conversation", _: str) -> None:
+async def new(screen: Conversation, _: str) -> None:
     screen.open(Chat(screen.owner.history, screen.owner.defaults.chat, screen.chat.model))
 
 
-async def chats(screen: "Conversation", words: str) -> None:
+async def chats(screen: Conversation, words: str) -> None:
     sidebar, search = screen.sidebar, screen.sidebar.query_one(Input)
     sidebar.display = bool(words) or not sidebar.display
     search.value = words
@@ -33,14 +36,14 @@ async def chats(screen: "Conversation", words: str) -> None:
     (search if sidebar.display else screen.composer).focus()
 
 
-async def open_chat(screen: "Conversation", chosen: Summary) -> None:
+async def open_chat(screen: Conversation, chosen: Summary) -> None:
     screen.stop()
     screen.open(Chat.reopen(screen.owner.history, chosen.id))
     screen.sidebar.display = False
     screen.composer.focus()
 
 
-async def rename_chat(screen: "Conversation", chosen: Summary, title: str = "") -> None:
+async def rename_chat(screen: Conversation, chosen: Summary, title: str = "") -> None:
     if answer := await _given_or_asked(screen, title, Ask("Title", chosen.title)):
         screen.owner.history.rename(chosen.id, answer)
         if chosen.id == screen.chat.id:
@@ -48,30 +51,31 @@ async def rename_chat(screen: "Conversation", chosen: Summary, title: str = "") 
         screen.list_chats()
 
 
-async def delete_chat(screen: "Conversation", chosen: Summary) -> None:
+async def delete_chat(screen: Conversation, chosen: Summary) -> None:
     question = Choose(f"Delete “{chosen.title}” for good?", ["Keep it", "Delete it"])
     if await screen.app.push_screen_wait(question):
         if chosen.id == screen.chat.id:
             await new(screen, "")
         screen.owner.history.delete(chosen.id)
+        screen.owner.runner.discard(chosen.id)
         screen.list_chats()
 
 
-async def rename(screen: "Conversation", title: str) -> None:
+async def rename(screen: Conversation, title: str) -> None:
     await rename_chat(screen, _summary(screen), title)
 
 
-async def delete(screen: "Conversation", _: str) -> None:
+async def delete(screen: Conversation, _: str) -> None:
     await delete_chat(screen, _summary(screen))
 
 
-async def regenerate(screen: "Conversation", _: str) -> None:
+async def regenerate(screen: Conversation, _: str) -> None:
     position = _last(screen, "user") + 1
     screen.stop()
     screen.answer(position)
 
 
-async def edit(screen: "Conversation", _: str) -> None:
+async def edit(screen: Conversation, _: str) -> None:
     _last(screen, "user")
     asked = [(at, m.content) for at, m in enumerate(screen.chat.thread) if m.role == "user"]
     question = Choose("Edit which message?", [text for _, text in asked], len(asked) - 1)
@@ -83,7 +87,7 @@ async def edit(screen: "Conversation", _: str) -> None:
         screen.composer.put(text)
 
 
-async def versions(screen: "Conversation", _: str) -> None:
+async def versions(screen: Conversation, _: str) -> None:
     chat = screen.chat
     others = [
         (at, number, version)
@@ -102,12 +106,12 @@ async def versions(screen: "Conversation", _: str) -> None:
         screen.show_thread()
 
 
-async def copy(screen: "Conversation", _: str) -> None:
+async def copy(screen: Conversation, _: str) -> None:
     screen.app.copy_to_clipboard(screen.chat.thread[_last(screen, "assistant")].content)
     screen.notify("Copied the reply.")
 
 
-async def copy_code(screen: "Conversation", number: str) -> None:
+async def copy_code(screen: Conversation, number: str) -> None:
     blocks = code_blocks(screen.chat.thread[_last(screen, "assistant")].content)
     if not blocks:
         raise OptionError("The last reply has no code block. /copy takes all of it.")
@@ -123,14 +127,14 @@ async def copy_code(screen: "Conversation", number: str) -> None:
         screen.notify("Copied the code.")
 
 
-async def attach(screen: "Conversation", path: str) -> None:
+async def attach(screen: Conversation, path: str) -> None:
     if answer := await _given_or_asked(screen, path, Ask("Attach which text file?")):
         file = _path(answer)
         screen.attachments.append((file.name, read_text(file)))
         screen.read_ahead()
 
 
-async def export(screen: "Conversation", path: str) -> None:
+async def export(screen: Conversation, path: str) -> None:
     stem = re.sub(r"\W+", "-", _summary(screen).title).strip("-").lower()[:40] or "chat"
     question = Ask("Export to which file (.md or .json)?", f"{stem}.md")
     if answer := await _given_or_asked(screen, path, question):
@@ -138,13 +142,13 @@ async def export(screen: "Conversation", path: str) -> None:
         screen.note(f"Exported to {_path(answer).absolute()}")
 
 
-async def settings(screen: "Conversation", _: str) -> None:
+async def settings(screen: Conversation, _: str) -> None:
     if changed := await screen.app.push_screen_wait(SettingsForm(screen.chat.settings)):
         screen.chat.configure(changed)
         screen.read_ahead()
 
 
-async def system(screen: "Conversation", text: str) -> None:
+async def system(screen: Conversation, text: str) -> None:
     if not text:
         await settings(screen, "")
         return
@@ -152,7 +156,7 @@ async def system(screen: "Conversation", text: str) -> None:
     screen.note("The system prompt of this chat is set.")
 
 
-async def set_option(screen: "Conversation", words: str) -> None:
+async def set_option(screen: Conversation, words: str) -> None:
     if not words:
         await settings(screen, "")
         return
@@ -161,29 +165,29 @@ async def set_option(screen: "Conversation", words: str) -> None:
     screen.note(f"{name} is now {value.strip() or 'the default'} in this chat.")
 
 
-async def models(screen: "Conversation", name: str) -> None:
+async def models(screen: Conversation, name: str) -> None:
     await (screen.owner.use(name) if name else screen.owner.choose_model())
 
 
-async def sources(screen: "Conversation", _: str) -> None:
+async def sources(screen: Conversation, _: str) -> None:
     screen.panel.display = not screen.panel.display
     screen.panel.show_speeds(screen.stream.speeds if screen.stream else [])
     screen.transcript.colour_by_source(screen.panel.display)
 
 
-async def race(screen: "Conversation", _: str) -> None:
+async def race(screen: Conversation, _: str) -> None:
     prompt = screen.chat.prompt(_last(screen, "user") + 1)
     screen.stop()
     await screen.app.push_screen_wait(
-        Race(screen.owner.runner, prompt, screen.chat.settings.options)
+        Race(screen.owner.runner, screen.chat.id, prompt, screen.chat.settings.options)
     )
 
 
-async def unfold(screen: "Conversation", _: str) -> None:
+async def unfold(screen: Conversation, _: str) -> None:
     screen.transcript.toggle_folds()
 
 
-async def read_ahead(screen: "Conversation", word: str) -> None:
+async def read_ahead(screen: Conversation, word: str) -> None:
     if word not in ("", "on", "off"):
         raise OptionError("Type /readahead on or /readahead off.")
     owner = screen.owner
@@ -192,28 +196,28 @@ async def read_ahead(screen: "Conversation", word: str) -> None:
     screen.note(f"Reading ahead is {'on' if owner.reads_ahead else 'off'} in this window.")
 
 
-async def theme(screen: "Conversation", _: str) -> None:
+async def theme(screen: Conversation, _: str) -> None:
     screen.app.theme = "localspec-light" if screen.app.current_theme.dark else "localspec-dark"
 
 
-async def leave(screen: "Conversation", _: str) -> None:
+async def leave(screen: Conversation, _: str) -> None:
     screen.app.exit()
 
 
-async def _given_or_asked(screen: "Conversation", given: str, question: Ask) -> str | None:
+async def _given_or_asked(screen: Conversation, given: str, question: Ask) -> str | None:
     if given:
         return given
     return await screen.app.push_screen_wait(question)
 
 
-def _last(screen: "Conversation", role: str) -> int:
+def _last(screen: Conversation, role: str) -> int:
     position = screen.chat.last_position(role)
     if position is None:
         raise OptionError("This chat is still empty. Send a message first.")
     return position
 
 
-def _summary(screen: "Conversation") -> Summary:
+def _summary(screen: Conversation) -> Summary:
     _last(screen, "user")
     assert screen.chat.id
     return Summary(screen.chat.id, screen.chat.title, 0.0)

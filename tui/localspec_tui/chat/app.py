@@ -17,9 +17,9 @@ from textual.screen import Screen
 import localspec
 from localspec_registry import catalog, library
 from localspec_tui import hints
-from localspec_tui.chat import commands, themes
+from localspec_tui.chat import actions, commands, themes
 from localspec_tui.chat.chat import Chat
-from localspec_tui.chat.history import History, history_path
+from localspec_tui.chat.history import History, Summary, history_path
 from localspec_tui.chat.runner import Loaded, Runner
 from localspec_tui.chat.screens.conversation import Conversation
 from localspec_tui.chat.screens.download import Download
@@ -57,7 +57,7 @@ class ChatApp(App[None]):
             chat = self._first_chat(resume)
         except localspec.LocalspecError as error:
             self._problem = f"{error} The file is untouched, and this window's chats are not saved."
-            self.history = History(None)
+            self.history, self.runner.saves = History(None), False
             chat = self._first_chat(resume=False)
         self.conversation = Conversation(self, chat)
         for theme in (themes.DARK, themes.LIGHT):
@@ -94,6 +94,16 @@ class ChatApp(App[None]):
             yield
         except localspec.LocalspecError as error:
             self.conversation.note(error, error=True)
+
+    def perform(self, action: str, argument: str | Summary) -> None:
+        """Starts the function of this name in `actions.py`."""
+
+        async def reported() -> None:
+            with self.reporting():
+                await getattr(actions, action)(self.conversation, argument)
+            self.conversation.show_status()
+
+        self.conversation.run_worker(reported())
 
     def begin(self) -> None:
         """Called once the conversation screen is there."""
@@ -177,7 +187,7 @@ class ChatApp(App[None]):
 
     @work
     async def _hint_at_gpu(self) -> None:
-        from localspec import diagnosis
+        from localspec.loading import diagnosis
 
         hint = "This machine has a GPU that localspec is not using. Run `localspec doctor`."
         findings = await asyncio.to_thread(diagnosis.examine)

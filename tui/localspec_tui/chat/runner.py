@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import functools
 import queue
 import threading
 from collections.abc import Callable
@@ -10,8 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import localspec
-from localspec.interrupt import Interrupt
-from localspec.model import engine_of
+from localspec.api.model import engine_of, read_ahead
 
 Messages = list[dict[str, str]]
 
@@ -41,19 +39,19 @@ class Job:
     def __init__(self) -> None:
         self.events = collections.deque[localspec.Event | Exception]()
         self.curve: list[float] = []
-        self._cancelled = False
+        self.cancelled = False
         self._reply: localspec.Reply | None = None
 
     def cancel(self) -> None:
-        self._cancelled = True
+        self.cancelled = True
         if self._reply:
             self._reply.cancel()
 
-    def run(self, model: localspec.Model, messages: Messages, options: dict[str, Any]) -> None:
-        self._reply = model.chat(messages, **options)
-        if self._cancelled:
-            self._reply.cancel()
-        for event in self._reply.events():
+    def run(self, model: localspec.Model, reply: localspec.Reply) -> None:
+        self._reply = reply
+        if self.cancelled:
+            reply.cancel()
+        for event in reply.events():
             if isinstance(event, localspec.Finish):
                 self.curve = model.cost_curve()
             self.events.append(event)
@@ -64,8 +62,10 @@ class Runner:
 
     def __init__(self) -> None:
         self._tasks = queue.SimpleQueue[Callable[[], None] | None]()
+        self.saves = True
         self._model: localspec.Model | None = None
-        self._reading_ahead = Interrupt()
+        self._reading_ahead = Job()
+        self._loading = False
         self._jobs: set[Job] = set()
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
@@ -78,50 +78,77 @@ class Runner:
         def task() -> None:
             self._free()
             try:
+                self._loading = True
                 model = self._model = localspec.load(name, **loading)
             except Exception as error:
                 done(error)
             else:
                 done(Loaded.of(model))
+            finally:
+                self._loading = False
 
         self._submit(task)
 
-    def reply(self, messages: Messages, options: dict[str, Any], afresh: bool = False) -> Job:
-        """With `afresh`, the drafters first forget the replies that they have seen."""
+    def reply(
+        self, chat: int | None, messages: Messages, options: dict[str, Any]
+    ) -> Job:
         job = Job()
+
+        def task() -> None:
+            try:
+                model = self._model_for(chat)
+                job.run(model, model.chat(messages, **options))
+            except Exception as error:
+                job.events.append(error)
+            finally:
+                self._jobs.discard(job)
+
         self._jobs.add(job)
-        self._submit(functools.partial(self._reply, job, messages, options, afresh))
+        self._submit(task)
         return job
 
     def read_ahead(
-        self, messages: Messages, max_tokens: int | None, counted: Callable[[int], object]
+        self,
+        chat: int | None,
+        messages: Messages,
+        max_tokens: int | None,
+        counted: Callable[[int], object],
     ) -> None:
         """`counted` is told the prompt's length, on this thread."""
-        interrupt = Interrupt()
+        job = Job()
 
         def task() -> None:
-            from localspec.readahead import read_ahead
-
             # A prompt that is too long is reported when it is sent.
             with contextlib.suppress(localspec.LocalspecError):
-                if self._model and not interrupt.is_set():
-                    engine = engine_of(self._model)
-                    tokens = engine.prompts.chat(messages, max_tokens).tokens
-                    counted(len(tokens))
-                    read_ahead(engine, tokens, interrupt)
+                if not job.cancelled:
+                    reply = read_ahead(model := self._model_for(chat), messages, max_tokens)
+                    counted(reply.stats.prompt_tokens)
+                    job.run(model, reply)
 
         self._submit(task)
-        self._reading_ahead = interrupt
+        self._reading_ahead = job
 
     def stop_reading_ahead(self) -> None:
-        self._reading_ahead.set()
+        self._reading_ahead.cancel()
+
+    def discard(self, chat: int) -> None:
+        """Drops what is kept of a deleted chat's text."""
+        from localspec.engine import disk
+
+        disk.clear(label := _label(chat))
+        # A model that is being closed may still write it, so it is dropped once more in turn.
+        self._submit(
+            lambda: engine_of(self._model).discard(label) if self._model else disk.clear(label)
+        )
 
     def stop(self, seconds: float) -> bool:
-        """Frees the model, and tells whether that was done in time."""
+        """Frees the model, and tells whether that was done. A load is awaited for `seconds`."""
         for job in list(self._jobs):
             job.cancel()
         self._submit(None)
         self._thread.join(seconds)
+        while self._thread.is_alive() and not self._loading:
+            self._thread.join(seconds)  # Long chats are being written to disk.
         return not self._thread.is_alive()
 
     def _submit(self, task: Callable[[], None] | None) -> None:
@@ -133,21 +160,18 @@ class Runner:
             task()
         self._free()
 
-    def _reply(self, job: Job, messages: Messages, options: dict[str, Any], afresh: bool) -> None:
-        try:
-            if self._model is None:
-                raise localspec.LoadError(
-                    "No model is loaded. Press F4 to choose one, then Ctrl+R."
-                )
-            if afresh:
-                engine_of(self._model).decoder.speculator.successors.clear()
-            job.run(self._model, messages, options)
-        except Exception as error:
-            job.events.append(error)
-        finally:
-            self._jobs.discard(job)
+    def _model_for(self, chat: int | None) -> localspec.Model:
+        """What is typed into a chat that is not in the history never goes to disk."""
+        if self._model is None:
+            raise localspec.LoadError("No model is loaded. Press F4 to choose one, then Ctrl+R.")
+        engine_of(self._model).label = _label(chat) if chat and self.saves else None
+        return self._model
 
     def _free(self) -> None:
         if self._model:
             self._model.close()
         self._model = None
+
+
+def _label(chat: int) -> str:
+    return f"chat {chat}"

@@ -9,15 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from localspec import OptionError
-from localspec.options import LoadOptions, Options, refuse_unknown
+from localspec.options import (
+    LoadOptions,
+    RequestOptions,
+    declared,
+    load_options,
+    refuse_unknown,
+    request_options,
+)
 from localspec.text.files import read_text
 from localspec_registry import folders
 
 VERSION = 1
-CHAT_OPTIONS = (
-    "temperature", "top_k", "top_p", "min_p", "repeat_penalty", "presence_penalty",
-    "frequency_penalty", "max_tokens", "seed", "speculation", "verify",
-)  # fmt: skip
+CHAT_OPTIONS = {name: each for name, each in declared(RequestOptions).items() if each.in_chat}
+_LOAD_NAMES = ["draft", *declared(LoadOptions)]
 _TOP_LEVEL = {"version": int, "model": str, "theme": str, "read_ahead": bool}
 _TYPE_NAMES = {int: "a whole number", str: "text in quotes", bool: "true or false"}
 
@@ -30,9 +35,9 @@ class ChatSettings:
     options: dict[str, Any] = field(default_factory=dict)
 
     def with_option(self, name: str, value: object) -> "ChatSettings":
-        refuse_unknown({name: value}, CHAT_OPTIONS)
+        refuse_unknown([name], list(CHAT_OPTIONS))
         options = {key: v for key, v in (self.options | {name: value}).items() if v is not None}
-        Options.of(options)
+        request_options(options)
         return dataclasses.replace(self, options=options)
 
     def with_typed(self, name: str, text: str) -> "ChatSettings":
@@ -86,17 +91,17 @@ def _with_setting(defaults: Defaults, table: str, name: str, value: Any) -> Defa
     if table == "chat":
         return dataclasses.replace(defaults, chat=defaults.chat.with_option(name, value))
     if table == "load":
-        refuse_unknown({name: value}, ["draft", *LoadOptions.__annotations__])
+        refuse_unknown([name], _LOAD_NAMES)
         given: Any = None if (name, value) == ("draft", "none") else value
         load = defaults.load | {name: given}
-        LoadOptions(**{key: setting for key, setting in load.items() if key != "draft"})
+        load_options({key: setting for key, setting in load.items() if key != "draft"})
         for draft in (value if isinstance(value, list) else [value]) if name == "draft" else ():
             _require_type(name, draft, str)
         return dataclasses.replace(defaults, load=load)
-    if name in ("system", *CHAT_OPTIONS, "draft", *LoadOptions.__annotations__):
+    if name in ("system", *CHAT_OPTIONS, *_LOAD_NAMES):
         home = "chat" if name in ("system", *CHAT_OPTIONS) else "load"
         raise OptionError(f"{name} belongs under [{home}]. Move it there.")
-    refuse_unknown({name: value}, list(_TOP_LEVEL))
+    refuse_unknown([name], list(_TOP_LEVEL))
     _require_type(name, value, _TOP_LEVEL[name])
     if name != "version":
         return dataclasses.replace(defaults, **{name: value})

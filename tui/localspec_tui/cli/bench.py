@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import localspec
-from localspec.options import Options, RequestOptions
+from localspec.options import RequestOptions, request_options
 from localspec_registry.progress import size_text
 from localspec_tui import figures
 from localspec_tui.cli.output import print_json, print_table, say
@@ -34,15 +34,15 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Measure what speculation gains on this machine."""
-    from localspec import hardware
+    from localspec.api.model import engine_of
     from localspec.bench import peer, series, summary
     from localspec.bench.prompts import OWN, read_prompts
-    from localspec.model import engine_of
+    from localspec.loading import hardware
     from localspec_tui.cli.progress import bars
 
     sampling = RequestOptions(temperature=temperature, seed=1)
     with usage_errors():
-        options = Options.of(sampling)
+        options = request_options(sampling)
     if llama_server_flags and not llama_server:
         raise typer.BadParameter("--llama-server-flags needs --llama-server PATH.")
     try:
@@ -50,6 +50,7 @@ def bench(
     except ValueError as error:
         raise typer.BadParameter(f"--llama-server-flags: {error}.") from error
     questions = read_prompts(prompts or OWN) * rounds
+    loading["disk_cache"] = 0
     with contextlib.ExitStack() as stack:
         loaded = stack.enter_context(localspec.load(model, **loading))
         plain = sampling | RequestOptions(speculation="off")

@@ -34,6 +34,6 @@ def open_chat(model: str | None, resume: bool, loading: Loading) -> None:
     app = ChatApp(defaults, model, resume, loading)
     app.run()
     if not app.runner.stop(seconds=2):
-        # A load cannot be interrupted, and an orderly exit would free llama.cpp beneath it.
+        # A load is still under way, and an orderly exit would free llama.cpp beneath it.
         os._exit(app.return_code or 0)
     raise typer.Exit(app.return_code or 0)

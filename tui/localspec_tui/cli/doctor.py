@@ -11,8 +11,8 @@ from localspec_tui.cli.parameters import Loading, OptionalModel, loads_a_model
 @loads_a_model
 def doctor(loading: Loading, model: OptionalModel = None) -> None:
     """Check the build and the machine, and show where a model would go."""
-    from localspec import diagnosis, hardware
     from localspec.backend import devices, kernels, native
+    from localspec.loading import diagnosis, hardware
 
     ours = kernels.start()
     gpus = [
@@ -46,11 +46,11 @@ def doctor(loading: Loading, model: OptionalModel = None) -> None:
 
 
 def _show_placement(model: str, loading: Loading) -> None:
-    from localspec.options import LoadOptions
-    from localspec.survey import Survey
+    from localspec.loading.survey import Survey
+    from localspec.options import load_options
 
     draft = loading.pop("draft", "auto")
-    plan = Survey.of(model, draft, LoadOptions(**loading)).placed()
+    plan = Survey.of(model, draft, load_options(loading)).placed()
     say()
     print_table(
         ("ROLE", "MODEL", "CONTEXT", "MEMORY", "PLACE", "CPU KERNELS"),

@@ -51,7 +51,7 @@ def list_models(as_json: AsJson = False) -> None:
 
 def show_catalog(as_json: AsJson = False) -> None:
     """Show the models that can be pulled by name, and which fit."""
-    from localspec.capacity import Capacity
+    from localspec.loading.capacity import Capacity
 
     installed, capacity = library.scan(), Capacity.here()
     rows = [

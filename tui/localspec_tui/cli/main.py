@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import localspec
-from localspec_tui.cli import bench, chat, doctor, library, pair, pull, run, serve
+from localspec_tui.cli import bench, cache, chat, doctor, library, pair, pull, run, serve
 from localspec_tui.cli.output import say, tell
 
 app = typer.Typer(
@@ -29,6 +29,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "bench": bench.bench,
     "serve": serve.serve,
     "worker": serve.worker,
+    "cache": cache.cache,
     "doctor": doctor.doctor,
 }
 for name, command in _COMMANDS.items():

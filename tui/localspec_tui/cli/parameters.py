@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import localspec
-from localspec.options import LoadOptions
+from localspec.options import LoadOptions, Option, declared, load_options
 
 Loading = dict[str, Any]
 """The keywords for `localspec.load` that the user gave."""
@@ -32,59 +32,63 @@ Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads. [default: the cores]")]
 
 
-def _load_options(
-    draft: Annotated[
-        list[str] | None,
-        typer.Option(help="A draft model, auto or none. Repeat for a cascade, largest first."),
-    ] = None,
-    context: Annotated[int | None, typer.Option(help="Tokens of context. [default: 4096]")] = None,
-    gpu_layers: Annotated[str | None, typer.Option(help="A number, all or auto.")] = None,
-    draft_gpu_layers: Annotated[str | None, typer.Option(help="The same for drafts.")] = None,
-    threads: Threads = None,
-    kv_type: Annotated[str | None, typer.Option(help="f16, f32, bf16, q8_0 or q4_0.")] = None,
-    flash_attention: Annotated[bool | None, typer.Option(help="Force it on or off.")] = None,
-    rpc: Annotated[list[str] | None, typer.Option(help="A worker's HOST:PORT.")] = None,
-    kernels: Annotated[str | None, typer.Option(help="auto, or off for llama.cpp's own.")] = None,
-) -> Loading:
-    given = {
-        "context": context,
-        "gpu_layers": number_or_word(gpu_layers),
-        "draft_gpu_layers": number_or_word(draft_gpu_layers),
-        "threads": threads,
-        "kv_type": kv_type,
-        "flash_attention": flash_attention,
-        "rpc": rpc or None,
-        "kernels": kernels,
-    }
-    loading: Loading = {name: value for name, value in given.items() if value is not None}
-    with usage_errors():
-        LoadOptions(**loading)
-    if draft:
-        loading["draft"] = None if draft == ["none"] else "auto" if draft == ["auto"] else draft
-    return loading
+_Drafts = Annotated[
+    list[str] | None,
+    typer.Option(help="A draft model, auto or none. Repeat for a cascade, largest first."),
+]
+Command = Callable[..., None]
 
 
-def loads_a_model(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows the load options in place of the command's `loading` parameter."""
-    shared = inspect.signature(_load_options).parameters
-    own = [p for p in inspect.signature(command).parameters.values() if p.name != "loading"]
+def with_flags(parameter: str, kind: type) -> Callable[[Command], Command]:
+    """Shows a flag for each option of `kind` in place of the parameter, which gets those given."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def wrapper(**given: Any) -> None:
+            values = {name: _value(option, given.pop(name)) for name, option in options.items()}
+            command(**given, **{parameter: {n: v for n, v in values.items() if v is not None}})
+
+        return _with_parameters(wrapper, parameter, {n: _flag(o) for n, o in options.items()})
+
+    options = declared(kind)
+    return decorate
+
+
+def loads_a_model(command: Command) -> Command:
+    """Shows `--draft` and the load options in place of the command's `loading` parameter."""
 
     @functools.wraps(command)
-    def wrapper(**given: Any) -> None:
-        loading = _load_options(**{name: given.pop(name) for name in shared})
+    def wrapper(loading: Loading, draft: list[str] | None, **given: Any) -> None:
+        with usage_errors():
+            load_options(loading)
+        if draft:
+            loading["draft"] = None if draft == ["none"] else "auto" if draft == ["auto"] else draft
         command(loading=loading, **given)
 
-    parameters = [*own, *shared.values()]
-    wrapper.__dict__["__signature__"] = inspect.Signature(parameters)
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return with_flags("loading", LoadOptions)(_with_parameters(wrapper, "", {"draft": _Drafts}))
+
+
+def _with_parameters(wrapper: Command, without: str, more: dict[str, Any]) -> Command:
+    own = [p for p in inspect.signature(wrapper).parameters.values() if p.name != without]
+    own += [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for name, annotation in more.items()
+    ]
+    wrapper.__dict__["__signature__"] = inspect.Signature(own)
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in own}
     return wrapper
 
 
-def number_or_word(text: str | None) -> int | str | None:
-    try:
-        return int(text or "")
-    except ValueError:
-        return text
+def _flag(option: Option) -> Any:
+    default = "" if option.default is None else f" [default: {option.default}]"
+    return Annotated[option.values.flag | None, typer.Option(help=option.help + default)]
+
+
+def _value(option: Option, typed: Any) -> Any:
+    if option.values.mixes_numbers_and_words:
+        with contextlib.suppress(TypeError, ValueError):
+            return int(typed)
+    return None if typed == [] else typed
 
 
 @contextlib.contextmanager

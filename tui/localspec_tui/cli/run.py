@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import localspec
-from localspec.options import Options
+from localspec.options import RequestOptions, request_options
 from localspec.text.files import fenced, read_stream, read_text
 from localspec_tui import figures, hints
 from localspec_tui.cli.output import print_json, tell
@@ -18,15 +18,17 @@ from localspec_tui.cli.parameters import (
     Loading,
     ModelArgument,
     loads_a_model,
-    number_or_word,
     usage_errors,
+    with_flags,
 )
 from localspec_tui.safe import safe
 
 
 @loads_a_model
+@with_flags("options", RequestOptions)
 def run(
     loading: Loading,
+    options: dict[str, Any],
     model: ModelArgument,
     prompt: Annotated[str | None, typer.Argument(help="Follows any files and piped input.")] = None,
     file: Annotated[
@@ -36,42 +38,13 @@ def run(
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, untemplated.")] = False,
     as_json: AsJson = False,
     stats: Annotated[bool | None, typer.Option(help="Figures. [default: on a terminal]")] = None,
-    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = Options.temperature,
-    top_k: int = Options.top_k,
-    top_p: float = Options.top_p,
-    min_p: float = Options.min_p,
-    repeat_penalty: float = Options.repeat_penalty,
-    presence_penalty: float = Options.presence_penalty,
-    frequency_penalty: float = Options.frequency_penalty,
-    seed: int | None = None,
-    max_tokens: int | None = None,
-    stop: Annotated[list[str] | None, typer.Option(help="End before this text.")] = None,
-    json_schema: Annotated[str | None, typer.Option(help="A schema's file, or its JSON.")] = None,
-    grammar: Annotated[str | None, typer.Option(help="A GBNF grammar's file, or its text.")] = None,
-    prediction: Annotated[Path | None, typer.Option(help="A file like the expected reply.")] = None,
-    speculation: Annotated[str, typer.Option(help="auto, off, lookup or a length.")] = "auto",
-    verify: Annotated[str, typer.Option(help="match or rejection.")] = "match",
 ) -> None:
     """Print one reply. Piped input and files may have 4 MB each."""
-    options: Any = {
-        "temperature": temperature,
-        "top_k": top_k,
-        "top_p": top_p,
-        "min_p": min_p,
-        "repeat_penalty": repeat_penalty,
-        "presence_penalty": presence_penalty,
-        "frequency_penalty": frequency_penalty,
-        "seed": seed,
-        "max_tokens": max_tokens,
-        "stop": stop,
-        "json_schema": _schema(json_schema) if json_schema else None,
-        "grammar": grammar and (grammar if "::=" in grammar else read_text(Path(grammar))),
-        "prediction": prediction and read_text(prediction),
-        "speculation": number_or_word(speculation),
-        "verify": verify,
-    }
+    for name, read in (("json_schema", _schema), ("grammar", _grammar), ("prediction", read_text)):
+        if given := options.pop(name, None):
+            options[name] = read(given)
     with usage_errors():
-        Options.of(options)
+        request_options(options)
     if raw and system:
         raise typer.BadParameter("--raw has no template to put --system in. Leave one out.")
     text = _gather(prompt, file or [], raw)
@@ -107,6 +80,10 @@ def _schema(given: str) -> object:
     except (ValueError, RecursionError) as error:
         label = "The schema" if inline else given
         raise localspec.GrammarError(f"{label} is not valid JSON: {error}. Correct it.") from error
+
+
+def _grammar(given: str) -> str:
+    return given if "::=" in given else read_text(Path(given))
 
 
 def _stream(reply: localspec.Reply) -> None:

@@ -21,7 +21,7 @@ def serve(
     queue: Annotated[int, typer.Option(min=0, help="Requests that may wait.")] = 32,
 ) -> None:
     """Serve a model through OpenAI's API."""
-    from localspec.model import engine_of
+    from localspec.api.model import engine_of
     from localspec.server.app import listen, make_server
 
     with listen(host, port, api_key) as listener, localspec.load(model, **loading) as loaded:
@@ -38,8 +38,8 @@ def worker(
     threads: Threads = None,
 ) -> None:
     """Lend this machine's devices to another's --rpc."""
-    from localspec import hardware
     from localspec.backend import rpc
+    from localspec.loading import hardware
     from localspec.server.guard import is_loopback
 
     if not is_loopback(host):

@@ -1,7 +1,7 @@
 """The main screen: sending messages, and showing replies as they stream."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from textual import on
 from textual.app import ComposeResult
@@ -18,6 +18,7 @@ from localspec_tui.chat import commands, completion
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.entries import Note, Turn
 from localspec_tui.chat.history import Message
+from localspec_tui.chat.owner import Owner
 from localspec_tui.chat.pace import FRAME_SECONDS, Pace
 from localspec_tui.chat.stream import Stream
 from localspec_tui.chat.widgets import status
@@ -27,9 +28,6 @@ from localspec_tui.chat.widgets.sidebar import Sidebar
 from localspec_tui.chat.widgets.status import Line
 from localspec_tui.chat.widgets.transcript import Transcript
 from localspec_tui.safe import safe
-
-if TYPE_CHECKING:
-    from localspec_tui.chat.app import ChatApp
 
 _PAUSE_SECONDS = 0.5
 
@@ -50,7 +48,7 @@ class Conversation(Screen[None]):
         Binding("pagedown", "page(1)", id="page-down", show=False, priority=True),
     ]
 
-    def __init__(self, owner: "ChatApp", chat: Chat) -> None:
+    def __init__(self, owner: Owner, chat: Chat) -> None:
         super().__init__()
         self.owner, self.chat = owner, chat
         self.stream: Stream | None = None
@@ -112,7 +110,7 @@ class Conversation(Screen[None]):
         """Starts a reply to the thread before `position`. Both sides are saved before it runs."""
         prompt = self.chat.prompt(position)
         message = self.chat.add("assistant", "", position)
-        job = self.owner.runner.reply(prompt, self.chat.settings.options)
+        job = self.owner.runner.reply(self.chat.id, prompt, self.chat.settings.options)
         self.stream = Stream(job, self._turn(message), self.owner.history)
         self.show_thread()
         self._frames.resume()
@@ -129,6 +127,7 @@ class Conversation(Screen[None]):
                 {"role": "user", "content": self._whole(typed)},
             ]
             self.owner.runner.read_ahead(
+                self.chat.id,
                 prompt,
                 self.chat.settings.options.get("max_tokens"),
                 lambda tokens: self.post_message(Counted(tokens)),
@@ -148,8 +147,9 @@ class Conversation(Screen[None]):
     def list_chats(self) -> None:
         self.sidebar.list_chats(self.owner.history.search(self.sidebar.query_one(Input).value))
 
-    def action_command(self, name: str) -> None:
-        commands.run(self, name, "")
+    def action_command(self, name: str, argument: str = "") -> None:
+        with self.owner.reporting():
+            self.owner.perform(commands.find(name).action, argument)
 
     def action_page(self, direction: int) -> None:
         self.transcript.scroll_relative(
@@ -172,7 +172,7 @@ class Conversation(Screen[None]):
     def _submit(self, event: Composer.Submitted) -> None:
         if typed := commands.parse(event.text):
             self.composer.sent()
-            commands.run(self, *typed)
+            self.action_command(*typed)
         elif self.busy:
             self.notify("Wait for the reply, or stop it with Esc.")
         elif event.text.strip() or self.attachments:
@@ -210,7 +210,7 @@ class Conversation(Screen[None]):
 
     @on(Sidebar.Wanted)
     def _chat_wanted(self, event: Sidebar.Wanted) -> None:
-        commands.on_chat(self, event.action, event.chat)
+        self.owner.perform(f"{event.action}_chat", event.chat)
 
     def _frame(self) -> None:
         if self.stream and (self.stream.ended or self._pace.due()):

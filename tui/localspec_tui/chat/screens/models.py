@@ -12,7 +12,7 @@ from textual.screen import Screen
 from textual.widgets import DataTable, Footer
 
 import localspec
-from localspec.capacity import Capacity
+from localspec.loading.capacity import Capacity
 from localspec_registry import catalog, library, pairing
 from localspec_registry.library import LocalModel
 from localspec_registry.progress import size_text

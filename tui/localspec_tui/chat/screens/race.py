@@ -23,15 +23,16 @@ _LANES = {"fast": "With speculation", "plain": "Plain decoding"}
 class Race(Screen[None]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "dismiss(None)", "Back")]
 
-    def __init__(self, runner: Runner, messages: Messages, options: dict[str, Any]) -> None:
+    def __init__(
+        self, runner: Runner, chat: int | None, messages: Messages, options: dict[str, Any]
+    ) -> None:
         super().__init__()
         shared = {"seed": secrets.randbits(32), "max_tokens": _LONGEST} | options
         chosen = options.get("speculation", "auto")
-        # Speculation goes first and afresh, so that it has not seen the answer.
         modes = {"fast": "auto" if chosen in ("off", 0) else chosen, "plain": "off"}
         self._streams = {
             lane: Stream(
-                runner.reply(messages, shared | {"speculation": mode}, afresh=True),
+                runner.reply(chat, messages, shared | {"speculation": mode}),
                 Turn(Message(0, None, "assistant", "")),
                 history=None,
             )

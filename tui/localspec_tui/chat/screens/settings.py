@@ -8,7 +8,6 @@ from textual.containers import Grid, VerticalScroll
 from textual.widgets import Input, Label, Static, TextArea
 
 from localspec import OptionError
-from localspec.options import Options
 from localspec_tui.chat.screens.dialogs import Dialog, heading
 from localspec_tui.chat.settings import CHAT_OPTIONS, ChatSettings
 from localspec_tui.safe import safe
@@ -27,12 +26,11 @@ class SettingsForm(Dialog[ChatSettings]):
             yield heading("Settings of this chat")
             yield TextArea(safe(self._settings.system), placeholder="System prompt", compact=True)
             with Grid(id="options"):
-                for name in CHAT_OPTIONS:
-                    default = getattr(Options, name)
+                for name, option in CHAT_OPTIONS.items():
                     yield Label(name)
                     yield Input(
                         str(self._settings.options.get(name, "")),
-                        placeholder="none" if default is None else str(default),
+                        placeholder=str(option.default).lower(),
                         id=name,
                         compact=True,
                     )

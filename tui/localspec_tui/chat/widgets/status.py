@@ -34,10 +34,9 @@ def speed_text(stats: localspec.Stats) -> str:
     speed = f"{stats.tokens_per_second:.{int(stats.tokens_per_second < 100)}f} tok/s"
     if not stats.drafted:
         return speed
-    return (
-        f"{speed} · {stats.acceptance_rate:.0%} accepted · {stats.tokens_per_step:.1f}/step"
-        f" · est. {stats.estimated_speedup:.1f}×"
-    )
+    rates = f"{speed} · {stats.acceptance_rate:.0%} accepted · {stats.tokens_per_step:.1f}/step"
+    estimated = stats.estimated_speedup != 1
+    return f"{rates} · est. {stats.estimated_speedup:.1f}×" if estimated else rates
 
 
 def gauge_text(used: int, size: int) -> str:

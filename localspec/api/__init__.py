@@ -1,0 +1,1 @@
+"""What programs hold. `localspec/__init__.py` lists the public names."""

@@ -1,0 +1,135 @@
+"""A reply that is written as it is read."""
+
+import contextlib
+import functools
+import itertools
+import queue
+import threading
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from typing import TYPE_CHECKING
+
+from localspec.engine.worker import SPELL_SECONDS
+from localspec.events import Event, Finish, FinishReason, Notice, Reasoning, Stats, Step, Text
+
+if TYPE_CHECKING:
+    from localspec.engine.generation import Generation
+
+
+class Reply:
+    """Nothing is computed until it is read, and then only a few steps ahead of the reader.
+
+    Iterate over it, with `for` or `async for`, to get the answer in pieces of plain text. Each way
+    of reading starts from the beginning.
+    """
+
+    def __init__(self, generation: "Generation", keep_alive: object) -> None:
+        self._generation = generation
+        self._keep_alive = keep_alive
+        self._events: list[Event] = []
+        self._failure: Exception | None = None
+        self._advancing = threading.Lock()
+
+    def __iter__(self) -> Iterator[str]:
+        return (event.text for event in self.events() if isinstance(event, Text))
+
+    async def __aiter__(self) -> AsyncIterator[str]:
+        async with contextlib.aclosing(self.aevents()) as events:
+            async for event in events:
+                if isinstance(event, Text):
+                    yield event.text
+
+    def text(self) -> str:
+        """The whole answer; runs to the end if need be."""
+        return "".join(self)
+
+    async def atext(self) -> str:
+        """`text`, without blocking the event loop."""
+        return "".join([piece async for piece in self])
+
+    def events(self) -> Iterator[Event]:
+        """Everything that happens in the reply, ending with a `Finish`."""
+        rung = queue.SimpleQueue[None]()
+        bell = functools.partial(rung.put, None)
+        for index in itertools.count():
+            try:
+                while not self._has(index, bell):
+                    with contextlib.suppress(queue.Empty):
+                        rung.get(timeout=SPELL_SECONDS)
+            except BaseException:
+                # After Ctrl+C an event may be half made, so the reply can only end.
+                self.cancel()
+                raise
+            yield self._events[index]
+            if isinstance(self._events[index], Finish):
+                return
+
+    async def aevents(self) -> AsyncGenerator[Event, None]:
+        """`events`, without blocking the event loop. Leaving early cancels the reply."""
+        import asyncio  # Importing it at the top would slow the start of every command.
+
+        rung = asyncio.Event()
+        bell = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, rung.set)
+        try:
+            for index in itertools.count():
+                while not self._has(index, bell):
+                    await rung.wait()
+                    rung.clear()
+                yield self._events[index]
+                if isinstance(self._events[index], Finish):
+                    return
+                if index + 1 == len(self._events):
+                    await asyncio.sleep(0)  # A quick model would otherwise hold the loop.
+        finally:
+            self.cancel()
+
+    def cancel(self) -> None:
+        """Ends the reply where it stands. Safe from any thread, and harmless once it has ended."""
+        self._generation.cancel()
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        """`stop`, `length` or `cancelled`; None while the reply is unfinished."""
+        last = self._events[-1] if self._events else None
+        if isinstance(last, Finish):
+            return last.reason
+        cancelled = self._generation.cancelled and not self._failure
+        return "cancelled" if cancelled else None
+
+    @property
+    def tokens(self) -> list[int]:
+        """The ids generated so far, without the end token."""
+        return [token for e in self._events if isinstance(e, Step) for token in e.tokens]
+
+    @property
+    def partial_text(self) -> str:
+        """The answer so far; unlike `text`, this computes nothing."""
+        return "".join(event.text for event in self._events if isinstance(event, Text))
+
+    @property
+    def reasoning(self) -> str:
+        """A thinking model's reasoning so far."""
+        return "".join(event.text for event in self._events if isinstance(event, Reasoning))
+
+    @property
+    def notices(self) -> list[str]:
+        """What the user should be told, such as that old turns were dropped."""
+        return [event.message for event in self._events if isinstance(event, Notice)]
+
+    @property
+    def stats(self) -> Stats:
+        """The figures so far."""
+        return self._generation.stats
+
+    def _has(self, index: int, bell: Callable[[], object]) -> bool:
+        """Whether that event has happened. If not, `bell` is called once it may have."""
+        with self._advancing:
+            if index == len(self._events):
+                if self._failure:
+                    raise self._failure
+                self._generation.session.bells.add(bell)
+                try:
+                    self._events += self._generation.poll()
+                except Exception as error:
+                    self._failure = error
+                    raise
+            return index < len(self._events)

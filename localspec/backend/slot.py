@@ -1,0 +1,132 @@
+"""One text in a llama.cpp context: its sequence, and going back in it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import llama_cpp
+
+from localspec.backend import states
+from localspec.backend.states import Snapshot, State
+from localspec.passes.context import Logits, Rows
+
+
+class LlamaSlot:
+    """Between passes its sequence holds exactly `tokens`.
+
+    `shared` has, for each other slot, the number of leading cells that both use. `window` is the
+    length of a sliding window, or 0.
+    """
+
+    def __init__(
+        self,
+        context: Any,
+        sequence: int,
+        run: Callable[[Sequence[Rows]], list[Logits]],
+        cuttable: bool,
+        window: int,
+    ) -> None:
+        self.sequence = sequence
+        self.tokens: list[int] = []
+        self.shared: dict[LlamaSlot, int] = {}
+        self._context, self._memory = context, llama_cpp.llama_get_memory(context)
+        self._run, self._cuttable, self._window = run, cuttable, window
+        self._checkpoints: dict[int, State] = {}
+        self._passing = 0
+        self._tree: Sequence[int] = ()
+        self._owners: list[list[int]] = []
+
+    def feed(self, tokens: Sequence[int], outputs: int = 1) -> Logits:
+        return self._run([Rows(self, tokens, outputs)])[0]
+
+    def place(self, rows: Rows, spare: list[int]) -> tuple[Sequence[int], list[list[int]]]:
+        """Each row's position and sequences. A tree's branches take theirs from `spare`."""
+        start, count = len(self.tokens), len(rows.tokens)
+        if not rows.parents:
+            return range(start, start + count), [[self.sequence]] * count
+        positions = [start]
+        for parent in rows.parents[1:]:
+            positions.append(positions[parent] + 1)
+        # Each leaf has a sequence, and a row belongs to those of all the leaves below it.
+        self._tree, self._owners = rows.tokens, [[] for _ in range(count)]
+        for number, row in enumerate(sorted(set(range(count)) - set(rows.parents))):
+            sequence = spare.pop() if number else self.sequence
+            if number:
+                llama_cpp.llama_memory_seq_cp(self._memory, self.sequence, sequence, 0, -1)
+            while row >= 0:
+                self._owners[row].append(sequence)
+                row = rows.parents[row]
+        return positions, self._owners
+
+    def keep(self, path: Sequence[int]) -> None:
+        start, tree = len(self.tokens), self._tree
+        if path and (kept := self._owners[path[-1]][0]) != self.sequence:
+            llama_cpp.llama_memory_seq_rm(self._memory, self.sequence, start, -1)
+            llama_cpp.llama_memory_seq_cp(self._memory, kept, self.sequence, start, -1)
+        self._drop_branches()
+        self.tokens += [tree[row] for row in path]
+        if len(path) < len(tree) and (lost := self.truncate(len(self.tokens))):
+            self.feed(lost, 0)
+
+    def truncate(self, length: int) -> list[int]:
+        self._drop_branches()
+        held = length = min(length, len(self.tokens))
+        if not self._cut(length):
+            # A checkpoint restores only what cannot be cut, so the rest must still be.
+            held = max((saved for saved in self._checkpoints if saved <= length), default=0)
+            state = self._checkpoints.get(held, b"")
+            if not (states.copy_in(self._context, self.sequence, state, False) and self._cut(held)):
+                held = 0
+                self._cut(0)
+        lost = self.tokens[held:length]
+        del self.tokens[held:]
+        self._checkpoints = {n: state for n, state in self._checkpoints.items() if n <= held}
+        for other, count in self.shared.items():
+            other.shared[self] = self.shared[other] = min(count, held)
+        return lost
+
+    def checkpoint(self, lasting: bool) -> None:
+        length = len(self.tokens)
+        if self._cuttable or not length or length in self._checkpoints:
+            return
+        self._checkpoints.pop(self._passing, None)
+        self._passing = 0 if lasting else length
+        self._checkpoints[length] = states.copy_out(self._context, self.sequence, False)
+        states.thin(self._checkpoints)
+
+    def reach(self, text: Sequence[int]) -> int:
+        """How much of `text` need not be read again."""
+        return states.reach(self.tokens, self._checkpoints, text, self._cuttable)
+
+    def share(self, source: "LlamaSlot", length: int) -> None:
+        """Makes this empty slot hold the start of another's text, in the same cells."""
+        llama_cpp.llama_memory_seq_cp(self._memory, source.sequence, self.sequence, 0, length)
+        self.tokens = source.tokens[:length]
+        for other, count in (source.shared | {source: length}).items():
+            if other is not self:
+                other.shared[self] = self.shared[other] = min(count, length)
+
+    def save(self) -> Snapshot:
+        state = states.copy_out(self._context, self.sequence, True)
+        return Snapshot(list(self.tokens), state, dict(self._checkpoints))
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Fills this empty slot, or leaves it empty if llama.cpp refuses the state."""
+        if states.copy_in(self._context, self.sequence, snapshot.state, True):
+            self.tokens, self._checkpoints = list(snapshot.tokens), dict(snapshot.checkpoints)
+        self._passing = 0
+        self.truncate(len(self.tokens))
+
+    def _drop_branches(self) -> None:
+        for sequence in self._owners[0][1:] if self._owners else ():
+            llama_cpp.llama_memory_seq_rm(self._memory, sequence, 0, -1)
+        self._owners = []
+
+    def _cut(self, length: int) -> bool:
+        """Whether the memory now holds just what the next token needs of the first `length`."""
+        if not llama_cpp.llama_memory_seq_rm(self._memory, self.sequence, length, -1):
+            return False
+        if llama_cpp.llama_memory_seq_pos_max(self._memory, self.sequence) != length - 1:
+            return False
+        # llama.cpp reuses the cells that have left a window, for any text.
+        oldest: int = llama_cpp.llama_memory_seq_pos_min(self._memory, self.sequence)
+        return not self._window or oldest <= max(0, length - self._window)

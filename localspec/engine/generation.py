@@ -1,0 +1,151 @@
+"""The reader's side of a request: starts its session, and turns the results into events."""
+
+import dataclasses
+
+from localspec.decoding.lane import Read, Verified
+from localspec.engine.engine import Engine
+from localspec.engine.session import Session
+from localspec.errors import ClosedError, OptionError
+from localspec.events import Event, Finish, FinishReason, Notice, Prefill, Stats, Step
+from localspec.options import RequestOptions
+from localspec.sampling.request import Request
+from localspec.sampling.sampler import Sampler
+from localspec.text.prompts import EncodedPrompt
+from localspec.text.stream import TextStream
+
+# Fewer steps than this say too little about the speed-up.
+_STEPS_TO_ESTIMATE = 4
+
+
+class Generation:
+    """Checks all that can be checked when it is made. Nothing runs until the first `poll`.
+
+    With `writes` off it only reads the prompt, for a later request to find.
+    """
+
+    def __init__(
+        self, engine: Engine, prompt: EncodedPrompt, options: RequestOptions, writes: bool = True
+    ) -> None:
+        target, mode, length = engine.target, options["speculation"], len(prompt.tokens)
+        if isinstance(mode, int) and mode and not engine.drafts and target.max_rows > 1:
+            raise OptionError(
+                f"speculation={mode} needs a draft model. Load one with draft=, "
+                'or use "auto" or "lookup".'
+            )
+        grammar = None
+        if options["json_schema"] is not None or options["grammar"] is not None:
+            from localspec.sampling.grammar import Grammar
+
+            grammar = Grammar(options, engine.tokenizer, prompt)
+        self._most = min(target.size - length, options["max_tokens"] or target.size) * writes
+        request = Request(
+            text=list(prompt.tokens),
+            limit=length + self._most,
+            options=options,
+            sampler=Sampler(options, target.vocabulary_size, grammar),
+            prediction=engine.prompts.tokenize((options["prediction"] or "")[: 8 * target.size]),
+            label=engine.label,
+        )
+        self.session = Session(request, self)
+        self.cancelled = False
+        self.stats = Stats(prompt_tokens=length)
+        self._engine = engine
+        self._notices = prompt.notices
+        self._stream = TextStream(engine.tokenizer, prompt, options["stop"] or ())
+        self._started = self._seated = False
+        self._decoded = 0
+        self._plain_seconds = 0.0
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        self.session.interrupt.set()
+        self.session.ring()
+
+    def poll(self) -> list[Event]:
+        """The events of the next slice of the prompt or the next step; none if it is not ready."""
+        engine, results = self._engine, self.session.results
+        if engine.worker.closed:
+            raise ClosedError
+        if self.cancelled:
+            return self._finish("cancelled")
+        if not self._started:
+            self._started = True
+            engine.start(self.session)
+        if not results:
+            return []
+        result = results.popleft()
+        engine.worker.submit()
+        if isinstance(result, BaseException):
+            raise result
+        return self._read(result) if isinstance(result, Read) else self._write(result)
+
+    def _read(self, progress: Read) -> list[Event]:
+        events: list[Event] = []
+        stats = self.stats
+        if not self._seated:
+            self._seated = True
+            if self._most:
+                events += map(Notice, (*self._engine.notices, *self._notices))
+                self._engine.notices = []
+            stats = dataclasses.replace(stats, cached_tokens=progress.done)
+        seconds = stats.first_token_seconds + progress.seconds
+        self.stats = dataclasses.replace(stats, first_token_seconds=seconds)
+        events.append(Prefill(progress.done, stats.prompt_tokens))
+        return events + (self._finish("length") if progress.done == stats.prompt_tokens else [])
+
+    def _write(self, step: Verified) -> list[Event]:
+        tokenizer = self._engine.tokenizer
+        events: list[Event] = []
+        tokens, decoded, accepted = [], 0, 0
+        reason: FinishReason | None = None
+        for token, source in zip(step.tokens, step.sources, strict=True):
+            decoded += 1
+            if token not in tokenizer.end_tokens:
+                tokens.append(token)
+                accepted += source != "target"
+                events += self._stream.feed(token, source)
+            if token in tokenizer.end_tokens or self._stream.stopped:
+                reason = "stop"
+                break
+        self._count(step, len(tokens), decoded, accepted)
+        if not reason and self.stats.tokens == self._most:
+            reason = "length"
+        rejected = (tokenizer.piece(token).decode(errors="replace") for token in step.rejected)
+        summary = Step(
+            tokens=tuple(tokens),
+            drafted=step.drafted,
+            accepted=accepted,
+            rejected=() if reason == "stop" else tuple(rejected),
+            seconds=step.seconds,
+            asleep=step.asleep,
+            stats=self.stats,
+        )
+        return [*events, summary, *(self._finish(reason) if reason else ())]
+
+    def _finish(self, reason: FinishReason) -> list[Event]:
+        self.session.interrupt.set()
+        return [*self._stream.flush(), Finish(reason, self.stats)]
+
+    def _count(self, step: Verified, tokens: int, decoded: int, accepted: int) -> None:
+        """`decoded` includes an end token, which costs time like any other."""
+        before = self.stats
+        first = not before.steps
+        if not first:
+            self._decoded += decoded
+            self._plain_seconds += decoded * step.plain_seconds
+        seconds = 0.0 if first else before.decode_seconds + step.seconds
+        self.stats = stats = Stats(
+            prompt_tokens=before.prompt_tokens,
+            cached_tokens=before.cached_tokens,
+            tokens=before.tokens + tokens,
+            steps=before.steps + 1,
+            drafted=before.drafted + step.drafted,
+            accepted=before.accepted + accepted,
+            tokens_per_second=self._decoded / seconds if seconds else 0.0,
+            first_token_seconds=before.first_token_seconds + first * step.seconds,
+            decode_seconds=seconds,
+            draft_prompt_seconds=before.draft_prompt_seconds + step.draft_prompt_seconds,
+        )
+        if stats.drafted and stats.steps > _STEPS_TO_ESTIMATE:
+            speedup = min(self._plain_seconds / seconds, stats.tokens_per_step)
+            self.stats = dataclasses.replace(stats, estimated_speedup=speedup)

@@ -1,0 +1,137 @@
+"""Which sessions share the next pass. All of this runs on the engine's thread."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from localspec.decoding.lane import Lane, Read, Result, Verified
+from localspec.decoding.loop import Decoder
+from localspec.engine.keeper import Keeper
+from localspec.engine.session import Session
+from localspec.errors import ClosedError
+from localspec.interrupt import Interrupt, Interrupted
+from localspec.passes.context import shared_length
+
+# After so many steps a session makes way for a new one. One that has made way before waits twice
+# as long each time, so that long replies do not change places for ever.
+_TURN = 32
+# Reading so many tokens of a prompt takes about as long as a step.
+_TOKENS_A_STEP = 8
+
+
+class Scheduler:
+    """`watch` names the flag that may stop the next passes."""
+
+    def __init__(
+        self, decoder: Decoder, keeper: Keeper, parallel: int, watch: Callable[[Interrupt], None]
+    ) -> None:
+        self.sessions: list[Session] = []
+        self.length = 0
+        self._decoder, self._keeper, self._parallel, self._watch = decoder, keeper, parallel, watch
+        self._seated: dict[Session, Lane] = {}
+        self._watched = Interrupt()
+
+    def step(self) -> bool:
+        """Runs one pass, unless no reader is waiting for one."""
+        for session in [session for session in self.sessions if session.over]:
+            self._end(session)
+        # Readers go on meanwhile, so who is wanted is settled once.
+        wanted = [session for session in self.sessions if session.wanted]
+        for session in sorted(wanted, key=lambda session: session.turns):
+            if session not in self._seated and not self._awaits_prefix(session, wanted):
+                self._admit(session, wanted)
+        while self._promised(wanted) > self._keeper.spare:
+            # A session that nobody is reading goes first, and then the latest to have come.
+            self._unseat(min(reversed(self._seated), key=wanted.__contains__), wanted)
+        if running := {lane: s for s, lane in self._seated.items() if s in wanted}:
+            self._run(running, self._keeper.spare - self._promised(wanted))
+        return bool(running)
+
+    def interrupt(self) -> None:
+        """Stops the pass in progress. For any thread, when the engine is closing."""
+        self._watched.set()
+
+    def close(self) -> None:
+        for session in list(self.sessions):
+            self._end(session)
+            session.post(ClosedError())
+
+    def _run(self, running: dict[Lane, Session], spare_cells: int) -> None:
+        # A pass is stopped midway only where that harms no other reply.
+        self._watched = next(iter(running.values())).interrupt if len(running) == 1 else Interrupt()
+        self._watch(self._watched)
+        try:
+            results = self._decoder.step(list(running), spare_cells)
+        except Interrupted:
+            return
+        except Exception as error:
+            results = dict.fromkeys(running, error)
+        for lane, result in results.items():
+            self._deliver(running[lane], lane, result)
+
+    def _deliver(self, session: Session, lane: Lane, result: Result) -> None:
+        request, held = session.request, len(lane.slot.tokens)
+        session.steps += max(1, result.count / _TOKENS_A_STEP) if isinstance(result, Read) else 1
+        if isinstance(result, Verified):
+            ended = not request.remaining or request.text[-1] in self._decoder.ends
+        else:
+            ended = not (isinstance(result, Read) and lane.unread)
+        self.length = held
+        if ended:
+            self._end(session)
+        # Reading a text again, after making way, is no news to its reader.
+        if ended or not isinstance(result, Read) or held > session.reached:
+            session.post(result)
+        session.reached = max(session.reached, held)
+
+    def _admit(self, session: Session, wanted: Sequence[Session]) -> None:
+        """Seats it, if there is room once as few as possible have made way."""
+        paused = [other for other in self._seated if other not in wanted]
+        served = [s for s in self._seated if s in wanted and s.steps >= _TURN << session.turns]
+        leavers = paused + sorted(served, key=lambda other: -other.steps)
+        for count in range(len(leavers) + 1):
+            staying = {s: lane for s, lane in self._seated.items() if s not in leavers[:count]}
+            promised = sum(lane.unread for s, lane in staying.items() if s in wanted)
+            more = promised + min(_TURN, session.request.remaining)
+            slots = [lane.slot for lane in staying.values()]
+            if not staying or (
+                len(staying) < self._parallel
+                and self._keeper.fits(session.request.text, more, slots)
+            ):
+                for leaver in leavers[:count]:
+                    self._unseat(leaver, wanted)
+                self._seat(session, promised)
+                return
+
+    def _seat(self, session: Session, promised: int) -> None:
+        request, began = session.request, time.perf_counter()
+        # The last token is always read, for its logits.
+        slot = self._keeper.take(request.text[:-1], request.label, promised)
+        self._seated[session] = Lane(request, slot)
+        held = len(slot.tokens)
+        # What it has to read again does not count towards its turn, or it might never get further.
+        session.steps = -2 * max(0, session.reached - held) / _TOKENS_A_STEP
+        if session.reached < 0:
+            session.reached = held
+            session.post(Read(held, 0, time.perf_counter() - began))
+
+    def _awaits_prefix(self, session: Session, wanted: Sequence[Session]) -> bool:
+        """Whether another is still reading a long stretch that this one will be able to share."""
+        return self._decoder.target.cuttable and any(
+            shared_length(lane.request.text, session.request.text) - len(lane.slot.tokens) > _TURN
+            for other, lane in self._seated.items()
+            if other in wanted and not lane.writing
+        )
+
+    def _promised(self, wanted: Sequence[Session]) -> int:
+        """The cells that the running texts need for the tokens that they have."""
+        return sum(lane.unread for session, lane in self._seated.items() if session in wanted)
+
+    def _unseat(self, session: Session, wanted: Sequence[Session] = ()) -> None:
+        if lane := self._seated.pop(session, None):
+            session.turns += session in wanted
+            lane.close()
+            self._keeper.release(lane.slot)
+
+    def _end(self, session: Session) -> None:
+        self.sessions.remove(session)
+        self._unseat(session)

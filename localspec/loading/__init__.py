@@ -1,0 +1,1 @@
+"""Which models, where they go, and opening them."""

@@ -1,0 +1,1 @@
+"""The protocol of a model's context, which llama.cpp and recordings both meet."""

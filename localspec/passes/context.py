@@ -1,0 +1,86 @@
+"""What decoding needs of a model, whether it is llama.cpp or a recording."""
+
+import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Of one pass, over all its texts: the rows with logits, and the branches beside each tree's first.
+MAX_ROWS = 40
+MAX_BRANCHES = 11
+
+Logits = NDArray[np.float32]
+Ids = NDArray[np.intp]
+
+
+class Slot(Protocol):
+    """A model's memory of one text, `tokens`. Each token takes a cell of the context."""
+
+    tokens: list[int]
+
+    def feed(self, tokens: Sequence[int], outputs: int = 1) -> Logits:
+        """Appends tokens in passes of their own, and gives the logits of the last `outputs`."""
+
+    def keep(self, path: Sequence[int]) -> None:
+        """Appends these rows of the last tree, and forgets its others."""
+
+    def truncate(self, length: int) -> list[int]:
+        """Keeps `length` tokens. A model that has to go further back returns those it lost."""
+
+    def checkpoint(self, lasting: bool) -> None:
+        """Marks this as a point to come back to, for a model that cannot go back at will."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One text's part of a pass, with logits for the last `outputs` rows.
+
+    With `parents` it is a tree whose row 0 follows the slot's tokens, and `keep` must follow.
+    Without, the tokens are appended.
+    """
+
+    slot: Slot
+    tokens: Sequence[int]
+    outputs: int
+    parents: Sequence[int] = ()
+
+
+class Context(Protocol):
+    """`size` is the longest text, and `chunk` the best number of prompt tokens for one pass.
+
+    `max_rows` is the largest tree, and `branches` whether it may be more than a chain. A model
+    that is not `cuttable` can go far back only to a checkpoint.
+    """
+
+    size: int
+    vocabulary_size: int
+    chunk: int
+    max_rows: int
+    branches: bool
+    cuttable: bool
+    recurrent: bool
+
+    def run(self, parts: Sequence[Rows]) -> list[Logits]:
+        """One pass over several texts. Logits are views, valid until the next."""
+
+
+class Lender(Protocol):
+    """Shares out a context's slots and cells."""
+
+    def take(self, text: Sequence[int], label: str | None) -> Slot:
+        """A slot that holds as much of the text's start as can be had without reading it."""
+
+    def make_room(self, cells: int) -> bool:
+        """Frees so many cells, if texts that are not in use hold them."""
+
+    def release(self, slot: Slot) -> None: ...
+
+
+def shared_length(ours: Sequence[int], theirs: Sequence[int]) -> int:
+    # Slices compare at the speed of C, which a loop over a long prompt does not.
+    ours, theirs = list(ours), list(theirs)
+    ends = range(1, min(len(ours), len(theirs)) + 1)
+    return bisect.bisect_left(ends, True, key=lambda end: ours[:end] != theirs[:end])

@@ -1,0 +1,1 @@
+"""What is worth its time. Nothing here reads a clock or touches a tensor."""

@@ -1,0 +1,81 @@
+"""What a pass costs by its number of rows, kept fresh from real steps."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Relative errors: of one timing, and of the machine's speed from one pass to the next.
+_NOISE, _DRIFT = 0.12, 0.02
+# A pass that is this far off may be another program's doing, unless so many in a row are.
+SURPRISE, _STREAK = 0.3, 3
+# The share of its doubt by which a size is taken to be cheaper, so that it gets tried.
+_HOPE = 0.4
+
+
+class CostCurve:
+    """t(n) with texts of L tokens in all, and l each, is `base[n] + L * shared + n * l * per_row`.
+
+    A Kalman filter holds these numbers, so that a timing of one size also corrects the sizes that
+    the planner is not choosing. `state` is the bases, then the two slopes per 1,000 tokens.
+    """
+
+    def __init__(self, state: Sequence[float]) -> None:
+        self.state = np.array(state, float)
+        self.rows = len(self.state) - 2
+        self._surprises: list[float] = []
+        base = self.state[:-2]
+        # The whole curve may be off, or its slope, or each size by itself.
+        level, tilt = np.append(base, [0, 0]), np.append(base - base[0], [0, 0])
+        alone = np.diag(np.append(base, [2 * base[0], base[0]]) ** 2)
+        self._covariance = _NOISE**2 * (np.outer(level, level) + np.outer(tilt, tilt) + alone / 2)
+        self._drift = _DRIFT**2 * (np.outer(level, level) + alone / 25)
+
+    def times(self, held: int, texts: int = 1, rows: int = 0) -> list[float]:
+        """Seconds for 1, 2, ... rows, and for at least `rows`, after `held` tokens in all."""
+        return _stretched(self._times(held, texts), rows)
+
+    def hopeful_times(self, held: int, texts: int, rows: int) -> list[float]:
+        """The same, less some of the doubt about each size beside one row."""
+        ratios, covariance = self.state[:-2] / self.state[0], self._covariance[:-2, :-2]
+        variances = covariance.diagonal() + ratios * (ratios * covariance[0, 0] - 2 * covariance[0])
+        times = self._times(held, texts)
+        return _stretched(
+            times - _HOPE * np.minimum(abs(variances) ** 0.5, abs(times - times[0])), rows
+        )
+
+    def observe(self, rows: int, held: int, texts: int, seconds: float) -> None:
+        if not 0 < rows <= self.rows:
+            return
+        reading = np.zeros(self.rows + 2)
+        reading[[rows - 1, -2, -1]] = 1, held / 1000, rows * held / texts / 1000
+        expected = float(reading @ self.state)
+        ratio = seconds / expected
+        self._surprises = [*self._surprises, ratio] if abs(ratio - 1) > SURPRISE else []
+        if len(self._surprises) == _STREAK:
+            self.rescale(sorted(self._surprises)[_STREAK // 2])
+            return
+        error = min(seconds - expected, SURPRISE * expected)
+        spread = self._covariance @ reading
+        variance = float(reading @ spread) + (_NOISE * expected) ** 2
+        floor = np.append(self.state[:-2] / 2, [0, 0])
+        self.state = np.maximum(floor, self.state + spread * (error / variance))
+        self._covariance += self._drift - np.outer(spread, spread / variance)
+
+    def rescale(self, ratio: float) -> None:
+        self.state *= ratio
+        self._covariance *= ratio**2
+        self._drift *= ratio**2
+        self._surprises = []
+
+    def _times(self, held: int, texts: int) -> NDArray[np.float64]:
+        shared, per_row = self.state[-2:] * (held / 1000)
+        attention = shared + per_row / texts * np.arange(1, self.rows + 1)
+        times: NDArray[np.float64] = self.state[:-2] + attention
+        return times
+
+
+def _stretched(known: NDArray[np.float64], rows: int) -> list[float]:
+    """A pass beyond the curve is bound by arithmetic, and costs in proportion."""
+    times: list[float] = known.tolist()
+    return times + [times[-1] * count / len(times) for count in range(len(times) + 1, rows + 1)]

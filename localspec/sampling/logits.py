@@ -1,0 +1,30 @@
+"""Work on rows of logits that stays quick at any size of vocabulary."""
+
+import math
+
+import numpy as np
+
+from localspec.passes.context import Ids, Logits
+
+_LANES = 256
+
+
+def top(logits: Logits, count: int) -> tuple[Ids, Logits]:
+    """The `count` largest logits, best first. Several times quicker than `argpartition`."""
+    floor = np.finfo(np.float32).min
+    if count <= _LANES <= len(logits):
+        # Each lane's maximum is a distinct logit, so the count-th best of them is a safe bar.
+        peaks = logits[: len(logits) // _LANES * _LANES].reshape(-1, _LANES).max(axis=0)
+        peaks.sort()
+        floor = max(floor, peaks[-count])
+    ids = (logits >= floor).nonzero()[0]
+    ids = ids[(-logits[ids]).argsort(kind="stable")[:count]]
+    return ids, logits[ids]
+
+
+def softmax(scores: list[float]) -> list[float]:
+    """For a handful of scores, where NumPy's overhead would be most of the work."""
+    peak = max(scores, default=0.0)
+    weights = [math.exp(score - peak) for score in scores]
+    total = sum(weights)
+    return [weight / total for weight in weights]

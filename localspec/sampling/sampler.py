@@ -1,0 +1,115 @@
+"""Draws the target's tokens."""
+
+import math
+import secrets
+from collections import deque
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from localspec.backend.filters import PENALTY_WINDOW, Filters
+from localspec.errors import DecodeError
+from localspec.options import RequestOptions
+from localspec.passes.context import Ids, Logits
+from localspec.sampling.logits import softmax, top
+
+_MIX = [np.uint64(n) for n in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)]
+
+
+class Constraint(Protocol):
+    def mask(self, logits: Logits) -> Logits:
+        """The logits with the forbidden tokens at minus infinity."""
+
+    def accept(self, token: int) -> None: ...
+
+
+class Sampler:
+    """Samples by adding Gumbel noise to the filtered logits and taking the largest.
+
+    The noise is a hash of the seed, the position and the token. So a seed gives the same text
+    however the steps fall, and a drafter can see the noise that the target will get.
+    """
+
+    def __init__(
+        self, options: RequestOptions, vocabulary_size: int, constraint: Constraint | None = None
+    ) -> None:
+        seed = secrets.randbits(64) if options["seed"] is None else options["seed"] % 2**64
+        self.random = np.random.default_rng(seed)
+        self._key = int(self.random.integers(2**63))
+        self._options = options
+        self._filters = Filters(options, vocabulary_size)
+        self._constraint = constraint
+        penalties = options["presence_penalty"], options["frequency_penalty"]
+        self._penalised = options["repeat_penalty"] != 1 or any(penalties)
+        self._recent = deque[int](maxlen=PENALTY_WINDOW if self._penalised else 0)
+        self._position = 0
+
+    def draw(self, logits: Logits) -> int:
+        if not (self._options["temperature"] or self._penalised or self._constraint):
+            return int(logits.argmax())
+        ids, kept = self._candidates(logits)
+        return int(ids[(kept + self._noise(ids, 0)).argmax()])
+
+    def distribution(self, logits: Logits) -> dict[int, float]:
+        """The probabilities that `draw` follows."""
+        return self._normalised(*self._candidates(logits))
+
+    def accept(self, token: int) -> None:
+        """Moves on past an output token. A rejected guess never comes here."""
+        self._position += 1
+        if self._penalised:
+            self._recent.append(token)
+            self._filters.accept(token)
+        if self._constraint:
+            self._constraint.accept(token)
+
+    def foresee(self, ids: Ids, logits: Logits, depth: int) -> list[float]:
+        """A draft's belief in each token, given the noise of the draw `depth` tokens ahead."""
+        if not self._options["temperature"] or self._options["verify"] == "rejection":
+            return softmax(logits.tolist())
+        # Noise lifts unlikely tokens to no purpose where min-p and top-p will have cut them.
+        cut = logits[0] + math.log(max(self._options["min_p"], 1e-9)) + 1
+        scores = logits + self._noise(ids, depth) - 1.5 * np.maximum(0, cut - logits)
+        return softmax(scores.tolist())
+
+    def proposal(self, ids: Ids, logits: Logits) -> dict[int, float]:
+        """The distribution that a draft draws from under the rejection rule."""
+        likely = logits >= logits[0] + math.log(max(self._options["min_p"], 1e-9))
+        return self._normalised(ids[likely], logits[likely])
+
+    def pick(self, weights: dict[int, float]) -> int:
+        """A draw that is independent of the noise."""
+        bounds = np.cumsum(list(weights.values()))
+        return list(weights)[int(bounds.searchsorted(self.random.random() * bounds[-1]))]
+
+    def _candidates(self, logits: Logits) -> tuple[Ids, Logits]:
+        if self._constraint:
+            logits = self._constraint.mask(logits)
+        if count := self._options["top_k"] if self._options["temperature"] else 1:
+            # Penalties move only recent tokens, so the best after them are among these.
+            ids = top(logits, count + len(self._recent))[0]
+            if self._recent:
+                ids = np.union1d(ids, self._recent)
+        else:
+            ids = np.arange(len(logits))
+        ids = ids[np.isfinite(logits[ids])]
+        if not len(ids):
+            raise DecodeError("The model gave no usable logits. Its file may be damaged.")
+        return self._filters.apply(ids, logits[ids])
+
+    def _normalised(self, ids: Ids, logits: Logits) -> dict[int, float]:
+        if not (temperature := self._options["temperature"]):
+            return {int(ids[logits.argmax()]): 1.0}
+        scores = [logit / temperature for logit in logits.tolist()]
+        return dict(zip(ids.tolist(), softmax(scores), strict=True))
+
+    def _noise(self, ids: Ids, depth: int) -> NDArray[np.float64]:
+        """Gumbel noise at the temperature's scale, from SplitMix64's mixing steps."""
+        counter = np.uint64((self._key + ((self._position + depth) << 32)) % 2**64)
+        bits = (ids.astype(np.uint64) + counter) * _MIX[0]
+        bits = (bits ^ (bits >> 30)) * _MIX[1]
+        bits = (bits ^ (bits >> 27)) * _MIX[2]
+        uniform = (((bits ^ (bits >> 31)) >> 12) + 0.5) / 2.0**52
+        noise: NDArray[np.float64] = -self._options["temperature"] * np.log(-np.log(uniform))
+        return noise
