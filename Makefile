@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 CPP := $(shell find localspec tests benchmarks -name '*.cpp' -o -name '*.h')
 
-.PHONY: chat test test-gpu test-sanitized lint test-wheel setup emulators
+.PHONY: chat test test-slow test-gpu test-sanitized lint test-wheel setup emulators
 
 chat: setup
 	@$(BIN)/localspec chat $(MODEL)
 
-test: setup emulators
+test: setup
 	$(BIN)/pytest $(ARGS)
+
+test-slow: setup emulators
+	$(BIN)/pytest -m slow $(ARGS)
 
 test-gpu: setup
 	$(BIN)/pytest -m gpu -s $(ARGS)

@@ -1,15 +1,35 @@
-"""Resident memory over 1,000 requests and 50 loads."""
+"""Resident memory over 1,000 requests from 20 clients that hang up at random, and 50 loads."""
 
 import argparse
+import itertools
+import random
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
 import localspec
+from benchmarks.servers import Server, our_command, started
 from localspec.bench.prompts import read_prompts
+from localspec_registry import library
+
+CLIENTS = 20
+WORDS = " ".join(prompt.text for prompt in read_prompts()).split()
 
 
-def show(label: str) -> None:
-    print(f"{label}: {psutil.Process().memory_info().rss / 1e6:.0f} MB", flush=True)
+def show(label: str, pid: int | None = None) -> None:
+    process = psutil.Process(pid)
+    memory, files = process.memory_info().rss / 1e6, process.num_fds()
+    print(f"{label}: {memory:.0f} MB, {files} open files", flush=True)
+
+
+def ask(server: Server, seed: int) -> None:
+    """About half of the clients leave before the end."""
+    chance = random.Random(seed)
+    prompt = " ".join(WORDS[chance.randrange(300) :][: chance.randint(2, 12)])
+    body = {"prompt": prompt, "max_tokens": 8, "seed": seed, "stream": True}
+    body |= {} if seed % 10 else {"grammar": "root ::= [a-z ]+"}
+    with server.client.stream("POST", "/v1/completions", json=body) as response:
+        list(itertools.islice(response.raise_for_status().iter_lines(), chance.randrange(36)))
 
 
 def main() -> None:
@@ -17,16 +37,13 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("draft")
     arguments = parser.parse_args()
-    words = " ".join(prompt.text for prompt in read_prompts()).split()
-    with localspec.load(arguments.model, arguments.draft) as model:
-        for number in range(1, 1001):
-            prompt = " ".join(words[number % 300 :][:4])
-            schema = {"type": "string"} if number % 10 == 0 else None
-            model.complete(prompt, max_tokens=6, seed=number, json_schema=schema).text()
-            if number % 200 == 0 or number == 100:
-                show(f"{number} requests")
+    pair = [library.resolve(name).path for name in (arguments.model, arguments.draft)]
+    with started("localspec", our_command(*pair)) as server, ThreadPoolExecutor(CLIENTS) as pool:
+        for done in range(0, 1000, 100):
+            list(pool.map(ask, itertools.repeat(server), range(done, done + 100)))
+            show(f"{done + 100} requests", server.pid)
     for number in range(1, 51):
-        with localspec.load(arguments.model, arguments.draft) as model:
+        with localspec.load(*pair) as model:
             model.chat("Hi", max_tokens=4).text()
         if number % 10 == 0 or number == 1:
             show(f"{number} loads")

@@ -9,48 +9,17 @@ import argparse
 import contextlib
 import dataclasses
 import json
-import os
 import shlex
 import statistics
 import subprocess
 import sys
-import tempfile
-import time
-from dataclasses import dataclass
 from pathlib import Path
 
-import httpx2
-
-from localspec.bench.peer import serving
+from benchmarks.servers import PEER, our_command, peer_command, started
 from localspec.bench.prompts import OWN, BenchPrompt, read_prompts
-from localspec.bench.series import Timing, Trial, run_series
+from localspec.bench.series import Trial, run_series
 from localspec.bench.summary import OURS, PLAIN, decoding, first_token, ratio, whole_request
-from localspec.loading import hardware
 from localspec_registry import library
-
-PEER = "llama-server"
-
-
-@dataclass
-class Server:
-    name: str
-    client: httpx2.Client
-    fields: dict
-
-    def run(self, prompt: str, max_tokens: int) -> Timing:
-        body = {"model": "any", "messages": [{"role": "user", "content": prompt}]}
-        body |= {"max_tokens": max_tokens, "temperature": 0, "stream": True}
-        body |= {"stream_options": {"include_usage": True}} | self.fields
-        began, arrivals, tokens = time.perf_counter(), [], 0
-        with self.client.stream("POST", "/v1/chat/completions", json=body) as response:
-            for line in response.raise_for_status().iter_lines():
-                chunk = json.loads(line[5:]) if line.startswith("data: {") else {}
-                if any(choice["delta"].get("content") for choice in chunk.get("choices", ())):
-                    arrivals.append(time.perf_counter() - began)
-                tokens = (chunk.get("usage") or {}).get("completion_tokens", tokens)
-        seconds = time.perf_counter() - began
-        speed = (tokens - 1) / (seconds - arrivals[0])
-        return Timing(tokens, speed, seconds, arrivals[0], tokens, 0, 0, 0)
 
 
 def lengthened(prompts: list[BenchPrompt], words: int) -> list[BenchPrompt]:
@@ -103,21 +72,17 @@ def main() -> None:
     arguments = parser.parse_args()
     installed = library.scan()
     target, draft = (library.resolve(n, installed).path for n in (arguments.model, arguments.draft))
-    serve = [sys.executable, "-m", "localspec_tui", "serve", target, "--draft", draft]
+    serve = our_command(target, draft)
     commands = {OURS: serve} | ({} if arguments.no_plain else {PLAIN: serve})
     for flags in arguments.flags:
-        peer = [arguments.llama_server, "-m", target, "-c", 4096, "-np", 1]
-        peer += ["-t", hardware.default_threads(), "--cache-ram", 0]
-        peer += ["-md", draft] if "draft-simple" in flags and "-md" not in flags else []
-        commands[f"{PEER} {flags}"] = peer + shlex.split(flags)
+        commands[f"{PEER} {flags}"] = peer_command(arguments.llama_server, target, draft, flags, 1)
     commands |= {n: shlex.split(c) for n, _, c in (also.partition("=") for also in arguments.also)}
     prompts = read_prompts(arguments.prompts)[:: arguments.every]
     with contextlib.ExitStack() as stack:
         servers = []
         for name, command in commands.items():
-            home = {"LOCALSPEC_HOME": stack.enter_context(tempfile.TemporaryDirectory())}
-            client, _ = stack.enter_context(serving(command, os.environ | home))
-            servers.append(Server(name, client, {"speculation": "off"} if name == PLAIN else {}))
+            fields = {"speculation": "off"} if name == PLAIN else {}
+            servers.append(stack.enter_context(started(name, command, **fields)))
         if arguments.busy:
             hog = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
             stack.callback(hog.kill)

@@ -38,7 +38,7 @@ def starter(smollm2):
         index.add(name, path, "imported")
 
 
-@pytest.mark.real
+@pytest.mark.slow
 @pytest.mark.usefixtures("starter")
 @pytest.mark.parametrize(
     "code",

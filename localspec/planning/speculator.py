@@ -106,6 +106,5 @@ class Speculator:
         return (seconds - drafting) * min(1.0, plain / full)
 
 
-
 def _held(plans: Sequence[Plan]) -> int:
     return sum(len(plan.request.text) for plan in plans)

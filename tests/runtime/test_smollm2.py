@@ -17,7 +17,7 @@ from tests.support.planning import eager
 from tests.support.rescoring import worst_shortfall
 from tests.support.slots import bare_slot, fullest_slot
 
-pytestmark = pytest.mark.real
+pytestmark = pytest.mark.slow
 STORY = "Write a short story about a lighthouse."
 
 

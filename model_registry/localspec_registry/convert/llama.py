@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from localspec_registry.convert.safetensors import StoredTensor, list_tensors, read_json
+from localspec_registry.convert.checkpoint import StoredTensor, list_tensors, read_json
 from localspec_registry.convert.tokenizer import write_tokenizer
 from localspec_registry.errors import ConversionError
 from localspec_registry.progress import Progress, Report

@@ -5,7 +5,7 @@ from typing import Any
 
 import gguf
 
-from localspec_registry.convert.safetensors import read_json
+from localspec_registry.convert.checkpoint import read_json
 from localspec_registry.errors import ConversionError
 from localspec_registry.vocabulary import CONTROL, NORMAL, UNUSED, USER_DEFINED, Vocabulary
 
@@ -28,8 +28,6 @@ def read_vocabulary(path: Path) -> Vocabulary:
 
 def write_tokenizer(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -> None:
     spec = read_json(folder / "tokenizer.json")
-    settings_file, template_file = folder / "tokenizer_config.json", folder / "chat_template.jinja"
-    settings = read_json(settings_file) if settings_file.exists() else {}
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(_splitting_name(spec))
     vocabulary = _vocabulary(spec, config["vocab_size"])
@@ -37,20 +35,10 @@ def write_tokenizer(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any
         raise ConversionError(f"The tokenizer in {folder} is not this model's. Download it again.")
     writer.add_token_list(vocabulary.tokens)
     writer.add_token_types(vocabulary.types)
-    merges = spec["model"]["merges"]
-    writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in merges])
-    for role, add in (("bos", writer.add_bos_token_id), ("eos", writer.add_eos_token_id)):
-        named = settings.get(f"{role}_token")
-        text = named["content"] if isinstance(named, dict) else named
-        if text and text.encode() in vocabulary.tokens:
-            add(vocabulary.tokens.index(text.encode()))
-        elif isinstance(config.get(f"{role}_token_id"), int):
-            add(config[f"{role}_token_id"])
-    writer.add_add_bos_token(bool(settings.get("add_bos_token", _prepends_token(spec))))
-    if template_file.exists():
-        writer.add_chat_template(template_file.read_text("utf-8"))
-    elif settings.get("chat_template"):
-        writer.add_chat_template(settings["chat_template"])
+    special = gguf.SpecialVocab(folder, True, ("bos", "eos"), len(vocabulary.tokens))
+    # Left unstated, llama.cpp would decide by the splitting rule's name.
+    special.add_special_token.setdefault("bos", False)
+    special.add_to_gguf(writer, quiet=True)
 
 
 def _vocabulary(spec: dict[str, Any], size: int) -> Vocabulary:
@@ -81,9 +69,3 @@ def _rule(rule: dict[str, Any]) -> str:
         case {"type": "Split", "pattern": {"Regex": str(pattern)}}:
             return pattern
     return "unknown"
-
-
-def _prepends_token(spec: dict[str, Any]) -> bool:
-    last = spec.get("post_processor") or {}
-    templates = [step["single"] for step in last.get("processors", [last]) if "single" in step]
-    return any("SpecialToken" in template[0] for template in templates)

@@ -3,7 +3,7 @@ import pytest
 import localspec
 from localspec.api.model import engine_of
 from localspec.text.messages import messages_of
-from localspec.text.template import CHATML
+from localspec.text.template import CHATML, ChatTemplate
 from tests.support import tiny
 
 
@@ -102,3 +102,11 @@ def test_an_oversized_message_is_refused_with_both_sizes(load, files, size, told
     for ask in (model.chat, model.complete):
         with pytest.raises(localspec.ContextError, match=f"{told}.* 128"):
             ask("x" * size)
+
+
+def test_the_work_follows_what_fits_and_not_the_history(load, files, monkeypatch):
+    model, rendered = load(files["target"], context=500), []
+    render = ChatTemplate.render
+    monkeypatch.setattr(ChatTemplate, "render", lambda t, ms: rendered.extend(ms) or render(t, ms))
+    assert "assistant 3999" in decoded(model, encoded(model, turns(4000)).tokens)
+    assert len(rendered) < 100

@@ -20,16 +20,17 @@ _CACHE = kernels.cache_folder()
 _SANITIZED = bool(os.environ.get("LOCALSPEC_TEST_SANITIZED"))
 
 
-def command_for(name):
+def is_emulated(name):
     """`LOCALSPEC_TEST_EMULATED` makes it emulate an x86 set that the processor has."""
-    if name in _native_sets() and not (
-        os.environ.get("LOCALSPEC_TEST_EMULATED") and name in SETS["x86_64"]
-    ):
+    forced = os.environ.get("LOCALSPEC_TEST_EMULATED") and name in SETS["x86_64"]
+    return bool(forced) or name not in _native_sets()
+
+
+def command_for(name):
+    if not is_emulated(name):
         own = next(sets for sets in SETS.values() if name in sets)
         flags = kernels.SANITIZERS if _SANITIZED else ()
         return [_driver("native", os.environ.get("CXX", "c++"), _units(own), flags), name]
-    if _SANITIZED:
-        pytest.skip("Emulated sets are not run under the sanitizers.")
     if name in SETS["aarch64"]:
         _need(shutil.which(_CROSS) and shutil.which(_QEMU))
         driver = _driver(name, _CROSS, _units(SETS["aarch64"]), ["-static"])

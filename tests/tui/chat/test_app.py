@@ -9,6 +9,7 @@ import pytest
 from textual import events
 
 from localspec.backend.context import LlamaContext
+from localspec.engine import disk
 from localspec.loading import diagnosis
 from localspec.text.template import CHATML
 from localspec_registry import catalog
@@ -244,6 +245,25 @@ async def test_history_continues_and_the_sidebar_manages_it(says):
         await user.until("for good")
         await user.press("down", "enter")
         await user.until(lambda: [c.title for c in user.app.history.search()] == ["about badgers"])
+
+
+async def test_a_long_chat_is_not_read_again_and_deleting_it_deletes_that(says):
+    path = says("ok", context=2048)
+    async with chatting(path) as user:
+        await user.ask("otters " * 60)
+        await user.press("ctrl+n")
+        await user.ask("badgers " * 60)
+    assert len(disk.sizes()) == 2
+    async with chatting(resume=True, defaults=Defaults(read_ahead=False)) as user:
+        await user.until(lambda: user.app.loaded)
+        await user.ask("And?")
+        assert user.screen.stream.stats.cached_tokens > 480
+        await user.enter("/delete")
+        await user.until("for good")
+        await user.press("down", "enter")
+        await user.until(lambda: len(disk.sizes()) == 1)
+    [kept] = disk.Disk("*", 1).listed()
+    assert tiny.byte_token("g") not in kept.tokens
 
 
 async def test_a_long_chat_is_drawn_as_it_is_scrolled(says):

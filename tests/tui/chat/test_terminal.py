@@ -9,7 +9,7 @@ from tests.support.processes import wait_until
 from tests.support.terminal import terminal
 
 
-@pytest.mark.real
+@pytest.mark.slow
 def test_a_kill_in_mid_reply_loses_next_to_nothing(smollm2):
     with terminal("chat", smollm2[0], "--draft", smollm2[1]) as first:
         first.until("Ask anything")

@@ -89,9 +89,7 @@ class Runner:
 
         self._submit(task)
 
-    def reply(
-        self, chat: int | None, messages: Messages, options: dict[str, Any]
-    ) -> Job:
+    def reply(self, chat: int | None, messages: Messages, options: dict[str, Any]) -> Job:
         job = Job()
 
         def task() -> None:

@@ -1,0 +1,106 @@
+"""Replies are started, read, left, cancelled and interrupted in any order, with too few cells."""
+
+import contextlib
+import itertools
+import sys
+
+import pytest
+from hypothesis import settings, stateful
+from hypothesis import strategies as st
+
+import localspec
+from localspec.api.model import engine_of
+from tests.support import tiny
+from tests.support.planning import EXACT, eager
+from tests.support.processes import wait_until
+from tests.support.texts import finished, noise
+
+# Prompts share their starts, and two of the longest do not fit in the context together.
+PROMPTS = st.builds(
+    lambda stem, length, ending: noise(length, stem) + noise(3, ending),
+    st.integers(0, 1),
+    st.sampled_from([2, 50, 120, 190]),
+    st.integers(2, 3),
+)
+
+
+def machine(target, draft, reference):
+    class Replies(stateful.RuleBasedStateMachine):
+        replies = stateful.Bundle("replies")
+
+        def __init__(self):
+            super().__init__()
+            self.model = eager(localspec.load(target, draft, context=256, parallel=3, **EXACT))
+            self.open, self.numbers = {}, itertools.count()
+
+        @stateful.rule(
+            target=replies,
+            prompt=PROMPTS,
+            most=st.sampled_from([2, 20, 60]),
+            speculation=st.sampled_from(["auto", "off", 3]),
+        )
+        def start(self, prompt, most, speculation):
+            reply = self.model.complete(prompt, seed=1, max_tokens=most, speculation=speculation)
+            self.open[number := next(self.numbers)] = reply, reply.events(), prompt, most
+            next(self.open[number][1])
+            return number
+
+        @stateful.rule(number=replies, count=st.integers(1, 40))
+        def read(self, number, count):
+            list(itertools.islice(self.open[number][1], count))
+
+        @stateful.rule(number=stateful.consumes(replies))
+        def abandon(self, number):
+            del self.open[number]
+
+        @stateful.rule(number=stateful.consumes(replies))
+        def finish(self, number):
+            self.check(number, whole=True)
+
+        @stateful.rule(number=stateful.consumes(replies))
+        def cancel(self, number):
+            self.open[number][0].cancel()
+            self.check(number, whole=False)
+
+        @stateful.rule(number=stateful.consumes(replies), calls=st.integers(1, 300))
+        def interrupt(self, number, calls):
+            left = itertools.count(calls, -1)
+
+            def strike(frame, event, argument):
+                if event == "c_return" and not next(left):
+                    raise KeyboardInterrupt
+
+            with contextlib.suppress(KeyboardInterrupt):
+                sys.setprofile(strike)
+                try:
+                    self.open[number][0].text()
+                finally:
+                    sys.setprofile(None)
+            self.check(number, whole=False)
+
+        def check(self, number, whole):
+            reply, _, prompt, most = self.open.pop(number)
+            expected = reference.complete(prompt, seed=1, max_tokens=most, speculation="off")
+            engine_of(reference).forget()
+            tokens = finished(reply).tokens
+            assert tokens == finished(expected).tokens[: None if whole else len(tokens)]
+
+        def teardown(self):
+            with self.model:
+                for number in list(self.open):
+                    self.check(number, whole=True)
+                engine = engine_of(self.model)
+                wait_until(lambda: engine.worker.submit() or not engine.scheduler.sessions, 10)
+                assert [keeper.spare for keeper in engine.keepers] == [256, 256]
+
+    return Replies
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3", "qwen35"])
+def test_each_reply_is_a_fresh_models(load, tmp_path, kind):
+    target = tiny.random_model(tmp_path / "target.gguf", kind)
+    draft = tiny.random_model(tmp_path / "draft.gguf", kind, noise=0.4)
+    stateful.run_state_machine_as_test(
+        machine(target, draft, load(target, disk_cache=0)),
+        settings=settings(max_examples=12, stateful_step_count=30),
+    )

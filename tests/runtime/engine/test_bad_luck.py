@@ -1,0 +1,88 @@
+"""Ctrl+C at any instant, and a model's file that changes while it is loaded."""
+
+import contextlib
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+
+import psutil
+import pytest
+
+import localspec
+from localspec.interrupt import Interrupt
+from tests.support.planning import EXACT
+from tests.support.texts import finished, noise
+
+BRIEF = {"max_tokens": 8, "seed": 1}
+
+
+def test_ctrl_c_at_each_call_and_each_return_from_c(load, fresh, files):
+    model, expected = load(files["target"], files["good"]), fresh(files["target"], "Hi", **BRIEF)
+    places, struck = set(), True
+
+    def strike(frame, event, argument):
+        place = frame.f_code, frame.f_lasti, event
+        if event in ("call", "c_return") and place not in places:
+            places.add(place)
+            raise KeyboardInterrupt
+
+    while struck:
+        known, reply = len(places), None
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.setprofile(strike)
+            try:
+                reply = model.complete("Something else", stop="~~", **BRIEF)
+                reply.text()
+            finally:
+                sys.setprofile(None)
+            assert len(places) == known, "an interrupt was swallowed"
+        struck = len(places) > known
+        assert finished(model.complete("Hi", **BRIEF)).tokens == expected
+        assert reply is None or finished(reply).finish_reason in ("cancelled", "length")
+    assert len(places) > 100
+
+
+@pytest.mark.parametrize("share", [0.1, 0.3, 0.5, 0.8])
+def test_ctrl_c_during_a_load(files, home, monkeypatch, share):
+    looks, fatal, is_set = [], None, Interrupt.is_set
+
+    def look(interrupt):
+        looks.append(interrupt)
+        if len(looks) == fatal:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            while not is_set(interrupt):
+                time.sleep(0.001)
+        return is_set(interrupt)
+
+    monkeypatch.setattr(Interrupt, "is_set", look)
+    localspec.load(files["target"], files["good"], **EXACT).close()
+    shutil.rmtree(home)
+    fatal, looks = int(share * len(looks)), []
+    with pytest.raises(KeyboardInterrupt):
+        localspec.load(files["target"], files["good"], **EXACT)
+    assert len(looks) <= fatal + 1, "the load went on"
+    assert not [file for file in psutil.Process().open_files() if file.path.endswith(".gguf")]
+
+
+@pytest.mark.parametrize("role", ["target", "draft"])
+@pytest.mark.parametrize("fate", ["overwritten", "cut short", "replaced", "moved", "deleted"])
+def test_a_loaded_file_meets_its_fate(load, fresh, files, tmp_path, role, fate):
+    path = shutil.copy(files["target"], tmp_path / "loaded.gguf")
+    model = load(path) if role == "target" else load(files["target"], path)
+    finished(model.complete("Hi", **BRIEF))
+    {
+        "overwritten": lambda: shutil.copy(files["wrong"], path),
+        "cut short": lambda: os.truncate(path, 100),
+        "replaced": lambda: os.replace(shutil.copy(files["wrong"], tmp_path / "new"), path),
+        "moved": lambda: path.rename(tmp_path / "moved"),
+        "deleted": path.unlink,
+    }[fate]()
+    reply = model.complete(noise(30), **BRIEF)
+    if fate in ("overwritten", "cut short"):
+        with pytest.raises(localspec.LocalspecError, match=r"loaded\.gguf has changed"):
+            reply.text()
+    else:
+        assert finished(reply).tokens == fresh(files["target"], noise(30), **BRIEF)
