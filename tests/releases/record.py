@@ -107,15 +107,17 @@ def json_facts(scratch):
     prompts = scratch / "prompts.jsonl"
     prompts.write_text('{"turns": ["Hi"]}\n{"turns": ["Bye"]}\n')
     for label, arguments in {
-        "run": ["run", "fox", "Hi", "--max-tokens", 3],
+        "run": ["run", "fox:f32", "Hi", "--max-tokens", 3],
         "list": ["list"],
         "catalog": ["catalog"],
-        "pair": ["pair", "fox"],
-        "pair of two": ["pair", "fox", "cub"],
-        "bench": ["bench", "fox", "--max-tokens", 4, "--prompts", prompts],
+        "pair": ["pair", "fox:f32"],
+        "pair of two": ["pair", "fox:f32", "cub:f32"],
+        "bench": ["bench", "fox:f32", "--max-tokens", 4, "--prompts", prompts],
     }.items():
-        yield from keys(label, json.loads(localspec_command(*arguments, "--json").stdout))
-    with started("serve", "fox", "--port", 0) as process:
+        done = localspec_command(*arguments, "--json")
+        assert done.returncode == 0, done.stderr
+        yield from keys(label, json.loads(done.stdout))
+    with started("serve", "fox:f32", "--port", 0) as process:
         url = httpx2.URL(process.stderr.readline().split()[-1].decode())
         for route in ("/health", "/v1/models", "/absent"):
             yield from keys(route, httpx2.get(url.join(route)).json())
@@ -152,7 +154,7 @@ def main(folder):
         for name, path in make_models(home):
             index.add(name, path, "built", "some/repo")
         facts = {*python_facts(), *command_facts(), *json_facts(Path(scratch))}
-        with localspec.load("fox") as model:
+        with localspec.load("fox:f32") as model:
             model.chat("Hi", max_tokens=300, speculation=3, temperature=0).text()
         hints.is_new("A hint")
         store_chat(home)

@@ -45,7 +45,7 @@ def test_the_library_and_the_caches(release, home, monkeypatch):
     assert (cub.name, fox.name, fox.origin) == ("cub:f32", "fox:f32", "built")
     assert pairing.rank(fox, installed)[0].measured == pytest.approx(counts[0] / counts[1])
     assert not hints.is_new("A hint")
-    with localspec.load("fox") as model:
+    with localspec.load("fox:f32") as model:
         assert model.drafts == ["cub:f32"]
         assert model.chat("Hi", max_tokens=5, seed=1).text()
     assert (home / "library.json").read_bytes() == before
