@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 # Relative errors: of one timing, and of the machine's speed from one pass to the next.
 _NOISE, _DRIFT = 0.12, 0.02
+# A slope is a difference of timings, and so this many times less sure.
+_TILT = 3
 # A pass that is this far off may be another program's doing, unless so many in a row are.
 SURPRISE, _STREAK = 0.3, 3
 # The share of its doubt by which a size is taken to be cheaper, so that it gets tried.
@@ -26,7 +28,7 @@ class CostCurve:
         self._surprises: list[float] = []
         base = self.state[:-2]
         # The whole curve may be off, or its slope, or each size by itself.
-        level, tilt = np.append(base, [0, 0]), np.append(base - base[0], [0, 0])
+        level, tilt = np.append(base, [0, 0]), _TILT * np.append(base - base[0], [0, 0])
         alone = np.diag(np.append(base, [2 * base[0], base[0]]) ** 2)
         self._covariance = _NOISE**2 * (np.outer(level, level) + np.outer(tilt, tilt) + alone / 2)
         self._drift = _DRIFT**2 * (np.outer(level, level) + alone / 25)
@@ -51,7 +53,8 @@ class CostCurve:
         reading[[rows - 1, -2, -1]] = 1, held / 1000, rows * held / texts / 1000
         expected = float(reading @ self.state)
         ratio = seconds / expected
-        self._surprises = [*self._surprises, ratio] if abs(ratio - 1) > SURPRISE else []
+        alike = [earlier for earlier in self._surprises if (earlier > 1) == (ratio > 1)]
+        self._surprises = [*alike, ratio] if abs(ratio - 1) > SURPRISE else []
         if len(self._surprises) == _STREAK:
             self.rescale(sorted(self._surprises)[_STREAK // 2])
             return

@@ -93,7 +93,7 @@ class Drafting:
             net, wishes = max(offers, key=lambda offer: offer[0], default=(0.0, []))
             if net <= 0:
                 return dict(list(guesses.items())[:count])
-            self.run(wishes)
+            self._run(wishes)
 
     def chain(self, plan: Plan, fixed: bool) -> list[Node]:
         """Decides on each guess before it is known, and never takes one back.
@@ -107,7 +107,7 @@ class Drafting:
                 row = planner.row_price(self.prices)
                 wanted = voice.record.curve and not voice.asleep and voice.record not in tip.said
                 if wanted and (fixed or self._offer(voice.record, {plan: [tip]}, row)[0] > 0):
-                    self.run([(plan, voice, tip)])
+                    self._run([(plan, voice, tip)])
             # The guesses that may follow count towards a row that pays only in company.
             hoped = [tip.value * tip.best_chance**k for k in range(1, len(self.prices))]
             if not tip.children or not (fixed or planner.best_count(hoped, self.prices)):
@@ -117,7 +117,13 @@ class Drafting:
         tip.children.clear()
         return chain
 
-    def run(self, wishes: Sequence[Wish]) -> None:
+    def try_out(self, plan: Plan, voice: Voice) -> None:
+        """A sleeper pays for what its pass truly took, so a quick one earns the next."""
+        before = self.seconds + voice.follower.reading_seconds
+        self._run([(plan, voice, plan.root)])
+        voice.record.credit -= self.rate * (self.seconds + voice.follower.reading_seconds - before)
+
+    def _run(self, wishes: Sequence[Wish]) -> None:
         """One pass of one drafter, which also shows its view of the nodes on the way."""
         record = wishes[0][1].record
         asks = [Ask(voice.follower, tip.path, voice.window) for _, voice, tip in wishes]

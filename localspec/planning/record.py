@@ -78,7 +78,7 @@ class Voice:
         if gain > 0 and self.window >= lag - 1:
             self.window = max(self.window, _LEAST_WINDOW)
             return False
-        if gain > 0:
+        if gain > 0 and record.lift > _USUAL_LIFT / 2:
             self.asleep = f"{name} would take too long to catch up"
         elif pass_gain(1.0, 0.0, _USUAL_LIFT, row) > price:
             self.asleep = f"{name} guesses wrong too often to pay here"
@@ -87,11 +87,9 @@ class Voice:
                 f"{name} is too slow here: a pass costs {price:.0%} of a token's time, and "
                 f"checking its guess {row:.0%}"
             )
-        self.window, trial = _LEAST_WINDOW, rate * self.time(max(1, lag))
+        self.window = _LEAST_WINDOW
         record.credit += _TRIAL_SHARE
-        if due := record.credit >= trial:
-            record.credit -= trial
-        return due
+        return record.credit >= rate * self.time(max(1, lag))
 
     def time(self, rows: int) -> float:
         known = min(rows, len(self.times))

@@ -76,7 +76,7 @@ class Speculator:
             terms = planner.row_price(prices), rate, len(plans), written, request.remaining
             for voice in () if fixed else plan.voices:
                 if voice.record.curve and not voice.asleep and voice.review(*terms):
-                    drafting.run([(plan, voice, plan.root)])
+                    drafting.try_out(plan, voice)
             if fixed or options["verify"] == "rejection":
                 rows[plan.root] += drafting.chain(plan, fixed)
             else:

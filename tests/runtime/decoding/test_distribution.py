@@ -51,10 +51,22 @@ def deviation(model, **options):
     return ((statistic / (len(cells) - 1)) ** (1 / 3) - 1 + variance) / math.sqrt(variance)
 
 
+class Likeliest:
+    """Like lookup, it guesses outright, with no distribution to draw from."""
+
+    def __init__(self, truth):
+        self.ranked = sorted(truth, key=truth.get, reverse=True)
+
+    def propose(self, tokens, limit):
+        written = tuple(tokens[len(PROMPT) :])
+        return next(each[len(written) :] for each in self.ranked if each[: len(written)] == written)
+
+
 @pytest.mark.parametrize("verify", ["match", "rejection"])
 @pytest.mark.parametrize("speculation", [2, "auto", "lookup"])
 def test_the_rules_are_lossless(load, files, verify, speculation):
-    model = load(files["target"], files["good"])
+    own = [Likeliest(true_distribution(load(files["target"])))] if speculation == "lookup" else []
+    model = load(files["target"], files["good"], drafters=own)
     assert deviation(model, verify=verify, speculation=speculation) < 3.5
 
 

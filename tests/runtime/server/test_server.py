@@ -4,6 +4,7 @@ import contextlib
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
 
 import httpx2
 import openai
@@ -173,12 +174,15 @@ def test_a_full_queue_answers_429(load, serve, files):
 def test_a_client_that_leaves_cancels_its_reply(load, serve, files, stream):
     gate = Gate()
     client = serve(load(files["target"], drafters=[gate]))
-    with pytest.raises(httpx2.ReadTimeout):
-        post(client, json={"messages": HI, "stream": stream}, timeout=0.5)
+    with contextlib.closing(HTTPConnection(client.base_url.host, client.base_url.port)) as leaver:
+        leaver.request(
+            "POST", "/v1/chat/completions", json.dumps({"messages": HI, "stream": stream})
+        )
+        wait_until(lambda: gate.steps)
     wait_until(lambda: waiting(client) == 0)
     gate.permits.release(1000)
     assert post(client, json={"messages": HI, "max_tokens": 1}).status_code == 200
-    assert gate.steps <= 1
+    assert gate.steps == 1
 
 
 def test_twenty_clients_of_which_some_hang_up(load, serve, files):
