@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from itertools import accumulate
 from operator import sub
 
-# Curves are jagged, so a row is priced by the next few together.
-_LOOKAHEAD = 4
 # The weight that a running mean keeps at each step: it spans about a paragraph.
 MEMORY = 0.97
 
@@ -21,8 +19,11 @@ def best_count(values: Sequence[float], prices: Sequence[float]) -> int:
 
 
 def row_price(prices: Sequence[float], count: int = 0) -> float:
-    """What one more guess adds to the price of a pass that has `count`."""
-    ahead = prices[count + 1 : count + 1 + _LOOKAHEAD]
+    """What one more guess adds to the price of a pass that has `count`.
+
+    Curves are jagged or flatten out, so it is the least that rows cost when taken together.
+    """
+    ahead = prices[count + 1 :]
     return min(((price - prices[count]) / k for k, price in enumerate(ahead, 1)), default=1.0)
 
 

@@ -10,9 +10,9 @@ from localspec.planning.planner import MEMORY, pass_gain
 
 # What a well-matched draft model's pass gives.
 _USUAL_LIFT = 0.7
-# A confident miss costs this much in log-odds, so that a few in a row silence a drafter. The bias
+# A confident miss costs this much in log-odds, so that a run of them silences a drafter. The bias
 # is bounded, so that it can come back.
-_BIAS_STEP, _MOST_BIAS = 0.3, 7.0
+_BIAS_STEP, _MOST_BIAS = 0.1, 7.0
 # A drafter that sleeps may spend this share of the time on being tried again.
 _TRIAL_SHARE = 0.01
 # The least of a text from which a draft model guesses usefully.
@@ -38,8 +38,10 @@ class Record:
     def learn(self, node: Node, token: int, asleep: bool) -> None:
         """`token` is what truly followed the node."""
         if said := node.said.get(self):
-            odds = self.trust * sum(said.values())
-            miss = (token in said) - odds / (1 + odds)
+            # Its share of the true token's chance, less its share of all the chances.
+            scale = self.trust * (1 - sum(node.chances.values()))
+            right = said[token] / node.chances[token] if said.get(token) else 0.0
+            miss = scale * (right - sum(said.values()))
             self.bias = max(-_MOST_BIAS, min(self.bias + _BIAS_STEP * miss, _MOST_BIAS / 2))
         if (before := node.before.get(self)) is not None:
             hit = token == max(node.chances, key=node.chances.__getitem__, default=None)

@@ -150,17 +150,16 @@ def test_rows_go_to_the_text_whose_guesses_are_best():
 
 
 def test_time_outside_the_passes_counts(monkeypatch):
-    def rows_a_step():
-        steps = list(steps_of(recorded(300, 0.8), replay.shaped(0.02, {1: 1, 32: 3}))[0])
-        return np.mean([step.drafted for step in steps[len(steps) // 2 :]])
-
     def slow_learning(speculator, plan, outcome):
-        speculator._target.seconds += len(outcome.rows) ** 2 / 4
+        stage.target.seconds += 2
         learn(speculator, plan, outcome)
 
-    quick, learn = rows_a_step(), replay.Speculator.learn
+    learn = replay.Speculator.learn
     monkeypatch.setattr(replay.Speculator, "learn", slow_learning)
-    assert rows_a_step() < 0.7 * quick
+    stage = replay.Stage([TARGET, replay.shaped(0.02, {1: 1, 32: 3})], replay.Variant(), SIZE)
+    [step] = list(stage.steps(recorded(300, 0.8)))[-5]
+    believed = stage.speculator.curve.times(300)[step.drafted]
+    assert believed == pytest.approx(TARGET[step.drafted] + 2, rel=0.1)
 
 
 @pytest.mark.parametrize(
