@@ -59,7 +59,7 @@ class LlamaSlot:
 
     def keep(self, path: Sequence[int]) -> None:
         start, tree = len(self.tokens), self._tree
-        if path and (kept := self._owners[path[-1]][0]) != self.sequence:
+        if (kept := self._owners[path[-1]][0]) != self.sequence:
             llama_cpp.llama_memory_seq_rm(self._memory, self.sequence, start, -1)
             llama_cpp.llama_memory_seq_cp(self._memory, kept, self.sequence, start, -1)
         self._drop_branches()
@@ -70,7 +70,9 @@ class LlamaSlot:
     def truncate(self, length: int) -> list[int]:
         self._drop_branches()
         held = length = min(length, len(self.tokens))
-        if not self._cut(length):
+        # llama.cpp would also undo a recurrent model's older rows, from copies that may be stale.
+        direct = self._cuttable or self._window or length == len(self.tokens)
+        if not (direct and self._cut(length)):
             # A checkpoint restores only what cannot be cut, so the rest must still be.
             held = max((saved for saved in self._checkpoints if saved <= length), default=0)
             state = self._checkpoints.get(held, b"")

@@ -50,7 +50,10 @@ def thin(checkpoints: dict[int, State]) -> None:
 def copy_out(context: Any, sequence: int, whole: bool) -> State:
     """Empty on failure. What is not `whole` is the recurrent state or the sliding window."""
     flags = _flags(whole)
-    state = bytearray(llama_cpp.llama_state_seq_get_size_ext(context, sequence, flags))
+    try:
+        state = bytearray(llama_cpp.llama_state_seq_get_size_ext(context, sequence, flags))
+    except MemoryError:
+        return b""
     done = llama_cpp.llama_state_seq_get_data_ext(
         context, _address(state), len(state), sequence, flags
     )

@@ -1,17 +1,19 @@
 """The one decode loop. Plain decoding is the case of an empty draft, and one text of a batch."""
 
+import contextlib
 from collections.abc import Callable, Collection, Sequence
 
 from localspec.decoding.lane import Lane, Read, Result, Verified
 from localspec.decoding.verification import verify
 from localspec.drafters.tree import Node
+from localspec.errors import DecodeError
 from localspec.passes.context import MAX_ROWS, Context, Lender, Logits, Rows
 from localspec.planning.drafting import Plan
 from localspec.planning.speculator import Speculator
 
-# A model that cannot be cut gets a checkpoint so often along a prompt, and one shortly before its
-# end, since templates rewrite the last few tokens once the reply has become history.
-_CHECKPOINT_SPACING, _CHECKPOINT_MARGIN = 512, 12
+# A model that cannot be cut gets a checkpoint so often along a prompt, and two so far from its end.
+# Templates rewrite the last few tokens once the reply is history, and a question may be changed.
+_CHECKPOINT_SPACING, _CHECKPOINT_MARGINS = 512, (12, 96)
 
 
 class Decoder:
@@ -37,13 +39,21 @@ class Decoder:
         slices = self._slices([lane for lane in lanes if not lane.writing], bool(plans))
         beside = sum(len(part.tokens) for part in slices.values())
         most = max(0, min(MAX_ROWS - len(lanes), spare_cells))
-        drafted, drafting = self.speculator.draft(list(plans.values()), beside, most)
+        if self.target.recurrent and len(plans) + len(slices) > 1:
+            # llama.cpp runs texts of unequal lengths in separate passes, and between those it moves
+            # recurrent states without the copies that would undo a guess.
+            most = 0
+        try:
+            drafted, drafting = self.speculator.draft(list(plans.values()), beside, most)
+        except DecodeError as error:
+            served = [lane for lane in plans if any(v.record.curve for v in plans[lane].voices)]
+            return results | dict.fromkeys(served or lanes, error)
         trees = dict(zip(plans, drafted, strict=True))
 
         parts = {lane: _rows_of(lane, tree) for lane, tree in trees.items()} | slices
         self._lender.make_room(beside + sum(map(len, drafted)))
         passed = self.target.run(list(parts.values())) if parts else []
-        kept: dict[Lane, Sequence[int]] = dict.fromkeys(trees, ())
+        kept: dict[Lane, Sequence[int]] = {}
         for lane, logits in zip(parts, passed, strict=True):
             try:
                 if len(logits):
@@ -54,11 +64,15 @@ class Decoder:
                 results[lane] = error
         # Only now, since going back may take a pass, which would overwrite the others' logits.
         for lane in trees:
-            lane.slot.keep(kept[lane])
+            if lane in kept:
+                lane.slot.keep(kept[lane])
+            else:
+                lane.slot.truncate(0)
         # A prompt that is only read ahead is read by the drafters too.
         for lane in (lane for lane in slices if not lane.unread):
             lane.plan = self.speculator.begin(lane.request)
-            self.speculator.catch_up(lane.plan)
+            with contextlib.suppress(DecodeError):  # The reply that needs them will meet it.
+                self.speculator.catch_up(lane.plan)
 
         reading = {lane: lane.reading_seconds - read_before[lane] for lane in lanes}
         plain = seconds = self._clock() - began - sum(reading.values())
@@ -90,11 +104,11 @@ class Decoder:
             text, start = lane.request.text, len(lane.slot.tokens)
             end = min(len(text), start + budget)
             if not self.target.cuttable:
-                last = lane.request.prompt_length - _CHECKPOINT_MARGIN
-                if start == last or not start % _CHECKPOINT_SPACING:
+                marks = {lane.request.prompt_length - margin for margin in _CHECKPOINT_MARGINS}
+                marks.update(range(0, len(text) + _CHECKPOINT_SPACING, _CHECKPOINT_SPACING))
+                if start in marks:
                     lane.slot.checkpoint(lasting=True)
-                mark = start + _CHECKPOINT_SPACING - start % _CHECKPOINT_SPACING
-                end = min(end, mark, last if last > start else end)
+                end = min([end, *(mark for mark in marks if mark > start)])
             if end > start:
                 wanted = end == len(text) and lane.request.remaining > 0
                 slices[lane] = Rows(lane.slot, text[start:end], int(wanted))

@@ -67,7 +67,7 @@ class Disk:
         about = {"tokens": snapshot.tokens, "checkpoints": list(snapshot.checkpoints)}
         members = {"about.json": json.dumps(about).encode(), "state": snapshot.state}
         members |= {f"checkpoint-{n}": state for n, state in snapshot.checkpoints.items()}
-        if snapshot.size >= self._limit:
+        if not snapshot.state or snapshot.size >= self._limit:
             return False
         try:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)

@@ -15,6 +15,7 @@ from localspec.engine.scheduler import Scheduler
 from localspec.engine.session import Session
 from localspec.engine.shelf import Shelf
 from localspec.engine.worker import Worker
+from localspec.errors import ClosedError
 from localspec.interrupt import Interrupt
 from localspec.loading import hardware
 from localspec.loading.opening import Ensemble, Opened
@@ -96,7 +97,7 @@ class Engine:
             return
         self._freed = True
         with self._models.resources:
-            self.scheduler.close()
+            self.scheduler.close(ClosedError())
             for keeper in self.keepers:
                 keeper.flush()
         for model in (self._models.target, *self._models.drafts):

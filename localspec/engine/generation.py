@@ -64,13 +64,14 @@ class Generation:
     def poll(self) -> list[Event]:
         """The events of the next slice of the prompt or the next step; none if it is not ready."""
         engine, results = self._engine, self.session.results
+        if not (self._started or self.cancelled or engine.worker.closed):
+            self._started = True
+            engine.start(self.session)
+        # After the start, since a session that comes too late for the closing is never told of it.
         if engine.worker.closed:
             raise ClosedError
         if self.cancelled:
             return self._finish("cancelled")
-        if not self._started:
-            self._started = True
-            engine.start(self.session)
         if not results:
             return []
         result = results.popleft()

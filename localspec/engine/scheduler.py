@@ -7,12 +7,11 @@ from localspec.decoding.lane import Lane, Read, Result, Verified
 from localspec.decoding.loop import Decoder
 from localspec.engine.keeper import Keeper
 from localspec.engine.session import Session
-from localspec.errors import ClosedError
 from localspec.interrupt import Interrupt, Interrupted
 from localspec.passes.context import shared_length
 
-# After so many steps a session makes way for a new one. One that has made way before waits twice
-# as long each time, so that long replies do not change places for ever.
+# After so many steps a session makes way for a new one. Between two that have made way before, the
+# turn doubles each time, so that long replies do not change places for ever.
 _TURN = 32
 # Reading so many tokens of a prompt takes about as long as a step.
 _TOKENS_A_STEP = 8
@@ -32,11 +31,29 @@ class Scheduler:
 
     def step(self) -> bool:
         """Runs one pass, unless no reader is waiting for one."""
+        try:
+            return self._step()
+        except Exception as error:  # Whatever goes wrong, no reader is left waiting.
+            self.close(error)
+            return False
+
+    def interrupt(self) -> None:
+        """Stops the pass in progress. For any thread, when the engine is closing."""
+        self._watched.set()
+
+    def close(self, error: Exception) -> None:
+        """Ends every session."""
+        for session in self.sessions:
+            session.post(error)
+        for session in list(self.sessions):
+            self._end(session)
+
+    def _step(self) -> bool:
         for session in [session for session in self.sessions if session.over]:
             self._end(session)
         # Readers go on meanwhile, so who is wanted is settled once.
         wanted = [session for session in self.sessions if session.wanted]
-        for session in sorted(wanted, key=lambda session: session.turns):
+        for session in sorted(wanted, key=lambda session: -session.passes):
             if session not in self._seated and not self._awaits_prefix(session, wanted):
                 self._admit(session, wanted)
         while self._promised(wanted) > self._keeper.spare:
@@ -44,16 +61,9 @@ class Scheduler:
             self._unseat(min(reversed(self._seated), key=wanted.__contains__), wanted)
         if running := {lane: s for s, lane in self._seated.items() if s in wanted}:
             self._run(running, self._keeper.spare - self._promised(wanted))
+            for session in wanted:
+                session.passes += 1
         return bool(running)
-
-    def interrupt(self) -> None:
-        """Stops the pass in progress. For any thread, when the engine is closing."""
-        self._watched.set()
-
-    def close(self) -> None:
-        for session in list(self.sessions):
-            self._end(session)
-            session.post(ClosedError())
 
     def _run(self, running: dict[Lane, Session], spare_cells: int) -> None:
         # A pass is stopped midway only where that harms no other reply.
@@ -86,7 +96,7 @@ class Scheduler:
     def _admit(self, session: Session, wanted: Sequence[Session]) -> None:
         """Seats it, if there is room once as few as possible have made way."""
         paused = [other for other in self._seated if other not in wanted]
-        served = [s for s in self._seated if s in wanted and s.steps >= _TURN << session.turns]
+        served = [s for s in self._seated if s in wanted and _makes_way(s, session)]
         leavers = paused + sorted(served, key=lambda other: -other.steps)
         for count in range(len(leavers) + 1):
             staying = {s: lane for s, lane in self._seated.items() if s not in leavers[:count]}
@@ -107,7 +117,7 @@ class Scheduler:
         # The last token is always read, for its logits.
         slot = self._keeper.take(request.text[:-1], request.label, promised)
         self._seated[session] = Lane(request, slot)
-        held = len(slot.tokens)
+        held, session.passes = len(slot.tokens), 0
         # What it has to read again does not count towards its turn, or it might never get further.
         session.steps = -2 * max(0, session.reached - held) / _TOKENS_A_STEP
         if session.reached < 0:
@@ -128,10 +138,16 @@ class Scheduler:
 
     def _unseat(self, session: Session, wanted: Sequence[Session] = ()) -> None:
         if lane := self._seated.pop(session, None):
-            session.turns += session in wanted
+            session.turns, session.passes = session.turns + (session in wanted), 0
             lane.close()
             self._keeper.release(lane.slot)
 
     def _end(self, session: Session) -> None:
         self.sessions.remove(session)
         self._unseat(session)
+
+
+def _makes_way(seated: Session, waiting: Session) -> bool:
+    """Once it has had its turn, or if it has got in ahead of one that has waited for as long."""
+    overdue = waiting.passes >= _TURN << waiting.turns and seated.passes < waiting.passes
+    return overdue or seated.steps >= _TURN << min(seated.turns, waiting.turns)

@@ -17,14 +17,15 @@ class Session:
     """The reader touches only `results`, `bells` and `interrupt`, which need no lock.
 
     It has had its place in the batch for `steps`, and has had to make way `turns` times.
-    `reached` is the most of its text that a slot has held.
+    `passes` have run since it got or lost its place, and `reached` is the most of its text that a
+    slot has held.
     """
 
     def __init__(self, request: Request, reader: object) -> None:
         self.request, self.interrupt = request, Interrupt()
         self.results = deque[Result]()
         self.bells: set[Callable[[], object]] = set()
-        self.steps, self.turns, self.reached = 0.0, 0, -1
+        self.steps, self.turns, self.passes, self.reached = 0.0, 0, 0, -1
         self._reader = weakref.ref(reader)
 
     @property

@@ -6,8 +6,10 @@ done. A caller may be interrupted at any point, and so uses only calls that are 
 
 import _thread
 import contextlib
+import os
 import queue
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Never, TypeVar
 
@@ -32,6 +34,8 @@ class Worker:
         self._inbox = queue.SimpleQueue[Task]()
         self._owner = threading.Lock()
         self._thread: int | None = None
+        self._halted = False
+        _WORKERS.add(self)
 
     def submit(self, task: Task = int) -> None:
         """Without a task, it just looks for work again."""
@@ -49,9 +53,23 @@ class Worker:
             with self._owner:
                 self._finish()
 
+    def halt(self) -> None:
+        """Waits for the step in progress, and lets no other start until `resume`."""
+        if self._thread != threading.get_ident():
+            self._halted = True
+            self._inbox.put(int)
+            self._owner.acquire()
+            self._halted = True  # Another thread may have halted and resumed it meanwhile.
+
+    def resume(self) -> None:
+        if self._halted:
+            self._halted = False
+            self._owner.release()
+            self.submit()
+
     def _serve(self) -> None:
         # A task that comes just before the lock is let go finds no thread started for it.
-        while not self._inbox.empty() and self._owner.acquire(blocking=False):
+        while not (self._inbox.empty() or self._halted) and self._owner.acquire(blocking=False):
             try:
                 self._thread = threading.get_ident()
                 self._work()
@@ -63,9 +81,9 @@ class Worker:
 
     def _work(self) -> None:
         with contextlib.suppress(queue.Empty):
-            while not self.closed:
+            while not (self.closed or self._halted):
                 self._drain()
-                if not self.closed and not self._step():
+                if not (self.closed or self._halted or self._step()):
                     self._inbox.get(timeout=_LINGER_SECONDS)()
 
     def _drain(self) -> None:
@@ -75,6 +93,21 @@ class Worker:
     def _finish(self) -> None:
         self._drain()
         self._shut_down()
+
+
+_WORKERS = weakref.WeakSet[Worker]()
+
+
+def _on_all(action: Callable[[Worker], None]) -> Task:
+    return lambda: list(map(action, list(_WORKERS)))
+
+
+if hasattr(os, "register_at_fork"):
+    # A child has none of its parent's threads, so it must not inherit a step that is half done.
+    _resume = _on_all(Worker.resume)
+    os.register_at_fork(
+        before=_on_all(Worker.halt), after_in_parent=_resume, after_in_child=_resume
+    )
 
 
 def apart(work: Callable[[Interrupt], _Result]) -> _Result:

@@ -1,9 +1,10 @@
-"""Ctrl+C at any instant, and a model's file that changes while it is loaded."""
+"""Ctrl+C at any instant, a fork, too little memory, and a loaded model's file that changes."""
 
 import contextlib
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -12,6 +13,8 @@ import psutil
 import pytest
 
 import localspec
+from localspec.backend import states
+from localspec.engine.keeper import Keeper
 from localspec.interrupt import Interrupt
 from tests.support.planning import EXACT
 from tests.support.texts import finished, noise
@@ -86,3 +89,40 @@ def test_a_loaded_file_meets_its_fate(load, fresh, files, tmp_path, role, fate):
             reply.text()
     else:
         assert finished(reply).tokens == fresh(files["target"], noise(30), **BRIEF)
+
+
+def test_a_text_that_there_is_no_memory_to_keep_is_dropped(load, fresh, files, monkeypatch):
+    def refuse(size):
+        raise MemoryError
+
+    monkeypatch.setattr(states, "bytearray", refuse, raising=False)
+    model = load(files["target"])
+    replies = [finished(model.complete(noise(300, seed), **BRIEF)) for seed in (1, 2, 1)]
+    assert replies[2].stats.cached_tokens == 0
+    assert replies[2].tokens == fresh(files["target"], noise(300, 1), **BRIEF)
+
+
+def test_an_error_between_passes_reaches_the_reader(load, files, monkeypatch):
+    model = load(files["target"])
+    with monkeypatch.context() as patch:
+        patch.delattr(Keeper, "take")
+        with pytest.raises(AttributeError, match="take"):
+            model.complete("Hi").text()
+    assert len(finished(model.complete("Hi", **BRIEF)).tokens) == 8
+
+
+def test_a_child_that_is_forked_during_a_reply_can_use_the_model(files):
+    program = f"""
+import os, localspec
+model = localspec.load({str(files["target"])!r}, None, **{EXACT | {"threads": 2}})
+reply = model.complete("Hi", seed=1, max_tokens=60)
+next(iter(reply))
+if child := os.fork():
+    os.waitpid(child, 0)
+reply.text()
+print(reply.tokens)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=60)
+    in_child, in_parent = printed.splitlines()
+    assert in_child == in_parent
+    assert in_child.count(",") == 59

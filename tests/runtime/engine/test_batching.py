@@ -1,6 +1,8 @@
 """Replies share passes, and each has the text that it would have alone."""
 
-from itertools import zip_longest
+import asyncio
+import itertools
+import shutil
 
 import pytest
 
@@ -15,15 +17,17 @@ def asks(count, length=20, **options):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma3", "qwen3moe", "qwen35", "mamba"])
-def test_every_kind_of_model_batches_with_speculation(load, fresh, together, tmp_path, kind):
+def test_every_kind_of_model_batches(load, fresh, together, tmp_path, kind):
     target = tiny.random_model(tmp_path / "target.gguf", kind)
     model = load(target, tiny.random_model(tmp_path / "draft.gguf", kind, noise=0.4))
     asked = asks(4, 40, max_tokens=50)
     replies = [model.complete(prompt, **options) for prompt, options in asked]
     passes = together(model, replies)
     assert [reply.tokens for reply in replies] == [fresh(target, p, **o) for p, o in asked]
-    least = 1 if kind == "mamba" else 2
-    assert any(sum(len(part.parents) >= least for part in parts) == 4 for parts in passes)
+    guessing = [sum(len(part.parents) > 1 for part in parts) for parts in passes if len(parts) > 1]
+    assert max(map(len, passes)) == 4
+    # llama.cpp cannot undo a recurrent model's guesses in a pass that has other texts.
+    assert max(guessing) == (0 if kind in ("qwen35", "mamba") else 4)
 
 
 def test_each_reply_keeps_its_own_options(load, fresh, together, files):
@@ -69,6 +73,22 @@ def test_a_short_request_is_not_stuck_behind_long_ones(load, fresh, together, ro
     assert [reply.tokens for reply in replies] == [fresh(roomy["llama"], p, **o) for p, o in asked]
 
 
+@pytest.mark.parametrize(("length", "tokens"), [(20, 100), (480, 5)], ids=["long", "large"])
+def test_a_stream_of_short_requests_starves_nobody(load, files, length, tokens):
+    model, served = load(files["target"]), itertools.count()
+    victim = model.complete(noise(length), max_tokens=tokens, speculation="off")
+
+    async def client():
+        while not victim.finish_reason and (number := next(served)) < 400:
+            await model.complete(noise(60, number), max_tokens=10 + number % 9).atext()
+
+    async def crowd():
+        await asyncio.gather(*(client() for _ in range(8)), victim.atext())
+
+    asyncio.run(crowd())
+    assert next(served) < 200
+
+
 @pytest.mark.parametrize("kind", ["llama", "gemma3", "qwen35"])
 def test_replies_that_outgrow_the_cells_wait_for_each_other(load, fresh, together, roomy, kind):
     model, asked = load(roomy[kind], roomy[kind], context=256), asks(4, 30, max_tokens=200)
@@ -83,7 +103,7 @@ def test_one_thread_reads_two_replies_in_turn(load, fresh, files, parallel):
     model = load(files["target"], files["good"], parallel=parallel, context=256)
     asked = asks(2, 150, max_tokens=60)
     replies = [model.complete(prompt, **options) for prompt, options in asked]
-    for _ in zip_longest(*(reply.events() for reply in replies)):
+    for _ in itertools.zip_longest(*(reply.events() for reply in replies)):
         pass
     assert [reply.tokens for reply in replies] == [fresh(files["target"], p, **o) for p, o in asked]
 
@@ -101,6 +121,18 @@ def test_a_failure_ends_only_its_own_reply(load, fresh, together, files):
     assert sound.tokens == fresh(files["target"], "?", seed=1, max_tokens=30)
 
 
+def test_a_failing_draft_model_spares_the_replies_without_it(
+    load, fresh, together, files, tmp_path
+):
+    model = load(files["target"], draft := shutil.copy(files["good"], tmp_path))
+    shutil.copy(files["wrong"], draft)
+    failing, sound = (model.complete("Hi", seed=1, max_tokens=9, speculation=s) for s in (2, "off"))
+    together(model, [failing, sound])
+    with pytest.raises(localspec.LocalspecError, match="has changed"):
+        failing.text()
+    assert sound.tokens == fresh(files["target"], "Hi", seed=1, max_tokens=9)
+
+
 def test_cancelling_one_leaves_the_other_whole(load, fresh, files):
     class Canceller:
         def propose(self, tokens, limit):
@@ -110,7 +142,7 @@ def test_cancelling_one_leaves_the_other_whole(load, fresh, files):
 
     model = load(files["target"], drafters=[Canceller()])
     doomed, sound = (model.complete(prompt, seed=1, max_tokens=60) for prompt in "!?")
-    for _ in zip_longest(doomed.events(), sound.events()):
+    for _ in itertools.zip_longest(doomed.events(), sound.events()):
         pass
     assert (doomed.finish_reason, sound.finish_reason) == ("cancelled", "length")
     assert sound.tokens == fresh(files["target"], "?", seed=1, max_tokens=60)

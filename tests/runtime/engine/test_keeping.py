@@ -27,8 +27,9 @@ def test_chats_that_take_turns_keep_their_prompts(load, fresh, roomy, context, f
 def test_a_model_that_cannot_be_cut_goes_back_to_a_checkpoint(load, fresh, roomy, kind):
     model, shared = load(roomy[kind], disk_cache=0), noise(2000)
     first, second = (shared + noise(50, seed) for seed in (1, 2))
+    third = shared[:1800] + noise(300, 3)
     finished(model.complete(first, **BRIEF))
-    for prompt, least in ((second, 2000 - 512), (first, 2050 - 12)):
+    for prompt, least in ((second, 1950), (first, 2050 - 12), (third, 1800 - 512)):
         reply = finished(model.complete(prompt, **BRIEF))
         assert reply.stats.cached_tokens >= least
         assert reply.tokens == fresh(roomy[kind], prompt, **BRIEF)

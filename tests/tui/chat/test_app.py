@@ -16,7 +16,7 @@ from localspec_registry import catalog
 from localspec_registry.importing import import_path
 from localspec_registry.progress import ignore
 from localspec_tui.chat.app import ChatApp
-from localspec_tui.chat.history import history_path
+from localspec_tui.chat.history import History, history_path
 from localspec_tui.chat.settings import Defaults
 from tests.support import tiny
 
@@ -264,6 +264,15 @@ async def test_a_long_chat_is_not_read_again_and_deleting_it_deletes_that(says):
         await user.until(lambda: len(disk.sizes()) == 1)
     [kept] = disk.Disk("*", 1).listed()
     assert tiny.byte_token("g") not in kept.tokens
+
+
+async def test_a_chat_that_another_window_deletes_is_not_kept(says):
+    async with chatting(says("ok", context=2048)) as user:
+        await user.ask("otters " * 60)
+        with contextlib.closing(History(history_path())) as other:
+            other.delete(user.screen.chat.id)
+        await user.press("ctrl+q")
+    assert disk.sizes() == []
 
 
 async def test_a_long_chat_is_drawn_as_it_is_scrolled(says):

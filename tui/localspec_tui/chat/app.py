@@ -131,6 +131,12 @@ class ChatApp(App[None]):
         self.conversation.stop()
         self._load(name, draft)
 
+    def on_unmount(self) -> None:
+        with contextlib.suppress(localspec.LocalspecError):
+            for chat in list(self.runner.chats):
+                if not self.history.exists(chat):  # Another window has deleted it.
+                    self.runner.discard(chat)
+
     async def choose_model(self) -> None:
         from localspec_tui.chat.screens.models import Models
 

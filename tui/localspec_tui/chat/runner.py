@@ -58,11 +58,15 @@ class Job:
 
 
 class Runner:
-    """Tasks run in order, so a message that is sent during a load simply waits for it."""
+    """Tasks run in order, so a message that is sent during a load simply waits for it.
+
+    The model may have kept the text of any of `chats`.
+    """
 
     def __init__(self) -> None:
         self._tasks = queue.SimpleQueue[Callable[[], None] | None]()
         self.saves = True
+        self.chats: set[int] = set()
         self._model: localspec.Model | None = None
         self._reading_ahead = Job()
         self._loading = False
@@ -162,7 +166,10 @@ class Runner:
         """What is typed into a chat that is not in the history never goes to disk."""
         if self._model is None:
             raise localspec.LoadError("No model is loaded. Press F4 to choose one, then Ctrl+R.")
-        engine_of(self._model).label = _label(chat) if chat and self.saves else None
+        engine_of(self._model).label = None
+        if chat and self.saves:
+            engine_of(self._model).label = _label(chat)
+            self.chats.add(chat)
         return self._model
 
     def _free(self) -> None:
