@@ -58,7 +58,8 @@ class Scheduler:
                 self._admit(session, wanted)
         while self._promised(wanted) > self._keeper.spare:
             # A session that nobody is reading goes first, and then the latest to have come.
-            self._unseat(min(reversed(self._seated), key=wanted.__contains__), wanted)
+            seated = [session for session in self.sessions if session in self._seated]
+            self._unseat(min(reversed(seated), key=wanted.__contains__), wanted)
         if running := {lane: s for s, lane in self._seated.items() if s in wanted}:
             self._run(running, self._keeper.spare - self._promised(wanted))
             for session in wanted:
@@ -96,7 +97,8 @@ class Scheduler:
     def _admit(self, session: Session, wanted: Sequence[Session]) -> None:
         """Seats it, if there is room once as few as possible have made way."""
         paused = [other for other in self._seated if other not in wanted]
-        served = [s for s in self._seated if s in wanted and _makes_way(s, session)]
+        later = wanted[wanted.index(session) :]
+        served = [s for s in self._seated if s in wanted and _makes_way(s, session, s in later)]
         leavers = paused + sorted(served, key=lambda other: -other.steps)
         for count in range(len(leavers) + 1):
             staying = {s: lane for s, lane in self._seated.items() if s not in leavers[:count]}
@@ -117,7 +119,7 @@ class Scheduler:
         # The last token is always read, for its logits.
         slot = self._keeper.take(request.text[:-1], request.label, promised)
         self._seated[session] = Lane(request, slot)
-        held, session.passes = len(slot.tokens), 0
+        held = len(slot.tokens)
         # What it has to read again does not count towards its turn, or it might never get further.
         session.steps = -2 * max(0, session.reached - held) / _TOKENS_A_STEP
         if session.reached < 0:
@@ -147,7 +149,7 @@ class Scheduler:
         self._unseat(session)
 
 
-def _makes_way(seated: Session, waiting: Session) -> bool:
+def _makes_way(seated: Session, waiting: Session, came_later: bool) -> bool:
     """Once it has had its turn, or if it has got in ahead of one that has waited for as long."""
-    overdue = waiting.passes >= _TURN << waiting.turns and seated.passes < waiting.passes
-    return overdue or seated.steps >= _TURN << min(seated.turns, waiting.turns)
+    turn = _TURN << min(seated.turns, waiting.turns)
+    return seated.steps >= turn or (came_later and waiting.passes >= turn)

@@ -17,7 +17,7 @@ class Session:
     """The reader touches only `results`, `bells` and `interrupt`, which need no lock.
 
     It has had its place in the batch for `steps`, and has had to make way `turns` times.
-    `passes` have run since it got or lost its place, and `reached` is the most of its text that a
+    `passes` have run since it came or lost its place, and `reached` is the most of its text that a
     slot has held.
     """
 
