@@ -1,6 +1,7 @@
 """Ctrl+C at any instant, a fork, too little memory, and a loaded model's file that changes."""
 
 import contextlib
+import gc
 import os
 import shutil
 import signal
@@ -22,7 +23,10 @@ from tests.support.texts import finished, noise
 BRIEF = {"max_tokens": 8, "seed": 1}
 
 
-def test_ctrl_c_at_each_call_and_each_return_from_c(load, fresh, files):
+def test_ctrl_c_at_each_call_and_each_return_from_c(load, fresh, files, request):
+    # Python drops whatever is raised in the collector's callbacks, of which Hypothesis has one.
+    gc.disable()
+    request.addfinalizer(gc.enable)
     model, expected = load(files["target"], files["good"]), fresh(files["target"], "Hi", **BRIEF)
     places, struck = set(), True
 
