@@ -1,4 +1,4 @@
-// The machine's two limits, for `limits.py`. Each function is one thread's share of the work.
+// The machine's two limits, for `limits.py`. Each call is one piece of the work.
 #include "compute/vectors.h"
 
 #ifdef __x86_64__

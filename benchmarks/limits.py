@@ -13,7 +13,9 @@ from localspec.backend import kernels as device
 from localspec.loading import hardware
 from scripts import kernels
 
-_BYTES, _WAYS, _ROUNDS = 1 << 30, 4, 1_000_000
+# Threads take the work in pieces, so that the slowest does not set the pace. A piece's size is no
+# power of two, or its streams would meet in the same banks of memory.
+_PIECES, _PIECE_BYTES, _ROUNDS, _WAYS = 64, 512 * 65_599, 200_000, 4
 
 
 class Limits:
@@ -26,7 +28,7 @@ class Limits:
             kernels.link(["c++"], [unit], ["-shared", "-I", str(kernels.SOURCES)], path)
             self._library = ctypes.CDLL(str(path))
         self._library.multiply_add.restype = ctypes.c_int64
-        memory = mmap.mmap(-1, _BYTES, mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, _PIECES * _PIECE_BYTES, mmap.MAP_PRIVATE)
         if hasattr(mmap, "MADV_HUGEPAGE"):
             memory.madvise(mmap.MADV_HUGEPAGE)
         self._memory = np.frombuffer(memory, np.uint8)
@@ -35,12 +37,11 @@ class Limits:
 
     def reading(self, way: int) -> float:
         """Bytes a second."""
-        share = _BYTES // self._threads // 4096 * 4096
 
-        def read(thread: int) -> int:
-            start = ctypes.c_void_p(self._memory.ctypes.data + thread * share)
-            self._library.read_memory(start, ctypes.c_size_t(share), way)
-            return share
+        def read(piece: int) -> int:
+            start = ctypes.c_void_p(self._memory.ctypes.data + piece * _PIECE_BYTES)
+            self._library.read_memory(start, ctypes.c_size_t(_PIECE_BYTES), way)
+            return _PIECE_BYTES
 
         return self._rate(read)
 
@@ -55,5 +56,5 @@ class Limits:
     def _rate(self, work) -> float:
         with ThreadPoolExecutor(self._threads) as pool:
             began = time.perf_counter()
-            done = sum(pool.map(work, range(self._threads)))
+            done = sum(pool.map(work, range(_PIECES)))
             return done / (time.perf_counter() - began)
