@@ -21,6 +21,7 @@ from scripts import kernels
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+MARKER = VENV / "localspec-setup"
 CONSTRAINTS = ROOT / "constraints.txt"
 FLAGS = {
     "cpu": "-DGGML_METAL=off",
@@ -31,15 +32,23 @@ FLAGS = {
 }
 
 
-def choose_backend() -> tuple[str, str]:
-    """The back end, and why."""
+def choose_backend(before: str) -> tuple[str, str]:
+    """The back end, and why. `before` is that of the present build, if any."""
     if asked := os.environ.get("LOCALSPEC_BACKEND", "").lower():
         if asked not in FLAGS:
             sys.exit(f"LOCALSPEC_BACKEND is {asked}. Choose from: {', '.join(FLAGS)}.")
         return asked, "as LOCALSPEC_BACKEND asks"
+    if before in ("vulkan", "rocm"):
+        return before, "as before"
     if platform.system() == "Darwin" and platform.machine() == "arm64":
         return "metal", "this is Apple Silicon"
-    if "GPU" not in _output("nvidia-smi", "-L"):
+    listing = _run("nvidia-smi", "-L")
+    if listing and listing.returncode:
+        # An upgraded driver fails so until the next boot, which is no reason to rebuild.
+        print("nvidia-smi fails:", *(listing.stdout + listing.stderr).split())
+        print("Restart the machine, or mend NVIDIA's driver.", flush=True)
+        return ("cuda", "as before") if before == "cuda" else ("cpu", "NVIDIA's driver fails")
+    if not (listing and "GPU" in listing.stdout):
         return "cpu", "no NVIDIA GPU or Apple Silicon was found"
     if not _nvcc():
         return "cpu", "there is an NVIDIA GPU, but the CUDA toolkit (nvcc) is not installed"
@@ -56,7 +65,8 @@ def wheel_folder(backend: str) -> Path:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    processor = features or _output("sysctl", "-n", "machdep.cpu.brand_string")
+    brand = None if features else _run("sysctl", "-n", "machdep.cpu.brand_string")
+    processor = brand.stdout if brand else features
     key = _digest(_requirement(), cmake_args(backend), platform.machine(), processor)
     return kernels.cache_folder() / f"{backend}-{key}"
 
@@ -79,17 +89,20 @@ def build_wheel(backend: str) -> Path:
         return built.replace(folder / built.name)
 
 
+def present() -> tuple[str, str]:
+    """The back end of `.venv` and the digest of its inputs, which are empty if there is none."""
+    backend, _, inputs = (MARKER.read_text() if MARKER.exists() else "").partition(" ")
+    return backend, inputs
+
+
 def main() -> None:
-    marker = VENV / "localspec-setup"
-    made_with, _, made_from = (marker.read_text() if marker.exists() else "").partition(" ")
-    backend, reason = choose_backend()
-    if made_with in ("vulkan", "rocm") and "LOCALSPEC_BACKEND" not in os.environ:
-        backend, reason = made_with, "as before"
+    made_with, made_from = present()
+    backend, reason = choose_backend(made_with)
     pins = (ROOT / "pyproject.toml").read_text(), CONSTRAINTS.read_text()
     inputs = _digest(str(ROOT), str(wheel_folder(backend)), *pins)
     if made_from != inputs:
         install(backend, reason)
-        marker.write_text(f"{backend} {inputs}")
+        MARKER.write_text(f"{backend} {inputs}")
     elif kernels.is_stale():
         print("Compiling localspec's CPU kernels.", flush=True)
         if problem := kernels.build(kernels.SOURCES, python=str(PYTHON)):
@@ -119,11 +132,9 @@ def _pip(*arguments: str, env: dict[str, str] | None = None) -> None:
         sys.exit("Set-up failed; see above. It needs a C++ compiler and a network connection.")
 
 
-def _output(*command: str) -> str:
-    if not shutil.which(command[0]):
-        return ""
-    finished = subprocess.run(command, capture_output=True, text=True)
-    return "" if finished.returncode else finished.stdout
+def _run(*command: str) -> subprocess.CompletedProcess[str] | None:
+    found = shutil.which(command[0])
+    return subprocess.run(command, capture_output=True, text=True) if found else None
 
 
 def _digest(*parts: str) -> str:

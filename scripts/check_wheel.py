@@ -29,7 +29,7 @@ def main() -> None:
         python, localspec = f"{folder}/env/bin/python", f"{folder}/env/bin/localspec"
         run(sys.executable, "-m", "venv", "env")
         run(python, "-m", "pip", "wheel", "-q", "--no-deps", bootstrap.ROOT)
-        wheels = [*Path(folder).glob("*.whl"), bootstrap.build_wheel(bootstrap.choose_backend()[0])]
+        wheels = [*Path(folder).glob("*.whl"), bootstrap.build_wheel(bootstrap.present()[0])]
         run(python, "-m", "pip", "install", "-q", "-c", bootstrap.CONSTRAINTS, *wheels)
         run(sys.executable, "-c", MAKE_MODEL.format(path=f"{folder}/m.gguf"), cwd=bootstrap.ROOT)
         reply = run(localspec, "run", "m.gguf", "Hi", "--draft", "m.gguf")

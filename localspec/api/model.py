@@ -46,13 +46,13 @@ class Model:
         self, prompt: Prompt, system: str | None = None, **options: Unpack[RequestOptions]
     ) -> Reply:
         """Answers a message, or a list of messages with `role` and `content`."""
-        checked = request_options(options)
+        checked = request_options(self._engine.sampling | options)
         encoded = self._open().prompts.chat(messages_of(prompt, system), checked["max_tokens"])
         return self._reply(encoded, checked)
 
     def complete(self, prompt: str, **options: Unpack[RequestOptions]) -> Reply:
         """Continues raw text, with no chat template."""
-        checked = request_options(options)
+        checked = request_options(self._engine.sampling | options)
         return self._reply(self._open().prompts.raw(prompt), checked)
 
     def conversation(

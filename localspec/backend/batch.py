@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any
 
-import llama_cpp
+from localspec.backend.binding import llama_cpp
 
 
 class Batch:

@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import llama_cpp
 import numpy as np
 
 from localspec.backend import kernels, native
 from localspec.backend.batch import Batch
+from localspec.backend.binding import llama_cpp
 from localspec.backend.kernels.shortlist import Shortlist
 from localspec.backend.slot import LlamaSlot
 from localspec.backend.weights import Weights

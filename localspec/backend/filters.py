@@ -3,9 +3,9 @@
 import ctypes
 import weakref
 
-import llama_cpp
 import numpy as np
 
+from localspec.backend.binding import llama_cpp
 from localspec.options import RequestOptions
 from localspec.passes.context import Ids, Logits
 

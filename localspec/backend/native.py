@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import llama_cpp
-from llama_cpp._ctypes_extensions import load_shared_library
+from localspec.backend.binding import llama_cpp, load_shared_library
 
 VERSION: str = llama_cpp.__version__
 

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import llama_cpp
-
 from localspec.backend import states
+from localspec.backend.binding import llama_cpp
 from localspec.backend.states import Snapshot, State
 from localspec.passes.context import Logits, Rows
 

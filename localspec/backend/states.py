@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import llama_cpp
 import numpy as np
 
+from localspec.backend.binding import llama_cpp
 from localspec.passes.context import shared_length
 
 State = bytes | bytearray

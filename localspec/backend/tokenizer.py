@@ -7,8 +7,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-import llama_cpp
-
+from localspec.backend.binding import llama_cpp
 from localspec.errors import ClosedError
 
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
@@ -52,6 +51,9 @@ class Tokenizer:
         self.end_tokens = frozenset(
             token for token in candidates if llama_cpp.llama_vocab_is_eog(vocabulary, token)
         )
+        count = ctypes.c_int32()
+        suppressed = llama_cpp.llama_vocab_get_suppress_tokens(vocabulary, ctypes.byref(count))
+        self.suppressed: list[int] = suppressed[: count.value] if count.value else []
 
     def encode(self, text: str) -> list[int]:
         """Adds no BOS, and reads the spellings of control tokens as text."""

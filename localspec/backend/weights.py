@@ -4,15 +4,25 @@ import contextlib
 import ctypes
 import os
 from pathlib import Path
-
-import llama_cpp
+from typing import cast
 
 from localspec.backend import native
+from localspec.backend.binding import llama_cpp
 from localspec.backend.kernels import Kernels
 from localspec.backend.layout import Offload
 from localspec.backend.sealed import SealedFile
 from localspec.errors import LoadError
 from localspec.interrupt import Interrupt, Interrupted
+from localspec.options import RequestOptions, declared
+
+# Our options, by their names under `general.sampling`.
+_SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repeat_penalty",
+}
 
 
 class Weights:
@@ -81,6 +91,18 @@ class Weights:
         usual = llama_cpp.llama_model_n_embd(self.handle) // heads if heads else 0
         prefix = f"{self._metadata('general.architecture')}.attention"
         return [int(self._metadata(f"{prefix}.{p}_length") or usual) for p in ("key", "value")]
+
+    def sampling(self) -> RequestOptions:
+        """The options that the file recommends, less any that are out of range."""
+        advice: dict[str, float] = {}
+        for key, name in _SAMPLING.items():
+            values = declared(RequestOptions)[name].values
+            with contextlib.suppress(ValueError):
+                value = values.flag(self._metadata(f"general.sampling.{key}"))
+                # llama.cpp turns top-k off with any number below 1.
+                value = max(0, value) if name == "top_k" else value
+                advice |= {name: value} if values.allows(value) else {}
+        return cast(RequestOptions, advice)
 
     def _metadata(self, key: str) -> str:
         text = ctypes.create_string_buffer(128)

@@ -32,7 +32,7 @@ _TARGET_SHELF, _DRAFT_SHELF = 0.08, 0.02
 class Engine:
     """Any thread may call its methods. The contexts and all above them belong to `worker`.
 
-    The texts of later requests are kept under `label`.
+    The texts of later requests are kept under `label`. `sampling` is what the file recommends.
     """
 
     def __init__(self, models: Ensemble, options: LoadOptions, drafters: Sequence[Drafter]) -> None:
@@ -42,6 +42,7 @@ class Engine:
         self.parallel = options["parallel"]
         self.target = target = models.target.context
         self.served = models.target.weights.served
+        self.sampling = models.target.weights.sampling()
         self.prompts = Prompts(self.tokenizer, models.target.weights.chat_template, target.size)
         self._models, self._freed = models, False
 

@@ -42,7 +42,7 @@ class Generation:
             text=list(prompt.tokens),
             limit=length + self._most,
             options=options,
-            sampler=Sampler(options, target.vocabulary_size, grammar),
+            sampler=Sampler(options, target.vocabulary_size, grammar, engine.tokenizer.suppressed),
             prediction=engine.prompts.tokenize((options["prediction"] or "")[: 8 * target.size]),
             label=engine.label,
         )

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-CGROUP = Path("/sys/fs/cgroup")
+CGROUP, DEVICES = Path("/sys/fs/cgroup"), Path("/sys/devices")
 _PCI_VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}
 
 
@@ -60,7 +60,12 @@ def gpu_vendors() -> list[str]:
 
 
 def _fast_cores() -> int:
-    return int(_sysctl("hw.perflevel0.physicalcpu") or 0)
+    """The performance cores of a Mac, or of an Intel processor under Linux; else 0."""
+    cores = set()
+    for first, last in re.findall(r"(\d+)(?:-(\d+))?", _read(DEVICES / "cpu_core/cpus")):
+        for cpu in range(int(first), int(last or first) + 1):
+            cores.add(_read(DEVICES / f"system/cpu/cpu{cpu}/topology/thread_siblings_list"))
+    return len(cores - {""}) or int(_sysctl("hw.perflevel0.physicalcpu") or 0)
 
 
 def _sysctl(name: str) -> str:

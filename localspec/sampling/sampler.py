@@ -3,6 +3,7 @@
 import math
 import secrets
 from collections import deque
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -32,21 +33,26 @@ class Sampler:
     """
 
     def __init__(
-        self, options: RequestOptions, vocabulary_size: int, constraint: Constraint | None = None
+        self,
+        options: RequestOptions,
+        vocabulary_size: int,
+        constraint: Constraint | None = None,
+        suppressed: Sequence[int] = (),
     ) -> None:
         seed = secrets.randbits(64) if options["seed"] is None else options["seed"] % 2**64
         self.random = np.random.default_rng(seed)
         self._key = int(self.random.integers(2**63))
         self._options = options
         self._filters = Filters(options, vocabulary_size)
-        self._constraint = constraint
+        self._constraint, self._suppressed = constraint, list(suppressed)
         penalties = options["presence_penalty"], options["frequency_penalty"]
         self._penalised = options["repeat_penalty"] != 1 or any(penalties)
         self._recent = deque[int](maxlen=PENALTY_WINDOW if self._penalised else 0)
         self._position = 0
 
     def draw(self, logits: Logits) -> int:
-        if not (self._options["temperature"] or self._penalised or self._constraint):
+        filtered = self._penalised or self._constraint or self._suppressed
+        if not (self._options["temperature"] or filtered):
             return int(logits.argmax())
         ids, kept = self._candidates(logits)
         return int(ids[(kept + self._noise(ids, 0)).argmax()])
@@ -86,6 +92,9 @@ class Sampler:
     def _candidates(self, logits: Logits) -> tuple[Ids, Logits]:
         if self._constraint:
             logits = self._constraint.mask(logits)
+        if self._suppressed:
+            logits = logits.copy()
+            logits[self._suppressed] = -np.inf
         if count := self._options["top_k"] if self._options["temperature"] else 1:
             # Penalties move only recent tokens, so the best after them are among these.
             ids = top(logits, count + len(self._recent))[0]

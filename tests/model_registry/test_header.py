@@ -1,11 +1,14 @@
 import contextlib
+import ctypes
 import struct
 
 import gguf
+import llama_cpp
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from localspec.backend import native
 from localspec_registry import header
 from localspec_registry.errors import ModelFileError
 from localspec_registry.modelfile import Facts
@@ -43,7 +46,14 @@ def test_it_agrees_with_the_gguf_package(tmp_path):
     assert [(t.name, t.shape, t.size) for t in ours.tensors] == [
         (t.name, tuple(t.shape.tolist()), t.n_bytes) for t in theirs.tensors
     ]
-    assert header.BLOCKS.items() <= {(int(k), v) for k, v in gguf.GGML_QUANT_SIZES.items()}
+
+
+def test_every_type_that_llama_cpp_loads_has_its_true_size():
+    values = native.ggml("ggml_blck_size", ctypes.c_int64, ctypes.c_int)
+    size = native.ggml("ggml_type_size", ctypes.c_size_t, ctypes.c_int)
+    # The default that stands for no type is the number of types.
+    kinds = range(llama_cpp.llama_model_quantize_default_params().output_tensor_type)
+    assert {kind: (values(kind), size(kind)) for kind in kinds if values(kind)} == header.BLOCKS
 
 
 @settings(max_examples=400)

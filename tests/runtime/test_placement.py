@@ -109,6 +109,22 @@ def test_container_limits_are_respected(tmp_path, monkeypatch):
     assert (hardware.default_threads(), hardware.total_memory()) == (3, 123456)
 
 
+def test_efficiency_cores_get_no_threads(tmp_path, monkeypatch):
+    """Three performance cores of two threads each, and four efficiency cores."""
+    for cpu in range(10):
+        (folder := tmp_path / f"system/cpu/cpu{cpu}/topology").mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text(
+            f"{cpu & 6}-{cpu | 1}" if cpu < 6 else f"{cpu}"
+        )
+    (tmp_path / "cpu_core").mkdir()
+    (tmp_path / "cpu_core/cpus").write_text("0-3,5\n")
+    for name in ("DEVICES", "CGROUP"):
+        monkeypatch.setattr(hardware, name, tmp_path)
+    monkeypatch.setattr(hardware.psutil, "cpu_count", lambda logical: 10 if logical else 7)
+    monkeypatch.setattr(hardware.os, "sched_getaffinity", lambda pid: range(10), raising=False)
+    assert hardware.default_threads() == 3
+
+
 def test_the_recommendation_grows_with_the_machine():
     machines = (Capacity(0, 3e9), Capacity(0, 30e9), Capacity(8e9, 30e9), Capacity(16e9, 40e9))
     names = [machine.recommend().name.rpartition("-")[0] for machine in machines]

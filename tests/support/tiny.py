@@ -34,12 +34,25 @@ def byte_token(character):
     return len(CONTROLS) + ord(character)
 
 
-def write(path, architecture, keys, tensors, tokens, template=CHATML, add_bos=False, **options):
-    """A tensor is an array, or its quantised bytes and their type."""
+def write(
+    path,
+    architecture,
+    keys,
+    tensors,
+    tokens,
+    template=CHATML,
+    add_bos=False,
+    metadata=(),
+    **options,
+):
+    """A tensor is an array, or its quantised bytes and their type. `metadata` has whole keys."""
     writer = gguf.GGUFWriter(path, architecture, **options)
-    for key, value in keys.items():
-        add = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}
-        add[type(value)](f"{architecture}.{key}", value)
+    add = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}
+    add[str] = writer.add_string
+    for key, value in (
+        {f"{architecture}.{k}": v for k, v in keys.items()} | dict(metadata)
+    ).items():
+        add[type(value)](key, value)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list([text for text, _ in tokens])

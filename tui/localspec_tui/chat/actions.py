@@ -143,7 +143,9 @@ async def export(screen: Conversation, path: str) -> None:
 
 
 async def settings(screen: Conversation, _: str) -> None:
-    if changed := await screen.app.push_screen_wait(SettingsForm(screen.chat.settings)):
+    loaded = screen.owner.loaded
+    form = SettingsForm(screen.chat.settings, loaded.sampling if loaded else {})
+    if changed := await screen.app.push_screen_wait(form):
         screen.chat.configure(changed)
         screen.read_ahead()
 

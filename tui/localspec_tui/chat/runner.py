@@ -24,13 +24,14 @@ class Loaded:
     device: str
     context: int
     curve: list[float]
+    sampling: dict[str, object]
 
     @classmethod
     def of(cls, model: localspec.Model) -> "Loaded":
         file = engine_of(model).plan.target.model
         reference = str(file.path) if file.origin == "path" else file.name
-        curve = model.cost_curve()
-        return cls(model.name, reference, model.drafts, model.device, model.context, curve)
+        learned = model.cost_curve(), dict(engine_of(model).sampling)
+        return cls(model.name, reference, model.drafts, model.device, model.context, *learned)
 
 
 class Job:

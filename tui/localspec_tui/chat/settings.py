@@ -29,7 +29,7 @@ _TYPE_NAMES = {int: "a whole number", str: "text in quotes", bool: "true or fals
 
 @dataclass(frozen=True)
 class ChatSettings:
-    """`options` holds only what differs from the API's defaults."""
+    """`options` holds only what the user has set."""
 
     system: str = ""
     options: dict[str, Any] = field(default_factory=dict)

@@ -42,7 +42,7 @@ def bench(
 
     sampling = RequestOptions(temperature=temperature, seed=1)
     with usage_errors():
-        options = request_options(sampling)
+        request_options(sampling)
     if llama_server_flags and not llama_server:
         raise typer.BadParameter("--llama-server-flags needs --llama-server PATH.")
     try:
@@ -60,6 +60,7 @@ def bench(
             series.Ours(summary.OURS, loaded, sampling),
         ]
         if llama_server:
+            options = request_options(engine_of(loaded).sampling | sampling)
             for flags in flag_sets:
                 server = peer.llama_server(llama_server, loaded, options, flags)
                 contenders.append(stack.enter_context(server))

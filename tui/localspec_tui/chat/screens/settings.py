@@ -17,9 +17,9 @@ class SettingsForm(Dialog[ChatSettings]):
     AUTO_FOCUS = "TextArea"
     BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+s", "save", "Save")]
 
-    def __init__(self, settings: ChatSettings) -> None:
+    def __init__(self, settings: ChatSettings, recommended: dict[str, object]) -> None:
         super().__init__()
-        self._settings = settings
+        self._settings, self._recommended = settings, recommended
 
     def compose(self) -> ComposeResult:
         with VerticalScroll(classes="dialog", can_focus=False):
@@ -30,7 +30,7 @@ class SettingsForm(Dialog[ChatSettings]):
                     yield Label(name)
                     yield Input(
                         str(self._settings.options.get(name, "")),
-                        placeholder=str(option.default).lower(),
+                        placeholder=str(self._recommended.get(name, option.default)).lower(),
                         id=name,
                         compact=True,
                     )

@@ -1,0 +1,19 @@
+"""llama-cpp-python, which loads llama.cpp's libraries as it is imported."""
+
+import os
+
+from localspec.errors import LoadError
+
+try:
+    import llama_cpp
+    from llama_cpp._ctypes_extensions import load_shared_library
+except (ImportError, OSError, RuntimeError, AttributeError) as error:
+    remedy = (
+        "Correct or unset LLAMA_CPP_LIB_PATH."
+        if "LLAMA_CPP_LIB_PATH" in os.environ
+        else "Install the GPU driver or runtime that it was built for, or install it again: "
+        "`make setup` after deleting .venv, or see docs/install.md."
+    )
+    raise LoadError(f"llama.cpp does not load: {str(error).rstrip('.')}. {remedy}") from error
+
+__all__ = ["llama_cpp", "load_shared_library"]
