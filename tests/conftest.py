@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 from pathlib import Path
 
 import hypothesis
@@ -20,6 +21,9 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+# A background job starts with Ctrl+C ignored, and so would the commands that tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 REAL_HOME = platformdirs.user_cache_path("localspec-tests", appauthor=False)
 _OTHERS_FOLDERS = ("HF_HOME", "HF_HUB_CACHE", "LLAMA_CACHE", "OLLAMA_MODELS", "XDG_CACHE_HOME")
