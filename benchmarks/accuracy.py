@@ -1,6 +1,8 @@
 """The KL distance of quantised models from the F16 one, with our kernels and with ggml's.
 
-The reference is F16 on ggml's kernels. Each position of each prompt counts once.
+The reference is F16 on ggml's kernels. Each position of its replies counts once. Those of the
+prompts do not: no token is drawn there, and the first, which attention uses as a sink, is so far
+off in a quantised model that it would outweigh all the others.
 """
 
 import argparse
@@ -9,18 +11,33 @@ from pathlib import Path
 import numpy as np
 
 import localspec
-from localspec.bench.prompts import OWN, read_prompts
+from localspec.api.model import engine_of
+from localspec.bench.prompts import OWN, BenchPrompt, read_prompts
 from localspec.passes.context import MAX_ROWS
+from localspec.text.messages import messages_of
 from tests.support.slots import target_slot
 
 
-def log_probabilities(name: str, kernels: str, texts: list[str], limit: int) -> np.ndarray:
+def answered(name: str, prompts: list[BenchPrompt], limit: int) -> list[tuple[list, list]]:
+    """Each chat prompt's tokens, with those of this model's greedy reply."""
+    with localspec.load(name, disk_cache=0) as model:
+        return [
+            (
+                engine_of(model).prompts.chat(messages_of(prompt.text, None), None).tokens,
+                model.tokenize(model.chat(prompt.text, temperature=0, max_tokens=limit).text()),
+            )
+            for prompt in prompts
+        ]
+
+
+def log_probabilities(name: str, kernels: str, chats: list[tuple[list, list]]) -> np.ndarray:
     rows = []
     with localspec.load(name, None, kernels=kernels) as model:
         slot = target_slot(model)
-        for text in texts:
-            tokens = model.tokenize(text)[:limit]
+        for prompt, reply in chats:
             slot.truncate(0)
+            slot.feed(prompt[:-1], 0)
+            tokens = prompt[-1:] + reply
             for start in range(0, len(tokens), MAX_ROWS):
                 part = tokens[start : start + MAX_ROWS]
                 logits = slot.feed(part, len(part))
@@ -34,13 +51,13 @@ def main() -> None:
     parser.add_argument("reference")
     parser.add_argument("models", nargs="+")
     parser.add_argument("--prompts", type=Path, default=OWN)
-    parser.add_argument("--tokens", type=int, default=120, help="of each prompt, at most")
+    parser.add_argument("--tokens", type=int, default=96, help="of each reply, at most")
     arguments = parser.parse_args()
-    given = [prompt.text for prompt in read_prompts(arguments.prompts)], arguments.tokens
-    truth = log_probabilities(arguments.reference, "off", *given)
+    chats = answered(arguments.reference, read_prompts(arguments.prompts), arguments.tokens)
+    truth = log_probabilities(arguments.reference, "off", chats)
     for name in arguments.models:
         ours, theirs = (
-            (np.exp(truth) * (truth - log_probabilities(name, kernels, *given))).sum(1)
+            (np.exp(truth) * (truth - log_probabilities(name, kernels, chats))).sum(1)
             for kernels in ("auto", "off")
         )
         margin = 1.96 * (ours - theirs).std() / len(ours) ** 0.5
