@@ -1,4 +1,4 @@
-"""Resident memory over 1,000 requests from 20 clients that hang up at random, and 50 loads."""
+"""Resident memory over many requests from 20 clients that hang up at random, and 50 loads."""
 
 import argparse
 import itertools
@@ -36,10 +36,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("draft")
+    parser.add_argument("--requests", type=int, default=1000)
     arguments = parser.parse_args()
     pair = [library.resolve(name).path for name in (arguments.model, arguments.draft)]
     with started("localspec", our_command(*pair)) as server, ThreadPoolExecutor(CLIENTS) as pool:
-        for done in range(0, 1000, 100):
+        for done in range(0, arguments.requests, 100):
             list(pool.map(ask, itertools.repeat(server), range(done, done + 100)))
             show(f"{done + 100} requests", server.pid)
     for number in range(1, 51):
