@@ -13,21 +13,20 @@ import numpy as np
 import localspec
 from localspec.api.model import engine_of
 from localspec.bench.prompts import OWN, BenchPrompt, read_prompts
-from localspec.passes.context import MAX_ROWS
 from localspec.text.messages import messages_of
-from tests.support.slots import target_slot
+from tests.support.slots import logits_along, target_slot
 
 
 def answered(name: str, prompts: list[BenchPrompt], limit: int) -> list[tuple[list, list]]:
     """Each chat prompt's tokens, with those of this model's greedy reply."""
+    chats = []
     with localspec.load(name, disk_cache=0) as model:
-        return [
-            (
-                engine_of(model).prompts.chat(messages_of(prompt.text, None), None).tokens,
-                model.tokenize(model.chat(prompt.text, temperature=0, max_tokens=limit).text()),
-            )
-            for prompt in prompts
-        ]
+        for prompt in prompts:
+            encoded = engine_of(model).prompts.chat(messages_of(prompt.text, None), None)
+            reply = model.chat(prompt.text, temperature=0, max_tokens=limit)
+            reply.text()
+            chats.append((encoded.tokens, reply.tokens))
+    return chats
 
 
 def log_probabilities(name: str, kernels: str, chats: list[tuple[list, list]]) -> np.ndarray:
@@ -36,11 +35,7 @@ def log_probabilities(name: str, kernels: str, chats: list[tuple[list, list]]) -
         slot = target_slot(model)
         for prompt, reply in chats:
             slot.truncate(0)
-            slot.feed(prompt[:-1], 0)
-            tokens = prompt[-1:] + reply
-            for start in range(0, len(tokens), MAX_ROWS):
-                part = tokens[start : start + MAX_ROWS]
-                logits = slot.feed(part, len(part))
+            for logits in logits_along(slot, prompt, reply):
                 shifted = logits - logits.max(1, keepdims=True)
                 rows.append(shifted - np.log(np.exp(shifted).sum(1, keepdims=True)))
     return np.vstack(rows)

@@ -8,10 +8,10 @@ from pathlib import Path
 import localspec
 from localspec.api.model import engine_of
 from localspec.bench.prompts import OWN, read_prompts
-from localspec.passes.context import MAX_ROWS, Slot, shared_length
+from localspec.passes.context import Slot
 from localspec.sampling.logits import top
 from localspec.text.messages import messages_of
-from tests.support.slots import bare_slot
+from tests.support.slots import bare_slot, logits_along
 
 Row = tuple[list[int], list[float]]
 _KEPT_LOGITS = 16
@@ -35,13 +35,9 @@ def load(path: Path) -> list[Recording]:
 
 
 def score(slot: Slot, prompt: list[int], reply: list[int]) -> list[Row]:
-    slot.truncate(min(shared_length(slot.tokens, prompt), len(prompt) - 1))
-    if unread := prompt[len(slot.tokens) : -1]:
-        slot.feed(unread, 0)
-    inputs, rows = [prompt[-1], *reply[:-1]], []
-    for start in range(0, len(inputs), MAX_ROWS):
-        part = inputs[start : start + MAX_ROWS]
-        best = [top(logits, _KEPT_LOGITS) for logits in slot.feed(part, len(part))]
+    rows = []
+    for part in logits_along(slot, prompt, reply[:-1]):
+        best = [top(logits, _KEPT_LOGITS) for logits in part]
         rows += [(ids.tolist(), logits.round(3).tolist()) for ids, logits in best]
     return rows
 

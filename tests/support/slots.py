@@ -2,6 +2,7 @@
 
 from localspec.api.model import engine_of
 from localspec.interrupt import Interrupt
+from localspec.passes.context import MAX_ROWS, shared_length
 
 
 def bare_slot(context):
@@ -20,3 +21,14 @@ def fullest_slot(context):
     """Where the longest kept text is."""
     context.watch(Interrupt())
     return max(context.slots, key=lambda slot: len(slot.tokens))
+
+
+def logits_along(slot, prompt, tokens):
+    """The logits after the prompt and after each of the tokens, a pass at a time."""
+    slot.truncate(min(shared_length(slot.tokens, prompt), len(prompt) - 1))
+    if unread := prompt[len(slot.tokens) : -1]:
+        slot.feed(unread, 0)
+    inputs = [prompt[-1], *tokens]
+    for start in range(0, len(inputs), MAX_ROWS):
+        part = inputs[start : start + MAX_ROWS]
+        yield slot.feed(part, len(part))
