@@ -20,7 +20,7 @@ from localspec.decoding.loop import Decoder
 from localspec.drafters.lookup import Lookup
 from localspec.drafters.model import DraftModel
 from localspec.options import RequestOptions, Speculation, request_options
-from localspec.passes.context import MAX_ROWS, Logits, Rows
+from localspec.passes.context import MAX_BRANCHES, MAX_ROWS, Logits, Rows
 from localspec.planning.curve import CostCurve
 from localspec.planning.record import Record
 from localspec.planning.speculator import Speculator
@@ -51,7 +51,7 @@ class Recorded:
     """
 
     size, max_rows, chunk = 1 << 20, MAX_ROWS, 128
-    branches, cuttable, recurrent = True, True, False
+    branches, cuttable, recurrent = MAX_BRANCHES, True, False
 
     def __init__(self, curve: Curve, vocabulary_size: int) -> None:
         self.curve, self.vocabulary_size = curve, vocabulary_size
@@ -166,7 +166,7 @@ class Stage:
         for context in self.drafts:
             context.model = DraftModel("the draft", context, context, self.clock, size)
             records.append(record(context.model, CostCurve([*context.curve, 0, 0])))
-        self.target.branches = variant.trees
+        self.target.branches *= variant.trees
         curve = CostCurve([*(believed or curves[0]), 0, 0])
         self.speculator = Speculator(self.target, curve, records, ())
 

@@ -4,52 +4,26 @@ import contextlib
 import ctypes
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from localspec.backend import kernels, native
+from localspec.backend import native
 from localspec.backend.batch import Batch
 from localspec.backend.binding import llama_cpp
 from localspec.backend.kernels.shortlist import Shortlist
+from localspec.backend.settings import ContextSettings, Dimensions
 from localspec.backend.slot import LlamaSlot
 from localspec.backend.weights import Weights
 from localspec.errors import DecodeError, LoadError
 from localspec.interrupt import Interrupt, Interrupted
-from localspec.passes.context import MAX_BRANCHES, MAX_ROWS, Logits, Rows
+from localspec.passes.context import MAX_ROWS, Logits, Rows
 
-# Each undoable row costs a hybrid model one more copy of its recurrent state.
-_UNDOABLE_ROWS = 5
-# Slots for finished texts, beside those of the replies in progress.
-_IDLE_SLOTS = 8
-_GGML_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}
 _ABORTED = 2
 # ggml asks whether to abort after every operation. `strlen` of the interrupt's buffer answers
 # that without waiting for the GIL.
 _IS_INTERRUPTED = ctypes.cast(
     ctypes.CDLL("msvcrt" if os.name == "nt" else None).strlen, llama_cpp.ggml_abort_callback
 )
-
-
-@dataclass(frozen=True)
-class ContextSettings:
-    size: int
-    threads: int
-    kv_type: str
-    flash_attention: bool | None
-    verifies: bool
-    parallel: int
-
-
-def _flash_attention(settings: ContextSettings, weights: Weights) -> bool | None:
-    """None leaves it to llama.cpp, which would turn it off on finding that our kernels take it."""
-    if settings.flash_attention is not None:
-        return settings.flash_attention
-    needed = settings.kv_type.startswith("q")
-    if weights.kernels and (needed or kernels.attends(weights.head_sizes(), settings.kv_type)):
-        return True
-    # llama.cpp's own CPU kernel for it is slow on few rows.
-    return None if needed or weights.offloaded else False
 
 
 class LlamaContext:
@@ -60,22 +34,19 @@ class LlamaContext:
     """
 
     def __init__(self, weights: Weights, settings: ContextSettings) -> None:
-        self.recurrent = weights.recurrent
-        self.cuttable = not (weights.recurrent or weights.window)
-        self.branches = settings.verifies and not self.recurrent
-        # A GPU pass cannot be interrupted but is quick; a recurrent one must not be.
-        self.chunk = 512 if weights.offloaded else 48 if self.recurrent else 128
-        self.flash_attention = _flash_attention(settings, weights)
+        dimensions = Dimensions(weights, settings)
+        self.recurrent, self.cuttable = weights.recurrent, dimensions.cuttable
+        self.chunk, self._spare = dimensions.chunk, dimensions.spare
+        self.branches = len(self._spare)
+        self.flash_attention = dimensions.flash_attention
         self.ignores_idle = self.flash_attention is not False
-        slots = settings.parallel + (_IDLE_SLOTS if self.cuttable else 0)
-        self._spare = range(slots, slots + (MAX_BRANCHES if self.branches else 0))
         ours = weights.kernels
         # A wrong guess costs only time, so a draft need not look at every token.
         narrow = ours and not settings.verifies and not weights.offloaded
         self.shortlist = Shortlist(weights.vocabulary_size) if narrow else None
         opening = ours.opening(self.shortlist) if ours else contextlib.nullcontext()
         with native.logged() as log, opening:
-            handle = llama_cpp.llama_init_from_model(weights.handle, self._params(settings))
+            handle = llama_cpp.llama_init_from_model(weights.handle, dimensions.params())
         if not handle:
             raise LoadError(
                 f"Cannot make a context of {settings.size} tokens for {weights.path.name}: "
@@ -90,23 +61,9 @@ class LlamaContext:
         self.cells: int = llama_cpp.llama_n_ctx(handle)
         self.vocabulary_size = weights.vocabulary_size
         window = 0 if self.recurrent else weights.window
-        self.slots = [LlamaSlot(handle, n, self.run, self.cuttable, window) for n in range(slots)]
-
-    def _params(self, settings: ContextSettings) -> llama_cpp.llama_context_params:
-        params: llama_cpp.llama_context_params = llama_cpp.llama_context_default_params()
-        # llama.cpp shrinks its batch to the context, and aborts on a larger one.
-        params.n_ctx = max(settings.size, self.chunk)
-        params.n_batch = params.n_ubatch = self.chunk
-        params.n_outputs_max = MAX_ROWS
-        params.n_seq_max = self._spare.stop
-        params.n_rs_seq = _UNDOABLE_ROWS if settings.verifies and self.recurrent else 0
-        params.n_threads = params.n_threads_batch = settings.threads
-        params.type_k = params.type_v = _GGML_TYPES[settings.kv_type]
-        params.flash_attn_type = {None: -1, False: 0, True: 1}[self.flash_attention]
-        params.kv_unified = True
-        # Without this, a far rollback on a sliding window succeeds and gives wrong logits.
-        params.swa_full = True
-        return params
+        self.slots = [
+            LlamaSlot(handle, n, self.run, self.cuttable, window) for n in range(dimensions.slots)
+        ]
 
     def watch(self, interrupt: Interrupt) -> None:
         """Makes passes raise `Interrupted` once this flag is set."""

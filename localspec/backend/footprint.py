@@ -5,9 +5,10 @@ import re
 from pathlib import Path
 
 from localspec.backend import native
-from localspec.backend.context import ContextSettings, LlamaContext
+from localspec.backend.context import LlamaContext
 from localspec.backend.kernels import Kernels
 from localspec.backend.layout import Footprint, Offload
+from localspec.backend.settings import ContextSettings
 from localspec.backend.weights import Weights
 from localspec.interrupt import Interrupt
 from localspec_registry import modelfile

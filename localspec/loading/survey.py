@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from localspec.backend import devices, footprint, kernels, rpc
-from localspec.backend.context import ContextSettings
 from localspec.backend.kernels import Kernels
 from localspec.backend.layout import Device, Offload
+from localspec.backend.settings import ContextSettings
 from localspec.errors import LoadError, OptionError
 from localspec.loading import hardware, placement
 from localspec.loading.placement import Demand

@@ -51,7 +51,7 @@ class Rows:
 class Context(Protocol):
     """`size` is the longest text, and `chunk` the best number of prompt tokens for one pass.
 
-    `max_rows` is the largest tree, and `branches` whether it may be more than a chain. A model
+    `max_rows` is the largest tree, and `branches` the most that one pass may have. A model
     that is not `cuttable` can go far back only to a checkpoint.
     """
 
@@ -59,7 +59,7 @@ class Context(Protocol):
     vocabulary_size: int
     chunk: int
     max_rows: int
-    branches: bool
+    branches: int
     cuttable: bool
     recurrent: bool
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from localspec.drafters.base import Ask, Outcome
 from localspec.drafters.tree import Node
-from localspec.passes.context import MAX_BRANCHES, Context
+from localspec.passes.context import Context
 from localspec.planning import planner
 from localspec.planning.curve import CostCurve
 from localspec.planning.drafting import Drafting, Plan
@@ -23,7 +23,7 @@ class Speculator:
         self, target: Context, curve: CostCurve, records: Sequence[Record], ends: Collection[int]
     ) -> None:
         self.curve, self.records = curve, records
-        self.branches = MAX_BRANCHES if target.branches else 0
+        self.branches = target.branches
         self._target, self._ends = target, ends
         self._paces = defaultdict[int, planner.Pace](planner.Pace)
 

@@ -1,0 +1,66 @@
+"""What is asked of a llama.cpp context, and the sizes and parameters that follow from that."""
+
+from dataclasses import dataclass
+
+from localspec.backend import kernels
+from localspec.backend.binding import llama_cpp
+from localspec.backend.weights import Weights
+from localspec.passes.context import MAX_BRANCHES, MAX_ROWS
+
+# Each undoable row costs a hybrid model one more copy of its recurrent state.
+_UNDOABLE_ROWS = 5
+# Slots for finished texts, beside those of the replies in progress.
+_IDLE_SLOTS = 8
+_GGML_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}
+
+
+@dataclass(frozen=True)
+class ContextSettings:
+    size: int
+    threads: int
+    kv_type: str
+    flash_attention: bool | None
+    verifies: bool
+    parallel: int
+
+
+class Dimensions:
+    """The first `slots` sequences hold texts, and the `spare` ones the branches of trees."""
+
+    def __init__(self, weights: Weights, settings: ContextSettings) -> None:
+        self._settings, self._recurrent = settings, weights.recurrent
+        self.cuttable = not (weights.recurrent or weights.window)
+        # A GPU pass cannot be interrupted but is quick; a recurrent one must not be.
+        self.chunk = 512 if weights.offloaded else 48 if weights.recurrent else 128
+        self.flash_attention = _flash_attention(settings, weights)
+        self.slots = settings.parallel + (_IDLE_SLOTS if self.cuttable else 0)
+        branches = MAX_BRANCHES if settings.verifies and not weights.recurrent else 0
+        self.spare = range(self.slots, self.slots + branches)
+
+    def params(self) -> llama_cpp.llama_context_params:
+        settings = self._settings
+        params: llama_cpp.llama_context_params = llama_cpp.llama_context_default_params()
+        # llama.cpp shrinks its batch to the context, and aborts on a larger one.
+        params.n_ctx = max(settings.size, self.chunk)
+        params.n_batch = params.n_ubatch = self.chunk
+        params.n_outputs_max = MAX_ROWS
+        params.n_seq_max = self.spare.stop
+        params.n_rs_seq = _UNDOABLE_ROWS if settings.verifies and self._recurrent else 0
+        params.n_threads = params.n_threads_batch = settings.threads
+        params.type_k = params.type_v = _GGML_TYPES[settings.kv_type]
+        params.flash_attn_type = {None: -1, False: 0, True: 1}[self.flash_attention]
+        params.kv_unified = True
+        # Without this, a far rollback on a sliding window succeeds and gives wrong logits.
+        params.swa_full = True
+        return params
+
+
+def _flash_attention(settings: ContextSettings, weights: Weights) -> bool | None:
+    """None leaves it to llama.cpp, which would turn it off on finding that our kernels take it."""
+    if settings.flash_attention is not None:
+        return settings.flash_attention
+    needed = settings.kv_type.startswith("q")
+    if weights.kernels and (needed or kernels.attends(weights.head_sizes(), settings.kv_type)):
+        return True
+    # llama.cpp's own CPU kernel for it is slow on few rows.
+    return None if needed or weights.offloaded else False
