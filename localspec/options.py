@@ -126,6 +126,9 @@ class LoadOptions(TypedDict, total=False):
     ]
     gpu_layers: Annotated[Layers, Option("auto", _LAYERS, "A number, all or auto.")]
     draft_gpu_layers: Annotated[Layers, Option("auto", _LAYERS, "The same for drafts.")]
+    cpu_experts: Annotated[
+        Layers, Option("auto", _LAYERS, "Layers whose experts stay on the CPU, all or auto.")
+    ]
     threads: Annotated[
         int | None, Option(None, _whole(1, 512), "CPU threads. [default: the cores]")
     ]

@@ -7,7 +7,7 @@ from pathlib import Path
 from localspec.backend import native
 from localspec.backend.context import LlamaContext
 from localspec.backend.kernels import Kernels
-from localspec.backend.layout import Footprint, Offload
+from localspec.backend.layout import EXPERTS, Footprint, Offload
 from localspec.backend.settings import ContextSettings
 from localspec.backend.weights import Weights
 from localspec.interrupt import Interrupt
@@ -31,11 +31,14 @@ def measure(
         for pattern in (_CACHE, _COMPUTE)
     )
     blocks: dict[int, int] = {}
+    experts: dict[int, int] = {}
     others: dict[str, int] = {}
     for part in modelfile.parts(path):
         for tensor in read_header(part).tensors:
             if block := re.match(r"blk\.(\d+)\.", tensor.name):
                 blocks[int(block[1])] = blocks.get(int(block[1]), 0) + tensor.size
+                routed = tensor.size if re.search(EXPERTS, tensor.name) else 0
+                experts[int(block[1])] = experts.get(int(block[1]), 0) + routed
             else:
                 others[tensor.name] = tensor.size
     embeddings = sum(size for name, size in others.items() if "token_embd" in name)
@@ -48,4 +51,5 @@ def measure(
         tied=tied,
         compute=compute,
         served=weights.served,
+        experts=tuple(experts[index] for index in sorted(blocks)),
     )

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# What follows `blk.N.` in the names of a layer's routed experts.
+EXPERTS = r"ffn_(up|down|gate|gate_up)_(ch)?exps"
+
 
 @dataclass(frozen=True)
 class Device:
@@ -29,6 +32,7 @@ class Footprint:
     tied: int
     compute: int
     served: float = 0.0
+    experts: tuple[int, ...] = ()
 
     @property
     def layers(self) -> tuple[int, ...]:
@@ -42,9 +46,13 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Offload:
-    """How many layers each device gets; the earlier device has the earlier layers."""
+    """How many layers each device gets; the earlier device has the earlier layers.
+
+    The experts of the first `cpu_experts` layers stay on the CPU, wherever the rest of those lies.
+    """
 
     shares: tuple[tuple[Device, int], ...] = ()
+    cpu_experts: int = 0
 
     @property
     def layers(self) -> int:
@@ -54,6 +62,7 @@ class Offload:
         count = len(footprint.layers)
         shares = [(device.name, layers) for device, layers in self.shares]
         shares += [("CPU", count - self.layers)] if self.layers < count else []
-        if len(shares) == 1:
-            return shares[0][0]
-        return " + ".join(f"{name} {layers}/{count}" for name, layers in shares)
+        text = " + ".join(f"{name} {n}/{count}" if n < count else name for name, n in shares)
+        if self.cpu_experts:
+            text += f", experts of {self.cpu_experts}/{count - 1} layers on the CPU"
+        return text

@@ -9,7 +9,7 @@ from typing import cast
 from localspec.backend import native
 from localspec.backend.binding import llama_cpp
 from localspec.backend.kernels import Kernels
-from localspec.backend.layout import Offload
+from localspec.backend.layout import EXPERTS, Offload
 from localspec.backend.sealed import SealedFile
 from localspec.errors import LoadError
 from localspec.interrupt import Interrupt, Interrupted
@@ -23,6 +23,18 @@ _SAMPLING = {
     "min_p": "min_p",
     "penalty_repeat": "repeat_penalty",
 }
+
+
+class _Override(ctypes.Structure):
+    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
+
+
+def _overrides(cpu_experts: int) -> ctypes.Array[_Override]:
+    """For the CPU's type, llama.cpp tries all buffers that the CPU has, our kernels' first."""
+    layers = "|".join(map(str, range(cpu_experts)))
+    cpu = native.ggml("ggml_backend_cpu_buffer_type", ctypes.c_void_p)()
+    pattern = rf"^blk\.({layers})\.{EXPERTS}".encode()
+    return (_Override * 2)(_Override(pattern, cpu))
 
 
 class Weights:
@@ -41,12 +53,15 @@ class Weights:
         native.start()
         params = llama_cpp.llama_model_default_params()
         handles = [device.handle for device, _ in offload.shares]
-        # llama.cpp keeps pointers to both arrays.
+        # llama.cpp keeps pointers to these arrays.
+        self._overrides = _overrides(offload.cpu_experts)
         self._devices = (ctypes.c_void_p * (len(handles) + 1))(*handles)
         self._split = (ctypes.c_float * llama_cpp.llama_max_devices())(
             *(layers for _, layers in offload.shares)
         )
         params.devices = ctypes.addressof(self._devices)
+        if offload.cpu_experts:
+            params.tensor_buft_overrides = ctypes.addressof(self._overrides)
         params.tensor_split = self._split
         params.n_gpu_layers = offload.layers
         goes_on = llama_cpp.llama_progress_callback(lambda *_: not interrupt.is_set())

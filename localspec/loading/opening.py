@@ -37,6 +37,7 @@ class Opened:
             native.VERSION,
             member.kernels and member.kernels.build,
             [(device.description, layers) for device, layers in member.offload.shares],
+            member.offload.cpu_experts,
             settings.kv_type,
             context.flash_attention,
         )

@@ -35,6 +35,7 @@ class Demand:
     footprint: Footprint
     layers: Layers = "auto"
     required: bool = True
+    cpu_experts: Layers = "auto"
 
 
 def place(
@@ -84,7 +85,10 @@ def place(
 
 def _fill(demand: Demand, room: dict[Device, int]) -> Offload:
     """As many layers as fit; or as many as were asked for, spread by room if they do not."""
-    remaining = list(demand.footprint.layers)
+    experts, asked = demand.footprint.experts, demand.cpu_experts
+    kept = 0 if asked == "auto" or not any(experts) else len(experts)
+    kept = min(kept, asked) if isinstance(asked, int) and asked >= 0 else kept
+    remaining = _sizes(demand.footprint, kept)
     if isinstance(demand.layers, int) and demand.layers >= 0:
         del remaining[: max(0, len(remaining) - demand.layers)]
     wanted = len(remaining)
@@ -99,7 +103,14 @@ def _fill(demand: Demand, room: dict[Device, int]) -> Offload:
     unused = any(device.remote and not count for device, count in counts.items())
     if room and ((demand.layers != "auto" and remaining) or (workers and unused and not remaining)):
         counts = _spread(wanted, room)
-    return Offload(tuple((device, count) for device, count in counts.items() if count))
+    shares = tuple((device, count) for device, count in counts.items() if count)
+    return Offload(shares, kept if shares else 0)
+
+
+def _sizes(footprint: Footprint, kept: int) -> list[int]:
+    return [
+        size - (footprint.experts[n] if n < kept else 0) for n, size in enumerate(footprint.layers)
+    ]
 
 
 def _spread(layers: int, room: dict[Device, int]) -> dict[Device, int]:
@@ -139,7 +150,10 @@ def _on_device(footprint: Footprint, offload: Offload, wanted: Device) -> int:
     start = len(footprint.layers) - offload.layers
     for device, count in offload.shares:
         if device == wanted:
-            return sum(footprint.layers[start : start + count]) + footprint.compute
+            return (
+                sum(_sizes(footprint, offload.cpu_experts)[start : start + count])
+                + footprint.compute
+            )
         start += count
     return 0
 

@@ -74,7 +74,9 @@ class Survey:
             cache = options["kv_type"], options["flash_attention"]
             settings = ContextSettings(own_size, threads, *cache, verifies, options["parallel"])
             needs = footprint.measure(model.path, settings, ours, bool(found) and layers != 0)
-            return Member(model, settings, Demand(model.name, needs, layers, draft != "auto"), ours)
+            experts = options["cpu_experts"] if verifies else "auto"
+            demand = Demand(model.name, needs, layers, draft != "auto", experts)
+            return Member(model, settings, demand, ours)
 
         verifier, members = member(target, True), []
         for model in drafts:
@@ -98,7 +100,7 @@ class Survey:
                 continue
             needs, ours = member.demand.footprint, member.kernels
             free -= placement.on_host(needs, offload)
-            if offload.layers >= len(needs.layers):
+            if offload.layers >= len(needs.layers) and not offload.cpu_experts:
                 ours = None
             elif ours and free < 0:
                 # Packed weights are private memory, which the system could only swap out.
