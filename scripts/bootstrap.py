@@ -16,7 +16,7 @@ from pathlib import Path
 if sys.version_info < (3, 11):  # noqa: UP036
     sys.exit("localspec needs Python 3.11 or later. Try: make PYTHON=python3.12 chat")
 
-from scripts import kernels
+from scripts import kernels, source
 
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
@@ -68,7 +68,7 @@ def wheel_folder(backend: str) -> Path:
     brand = None if features else _run("sysctl", "-n", "machdep.cpu.brand_string")
     processor = brand.stdout if brand else features
     key = _digest(_requirement(), cmake_args(backend), platform.machine(), processor)
-    return kernels.cache_folder() / f"{backend}-{key}"
+    return source.cache_folder() / f"{backend}-{key}"
 
 
 def build_wheel(backend: str) -> Path:

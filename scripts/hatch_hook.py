@@ -1,6 +1,5 @@
 """Builds the CPU kernels into a wheel, or into the checkout for an editable install."""
 
-import runpy
 import sys
 import sysconfig
 import tempfile
@@ -13,11 +12,13 @@ from packaging import tags
 
 class KernelsHook(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        # Hatch runs this file by its path, so its neighbour cannot be imported.
-        kernels = runpy.run_path(str(Path(__file__).with_name("kernels.py")))
+        # Hatch runs this file by its path, so its neighbours are not found by themselves.
+        sys.path.insert(0, self.root)
+        from scripts import kernels
+
         self._scratch = tempfile.TemporaryDirectory()
-        folder = kernels["SOURCES"] if version == "editable" else Path(self._scratch.name)
-        if problem := kernels["build"](folder):
+        folder = kernels.SOURCES if version == "editable" else Path(self._scratch.name)
+        if problem := kernels.build(folder):
             self.app.display_warning(f"localspec's CPU kernels were not built, as {problem}")
         if version == "editable":
             return

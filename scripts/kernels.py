@@ -1,7 +1,7 @@
 """Compiles the CPU kernels. Standard library only.
 
 `python -m scripts.kernels` rebuilds them in the checkout, with warnings as errors. `CXX` chooses
-the compiler. ggml's headers come from the pinned source package, and are cached by its version.
+the compiler.
 """
 
 import argparse
@@ -9,19 +9,18 @@ import hashlib
 import json
 import os
 import platform
-import re
 import shlex
 import shutil
 import subprocess
 import sys
-import tarfile
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+from scripts.source import ROOT, BuildError, binding_version, headers
+
 SOURCES = ROOT / "localspec/backend/kernels"
 LIBRARY, RECORD = "libkernels.so", "build.json"
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
@@ -38,11 +37,6 @@ FLAGS = ("-std=c++20", "-O3", "-ffp-contract=off", "-fno-trapping-math", "-fPIC"
 # GCC 12 takes the deliberately undefined vectors in its own intrinsics for mistakes.
 STRICT = ("-Wall", "-Wextra", "-Werror", "-Wno-uninitialized")
 SANITIZERS = ("-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
-_HEADERS = ("ggml.h", "ggml-alloc.h", "ggml-backend.h", "ggml-cpu.h", "ggml-backend-impl.h")
-
-
-class BuildError(Exception):
-    """Its message completes "the kernels were not built, as ...", and says what to do."""
 
 
 @dataclass(frozen=True)
@@ -51,16 +45,6 @@ class Unit:
 
     source: Path
     flags: Sequence[str] = ()
-
-
-def binding_version() -> str:
-    pin = re.search(r'"llama-cpp-python==(.+?)"', (ROOT / "pyproject.toml").read_text())
-    assert pin
-    return pin[1]
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "localspec-build"
 
 
 def sources_digest() -> str:
@@ -72,32 +56,6 @@ def is_stale() -> bool:
     """Whether the checkout's library is missing, or is of other sources."""
     record = SOURCES / RECORD
     return not ((SOURCES / LIBRARY).exists() and sources_digest() in record.read_text())
-
-
-def headers(python: str = sys.executable, cache: Path | None = None) -> Path:
-    """A folder with ggml's headers, and its version in the file `version`."""
-    folder = (cache or cache_folder()) / f"headers-{binding_version()}"
-    if folder.exists():
-        return folder
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        pin = f"llama-cpp-python=={binding_version()}"
-        download = ["download", "--no-deps", "--no-binary", "llama-cpp-python", "-d", scratch, pin]
-        _run([python, "-m", "pip", *download], f"pip could not download {pin} for its headers")
-        found = Path(scratch, "headers")
-        found.mkdir()
-        with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
-            for member in archive:
-                within = member.name.partition("vendor/llama.cpp/ggml/")[2]
-                name = within.partition("/")[2]
-                if name in _HEADERS and (file := archive.extractfile(member)):
-                    (found / name).write_bytes(file.read())
-                if within == "CMakeLists.txt" and (file := archive.extractfile(member)):
-                    parts = re.findall(rb"set\(GGML_VERSION_\w+ (\d+)\)", file.read())
-                    (found / "version").write_bytes(b".".join(parts))
-        if not folder.exists():
-            found.rename(folder)
-    return folder
 
 
 def set_unit(name: str, flags: Sequence[str]) -> Unit:

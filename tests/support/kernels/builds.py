@@ -9,14 +9,14 @@ from pathlib import Path
 import pytest
 
 from localspec.backend import kernels as device
-from scripts import kernels
+from scripts import kernels, source
 from scripts.kernels import SETS, SOURCES, Unit
 
 HERE = Path(__file__).parent
 ALL_SETS = [name for sets in SETS.values() for name in sets]
 _CROSS, _QEMU = "aarch64-linux-gnu-g++", "qemu-aarch64"
 # Read now, as each test is given a home of its own.
-_CACHE = kernels.cache_folder()
+_CACHE = source.cache_folder()
 _SANITIZED = bool(os.environ.get("LOCALSPEC_TEST_SANITIZED"))
 
 
@@ -64,7 +64,7 @@ def _driver(label, compiler, units, flags):
     if not program.exists():
         program.parent.mkdir(parents=True, exist_ok=True)
         shared = [Unit(path) for path in (SOURCES / "ops").glob("*.cpp") if path.stem != "sets"]
-        includes = ["-isystem", str(kernels.headers(cache=_CACHE)), "-I", str(SOURCES)]
+        includes = ["-isystem", str(source.headers(cache=_CACHE)), "-I", str(SOURCES)]
         everything = [Unit(HERE / "driver.cpp"), *shared, *units]
         kernels.link([compiler], everything, [*includes, *kernels.STRICT, *flags], program)
     return program
