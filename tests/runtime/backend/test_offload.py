@@ -12,6 +12,9 @@ from localspec.interrupt import Interrupt
 from localspec.loading import opening
 from tests.support import tiny
 from tests.support.processes import free_port, localspec_command, worker
+from tests.support.workers import needs_rpc
+
+pytestmark = needs_rpc
 
 
 @pytest.fixture(scope="module")
