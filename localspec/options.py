@@ -5,7 +5,7 @@ import functools
 import math
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict, TypeVar, cast
 
@@ -66,6 +66,9 @@ def _text(flag: type) -> Values:
 
 _COUNT, _SHARE, _PENALTY = 2**31 - 1, _number(0, 1), _number(-100, 100)
 _LAYERS = _whole(-1, _COUNT, "auto", "all")
+_SIZE = _whole(2, 2**24, "auto")
+_CONTEXT = replace(_SIZE, allows=lambda value: value is None or _SIZE.allows(value))
+_KV_TYPES = _one_of("auto", "f16", "f32", "bf16", "q8_0", "q4_0")
 _STOPS = Values(
     "a string or a list of strings, none of them empty",
     lambda value: value != "" and _are_texts(value),
@@ -122,22 +125,18 @@ class LoadOptions(TypedDict, total=False):
     """The keywords of `load`; `docs/api.md` describes them."""
 
     context: Annotated[
-        int | None, Option(None, _whole(2, 2**24), "Tokens of context. [default: 4096]")
+        int | Literal["auto"] | None, Option("auto", _CONTEXT, "Tokens, or auto for what fits.")
     ]
     gpu_layers: Annotated[Layers, Option("auto", _LAYERS, "A number, all or auto.")]
     draft_gpu_layers: Annotated[Layers, Option("auto", _LAYERS, "The same for drafts.")]
     cpu_experts: Annotated[
         Layers, Option("auto", _LAYERS, "Layers whose experts stay on the CPU, all or auto.")
     ]
+    gpu_reserve: Annotated[int, Option(1024, _whole(0, _COUNT), "MiB to leave free on each GPU.")]
     threads: Annotated[
         int | None, Option(None, _whole(1, 512), "CPU threads. [default: the cores]")
     ]
-    kv_type: Annotated[
-        str,
-        Option(
-            "f16", _one_of("f16", "f32", "bf16", "q8_0", "q4_0"), "f16, f32, bf16, q8_0 or q4_0."
-        ),
-    ]
+    kv_type: Annotated[str, Option("auto", _KV_TYPES, f"The cache's type: {_KV_TYPES.wanted}.")]
     flash_attention: Annotated[bool | None, Option(None, _SWITCH, "Force it on or off.")]
     rpc: Annotated[Sequence[str] | None, Option(None, _WORKERS, "A worker's HOST:PORT.")]
     kernels: Annotated[

@@ -1,9 +1,11 @@
-"""Devices, the sizes of a model's layers, and which layers lie where."""
+"""Devices, the sizes of a model's layers and its cache, and which layers lie where."""
 
+import functools
 from dataclasses import dataclass
 
 # What follows `blk.N.` in the names of a layer's routed experts.
 EXPERTS = r"ffn_(up|down|gate|gate_up)_(ch)?exps"
+VALUE_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "q8_0": 34 / 32, "q4_0": 18 / 32}
 
 
 @dataclass(frozen=True)
@@ -20,24 +22,66 @@ class Device:
 
 
 @dataclass(frozen=True)
-class Footprint:
-    """Bytes. `blocks` include their share of the cache, and `tied` is what `output` shares.
+class Cache:
+    """For `size` tokens. If `windowed`, sliding-window layers keep only about their windows."""
 
+    size: int
+    kv_type: str = "f16"
+    windowed: bool = False
+
+
+@dataclass(frozen=True)
+class Growth:
+    """What a context needs beside the weights.
+
+    A token takes `values` numbers of the cache. `window_values` of them are in sliding-window
+    layers, which can do with `window_cells` tokens. The others are bytes: a recurrent `state`,
+    and the buffers of a pass, which grow by `compute_a_token`.
+    """
+
+    values: float
+    compute: float
+    compute_a_token: float = 0.0
+    state: float = 0.0
+    window_values: float = 0.0
+    window_cells: int = 0
+    quantisable: bool = False
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A model's bytes with this `cache`. `tied` is what `output` shares with the embeddings.
+
+    `experts` are the part of each block of which a token reads only the share `active`.
     `served` is the share of the matrices' bytes that our CPU kernels can take.
     """
 
     blocks: tuple[int, ...]
+    experts: tuple[int, ...]
+    active: float
     output: int
     embeddings: int
     tied: int
-    compute: int
+    growth: Growth
+    cache: Cache
     served: float = 0.0
-    experts: tuple[int, ...] = ()
 
     @property
+    def cache_bytes(self) -> int:
+        growth, cells = self.growth, padded(self.cache.size)
+        spared = max(0, cells - growth.window_cells) if self.cache.windowed else 0
+        values = growth.values * cells - growth.window_values * spared
+        return int(values * VALUE_BYTES[self.cache.kv_type] + growth.state)
+
+    @property
+    def compute(self) -> int:
+        return int(self.growth.compute + self.growth.compute_a_token * self.cache.size)
+
+    @functools.cached_property
     def layers(self) -> tuple[int, ...]:
-        """llama.cpp offloads from the end, and counts the output as a layer."""
-        return (*self.blocks, self.output)
+        """Each with its share of the cache. llama.cpp counts the output as the last layer."""
+        share = self.cache_bytes // len(self.blocks)
+        return (*(block + share for block in self.blocks), self.output)
 
     @property
     def total(self) -> int:
@@ -46,7 +90,7 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Offload:
-    """How many layers each device gets; the earlier device has the earlier layers.
+    """How many of the last layers each device gets; the earlier device has the earlier layers.
 
     The experts of the first `cpu_experts` layers stay on the CPU, wherever the rest of those lies.
     """
@@ -58,6 +102,14 @@ class Offload:
     def layers(self) -> int:
         return sum(layers for _, layers in self.shares)
 
+    def spans(self, footprint: Footprint) -> dict[Device | None, slice]:
+        """The layers of each device, and under None those of the CPU."""
+        start = len(footprint.layers) - self.layers
+        spans: dict[Device | None, slice] = {None: slice(0, start)}
+        for device, count in self.shares:
+            spans[device] = slice(start, start := start + count)
+        return spans
+
     def describe(self, footprint: Footprint) -> str:
         count = len(footprint.layers)
         shares = [(device.name, layers) for device, layers in self.shares]
@@ -66,3 +118,8 @@ class Offload:
         if self.cpu_experts:
             text += f", experts of {self.cpu_experts}/{count - 1} layers on the CPU"
         return text
+
+
+def padded(cells: int) -> int:
+    """llama.cpp makes caches in multiples of 256 cells."""
+    return -(-cells // 256) * 256

@@ -16,12 +16,15 @@ _GGML_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}
 
 @dataclass(frozen=True)
 class ContextSettings:
+    """If `windowed`, sliding-window layers keep only about a window for each slot."""
+
     size: int
     threads: int
     kv_type: str
     flash_attention: bool | None
     verifies: bool
     parallel: int
+    windowed: bool = False
 
 
 class Dimensions:
@@ -34,7 +37,10 @@ class Dimensions:
         self.chunk = 512 if weights.offloaded else 48 if weights.recurrent else 128
         self.flash_attention = _flash_attention(settings, weights)
         self.slots = settings.parallel + (_IDLE_SLOTS if self.cuttable else 0)
-        branches = MAX_BRANCHES if settings.verifies and not weights.recurrent else 0
+        # llama.cpp gives a window-sized cache a window for every sequence. And it reuses no cell
+        # that a branch shares, so a tree would find that cache full.
+        forks = settings.verifies and not (weights.recurrent or settings.windowed)
+        branches = MAX_BRANCHES if forks else 0
         self.spare = range(self.slots, self.slots + branches)
 
     def params(self) -> llama_cpp.llama_context_params:
@@ -50,8 +56,7 @@ class Dimensions:
         params.type_k = params.type_v = _GGML_TYPES[settings.kv_type]
         params.flash_attn_type = {None: -1, False: 0, True: 1}[self.flash_attention]
         params.kv_unified = True
-        # Without this, a far rollback on a sliding window succeeds and gives wrong logits.
-        params.swa_full = True
+        params.swa_full = not settings.windowed
         return params
 
 
@@ -60,7 +65,8 @@ def _flash_attention(settings: ContextSettings, weights: Weights) -> bool | None
     if settings.flash_attention is not None:
         return settings.flash_attention
     needed = settings.kv_type.startswith("q")
-    if weights.kernels and (needed or kernels.attends(weights.head_sizes(), settings.kv_type)):
+    ours = weights.kernels and weights.attends_on_cpu
+    if ours and (needed or kernels.attends(weights.head_sizes(), settings.kv_type)):
         return True
     # llama.cpp's own CPU kernel for it is slow on few rows.
     return None if needed or weights.offloaded else False

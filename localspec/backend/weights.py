@@ -88,6 +88,8 @@ class Weights:
         self.kernels = kernels
         self.served: float = counted.taken / max(1, counted.offered) if counted else 0.0
         self.offloaded = offload.layers > 0
+        self.attends_on_cpu: bool = offload.layers <= llama_cpp.llama_model_n_layer(handle)
+        self.architecture = self._metadata("general.architecture")
         self.vocabulary = llama_cpp.llama_model_get_vocab(handle)
         self.vocabulary_size = llama_cpp.llama_vocab_n_tokens(self.vocabulary)
         self.window = llama_cpp.llama_model_n_swa(handle)
@@ -104,7 +106,7 @@ class Weights:
         """The numbers in a head's key and in its value; 0 without attention."""
         heads = llama_cpp.llama_model_n_head(self.handle)
         usual = llama_cpp.llama_model_n_embd(self.handle) // heads if heads else 0
-        prefix = f"{self._metadata('general.architecture')}.attention"
+        prefix = f"{self.architecture}.attention"
         return [int(self._metadata(f"{prefix}.{p}_length") or usual) for p in ("key", "value")]
 
     def sampling(self) -> RequestOptions:

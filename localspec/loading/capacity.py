@@ -7,7 +7,7 @@ from localspec.loading import hardware
 from localspec.loading.placement import HOST_SHARE
 from localspec_registry import catalog
 
-# Caches and buffers at the default context, beside a tenth of the files' size.
+# Caches and buffers at the shortest automatic context, beside a tenth of the files' size.
 _WORKING_MEMORY = 1.0e9
 # On a CPU, a larger model writes more slowly than people read.
 _LARGEST_FOR_A_CPU = 3e9
@@ -23,7 +23,7 @@ class Capacity:
         from localspec.backend import devices
 
         gpus = devices.gpus()
-        apart = sum(gpu.total for gpu in gpus if not gpu.unified)
+        apart = sum(gpu.total for gpu in gpus if not gpu.unified) + hardware.carve_out(gpus)
         return cls(sum(gpu.total for gpu in gpus), HOST_SHARE * hardware.total_memory() + apart)
 
     def fit(self, size: int) -> Literal["GPU", "partly GPU", "CPU", "no"]:

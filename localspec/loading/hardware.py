@@ -6,11 +6,14 @@ import platform
 import re
 import shutil
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
 
-CGROUP, DEVICES = Path("/sys/fs/cgroup"), Path("/sys/devices")
+from localspec.backend.layout import Device
+
+CGROUP, DEVICES, CARDS = Path("/sys/fs/cgroup"), Path("/sys/devices"), Path("/sys/class/drm")
 _PCI_VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}
 
 
@@ -40,6 +43,17 @@ def available_memory() -> int:
     return min(psutil.virtual_memory().available, total_memory() - (int(held[1]) if held else 0))
 
 
+def carve_out(gpus: Sequence[Device]) -> int:
+    """The memory that firmware keeps for an integrated GPU, and the system's total leaves out.
+
+    Only AMD's Linux driver tells it. Elsewhere it is at least what the GPU has beyond that total.
+    """
+    seen = max((gpu.total for gpu in gpus if gpu.unified), default=0)
+    told = [_read(path).strip() for path in CARDS.glob("card*/device/mem_info_vram_total")]
+    least = min((int(size) for size in told if size.isdigit()), default=0)
+    return min(seen, max(least, seen - psutil.virtual_memory().total))
+
+
 def processor() -> str:
     named = re.search(r"model name\s*: (.*)", _read(Path("/proc/cpuinfo")))
     return named[1] if named else _sysctl("machdep.cpu.brand_string") or platform.machine()
@@ -49,7 +63,7 @@ def gpu_vendors() -> list[str]:
     """The makers of this machine's GPUs, whatever llama.cpp was built for; the best first."""
     if platform.system() == "Darwin":
         return ["Apple"] if "Apple" in processor() else []
-    cards = Path("/sys/class/drm").glob("card*/device/vendor")
+    cards = CARDS.glob("card*/device/vendor")
     found = {_PCI_VENDORS.get(_read(card).strip()) for card in cards}
     if "GPU" in _output("nvidia-smi", "-L"):
         found.add("NVIDIA")

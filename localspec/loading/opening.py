@@ -15,7 +15,7 @@ from localspec.loading import hardware
 from localspec.loading.profile import Profile, timer_of
 from localspec.loading.survey import Member, Survey
 
-# The shares of the devices' free memory to plan with, in turn, while allocation fails.
+# The shares of the free memory to plan with, in turn, while allocation fails.
 _STEPS_DOWN = (1.0, 0.85, 0.7, 0.5, 0.25, 0.0)
 
 
@@ -76,16 +76,19 @@ class Ensemble:
 
 
 def open_models(survey: Survey, interrupt: Interrupt) -> Ensemble:
-    tried: list[list[str]] = []
+    tried: list[object] = []
     for share in _STEPS_DOWN:
         plan = survey.placed(share)
-        places = [member.where for member in (plan.target, *plan.drafts)]
-        if places in tried:
+        attempt = [(member.where, member.settings) for member in (plan.target, *plan.drafts)]
+        if attempt in tried:
             continue
         if tried:
-            note = f"Allocation failed as planned, so the target runs on {places[0]}."
+            note = (
+                f"Allocation failed for the first plan, so the target runs on {plan.target.where}, "
+                f"with a context of {plan.target.settings.size:,} tokens."
+            )
             plan = dataclasses.replace(plan, notes=(*plan.notes, note))
-        tried.append(places)
+        tried.append(attempt)
         try:
             return Ensemble(plan, interrupt)
         except (LoadError, DecodeError) as error:

@@ -1,165 +1,209 @@
-"""Which layers of the target and the drafts go on which device. A pure function of sizes."""
+"""Tries the ways to place a target and its drafts, and takes the fastest that fits.
 
-from collections.abc import Sequence
+It is a pure function of sizes. `docs/placement.md` states the rules.
+"""
+
+import dataclasses
+import enum
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
-from localspec.backend.layout import Device, Footprint, Offload
+from localspec.backend.layout import Cache, Device, Footprint
 from localspec.errors import LoadError
+from localspec.loading import speed
+from localspec.loading.fitting import Room, Seat, fit
+from localspec.options import Layers
 from localspec_registry.progress import size_text
 
-# Left free on each GPU for its driver and the desktop, and on the host for everything else.
-GPU_RESERVE = 600 << 20
 HOST_SHARE = 0.9
-# A pass is bound by memory bandwidth, of which a laptop's GPU has about this many times more.
-_GPU_ADVANTAGE = 5.0
-_DRAFT_PASSES_A_STEP = 3
-
-Layers = int | Literal["auto", "all"]
+CONTEXTS = (4096, 8192, 16384, 32768)
+# llama.cpp clears a whole cache when it makes it, so all of it is resident from the start. In main
+# memory, a context that nobody asked for gets this share up to the usual size, and half beyond.
+_USUAL_CONTEXT, _CACHE_SHARE = 8192, 1 / 8
+_DRAFT_CONTEXTS = (16384, 8192, 4096, 2048)
+# A plan must be so much faster to make up for less than the usual context, or a rounded cache.
+_SHORT_CONTEXT, _ROUNDED_CACHE = 1.05, 1.10
 
 
 @dataclass(frozen=True)
-class Placement:
-    """A draft's offload is None where it is dropped. `notes` are for the user."""
+class Machine:
+    """`devices` lists workers first, and each keeps `reserve` bytes free.
 
-    target: Offload
-    drafts: tuple[Offload | None, ...]
-    notes: tuple[str, ...]
+    `memory` is the host's. Firmware keeps a further `carve_out` for an integrated GPU.
+    """
+
+    devices: tuple[Device, ...]
+    memory: int
+    free: int
+    reserve: int
+    carve_out: int = 0
 
 
 @dataclass(frozen=True)
 class Demand:
-    """A model that wants memory. One that is `required` is never dropped."""
+    """A model that wants memory, for one of the context `sizes`, which go up.
+
+    Its cache may become q8_0 if `may_round`. A draft that is `required` is never left out.
+    """
 
     name: str
     footprint: Footprint
+    sizes: tuple[int, ...]
+    may_round: bool = False
     layers: Layers = "auto"
-    required: bool = True
     cpu_experts: Layers = "auto"
+    required: bool = True
+
+    @property
+    def kv_types(self) -> list[str]:
+        rounds = self.may_round and self.footprint.growth.quantisable
+        return ["f16", "q8_0"] if rounds else [self.footprint.cache.kv_type]
+
+    def with_cache(self, cache: Cache) -> Footprint:
+        return dataclasses.replace(self.footprint, cache=cache)
 
 
-def place(
-    target: Demand, drafts: Sequence[Demand], devices: Sequence[Device], host_memory: int
-) -> Placement:
-    """`devices` lists workers first. The target fills the last device first."""
-    room = {device: device.free - GPU_RESERVE for device in devices}
-    host = HOST_SHARE * host_memory
-    offload = _fill(target, room)
-    if on_host(target.footprint, offload) > host:
-        spare = sum(max(0, free) for device, free in room.items() if not device.unified)
+class Objection(enum.IntEnum):
+    """Why a plan is ruled out, from the mildest reason to the gravest."""
+
+    NONE = enum.auto()
+    ROUNDS_TARGET = enum.auto()
+    SLOWS_TARGET = enum.auto()
+    WASTEFUL = enum.auto()
+    NOT_FREE = enum.auto()
+    TOO_LARGE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`seconds` is the expected time of a token, and `host` the bytes of main memory.
+
+    `excess` is by how much layers that were asked for overfill their devices.
+    """
+
+    target: Seat
+    drafts: tuple[Seat, ...]
+    seconds: float
+    host: int
+    excess: int
+    objection: Objection
+
+
+def place(target: Demand, drafts: Sequence[Demand], machine: Machine) -> list[Plan]:
+    """All plans that were weighed, the chosen one first."""
+
+    def rank(plan: Plan) -> tuple[float, ...]:
+        cache = plan.target.footprint.cache
+        cost = plan.seconds * (_SHORT_CONTEXT if cache.size < _USUAL_CONTEXT else 1)
+        cost *= _ROUNDED_CACHE if cache.kv_type != target.kv_types[0] else 1
+        return plan.objection, plan.excess, round(cost, 9), -cache.size
+
+    bare = sorted(_plans(target, (), machine), key=rank)
+    if bare[0].objection != Objection.NONE:
+        raise _refusal(target, bare, machine)
+    if not drafts:
+        return bare
+    required = any(draft.required for draft in drafts)
+    asked_for = required or any(draft.layers not in ("auto", 0) for draft in drafts)
+    drafted = [_beside(bare[0], p, asked_for, machine) for p in _plans(target, drafts, machine)]
+    drafted.sort(key=rank)
+    if asked_for and drafted[0].objection == Objection.NONE:
+        return drafted
+    if required:
+        needed = min(sum(seat.footprint.total for seat in plan.drafts) for plan in drafted)
         raise LoadError(
-            f"{target.name} needs {size_text(target.footprint.total)} with its cache, and there "
-            f"is room for {size_text(host)} in main memory"
-            + (f" and {size_text(spare)} on GPUs" if spare else "")
-            + ". Choose a smaller model, quantisation or context, or add a worker with --rpc."
+            f"The draft {' with '.join(draft.name for draft in drafts)} needs {size_text(needed)} "
+            f"that is not free beside {target.name}. Choose a smaller draft or context, or none."
         )
-    placed: list[Offload | None] = []
-    notes = []
-    for draft in drafts:
-        on_gpu = _fill(draft, {device: free for device, free in room.items() if not device.remote})
-        rest = {d: free - _on_device(draft.footprint, on_gpu, d) for d, free in room.items()}
-        squeezed = _fill(target, rest)
-        if draft.layers == "auto" and not _earns_gpu(
-            target, draft, on_gpu, offload, squeezed, rest
-        ):
-            on_gpu, rest, squeezed = Offload(), room, offload
-        needed = on_host(draft.footprint, on_gpu)
-        if on_host(target.footprint, squeezed) + needed > host:
-            lack = f"{draft.name} needs {size_text(needed)} that is not free beside {target.name}"
-            if draft.required:
-                raise LoadError(f"The draft {lack}. Choose a smaller draft or context, or none.")
-            notes.append(f"The draft {lack}, so it is left out.")
-            placed.append(None)
-            continue
-        if draft.layers == "auto" and not on_gpu.layers and any(not d.remote for d in devices):
-            notes.append(f"The draft {draft.name} runs on the CPU: the target needs the GPU more.")
-        room, offload, host = rest, squeezed, host - needed
-        placed.append(on_gpu)
-    count = len(target.footprint.layers)
-    if devices and target.layers == "auto" and offload.layers < count:
-        notes.append(f"{offload.layers} of {count} layers of {target.name} fit in GPU memory.")
-    if not devices and target.layers not in ("auto", 0):
-        notes.append("There is no GPU for gpu_layers to use; see `localspec doctor`.")
-    return Placement(offload, tuple(placed), tuple(notes))
+    return sorted(bare + drafted, key=rank)
 
 
-def _fill(demand: Demand, room: dict[Device, int]) -> Offload:
-    """As many layers as fit; or as many as were asked for, spread by room if they do not."""
-    experts, asked = demand.footprint.experts, demand.cpu_experts
-    kept = 0 if asked == "auto" or not any(experts) else len(experts)
-    kept = min(kept, asked) if isinstance(asked, int) and asked >= 0 else kept
-    remaining = _sizes(demand.footprint, kept)
-    if isinstance(demand.layers, int) and demand.layers >= 0:
-        del remaining[: max(0, len(remaining) - demand.layers)]
-    wanted = len(remaining)
-    counts = dict.fromkeys(room, 0)
-    for device in reversed(room):
-        free = room[device] - demand.footprint.compute
-        while remaining and remaining[-1] <= free:
-            free -= remaining.pop()
-            counts[device] += 1
-    workers = sum(device.remote for device in room)
-    # A number of layers is an order. So is a worker: whoever names one expects it to be used.
-    unused = any(device.remote and not count for device, count in counts.items())
-    if room and ((demand.layers != "auto" and remaining) or (workers and unused and not remaining)):
-        counts = _spread(wanted, room)
-    shares = tuple((device, count) for device, count in counts.items() if count)
-    return Offload(shares, kept if shares else 0)
+def _plans(target: Demand, drafts: Sequence[Demand], machine: Machine) -> Iterator[Plan]:
+    room = {device: device.free - machine.reserve for device in machine.devices}
+    growth = target.footprint.growth
+    for size, kv_type in itertools.product(target.sizes, target.kv_types):
+        saves = growth.window_values > 0 and growth.window_cells < size
+        for seats, left in _draft_seats(drafts, size, room):
+            for windowed in (False, True) if saves else (False,):
+                footprint = target.with_cache(Cache(size, kv_type, windowed))
+                for seat in fit(footprint, left, target.layers, target.cpu_experts):
+                    yield _weigh(seat, seats, target.sizes[0], machine)
 
 
-def _sizes(footprint: Footprint, kept: int) -> list[int]:
-    return [
-        size - (footprint.experts[n] if n < kept else 0) for n, size in enumerate(footprint.layers)
-    ]
+def _draft_seats(
+    drafts: Sequence[Demand], size: int, room: Room
+) -> Iterator[tuple[tuple[Seat, ...], Room]]:
+    """With the room that they leave. A cascade's caches shrink alike, and its last go first."""
+    if not drafts:
+        yield (), room
+        return
+    longest = min(size, max(draft.sizes[-1] for draft in drafts))
+    sizes = [longest, *(shorter for shorter in _DRAFT_CONTEXTS if shorter < longest)]
+    local = [device for device in room if not device.remote]
+    on_gpu = range(len(drafts) if local else 0, -1, -1)
+    kinds = range(max(len(draft.kv_types) for draft in drafts))
+    for count, most, kind in itertools.product(on_gpu, sizes, kinds):
+        seats, left = [], dict(room)
+        for index, draft in enumerate(drafts):
+            cache = Cache(min(most, draft.sizes[-1]), draft.kv_types[: kind + 1][-1])
+            layers = 0 if draft.layers == "auto" and index >= count else draft.layers
+            [seat] = fit(draft.with_cache(cache), {d: left[d] for d in local}, layers, 0)
+            if layers == "auto" and not seat.is_off_cpu:
+                break
+            memory = seat.memory()
+            left = {device: free - memory.get(device, 0) for device, free in left.items()}
+            seats.append(seat)
+        else:
+            yield tuple(seats), left
 
 
-def _spread(layers: int, room: dict[Device, int]) -> dict[Device, int]:
-    counts = {}
-    total = sum(max(free, 1) for free in room.values())
-    for device, free in room.items():
-        counts[device] = round(layers * max(free, 1) / total)
-        layers, total = layers - counts[device], total - max(free, 1)
-    return counts
+def _weigh(target: Seat, drafts: tuple[Seat, ...], least_size: int, machine: Machine) -> Plan:
+    taken, caches = Counter[Device | None](), 0.0
+    for seat in (target, *drafts):
+        taken.update(seat.memory())
+        blocks = range(len(seat.footprint.blocks))
+        for device, span in seat.offload.spans(seat.footprint).items():
+            if not device or device.unified:
+                caches += seat.footprint.cache_bytes * len(blocks[span]) / len(blocks)
+    unified = sum(taken[device] for device in machine.devices if device.unified)
+    host = taken[None] + max(0, unified - machine.carve_out)
+    excess = sum(max(0, n - d.free + machine.reserve) for d, n in taken.items() if d)
+    size, objection = target.footprint.cache.size, Objection.NONE
+    share = _CACHE_SHARE if size <= _USUAL_CONTEXT else _CACHE_SHARE / 2
+    if host > HOST_SHARE * machine.memory:
+        objection = Objection.TOO_LARGE
+    elif size > least_size and host > machine.free:
+        objection = Objection.NOT_FREE
+    elif size > least_size and caches > share * (machine.memory + machine.carve_out):
+        objection = Objection.WASTEFUL
+    seconds = speed.token_seconds(target, drafts, least_size)
+    return Plan(target, drafts, seconds, host, excess, objection)
 
 
-def _earns_gpu(
-    target: Demand,
-    draft: Demand,
-    on_gpu: Offload,
-    alone: Offload,
-    squeezed: Offload,
-    room: dict[Device, int],
-) -> bool:
-    """Whether a step is shorter with the draft on the GPU, for the target layers it displaces."""
-    if on_gpu.layers < len(draft.footprint.layers):
-        return False
-    if any(_on_device(target.footprint, squeezed, d) > max(0, room[d]) for d, _ in on_gpu.shares):
-        return False
-    lost = _pass_cost(target.footprint, squeezed) - _pass_cost(target.footprint, alone)
-    saved = _pass_cost(draft.footprint, Offload()) - _pass_cost(draft.footprint, on_gpu)
-    # A verifying pass has several rows, and on a CPU they cost about as much again as the first.
-    return _DRAFT_PASSES_A_STEP * saved > 2 * lost
+def _beside(alone: Plan, plan: Plan, asked_for: bool, machine: Machine) -> Plan:
+    """No draft changes what the target writes, and one that nobody asked for costs it nothing."""
+    ours, before, objections = plan.target, alone.target, [plan.objection]
+    if ours.footprint.cache.kv_type != before.footprint.cache.kv_type:
+        objections.append(Objection.ROUNDS_TARGET)
+    if not asked_for:
+        slower = speed.pass_seconds(ours)[0] > speed.pass_seconds(before)[0] + 1e-9
+        if slower or ours.offload.layers < before.offload.layers:
+            objections.append(Objection.SLOWS_TARGET)
+        # What a GPU holds is never swapped out, but what the CPU reads would be.
+        if plan.host > machine.free and not all(seat.is_off_cpu for seat in (ours, *plan.drafts)):
+            objections.append(Objection.NOT_FREE)
+    return dataclasses.replace(plan, objection=max(objections))
 
 
-def _pass_cost(footprint: Footprint, offload: Offload) -> float:
-    split = len(footprint.layers) - offload.layers
-    return sum(footprint.layers[:split]) + sum(footprint.layers[split:]) / _GPU_ADVANTAGE
-
-
-def _on_device(footprint: Footprint, offload: Offload, wanted: Device) -> int:
-    start = len(footprint.layers) - offload.layers
-    for device, count in offload.shares:
-        if device == wanted:
-            return (
-                sum(_sizes(footprint, offload.cpu_experts)[start : start + count])
-                + footprint.compute
-            )
-        start += count
-    return 0
-
-
-def on_host(footprint: Footprint, offload: Offload) -> int:
-    """Unified memory is the host's, so what lies there counts here, once."""
-    apart = [device for device, _ in offload.shares if not device.unified]
-    moved = sum(_on_device(footprint, offload, device) - footprint.compute for device in apart)
-    return footprint.total - moved + (footprint.tied if apart else 0)
+def _refusal(target: Demand, plans: Sequence[Plan], machine: Machine) -> LoadError:
+    needed = min(plan.target.footprint.total for plan in plans)
+    apart = [max(0, d.free - machine.reserve) for d in machine.devices if not d.unified]
+    on_gpus = sum(apart) + machine.carve_out
+    return LoadError(
+        f"{target.name} needs {size_text(needed)} with its cache, and there is room for "
+        f"{size_text(HOST_SHARE * machine.memory)} in main memory"
+        + (f" and {size_text(on_gpus)} on GPUs" if on_gpus else "")
+        + ". Choose a smaller model, quantisation or context, or add a worker with --rpc."
+    )

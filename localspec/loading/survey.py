@@ -10,13 +10,11 @@ from localspec.backend.kernels import Kernels
 from localspec.backend.layout import Device, Offload
 from localspec.backend.settings import ContextSettings
 from localspec.errors import LoadError, OptionError
-from localspec.loading import hardware, placement
-from localspec.loading.placement import Demand
+from localspec.loading import hardware, placement, reasons
+from localspec.loading.placement import CONTEXTS, Demand, Machine, Plan
 from localspec.options import LoadOptions
 from localspec_registry import library, pairing
 from localspec_registry.library import LocalModel, ModelName
-
-DEFAULT_CONTEXT = 4096
 
 Draft = ModelName | Sequence[ModelName] | None
 
@@ -38,10 +36,17 @@ class Member:
 
 @dataclass(frozen=True)
 class Survey:
+    """Once it is `placed`, `plans` has all that were weighed, the chosen one first."""
+
     target: Member
     drafts: tuple[Member, ...]
-    devices: tuple[Device, ...]
+    machine: Machine
     notes: tuple[str, ...]
+    plans: tuple[Plan, ...] = ()
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        return self.machine.devices
 
     @classmethod
     def of(cls, name: ModelName, draft: Draft, options: LoadOptions) -> "Survey":
@@ -57,10 +62,11 @@ class Survey:
         ]
         found += devices.gpus()
 
-        trained = target.facts.trained_context or DEFAULT_CONTEXT
-        size = options["context"] or min(DEFAULT_CONTEXT, trained)
+        trained, asked = target.facts.trained_context or CONTEXTS[0], options["context"]
+        automatic = sorted({min(size, trained) for size in CONTEXTS})
+        sizes = [asked] if isinstance(asked, int) else automatic
         notes = []
-        if size > trained:
+        if sizes[0] > trained:
             notes.append(f"{target.name} was trained on {trained} tokens, and may ramble beyond.")
         if draft == "auto" and not drafts:
             notes.append(_no_draft(target, installed))
@@ -69,13 +75,16 @@ class Survey:
         ours = started if isinstance(started, Kernels) else None
 
         def member(model: LocalModel, verifies: bool) -> Member:
-            own_size = size if verifies else min(size, model.facts.trained_context or size)
+            limit = sizes[-1] if verifies else model.facts.trained_context or sizes[-1]
+            own = tuple(min(size, limit) for size in sizes)
             layers = options["gpu_layers"] if verifies else options["draft_gpu_layers"]
-            cache = options["kv_type"], options["flash_attention"]
-            settings = ContextSettings(own_size, threads, *cache, verifies, options["parallel"])
-            needs = footprint.measure(model.path, settings, ours, bool(found) and layers != 0)
-            experts = options["cpu_experts"] if verifies else "auto"
-            demand = Demand(model.name, needs, layers, draft != "auto", experts)
+            may_round = options["kv_type"] == "auto"
+            cache = "f16" if may_round else options["kv_type"], options["flash_attention"]
+            settings = ContextSettings(own[0], threads, *cache, verifies, options["parallel"])
+            for_gpu = bool(found) and layers != 0
+            needs = footprint.measure(model.path, settings, own[-1], ours, for_gpu)
+            experts, required = options["cpu_experts"], draft != "auto"
+            demand = Demand(model.name, needs, own, may_round, layers, experts, required)
             return Member(model, settings, demand, ours)
 
         verifier, members = member(target, True), []
@@ -86,21 +95,26 @@ class Survey:
                 if draft != "auto":
                     raise
                 notes.append(f"The draft {model.name} is left out. {error}")
-        return cls(verifier, tuple(members), tuple(found), tuple(notes))
+        memory, free = hardware.total_memory(), hardware.available_memory()
+        reserve, carve_out = options["gpu_reserve"] << 20, hardware.carve_out(found)
+        machine = Machine(tuple(found), memory, free, reserve, carve_out)
+        return cls(verifier, tuple(members), machine, tuple(notes))
 
     def placed(self, share: float = 1.0) -> "Survey":
-        """With each model's offload, if only `share` of the devices' free memory is trusted."""
-        trusted = [dataclasses.replace(d, free=int(share * d.free)) for d in self.devices]
-        demands = [draft.demand for draft in self.drafts]
-        plan = placement.place(self.target.demand, demands, trusted, hardware.total_memory())
-        members, notes, free = [], list(self.notes + plan.notes), hardware.available_memory()
-        offloads = (plan.target, *plan.drafts)
-        for member, offload in zip((self.target, *self.drafts), offloads, strict=True):
-            if offload is None:
-                continue
-            needs, ours = member.demand.footprint, member.kernels
-            free -= placement.on_host(needs, offload)
-            if offload.layers >= len(needs.layers) and not offload.cpu_experts:
+        """With each model's cache and offload, if only `share` of all free memory is trusted."""
+        trusted = tuple(dataclasses.replace(d, free=int(share * d.free)) for d in self.devices)
+        free = self.machine.free
+        machine = dataclasses.replace(self.machine, devices=trusted, free=int(share * free))
+        demands = self.target.demand, [draft.demand for draft in self.drafts]
+        plans = placement.place(*demands, machine)
+        members, notes = [], [*self.notes, *reasons.notices(plans, *demands, machine)]
+        seats = plans[0].target, *plans[0].drafts
+        # The drafts have no seats where they are left out.
+        for member, seat in zip((self.target, *self.drafts), seats, strict=False):
+            ours, memory = member.kernels, seat.memory()
+            unified = sum(size for device, size in memory.items() if device and device.unified)
+            free -= memory[None] + max(0, unified - machine.carve_out)
+            if seat.is_off_cpu:
                 ours = None
             elif ours and free < 0:
                 # Packed weights are private memory, which the system could only swap out.
@@ -109,8 +123,10 @@ class Survey:
                     f"Too little memory is free to repack {member.model.name}, so it runs on "
                     "llama.cpp's slower kernels. Close other programs, or choose a smaller model."
                 )
-            members.append(dataclasses.replace(member, offload=offload, kernels=ours))
-        return Survey(members[0], tuple(members[1:]), self.devices, tuple(notes))
+            settings = dataclasses.replace(member.settings, **vars(seat.footprint.cache))
+            demand = dataclasses.replace(member.demand, footprint=seat.footprint)
+            members.append(Member(member.model, settings, demand, ours, seat.offload))
+        return Survey(members[0], tuple(members[1:]), self.machine, tuple(notes), tuple(plans))
 
 
 def _drafts(target: LocalModel, draft: Draft, installed: library.Library) -> list[LocalModel]:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import localspec
+from localspec.options import load_options
 from localspec_registry import library, modelfile, pairing
 from localspec_tui import hints
 from localspec_tui.chat.chat import Chat
@@ -16,6 +17,8 @@ from localspec_tui.chat.settings import ChatSettings, read_defaults
 from tests.releases import record
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.txt"))
+# Defaults that the docs declare to have changed. The old values can still be given.
+BETTER_DEFAULTS = {"context": (None, "auto"), "kv_type": ("f16", "auto")}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)
@@ -31,6 +34,9 @@ def release(request, home):
 def test_names_signatures_flags_and_json_keys(release, tmp_path):
     offered = {*record.python_facts(), *record.command_facts(), *record.json_facts(tmp_path)}
     promised = (release / "interface.txt").read_text().splitlines()
+    for name, (old, new) in BETTER_DEFAULTS.items():
+        promised[promised.index(f"load({name}={old!r})")] = f"load({name}={new!r})"
+        assert load_options({name: old})[name] == old
     assert len(promised) > 400
     assert [fact for fact in promised if fact not in offered] == []
 

@@ -61,6 +61,9 @@ def test_options_are_checked_at_the_call(load, files, options, told):
     [
         {"contxt": 5},
         {"context": 0},
+        {"context": "long"},
+        {"gpu_reserve": -1},
+        {"cpu_experts": "some"},
         {"gpu_layers": "many"},
         {"kv_type": "q1"},
         {"kernels": False},

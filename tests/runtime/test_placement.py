@@ -1,92 +1,11 @@
-import dataclasses
-
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import localspec
+from localspec.backend.layout import Device
 from localspec.loading import diagnosis, hardware
 from localspec.loading.capacity import Capacity
-from localspec.loading.placement import GPU_RESERVE, Demand, Device, Footprint, place
 
-GB = 1 << 30
-
-
-def model(name, gigabytes, layers=32, **options):
-    size = int(gigabytes * GB)
-    footprint = Footprint((size // layers,) * layers, size // 20, size // 20, 0, size // 50)
-    return Demand(name, footprint, **options)
-
-
-def gpu(gigabytes, **options):
-    return Device("GPU0", "a GPU", int(gigabytes * GB), int(gigabytes * GB), **options)
-
-
-DRAFT = model("draft", 0.7, required=False)
-
-
-def test_a_roomy_gpu_takes_both():
-    plan = place(model("8b", 5), [DRAFT], [gpu(12)], 32 * GB)
-    assert (plan.target.layers, plan.drafts[0].layers, plan.notes) == (33, 33, ())
-
-
-def test_a_small_draft_may_displace_target_layers():
-    alone = place(model("14b", 9), [], [gpu(6)], 32 * GB)
-    plan = place(model("14b", 9), [DRAFT], [gpu(6)], 32 * GB)
-    assert plan.drafts[0].layers == 33
-    assert 0 < plan.target.layers < alone.target.layers < 33
-    assert "layers of 14b fit" in plan.notes[0]
-
-
-def test_a_draft_that_would_displace_too_much_runs_on_the_cpu():
-    cache_heavy = dataclasses.replace(DRAFT.footprint, compute=GB)
-    plan = place(model("8b", 5), [Demand("draft", cache_heavy)], [gpu(6)], 32 * GB)
-    assert (plan.target.layers, plan.drafts[0].layers) == (33, 0)
-    assert "runs on the CPU" in plan.notes[0]
-
-
-def test_unified_memory_counts_once():
-    assert place(model("14b", 9), [], [gpu(5.3)], 8 * GB).target.layers
-    with pytest.raises(localspec.LoadError, match=r"needs 10\.8 GB.*7\.7 GB"):
-        place(model("14b", 9), [], [gpu(5.3, unified=True)], 8 * GB)
-
-
-def test_an_automatic_draft_is_dropped_where_a_named_one_is_an_error():
-    plan = place(model("8b", 6), [DRAFT], [], 8 * GB)
-    assert plan.drafts == (None,)
-    assert "left out" in plan.notes[0]
-    with pytest.raises(localspec.LoadError, match="smaller draft"):
-        place(model("8b", 6), [model("draft", 0.7)], [], 8 * GB)
-
-
-@pytest.mark.parametrize(("asked", "given"), [(0, 0), (7, 7), (999, 33), (-1, 33), ("all", 33)])
-def test_explicit_layers_win(asked, given):
-    plan = place(model("a", 9, layers=32), [], [gpu(2)], 32 * GB)
-    assert plan.target.layers < 7
-    target = dataclasses.replace(model("a", 9), layers=asked)
-    plan = place(target, [dataclasses.replace(DRAFT, layers=asked)], [gpu(2)], 32 * GB)
-    assert plan.target.layers == plan.drafts[0].layers == given
-
-
-def test_a_worker_takes_target_layers_and_never_the_draft():
-    worker = Device("RPC0", "far", 16 * GB, 16 * GB, remote=True)
-    plan = place(model("32b", 18), [DRAFT], [worker, gpu(6)], 8 * GB)
-    assert [device.name for device, _ in plan.target.shares] == ["RPC0", "GPU0"]
-    assert plan.target.layers == 33
-    assert [device.name for device, _ in plan.drafts[0].shares] == ["GPU0"]
-
-
-@given(st.floats(0.5, 20), st.floats(0.1, 3), st.lists(st.floats(0, 16), max_size=2))
-def test_no_device_is_overfilled(target_size, draft_size, memories):
-    devices = [dataclasses.replace(gpu(size), name=f"GPU{n}") for n, size in enumerate(memories)]
-    demands = [model("t", target_size), model("d", draft_size)]
-    plan = place(demands[0], demands[1:], devices, 64 * GB)
-    used = dict.fromkeys(devices, 0)
-    for demand, offload in zip(demands, (plan.target, *plan.drafts), strict=True):
-        layers = list(demand.footprint.layers)
-        for device, count in reversed(offload.shares):
-            used[device] += sum(layers.pop() for _ in range(count)) + demand.footprint.compute
-    assert all(size <= max(0, device.free - GPU_RESERVE) for device, size in used.items())
+GIB = 1 << 30
 
 
 def test_a_model_that_cannot_fit_is_refused_before_loading(files, monkeypatch):
@@ -123,6 +42,24 @@ def test_efficiency_cores_get_no_threads(tmp_path, monkeypatch):
     monkeypatch.setattr(hardware.psutil, "cpu_count", lambda logical: 10 if logical else 7)
     monkeypatch.setattr(hardware.os, "sched_getaffinity", lambda pid: range(10), raising=False)
     assert hardware.default_threads() == 3
+
+
+@pytest.mark.parametrize(
+    ("told", "gpu_total", "unified", "expected"),
+    [(8, 12, True, 8), (None, 24, True, 8), (None, 12, True, 0), (8, 24, False, 0)],
+    ids=["AMD's driver", "more than the system has", "a Mac", "a card"],
+)
+def test_firmware_may_keep_memory_for_a_gpu(
+    tmp_path, monkeypatch, told, gpu_total, unified, expected
+):
+    if told:
+        (tmp_path / "card1/device").mkdir(parents=True)
+        (tmp_path / "card1/device/mem_info_vram_total").write_text(f"{told * GIB}\n")
+    memory = hardware.psutil.virtual_memory()._replace(total=16 * GIB)
+    monkeypatch.setattr(hardware, "CARDS", tmp_path)
+    monkeypatch.setattr(hardware.psutil, "virtual_memory", lambda: memory)
+    gpu = Device("GPU0", "a GPU", gpu_total * GIB, gpu_total * GIB, unified)
+    assert hardware.carve_out([gpu]) == expected * GIB
 
 
 def test_the_recommendation_grows_with_the_machine():

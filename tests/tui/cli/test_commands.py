@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import signal
@@ -9,6 +10,7 @@ import pytest
 import localspec
 from tests.support import tiny
 from tests.support.processes import COMMAND, localspec_command, started
+from tests.support.shapes import SHAPES, hollow_model
 
 
 @pytest.fixture
@@ -86,6 +88,17 @@ def test_import_list_pair_and_doctor(files, tmp_path):
     assert json.loads(localspec_command("pair", large, "good", "--json").stdout)["match"] == "exact"
     report = localspec_command("doctor", large).stdout
     assert all(word in report for word in ("Back ends", "RPC", "draft   good"))
+
+
+def test_show_explains_a_model_that_has_no_weights_to_load(tmp_path):
+    shape = dataclasses.replace(SHAPES["qwen3:0.6b"], vocabulary=len(tiny.vocabulary()))
+    path = hollow_model(tmp_path / "m\x1b[1m.gguf", shape, tiny.vocabulary())
+    text = localspec_command("show", path, "--gpu-layers", 0).stdout
+    assert all(words in text for words in ("target  m␛[1m", "a cache of q8_0", "a context of"))
+    done = localspec_command("show", path, "--context", 1024, "--kv-type", "f32", "--json")
+    [target] = json.loads(done.stdout)["models"]
+    # Keys and values of 1,024 floats in each of 28 layers.
+    assert (target["context"], target["cache_bytes"]) == (1024, 1024 * 28 * 2 * 1024 * 4)
 
 
 def test_catalog_version_and_completion():

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import localspec
-from localspec_tui.cli import bench, cache, chat, doctor, library, pair, pull, run, serve
+from localspec_tui.cli import bench, cache, chat, doctor, library, pair, pull, run, serve, show
 from localspec_tui.cli.output import say, tell
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "run": run.run,
     "pull": pull.pull,
     "list": library.list_models,
+    "show": show.show,
     "catalog": library.show_catalog,
     "import": pull.import_models,
     "rm": library.remove,

@@ -1,0 +1,113 @@
+"""A placement in words: what the user must know of it, and why each other choice lost."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from localspec.loading.placement import Demand, Machine, Objection, Plan
+
+_OBJECTIONS = {
+    Objection.SLOWS_TARGET: "takes GPU memory that the target needs",
+    Objection.ROUNDS_TARGET: "the target's cache is not changed for a draft's sake",
+    Objection.WASTEFUL: "takes much main memory that nobody asked for",
+    Objection.NOT_FREE: "needs more main memory than is free",
+    Objection.TOO_LARGE: "does not fit in memory",
+}
+
+
+@dataclass(frozen=True)
+class Rival:
+    """The best plan with a `choice` that the chosen one did not make. `time` is relative to it."""
+
+    choice: str
+    place: str
+    time: float
+    why_not: str
+
+
+def rivals(plans: Sequence[Plan]) -> list[Rival]:
+    """`plans` are ranked, the chosen one first."""
+    best: dict[tuple[int, str], Plan] = {}
+    for plan in plans:
+        for choice in _choices(plan):
+            known = best.setdefault(choice, plan)
+            # The user can ask for a q8_0 cache, so tell what a draft would then add.
+            rounds = plan.objection == Objection.ROUNDS_TARGET and choice[1].endswith("q8_0")
+            if rounds and known is not plans[0] and plan.seconds < known.seconds:
+                best[choice] = plan
+    return [
+        Rival(choice, _where(plan), plan.seconds / plans[0].seconds, _why_not(plan, plans[0]))
+        for (_, choice), plan in sorted(best.items(), key=lambda item: item[0][0])
+        if plan is not plans[0]
+    ]
+
+
+def notices(
+    plans: Sequence[Plan], target: Demand, drafts: Sequence[Demand], machine: Machine
+) -> Iterator[str]:
+    plan, name = plans[0], target.name
+    footprint, offload = plan.target.footprint, plan.target.offload
+    cache, count = footprint.cache, len(footprint.layers)
+    if machine.devices and target.layers == "auto" and offload.layers < count:
+        yield f"{offload.layers} of {count} layers of {name} fit in GPU memory."
+    if offload.cpu_experts and target.cpu_experts == "auto":
+        yield f"{name} keeps the experts of {offload.cpu_experts} of {count - 1} layers on the CPU."
+    if not machine.devices and target.layers not in ("auto", 0):
+        yield "There is no GPU for gpu_layers to use; see `localspec doctor`."
+    if cache.kv_type != target.kv_types[0]:
+        yield (
+            f"To fit, {name} keeps its cache as q8_0, which can change its words a little. "
+            "Set kv_type to f16 to prevent that."
+        )
+    if drafts and not plan.drafts:
+        lost = next(other for other in plans if other.drafts)
+        yield f"The draft {drafts[0].name} is left out: {_why_left_out(lost, plans)}."
+    has_gpu = any(not device.remote for device in machine.devices)
+    for draft, seat in zip(drafts, plan.drafts, strict=False):
+        if has_gpu and draft.layers == "auto" and not seat.offload.layers:
+            yield f"The draft {draft.name} runs on the CPU: the GPU has no room for it."
+        if (size := seat.footprint.cache.size) < min(cache.size, draft.sizes[-1]):
+            yield f"To save memory, the draft {draft.name} rests beyond {size:,} tokens of text."
+
+
+def _choices(plan: Plan) -> list[tuple[int, str]]:
+    """Each with the number of the question that it answers."""
+    cache, offload = plan.target.footprint.cache, plan.target.offload
+    draft = "no draft model"
+    if plan.drafts:
+        draft = f"the draft on the {'GPU' if plan.drafts[0].offload.layers else 'CPU'}"
+    return list(
+        enumerate(
+            [
+                draft,
+                f"a context of {cache.size:,}",
+                f"a cache of {cache.kv_type}",
+                "a window-sized cache" if cache.windowed else "a whole cache",
+                "experts on the CPU" if offload.cpu_experts else "whole layers",
+            ]
+        )
+    )
+
+
+def _where(plan: Plan) -> str:
+    return plan.target.offload.describe(plan.target.footprint)
+
+
+def _why_not(plan: Plan, chosen: Plan) -> str:
+    ours, theirs = plan.target.footprint.cache, chosen.target.footprint.cache
+    if plan.objection != Objection.NONE:
+        return _OBJECTIONS[plan.objection]
+    if plan.excess > chosen.excess:
+        return "does not fit in GPU memory"
+    if plan.seconds > 1.001 * chosen.seconds:
+        return "slower"
+    if ours.kv_type == "q8_0" != theirs.kv_type:
+        return "gains too little for its rounding"
+    return "a longer context fits" if ours.size < theirs.size else "no faster"
+
+
+def _why_left_out(lost: Plan, plans: Sequence[Plan]) -> str:
+    if lost.objection != Objection.NONE:
+        return "too little memory is free"
+    if plans[0].target.offload.layers and not lost.drafts[0].offload.layers:
+        return "the GPU has no room for it, and on the CPU it would not save time"
+    return "it would not save time"

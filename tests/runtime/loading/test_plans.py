@@ -1,0 +1,321 @@
+"""Real models' sizes, measured by llama.cpp on files without weights, on made-up laptops."""
+
+import dataclasses
+import functools
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import localspec
+from localspec.backend import footprint
+from localspec.backend.layout import Cache, Device
+from localspec.backend.settings import ContextSettings
+from localspec.loading import reasons, speed
+from localspec.loading.placement import CONTEXTS, Demand, Machine, place
+from localspec_registry import catalog
+from tests.support.shapes import SHAPES, hollow_model
+
+MIB, GIB = 1 << 20, 1 << 30
+DRAFTS = {"qwen3": "qwen3:0.6b", "gemma3": "gemma3:270m"}
+
+
+def card(free_mib, memory=32, free=26):
+    gpu = Device("GPU", "a card", free_mib * MIB, free_mib * MIB)
+    return Machine((gpu,), memory * GIB, free * GIB, GIB)
+
+
+def unified(memory, for_gpu, free, carve_out=0):
+    gpu = Device("GPU", "integrated", int(for_gpu * GIB), int(for_gpu * GIB), unified=True)
+    return Machine((gpu,), memory * GIB, free * GIB, GIB, carve_out * GIB)
+
+
+def cpu(memory, free):
+    return Machine((), int(memory * GIB), int(free * GIB), GIB)
+
+
+# A desktop takes some of each card. Metal offers two thirds of a Mac's memory, or three quarters.
+MACHINES = {
+    "4 GB": card(3700),
+    "6 GB": card(5700),
+    "8 GB": card(7100),
+    "12 GB": card(11_200),
+    "16 GB": card(15_200),
+    "integrated": unified(32, 16, free=26),
+    "Mac 8": unified(8, 16 / 3, free=5),
+    "Mac 16": unified(16, 32 / 3, free=11),
+    "Mac 36": unified(36, 27, free=29),
+}
+
+
+@pytest.fixture(scope="module")
+def demand(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hollow")
+
+    @functools.cache
+    def measured(name):
+        path = hollow_model(folder / name.replace(":", "-"), SHAPES[name])
+        if listed := catalog.find(f"{name}-{SHAPES[name].quant}"):
+            assert path.stat().st_size == pytest.approx(listed[0].size, rel=0.04)
+        first = ContextSettings(CONTEXTS[0], 1, "f16", None, name not in DRAFTS.values(), 4)
+        sizes = footprint.measure(path, first, CONTEXTS[-1], None, for_gpu=True)
+        # The buffers differ a little between back ends, so they get a round size near the true one.
+        buffers = (128 if first.verifies else 48) * MIB
+        growth = dataclasses.replace(sizes.growth, compute=buffers, compute_a_token=0)
+        return dataclasses.replace(sizes, served=1.0, growth=growth)
+
+    def make(name, context=None, **options):
+        sizes = (context,) if context else CONTEXTS
+        return Demand(name, measured(name), sizes, **{"may_round": True} | options)
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def plan(demand):
+    def make(name, machine, context=None, draft="auto", **options):
+        """The chosen plan, and the notices."""
+        helper = draft and DRAFTS.get(name.partition(":")[0])
+        drafts = [demand(helper, context, required=draft == "named")] if helper else []
+        target = demand(name, context, **options)
+        plans = place(target, drafts, machine)
+        return plans[0], " ".join(reasons.notices(plans, target, drafts, machine))
+
+    return make
+
+
+def outcome(plan):
+    cache, offload = plan.target.footprint.cache, plan.target.offload
+    words = [f"{offload.layers} layers", str(cache.size)]
+    words += [f"{offload.cpu_experts} experts out"] * bool(offload.cpu_experts)
+    words += [cache.kv_type] * (cache.kv_type != "f16") + ["windows"] * cache.windowed
+    words += [f"draft on {'GPU' if seat.offload.layers else 'CPU'}" for seat in plan.drafts]
+    return ", ".join(words)
+
+
+# To check a row, take 1,024 MiB from what the GPU has free, 128 for the target's buffers and 48 for
+# the draft's, and fill the rest from this table, in MiB. The output counts as a layer, and a q8_0
+# cache is 53% of an f16 one. In main memory, caches get an eighth of it for 8,192 tokens, and a
+# sixteenth for more.
+#
+#                  layers  a layer  and its experts  output  the cache of 4,096 tokens
+#   Qwen3-4B       36 + 1     57.5                      304    576
+#   Qwen3-8B       36 + 1    110.2                      487    576
+#   Gemma 3 12B    48 + 1    128.5                      788  1,536, or 256 and 1,440 for windows
+#   Qwen3-30B-A3B  48 + 1     11.2            348.8     243    384
+#   gpt-oss-20b    24 + 1     27.3            404.5     587    192, or 96 and 24 for windows
+#   Qwen3-0.6B     28 + 1      8.4                      158    448
+#   Gemma 3 270M   18 + 1      3.0                      170     72
+CASES = {
+    "qwen3:4b": {
+        # 2,676 MiB: the weights and buffers alone take 2,500.
+        "4 GB": "34 layers, 4096, q8_0",
+        "6 GB": "37 layers, 8192, draft on GPU",
+        "8 GB": "37 layers, 8192, draft on GPU",
+        "12 GB": "37 layers, 16384, draft on GPU",
+        "16 GB": "37 layers, 32768, draft on GPU",
+        "integrated": "37 layers, 8192, draft on GPU",
+        "Mac 8": "37 layers, 4096, draft on GPU",
+        "Mac 16": "37 layers, 8192, draft on GPU",
+        "Mac 36": "37 layers, 8192, draft on GPU",
+    },
+    "qwen3:8b": {
+        "4 GB": "17 layers, 4096, draft on CPU",
+        "6 GB": "35 layers, 4096, q8_0, draft on CPU",
+        # 6,076 MiB: 5,160 for the target and 890 for the draft leave none for more context.
+        "8 GB": "37 layers, 4096, draft on GPU",
+        "12 GB": "37 layers, 16384, draft on GPU",
+        "16 GB": "37 layers, 32768, draft on GPU",
+        "integrated": "37 layers, 8192, draft on GPU",
+        # The target alone is more than the 5 GiB that are free.
+        "Mac 8": "31 layers, 4096",
+        "Mac 16": "37 layers, 8192, draft on GPU",
+        "Mac 36": "37 layers, 8192, draft on GPU",
+    },
+    "gemma3:12b": {
+        # So little is on the GPU that a longer context costs only one layer.
+        "4 GB": "10 layers, 8192, draft on CPU",
+        "6 GB": "24 layers, 4096, draft on CPU",
+        "8 GB": "36 layers, 4096, q8_0, draft on CPU",
+        # 10,176 MiB: 7,080 without the cache, 2,464 for it in windows, and 560 for the draft.
+        "12 GB": "49 layers, 16384, windows, draft on GPU",
+        "16 GB": "49 layers, 16384, draft on GPU",
+        "integrated": "49 layers, 8192, draft on GPU",
+        "Mac 8": "refused",
+        "Mac 16": "49 layers, 8192, windows, draft on GPU",
+        "Mac 36": "49 layers, 8192, draft on GPU",
+    },
+    # Each guess brings experts of its own to read, so a draft model does not pay.
+    "qwen3:30b-a3b": {
+        # All but the experts takes 1,680 MiB, and what is left holds those of two layers.
+        "4 GB": "49 layers, 8192, 46 experts out",
+        "6 GB": "49 layers, 8192, 40 experts out",
+        "8 GB": "49 layers, 8192, 36 experts out",
+        "12 GB": "49 layers, 8192, 24 experts out",
+        "16 GB": "49 layers, 8192, 13 experts out",
+        "integrated": "49 layers, 8192, 9 experts out",
+        "Mac 8": "refused",
+        "Mac 16": "refused",
+        "Mac 36": "49 layers, 16384",
+    },
+    "gpt-oss:20b": {
+        "4 GB": "25 layers, 8192, 22 experts out",
+        "6 GB": "25 layers, 8192, 17 experts out",
+        # On these two, the 168 MiB that windows save make room for one more layer's experts.
+        "8 GB": "25 layers, 8192, 13 experts out, windows",
+        "12 GB": "25 layers, 8192, 3 experts out, windows",
+        "16 GB": "25 layers, 32768",
+        "integrated": "25 layers, 32768",
+        "Mac 8": "refused",
+        "Mac 16": "25 layers, 4096, 4 experts out",
+        "Mac 36": "25 layers, 32768",
+    },
+}
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize("name", CASES)
+def test_real_cases(plan, name, machine):
+    if (expected := CASES[name][machine]) == "refused":
+        with pytest.raises(localspec.LoadError, match=r"needs .* Choose a smaller model"):
+            plan(name, MACHINES[machine])
+    else:
+        assert outcome(plan(name, MACHINES[machine])[0]) == expected
+
+
+@pytest.mark.parametrize(
+    ("cache", "mib"),
+    [
+        (Cache(4096), 1536),
+        (Cache(32768), 12_288),
+        (Cache(32768, windowed=True), 3488),
+        (Cache(32768, "q8_0"), 6528),
+    ],
+)
+def test_gemmas_caches_have_the_sizes_that_llama_cpp_allocates(demand, cache, mib):
+    assert demand("gemma3:12b").with_cache(cache).cache_bytes == mib * MIB
+
+
+def test_a_long_context_rounds_the_cache_to_keep_every_layer_and_says_so(plan):
+    """The target takes 4,580 MiB and a cache of 2,304 or 1,224, of 6,076."""
+    chosen, told = plan("qwen3:8b", MACHINES["8 GB"], 16384)
+    assert outcome(chosen) == "37 layers, 16384, q8_0, draft on CPU"
+    assert "q8_0" in told
+    assert "runs on the CPU" in told
+    chosen, told = plan("qwen3:8b", MACHINES["8 GB"], 16384, draft=None, may_round=False)
+    assert outcome(chosen) == "32 layers, 16384"
+    assert told == "32 of 37 layers of qwen3:8b fit in GPU memory."
+
+
+def test_a_draft_cuts_its_own_cache_to_stay_on_the_gpu(plan):
+    """The target leaves 1,290 MiB. The draft takes 440, and 952 for 16,384 tokens at q8_0."""
+    chosen, told = plan("qwen3:8b", card(9200), 16384)
+    assert outcome(chosen) == "37 layers, 16384, draft on GPU"
+    assert chosen.drafts[0].footprint.cache == Cache(8192, "q8_0")
+    assert "rests beyond 8,192 tokens" in told
+
+
+def test_a_draft_that_cannot_pay_is_left_out_unless_it_is_named(plan):
+    chosen, told = plan("qwen3:30b-a3b", MACHINES["8 GB"])
+    assert chosen.drafts == ()
+    assert "qwen3:0.6b is left out: the GPU has no room for it" in told
+    assert len(plan("qwen3:30b-a3b", MACHINES["8 GB"], draft="named")[0].drafts) == 1
+
+
+def test_only_a_named_draft_may_take_layers_where_that_is_faster(plan):
+    """The target leaves 320 MiB, and the draft needs 680, which three layers make up."""
+    automatic, named = (plan("qwen3:8b", card(6500), draft=how)[0] for how in ("auto", "named"))
+    assert outcome(automatic) == "37 layers, 4096, draft on CPU"
+    assert outcome(named) == "34 layers, 4096, draft on GPU"
+
+
+def test_a_draft_without_memory_is_left_out_where_a_named_one_is_an_error(plan):
+    chosen, told = plan("qwen3:8b", cpu(6.4, 6.4))
+    assert outcome(chosen) == "0 layers, 4096"
+    assert "left out: too little memory is free" in told
+    with pytest.raises(localspec.LoadError, match="smaller draft"):
+        plan("qwen3:8b", cpu(6.4, 6.4), draft="named")
+
+
+@pytest.mark.parametrize(
+    ("memory", "free", "context"), [(8, 6, 4096), (16, 12, 8192), (16, 3, 4096), (64, 50, 16384)]
+)
+def test_the_context_in_main_memory_follows_what_is_spare(plan, memory, free, context):
+    """The cache takes 1,152 MiB at 8,192 tokens."""
+    chosen, _ = plan("qwen3:4b", cpu(memory, free), draft=None)
+    assert chosen.target.footprint.cache == Cache(context)
+
+
+def test_unified_memory_counts_once_and_a_carve_out_adds_to_it(plan):
+    """A laptop of 16 GiB, of which firmware keeps 8 for the GPU, which may also use 4 more."""
+    chosen, _ = plan("gemma3:12b", unified(8, 12, free=6, carve_out=8))
+    assert outcome(chosen).startswith("49 layers")
+    with pytest.raises(localspec.LoadError, match=r"needs 8\.\d GB.*7\.7 GB"):
+        plan("gemma3:12b", unified(8, 12, free=6))
+
+
+def test_a_smaller_reserve_gives_more_layers(plan):
+    machine = dataclasses.replace(MACHINES["6 GB"], reserve=400 * MIB)
+    assert outcome(plan("qwen3:8b", machine, draft=None)[0]) == "37 layers, 4096"
+
+
+@pytest.mark.parametrize(("asked", "given"), [(0, 0), (7, 7), (999, 37), (-1, 37), ("all", 37)])
+def test_explicit_layers_win(demand, asked, given):
+    draft = demand("qwen3:0.6b", layers=asked, required=False)
+    [chosen, *_] = place(demand("qwen3:8b", layers=asked), [draft], card(1500))
+    assert chosen.target.offload.layers == given
+    assert chosen.drafts[0].offload.layers == min(given, 29)
+
+
+@pytest.mark.parametrize(
+    ("options", "layers", "kept"),
+    [
+        ({"cpu_experts": 0}, 16, 0),
+        ({"cpu_experts": "all"}, 49, 48),
+        ({"cpu_experts": 40}, 49, 40),
+        ({"layers": "all"}, 49, 35),
+        ({"layers": 0, "cpu_experts": "all"}, 0, 0),
+    ],
+    ids=str,
+)
+def test_explicit_experts_win(plan, options, layers, kept):
+    offload = plan("qwen3:30b-a3b", card(7100), 4096, **options)[0].target.offload
+    assert (offload.layers, offload.cpu_experts) == (layers, kept)
+
+
+def test_a_worker_takes_target_layers_and_never_the_draft(plan):
+    worker = Device("RPC0", "far", 16 * GIB, 16 * GIB, remote=True)
+    machine = dataclasses.replace(card(5700), devices=(worker, *card(5700).devices))
+    chosen, _ = plan("gemma3:12b", machine)
+    assert [device.name for device, _ in chosen.target.offload.shares] == ["RPC0", "GPU"]
+    assert chosen.target.offload.layers == 49
+    assert [device.name for device, _ in chosen.drafts[0].offload.shares] == ["GPU"]
+
+
+def test_every_other_choice_has_its_reason(demand):
+    plans = place(demand("qwen3:8b"), [demand("qwen3:0.6b", required=False)], MACHINES["8 GB"])
+    told = {rival.choice: rival for rival in reasons.rivals(plans)}
+    assert told["no draft model"].why_not == "slower"
+    assert told["no draft model"].time > told["the draft on the CPU"].time > 1
+    assert told["a context of 32,768"].why_not == "slower"
+    assert "a context of 4,096" not in told
+
+
+@settings(max_examples=20)
+@given(
+    st.sampled_from(["qwen3:4b", "qwen3:8b", "gemma3:12b", "qwen3:30b-a3b"]),
+    st.lists(st.integers(0, 14_000), min_size=1, max_size=2),
+    st.sampled_from([None, 3000, 16384]),
+)
+def test_no_device_is_overfilled_and_no_automatic_draft_costs_the_target(plan, name, free, context):
+    gpus = tuple(Device(f"GPU{n}", "", mib * MIB, mib * MIB) for n, mib in enumerate(free))
+    machine = dataclasses.replace(card(0), devices=gpus)
+    drafted, alone = (plan(name, machine, context, draft)[0] for draft in ("auto", None))
+    for gpu in gpus:
+        used = sum(seat.memory().get(gpu, 0) for seat in (drafted.target, *drafted.drafts))
+        assert used <= max(0, gpu.free - GIB)
+    ours, before = drafted.target, alone.target
+    assert ours.offload.layers >= before.offload.layers
+    assert ours.offload.cpu_experts <= before.offload.cpu_experts
+    assert ours.footprint.cache.kv_type == before.footprint.cache.kv_type
+    assert speed.pass_seconds(ours)[0] <= speed.pass_seconds(before)[0] + 1e-9

@@ -1,0 +1,98 @@
+"""`localspec show`."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+from localspec.options import load_options
+from localspec_registry.progress import size_text
+from localspec_tui import figures
+from localspec_tui.cli.output import print_json, print_table, say
+from localspec_tui.cli.parameters import AsJson, Loading, ModelArgument, loads_a_model
+
+if TYPE_CHECKING:
+    from localspec.loading.survey import Member, Survey
+
+
+@loads_a_model
+def show(model: ModelArgument, loading: Loading, as_json: AsJson = False) -> None:
+    """Show where a model would go and why, without loading it."""
+    if as_json:
+        print_json(_report(model, loading))
+    else:
+        print_plan(model, loading)
+
+
+def print_plan(model: str, loading: Loading) -> None:
+    report = _report(model, loading)
+    print_table(
+        ("ROLE", "MODEL", "CONTEXT", "CACHE", "MEMORY", "PLACE", "CPU KERNELS"),
+        (
+            (
+                *(each["role"], each["name"], f"{each['context']:,}"),
+                f"{size_text(each['cache_bytes'])}, {each['kv_type']}"
+                + (", window-sized" if each["window_sized"] else ""),
+                *(size_text(each["bytes"]), each["place"], each["kernels"] or "-"),
+            )
+            for each in report["models"]
+        ),
+    )
+    say()
+    print_table(
+        ("MEMORY", "PLANNED", "FREE", "RESERVE"),
+        (
+            (each["name"], *(size_text(each[key]) for key in ("bytes", "free", "reserve")))
+            for each in report["memory"]
+        ),
+    )
+    if rivals := report["rivals"]:
+        say("\nThe best plan with each other choice. Times are estimated from sizes, not measured.")
+        print_table(
+            ("WITH", "TIME A TOKEN", "TARGET ON", "WHY NOT"),
+            ((r["choice"], f"{r['time']:.2f}×", r["place"], r["why_not"]) for r in rivals),
+        )
+    if report["notices"]:
+        say("\n" + "\n".join(report["notices"]))
+
+
+def _report(model: str, loading: Loading) -> dict[str, Any]:
+    from localspec.loading.reasons import rivals
+    from localspec.loading.survey import Survey
+
+    draft = loading.pop("draft", "auto")
+    survey = Survey.of(model, draft, load_options(loading)).placed()
+    return {
+        "version": 1,
+        "models": [_member(survey.target, "target"), *(_member(m, "draft") for m in survey.drafts)],
+        "memory": _memory(survey),
+        "rivals": [dataclasses.asdict(rival) for rival in rivals(survey.plans)],
+        "notices": survey.notes,
+    }
+
+
+def _member(member: "Member", role: str) -> dict[str, Any]:
+    footprint, offload = member.demand.footprint, member.offload
+    on_cpu = offload.layers < len(footprint.layers) or offload.cpu_experts
+    return {
+        "role": role,
+        "name": member.model.name,
+        "context": member.settings.size,
+        "kv_type": member.settings.kv_type,
+        "window_sized": member.settings.windowed,
+        "cache_bytes": footprint.cache_bytes,
+        "bytes": footprint.total,
+        "place": member.where,
+        "gpu_layers": offload.layers,
+        "cpu_experts": offload.cpu_experts,
+        "kernels": figures.kernels(member.kernels, footprint.served) if on_cpu else None,
+    }
+
+
+def _memory(survey: "Survey") -> list[dict[str, Any]]:
+    plan, machine = survey.plans[0], survey.machine
+    taken = [seat.memory() for seat in (plan.target, *plan.drafts)]
+    rows = [
+        (device.name, sum(each.get(device, 0) for each in taken), device.free, machine.reserve)
+        for device in machine.devices
+    ]
+    rows.append(("main", plan.host, machine.free, 0))
+    return [dict(zip(("name", "bytes", "free", "reserve"), row, strict=True)) for row in rows]
