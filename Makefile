@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CPP := $(shell find localspec tests benchmarks -name '*.cpp' -o -name '*.h')
 
-.PHONY: chat test test-slow test-gpu test-sanitized lint test-wheel setup emulators
+.PHONY: chat test test-slow test-gpu test-vulkan test-sanitized lint test-wheel setup emulators
 
 chat: setup
 	@$(BIN)/localspec chat $(MODEL)
@@ -14,7 +14,10 @@ test-slow: setup emulators
 	$(BIN)/pytest -m slow $(ARGS)
 
 test-gpu: setup
-	$(BIN)/pytest -m gpu -s $(ARGS)
+	$(BIN)/pytest -m gpu $(ARGS)
+
+test-vulkan: setup
+	$(BIN)/python -m scripts.lavapipe $(BIN)/pytest -m gpu $(ARGS)
 
 # Python frees little at its exit, so leaks are not looked for.
 test-sanitized: setup
