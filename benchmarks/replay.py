@@ -6,6 +6,7 @@ same position on that path, and the target's rows are empty.
 
 import argparse
 import json
+import operator
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from localspec.options import RequestOptions, Speculation, request_options
 from localspec.passes.context import MAX_BRANCHES, MAX_ROWS, Logits, Rows
 from localspec.planning.curve import CostCurve
 from localspec.planning.record import Record
+from localspec.planning.shape import Width
 from localspec.planning.speculator import Speculator
 from localspec.sampling.request import Request
 from localspec.sampling.sampler import Sampler
@@ -34,14 +36,30 @@ def shaped(first: float, points: dict[int, float]) -> Curve:
     return [float(first * np.interp(n, [*points], [*points.values()])) for n in range(1, 33)]
 
 
-# The target, a middle draft and a small one. CUDA's first 8 rows follow llama.cpp's pull request
-# 5625; its later rows, the Metal-like shape and the drafts' costs are assumptions.
-_CUDA = {1: 1, 2: 1.07, 3: 1.12, 4: 1.28, 8: 1.72, 16: 2.0, 32: 2.4}
-_METAL = {1: 1, 2: 1.45, 3: 1.85, 4: 2.1, 8: 3.4, 16: 3.9, 32: 4.3}
-MACHINES = {
-    "CUDA-like": [shaped(cost, _CUDA) for cost in (1.0, 0.25, 0.12)],
-    "Metal-like": [shaped(cost, _METAL) for cost in (1.0, 0.25, 0.12)],
+# The target, a middle draft and a small one, over one row of the target, which takes 20 ms. Up to
+# three rows the first follows llama.cpp's pull request 5625. Its plateaus end where llama.cpp's
+# few-row kernels change. Their heights, the second shape and the drafts' costs are assumptions.
+_CUDA = {
+    1: 1,
+    2: 1.07,
+    3: 1.12,
+    4: 1.25,
+    8: 1.3,
+    9: 1.5,
+    16: 1.55,
+    17: 1.8,
+    24: 1.85,
+    25: 2.3,
+    32: 2.4,
 }
+_METAL = {1: 1, 2: 1.3, 3: 1.6, 8: 1.7, 9: 2.5, 16: 2.6, 17: 3.6, 32: 3.9}
+GPU_PASS = 0.02
+GPUS = {
+    "CUDA-like": [shaped(GPU_PASS * cost, _CUDA) for cost in (1.0, 0.25, 0.12)],
+    "Metal-like": [shaped(GPU_PASS * cost, _METAL) for cost in (1.0, 0.25, 0.12)],
+}
+# Assumed: the seconds that a GPU's first pass of a shape takes longer, and its second.
+_NEW_SHAPE = (0.003, 0.001)
 
 
 class Recorded:
@@ -51,17 +69,27 @@ class Recorded:
     """
 
     size, max_rows, chunk = 1 << 20, MAX_ROWS, 128
-    branches, cuttable, recurrent = MAX_BRANCHES, True, False
+    branches, cuttable, recurrent, steady = MAX_BRANCHES, True, False, False
 
-    def __init__(self, curve: Curve, vocabulary_size: int) -> None:
-        self.curve, self.vocabulary_size = curve, vocabulary_size
+    def __init__(self, curve: Curve, vocabulary_size: int, gpu: bool) -> None:
+        self.curve, self.vocabulary_size, self._gpu = curve, vocabulary_size, gpu
         self.seconds = 0.0
+        self.shapes: list[object] = []
         self.model: DraftModel | None = None
         self.playing: dict[tuple[int, ...], tuple[Recording, list[Row]]] = {}
 
     def run(self, parts: Sequence[Rows]) -> list[Logits]:
         self.seconds += cost(self.curve, sum(len(part.tokens) for part in parts))
+        self.shapes.append(shape := [_shape(part) for part in parts])
+        for back, seconds in enumerate(_NEW_SHAPE if self._gpu else (), start=2):
+            if self.shapes[-back:][0] != shape:
+                self.seconds += seconds
+                break
         return [part.slot.look_up(part) for part in parts]
+
+    def reuse(self) -> float:
+        """The share of the passes that had the shape of the one before."""
+        return statistics.mean(map(operator.eq, self.shapes, [None, *self.shapes]))
 
     def take(self, text: Sequence[int], label: str | None) -> "RecordedSlot":
         prompt = next(prompt for prompt in self.playing if prompt == tuple(text[: len(prompt)]))
@@ -72,6 +100,12 @@ class Recorded:
 
     def release(self, slot: "RecordedSlot") -> None:
         """Nothing is kept."""
+
+
+def _shape(part: Rows) -> tuple[int, int, int]:
+    leaves = len(part.tokens) - len(set(part.parents)) + 1 if part.parents else 1
+    sequences = len(part.tokens) - part.trunk + 1 if part.trunk else leaves
+    return len(part.tokens), part.outputs, sequences
 
 
 class RecordedSlot:
@@ -99,7 +133,7 @@ class RecordedSlot:
         if part.parents:
             self._tree = part.tokens
             for token, parent in zip(part.tokens[1:], part.parents[1:], strict=True):
-                right = at[parent] >= 0 and self._take.reply[at[parent]] == token
+                right = at[parent] >= 0 and self._take.reply[at[parent] :][:1] == [token]
                 at.append(at[parent] + 1 if right else -1)
         else:
             self.tokens += part.tokens
@@ -131,6 +165,7 @@ class Variant:
     lookup: bool = True
     trees: bool = True
     calibrated: bool = True
+    steady: bool = True
 
 
 ABLATION = {
@@ -139,6 +174,7 @@ ABLATION = {
     "no lookup": Variant(lookup=False),
     "no draft model": Variant(drafts=0),
     "no online calibration": Variant(calibrated=False),
+    "no steady shapes": Variant(steady=False),
     "two drafts in cascade": Variant(drafts=2),
     **{f"fixed chain of {k}": Variant(speculation=k) for k in (1, 3, 5)},
 }
@@ -157,15 +193,22 @@ class Stage:
     as the planner first takes it to be."""
 
     def __init__(
-        self, curves: list[Curve], variant: Variant, size: int, believed: Curve | None = None
+        self,
+        curves: list[Curve],
+        variant: Variant,
+        size: int,
+        believed: Curve | None = None,
+        gpu: bool = False,
     ) -> None:
-        self.variant, self.target = variant, Recorded(curves[0], size)
-        self.drafts = [Recorded(curve, size) for curve in curves[:0:-1][: variant.drafts]]
+        self.variant, self.target = variant, Recorded(curves[0], size, gpu)
+        self.drafts = [Recorded(curve, size, gpu) for curve in curves[:0:-1][: variant.drafts]]
         record = Record if variant.calibrated else Uncalibrated
         records = [record(Lookup())] if variant.lookup else []
         for context in self.drafts:
             context.model = DraftModel("the draft", context, context, self.clock, size)
-            records.append(record(context.model, CostCurve([*context.curve, 0, 0])))
+            width = Width() if gpu and variant.steady else None
+            records.append(record(context.model, CostCurve([*context.curve, 0, 0]), width=width))
+        self.target.steady = gpu and variant.steady
         self.target.branches *= variant.trees
         curve = CostCurve([*(believed or curves[0]), 0, 0])
         self.speculator = Speculator(self.target, curve, records, ())
@@ -198,7 +241,7 @@ class Stage:
 
 def simulate(takes: list[Recording], curves: list[Curve], variant: Variant) -> list[float]:
     """Each recording's decoding speed over plain decoding's."""
-    stage = Stage(curves, variant, takes[0].vocabulary_size)
+    stage = Stage(curves, variant, takes[0].vocabulary_size, gpu=curves in GPUS.values())
     seconds = ([step.seconds for [step] in stage.steps(take)] for take in takes)
     return [
         (len(take.reply) - 1) * curves[0][0] / sum(spent[1:])
@@ -212,7 +255,7 @@ def main() -> None:
     parser.add_argument("--curves", type=Path, help="JSON: {machine: [target, middle, small]}")
     arguments = parser.parse_args()
     takes = [t for path in arguments.recordings for t in recording.load(path) if len(t.reply) > 1]
-    machines = (json.loads(arguments.curves.read_text()) if arguments.curves else {}) | MACHINES
+    machines = (json.loads(arguments.curves.read_text()) if arguments.curves else {}) | GPUS
     print("| Simulated |", " | ".join(machines), "|")
     for name, variant in ABLATION.items():
         speedups = (simulate(takes, curves, variant) for curves in machines.values())

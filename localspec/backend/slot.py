@@ -5,8 +5,12 @@ from typing import Any
 
 from localspec.backend import states
 from localspec.backend.binding import llama_cpp
+from localspec.backend.spares import Spares
 from localspec.backend.states import Snapshot, State
-from localspec.passes.context import Logits, Rows
+from localspec.passes.context import Outputs, Rows
+
+# llama.cpp keeps a row's sequences in a hash set, which in libstdc++ starts with so many buckets.
+_BUCKETS = 13
 
 
 class LlamaSlot:
@@ -20,7 +24,8 @@ class LlamaSlot:
         self,
         context: Any,
         sequence: int,
-        run: Callable[[Sequence[Rows]], list[Logits]],
+        run: Callable[[Sequence[Rows]], list[Outputs]],
+        spares: Spares,
         cuttable: bool,
         window: int,
     ) -> None:
@@ -29,45 +34,52 @@ class LlamaSlot:
         self.shared: dict[LlamaSlot, int] = {}
         self._context, self._memory = context, llama_cpp.llama_get_memory(context)
         self._run, self._cuttable, self._window = run, cuttable, window
+        self._spares = spares
         self._checkpoints: dict[int, State] = {}
         self._passing = 0
         self._tree: Sequence[int] = ()
         self._owners: list[list[int]] = []
 
-    def feed(self, tokens: Sequence[int], outputs: int = 1) -> Logits:
+    def feed(self, tokens: Sequence[int], outputs: int = 1) -> Outputs:
         return self._run([Rows(self, tokens, outputs)])[0]
 
-    def place(self, rows: Rows, spare: list[int]) -> tuple[Sequence[int], list[list[int]]]:
-        """Each row's position and sequences. A tree's branches take theirs from `spare`."""
+    def place(self, rows: Rows) -> tuple[Sequence[int], list[list[int]]]:
+        """Each row's position and sequences."""
         start, count = len(self.tokens), len(rows.tokens)
         if not rows.parents:
             return range(start, start + count), [[self.sequence]] * count
         positions = [start]
         for parent in rows.parents[1:]:
             positions.append(positions[parent] + 1)
-        # Each leaf has a sequence, and a row belongs to those of all the leaves below it.
+        if rows.trunk:
+            tips = list(range(rows.trunk - 1, count))
+        else:
+            tips = sorted(set(range(count)) - set(rows.parents))
+        sequences = [self.sequence, *(self._spares.lend(self.sequence, start) for _ in tips[1:])]
+        # Each tip has a sequence, and a row belongs to those of all the tips below it.
         self._tree, self._owners = rows.tokens, [[] for _ in range(count)]
-        for number, row in enumerate(sorted(set(range(count)) - set(rows.parents))):
-            sequence = spare.pop() if number else self.sequence
-            if number:
-                llama_cpp.llama_memory_seq_cp(self._memory, self.sequence, sequence, 0, -1)
+        for row, sequence in zip(tips[::-1], sequences[::-1], strict=True):
             while row >= 0:
                 self._owners[row].append(sequence)
                 row = rows.parents[row]
+        # With samplers, a graph is reused only if each row has the same first sequence as before.
+        # That is the one named last, provided that any others of its bucket come just before it.
+        for owners in self._owners[: rows.trunk]:
+            owners.sort(key=lambda sequence: (sequence - self.sequence) % _BUCKETS == 0)
         return positions, self._owners
 
     def keep(self, path: Sequence[int]) -> None:
         start, tree = len(self.tokens), self._tree
-        if (kept := self._owners[path[-1]][0]) != self.sequence:
+        if (kept := self._owners[path[-1]][-1]) != self.sequence:
             llama_cpp.llama_memory_seq_rm(self._memory, self.sequence, start, -1)
             llama_cpp.llama_memory_seq_cp(self._memory, kept, self.sequence, start, -1)
-        self._drop_branches()
+        self._drop_branches(start)
         self.tokens += [tree[row] for row in path]
         if len(path) < len(tree) and (lost := self.truncate(len(self.tokens))):
             self.feed(lost, 0)
 
     def truncate(self, length: int) -> list[int]:
-        self._drop_branches()
+        self._drop_branches(length)
         held = length = min(length, len(self.tokens))
         # llama.cpp would also undo a recurrent model's older rows, from copies that may be stale.
         direct = self._cuttable or self._window or length == len(self.tokens)
@@ -117,9 +129,9 @@ class LlamaSlot:
         self._passing = 0
         self.truncate(len(self.tokens))
 
-    def _drop_branches(self) -> None:
-        for sequence in self._owners[0][1:] if self._owners else ():
-            llama_cpp.llama_memory_seq_rm(self._memory, sequence, 0, -1)
+    def _drop_branches(self, length: int) -> None:
+        if length < len(self.tokens) or (self._owners and len(self._owners[0]) > 1):
+            self._spares.cut(self.sequence, length)
         self._owners = []
 
     def _cut(self, length: int) -> bool:

@@ -7,7 +7,7 @@ from localspec.decoding.lane import Lane, Read, Result, Verified
 from localspec.decoding.verification import verify
 from localspec.drafters.tree import Node
 from localspec.errors import DecodeError
-from localspec.passes.context import MAX_ROWS, Context, Lender, Logits, Rows
+from localspec.passes.context import MAX_ROWS, Context, Lender, Outputs, Rows
 from localspec.planning.drafting import Plan
 from localspec.planning.speculator import Speculator
 
@@ -116,7 +116,7 @@ class Decoder:
         return slices
 
     def _verify(
-        self, lane: Lane, tree: list[Node] | None, logits: Logits
+        self, lane: Lane, tree: list[Node] | None, logits: Outputs
     ) -> tuple[Verified, Sequence[int]]:
         """Adds the step's tokens to the text, and gives the rows that they came of."""
         request = lane.request
@@ -129,12 +129,14 @@ class Decoder:
         guessed = last.children.get(outcome.tokens[-1])
         sources = [rows[row].source for row in outcome.kept[1:]]
         sources.append(guessed.source if guessed and guessed in rows else "target")
-        rejected = [node.token for node in rows if node.parent is last and node is not guessed]
-        step = Verified(list(outcome.tokens), sources, len(rows) - 1, rejected, lane.asleep)
+        guesses = [node for node in rows[1:] if node.path]
+        rejected = [node.token for node in guesses if node.parent is last and node is not guessed]
+        step = Verified(list(outcome.tokens), sources, len(guesses), rejected, lane.asleep)
         return step, outcome.kept
 
 
 def _rows_of(lane: Lane, tree: Sequence[Node]) -> Rows:
     row_of: dict[Node | None, int] = {None: -1} | {node: row for row, node in enumerate(tree)}
     parents = [row_of[node.parent] for node in tree]
-    return Rows(lane.slot, [node.token for node in tree], len(tree), parents)
+    trunk = lane.plan.trunk if lane.plan else 0
+    return Rows(lane.slot, [node.token for node in tree], len(tree), parents, trunk)

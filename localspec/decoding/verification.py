@@ -4,19 +4,19 @@ from collections.abc import Callable, Collection, Sequence
 
 from localspec.drafters.base import Outcome
 from localspec.drafters.tree import Node
-from localspec.passes.context import Logits
+from localspec.passes.context import Outputs, Row
 from localspec.sampling.request import Request
 from localspec.sampling.sampler import Sampler
 
-Rule = Callable[[Node, Logits, Sampler], int]
+Rule = Callable[[Node, Row, Sampler], int]
 
 
-def match(node: Node, logits: Logits, sampler: Sampler) -> int:
+def match(node: Node, logits: Row, sampler: Sampler) -> int:
     """An ordinary sample of the target, which no guess can influence."""
     return sampler.draw(logits)
 
 
-def rejection(node: Node, logits: Logits, sampler: Sampler) -> int:
+def rejection(node: Node, logits: Row, sampler: Sampler) -> int:
     """Keeps a guess x from q with probability min(1, p(x) / q(x)), else draws from p - q.
 
     Exact only if x was drawn from q, and was put in the chain whatever it turned out to be.
@@ -36,7 +36,7 @@ RULES: dict[str, Rule] = {"match": match, "rejection": rejection}
 
 
 def verify(
-    request: Request, rows: Sequence[Node], logits: Logits, ends: Collection[int]
+    request: Request, rows: Sequence[Node], logits: Outputs, ends: Collection[int]
 ) -> Outcome:
     """Follows the target's own tokens down the tree for as long as a row has guessed them."""
     rule = RULES[request.options["verify"]]

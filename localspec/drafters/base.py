@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from localspec.drafters.tree import Node, Odds, Path
-from localspec.passes.context import Logits
+from localspec.passes.context import Outputs
 from localspec.sampling.request import Request
 
 
@@ -14,7 +14,7 @@ class Outcome:
     """A verified tree with the target's logits. `tokens` came of the rows `kept`, one of each."""
 
     rows: Sequence[Node]
-    logits: Logits
+    logits: Outputs
     kept: Sequence[int]
     tokens: Sequence[int]
 
@@ -58,11 +58,15 @@ class Follower(ABC):
 
 @dataclass(frozen=True)
 class Ask:
-    """A wish for guesses down `path`. To catch up, only the text's last `window` tokens count."""
+    """A wish for guesses down `path`. To catch up, only the text's last `window` tokens count.
+
+    With `rows`, the pass is to have at least so many, all with logits, to keep its shape.
+    """
 
     follower: Follower
     path: Path
     window: int
+    rows: int = 0
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,16 @@ import numpy as np
 from localspec.backend.kernels.shortlist import Shortlist
 from localspec.drafters.base import Ask, Follower, Outcome, Source, Work
 from localspec.drafters.tree import Odds, Path
-from localspec.passes.context import MAX_ROWS, Context, Ids, Lender, Logits, Rows, shared_length
+from localspec.passes.context import (
+    MAX_ROWS,
+    Context,
+    Ids,
+    Lender,
+    Logits,
+    Outputs,
+    Rows,
+    shared_length,
+)
 from localspec.sampling.logits import top
 from localspec.sampling.request import Request
 
@@ -79,6 +88,7 @@ class ModelFollower(Follower):
         self._model, self._request, self._text = model, request, request.text
         self.slot = model.lender.take(request.text, request.label)
         self._settled = self._read = 0
+        self._wanted = 1
         self._gap: int | None = None
         self._tops: dict[int, tuple[Ids, Logits]] = {}
 
@@ -147,7 +157,7 @@ class ModelFollower(Follower):
         rows += [] if self.lag() else self._own(path[max(0, known - 1) :])
         # At the very end of its context the model has no view of the deeper nodes.
         rows = (slot.truncate(first) + rows)[: context.size - len(slot.tokens)]
-        if not self._model.lender.make_room(waiting + len(rows)):
+        if not self._model.lender.make_room(waiting + max(len(rows), ask.rows)):
             # The next `advance` finds what the slot still shares with the text.
             self._settled, self._read, self._gap, self._tops = 0, 0, None, {}
             return None
@@ -155,19 +165,29 @@ class ModelFollower(Follower):
         if certain > _SHORT_LAG or (certain >= 0 and (of_prompt > 0 or context.recurrent)):
             self._read_apart(rows[:certain], of_prompt)
             rows = rows[certain:]
-        outputs = min(len(rows), len(slot.tokens) + len(rows) - self._settled + 1, MAX_ROWS)
-        return Rows(slot, rows, outputs) if rows else None
+        self._wanted = min(len(rows), len(slot.tokens) + len(rows) - self._settled + 1, MAX_ROWS)
+        if rows and len(rows) <= ask.rows:
+            # The last tokens that it has read are run again as padding.
+            first = max(0, len(slot.tokens) + len(rows) - ask.rows)
+            rows = slot.tokens[first:] + rows
+            rows = slot.truncate(first) + rows
+            return Rows(slot, rows, min(len(rows), ask.rows))
+        return Rows(slot, rows, self._wanted) if rows else None
 
-    def take(self, logits: Logits) -> None:
+    def take(self, outputs: Outputs) -> None:
         """These are of the slot's last tokens."""
-        for back, row in enumerate(logits[::-1]):
-            best = top(row[: self._model.shared_ids], _CONSIDERED)
-            if len(best[0]):
-                self._tops[len(self.slot.tokens) - back] = best
+        for back in range(min(len(outputs), self._wanted)):
+            ids, logits = top(outputs[-1 - back], _CONSIDERED)
+            if self._model.shared_ids < self._model.context.vocabulary_size:
+                shared = ids < self._model.shared_ids
+                ids, logits = ids[shared], logits[shared]
+            if len(ids):
+                self._tops[len(self.slot.tokens) - back] = ids, logits
 
     def _read_apart(self, tokens: list[int], of_prompt: int) -> None:
         began = self._model.clock()
         if tokens:
+            self._wanted = 1
             self.take(self.slot.feed(tokens))
         self.slot.checkpoint(lasting=of_prompt > 0)
         if of_prompt > 0 and tokens:

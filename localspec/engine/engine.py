@@ -21,6 +21,7 @@ from localspec.loading import hardware
 from localspec.loading.opening import Ensemble, Opened
 from localspec.options import LoadOptions
 from localspec.planning.record import Record
+from localspec.planning.shape import Width
 from localspec.planning.speculator import Speculator
 from localspec.text.prompts import Prompts
 from localspec_registry import pairing
@@ -62,8 +63,11 @@ class Engine:
             )
         ]
         free = [Lookup(), Prediction(), *(Custom(each, size) for each in drafters)]
-        costly = zip(self.drafts, (model.profile.curve for model in models.drafts), strict=True)
-        records = [*map(Record, free), *[Record(*each) for each in costly][::-1]]
+        costly = [
+            Record(source, model.profile.curve, width=Width() if model.context.steady else None)
+            for source, model in zip(self.drafts, models.drafts, strict=True)
+        ]
+        records = [*map(Record, free), *costly[::-1]]
         self.speculator = Speculator(target, models.target.profile.curve, records, ends)
         decoder = Decoder(target, self.keepers[0], self.speculator, ends, clock)
         self.scheduler = Scheduler(decoder, self.keepers[0], self.parallel, self._watch)

@@ -2,17 +2,18 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeGuard
 
 import numpy as np
 
 from localspec.passes.context import Context, Slot
 from localspec.planning.curve import SURPRISE, CostCurve
+from localspec.planning.shape import SETTLING
 from localspec_registry.storage import Cache
 
 _CURVES = Cache("curves", version=1)
-_TIMED_ROWS, _MOST_ROWS = (1, 1, 4, 8), 32
+_TIMED_ROWS, _STEADY_ROWS, _MOST_ROWS = (1, 1, 4, 8), (1, 4, 8, 16), 32
 # The least that a row is taken to add beyond the timed sizes, over one row's time.
 _LEAST_SLOPE = 0.02
 
@@ -24,12 +25,14 @@ class Profile:
     def __init__(self, context: Context, timer: Timer, *circumstances: object) -> None:
         """`circumstances` are all the things that the time of a pass depends on."""
         self._key = hashlib.sha256(repr(circumstances).encode(errors="replace")).hexdigest()[:16]
+        sizes = _STEADY_ROWS if context.steady else _TIMED_ROWS
+        timer = repeated(timer) if context.steady else timer
         state = _CURVES.read().get(self._key)
         if _is_sound(state):
-            self.curve = spot_check(CostCurve(state), timer)
+            self.curve = spot_check(CostCurve(state), timer, sizes)
         else:
             rows = min(context.size - 1, _MOST_ROWS // 2 if context.recurrent else _MOST_ROWS)
-            self.curve = estimate(rows, timer)
+            self.curve = estimate(rows, timer, sizes)
             self.save()
 
     def save(self) -> None:
@@ -50,10 +53,15 @@ def timer_of(slot: Slot, vocabulary_size: int, clock: Callable[[], float]) -> Ti
     return timer
 
 
-def estimate(rows: int, timer: Timer) -> CostCurve:
+def repeated(timer: Timer) -> Timer:
+    """Times a shape once it runs at its full speed."""
+    return lambda rows: [timer(rows) for _ in range(SETTLING + 1)][-1]
+
+
+def estimate(rows: int, timer: Timer, sizes: Sequence[int] = _TIMED_ROWS) -> CostCurve:
     """A first curve from four small passes. Real steps then correct it."""
     # The first pass also pages in the buffers, so the second one-row pass replaces it.
-    timed = {size: timer(size) for size in _TIMED_ROWS if size <= rows}
+    timed = {size: timer(size) for size in sizes if size <= rows}
     return CostCurve([*through(timed, rows), 0.0, 0.0])
 
 
@@ -74,7 +82,7 @@ def through(timed: Mapping[int, float], rows: int) -> list[float]:
     return line
 
 
-def spot_check(curve: CostCurve, timer: Timer) -> CostCurve:
+def spot_check(curve: CostCurve, timer: Timer, sizes: Sequence[int] = _TIMED_ROWS) -> CostCurve:
     """A cached curve at today's speed, or a new one if it is far too steep.
 
     One that was measured at a busy moment could otherwise keep the planner from ever drafting.
@@ -82,7 +90,7 @@ def spot_check(curve: CostCurve, timer: Timer) -> CostCurve:
     rows, cached = min(3, curve.rows), curve.times(0)
     one = min(timer(1) for _ in range(2))
     if timer(rows) / one < (1 - SURPRISE) * cached[rows - 1] / cached[0]:
-        return estimate(curve.rows, timer)
+        return estimate(curve.rows, timer, sizes)
     curve.rescale(one / cached[0])
     return curve
 

@@ -1,7 +1,7 @@
 """What decoding needs of a model, whether it is llama.cpp or a recording."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -16,12 +16,28 @@ Logits = NDArray[np.float32]
 Ids = NDArray[np.intp]
 
 
+@dataclass(slots=True)
+class Leaders:
+    """A row of logits that is still on its device, but for the best few, which are in no order."""
+
+    ids: NDArray[np.int32]
+    logits: Logits
+    whole: Callable[[], Logits]
+
+    def __array__(self, *_: object, **__: object) -> Logits:
+        return self.whole()
+
+
+Row = Logits | Leaders
+Outputs = Logits | list[Leaders]
+
+
 class Slot(Protocol):
     """A model's memory of one text, `tokens`. Each token takes a cell of the context."""
 
     tokens: list[int]
 
-    def feed(self, tokens: Sequence[int], outputs: int = 1) -> Logits:
+    def feed(self, tokens: Sequence[int], outputs: int = 1) -> Outputs:
         """Appends tokens in passes of their own, and gives the logits of the last `outputs`."""
 
     def keep(self, path: Sequence[int]) -> None:
@@ -39,20 +55,23 @@ class Rows:
     """One text's part of a pass, with logits for the last `outputs` rows.
 
     With `parents` it is a tree whose row 0 follows the slot's tokens, and `keep` must follow.
-    Without, the tokens are appended.
+    Without, the tokens are appended. A tree with a `trunk` starts with a chain of so many rows, and
+    each other row counts as a branch, so that its form does not change the shape of the pass.
     """
 
     slot: Slot
     tokens: Sequence[int]
     outputs: int
     parents: Sequence[int] = ()
+    trunk: int = 0
 
 
 class Context(Protocol):
     """`size` is the longest text, and `chunk` the best number of prompt tokens for one pass.
 
     `max_rows` is the largest tree, and `branches` the most that one pass may have. A model
-    that is not `cuttable` can go far back only to a checkpoint.
+    that is not `cuttable` can go far back only to a checkpoint. On a `steady` one, a pass is much
+    quicker if it has the shape of the last.
     """
 
     size: int
@@ -62,8 +81,9 @@ class Context(Protocol):
     branches: int
     cuttable: bool
     recurrent: bool
+    steady: bool
 
-    def run(self, parts: Sequence[Rows]) -> list[Logits]:
+    def run(self, parts: Sequence[Rows]) -> list[Outputs]:
         """One pass over several texts. Logits are views, valid until the next."""
 
 

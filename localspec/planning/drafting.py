@@ -18,7 +18,7 @@ class Plan:
 
     def __init__(self, request: Request, voices: Sequence[Voice], ends: Collection[int]) -> None:
         self.request, self.voices, self._ends = request, voices, ends
-        self.root, self.depth = Node(0), 0
+        self.root, self.depth, self.trunk = Node(0), 0, 0
 
     def can_grow(self, node: Node) -> bool:
         return len(node.path) < self.depth and not (node.parent and node.token in self._ends)
@@ -126,10 +126,18 @@ class Drafting:
     def _run(self, wishes: Sequence[Wish]) -> None:
         """One pass of one drafter, which also shows its view of the nodes on the way."""
         record = wishes[0][1].record
-        asks = [Ask(voice.follower, tip.path, voice.window) for _, voice, tip in wishes]
+        rows = 0
+        if record.width:
+            needs = (
+                v.follower.rows(tip.path) + max(0, v.follower.lag() - 1) for _, v, tip in wishes
+            )
+            rows = record.width.for_draft(
+                max(needs), wishes[0][1].times[len(wishes) - 1 :: len(wishes)]
+            )
+        asks = [Ask(voice.follower, tip.path, voice.window, rows) for _, voice, tip in wishes]
         work = record.source.run(asks, self._shared)
         self.seconds += work.seconds
-        if record.curve:
+        if record.curve and (not record.width or record.width.repeats(work.rows)):
             record.curve.observe(work.rows, work.held, len(asks), work.seconds)
         for plan, voice, tip in wishes:
             for node in tip.lineage():

@@ -7,6 +7,7 @@ from localspec.drafters.base import Follower, Source
 from localspec.drafters.tree import Node
 from localspec.planning.curve import CostCurve
 from localspec.planning.planner import MEMORY, pass_gain
+from localspec.planning.shape import Width
 
 # What a well-matched draft model's pass gives.
 _USUAL_LIFT = 0.7
@@ -26,7 +27,8 @@ class Record:
     """`curve` is what the drafter's passes cost, if it needs any.
 
     `bias` corrects its log-odds. `lift` is the share of the gap between the best guess and
-    certainty that its passes close. `credit` is what it may spend on a trial, in tokens.
+    certainty that its passes close. `credit` is what it may spend on a trial, in tokens. `width`
+    holds the shape of its passes, where that matters.
     """
 
     source: Source
@@ -34,6 +36,7 @@ class Record:
     bias: float = 0.0
     lift: float = _USUAL_LIFT
     credit: float = 0.0
+    width: Width | None = None
 
     def learn(self, node: Node, token: int, asleep: bool) -> None:
         """`token` is what truly followed the node."""
@@ -94,5 +97,6 @@ class Voice:
         return record.credit >= rate * self.time(max(1, lag))
 
     def time(self, rows: int) -> float:
+        rows = max(rows, self.record.width.rows if self.record.width else 0)
         known = min(rows, len(self.times))
         return self.times[known - 1] * rows / known

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from localspec.drafters.base import Ask, Outcome
-from localspec.drafters.tree import Node
+from localspec.drafters.tree import Node, best_first
 from localspec.passes.context import Context
-from localspec.planning import planner
+from localspec.planning import planner, shape
 from localspec.planning.curve import CostCurve
 from localspec.planning.drafting import Drafting, Plan
 from localspec.planning.record import Record, Voice
@@ -26,6 +26,7 @@ class Speculator:
         self.branches = target.branches
         self._target, self._ends = target, ends
         self._paces = defaultdict[int, planner.Pace](planner.Pace)
+        self._widths = defaultdict[int, shape.Width](shape.Width)
 
     def begin(self, request: Request) -> Plan:
         mode = request.options["speculation"]
@@ -38,7 +39,7 @@ class Speculator:
     def prepare(self, plan: Plan) -> None:
         """Starts the text's tree for this step."""
         request, mode = plan.request, plan.request.options["speculation"]
-        plan.root = Node(request.text[-1])
+        plan.root, plan.trunk = Node(request.text[-1]), 0
         longest = mode if isinstance(mode, int) else request.remaining
         plan.depth = min(self._target.max_rows - 1, request.remaining - 1, longest)
         for voice in plan.voices:
@@ -81,9 +82,25 @@ class Speculator:
                 rows[plan.root] += drafting.chain(plan, fixed)
             else:
                 trees.append(plan)
-        for node, root in drafting.trees(trees, self.branches).items():
-            rows[root].append(node)
+        guesses = drafting.trees(trees, self.branches)
+        if self._target.steady and trees and not beside:
+            rows |= self._held(trees, drafting.prices)
+        else:
+            for node, root in guesses.items():
+                rows[root].append(node)
         return list(rows.values()), drafting.seconds
+
+    def _held(self, plans: Sequence[Plan], prices: list[float]) -> dict[Node, list[Node]]:
+        """Trees of one size, which is most often that of the last step."""
+        target, texts = self._target, len(plans)
+        room = min(target.max_rows - 1, *(target.size - len(plan.request.text) for plan in plans))
+        prices = prices[: texts * room + 1]
+        trees = (best_first([plan.root], len(prices), self.branches // texts) for plan in plans)
+        rows = self._widths[texts].for_trees([[n.value for n in tree] for tree in trees], prices)
+        for plan in plans:
+            # Each branch costs a walk over the cache, and the best guesses are a chain anyway.
+            plan.trunk = rows - min(self.branches // texts, rows // 2)
+        return {plan.root: shape.fill(plan.root, rows, plan.trunk) for plan in plans}
 
     def learn(self, plan: Plan, outcome: Outcome) -> None:
         for voice in plan.voices:
@@ -96,7 +113,8 @@ class Speculator:
     ) -> float:
         """Takes in a step's timings, and gives what it would have taken without guesses."""
         held, texts = _held(plans), len(plans)
-        self.curve.observe(len(rows), held, texts, seconds - drafting)
+        if not self._target.steady or self._widths[texts].repeats(len(rows)):
+            self.curve.observe(len(rows), held, texts, seconds - drafting)
         times = self.curve.times(held, texts, len(rows))
         plain, full = times[texts - 1], times[len(rows) - 1]
         if any(plan.voices for plan in plans):

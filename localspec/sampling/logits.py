@@ -4,14 +4,19 @@ import math
 
 import numpy as np
 
-from localspec.passes.context import Ids, Logits
+from localspec.passes.context import Ids, Leaders, Logits, Row
 
 _LANES = 256
+_LOWEST = np.finfo(np.float32).min
 
 
-def top(logits: Logits, count: int) -> tuple[Ids, Logits]:
+def top(row: Row, count: int) -> tuple[Ids, Logits]:
     """The `count` largest logits, best first. Several times quicker than `argpartition`."""
-    floor = np.finfo(np.float32).min
+    if isinstance(row, Leaders) and count <= len(row.ids):
+        order = np.lexsort((row.ids, -row.logits))[:count]
+        if row.logits[order[-1]] >= _LOWEST:
+            return row.ids[order].astype(np.intp), row.logits[order]
+    logits, floor = np.asarray(row), _LOWEST
     if count <= _LANES <= len(logits):
         # Each lane's maximum is a distinct logit, so the count-th best of them is a safe bar.
         peaks = logits[: len(logits) // _LANES * _LANES].reshape(-1, _LANES).max(axis=0)

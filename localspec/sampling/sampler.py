@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from localspec.backend.filters import PENALTY_WINDOW, Filters
 from localspec.errors import DecodeError
 from localspec.options import RequestOptions
-from localspec.passes.context import Ids, Logits
+from localspec.passes.context import Ids, Logits, Row
 from localspec.sampling.logits import softmax, top
 
 _MIX = [np.uint64(n) for n in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)]
@@ -50,14 +50,14 @@ class Sampler:
         self._recent = deque[int](maxlen=PENALTY_WINDOW if self._penalised else 0)
         self._position = 0
 
-    def draw(self, logits: Logits) -> int:
+    def draw(self, logits: Row) -> int:
         filtered = self._penalised or self._constraint or self._suppressed
-        if not (self._options["temperature"] or filtered):
+        if not (self._options["temperature"] or filtered) and isinstance(logits, np.ndarray):
             return int(logits.argmax())
         ids, kept = self._candidates(logits)
         return int(ids[(kept + self._noise(ids, 0)).argmax()])
 
-    def distribution(self, logits: Logits) -> dict[int, float]:
+    def distribution(self, logits: Row) -> dict[int, float]:
         """The probabilities that `draw` follows."""
         return self._normalised(*self._candidates(logits))
 
@@ -89,23 +89,28 @@ class Sampler:
         bounds = np.cumsum(list(weights.values()))
         return list(weights)[int(bounds.searchsorted(self.random.random() * bounds[-1]))]
 
-    def _candidates(self, logits: Logits) -> tuple[Ids, Logits]:
+    def _candidates(self, row: Row) -> tuple[Ids, Logits]:
         if self._constraint:
-            logits = self._constraint.mask(logits)
-        if self._suppressed:
-            logits = logits.copy()
-            logits[self._suppressed] = -np.inf
-        if count := self._options["top_k"] if self._options["temperature"] else 1:
-            # Penalties move only recent tokens, so the best after them are among these.
-            ids = top(logits, count + len(self._recent))[0]
-            if self._recent:
-                ids = np.union1d(ids, self._recent)
+            row = self._constraint.mask(np.asarray(row))
+        count = self._options["top_k"] if self._options["temperature"] else 1
+        if count and not self._recent:
+            ids, logits = top(row, count + len(self._suppressed))
         else:
-            ids = np.arange(len(logits))
-        ids = ids[np.isfinite(logits[ids])]
-        if not len(ids):
+            row = np.asarray(row)
+            # Penalties move only recent tokens, so the best after them are among these.
+            more = len(self._recent) + len(self._suppressed)
+            ids = (
+                np.union1d(top(row, count + more)[0], self._recent)
+                if count
+                else np.arange(len(row))
+            )
+            logits = row[ids]
+        usable = np.isfinite(logits)
+        if self._suppressed:
+            usable &= ~np.isin(ids, self._suppressed)
+        if not usable.any():
             raise DecodeError("The model gave no usable logits. Its file may be damaged.")
-        return self._filters.apply(ids, logits[ids])
+        return self._filters.apply(ids[usable], logits[usable])
 
     def _normalised(self, ids: Ids, logits: Logits) -> dict[int, float]:
         if not (temperature := self._options["temperature"]):

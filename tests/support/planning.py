@@ -1,6 +1,10 @@
 """Fixed cost curves, so that what the planner does in a test depends on no clock."""
 
+import contextlib
+from unittest import mock
+
 from localspec.api.model import engine_of
+from localspec.backend.weights import Weights
 from localspec.planning.curve import CostCurve
 
 # With these, a generated model's logits do not depend on how its rows are batched.
@@ -25,3 +29,16 @@ def eager(model):
     for number, record in enumerate((each for each in speculator.records if each.curve), start=1):
         record.curve = FixedCurve(2.0 * number**2, 0.05)
     return model
+
+
+@contextlib.contextmanager
+def as_on_a_gpu():
+    """Models that are loaded in here hold their shapes and take top-k in the graph, on the CPU."""
+    load = Weights.__init__
+
+    def loading(weights, *arguments, **options):
+        load(weights, *arguments, **options)
+        weights.offloaded = True
+
+    with mock.patch.object(Weights, "__init__", loading):
+        yield

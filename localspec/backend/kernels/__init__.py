@@ -31,6 +31,7 @@ class Settings(ctypes.Structure):
     _fields_ = (
         ("loading", ctypes.c_int32),
         ("threads", ctypes.c_int32),
+        ("pool", ctypes.c_void_p),
         ("shortlist", ctypes.c_void_p),
         ("vocabulary_size", ctypes.c_int64),
         ("offered", ctypes.c_int64),
@@ -50,12 +51,14 @@ class Kernels:
         """Within this, a model that this thread loads by `mmap` gives us its matrices."""
         return self._steered(Settings(loading=True, threads=threads))
 
-    def opening(self, shortlist: Shortlist | None) -> contextlib.AbstractContextManager[Settings]:
+    def opening(
+        self, pool: int, shortlist: Shortlist | None
+    ) -> contextlib.AbstractContextManager[Settings]:
         """Within this, a context that this thread makes runs on the kernels.
 
-        The shortlist must live as long as the context.
+        The pool of threads and the shortlist must live as long as the context.
         """
-        settings = Settings()
+        settings = Settings(pool=pool)
         if shortlist:
             settings.shortlist = shortlist.bands.ctypes.data
             settings.vocabulary_size = shortlist.vocabulary_size
@@ -90,9 +93,18 @@ def start() -> Kernels | Absent:
 
 
 @functools.cache
+def own_library() -> ctypes.CDLL | Absent:
+    """The native library, whether or not its kernels are wanted."""
+    return open_library(_folder())
+
+
+def _folder() -> Path:
+    return Path(os.environ.get("LOCALSPEC_KERNELS_FOLDER") or Path(__file__).parent)
+
+
+@functools.cache
 def _start() -> Kernels | Absent:
-    folder = Path(os.environ.get("LOCALSPEC_KERNELS_FOLDER") or Path(__file__).parent)
-    library = open_library(folder)
+    library = own_library()
     if isinstance(library, Absent):
         return library
     usable, asked = usable_sets(library), os.environ.get("LOCALSPEC_INSTRUCTION_SET")
@@ -102,7 +114,7 @@ def _start() -> Kernels | Absent:
         return Absent(f"LOCALSPEC_INSTRUCTION_SET is {asked}. Choose from: {', '.join(usable)}.")
     name = asked or usable[0]
     library.localspec_register(ctypes.c_size_t(usable.index(name)))
-    built = json.loads((folder / "build.json").read_text())
+    built = json.loads((_folder() / "build.json").read_text())
     return Kernels(_TITLES[name], f"{name} {built['sources']}", library)
 
 

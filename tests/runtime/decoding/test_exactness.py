@@ -29,9 +29,9 @@ def paths(monkeypatch):
     seen = []
     place, keep = LlamaSlot.place, LlamaSlot.keep
 
-    def placing(slot, rows, spare):
+    def placing(slot, rows):
         seen.extend([[rows.parents]] if rows.parents else [])
-        return place(slot, rows, spare)
+        return place(slot, rows)
 
     monkeypatch.setattr(LlamaSlot, "place", placing)
     monkeypatch.setattr(LlamaSlot, "keep", lambda s, path: seen[-1].append(path) or keep(s, path))

@@ -56,7 +56,7 @@ void set_tensor(ggml_backend_buffer_t buffer, ggml_tensor* tensor, const void* f
         get_tensor(buffer, whole, merged.data(), 0, merged.size());
         memcpy(merged.data() + tensor->view_offs + offset, from, size);
     }
-    with_team(settings ? settings->threads : 1, [&](Team& team) {
+    with_team(settings ? settings->threads : 1, nullptr, [&](Team& team) {
         matrices.pack(team, merged.empty() ? static_cast<const uint8_t*>(from) : merged.data(),
                       data);
     });

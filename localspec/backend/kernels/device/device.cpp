@@ -6,6 +6,7 @@
 
 #include "../ops/sets.h"
 #include "buffers.h"
+#include "exported.h"
 #include "ggml-backend-impl.h"
 #include "pass.h"
 
@@ -95,8 +96,6 @@ void register_device() {
 }
 
 }  // namespace
-
-#define EXPORTED extern "C" __attribute__((visibility("default")))
 
 // The names of the instruction sets that this processor runs, the fastest first; then null.
 EXPORTED const char* localspec_set_name(size_t index) {

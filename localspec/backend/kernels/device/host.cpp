@@ -26,7 +26,9 @@ class Solo {
         ggml_graph_add_node(graph_, node);
         return *this;
     }
-    ggml_cplan plan(int threads) { return ggml_graph_plan(graph_, threads, nullptr); }
+    ggml_cplan plan(int threads, ggml_threadpool* pool = nullptr) {
+        return ggml_graph_plan(graph_, threads, pool);
+    }
     void compute(ggml_cplan plan) { ggml_graph_compute(graph_, &plan); }
 
   private:
@@ -76,7 +78,7 @@ void narrow(ggml_tensor& tensor, int axis, int64_t first, int64_t end) {
 
 }  // namespace
 
-void with_team(int threads, const std::function<void(Team&)>& lead) {
+void with_team(int threads, ggml_threadpool* pool, const std::function<void(Team&)>& lead) {
     struct Meeting {
         Team team;
         const std::function<void(Team&)>& lead;
@@ -95,7 +97,7 @@ void with_team(int threads, const std::function<void(Team&)>& lead) {
     Solo solo;
     solo.of(ggml_custom_4d(solo.context(), GGML_TYPE_F32, 1, 1, 1, 1, nullptr, 0, join, threads,
                            &meeting));
-    solo.compute(solo.plan(threads));
+    solo.compute(solo.plan(threads, pool));
     if (meeting.failure) std::rethrow_exception(meeting.failure);
 }
 

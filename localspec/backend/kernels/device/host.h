@@ -11,7 +11,7 @@ namespace localspec {
 
 // Calls `lead` on this thread, with a team of ggml's own threads. A second pool would fight them
 // for the cores wherever a pass goes back and forth between the two devices.
-void with_team(int threads, const std::function<void(Team&)>& lead);
+void with_team(int threads, ggml_threadpool* pool, const std::function<void(Team&)>& lead);
 
 // Norms, sums, rotary embeddings and the like. They are ggml's own code, but run within our team, a
 // slice of the tokens to each member, so that a pass is not handed over several times a layer.

@@ -41,7 +41,7 @@ ggml_status Pass::run(ggml_cgraph* graph) try {
     }
     attentions_.forget_masks();
     ggml_status status = GGML_STATUS_SUCCESS;
-    with_team(threads, [&](Team& team) { status = lead(team); });
+    with_team(threads, pool_, [&](Team& team) { status = lead(team); });
     return status;
 } catch (const std::bad_alloc&) {
     return GGML_STATUS_ALLOC_FAILED;

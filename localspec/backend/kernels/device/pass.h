@@ -11,7 +11,7 @@ namespace localspec {
 class Pass {
   public:
     explicit Pass(const Settings& given)
-        : shortlist_(given.shortlist), vocabulary_size_(given.vocabulary_size) {}
+        : shortlist_(given.shortlist), vocabulary_size_(given.vocabulary_size), pool_(given.pool) {}
 
     static bool supports(const ggml_tensor* op);
     ggml_status run(ggml_cgraph* graph);
@@ -26,6 +26,7 @@ class Pass {
 
     const uint8_t* const shortlist_;
     const int64_t vocabulary_size_;
+    ggml_threadpool* const pool_;
     std::vector<ggml_tensor*> ops_;
     Products products_{*kernels};
     Attentions attentions_{*kernels};

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "../compute/interface.h"
+#include "ggml.h"
 
 namespace localspec {
 
@@ -13,6 +14,8 @@ struct Settings {
     // Whether weights are being loaded, as against a context being made.
     int32_t loading;
     int32_t threads;
+    // The context's threads, which ggml's own CPU back end uses too.
+    ggml_threadpool* pool;
     // For a draft, a byte for each band of the vocabulary: whether its logits are wanted.
     const uint8_t* shortlist;
     int64_t vocabulary_size;

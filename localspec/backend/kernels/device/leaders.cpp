@@ -1,0 +1,47 @@
+// Two methods of a llama.cpp sampler that draws nothing, and adds one top-k of all rows to a graph.
+//
+// llama.cpp leaves the logits on their device only if every sequence has a sampler, which it then
+// applies once for each row that the sequence might have. Its own top-k would so add thousands of
+// nodes, and methods in Python would wait for the interpreter as often.
+#include <cstdint>
+
+#include "exported.h"
+#include "ggml.h"
+
+namespace localspec {
+
+// As in `backend/leaders.py`. The tensors are those of the graph that was built last.
+struct Leaders {
+    int64_t count, rows;
+    ggml_tensor *whole, *ids, *logits;
+};
+
+// The layouts of `llama_sampler`, and of the start of `llama_sampler_data`.
+struct Sampler {
+    const void* methods;
+    Leaders* leaders;
+};
+struct Sampled {
+    ggml_tensor* logits;
+};
+
+EXPORTED void localspec_leaders_reset(Sampler* sampler) { sampler->leaders->whole = nullptr; }
+
+EXPORTED void localspec_leaders_apply(Sampler* sampler, ggml_context* context, ggml_cgraph* graph,
+                                      Sampled* sampled) {
+    Leaders& own = *sampler->leaders;
+    // In a pass this is a row of the padded logits. Otherwise llama.cpp is counting our nodes.
+    const ggml_tensor* padded = sampled->logits->view_src;
+    sampled->logits = nullptr;
+    if (own.whole || !padded) return;
+    own.whole = padded->src[0];
+    own.rows = own.whole->ne[1];
+    own.ids = ggml_top_k(context, own.whole, int(own.count));
+    ggml_tensor* singly = ggml_reshape_3d(context, own.whole, 1, own.whole->ne[0], own.rows);
+    own.logits = ggml_get_rows(context, singly, own.ids);
+    ggml_set_output(own.ids);
+    ggml_set_output(own.logits);
+    ggml_build_forward_expand(graph, own.logits);
+}
+
+}  // namespace localspec

@@ -1,0 +1,72 @@
+"""Holds the shape of a GPU's passes steady, since llama.cpp then reuses their graph."""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+
+from localspec.drafters.tree import Node, best_first
+
+# A GPU's kernels change at multiples of eight rows, and each size that is tried costs two passes.
+_WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+# Another width must have gained the time of so many passes before it is taken up.
+_PATIENCE = 1.0
+# A draft's pass of another shape is built anew, and so is the next. That takes so many passes.
+_MISS = 4.0
+# The first pass of a shape builds its graph, and CUDA records the second.
+SETTLING = 2
+
+
+class Width:
+    """The rows of each text in a pass, and what each other number has lately gained over it."""
+
+    def __init__(self) -> None:
+        self.rows = 1
+        self._leads: dict[int, float] = {}
+        self._last = self._run = 0
+
+    def repeats(self, rows: int) -> bool:
+        """Notes a pass of so many rows in all, and says whether it ran at its full speed."""
+        self._last, self._run = rows, self._run + 1 if rows == self._last else 1
+        return self._run > SETTLING
+
+    def for_trees(self, trees: Sequence[Sequence[float]], prices: Sequence[float]) -> int:
+        """Each tree's values descend, and `prices[k]` is that of a pass with k guesses in all."""
+        sums = [list(accumulate(values, initial=0.0)) for values in trees]
+        nets = {
+            rows: sum(each[min(rows, len(each)) - 1] for each in sums) - prices[guesses]
+            for rows in _WIDTHS
+            if (guesses := len(trees) * (rows - 1)) < len(prices)
+        }
+        return self._choose(nets, prices[0])
+
+    def for_draft(self, needed: int, times: Sequence[float]) -> int:
+        """`times[k]` is that of a pass with k + 1 rows."""
+        missed = times[min(needed, len(times)) - 1] + _MISS * times[0]
+        widths = (rows for rows in _WIDTHS[:6] if rows <= len(times))
+        nets = {rows: -times[rows - 1] if rows >= needed else -missed for rows in widths}
+        return self._choose(nets, 2 * _MISS * times[0])
+
+    def _choose(self, nets: Mapping[int, float], change: float) -> int:
+        if (held := nets.get(self.rows)) is None:
+            return max(nets, key=nets.__getitem__)
+        leads = {
+            rows: max(0.0, self._leads.get(rows, 0.0) + net - held) for rows, net in nets.items()
+        }
+        best = max(leads, key=leads.__getitem__)
+        self.rows, self._leads = (
+            (best, {}) if leads[best] > _PATIENCE * change else (self.rows, leads)
+        )
+        return self.rows
+
+
+def fill(root: Node, rows: int, trunk: int) -> list[Node]:
+    """Exactly so many rows, of which the first `trunk` are a chain.
+
+    Where guesses run out, rows are padding: no parent knows of them, and they have no value.
+    """
+    chosen = [root]
+    while len(chosen) < trunk:
+        tip = chosen[-1]
+        chosen.append(tip.best_child() if tip.children else Node(root.token, tip, value=0.0))
+    others = (node for node in best_first([root], rows, rows) if node not in chosen)
+    chosen = [*chosen, *others][:rows]
+    return chosen + [Node(root.token, root, value=0.0) for _ in range(rows - len(chosen))]

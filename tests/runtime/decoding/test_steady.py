@@ -1,0 +1,104 @@
+"""Steps as a GPU gets them, in steady shapes and with top-k in the graph, run on the CPU."""
+
+import concurrent.futures
+
+import pytest
+
+from localspec import Step
+from localspec.api.model import engine_of
+from localspec.backend.leaders import DeviceTop
+from tests.support import tiny
+from tests.support.planning import FixedCurve, as_on_a_gpu
+
+PROMPT = "A prompt that is longer than the sliding window of thirty-two tokens."
+FROM_LEADERS = [{"temperature": 0}, {"seed": 7}, {"seed": 7, "top_k": 64, "min_p": 0}]
+FROM_WHOLE_ROWS = [
+    {"seed": 8, "temperature": 1.3, "top_k": 0, "top_p": 1, "min_p": 0},
+    {"seed": 8, "top_k": 65},
+    {"seed": 9, "repeat_penalty": 1.3, "frequency_penalty": -0.1},
+    {"seed": 9, "grammar": "root ::= [a-m ]+"},
+]
+
+
+def tokens(model, prompt=PROMPT, **options):
+    reply = model.complete(prompt, **{"max_tokens": 60} | options)
+    reply.text()
+    return reply.tokens
+
+
+@pytest.fixture
+def steady(load):
+    def loading(*models, **options):
+        with as_on_a_gpu():
+            return load(*models, **options)
+
+    return loading
+
+
+@pytest.mark.parametrize("sampling", FROM_LEADERS + FROM_WHOLE_ROWS)
+def test_whole_rows_are_fetched_only_where_sampling_needs_them(
+    load, steady, files, monkeypatch, sampling
+):
+    fetched, whole = [], DeviceTop._whole
+    monkeypatch.setattr(
+        DeviceTop, "_whole", lambda top, row: fetched.append(row) or whole(top, row)
+    )
+    model, plain = steady(files["target"], files["fair"]), load(files["target"])
+    assert tokens(model, **sampling) == tokens(plain, speculation="off", **sampling)
+    assert bool(fetched) == (sampling in FROM_WHOLE_ROWS)
+    assert len(fetched) <= 60
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3", "qwen3moe", "qwen35"])
+def test_the_text_is_that_of_plain_decoding(load, steady, tmp_path, kind):
+    shape = {"layers": 6 if kind == "gemma3" else 2}
+    target = tiny.random_model(tmp_path / "target.gguf", kind, **shape)
+    model = steady(target, tiny.random_model(tmp_path / "draft.gguf", kind, noise=0.5, **shape))
+    plain = load(target)
+    for prompt, speculation in [
+        (PROMPT, "auto"),
+        (PROMPT[:50], "auto"),
+        ("Other", 3),
+        (PROMPT, "lookup"),
+    ]:
+        expected = tokens(plain, prompt, seed=3, speculation="off")
+        assert tokens(model, prompt, seed=3, speculation=speculation) == expected
+
+
+def test_most_passes_reuse_their_graph(steady, files):
+    model = steady(files["target"], files["good"])
+    speculator = engine_of(model).speculator
+    speculator.curve, speculator.records[-1].curve = FixedCurve(20, 0.05), FixedCurve(2, 0.05)
+    reply = model.complete(PROMPT, max_tokens=400, seed=7)
+    reply.text()
+    assert reply.stats.accepted > 200
+    engine = engine_of(model)
+    for context in (engine.target, engine.drafts[0].context):
+        passes, reused = context.passes()
+        assert reused / passes >= 0.8
+
+
+def test_several_replies_share_the_branches(load, steady, files):
+    model, plain = steady(files["target"], files["fair"]), load(files["target"])
+    prompts = [PROMPT, PROMPT + " And more.", "Something else"]
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        together = list(pool.map(lambda prompt: tokens(model, prompt, seed=1), prompts))
+    assert together == [tokens(plain, prompt, seed=1, speculation="off") for prompt in prompts]
+
+
+def test_padding_stays_within_the_context_and_is_not_reported(load, steady, files):
+    model = steady(files["target"], files["fair"], context=128)
+    reply = model.complete(PROMPT, seed=1, max_tokens=None)
+    steps = [event for event in reply.events() if type(event) is Step]
+    assert reply.tokens == tokens(load(files["target"], context=128), seed=1, max_tokens=None)
+    # With room for one token and no guess, the pass still has the rows of the one before.
+    last = model.complete(PROMPT, seed=1, max_tokens=2)
+    last.text()
+    assert steps[1].drafted > 3
+    assert last.stats.drafted == 0
+
+
+def test_whole_logits_can_be_asked_for(steady, files, monkeypatch):
+    monkeypatch.setenv("LOCALSPEC_WHOLE_LOGITS", "1")
+    monkeypatch.delattr(DeviceTop, "read")
+    assert len(tokens(steady(files["target"], files["fair"]), seed=1)) == 60
