@@ -11,6 +11,10 @@ class LoadError(LocalspecError):
     """A model does not fit or cannot be loaded."""
 
 
+class WorkerError(LoadError):
+    """A worker cannot be reached, or is lost with its part of a model."""
+
+
 class ContextError(LocalspecError):
     """A prompt is larger than the context."""
 

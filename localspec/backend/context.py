@@ -40,7 +40,7 @@ def _device_top(weights: Weights, params: Any, verifies: bool) -> DeviceTop | No
     if isinstance(library, kernels.Absent) or any(gpu.unified for gpu in devices.gpus()):
         return None
     count = min(_TARGET_LEADERS if verifies else _DRAFT_LEADERS, weights.vocabulary_size)
-    return DeviceTop(library, params, count, weights.vocabulary_size)
+    return DeviceTop(library, params, count, weights)
 
 
 class LlamaContext:
@@ -82,7 +82,7 @@ class LlamaContext:
             resources.callback(llama_cpp.llama_free, handle)
             pool.attach(handle)
             self._resources = resources.pop_all()
-        self._handle, self._file = handle, weights.file
+        self._handle, self._file, self._links = handle, weights.file, weights.links
         self._batch = Batch(self.chunk, 1 + self.branches)
         self._spares = Spares(llama_cpp.llama_get_memory(handle), dimensions.spare, self.cuttable)
         self._passes = 0
@@ -94,7 +94,7 @@ class LlamaContext:
         self.vocabulary_size = weights.vocabulary_size
         window = 0 if self.recurrent else weights.window
         self.slots = [
-            LlamaSlot(handle, n, self.run, self._spares, self.cuttable, window)
+            LlamaSlot(handle, n, self.run, self._spares, self.cuttable, window, self._links)
             for n in range(dimensions.slots)
         ]
 
@@ -150,6 +150,7 @@ class LlamaContext:
             self._decode([Rows(first.slot, first.tokens[:count], 0)])
             parts = [first := Rows(first.slot, first.tokens[count:], first.outputs)]
         self._file.require_unchanged()
+        self._links.require_alive()
         self._batch.clear()
         for part in parts:
             assert isinstance(part.slot, LlamaSlot)
@@ -158,6 +159,7 @@ class LlamaContext:
         status = llama_cpp.llama_decode(self._handle, self._batch.native)
         # A GPU pass has only been queued so far, and its time must include the wait.
         llama_cpp.llama_synchronize(self._handle)
+        self._links.require_alive()
         if status == _ABORTED:
             raise Interrupted
         if status:

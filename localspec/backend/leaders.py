@@ -9,6 +9,7 @@ import numpy as np
 
 from localspec.backend import native
 from localspec.backend.binding import llama_cpp
+from localspec.backend.weights import Weights
 from localspec.errors import DecodeError
 from localspec.passes.context import MAX_ROWS, Leaders, Logits
 
@@ -26,8 +27,9 @@ class _Tensors(ctypes.Structure):
 class DeviceTop:
     """Joins the context that is made with `params`, and must be closed after it."""
 
-    def __init__(self, library: ctypes.CDLL, params: Any, count: int, vocabulary_size: int) -> None:
-        self._tensors, self._size = _Tensors(count), vocabulary_size
+    def __init__(self, library: ctypes.CDLL, params: Any, count: int, weights: Weights) -> None:
+        self._tensors, self._size = _Tensors(count), weights.vocabulary_size
+        self._links = weights.links
         self._ids = np.empty((MAX_ROWS, count), np.int32)
         self._logits = np.empty((MAX_ROWS, count), np.float32)
         self._addresses = self._ids.ctypes.data, self._logits.ctypes.data
@@ -59,6 +61,7 @@ class DeviceTop:
             raise DecodeError("llama.cpp split a pass for want of cells. Try a larger context.")
         for tensor, address in zip((tensors.ids, tensors.logits), self._addresses, strict=True):
             self._get(tensor, address, 0, 4 * tensors.count * outputs)
+        self._links.require_alive()
         return [
             Leaders(self._ids[row], self._logits[row], functools.partial(self._whole, row))
             for row in range(outputs)
@@ -73,4 +76,5 @@ class DeviceTop:
     def _whole(self, row: int) -> Logits:
         logits = np.empty(self._size, np.float32)
         self._get(self._tensors.whole, logits.ctypes.data, row * logits.nbytes, logits.nbytes)
+        self._links.require_alive()
         return logits

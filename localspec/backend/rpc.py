@@ -1,89 +1,128 @@
-"""Both ends of llama.cpp's RPC back end, which lends one machine's devices to another."""
+"""The client's end of llama.cpp's RPC back end, which uses the devices of another machine."""
 
 import ctypes
-import queue
+import dataclasses
+import itertools
+import mmap
 import re
-import socket
+import subprocess
+import sys
+import tempfile
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from ctypes import c_char_p, c_size_t, c_void_p
 from typing import Any
 
-from localspec.backend import devices, native
+from localspec.backend import devices, relay
 from localspec.backend.layout import Device
 from localspec.backend.native import ggml
-from localspec.errors import LoadError, OptionError
+from localspec.errors import LoadError, OptionError, WorkerError
 
 ANSWER_SECONDS = 10.0
 
+_SERIALS = itertools.count()
+_NAMES: dict[tuple[str, int], str] = {}
+# A worker serves one connection at a time, so a process's models share it.
+_LINKS = weakref.WeakValueDictionary[str, "_Link"]()
+_LINKING = threading.Lock()
+
 
 def connect(endpoint: str) -> list[Device]:
-    """A worker's devices. They are not registered with ggml, so no other model lands on them."""
+    """A worker's devices, which only `Links` can put to use. Each `handle` is just an index."""
     address = re.fullmatch(r"([\w.-]+):(\d{1,5})", endpoint, re.ASCII)
     if not address or not 0 < int(address[2]) < 65536:
         raise OptionError(f"rpc wants HOST:PORT with a name or an IPv4 address, not {endpoint!r}.")
-    add_server = _procedure("ggml_backend_rpc_add_server", c_void_p, c_char_p)
-    try:
-        socket.create_connection((address[1], int(address[2])), ANSWER_SECONDS).close()
-    except (OSError, UnicodeError) as error:
-        raise LoadError(
-            f"Cannot reach the worker at {endpoint} ({error}). "
-            "Start `localspec worker` there, and check the tunnel."
-        ) from error
-
-    answer = queue.SimpleQueue[list[Device]]()
-
-    def ask() -> None:
-        worker = add_server(endpoint.encode())
-        count = ggml("ggml_backend_reg_dev_count", c_size_t, c_void_p)(worker) if worker else 0
-        get = ggml("ggml_backend_reg_dev_get", c_void_p, c_void_p, c_size_t)
-        answer.put([devices.describe(get(worker, index)) for index in range(count)])
-
-    # llama.cpp waits for the greeting for ever, and a worker greets one client at a time.
-    threading.Thread(target=ask, daemon=True).start()
-    try:
-        found = [device for device in answer.get(timeout=ANSWER_SECONDS) if device.total]
-    except queue.Empty:
-        found = []
-    if not found:
-        raise LoadError(
-            f"{endpoint} does not answer as a worker. It may be serving another client; "
-            "otherwise run the same version of `localspec worker` there."
+    return [
+        dataclasses.replace(
+            device,
+            name=_NAMES.setdefault((endpoint, index), f"RPC{len(_NAMES)}"),
+            description=endpoint,
+            handle=index,
         )
-    return found
+        for index, device in enumerate(_link_to(endpoint).devices)
+        if device.total
+    ]
 
 
-def lent_devices() -> list[Device]:
-    return devices.gpus() or [devices.cpu()]
+class Links:
+    """Keeps the workers of these devices, if any, until `close`. `handles` are for llama.cpp.
+
+    Once one is lost llama.cpp's calls still return, but what they give is made up.
+    """
+
+    def __init__(self, chosen: Iterable[Device]) -> None:
+        self.handles: list[int] = []
+        self._links: list[_Link] = []
+        try:
+            for device in chosen:
+                self.handles.append(self._hold(device) if device.remote else device.handle)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def loss(self) -> WorkerError | None:
+        return next(filter(None, [link.loss for link in self._links]), None)
+
+    def require_alive(self) -> None:
+        if loss := self.loss:
+            raise loss
+
+    def close(self) -> None:
+        """For when llama.cpp has freed all that it had on them."""
+        self._links.clear()
+
+    def _hold(self, device: Device) -> int:
+        self._links.append(_link_to(device.description))
+        if device.handle >= len(found := self._links[-1].devices):
+            raise WorkerError(f"The worker at {device.description} has changed. Try again.")
+        return found[device.handle].handle
 
 
-def serve(host: str, port: int, threads: int, ready: Callable[[], object]) -> None:
-    """Serves this machine's devices until the process ends."""
-    start = _procedure(
-        "ggml_backend_rpc_start_server", None, c_char_p, c_char_p, c_size_t, c_size_t, c_void_p
-    )
-    try:
-        address = socket.gethostbyname(host)
-        socket.create_server((address, port)).close()
-    except (OSError, UnicodeError) as error:
-        raise LoadError(
-            f"Cannot listen on {host}:{port} ({error}). Choose another --host or --port."
-        ) from error
-    handles = [device.handle for device in lent_devices()]
-    array = (c_void_p * len(handles))(*handles)
-    # The call never returns, so it gets a thread of its own and Ctrl+C still reaches this one.
-    arguments = (f"{address}:{port}".encode(), None, threads, len(handles), array)
-    server = threading.Thread(target=start, args=arguments, daemon=True)
-    server.start()
-    server.join(0.2)
-    if server.is_alive():
-        ready()
-    while server.is_alive():
-        server.join(0.5)
-    raise LoadError(f"The worker stopped: {native.complaint()}. Start it again.")
+class _Link:
+    """A relay, and llama.cpp's one connection to it. Both end with the last reference to this."""
+
+    def __init__(self, endpoint: str) -> None:
+        add_server = procedure("ggml_backend_rpc_add_server", c_void_p, c_char_p)
+        self._endpoint, backends = endpoint, list[int]()
+        process, self._page = _start_relay(endpoint)
+        # At exit a load may still be using it. The relay then ends when its connection does.
+        weakref.finalize(self, _end, process, backends).atexit = False
+        assert process.stdout
+        port = process.stdout.readline().strip()
+        if not port.isdigit():
+            raise WorkerError(port or f"The relay to {endpoint} did not start. Try again.")
+        # llama.cpp remembers each address for ever, and ignores what follows the port. The devices
+        # are not registered with ggml, so no other model lands on them.
+        server = add_server(f"127.0.0.1:{port}/{next(_SERIALS)}/{endpoint}".encode())
+        count = ggml("ggml_backend_reg_dev_count", c_size_t, c_void_p)(server) if server else 0
+        get = ggml("ggml_backend_reg_dev_get", c_void_p, c_void_p, c_size_t)
+        self._handles = [get(server, index) for index in range(count)]
+        # It keeps a connection only for as long as a back end or a buffer uses it.
+        start = ggml("ggml_backend_dev_init", c_void_p, c_void_p, c_char_p)
+        if not (count and (backend := start(self._handles[0], None))):
+            raise WorkerError(f"llama.cpp cannot use {endpoint}. Run the same version there.")
+        backends.append(backend)
+        self._page[relay.CLAIMED] = 1
+        self.survey()
+
+    def survey(self) -> None:
+        """Asks for the free memory, which also shows whether the worker is still there."""
+        self.devices = [devices.describe(handle) for handle in self._handles]
+
+    @property
+    def loss(self) -> WorkerError | None:
+        if not self._page[relay.LOST]:
+            return None
+        cause = self._page[relay.CAUSE :].rstrip(b"\0").decode(errors="replace")
+        return WorkerError(
+            f"Lost the worker at {self._endpoint} ({cause}). Check the link, start "
+            "`localspec worker` there if it has stopped, and load the model again."
+        )
 
 
-def _procedure(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
+def procedure(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
     backend = ggml("ggml_backend_reg_by_name", c_void_p, c_char_p)(b"RPC")
     if not backend:
         raise LoadError(
@@ -95,3 +134,43 @@ def _procedure(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
         find(backend, name.encode())
     )
     return function
+
+
+def _link_to(endpoint: str) -> _Link:
+    with _LINKING:
+        if link := _LINKS.get(endpoint):
+            link.survey()
+        if not link or link.loss:
+            link = _LINKS[endpoint] = _Link(endpoint)
+    if loss := link.loss:
+        raise loss
+    return link
+
+
+def _start_relay(endpoint: str) -> tuple[subprocess.Popen[str], mmap.mmap]:
+    program = [sys.executable, "-I", "-S", "-Xutf8", relay.__file__]
+    try:
+        with tempfile.TemporaryFile() as file:
+            file.write(bytes(relay.PAGE_BYTES))
+            file.flush()
+            page = mmap.mmap(file.fileno(), relay.PAGE_BYTES)
+            return subprocess.Popen(
+                [*program, *endpoint.split(":"), str(ANSWER_SECONDS)],
+                stdin=file,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                encoding="utf-8",
+                start_new_session=True,
+            ), page
+    except OSError as error:
+        raise WorkerError(
+            f"Cannot start the relay to {endpoint} ({error}). It needs a temporary file and a "
+            "new process."
+        ) from error
+
+
+def _end(process: subprocess.Popen[str], backends: list[int]) -> None:
+    for backend in backends:
+        ggml("ggml_backend_free", None, c_void_p)(backend)
+    with process:
+        process.kill()

@@ -5,6 +5,7 @@ from typing import Any
 
 from localspec.backend import states
 from localspec.backend.binding import llama_cpp
+from localspec.backend.rpc import Links
 from localspec.backend.spares import Spares
 from localspec.backend.states import Snapshot, State
 from localspec.passes.context import Outputs, Rows
@@ -28,8 +29,9 @@ class LlamaSlot:
         spares: Spares,
         cuttable: bool,
         window: int,
+        links: Links,
     ) -> None:
-        self.sequence = sequence
+        self.sequence, self._links = sequence, links
         self.tokens: list[int] = []
         self.shared: dict[LlamaSlot, int] = {}
         self._context, self._memory = context, llama_cpp.llama_get_memory(context)
@@ -120,6 +122,7 @@ class LlamaSlot:
 
     def save(self) -> Snapshot:
         state = states.copy_out(self._context, self.sequence, True)
+        state = b"" if self._links.loss else state
         return Snapshot(list(self.tokens), state, dict(self._checkpoints))
 
     def restore(self, snapshot: Snapshot) -> None:

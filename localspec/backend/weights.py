@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import cast
 
-from localspec.backend import native
+from localspec.backend import native, rpc
 from localspec.backend.binding import llama_cpp
 from localspec.backend.kernels import Kernels
 from localspec.backend.layout import EXPERTS, Offload
@@ -52,7 +52,9 @@ class Weights:
         """With `sizes_only` nothing is read or allocated, and llama.cpp logs what would be."""
         native.start()
         params = llama_cpp.llama_model_default_params()
-        handles = [device.handle for device, _ in offload.shares]
+        self.file = SealedFile(path)
+        self.links = links = rpc.Links(device for device, _ in offload.shares)
+        handles = links.handles
         # llama.cpp keeps pointers to these arrays.
         self._overrides = _overrides(offload.cpu_experts)
         self._devices = (ctypes.c_void_p * (len(handles) + 1))(*handles)
@@ -64,7 +66,9 @@ class Weights:
             params.tensor_buft_overrides = ctypes.addressof(self._overrides)
         params.tensor_split = self._split
         params.n_gpu_layers = offload.layers
-        goes_on = llama_cpp.llama_progress_callback(lambda *_: not interrupt.is_set())
+        goes_on = llama_cpp.llama_progress_callback(
+            lambda *_: not (interrupt.is_set() or links.loss)
+        )
         params.progress_callback = goes_on
         if sizes_only:
             params.no_alloc = True
@@ -72,14 +76,15 @@ class Weights:
         elif kernels:
             params.load_mode = llama_cpp.LLAMA_LOAD_MODE_MMAP
         loading = kernels.loading(threads) if kernels else contextlib.nullcontext()
-        self.file = SealedFile(path)
         with native.logged() as log, loading as counted:
             handle = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         if not handle:
+            loss = links.loss
+            links.close()
             self.file.close()
             if interrupt.is_set():
                 raise Interrupted
-            raise LoadError(
+            raise loss or LoadError(
                 f"llama.cpp cannot load {path}: {native.complaint(log)}. "
                 "Try another copy of the model, or fewer gpu_layers."
             )
@@ -128,4 +133,5 @@ class Weights:
 
     def close(self) -> None:
         llama_cpp.llama_model_free(self.handle)
+        self.links.close()
         self.file.close()

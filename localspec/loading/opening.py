@@ -9,7 +9,7 @@ from localspec.backend import native
 from localspec.backend.context import LlamaContext
 from localspec.backend.tokenizer import Tokenizer
 from localspec.backend.weights import Weights
-from localspec.errors import DecodeError, LoadError
+from localspec.errors import DecodeError, LoadError, WorkerError
 from localspec.interrupt import Interrupt
 from localspec.loading import hardware
 from localspec.loading.profile import Profile, timer_of
@@ -91,6 +91,8 @@ def open_models(survey: Survey, interrupt: Interrupt) -> Ensemble:
         tried.append(attempt)
         try:
             return Ensemble(plan, interrupt)
+        except WorkerError:
+            raise
         except (LoadError, DecodeError) as error:
             failure = error
     raise failure

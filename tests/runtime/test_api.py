@@ -109,7 +109,7 @@ def test_a_conversation_reuses_its_prefix_in_both_contexts(load, tmp_path):
     first.text()
     fed, draft = [], engine_of(model).drafts[0].context
     decode = draft._decode
-    draft._decode = lambda parts, spare: fed.extend(parts[0].tokens) or decode(parts, spare)
+    draft._decode = lambda parts: fed.extend(parts[0].tokens) or decode(parts)
     second = talk.send("Two")
     second.text()
     assert second.stats.cached_tokens >= first.stats.prompt_tokens + 4

@@ -1,10 +1,13 @@
 """The real command in a process of its own."""
 
 import contextlib
+import os
 import socket
 import subprocess
 import sys
 import time
+
+import pytest
 
 COMMAND = [sys.executable, "-m", "localspec_tui"]
 
@@ -35,7 +38,9 @@ def free_port():
 def worker(threads=1):
     port = free_port()
     with started("worker", "--port", port, "--threads", threads) as process:
-        assert b"Lending" in process.stderr.readline()
+        if b"no RPC" in (line := process.stderr.readline()) and not os.environ.get("CI"):
+            pytest.skip("this build of llama.cpp has no RPC")
+        assert b"Lending" in line
         yield f"127.0.0.1:{port}"
 
 

@@ -44,7 +44,7 @@ def test_offload_gives_the_tokens_of_the_cpu(
     plan = engine_of(model).plan
     assert (plan.target.offload.layers, plan.drafts[0].where) == (expected, "CPU")
     assert sum("assigned to device RPC" in line for line in log) == expected
-    assert all(any(f"[{w}] model buffer" in line for line in log) for w in workers[:count])
+    assert all(any(f"/{w}] model buffer" in line for line in log) for w in workers[:count])
     tokens, accepted = tokens_of(model)
     local = load(target)
     assert local.device == "CPU"

@@ -63,7 +63,7 @@ def test_a_draft_keeps_its_prompt_too(load, roomy):
         model = load(roomy["llama"], roomy["llama"])
         [draft], read = engine_of(model).drafts, []
         decode = draft.context._decode
-        draft.context._decode = lambda parts, spare, read=read, decode=decode: (
+        draft.context._decode = lambda parts, read=read, decode=decode: (
             read.extend(parts[0].tokens) or decode(parts)
         )
         finished(model.complete(LONG, speculation=2, **BRIEF))

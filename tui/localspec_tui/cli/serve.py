@@ -38,7 +38,7 @@ def worker(
     threads: Threads = None,
 ) -> None:
     """Lend this machine's devices to another's --rpc."""
-    from localspec.backend import rpc
+    from localspec.backend import lending
     from localspec.loading import hardware
     from localspec.server.guard import is_loopback
 
@@ -47,6 +47,6 @@ def worker(
             "Warning: the protocol has no authentication or encryption. Anyone who can reach "
             f"{host}:{port} can use, and may take over, this machine. An SSH tunnel is safer."
         )
-    names = ", ".join(device.name for device in rpc.lent_devices())
+    names = ", ".join(device.name for device in lending.lent_devices())
     threads = threads or hardware.default_threads()
-    rpc.serve(host, port, threads, lambda: tell(f"Lending {names} at {host}:{port}"))
+    lending.serve(host, port, threads, lambda: tell(f"Lending {names} at {host}:{port}"))

@@ -1,0 +1,228 @@
+"""A worker that is lost or frozen gives an error. Left to llama.cpp, it would end this process."""
+
+import contextlib
+import signal
+import socket
+import struct
+import threading
+
+import gguf
+import httpx2
+import numpy as np
+import psutil
+import pytest
+
+import localspec
+from localspec.backend import relay, rpc
+from localspec.engine import disk
+from tests.support import tiny
+from tests.support.processes import free_port, started, wait_until, worker
+from tests.support.workers import Cable, needs_rpc, worker_at
+from tests.tui.chat.test_app import chatting
+
+pytestmark = needs_rpc
+slow = pytest.mark.slow
+
+LOST = r"Lost the worker at 127\.0\.0\.1:\d+ .* load the model again"
+SILENT = "no sign of life"
+LONG = "".join(map(chr, np.random.default_rng(0).integers(97, 123, 300)))
+
+
+@pytest.fixture(scope="module")
+def address():
+    with worker() as running:
+        yield running
+
+
+@pytest.fixture
+def cable(address):
+    with contextlib.closing(Cable(address)) as link:
+        yield link
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """More than the sockets on the way can hold."""
+    return tiny.random_model(tmp_path_factory.mktemp("large") / "large.gguf", width=512, layers=3)
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(rpc, "ANSWER_SECONDS", 1.0)
+
+
+def tokens_of(model, prompt="Once upon a time"):
+    reply = model.complete(prompt, seed=1, max_tokens=20)
+    reply.text()
+    return reply.tokens
+
+
+def relays(address):
+    words = {relay.__file__, *address.split(":")}
+    children = psutil.Process().children()
+    return [
+        child for child in children if words <= set(child.as_dict(["cmdline"])["cmdline"] or ())
+    ]
+
+
+def test_a_killed_worker_and_its_successor(load, files):
+    port = free_port()
+    workers = [f"127.0.0.1:{port}"]
+    with worker_at(port):
+        old = load(files["target"], rpc=workers)
+        tokens = tokens_of(old)
+    with worker_at(port):
+        new = load(files["target"], rpc=workers)
+        for _ in range(2):
+            with pytest.raises(localspec.LoadError, match=LOST):
+                tokens_of(old)
+        old.close()
+        assert (tokens_of(new), new.device) == (tokens, old.device)
+
+
+def test_a_frozen_worker(load, files, impatient):
+    port = free_port()
+    workers = [f"127.0.0.1:{port}"]
+    with worker_at(port) as process:
+        model = load(files["target"], rpc=workers)
+        tokens = tokens_of(model)
+        process.send_signal(signal.SIGSTOP)
+        with pytest.raises(localspec.LoadError, match=SILENT):
+            tokens_of(model)
+        model.close()
+        process.send_signal(signal.SIGCONT)
+        assert tokens_of(load(files["target"], rpc=workers)) == tokens
+
+
+@slow
+def test_cancel_and_close_in_a_pass_that_is_stuck(load, files, cable, impatient):
+    model = load(files["target"], rpc=[cable.address])
+    reply = model.complete("Once upon a time")
+    cable.fail_in(1, "requests", "freeze")
+    reader = threading.Thread(target=reply.text)
+    reader.start()
+    wait_until(lambda: cable.failed)
+    reply.cancel()
+    reader.join()
+    assert reply.finish_reason == "cancelled"
+    model.close()
+    assert not relays(cable.address)
+
+
+@pytest.mark.parametrize(
+    ("count", "way"),
+    [
+        pytest.param(70, "requests", id="the survey"),
+        pytest.param(100_000, "requests", id="the upload"),
+        pytest.param(5000, "replies", id="the timed passes"),
+    ],
+)
+def test_a_loss_while_loading_is_no_reason_to_step_down(load, files, cable, count, way):
+    cable.fail_in(count, way)
+    with pytest.raises(localspec.LoadError, match=LOST):
+        load(files["target"], rpc=[cable.address])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options"),
+    [
+        pytest.param("llama", {}, marks=slow),
+        pytest.param("qwen35", {"gpu_layers": 2}, marks=slow),
+        ("qwen3moe", {"cpu_experts": 2}),
+    ],
+)
+def test_no_made_up_token_reaches_a_reply(load, tmp_path, cable, architecture, options):
+    path = tiny.random_model(tmp_path / "model.gguf", architecture)
+    expected = tokens_of(load(path))
+    for way, count in [("replies", 5), ("replies", 5000), ("requests", 50_000)]:
+        with load(path, rpc=[cable.address], **options) as model:
+            cable.fail_in(count, way)
+            reply = model.complete("Once upon a time", seed=1, max_tokens=200)
+            with pytest.raises(localspec.LoadError, match=LOST):
+                reply.text()
+            assert reply.tokens[:20] == expected[: len(reply.tokens)]
+
+
+@pytest.mark.parametrize(("fails", "stored"), [(False, 1), (True, 0)])
+def test_no_made_up_state_reaches_the_disk(load, files, cable, fails, stored):
+    with load(files["target"], rpc=[cable.address]) as model:
+        tokens_of(model, LONG)
+        if fails:
+            cable.fail_in(100_000, "replies")
+    assert (cable.failed, len(disk.sizes())) == (fails, stored)
+
+
+@slow
+def test_a_freeze_in_the_upload(load, large, cable, impatient):
+    cable.fail_in(100_000, "requests", "freeze")
+    with pytest.raises(localspec.LoadError, match=SILENT):
+        load(large, rpc=[cable.address])
+
+
+@slow
+def test_a_slow_worker_is_waited_for(load, large, cable, impatient):
+    """Requests that are held up look like a long pass: nothing comes back but beats."""
+    cable.fail_in(100_000, "requests", 2 * rpc.ANSWER_SECONDS)
+    model = load(large, rpc=[cable.address])
+    assert cable.failed
+    cable.fail_in(1, "requests", 2 * rpc.ANSWER_SECONDS)
+    assert tokens_of(model) == tokens_of(load(large))
+
+
+def test_models_share_a_worker_and_the_last_one_frees_it(load, files, address):
+    first, second = (load(files["target"], rpc=[address]) for _ in range(2))
+    tokens = tokens_of(first)
+    first.close()
+    [process] = relays(address)
+    # Neither Ctrl+C nor a service's stop may take it from under llama.cpp.
+    process.send_signal(signal.SIGINT)
+    process.terminate()
+    assert tokens_of(second) == tokens
+    second.close()
+    assert not relays(address)
+
+
+def test_a_relay_passes_nothing_on_for_another_program(cable):
+    process, _ = rpc._start_relay(cable.address)
+    with process, contextlib.ExitStack() as stack:
+        stack.callback(process.kill)
+        port = int(process.stdout.readline())
+        other = stack.enter_context(socket.create_connection(("127.0.0.1", port), 60))
+        cable.fail_in(0, "requests")
+        device_memory = relay.REQUEST.pack(11, 4) + bytes(4)
+        other.sendall(device_memory)
+        assert (other.recv(1), cable.failed) == (b"", False)
+
+
+def test_made_up_experts_differ_within_each_row():
+    # A request starts with the tensor's id, type, buffer and width, and ends with the size.
+    request = struct.pack("<QIQI264xQ", 1, gguf.GGMLQuantizationType.I32, 1, 3, 48)
+    size, pattern = relay._made_up(8, request)
+    reply = relay._repeated(pattern, 0, 16) + relay._repeated(pattern, 16, size - 16)
+    assert np.frombuffer(reply, np.int32).tolist() == [0, 1, 2] * 4
+
+
+@slow
+async def test_the_chat_shows_the_loss_and_loads_again(tmp_path, cable):
+    path = tiny.scripted_model(tmp_path / "m.gguf", ["Hel", "lo"])
+    async with chatting(path, rpc=[cable.address]) as user:
+        await user.ask("One")
+        cable.fail_in(1, "requests")
+        await user.ask("Two")
+        await user.until("Lost the worker")
+        await user.enter(f"/model {path}")
+        await user.until(lambda: user.app.loaded)
+        await user.ask("Three")
+        assert user.thread[-2:] == ["Three", "Hello"]
+
+
+@slow
+def test_the_server_shows_the_loss_and_goes_on(files, cable):
+    with started("serve", files["target"], "--port", 0, "--rpc", cable.address) as process:
+        url = next(line for line in process.stderr if b"Serving" in line).split()[-1].decode()
+        wait_until(lambda: httpx2.get(f"{url}/models").is_success)
+        cable.fail_in(1, "requests")
+        for stream in (False, True):
+            answer = httpx2.post(f"{url}/completions", json={"prompt": "Hi", "stream": stream})
+            assert "Lost the worker" in answer.text
+        assert httpx2.get(f"{url}/models").is_success
