@@ -7,7 +7,6 @@ from localspec.loading.placement import Demand, Machine, Objection, Plan
 
 _OBJECTIONS = {
     Objection.SLOWS_TARGET: "takes GPU memory that the target needs",
-    Objection.ROUNDS_TARGET: "the target's cache is not changed for a draft's sake",
     Objection.WASTEFUL: "takes much main memory that nobody asked for",
     Objection.NOT_FREE: "needs more main memory than is free",
     Objection.TOO_LARGE: "does not fit in memory",
@@ -27,17 +26,18 @@ class Rival:
 def rivals(plans: Sequence[Plan]) -> list[Rival]:
     """`plans` are ranked, the chosen one first."""
     best: dict[tuple[int, str], Plan] = {}
+    chosen = plans[0]
     for plan in plans:
         for choice in _choices(plan):
             known = best.setdefault(choice, plan)
-            # The user can ask for a q8_0 cache, so tell what a draft would then add.
-            rounds = plan.objection == Objection.ROUNDS_TARGET and choice[1].endswith("q8_0")
-            if rounds and known is not plans[0] and plan.seconds < known.seconds:
+            # The user can lift this objection, so a far faster plan that it bars is worth telling.
+            held_back = plan.objection == Objection.ROUNDS_TARGET and plan.excess <= known.excess
+            if held_back and known is not chosen and plan.seconds < 0.85 * known.seconds:
                 best[choice] = plan
     return [
-        Rival(choice, _where(plan), plan.seconds / plans[0].seconds, _why_not(plan, plans[0]))
+        Rival(choice, _where(plan), plan.seconds / chosen.seconds, _why_not(plan, chosen))
         for (_, choice), plan in sorted(best.items(), key=lambda item: item[0][0])
-        if plan is not plans[0]
+        if plan is not chosen
     ]
 
 
@@ -94,14 +94,14 @@ def _where(plan: Plan) -> str:
 
 def _why_not(plan: Plan, chosen: Plan) -> str:
     ours, theirs = plan.target.footprint.cache, chosen.target.footprint.cache
-    if plan.objection != Objection.NONE:
+    if plan.objection in _OBJECTIONS:
         return _OBJECTIONS[plan.objection]
     if plan.excess > chosen.excess:
         return "does not fit in GPU memory"
-    if plan.seconds > 1.001 * chosen.seconds:
+    if plan.seconds > 1.025 * chosen.seconds:
         return "slower"
     if ours.kv_type == "q8_0" != theirs.kv_type:
-        return "gains too little for its rounding"
+        return "rounds the target's cache; ask for it with kv_type q8_0"
     return "a longer context fits" if ours.size < theirs.size else "no faster"
 
 

@@ -21,6 +21,8 @@ _ACCEPTANCE, _LONGEST_DRAFT = 0.75, 7
 _SHORTEST_TEXT = 256
 # What a step loses where it cannot verify trees, and where the draft's cache is cut down.
 _WITHOUT_TREES, _LESSER_DRAFT = 1.03, 1.01
+# What it loses where the target has a GPU, and waits for the CPU to read the draft's prompt.
+_SLOW_READER = 1.05
 
 
 def pass_seconds(seat: Seat, most_rows: int = 1) -> list[float]:
@@ -60,6 +62,7 @@ def token_seconds(target: Seat, drafts: Sequence[Seat], longest_text: int) -> fl
         own = drafts[0].footprint.cache
         seconds += (drafted - seconds) * _share_within(own.size, longest_text)
         seconds *= _LESSER_DRAFT ** ((own.size < cache.size) + (own.kv_type == "q8_0"))
+        seconds *= _SLOW_READER if target.is_off_cpu and not drafts[0].offload.layers else 1
     return seconds * (_WITHOUT_TREES if cache.windowed else 1)
 
 

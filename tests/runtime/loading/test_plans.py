@@ -199,9 +199,8 @@ def test_gemmas_caches_have_the_sizes_that_llama_cpp_allocates(demand, cache, mi
 def test_a_long_context_rounds_the_cache_to_keep_every_layer_and_says_so(plan):
     """The target takes 4,580 MiB and a cache of 2,304 or 1,224, of 6,076."""
     chosen, told = plan("qwen3:8b", MACHINES["8 GB"], 16384)
-    assert outcome(chosen) == "37 layers, 16384, q8_0, draft on CPU"
-    assert "q8_0" in told
-    assert "runs on the CPU" in told
+    assert outcome(chosen) == "37 layers, 16384, q8_0"
+    assert "as q8_0" in told
     chosen, told = plan("qwen3:8b", MACHINES["8 GB"], 16384, draft=None, may_round=False)
     assert outcome(chosen) == "32 layers, 16384"
     assert told == "32 of 37 layers of qwen3:8b fit in GPU memory."
@@ -215,6 +214,10 @@ def test_a_draft_cuts_its_own_cache_to_stay_on_the_gpu(plan):
     assert "rests beyond 8,192 tokens" in told
 
 
+def test_a_draft_without_room_on_the_gpu_runs_on_the_cpu_and_says_so(plan):
+    assert "qwen3:0.6b runs on the CPU" in plan("qwen3:8b", MACHINES["4 GB"])[1]
+
+
 def test_a_draft_that_cannot_pay_is_left_out_unless_it_is_named(plan):
     chosen, told = plan("qwen3:30b-a3b", MACHINES["8 GB"])
     assert chosen.drafts == ()
@@ -225,7 +228,7 @@ def test_a_draft_that_cannot_pay_is_left_out_unless_it_is_named(plan):
 def test_only_a_named_draft_may_take_layers_where_that_is_faster(plan):
     """The target leaves 320 MiB, and the draft needs 680, which three layers make up."""
     automatic, named = (plan("qwen3:8b", card(6500), draft=how)[0] for how in ("auto", "named"))
-    assert outcome(automatic) == "37 layers, 4096, draft on CPU"
+    assert outcome(automatic) == "37 layers, 4096"
     assert outcome(named) == "34 layers, 4096, draft on GPU"
 
 
@@ -296,7 +299,8 @@ def test_every_other_choice_has_its_reason(demand):
     plans = place(demand("qwen3:8b"), [demand("qwen3:0.6b", required=False)], MACHINES["8 GB"])
     told = {rival.choice: rival for rival in reasons.rivals(plans)}
     assert told["no draft model"].why_not == "slower"
-    assert told["no draft model"].time > told["the draft on the CPU"].time > 1
+    assert told["no draft model"].time > 1.5
+    assert "kv_type q8_0" in told["a context of 8,192"].why_not
     assert told["a context of 32,768"].why_not == "slower"
     assert "a context of 4,096" not in told
 
