@@ -1,145 +1,232 @@
-"""Creates `.venv` with a llama.cpp that is compiled for this machine. Standard library only.
+"""Creates `.venv` with the best build of llama.cpp that works here. Standard library only.
 
-`LOCALSPEC_BACKEND` (cpu, cuda, metal, vulkan or rocm) overrides the choice of back end, and
-`CMAKE_ARGS` adds flags.
+A `.venv` keeps its build until another is asked for. `docs/install.md` has the order of trying.
 """
 
-import hashlib
+import argparse
+import json
 import os
-import platform
 import shutil
+import signal
 import subprocess
 import sys
-import tempfile
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 if sys.version_info < (3, 11):  # noqa: UP036
     sys.exit("localspec needs Python 3.11 or later. Try: make PYTHON=python3.12 chat")
 
-from scripts import kernels, source
+from scripts import builds, kernels, wheels
+from scripts.builds import Build
+from scripts.source import ROOT, binding_version
+from scripts.wheels import Unreachable, Unusable
 
-ROOT = Path(__file__).resolve().parent.parent
-VENV = ROOT / ".venv"
-PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-MARKER = VENV / "localspec-setup"
 CONSTRAINTS = ROOT / "constraints.txt"
-FLAGS = {
-    "cpu": "-DGGML_METAL=off",
-    "cuda": "-DGGML_CUDA=on",
-    "metal": "-DGGML_METAL=on",
-    "vulkan": "-DGGML_VULKAN=on",
-    "rocm": "-DGGML_HIP=on",
-}
+# A driver may first have to compile the kernels for a new card.
+CHECK_SECONDS = 120
+_CHOICES = {"backend": ("auto", *builds.FLAGS), "build": ("prebuilt", "source")}
 
 
-def choose_backend(before: str) -> tuple[str, str]:
-    """The back end, and why. `before` is that of the present build, if any."""
-    if asked := os.environ.get("LOCALSPEC_BACKEND", "").lower():
-        if asked not in FLAGS:
-            sys.exit(f"LOCALSPEC_BACKEND is {asked}. Choose from: {', '.join(FLAGS)}.")
-        return asked, "as LOCALSPEC_BACKEND asks"
-    if before in ("vulkan", "rocm"):
-        return before, "as before"
-    if platform.system() == "Darwin" and platform.machine() == "arm64":
-        return "metal", "this is Apple Silicon"
-    listing = _run("nvidia-smi", "-L")
-    if listing and listing.returncode:
-        # An upgraded driver fails so until the next boot, which is no reason to rebuild.
-        print("nvidia-smi fails:", *(listing.stdout + listing.stderr).split())
-        print("Restart the machine, or mend NVIDIA's driver.", flush=True)
-        return ("cuda", "as before") if before == "cuda" else ("cpu", "NVIDIA's driver fails")
-    if not (listing and "GPU" in listing.stdout):
-        return "cpu", "no NVIDIA GPU or Apple Silicon was found"
-    if not _nvcc():
-        return "cpu", "there is an NVIDIA GPU, but the CUDA toolkit (nvcc) is not installed"
-    return "cuda", "an NVIDIA GPU and the CUDA toolkit were found"
+@dataclass(frozen=True)
+class Wish:
+    """What is asked for; empty where anything will do."""
+
+    backend: str = ""
+    build: str = ""
+    flags: str = ""
+    develop: bool = False
 
 
-def cmake_args(backend: str) -> str:
-    extra = os.environ.get("CMAKE_ARGS", "")
-    return f"{FLAGS[backend]} -DGGML_RPC=on -DLLAVA_BUILD=OFF {extra}".strip()
+@dataclass(frozen=True)
+class State:
+    """What `.venv` holds. `wheel` names its cache folder, and is empty while that may change."""
+
+    build: Build
+    wheel: str = ""
+    inputs: str = ""
 
 
-def wheel_folder(backend: str) -> Path:
-    """pip's own cache ignores build flags, so ours is keyed by version, flags and processor."""
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    brand = None if features else _run("sysctl", "-n", "machdep.cpu.brand_string")
-    processor = brand.stdout if brand else features
-    key = _digest(_requirement(), cmake_args(backend), platform.machine(), processor)
-    return source.cache_folder() / f"{backend}-{key}"
+class Environment:
+    def __init__(self, folder: Path = ROOT / ".venv") -> None:
+        self.folder = folder
+        self.python = str(folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
+        self._marker = folder / "localspec-setup"
+        self._has_project = False
+
+    def state(self) -> State | None:
+        text = self._marker.read_text() if self._marker.exists() else ""
+        backend, _, inputs = text.partition(" ")
+        if backend in builds.FLAGS:  # Version 0 knew only compiled builds.
+            pinned = self.folder.glob(f"lib/*/*/llama_cpp_python-{binding_version()}.dist-info")
+            wheel = wheels.folder(Build(backend)).name if any(pinned) else ""
+            return State(Build(backend), wheel, inputs)
+        try:
+            saved = json.loads(text)
+            return State(Build(**saved["build"]), saved["wheel"], saved["inputs"])
+        except (ValueError, LookupError, TypeError):
+            return None
+
+    def record(self, state: State) -> None:
+        self._marker.write_text(json.dumps({"version": 1, **asdict(state)}))
+
+    def create(self) -> None:
+        has_pip = shutil.which(self.python) and self._pip("--version", quiet=True)
+        if not has_pip and subprocess.run([sys.executable, "-m", "venv", self.folder]).returncode:
+            sys.exit("Cannot create .venv. On Debian or Ubuntu, install python3-venv first.")
+
+    def put(self, build: Build, wheel: Path) -> None:
+        if not self._pip("install", "--force-reinstall", "--no-deps", "--no-index", wheel):
+            raise Unusable(f"pip cannot install {wheel}")
+        if build.runtime:
+            print("Installing NVIDIA's libraries.", flush=True)
+            if not self._pip("install", *build.runtime):
+                raise Unusable("pip cannot install NVIDIA's libraries")
+
+    def install_project(self) -> None:
+        """Only once a binding is there, or pip would compile one."""
+        if self._has_project:
+            return
+        print("Installing the other packages, and compiling the CPU kernels.", flush=True)
+        if not self._pip("install", "-c", CONSTRAINTS, "-e", f"{ROOT}[dev]"):
+            sys.exit("Set-up failed; see above. It needs a network connection.")
+        self._has_project = True
+
+    def check(self, gpu: bool) -> None:
+        settings = {name: os.environ[name] for name in os.environ if name != "LLAMA_CPP_LIB_PATH"}
+        try:
+            done = subprocess.run(
+                [self.python, "-m", "scripts.probe", *(["--gpu"] if gpu else [])],
+                cwd=ROOT,
+                env=settings,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=CHECK_SECONDS,
+            )
+        except subprocess.TimeoutExpired:
+            raise Unusable(f"it gave no answer in {CHECK_SECONDS} seconds") from None
+        if done.returncode:
+            death = signal.strsignal(-done.returncode) if done.returncode < 0 else None
+            words = done.stderr.strip().rpartition("\n")[2].rstrip(".")
+            crash = f"it crashes ({death or f'status {done.returncode:#x}'}) {words}".strip()
+            raise Unusable(words if done.returncode == 1 and words else crash)
+        print(done.stdout, end="", flush=True)
+
+    def drop_runtime(self, build: Build) -> None:
+        if names := [pin.partition("==")[0] for pin in build.runtime]:
+            self._pip("uninstall", "--yes", *names, quiet=True)
+
+    def _pip(self, *arguments: object, quiet: bool = False) -> bool:
+        command = wheels.pip(self.python, "--quiet", *arguments)
+        return not subprocess.run(command, capture_output=quiet).returncode
 
 
-def build_wheel(backend: str) -> Path:
-    folder = wheel_folder(backend)
-    if wheel := next(folder.glob("*.whl"), None):
-        print("Using the build of llama.cpp that is cached in", folder, flush=True)
-        return wheel
-    print("Compiling llama.cpp. This takes 5 to 15 minutes, once; CUDA takes longer.", flush=True)
-    settings = {"CMAKE_BUILD_PARALLEL_LEVEL": str(os.cpu_count() or 2), **os.environ}
-    settings["CMAKE_ARGS"] = cmake_args(backend)
-    if backend == "cuda" and (nvcc := _nvcc()):
-        settings.setdefault("CUDACXX", nvcc)
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        source_only = ("--no-deps", "--no-cache-dir", "--no-binary", "llama-cpp-python")
-        _pip("wheel", *source_only, "-w", scratch, _requirement(), env=settings)
-        built = next(Path(scratch).glob("*.whl"))
-        return built.replace(folder / built.name)
+def choices(wish: Wish, present: Build | None) -> list[Build]:
+    """The builds to try in turn."""
+    backend, build = wish.backend, wish.build or ("source" if wish.flags else "")
+    if not (build or present) and wish.develop:
+        build = "source"
+    if not backend and present:
+        backend = present.backend
+    found = builds.candidates("" if backend == "auto" else backend, wish.flags)
+    if build:
+        found = [each for each in found if bool(each.variant) == (build == "prebuilt")]
+    if present and found and present.backend == found[0].backend:
+        fits = not build or bool(present.variant) == (build == "prebuilt")
+        if fits and wish.flags in ("", present.flags):
+            return [present, *(each for each in found if each != present)]
+    ordered: list[Build] = []
+    for each in found:
+        # One that is already compiled is as quick to install, is tuned, and has RPC.
+        compiled = Build(each.backend)
+        ordered += [compiled, each] if not build and wheels.cached(compiled) else [each]
+    return list(dict.fromkeys(ordered))
 
 
-def present() -> tuple[str, str]:
-    """The back end of `.venv` and the digest of its inputs, which are empty if there is none."""
-    backend, _, inputs = (MARKER.read_text() if MARKER.exists() else "").partition(" ")
-    return backend, inputs
+def set_up(venv: Environment, wish: Wish) -> None:
+    before = venv.state()
+    uses_nvidia = not before or before.build.backend == "cuda" or wish.backend in ("auto", "cuda")
+    if complaint := uses_nvidia and builds.nvidia_complaint():
+        print(f"nvidia-smi fails: {complaint}\nRestart the machine, or fix NVIDIA's driver.")
+        if before and before.build.backend == "cuda" and wish.backend == "auto":
+            sys.exit("The CUDA build is kept.")
+    found = choices(wish, before.build if before else None)
+    if before and found[:1] == [before.build] and before.wheel == _state(before.build).wheel:
+        _refresh(venv, before)
+        return
+    venv.create()
+    if not _try_each(venv, found, before, insist_on_gpu=wish.backend in ("", "auto")):
+        if before and venv.state() != before and (wheel := wheels.cached(before.build)):
+            venv.put(before.build, wheel)
+            venv.record(before)
+        kept = f" The {before.build} is kept." if before and venv.state() == before else ""
+        sys.exit(f"No such build of llama.cpp works here.{kept} docs/install.md has other ways.")
 
 
-def main() -> None:
-    made_with, made_from = present()
-    backend, reason = choose_backend(made_with)
-    pins = (ROOT / "pyproject.toml").read_text(), CONSTRAINTS.read_text()
-    inputs = _digest(str(ROOT), str(wheel_folder(backend)), *pins)
-    if made_from != inputs:
-        install(backend, reason)
-        MARKER.write_text(f"{backend} {inputs}")
+def _try_each(
+    venv: Environment, found: list[Build], before: State | None, insist_on_gpu: bool
+) -> bool:
+    reachable = True
+    for build in found:
+        if build.variant and not (reachable or wheels.cached(build)):
+            continue
+        try:
+            wheel = wheels.obtain(build, venv.python)
+            if before:
+                venv.record(State(before.build))
+            venv.put(build, wheel)
+            venv.install_project()
+            # One may compile for a GPU by name on a machine that does not have it yet.
+            venv.check(build.backend != "cpu" and (insist_on_gpu or bool(build.variant)))
+        except Unusable as error:
+            print(f"Passing over the {build}: {error}.", flush=True)
+            reachable &= not isinstance(error, Unreachable)
+            if build.variant and not (before and before.build == build):
+                shutil.rmtree(wheels.folder(build), ignore_errors=True)
+                venv.drop_runtime(build)
+            continue
+        venv.record(_state(build))
+        if before and before.build.runtime != build.runtime:
+            venv.drop_runtime(before.build)
+        print(f"localspec is set up with the {build}.", flush=True)
+        return True
+    return False
+
+
+def _refresh(venv: Environment, before: State) -> None:
+    if before != _state(before.build):
+        venv.install_project()
+        venv.record(_state(before.build))
     elif kernels.is_stale():
         print("Compiling localspec's CPU kernels.", flush=True)
-        if problem := kernels.build(kernels.SOURCES, python=str(PYTHON)):
+        if problem := kernels.build(kernels.SOURCES, python=venv.python):
             print("They were not built, as", problem)
 
 
-def install(backend: str, reason: str) -> None:
-    print(f"Setting up localspec with the {backend.upper()} back end: {reason}.", flush=True)
-    if subprocess.run([sys.executable, "-m", "venv", str(VENV)]).returncode:
-        sys.exit("Cannot create .venv. On Debian or Ubuntu, install python3-venv first.")
-    _pip("install", "--force-reinstall", "--no-deps", str(build_wheel(backend)))
-    print("Installing the other packages, and compiling the CPU kernels.", flush=True)
-    _pip("install", "-c", str(CONSTRAINTS), "-e", f"{ROOT}[dev]")
+def _state(build: Build) -> State:
+    folder = wheels.folder(build)
+    pins = (ROOT / "pyproject.toml").read_text(), CONSTRAINTS.read_text()
+    return State(build, folder.name, wheels.digest(str(ROOT), str(folder), *pins))
 
 
-def _requirement() -> str:
-    return next(pin for pin in CONSTRAINTS.read_text().split() if pin.startswith("llama-cpp"))
-
-
-def _nvcc() -> str | None:
-    return shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin:/opt/cuda/bin")
-
-
-def _pip(*arguments: str, env: dict[str, str] | None = None) -> None:
-    command = [str(PYTHON), "-m", "pip", "--quiet", "--disable-pip-version-check", *arguments]
-    if subprocess.run(command, env=env).returncode:
-        sys.exit("Set-up failed; see above. It needs a C++ compiler and a network connection.")
-
-
-def _run(*command: str) -> subprocess.CompletedProcess[str] | None:
-    found = shutil.which(command[0])
-    return subprocess.run(command, capture_output=True, text=True) if found else None
-
-
-def _digest(*parts: str) -> str:
-    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:12]
+def read_wish(arguments: list[str]) -> Wish:
+    parser = argparse.ArgumentParser(prog="python -m scripts.bootstrap", description=__doc__)
+    for name, values in _CHOICES.items():
+        variable = f"LOCALSPEC_{name.upper()}"
+        if (asked := os.environ.get(variable, "").lower()) and asked not in values:
+            sys.exit(f"{variable} is {asked}. Choose from: {', '.join(values)}.")
+        parser.add_argument(f"--{name}", choices=values, default=asked, help=f"or {variable}")
+    parser.add_argument(
+        "--develop",
+        action="store_true",
+        default=os.environ.get("CI", "").lower() not in ("", "0", "false"),
+        help="compile for a new .venv, as the tests use RPC; or CI=true",
+    )
+    wish = Wish(flags=os.environ.get("CMAKE_ARGS", ""), **vars(parser.parse_args(arguments)))
+    if wish.flags and wish.build == "prebuilt":
+        sys.exit("CMAKE_ARGS cannot change a prebuilt llama.cpp. Unset it, or let it be compiled.")
+    return wish
 
 
 if __name__ == "__main__":
-    main()
+    set_up(Environment(), read_wish(sys.argv[1:]))

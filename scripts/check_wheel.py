@@ -6,7 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from scripts import bootstrap
+from scripts import bootstrap, wheels
+from scripts.source import ROOT
 
 MAKE_MODEL = "from tests.support import tiny; tiny.scripted_model({path!r}, ['It ', 'works'])"
 OPEN_CHAT = """
@@ -19,6 +20,8 @@ raise SystemExit(app.return_code)
 
 
 def main() -> None:
+    if not (state := bootstrap.Environment().state()):
+        sys.exit("Run `make setup` first.")
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {"LOCALSPEC_HOME": f"{folder}/home"}
 
@@ -28,10 +31,11 @@ def main() -> None:
 
         python, localspec = f"{folder}/env/bin/python", f"{folder}/env/bin/localspec"
         run(sys.executable, "-m", "venv", "env")
-        run(python, "-m", "pip", "wheel", "-q", "--no-deps", bootstrap.ROOT)
-        wheels = [*Path(folder).glob("*.whl"), bootstrap.build_wheel(bootstrap.present()[0])]
-        run(python, "-m", "pip", "install", "-q", "-c", bootstrap.CONSTRAINTS, *wheels)
-        run(sys.executable, "-c", MAKE_MODEL.format(path=f"{folder}/m.gguf"), cwd=bootstrap.ROOT)
+        run(python, "-m", "pip", "wheel", "-q", "--no-deps", ROOT)
+        binding = wheels.obtain(state.build, python), *state.build.runtime
+        packages = [*Path(folder).glob("*.whl"), *binding]
+        run(python, "-m", "pip", "install", "-q", "-c", bootstrap.CONSTRAINTS, *packages)
+        run(sys.executable, "-c", MAKE_MODEL.format(path=f"{folder}/m.gguf"), cwd=ROOT)
         reply = run(localspec, "run", "m.gguf", "Hi", "--draft", "m.gguf")
         if reply != "It works\n":
             sys.exit(f"The installed wheel replied {reply!r}.")

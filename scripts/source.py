@@ -21,6 +21,7 @@ from urllib.request import urlopen
 
 ROOT = Path(__file__).resolve().parent.parent
 _HEADERS = ("ggml.h", "ggml-alloc.h", "ggml-backend.h", "ggml-cpu.h", "ggml-backend-impl.h")
+_LONG_PATHS = ("vendor/llama.cpp/ui/", "vendor/llama.cpp/examples/")
 
 
 class BuildError(Exception):
@@ -62,6 +63,16 @@ def headers(python: str = sys.executable, cache: Path | None = None) -> Path:
         if not folder.exists():
             found.rename(folder)
     return folder
+
+
+def unpack(folder: Path, python: str = sys.executable) -> Path:
+    """A tree in `folder` to compile from, without llama.cpp's web pages and examples."""
+    with tarfile.open(download(folder, python)) as archive:
+        for member in archive:
+            name = member.name.partition("/")[2]
+            if member.isfile() and not name.startswith(_LONG_PATHS):
+                archive.extract(member.replace(name=name), folder / "s", filter="data")
+    return folder / "s"
 
 
 def download(folder: Path, python: str = sys.executable) -> Path:

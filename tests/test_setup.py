@@ -1,17 +1,87 @@
 """Setting up and starting on machines that are not as they should be."""
 
 import ast
+import io
 import os
 import runpy
+import shutil
+import site
+import socket
+import subprocess
 import sys
+import tarfile
+import venv as venvs
 from pathlib import Path
 
 import pytest
 
-from scripts import bootstrap
-from tests.support.processes import localspec_command
+from localspec.backend import devices
+from scripts import bootstrap, builds, probe, source, wheels
+from scripts.bootstrap import Wish
+from scripts.builds import Build
+from tests.support.processes import free_port, localspec_command
+from tests.support.wheels import HANGS, ILLEGAL, NAME, WORKS, fake_wheel, serving
 
 MISMATCH = "Failed to initialize NVML: Driver/library version mismatch"
+PREBUILT_CPU, PREBUILT_CUDA = Build("cpu", "cpu"), Build("cuda", "cu130")
+
+
+@pytest.fixture
+def index(tmp_path, monkeypatch):
+    """It stands for both the binding's indexes and pip's."""
+    with serving(tmp_path / "index") as index:
+        for name in [name for name in os.environ if name.startswith("PIP_")]:
+            monkeypatch.delenv(name)
+        monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+        monkeypatch.setenv("PIP_INDEX_URL", f"{index.url}/simple")
+        monkeypatch.setenv("LOCALSPEC_WHEEL_INDEX", index.url)
+        yield index
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """Describes the machine, which starts as Linux with no GPU."""
+
+    def describe(system="Linux", chip="x86_64", nvidia=None, nvcc=None, vendor=None):
+        monkeypatch.setattr(builds.platform, "system", lambda: system)
+        monkeypatch.setattr(builds.platform, "machine", lambda: chip)
+        monkeypatch.setattr(builds, "nvcc", lambda: nvcc)
+        smi = tmp_path / "nvidia-smi"
+        smi.write_text(f"#!/bin/sh\necho '{nvidia or ''}'\nexit {18 * (nvidia == MISMATCH)}\n")
+        smi.chmod(0o755)
+        if vendor:
+            (tmp_path / "card0/device").mkdir(parents=True)
+            (tmp_path / "card0/device/vendor").write_text(f"{vendor}\n")
+
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setattr(builds, "CARDS", tmp_path)
+    monkeypatch.setattr(wheels, "_processor", lambda: "a processor")
+    describe()
+    return describe
+
+
+@pytest.fixture
+def venv(tmp_path, monkeypatch, index, machine):
+    """A real environment that borrows this one's packages. Compiling gives a wheel that works."""
+    venvs.create(tmp_path / "venv", symlinks=True)
+    [packages] = (tmp_path / "venv").glob("lib/*/site-packages")
+    borrowed = site.getsitepackages()[0]
+    (packages / "borrowed.pth").write_text(f"import site; site.addsitedir({borrowed!r})")
+    venv = bootstrap.Environment(tmp_path / "venv")
+    venv.compiled, venv.binding = [], packages / "llama_cpp/__init__.py"
+
+    def compile_(build, python, scratch):
+        venv.compiled.append(build)
+        fake_wheel(scratch, WORKS)
+
+    monkeypatch.setattr(wheels, "_compile", compile_)
+    monkeypatch.setattr(venv, "install_project", lambda: None)
+    monkeypatch.setattr(bootstrap.kernels, "is_stale", lambda: False)
+    return venv
+
+
+def order(wish, present=None):
+    return " ".join(each.variant or f"+{each.backend}" for each in bootstrap.choices(wish, present))
 
 
 def test_an_old_python_is_told_which_it_needs(monkeypatch):
@@ -22,26 +92,219 @@ def test_an_old_python_is_told_which_it_needs(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("says", "status", "before", "backend"),
+    ("facts", "expected"),
     [
-        (MISMATCH, 18, "cuda", "cuda"),
-        (MISMATCH, 18, "", "cpu"),
-        ("GPU 0: A card", 0, "cpu", "cuda"),
-        ("GPU 0: A card", 0, "vulkan", "vulkan"),
-        ("No devices found.", 0, "cuda", "cpu"),
+        ({}, "cpu +cpu"),
+        ({"vendor": "0x1234"}, "cpu +cpu"),
+        ({"vendor": "0x1002"}, "vulkan cpu +cpu"),
+        ({"vendor": "0x8086"}, "vulkan cpu +cpu"),
+        ({"system": "Windows"}, "vulkan cpu +cpu"),
+        ({"system": "Darwin", "chip": "arm64"}, "metal cpu +metal cpu +cpu"),
+        ({"system": "Darwin"}, "cpu +cpu"),
+        ({"nvidia": "580.65.06, 8.9"}, "cu130 vulkan cpu +cpu"),
+        ({"nvidia": "580.65.06, 12.0", "nvcc": "nvcc"}, "cu130 vulkan +cuda cpu +cpu"),
+        ({"nvidia": "580.65.06, 8.9\n580.65.06, 6.1"}, "cu125 vulkan cpu +cpu"),
+        ({"nvidia": "551.23, 8.6"}, "cu125 vulkan cpu +cpu"),
+        ({"nvidia": "520.61.05, 8.6"}, "vulkan cpu +cpu"),
+        ({"nvidia": "550.54.14, 5.0"}, "vulkan cpu +cpu"),
+        ({"nvidia": MISMATCH, "vendor": "0x10de", "nvcc": "nvcc"}, "vulkan cpu +cpu"),
     ],
 )
-def test_the_back_end_follows_nvidia_smi(
-    tmp_path, monkeypatch, capsys, says, status, before, backend
+def test_the_builds_that_are_tried_follow_the_machine(machine, facts, expected):
+    """A plus marks one that is compiled."""
+    machine(**facts)
+    assert order(Wish()) == expected
+
+
+@pytest.mark.parametrize(
+    ("wish", "present", "expected"),
+    [
+        (Wish(develop=True), None, "+cuda +cpu"),
+        (Wish(flags="-DX=1"), None, "+cuda +cpu"),
+        (Wish(build="prebuilt", develop=True), None, "cu130 vulkan cpu"),
+        (Wish(backend="rocm"), None, "rocm72 +rocm"),
+        (Wish(), Build("cpu"), "+cpu cpu"),
+        (Wish(develop=True), PREBUILT_CUDA, "cu130 +cuda"),
+        (Wish(backend="cuda"), Build("cuda"), "+cuda cu130"),
+        (Wish(backend="auto"), Build("cuda"), "+cuda cu130 vulkan cpu +cpu"),
+        (Wish(backend="auto"), Build("cpu"), "cu130 vulkan +cuda cpu +cpu"),
+        (Wish(build="source"), PREBUILT_CUDA, "+cuda"),
+        (Wish(flags="-DX=1"), PREBUILT_CUDA, "+cuda"),
+    ],
+)
+def test_the_present_build_comes_first_unless_another_is_asked_for(
+    machine, wish, present, expected
 ):
-    for program in ("nvidia-smi", "nvcc"):
-        (tmp_path / program).write_text(f"#!/bin/sh\necho '{says}'\nexit {status}\n")
-        (tmp_path / program).chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-    monkeypatch.delenv("LOCALSPEC_BACKEND", raising=False)
-    monkeypatch.setattr(bootstrap.platform, "system", lambda: "Linux")
-    assert bootstrap.choose_backend(before)[0] == backend
-    assert (says in capsys.readouterr().out) == bool(status)
+    machine(nvidia="580.65.06, 8.9", nvcc="nvcc")
+    assert order(wish, present) == expected
+
+
+def test_flags_last_until_others_are_given(machine):
+    tuned = Build("cpu", flags="-DX=1")
+    assert bootstrap.choices(Wish(), tuned)[0] == tuned
+    assert bootstrap.choices(Wish(flags="-DX=2"), tuned) == [Build("cpu", flags="-DX=2")]
+
+
+def test_a_cached_compile_comes_before_a_download_but_not_before_the_gpu(machine):
+    machine(vendor="0x1002")
+    fake_wheel(wheels.folder(Build("cpu")), WORKS)
+    assert order(Wish()) == "vulkan +cpu cpu"
+
+
+def test_wishes_come_from_flags_and_the_environment(monkeypatch):
+    for name, value in {"CI": "true", "LOCALSPEC_BACKEND": "CUDA", "CMAKE_ARGS": "-DX"}.items():
+        monkeypatch.setenv(name, value)
+    assert bootstrap.read_wish(["--build", "source"]) == Wish("cuda", "source", "-DX", True)
+    with pytest.raises(SystemExit, match="CMAKE_ARGS cannot change a prebuilt"):
+        bootstrap.read_wish(["--build", "prebuilt"])
+    monkeypatch.setenv("LOCALSPEC_BUILD", "quick")
+    with pytest.raises(SystemExit, match="Choose from: prebuilt, source"):
+        bootstrap.read_wish([])
+
+
+@pytest.mark.slow
+def test_a_crash_moves_on_to_the_next_wheel_which_then_stays(venv, index, machine, capsys):
+    machine(vendor="0x1002")
+    index.offer("vulkan", ILLEGAL)
+    index.offer("cpu", WORKS)
+    bootstrap.set_up(venv, Wish())
+    assert "for Vulkan: it crashes (Illegal instruction" in capsys.readouterr().out
+    assert (venv.state().build, venv.binding.read_text()) == (PREBUILT_CPU, WORKS)
+    assert not wheels.cached(Build("vulkan", "vulkan"))
+    index.asked.clear()
+    for wish in (Wish(), Wish(develop=True), Wish(backend="cpu")):
+        bootstrap.set_up(venv, wish)
+    assert (capsys.readouterr().out, index.asked, venv.compiled) == ("", [], [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("code", "reason"),
+    [
+        (HANGS, "it gave no answer in 10 seconds"),
+        (WORKS, "it finds no GPU"),
+        ("raise OSError('libvulkan.so.1: no such file')", "it does not load: libvulkan.so.1"),
+        ("damaged", "the download failed: THESE PACKAGES DO NOT MATCH THE HASHES"),
+        (None, "has no llama-cpp-python=="),
+    ],
+    ids=["hang", "no GPU", "no driver", "damaged", "absent"],
+)
+def test_a_wish_that_fails_leaves_the_build_that_worked(
+    venv, index, monkeypatch, capsys, code, reason
+):
+    if code == WORKS and devices.gpus():
+        pytest.skip("This build finds a GPU.")
+    index.offer("cpu", f"{WORKS}# the first")
+    bootstrap.set_up(venv, Wish())
+    before = venv.state()
+    if code:
+        wheel = index.offer("vulkan", code)
+    if code == "damaged":
+        wheel.write_bytes(wheel.read_bytes()[:-9])
+    if code == HANGS:
+        monkeypatch.setattr(bootstrap, "CHECK_SECONDS", 10)
+    with pytest.raises(SystemExit, match=r"The prebuilt llama\.cpp for CPU is kept"):
+        bootstrap.set_up(venv, Wish("vulkan", "prebuilt"))
+    assert reason in capsys.readouterr().out
+    assert venv.state() == before
+    assert venv.binding.read_text().endswith("# the first")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("silent", [False, True])
+def test_an_index_that_cannot_be_reached_is_tried_once(venv, machine, monkeypatch, capsys, silent):
+    machine(nvidia="580.65.06, 8.9")
+    monkeypatch.setattr(wheels, "INDEX_SECONDS", 1)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1] if silent else free_port()}"
+        monkeypatch.setenv("LOCALSPEC_WHEEL_INDEX", url)
+        bootstrap.set_up(venv, Wish())
+    said = capsys.readouterr().out
+    assert f"{url} cannot be reached ({'timed out' if silent else 'Connection refused'})" in said
+    assert said.count("Downloading") == 1
+    assert venv.compiled == [venv.state().build] == [Build("cpu")]
+
+
+@pytest.mark.slow
+def test_development_compiles_without_asking_the_index(venv, index):
+    index.offer("cpu", WORKS)
+    bootstrap.set_up(venv, Wish(develop=True))
+    assert (venv.compiled, venv.state().build, index.asked) == ([Build("cpu")], Build("cpu"), [])
+
+
+@pytest.mark.parametrize("pins_changed", [False, True])
+def test_a_failing_driver_is_quoted_and_an_earlier_cuda_build_kept(
+    venv, index, machine, monkeypatch, capsys, pins_changed
+):
+    machine(nvidia=MISMATCH)
+    inputs = "other" if pins_changed else bootstrap._state(Build("cuda")).inputs
+    (venv.folder / "localspec-setup").write_text(f"cuda {inputs}")
+    (venv.binding.parent.parent / f"{NAME}.dist-info").mkdir()
+    installs = []
+    monkeypatch.setattr(venv, "install_project", lambda: installs.append(1))
+    bootstrap.set_up(venv, Wish())
+    assert MISMATCH in capsys.readouterr().out
+    assert (venv.state(), len(installs)) == (bootstrap._state(Build("cuda")), pins_changed)
+    with pytest.raises(SystemExit, match="CUDA build is kept"):
+        bootstrap.set_up(venv, Wish(backend="auto"))
+    assert (index.asked, venv.compiled, venv.binding.exists()) == ([], [], False)
+
+
+def test_the_check_notices_a_wrong_product(monkeypatch):
+    assert probe.multiplies(devices.cpu().handle)
+    real = probe.gguf.dequantize
+    monkeypatch.setattr(probe.gguf, "dequantize", lambda *arguments: 1.2 * real(*arguments))
+    assert not probe.multiplies(devices.cpu().handle)
+
+
+def test_the_source_is_used_without_unpacking_its_long_paths(index, tmp_path):
+    """pip would fail on this archive, as no system takes a name of 300 characters."""
+    files = {
+        "ggml/CMakeLists.txt": b"set(GGML_VERSION_MAJOR 4)\nset(GGML_VERSION_MINOR 2)",
+        "ggml/include/ggml.h": b"// ggml",
+        f"ui/{'x' * 300}": b"",
+    }
+    index.folder.mkdir()
+    with tarfile.open(index.folder / f"{NAME}.tar.gz", "w:gz") as archive:
+        for name, data in files.items():
+            member = tarfile.TarInfo(f"{NAME}/vendor/llama.cpp/{name}")
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    index.list("simple", Path(archive.name))
+    found = {path.name: path.read_text() for path in source.headers().iterdir()}
+    assert found == {"ggml.h": "// ggml", "version": "4.2"}
+    assert os.listdir(source.unpack(tmp_path) / "vendor/llama.cpp") == ["ggml"]
+
+
+@pytest.mark.slow
+def test_a_damaged_source_package_is_refused(index):
+    index.folder.mkdir()
+    (archive := index.folder / f"{NAME}.tar.gz").write_text("whole")
+    index.list("simple", archive).write_text("cut")
+    with pytest.raises(source.BuildError, match="DO NOT MATCH THE HASHES"):
+        source.headers()
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux's cc")
+@pytest.mark.parametrize("own", [False, True])
+def test_a_cuda_build_takes_pips_libraries_only_if_it_finds_none(tmp_path, own):
+    def library(path, code, *flags):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        command = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{path.name}", "-o", path, *flags]
+        subprocess.run([*command, "-xc", "-"], input=code, text=True, check=True)
+        return path
+
+    name = "libcudart.so.99"
+    pips = library(tmp_path / "nvidia/cu99/lib" / name, "int whose(void) { return 1; }")
+    if own:
+        library(tmp_path / "toolkit" / name, "int whose(void) { return 2; }")
+    needs = ("-Wl,--no-as-needed", pips, f"-Wl,-rpath,{tmp_path}/toolkit")
+    llama = library(tmp_path / "libllama.so", "int nothing;", *needs)
+    (tmp_path / "llama_cpp.py").write_text(f"import ctypes; lib = ctypes.CDLL({str(llama)!r})")
+    code = "from localspec_registry import cuda_runtime; cuda_runtime.provide()\n"
+    code += "import llama_cpp; print(llama_cpp.lib.whose())"
+    said = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+    assert int(said) == 1 + own
 
 
 @pytest.mark.parametrize("command", ["doctor", "run"])

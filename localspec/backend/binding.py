@@ -3,16 +3,18 @@
 import os
 
 from localspec.errors import LoadError
+from localspec_registry import cuda_runtime
 
 try:
+    cuda_runtime.provide()
     import llama_cpp
     from llama_cpp._ctypes_extensions import load_shared_library
 except (ImportError, OSError, RuntimeError, AttributeError) as error:
     remedy = (
         "Correct or unset LLAMA_CPP_LIB_PATH."
         if "LLAMA_CPP_LIB_PATH" in os.environ
-        else "Install the GPU driver or runtime that it was built for, or install it again: "
-        "`make setup` after deleting .venv, or see docs/install.md."
+        else "Install the GPU driver that it was built for, or let `make setup` find a build that "
+        "works, after deleting .venv. For pip, docs/install.md lists the prebuilt ones."
     )
     raise LoadError(f"llama.cpp does not load: {str(error).rstrip('.')}. {remedy}") from error
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from localspec_registry import cuda_runtime
 from localspec_registry.errors import ConversionError
 from localspec_registry.progress import Progress, Report
 
@@ -42,6 +43,7 @@ def quantise(source: Path, path: Path, quant: str, title: str, report: Report) -
 
 
 def _run() -> None:
+    cuda_runtime.provide()
     import llama_cpp
 
     source, path, quant = sys.argv[1:]

@@ -1,0 +1,108 @@
+"""The builds of llama.cpp that may suit this machine, best first. Standard library only."""
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+FLAGS = {
+    "cpu": "-DGGML_METAL=off",
+    "cuda": "-DGGML_CUDA=on",
+    "metal": "-DGGML_METAL=on",
+    "vulkan": "-DGGML_VULKAN=on",
+    "rocm": "-DGGML_HIP=on",
+}
+CARDS = Path("/sys/class/drm")
+_GPU_VENDORS = ("0x10de", "0x1002", "0x8086")  # NVIDIA, AMD and Intel
+# The CUDA wheels leave out these libraries. cuBLAS 12.8 is the first to know Blackwell cards.
+_RUNTIMES = {
+    "cu130": ("nvidia-cuda-runtime==13.0.*", "nvidia-cublas==13.1.*"),
+    "cu125": ("nvidia-cuda-runtime-cu12==12.8.*", "nvidia-cublas-cu12==12.8.*"),
+}
+# The least driver and compute capability of each.
+_CUDA_NEEDS = {"cu130": (580, 7.5), "cu125": (525, 6.0)}
+
+
+@dataclass(frozen=True)
+class Build:
+    """Prebuilt, from the binding's index named `variant`, or else compiled here with `flags`."""
+
+    backend: str
+    variant: str = ""
+    flags: str = ""
+
+    def __str__(self) -> str:
+        name = self.backend.title() if self.backend in ("metal", "vulkan") else self.backend.upper()
+        return f"{'prebuilt' if self.variant else 'compiled'} llama.cpp for {name}"
+
+    @property
+    def runtime(self) -> tuple[str, ...]:
+        return _RUNTIMES.get(self.variant, ())
+
+
+def candidates(backend: str = "", flags: str = "") -> list[Build]:
+    """With no `backend`, every way to a GPU comes before the CPU, even one that compiles."""
+    if backend:
+        return [*_prebuilt(backend), Build(backend, flags=flags)]
+    gpu = []
+    if platform.system() == "Darwin":
+        if platform.machine() == "arm64":
+            gpu = candidates("metal", flags)
+    elif nvidia_cards():
+        compiled = [Build("cuda", flags=flags)] if nvcc() else []
+        gpu = [*_prebuilt("cuda"), *_prebuilt("vulkan"), *compiled]
+    elif platform.system() == "Windows" or _has_card():
+        gpu = _prebuilt("vulkan")
+    return [*gpu, *candidates("cpu", flags)]
+
+
+def nvidia_cards() -> list[tuple[int, float]]:
+    """The driver's version and the compute capability of each."""
+    listing = _nvidia_smi()[1]
+    found = re.findall(r"^(\d+)[\d.]*, (\d+\.\d+)", listing, re.MULTILINE)
+    return [(int(driver), float(capability)) for driver, capability in found]
+
+
+def nvidia_complaint() -> str:
+    """What `nvidia-smi` says if it fails, as it does from a driver's upgrade to the next boot."""
+    failed, words = _nvidia_smi()
+    return " ".join(words.split()) if failed else ""
+
+
+def nvcc() -> str | None:
+    return shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin:/opt/cuda/bin")
+
+
+def _prebuilt(backend: str) -> list[Build]:
+    if backend == "cuda":
+        cards = nvidia_cards()
+        fitting = (
+            Build(backend, variant)
+            for variant, (least_driver, least) in _CUDA_NEEDS.items()
+            if all(driver >= least_driver and capability >= least for driver, capability in cards)
+        )
+        return list(fitting)[:1]  # Each is a download of a gigabyte or so.
+    if backend == "metal":  # The binding turns Metal on in all its builds for macOS.
+        return [Build(backend, "metal"), Build(backend, "cpu")]
+    if backend == "rocm":
+        return [Build(backend, "hip-radeon" if os.name == "nt" else "rocm72")]
+    return [Build(backend, backend)]
+
+
+def _has_card() -> bool:
+    vendors = CARDS.glob("card*/device/vendor")
+    return any(vendor.read_text().strip() in _GPU_VENDORS for vendor in vendors)
+
+
+def _nvidia_smi() -> tuple[bool, str]:
+    if not shutil.which("nvidia-smi"):
+        return False, ""
+    query = ["nvidia-smi", "--query-gpu=driver_version,compute_cap", "--format=csv,noheader"]
+    try:
+        done = subprocess.run(query, capture_output=True, text=True, errors="replace", timeout=20)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return True, str(error)
+    return bool(done.returncode), done.stdout + done.stderr
