@@ -51,7 +51,7 @@ class Environment:
         self.folder = folder
         self.python = str(folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
         self._marker = folder / "localspec-setup"
-        self._has_project = False
+        self.has_project = False
 
     def state(self) -> State | None:
         text = self._marker.read_text() if self._marker.exists() else ""
@@ -84,12 +84,12 @@ class Environment:
 
     def install_project(self) -> None:
         """Only once a binding is there, or pip would compile one."""
-        if self._has_project:
+        if self.has_project:
             return
         print("Installing the other packages, and compiling the CPU kernels.", flush=True)
         if not self._pip("install", "-c", CONSTRAINTS, "-e", f"{ROOT}[dev]"):
             sys.exit("Set-up failed; see above. It needs a network connection.")
-        self._has_project = True
+        self.has_project = True
 
     def check(self, gpu: bool) -> None:
         settings = {name: os.environ[name] for name in os.environ if name != "LLAMA_CPP_LIB_PATH"}
@@ -155,12 +155,13 @@ def set_up(venv: Environment, wish: Wish) -> None:
         _refresh(venv, before)
         return
     venv.create()
+    venv.has_project = bool(before and before == _state(before.build) and not kernels.is_stale())
     if not _try_each(venv, found, before, insist_on_gpu=wish.backend in ("", "auto")):
         if before and venv.state() != before and (wheel := wheels.cached(before.build)):
             venv.put(before.build, wheel)
             venv.record(before)
         kept = f" The {before.build} is kept." if before and venv.state() == before else ""
-        sys.exit(f"No such build of llama.cpp works here.{kept} docs/install.md has other ways.")
+        sys.exit(f"Set-up failed: no build of llama.cpp worked.{kept} See docs/install.md.")
 
 
 def _try_each(

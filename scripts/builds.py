@@ -19,8 +19,12 @@ CARDS = Path("/sys/class/drm")
 _GPU_VENDORS = ("0x10de", "0x1002", "0x8086")  # NVIDIA, AMD and Intel
 # The CUDA wheels leave out these libraries. cuBLAS 12.8 is the first to know Blackwell cards.
 _RUNTIMES = {
-    "cu130": ("nvidia-cuda-runtime==13.0.*", "nvidia-cublas==13.1.*"),
-    "cu125": ("nvidia-cuda-runtime-cu12==12.8.*", "nvidia-cublas-cu12==12.8.*"),
+    "cu130": ("nvidia-cuda-runtime==13.0.*", "nvidia-cublas==13.1.*", "nvidia-cuda-nvrtc"),
+    "cu125": (
+        "nvidia-cuda-runtime-cu12==12.8.*",
+        "nvidia-cublas-cu12==12.8.*",
+        "nvidia-cuda-nvrtc-cu12",
+    ),
 }
 # The least driver and compute capability of each.
 _CUDA_NEEDS = {"cu130": (580, 7.5), "cu125": (525, 6.0)}
