@@ -69,7 +69,7 @@ class Model:
     def cost_curve(self) -> list[float]:
         """The measured seconds of a target pass of 1, 2, 3, ... rows, at the present length."""
         engine = self._open()
-        return engine.speculator.curve.times(engine.scheduler.length)
+        return list(engine.speculator.curve.times(engine.scheduler.length))
 
     def close(self) -> None:
         """Saves long prompts and frees the memory. Unfinished replies raise `ClosedError`."""

@@ -21,6 +21,7 @@ class Filters:
         # At exit another thread may still be sampling, and the memory goes with the process.
         weakref.finalize(self, llama_cpp.llama_sampler_free, chain).atexit = False
         self._chain = chain
+        self._reserve(0)
         for sampler in (
             llama_cpp.llama_sampler_init_penalties(
                 vocabulary_size,
@@ -37,13 +38,19 @@ class Filters:
 
     def apply(self, ids: Ids, logits: Logits) -> tuple[Ids, Logits]:
         """The candidates that remain, with their penalised logits."""
-        candidates = np.zeros(len(ids), _CANDIDATE)
+        if len(ids) > len(self._candidates):
+            self._reserve(len(ids))
+        array, candidates = self._array, self._candidates[: len(ids)]
         candidates["id"], candidates["logit"] = ids, logits
-        data = ctypes.cast(candidates.ctypes.data, llama_cpp.llama_token_data_p)
-        array = llama_cpp.llama_token_data_array(data, len(ids), -1, False)
-        llama_cpp.llama_sampler_apply(self._chain, ctypes.byref(array))
+        array.size, array.sorted = len(ids), False
+        llama_cpp.llama_sampler_apply(self._chain, array)
         kept = candidates[: array.size]
-        return kept["id"].astype(np.intp), kept["logit"]
+        return kept["id"].astype(np.intp), kept["logit"].copy()
 
     def accept(self, token: int) -> None:
         llama_cpp.llama_sampler_accept(self._chain, token)
+
+    def _reserve(self, count: int) -> None:
+        self._candidates = np.zeros(count, _CANDIDATE)
+        data = ctypes.cast(self._candidates.ctypes.data, llama_cpp.llama_token_data_p)
+        self._array = llama_cpp.llama_token_data_array(data, count, -1, False)

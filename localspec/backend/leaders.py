@@ -30,9 +30,12 @@ class DeviceTop:
     def __init__(self, library: ctypes.CDLL, params: Any, count: int, weights: Weights) -> None:
         self._tensors, self._size = _Tensors(count), weights.vocabulary_size
         self._links = weights.links
-        self._ids = np.empty((MAX_ROWS, count), np.int32)
-        self._logits = np.empty((MAX_ROWS, count), np.float32)
-        self._addresses = self._ids.ctypes.data, self._logits.ctypes.data
+        ids, logits = np.empty((MAX_ROWS, count), np.int32), np.empty((MAX_ROWS, count), np.float32)
+        self._addresses = ids.ctypes.data, logits.ctypes.data
+        self._rows = [
+            Leaders(ids[row], logits[row], functools.partial(self._whole, row))
+            for row in range(MAX_ROWS)
+        ]
         self._get = native.ggml(
             "ggml_backend_tensor_get", None, c_void_p, c_void_p, c_size_t, c_size_t
         )
@@ -62,12 +65,10 @@ class DeviceTop:
         for tensor, address in zip((tensors.ids, tensors.logits), self._addresses, strict=True):
             self._get(tensor, address, 0, 4 * tensors.count * outputs)
         self._links.require_alive()
-        return [
-            Leaders(self._ids[row], self._logits[row], functools.partial(self._whole, row))
-            for row in range(outputs)
-        ]
+        return self._rows[:outputs]
 
     def close(self) -> None:
+        self._rows.clear()
         for config in self._configs:
             llama_cpp.llama_sampler_free(
                 ctypes.cast(config.sampler, llama_cpp.llama_sampler_p_ctypes)

@@ -66,8 +66,9 @@ class LlamaSlot:
                 row = rows.parents[row]
         # With samplers, a graph is reused only if each row has the same first sequence as before.
         # That is the one named last, provided that any others of its bucket come just before it.
-        for owners in self._owners[: rows.trunk]:
-            owners.sort(key=lambda sequence: (sequence - self.sequence) % _BUCKETS == 0)
+        alike = {each for each in sequences if (each - self.sequence) % _BUCKETS == 0}
+        for owners in self._owners[: rows.trunk] if len(alike) > 1 else ():
+            owners.sort(key=alike.__contains__)
         return positions, self._owners
 
     def keep(self, path: Sequence[int]) -> None:
@@ -144,5 +145,5 @@ class LlamaSlot:
         if llama_cpp.llama_memory_seq_pos_max(self._memory, self.sequence) != length - 1:
             return False
         # llama.cpp reuses the cells that have left a window, for any text.
-        oldest: int = llama_cpp.llama_memory_seq_pos_min(self._memory, self.sequence)
-        return not self._window or oldest <= max(0, length - self._window)
+        oldest = self._window and llama_cpp.llama_memory_seq_pos_min(self._memory, self.sequence)
+        return oldest <= max(0, length - self._window)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 Path = tuple[int, ...]
 Odds = dict[int, float]
@@ -41,7 +42,7 @@ class Node:
         return child
 
     def best_child(self) -> "Node":
-        return max(self.children.values(), key=lambda child: child.chance)
+        return max(self.children.values(), key=attrgetter("chance"))
 
     def descendants(self) -> list["Node"]:
         """Parents first."""
@@ -69,7 +70,7 @@ def best_first(roots: Sequence[Node], count: int, branches: int) -> dict[Node, N
     chosen: dict[Node, Node] = {}
     inner = set[Node | None]()
     guesses = [node for root in roots for node in root.descendants()]
-    for node in sorted(guesses, key=lambda node: -node.value):
+    for node in sorted(guesses, key=attrgetter("value"), reverse=True):
         if len(chosen) == count:
             break
         if node.parent in root_of and (branches or node.parent not in inner):

@@ -13,6 +13,8 @@ _TILT = 3
 SURPRISE, _STREAK = 0.3, 3
 # The share of its doubt by which a size is taken to be cheaper, so that it gets tried.
 _HOPE = 0.4
+# Lengths that are this close have the same times, which saves working them out at every step.
+_GRAIN = 32
 
 
 class CostCurve:
@@ -26,6 +28,7 @@ class CostCurve:
         self.state = np.array(state, float)
         self.rows = len(self.state) - 2
         self._surprises: list[float] = []
+        self._known: dict[tuple[int, int, int, bool], list[float]] = {}
         base = self.state[:-2]
         # The whole curve may be off, or its slope, or each size by itself.
         level, tilt = np.append(base, [0, 0]), _TILT * np.append(base - base[0], [0, 0])
@@ -35,20 +38,16 @@ class CostCurve:
 
     def times(self, held: int, texts: int = 1, rows: int = 0) -> list[float]:
         """Seconds for 1, 2, ... rows, and for at least `rows`, after `held` tokens in all."""
-        return _stretched(self._times(held, texts), rows)
+        return self._times(held, texts, rows, hopeful=False)
 
     def hopeful_times(self, held: int, texts: int, rows: int) -> list[float]:
         """The same, less some of the doubt about each size beside one row."""
-        ratios, covariance = self.state[:-2] / self.state[0], self._covariance[:-2, :-2]
-        variances = covariance.diagonal() + ratios * (ratios * covariance[0, 0] - 2 * covariance[0])
-        times = self._times(held, texts)
-        return _stretched(
-            times - _HOPE * np.minimum(abs(variances) ** 0.5, abs(times - times[0])), rows
-        )
+        return self._times(held, texts, rows, hopeful=True)
 
     def observe(self, rows: int, held: int, texts: int, seconds: float) -> None:
         if not 0 < rows <= self.rows:
             return
+        self._known.clear()
         reading = np.zeros(self.rows + 2)
         reading[[rows - 1, -2, -1]] = 1, held / 1000, rows * held / texts / 1000
         expected = float(reading @ self.state)
@@ -70,12 +69,23 @@ class CostCurve:
         self._covariance *= ratio**2
         self._drift *= ratio**2
         self._surprises = []
+        self._known.clear()
 
-    def _times(self, held: int, texts: int) -> NDArray[np.float64]:
-        shared, per_row = self.state[-2:] * (held / 1000)
-        attention = shared + per_row / texts * np.arange(1, self.rows + 1)
-        times: NDArray[np.float64] = self.state[:-2] + attention
-        return times
+    def _times(self, held: int, texts: int, rows: int, hopeful: bool) -> list[float]:
+        key = held // _GRAIN, texts, max(rows, self.rows), hopeful
+        if key not in self._known:
+            shared, per_row = self.state[-2:] * (key[0] * _GRAIN / 1000)
+            times = self.state[:-2] + shared + per_row / texts * np.arange(1, self.rows + 1)
+            if hopeful:
+                times -= _HOPE * np.minimum(self._doubts(), abs(times - times[0]))
+            self._known[key] = _stretched(times, rows)
+        return self._known[key]
+
+    def _doubts(self) -> NDArray[np.float64]:
+        ratios, covariance = self.state[:-2] / self.state[0], self._covariance[:-2, :-2]
+        variances = covariance.diagonal() + ratios * (ratios * covariance[0, 0] - 2 * covariance[0])
+        doubts: NDArray[np.float64] = abs(variances) ** 0.5
+        return doubts
 
 
 def _stretched(known: NDArray[np.float64], rows: int) -> list[float]:

@@ -31,6 +31,8 @@ class Plan:
             if voice.record.curve:
                 node.before[voice.record] = max(self._weigh(node)[0].values(), default=0.0)
             node.said[voice.record] = said
+        if not any(node.said.values()):
+            return
         node.chances, sources = self._weigh(node)
         node.best_chance = max(node.chances.values(), default=0.0)
         for token, chance in node.chances.items():
@@ -39,24 +41,30 @@ class Plan:
 
     def spread(self, floor: float, budget: int) -> None:
         """Asks at each new node whose value is above `floor`, the best first."""
-        nodes = (self.root, *self.root.descendants())
-        waiting = sorted((-node.value, node.path, node) for node in nodes if not node.said)
-        while waiting and budget and -waiting[0][0] >= min(1.0, max(floor, _LEAST_VALUE**0.5)):
+        floor = min(1.0, max(floor, _LEAST_VALUE**0.5))
+        nodes = [self.root]
+        for node in nodes:
+            nodes += [child for child in node.children.values() if child.value >= floor]
+        waiting = sorted([(-node.value, node.path, node) for node in nodes if not node.said])
+        while waiting and budget:
             if self.can_grow(node := heapq.heappop(waiting)[2]):
                 self.ask(node)
                 budget -= 1
                 for child in node.children.values():
-                    heapq.heappush(waiting, (-child.value, child.path, child))
+                    if child.value >= floor:
+                        heapq.heappush(waiting, (-child.value, child.path, child))
 
     def _weigh(self, node: Node) -> tuple[dict[int, float], dict[int, str]]:
         """Each guess's chance, and the kind of the costliest drafter to have put it first."""
         odds: dict[int, float] = {}
         sources: dict[int, str] = {}
         for voice in self.voices:
-            for rank, (token, weight) in enumerate(node.said.get(voice.record, {}).items()):
-                odds[token] = odds.get(token, 0.0) + weight * voice.record.trust
-                if not rank or token not in sources:
-                    sources[token] = voice.record.source.kind
+            if said := node.said.get(voice.record):
+                trust, kind = voice.record.trust, voice.record.source.kind
+                sources[next(iter(said))] = kind
+                for token, weight in said.items():
+                    odds[token] = odds.get(token, 0.0) + weight * trust
+                    sources.setdefault(token, kind)
         total = 1 + sum(odds.values())
         return {token: weight / total for token, weight in odds.items()}, sources
 
@@ -74,25 +82,37 @@ class Drafting:
         self.prices, self.rate, self._shared = prices, rate, shared
         self.seconds = 0.0
         self._spent: set[Voice] = set()
+        self._row_prices: dict[int, float] = {}
 
-    def trees(self, plans: Sequence[Plan], branches: int) -> dict[Node, Node]:
-        """Spends drafters' passes while one is expected to pay, then keeps the rows that do."""
+    def row_price(self, count: int = 0) -> float:
+        if count not in self._row_prices:
+            self._row_prices[count] = planner.row_price(self.prices, count)
+        return self._row_prices[count]
+
+    def trees(self, plans: Sequence[Plan], branches: int) -> tuple[dict[Node, Node], int]:
+        """Spends drafters' passes while one is expected to pay.
+
+        Gives the guesses, the best first and each with its root, and how many are worth a row.
+        """
         roots, most = {plan.root: plan for plan in plans}, len(self.prices) - 1
-        records = dict.fromkeys(v.record for plan in plans for v in plan.voices if v.record.curve)
+        awake = (voice for plan in plans for voice in plan.voices if not voice.asleep)
+        records = dict.fromkeys(voice.record for voice in awake if voice.record.curve)
         while True:
             for plan in plans:
-                plan.spread(planner.row_price(self.prices), most)
+                plan.spread(self.row_price(), most)
             guesses = best_first(list(roots), most, branches)
             values = [node.value for node in guesses]
             count = planner.best_count(values, self.prices)
-            row = values[-1] if values and count == most else planner.row_price(self.prices, count)
+            if not records:
+                return guesses, count
+            row = values[-1] if values and count == most else self.row_price(count)
             nodes = {plan: [root] for root, plan in roots.items()}
             for node, root in guesses.items():
                 nodes[roots[root]].append(node)
             offers = [self._offer(record, nodes, row) for record in records]
             net, wishes = max(offers, key=lambda offer: offer[0], default=(0.0, []))
             if net <= 0:
-                return dict(list(guesses.items())[:count])
+                return guesses, count
             self._run(wishes)
 
     def chain(self, plan: Plan, fixed: bool) -> list[Node]:
@@ -104,7 +124,7 @@ class Drafting:
         while len(self.prices) > 1 and plan.can_grow(tip):
             plan.ask(tip)
             for voice in plan.voices:
-                row = planner.row_price(self.prices)
+                row = self.row_price()
                 wanted = voice.record.curve and not voice.asleep and voice.record not in tip.said
                 if wanted and (fixed or self._offer(voice.record, {plan: [tip]}, row)[0] > 0):
                     self._run([(plan, voice, tip)])
@@ -114,6 +134,7 @@ class Drafting:
                 break
             chain.append(tip := _commit(plan, tip))
             del self.prices[0]
+            self._row_prices.clear()
         tip.children.clear()
         return chain
 
@@ -137,7 +158,7 @@ class Drafting:
         asks = [Ask(voice.follower, tip.path, voice.window, rows) for _, voice, tip in wishes]
         work = record.source.run(asks, self._shared)
         self.seconds += work.seconds
-        if record.curve and (not record.width or record.width.repeats(work.rows)):
+        if record.curve and (not record.width or record.width.tells(work.rows)):
             record.curve.observe(work.rows, work.held, len(asks), work.seconds)
         for plan, voice, tip in wishes:
             for node in tip.lineage():

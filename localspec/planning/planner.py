@@ -5,8 +5,8 @@ priced at the recent rate, since that is what the same time would yield in a lat
 """
 
 from collections.abc import Sequence
-from itertools import accumulate
-from operator import sub
+from itertools import accumulate, repeat
+from operator import sub, truediv
 
 # The weight that a running mean keeps at each step: it spans about a paragraph.
 MEMORY = 0.97
@@ -23,8 +23,8 @@ def row_price(prices: Sequence[float], count: int = 0) -> float:
 
     Curves are jagged or flatten out, so it is the least that rows cost when taken together.
     """
-    ahead = prices[count + 1 :]
-    return min(((price - prices[count]) / k for k, price in enumerate(ahead, 1)), default=1.0)
+    extras = map(sub, prices[count + 1 :], repeat(prices[count]))
+    return min(map(truediv, extras, range(1, len(prices))), default=1.0)
 
 
 def pass_gain(value: float, chance: float, lift: float, row: float) -> float:

@@ -1,9 +1,10 @@
 """Holds the shape of a GPU's passes steady, since llama.cpp then reuses their graph."""
 
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
+import bisect
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate, zip_longest
 
-from localspec.drafters.tree import Node, best_first
+from localspec.drafters.tree import Node
 
 # A GPU's kernels change at multiples of eight rows, and each size that is tried costs two passes.
 _WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
@@ -13,6 +14,7 @@ _PATIENCE = 1.0
 _MISS = 4.0
 # The first pass of a shape builds its graph, and CUDA records the second.
 SETTLING = 2
+_SAMPLED = 6
 
 
 class Width:
@@ -23,19 +25,21 @@ class Width:
         self._leads: dict[int, float] = {}
         self._last = self._run = 0
 
-    def repeats(self, rows: int) -> bool:
-        """Notes a pass of so many rows in all, and says whether it ran at its full speed."""
+    def tells(self, rows: int) -> bool:
+        """Notes a pass of so many rows in all, and says whether its time is worth learning.
+
+        It must have run at its full speed, and a long run of one shape has little more to tell.
+        """
         self._last, self._run = rows, self._run + 1 if rows == self._last else 1
-        return self._run > SETTLING
+        return self._run > SETTLING and (self._run < 2 * _SAMPLED or self._run % _SAMPLED == 0)
 
     def for_trees(self, trees: Sequence[Sequence[float]], prices: Sequence[float]) -> int:
         """Each tree's values descend, and `prices[k]` is that of a pass with k guesses in all."""
-        sums = [list(accumulate(values, initial=0.0)) for values in trees]
-        nets = {
-            rows: sum(each[min(rows, len(each)) - 1] for each in sums) - prices[guesses]
-            for rows in _WIDTHS
-            if (guesses := len(trees) * (rows - 1)) < len(prices)
-        }
+        texts, values = len(trees), map(sum, zip_longest(*trees, fillvalue=0.0))
+        gains = list(accumulate(values, initial=0.0))
+        gains += gains[-1:] * _WIDTHS[-1]
+        widths = _WIDTHS[: bisect.bisect(_WIDTHS, (len(prices) - 1) // texts + 1)]
+        nets = {rows: gains[rows - 1] - prices[texts * (rows - 1)] for rows in widths}
         return self._choose(nets, prices[0])
 
     def for_draft(self, needed: int, times: Sequence[float]) -> int:
@@ -58,8 +62,8 @@ class Width:
         return self.rows
 
 
-def fill(root: Node, rows: int, trunk: int) -> list[Node]:
-    """Exactly so many rows, of which the first `trunk` are a chain.
+def fill(root: Node, guesses: Iterable[Node], rows: int, trunk: int) -> list[Node]:
+    """Exactly so many rows, of which the first `trunk` are a chain. The best guesses come first.
 
     Where guesses run out, rows are padding: no parent knows of them, and they have no value.
     """
@@ -67,6 +71,5 @@ def fill(root: Node, rows: int, trunk: int) -> list[Node]:
     while len(chosen) < trunk:
         tip = chosen[-1]
         chosen.append(tip.best_child() if tip.children else Node(root.token, tip, value=0.0))
-    others = (node for node in best_first([root], rows, rows) if node not in chosen)
-    chosen = [*chosen, *others][:rows]
+    chosen = list(dict.fromkeys([*chosen, *guesses]))[:rows]
     return chosen + [Node(root.token, root, value=0.0) for _ in range(rows - len(chosen))]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from localspec.drafters.base import Ask, Outcome
-from localspec.drafters.tree import Node, best_first
+from localspec.drafters.tree import Node
 from localspec.passes.context import Context
 from localspec.planning import planner, shape
 from localspec.planning.curve import CostCurve
@@ -74,7 +74,7 @@ class Speculator:
                 isinstance(options["speculation"], int),
                 len(request.text) - request.prompt_length,
             )
-            terms = planner.row_price(prices), rate, len(plans), written, request.remaining
+            terms = drafting.row_price(), rate, len(plans), written, request.remaining
             for voice in () if fixed else plan.voices:
                 if voice.record.curve and not voice.asleep and voice.review(*terms):
                     drafting.try_out(plan, voice)
@@ -82,25 +82,31 @@ class Speculator:
                 rows[plan.root] += drafting.chain(plan, fixed)
             else:
                 trees.append(plan)
-        guesses = drafting.trees(trees, self.branches)
+        guesses, count = drafting.trees(trees, self.branches)
         if self._target.steady and trees and not beside:
-            rows |= self._held(trees, drafting.prices)
+            rows |= self._steady(trees, guesses, drafting.prices)
         else:
-            for node, root in guesses.items():
-                rows[root].append(node)
+            for node in list(guesses)[:count]:
+                rows[guesses[node]].append(node)
         return list(rows.values()), drafting.seconds
 
-    def _held(self, plans: Sequence[Plan], prices: list[float]) -> dict[Node, list[Node]]:
+    def _steady(
+        self, plans: Sequence[Plan], guesses: dict[Node, Node], prices: list[float]
+    ) -> dict[Node, list[Node]]:
         """Trees of one size, which is most often that of the last step."""
         target, texts = self._target, len(plans)
         room = min(target.max_rows - 1, *(target.size - len(plan.request.text) for plan in plans))
-        prices = prices[: texts * room + 1]
-        trees = (best_first([plan.root], len(prices), self.branches // texts) for plan in plans)
-        rows = self._widths[texts].for_trees([[n.value for n in tree] for tree in trees], prices)
+        trees = [[node for node, root in guesses.items() if root is plan.root] for plan in plans]
+        values = [[node.value for node in tree] for tree in trees]
+        rows = self._widths[texts].for_trees(values, prices[: texts * room + 1])
+        # Each branch costs a walk over the cache, and the best guesses are a chain anyway.
+        trunk = rows - min(self.branches // texts, rows // 2)
         for plan in plans:
-            # Each branch costs a walk over the cache, and the best guesses are a chain anyway.
-            plan.trunk = rows - min(self.branches // texts, rows // 2)
-        return {plan.root: shape.fill(plan.root, rows, plan.trunk) for plan in plans}
+            plan.trunk = trunk
+        return {
+            p.root: shape.fill(p.root, tree, rows, trunk)
+            for p, tree in zip(plans, trees, strict=True)
+        }
 
     def learn(self, plan: Plan, outcome: Outcome) -> None:
         for voice in plan.voices:
@@ -113,7 +119,7 @@ class Speculator:
     ) -> float:
         """Takes in a step's timings, and gives what it would have taken without guesses."""
         held, texts = _held(plans), len(plans)
-        if not self._target.steady or self._widths[texts].repeats(len(rows)):
+        if not self._target.steady or self._widths[texts].tells(len(rows)):
             self.curve.observe(len(rows), held, texts, seconds - drafting)
         times = self.curve.times(held, texts, len(rows))
         plain, full = times[texts - 1], times[len(rows) - 1]

@@ -7,15 +7,13 @@ from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from localspec.backend.filters import PENALTY_WINDOW, Filters
 from localspec.errors import DecodeError
 from localspec.options import RequestOptions
 from localspec.passes.context import Ids, Logits, Row
 from localspec.sampling.logits import softmax, top
-
-_MIX = [np.uint64(n) for n in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)]
+from localspec.sampling.noise import gumbel
 
 
 class Constraint(Protocol):
@@ -49,13 +47,18 @@ class Sampler:
         self._penalised = options["repeat_penalty"] != 1 or any(penalties)
         self._recent = deque[int](maxlen=PENALTY_WINDOW if self._penalised else 0)
         self._position = 0
+        # How far below the best logit min-p cuts.
+        self._reach = -math.log(max(options["min_p"], 1e-9))
 
     def draw(self, logits: Row) -> int:
         filtered = self._penalised or self._constraint or self._suppressed
         if not (self._options["temperature"] or filtered) and isinstance(logits, np.ndarray):
             return int(logits.argmax())
         ids, kept = self._candidates(logits)
-        return int(ids[(kept + self._noise(ids, 0)).argmax()])
+        if len(ids) == 1:
+            return int(ids[0])
+        noise = np.multiply(gumbel(ids, self._counter(0)), self._options["temperature"])
+        return int(ids[(kept + noise).argmax()])
 
     def distribution(self, logits: Row) -> dict[int, float]:
         """The probabilities that `draw` follows."""
@@ -72,16 +75,18 @@ class Sampler:
 
     def foresee(self, ids: Ids, logits: Logits, depth: int) -> list[float]:
         """A draft's belief in each token, given the noise of the draw `depth` tokens ahead."""
-        if not self._options["temperature"] or self._options["verify"] == "rejection":
-            return softmax(logits.tolist())
+        scores, temperature = logits.tolist(), self._options["temperature"]
+        if not temperature or self._options["verify"] == "rejection":
+            return softmax(scores)
         # Noise lifts unlikely tokens to no purpose where min-p and top-p will have cut them.
-        cut = logits[0] + math.log(max(self._options["min_p"], 1e-9)) + 1
-        scores = logits + self._noise(ids, depth) - 1.5 * np.maximum(0, cut - logits)
-        return softmax(scores.tolist())
+        cut = scores[0] - self._reach + 1
+        scores = [score if score > cut else score - 1.5 * (cut - score) for score in scores]
+        noises = gumbel(ids, self._counter(depth))
+        return softmax([s + temperature * noise for s, noise in zip(scores, noises, strict=True)])
 
     def proposal(self, ids: Ids, logits: Logits) -> dict[int, float]:
         """The distribution that a draft draws from under the rejection rule."""
-        likely = logits >= logits[0] + math.log(max(self._options["min_p"], 1e-9))
+        likely = logits >= logits[0] - self._reach
         return self._normalised(ids[likely], logits[likely])
 
     def pick(self, weights: dict[int, float]) -> int:
@@ -93,6 +98,23 @@ class Sampler:
         if self._constraint:
             row = self._constraint.mask(np.asarray(row))
         count = self._options["top_k"] if self._options["temperature"] else 1
+        if count and not (self._recent or self._suppressed):
+            ids, logits = top(row, count)
+            best = logits[:2].tolist()
+            if best and best[0] < math.inf:
+                # A token that is clearly all that min-p leaves needs no filters.
+                alone = (
+                    self._options["min_p"] > 1e-9 and best[0] - best[-1] > 1.01 * self._reach + 0.01
+                )
+                return (
+                    (ids[:1], logits[:1])
+                    if alone or count == 1
+                    else self._filters.apply(ids, logits)
+                )
+        return self._adjusted(row, count)
+
+    def _adjusted(self, row: Row, count: int) -> tuple[Ids, Logits]:
+        """The general case, with penalties, suppressed tokens, no top-k or infinite logits."""
         if count and not self._recent:
             ids, logits = top(row, count + len(self._suppressed))
         else:
@@ -105,9 +127,7 @@ class Sampler:
                 else np.arange(len(row))
             )
             logits = row[ids]
-        usable = np.isfinite(logits)
-        if self._suppressed:
-            usable &= ~np.isin(ids, self._suppressed)
+        usable = np.isfinite(logits) & ~np.isin(ids, self._suppressed)
         if not usable.any():
             raise DecodeError("The model gave no usable logits. Its file may be damaged.")
         return self._filters.apply(ids[usable], logits[usable])
@@ -118,12 +138,5 @@ class Sampler:
         scores = [logit / temperature for logit in logits.tolist()]
         return dict(zip(ids.tolist(), softmax(scores), strict=True))
 
-    def _noise(self, ids: Ids, depth: int) -> NDArray[np.float64]:
-        """Gumbel noise at the temperature's scale, from SplitMix64's mixing steps."""
-        counter = np.uint64((self._key + ((self._position + depth) << 32)) % 2**64)
-        bits = (ids.astype(np.uint64) + counter) * _MIX[0]
-        bits = (bits ^ (bits >> 30)) * _MIX[1]
-        bits = (bits ^ (bits >> 27)) * _MIX[2]
-        uniform = (((bits ^ (bits >> 31)) >> 12) + 0.5) / 2.0**52
-        noise: NDArray[np.float64] = -self._options["temperature"] * np.log(-np.log(uniform))
-        return noise
+    def _counter(self, depth: int) -> int:
+        return self._key + ((self._position + depth) << 32)
