@@ -146,4 +146,4 @@ class LlamaSlot:
             return False
         # llama.cpp reuses the cells that have left a window, for any text.
         oldest = self._window and llama_cpp.llama_memory_seq_pos_min(self._memory, self.sequence)
-        return oldest <= max(0, length - self._window)
+        return oldest <= max(0, length + 1 - self._window)

@@ -85,6 +85,16 @@ def test_rejections_and_regeneration_in_a_window_sized_cache(load, squeezed, gem
         assert 0 < reply.stats.accepted < reply.stats.drafted
 
 
+def test_an_idle_text_goes_on_after_another_has_taken_all_but_its_window(load, squeezed, gemma):
+    model = squeezed(gemma[0])[0]
+    text, idle = model.tokenize(PROMPT), target_slot(model)
+    idle.feed(text[:100], 0)
+    engine_of(model).target.slots[1].feed(text, 0)
+    assert idle.truncate(100) == []
+    expected = target_slot(load(gemma[0])).feed(text[:101])
+    np.testing.assert_allclose(idle.feed(text[100:101]), expected, atol=1e-3)
+
+
 def test_texts_that_take_turns_in_a_window_sized_cache(load, squeezed, gemma):
     model, whole, options = squeezed(gemma[0])[0], load(gemma[0]), {"max_tokens": 40, "seed": 3}
     prompts = [PROMPT[start : start + 300] for start in range(0, 250, 50)]
