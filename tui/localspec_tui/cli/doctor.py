@@ -3,9 +3,9 @@
 import localspec
 from localspec_registry import folders
 from localspec_registry.progress import size_text
-from localspec_tui import figures
 from localspec_tui.cli.output import print_table, say
 from localspec_tui.cli.parameters import Loading, OptionalModel, loads_a_model
+from localspec_tui.cli.show import print_plan
 
 
 @loads_a_model
@@ -42,29 +42,5 @@ def doctor(loading: Loading, model: OptionalModel = None) -> None:
     if not findings:
         say("\nThe build suits this machine.")
     if model:
-        _show_placement(model, loading)
-
-
-def _show_placement(model: str, loading: Loading) -> None:
-    from localspec.loading.survey import Survey
-    from localspec.options import load_options
-
-    draft = loading.pop("draft", "auto")
-    plan = Survey.of(model, draft, load_options(loading)).placed()
-    say()
-    print_table(
-        ("ROLE", "MODEL", "CONTEXT", "MEMORY", "PLACE", "CPU KERNELS"),
-        (
-            (
-                "target" if member is plan.target else "draft",
-                member.model.name,
-                member.settings.size,
-                size_text(member.demand.footprint.total),
-                member.where,
-                figures.kernels(member.kernels, member.demand.footprint.served),
-            )
-            for member in (plan.target, *plan.drafts)
-        ),
-    )
-    for note in plan.notes:
-        say(note)
+        say()
+        print_plan(model, loading)
