@@ -65,7 +65,8 @@ _NEW_SHAPE = (0.003, 0.001)
 class Recorded:
     """A `Context` and its `Lender`, which looks its logits up and charges each pass by the curve.
 
-    `model` is the draft model that it serves, if any. `rows` are those of the take being played.
+    `model` is the draft model that it serves, if any. `own` is Python's time for a step, by the
+    rows of this pass. A `gpu` also charges for a change of shape.
     """
 
     size, max_rows, chunk = 1 << 20, MAX_ROWS, 128
@@ -74,12 +75,14 @@ class Recorded:
     def __init__(self, curve: Curve, vocabulary_size: int, gpu: bool) -> None:
         self.curve, self.vocabulary_size, self._gpu = curve, vocabulary_size, gpu
         self.seconds = 0.0
+        self.own: Curve = [0.0]
         self.shapes: list[object] = []
         self.model: DraftModel | None = None
         self.playing: dict[tuple[int, ...], tuple[Recording, list[Row]]] = {}
 
     def run(self, parts: Sequence[Rows]) -> list[Logits]:
-        self.seconds += cost(self.curve, sum(len(part.tokens) for part in parts))
+        rows = sum(len(part.tokens) for part in parts)
+        self.seconds += cost(self.curve, rows) + self.own[min(rows, len(self.own)) - 1]
         self.shapes.append(shape := [_shape(part) for part in parts])
         for back, seconds in enumerate(_NEW_SHAPE if self._gpu else (), start=2):
             if self.shapes[-back:][0] != shape:
@@ -89,7 +92,7 @@ class Recorded:
 
     def reuse(self) -> float:
         """The share of the passes that had the shape of the one before."""
-        return statistics.mean(map(operator.eq, self.shapes, [None, *self.shapes]))
+        return sum(map(operator.eq, self.shapes, [None, *self.shapes])) / max(1, len(self.shapes))
 
     def take(self, text: Sequence[int], label: str | None) -> "RecordedSlot":
         prompt = next(prompt for prompt in self.playing if prompt == tuple(text[: len(prompt)]))
@@ -166,6 +169,7 @@ class Variant:
     trees: bool = True
     calibrated: bool = True
     steady: bool = True
+    useless: bool = False
 
 
 ABLATION = {
@@ -176,6 +180,8 @@ ABLATION = {
     "no online calibration": Variant(calibrated=False),
     "no steady shapes": Variant(steady=False),
     "two drafts in cascade": Variant(drafts=2),
+    "a useless draft": Variant(useless=True),
+    "a useless draft and no lookup": Variant(useless=True, lookup=False),
     **{f"fixed chain of {k}": Variant(speculation=k) for k in (1, 3, 5)},
 }
 
@@ -220,7 +226,12 @@ class Stage:
         """Decodes the takes together, and gives each pass's results."""
         lanes = []
         for take in takes:
-            said = take.rows[0], *take.rows[:0:-1]
+            said = [take.rows[0], *take.rows[:0:-1]]
+            if self.variant.useless:  # As sure of itself as ever, but of other tokens.
+                size = take.vocabulary_size
+                said[1] = [
+                    ([(i + size // 2) % size for i in ids], logits) for ids, logits in said[1]
+                ]
             for context, rows in zip((self.target, *self.drafts), said, strict=False):
                 context.playing[tuple(take.prompt)] = take, rows
             given = {"temperature": take.temperature, "seed": take.seed}
@@ -239,12 +250,18 @@ class Stage:
             lane.close()
 
 
-def simulate(takes: list[Recording], curves: list[Curve], variant: Variant) -> list[float]:
-    """Each recording's decoding speed over plain decoding's."""
-    stage = Stage(curves, variant, takes[0].vocabulary_size, gpu=curves in GPUS.values())
+def simulate(
+    takes: list[Recording], stage: Stage, own: Sequence[float] = (0.0, 0.0, 0.0)
+) -> list[float]:
+    """Each recording's decoding speed over plain decoding's.
+
+    `own` is Python's time for a plain step, and with speculation for one of 1 row and of 8.
+    """
+    plain, idle, full = own
+    stage.target.own = [idle + (full - idle) * row / 7 for row in range(MAX_ROWS)]
     seconds = ([step.seconds for [step] in stage.steps(take)] for take in takes)
     return [
-        (len(take.reply) - 1) * curves[0][0] / sum(spent[1:])
+        (len(take.reply) - 1) * (stage.target.curve[0] + plain) / sum(spent[1:])
         for take, spent in zip(takes, seconds, strict=True)
     ]
 
@@ -252,14 +269,25 @@ def simulate(takes: list[Recording], curves: list[Curve], variant: Variant) -> l
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recordings", type=Path, nargs="+", help="made with two drafts")
-    parser.add_argument("--curves", type=Path, help="JSON: {machine: [target, middle, small]}")
+    parser.add_argument("--curves", type=Path, help="JSON: {CPU: [target, middle, small]}")
+    parser.add_argument(
+        "--own", type=float, nargs=3, default=[0, 0, 0], help="the ms from benchmarks.overhead"
+    )
     arguments = parser.parse_args()
     takes = [t for path in arguments.recordings for t in recording.load(path) if len(t.reply) > 1]
     machines = (json.loads(arguments.curves.read_text()) if arguments.curves else {}) | GPUS
-    print("| Simulated |", " | ".join(machines), "|")
+    print("| Simulated: mean (worst; reuse by target, draft) |", " | ".join(machines), "|")
     for name, variant in ABLATION.items():
-        speedups = (simulate(takes, curves, variant) for curves in machines.values())
-        print(f"| {name} |", *(f"{statistics.geometric_mean(each):.2f} |" for each in speedups))
+        print(f"| {name} |", end="")
+        for machine, curves in machines.items():
+            stage = Stage(curves, variant, takes[0].vocabulary_size, gpu=machine in GPUS)
+            speedups = simulate(takes, stage, [ms / 1000 for ms in arguments.own])
+            reuse = ", ".join(f"{each.reuse():.0%}" for each in (stage.target, *stage.drafts[:1]))
+            print(
+                f" {statistics.geometric_mean(speedups):.2f} ({min(speedups):.2f}; {reuse}) |",
+                end="",
+            )
+        print()
 
 
 if __name__ == "__main__":

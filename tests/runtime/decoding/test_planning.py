@@ -12,9 +12,10 @@ from benchmarks.recording import Recording
 from localspec.drafters.lookup import Index, Lookup
 from localspec.drafters.tree import Node, best_first
 from localspec.loading.profile import estimate, spot_check, through
-from localspec.planning import planner
+from localspec.planning import planner, shape
 from localspec.planning.curve import CostCurve
 from localspec.sampling.logits import top
+from localspec.sampling.noise import gumbel
 
 SIZE = 5000
 TARGET = replay.shaped(1.0, {1: 1, 32: 5})
@@ -60,7 +61,9 @@ def test_a_confidently_wrong_draft_sleeps_and_costs_little():
     steps = list(steps_of(take, cheap)[0])
     assert all("wrong too often" in step.asleep for step in steps[100:-2] if step.asleep)
     assert sum(bool(step.asleep) for step in steps) > 500
-    learning, later = replay.simulate([take, take], [TARGET, cheap], replay.Variant())
+    learning, later = replay.simulate(
+        [take, take], replay.Stage([TARGET, cheap], replay.Variant(), SIZE)
+    )
     assert learning > 0.95
     assert later > 0.98
 
@@ -149,6 +152,37 @@ def test_rows_go_to_the_text_whose_guesses_are_best():
     assert sum(second.drafted for _, second in both) == 0
 
 
+def on_gpu(*takes, **variant):
+    stage = replay.Stage(replay.GPUS["CUDA-like"][::2], replay.Variant(**variant), SIZE, gpu=True)
+    for _ in stage.steps(*takes):
+        pass
+    return stage
+
+
+@pytest.mark.parametrize("texts", [1, 3])
+def test_steady_shapes_are_reused_and_pay_on_a_gpu(texts):
+    takes = [recorded(400, 0.75, seed=n) for n in range(texts)]
+    held, free = on_gpu(*takes), on_gpu(*takes, steady=False)
+    assert min(held.target.reuse(), held.drafts[0].reuse()) > 0.8 > free.target.reuse()
+    assert held.clock() < free.clock()
+
+
+def test_a_held_shape_widens_for_a_long_copy_and_narrows_after_it():
+    take = recorded(400, 0, prompt=200)
+    take.reply[50:200] = take.prompt[20:170]
+    rows = [part[0] for [part] in on_gpu(take, drafts=0).target.shapes if part[1]]
+    assert (rows[20], max(rows[1:]), rows[-1]) == (1, 32, 1)
+
+
+def test_padding_is_never_a_guess():
+    root = Node(5)
+    guess, sibling = root.add(6, "draft", 0.5), root.add(7, "draft", 0.2)
+    rows = shape.fill(root, [guess, sibling], 6, 3)
+    assert [node.path for node in rows] == [(), (6,), (), (7,), (), ()]
+    assert [rows.index(node.parent) for node in rows[1:]] == [0, 1, 0, 0, 0]
+    assert root.descendants() == [guess, sibling]
+
+
 def test_time_outside_the_passes_counts(monkeypatch):
     def slow_learning(speculator, plan, outcome):
         stage.target.seconds += 2
@@ -199,6 +233,12 @@ def test_chosen_guesses_are_a_tree_with_few_leaves(growth, most_leaves):
 def test_top_agrees_with_a_full_sort(seed, size, count):
     logits = np.random.default_rng(seed).integers(-50, 50, size).astype(np.float32)
     assert top(logits, count)[0].tolist() == np.argsort(-logits, kind="stable")[:count].tolist()
+
+
+@given(st.integers(0, 2**63 + 2**45), st.lists(st.integers(0, 200_000), min_size=17, max_size=20))
+def test_a_tokens_noise_does_not_depend_on_its_company(counter, tokens):
+    ids = np.array(tokens)
+    assert gumbel(ids[:3], counter) == pytest.approx(gumbel(ids, counter)[:3], rel=1e-12)
 
 
 @given(st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=40), min_size=2, max_size=4))
