@@ -1,4 +1,4 @@
-"""Notices a build of llama.cpp that wastes this machine, and words the command that mends it."""
+"""Notices a build of llama.cpp that wastes this machine, and words the command that fixes it."""
 
 import os
 import platform
@@ -6,20 +6,55 @@ import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 import psutil
 
 from localspec.loading import hardware
 
-# A maker's own back end, its flag and what compiling it needs.
-_BUILDS = {
-    "NVIDIA": ("CUDA", "-DGGML_CUDA=on", "the CUDA toolkit"),
-    "Apple": ("Metal", "-DGGML_METAL=on", "Xcode's command line tools and an arm64 Python"),
-    "AMD": ("Vulkan", "-DGGML_VULKAN=on", "the Vulkan SDK"),
-    "Intel": ("Vulkan", "-DGGML_VULKAN=on", "the Vulkan SDK"),
+INDEX = "https://abetlen.github.io/llama-cpp-python/whl"
+# Each back end's flag, and what compiling it needs besides a C++ compiler.
+_COMPILING = {
+    "CUDA": ("-DGGML_CUDA=on", "the CUDA toolkit"),
+    "Metal": ("-DGGML_METAL=on", "Xcode's command line tools"),
+    "Vulkan": ("-DGGML_VULKAN=on", "the Vulkan SDK"),
+    "ROCm": ("-DGGML_HIP=on", "ROCm with hipBLAS"),
 }
-_FLAGS = {backend: flag for backend, flag, _ in _BUILDS.values()} | {"ROCm": "-DGGML_HIP=on"}
+
+
+@dataclass(frozen=True)
+class Installation:
+    """`from_clone` means that the set-up of a clone made this environment, and can change it."""
+
+    shell: str
+    version: str
+    from_clone: bool
+
+    def prebuilt(self, variant: str) -> str:
+        if self.from_clone:
+            return self._python("scripts.bootstrap --backend auto")
+        return self._pip(f"--only-binary :all: --index-url {INDEX}/{variant}")
+
+    def compiled(self, flags: Sequence[str]) -> str:
+        if self.from_clone:
+            return self._python("scripts.bootstrap --build source")
+        arguments = " ".join([*flags, "-DGGML_RPC=on", "-DLLAVA_BUILD=OFF"])
+        install = self._pip("--no-binary llama-cpp-python")
+        if self.shell in ("powershell", "pwsh"):
+            return f'$env:CMAKE_ARGS = "{arguments}"; {install}'
+        if self.shell == "cmd":
+            return f'set "CMAKE_ARGS={arguments}" && {install}'
+        return f'env CMAKE_ARGS="{arguments}" {install}'
+
+    def _pip(self, options: str) -> str:
+        anew = "--force-reinstall --no-deps --no-cache-dir"
+        return self._python(f"pip install {anew} {options} llama-cpp-python=={self.version}")
+
+    def _python(self, module: str) -> str:
+        if self.shell in ("powershell", "pwsh"):
+            return f'& "{sys.executable}" -m {module}'
+        python = f'"{sys.executable}"' if self.shell == "cmd" else shlex.quote(sys.executable)
+        return f"{python} -m {module}"
 
 
 @dataclass(frozen=True)
@@ -32,9 +67,8 @@ class Finding:
 def examine() -> list[Finding]:
     from localspec.backend import devices, kernels, native
 
-    findings = diagnose(
-        devices.backends(), bool(devices.gpus()), hardware.gpu_vendors(), _shell(), native.VERSION
-    )
+    here = Installation(_shell(), native.VERSION, Path(sys.prefix, "localspec-setup").exists())
+    findings = diagnose(devices.backends(), bool(devices.gpus()), hardware.gpu_vendors(), here)
     if isinstance(ours := kernels.start(), kernels.Absent):
         problem = f"localspec's own CPU kernels, which are faster, are not in use. {ours.reason}"
         findings.append(Finding(problem, None, False))
@@ -42,33 +76,33 @@ def examine() -> list[Finding]:
 
 
 def diagnose(
-    backends: Sequence[str], has_gpu: bool, vendors: Sequence[str], shell: str, version: str
+    backends: Sequence[str], has_gpu: bool, vendors: Sequence[str], here: Installation
 ) -> list[Finding]:
+    for_gpu = [backend for backend in backends if backend in _COMPILING]
     if vendors and not has_gpu:
-        backend, flag, needs = _BUILDS[vendors[0]]
-        found = f"This machine has an {vendors[0]} GPU"
-        if backend in backends:
-            return [Finding(f"{found}, but {backend} finds none. Update its driver.", None, True)]
-        problem = f"{found} that this build cannot use. Install {needs}, then rebuild:"
-        return [Finding(problem, _rebuild([flag], shell, version), True)]
-    if "RPC" not in backends:
-        flags = [_FLAGS[backend] for backend in backends if backend in _FLAGS]
-        problem = "This build has no RPC, which only `worker` and --rpc need. To add it:"
-        return [Finding(problem, _rebuild(flags, shell, version), False)]
-    return []
-
-
-def _rebuild(flags: Sequence[str], shell: str, version: str) -> str:
-    arguments = " ".join([*flags, "-DGGML_RPC=on", "-DLLAVA_BUILD=OFF"])
-    install = (
-        "-m pip install --force-reinstall --no-deps --no-cache-dir "
-        f"--no-binary llama-cpp-python llama-cpp-python=={version}"
+        return [_unused_gpu(vendors[0], for_gpu, here)]
+    if "RPC" in backends:
+        return []
+    tools = " and ".join(["a C++ compiler", *(_COMPILING[backend][1] for backend in for_gpu)])
+    problem = (
+        "This build has no RPC, which only `worker` and --rpc need. No prebuilt one has it; "
+        f"with {tools}, this compiles one:"
     )
-    if shell in ("powershell", "pwsh"):
-        return f'$env:CMAKE_ARGS = "{arguments}"; & "{sys.executable}" {install}'
-    if shell == "cmd":
-        return f'set "CMAKE_ARGS={arguments}" && "{sys.executable}" {install}'
-    return f'env CMAKE_ARGS="{arguments}" {shlex.quote(sys.executable)} {install}'
+    return [Finding(problem, here.compiled([_COMPILING[name][0] for name in for_gpu]), False)]
+
+
+def _unused_gpu(vendor: str, backends: Sequence[str], here: Installation) -> Finding:
+    found = f"This machine has an {vendor} GPU"
+    if vendor == "Apple" and platform.machine() == "x86_64":
+        problem = f"{found}, but this Python is for Intel. Install localspec with an arm64 Python."
+        return Finding(problem, None, True)
+    fitting = {"NVIDIA": "CUDA", "AMD": "ROCm", "Apple": "Metal"}.get(vendor), "Vulkan"
+    if backend := next((name for name in backends if name in fitting), None):
+        return Finding(f"{found}, but {backend} finds none. Update its driver.", None, True)
+    problem = f"{found} that this build cannot use. This installs a prebuilt one that can"
+    if vendor == "Apple":
+        return Finding(f"{problem}:", here.prebuilt("metal"), True)
+    return Finding(f"{problem}, given a driver with Vulkan:", here.prebuilt("vulkan"), True)
 
 
 def _shell() -> str:

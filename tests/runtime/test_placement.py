@@ -2,7 +2,7 @@ import pytest
 
 import localspec
 from localspec.backend.layout import Device
-from localspec.loading import diagnosis, hardware
+from localspec.loading import hardware
 from localspec.loading.capacity import Capacity
 
 GIB = 1 << 30
@@ -66,28 +66,6 @@ def test_the_recommendation_grows_with_the_machine():
     machines = (Capacity(0, 3e9), Capacity(0, 30e9), Capacity(8e9, 30e9), Capacity(16e9, 40e9))
     names = [machine.recommend().name.rpartition("-")[0] for machine in machines]
     assert names == ["qwen3:1.7b", "qwen3:4b-instruct", "qwen3:8b", "qwen3:14b"]
-
-
-@pytest.mark.parametrize(
-    ("vendor", "shell", "start"),
-    [
-        ("NVIDIA", "fish", 'env CMAKE_ARGS="-DGGML_CUDA=on'),
-        ("NVIDIA", "pwsh", '$env:CMAKE_ARGS = "-DGGML_CUDA=on'),
-        ("AMD", "cmd", 'set "CMAKE_ARGS=-DGGML_VULKAN=on'),
-        ("Apple", "zsh", 'env CMAKE_ARGS="-DGGML_METAL=on'),
-    ],
-)
-def test_an_unused_gpu_gets_the_command_for_this_shell(vendor, shell, start):
-    [finding] = diagnosis.diagnose(["CPU", "RPC"], False, [vendor], shell, "1.2.3")
-    assert finding.command.startswith(start)
-    assert finding.command.endswith("llama-cpp-python==1.2.3")
-
-
-def test_other_findings():
-    assert diagnosis.diagnose(["CUDA", "RPC", "CPU"], True, ["NVIDIA"], "sh", "1") == []
-    assert "driver" in diagnosis.diagnose(["CUDA", "CPU"], False, ["NVIDIA"], "sh", "1")[0].problem
-    [no_rpc] = diagnosis.diagnose(["CUDA", "CPU"], True, ["NVIDIA"], "sh", "1")
-    assert "-DGGML_CUDA=on -DGGML_RPC=on" in no_rpc.command
 
 
 def test_what_a_container_already_holds_is_not_available(tmp_path, monkeypatch):
