@@ -38,8 +38,9 @@ lint: setup
 test-wheel: setup
 	$(BIN)/python -m scripts.check_wheel
 
+# The tests use RPC, which only a compiled llama.cpp has.
 setup:
-	@$(PYTHON) -m scripts.bootstrap
+	@$(PYTHON) -m scripts.bootstrap $(if $(filter-out test-gpu,$(filter lint test%,$(MAKECMDGOALS))),--develop)
 
 emulators:
 	@scripts/emulators.sh
