@@ -11,6 +11,7 @@ import numpy as np
 from localspec.backend import devices, kernels, native
 from localspec.backend.batch import Batch
 from localspec.backend.binding import llama_cpp
+from localspec.backend.cells import Cells
 from localspec.backend.kernels.shortlist import Shortlist
 from localspec.backend.leaders import DeviceTop
 from localspec.backend.settings import ContextSettings, Dimensions
@@ -84,7 +85,7 @@ class LlamaContext:
             self._resources = resources.pop_all()
         self._handle, self._file, self._links = handle, weights.file, weights.links
         self._batch = Batch(self.chunk, 1 + self.branches)
-        self._spares = Spares(llama_cpp.llama_get_memory(handle), dimensions.spare, self.cuttable)
+        self._spares = Spares(Cells(handle), dimensions.spare, self.cuttable)
         self._passes = 0
         self._interrupt = Interrupt()
         undoable = llama_cpp.llama_n_rs_seq(handle)

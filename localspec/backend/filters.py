@@ -5,6 +5,7 @@ import weakref
 
 import numpy as np
 
+from localspec.backend import native
 from localspec.backend.binding import llama_cpp
 from localspec.options import RequestOptions
 from localspec.passes.context import Ids, Logits
@@ -21,6 +22,9 @@ class Filters:
         # At exit another thread may still be sampling, and the memory goes with the process.
         weakref.finalize(self, llama_cpp.llama_sampler_free, chain).atexit = False
         self._chain = chain
+        self._apply = native.brief(
+            "llama_sampler_apply", None, ctypes.c_void_p, llama_cpp.llama_token_data_array_p
+        )
         self._reserve(0)
         for sampler in (
             llama_cpp.llama_sampler_init_penalties(
@@ -43,7 +47,7 @@ class Filters:
         array, candidates = self._array, self._candidates[: len(ids)]
         candidates["id"], candidates["logit"] = ids, logits
         array.size, array.sorted = len(ids), False
-        llama_cpp.llama_sampler_apply(self._chain, array)
+        self._apply(self._chain, array)
         kept = candidates[: array.size]
         return kept["id"].astype(np.intp), kept["logit"].copy()
 

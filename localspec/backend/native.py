@@ -58,8 +58,17 @@ def share_symbols() -> None:
 
 
 def ggml(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
-    library = next(library for library in _libraries() if hasattr(library, name))
-    return ctypes.CFUNCTYPE(result, *arguments)((name, library))
+    return ctypes.CFUNCTYPE(result, *arguments)(_symbol(name))
+
+
+@functools.cache
+def brief(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
+    """A call of microseconds keeps the GIL, which a busy thread would not give back for 5 ms."""
+    return ctypes.PYFUNCTYPE(result, *arguments)(_symbol(name))
+
+
+def _symbol(name: str) -> tuple[str, ctypes.CDLL]:
+    return name, next(library for library in _libraries() if hasattr(library, name))
 
 
 @functools.cache

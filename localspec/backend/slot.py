@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from localspec.backend import states
-from localspec.backend.binding import llama_cpp
+from localspec.backend.cells import Cells
 from localspec.backend.rpc import Links
 from localspec.backend.spares import Spares
 from localspec.backend.states import Snapshot, State
@@ -34,7 +34,7 @@ class LlamaSlot:
         self.sequence, self._links = sequence, links
         self.tokens: list[int] = []
         self.shared: dict[LlamaSlot, int] = {}
-        self._context, self._memory = context, llama_cpp.llama_get_memory(context)
+        self._context, self._cells = context, Cells(context)
         self._run, self._cuttable, self._window = run, cuttable, window
         self._spares = spares
         self._checkpoints: dict[int, State] = {}
@@ -74,8 +74,8 @@ class LlamaSlot:
     def keep(self, path: Sequence[int]) -> None:
         start, tree = len(self.tokens), self._tree
         if (kept := self._owners[path[-1]][-1]) != self.sequence:
-            llama_cpp.llama_memory_seq_rm(self._memory, self.sequence, start, -1)
-            llama_cpp.llama_memory_seq_cp(self._memory, kept, self.sequence, start, -1)
+            self._cells.remove(self.sequence, start, -1)
+            self._cells.copy(kept, self.sequence, start, -1)
         self._drop_branches(start)
         self.tokens += [tree[row] for row in path]
         if len(path) < len(tree) and (lost := self.truncate(len(self.tokens))):
@@ -115,7 +115,7 @@ class LlamaSlot:
 
     def share(self, source: "LlamaSlot", length: int) -> None:
         """Makes this empty slot hold the start of another's text, in the same cells."""
-        llama_cpp.llama_memory_seq_cp(self._memory, source.sequence, self.sequence, 0, length)
+        self._cells.copy(source.sequence, self.sequence, 0, length)
         self.tokens = source.tokens[:length]
         for other, count in (source.shared | {source: length}).items():
             if other is not self:
@@ -140,10 +140,10 @@ class LlamaSlot:
 
     def _cut(self, length: int) -> bool:
         """Whether the memory now holds just what the next token needs of the first `length`."""
-        if not llama_cpp.llama_memory_seq_rm(self._memory, self.sequence, length, -1):
+        if not self._cells.remove(self.sequence, length, -1):
             return False
-        if llama_cpp.llama_memory_seq_pos_max(self._memory, self.sequence) != length - 1:
+        if self._cells.last(self.sequence) != length - 1:
             return False
         # llama.cpp reuses the cells that have left a window, for any text.
-        oldest = self._window and llama_cpp.llama_memory_seq_pos_min(self._memory, self.sequence)
+        oldest = self._window and self._cells.first(self.sequence)
         return oldest <= max(0, length + 1 - self._window)

@@ -1,9 +1,8 @@
 """The sequences that the branches of trees borrow."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from localspec.backend.binding import llama_cpp
+from localspec.backend.cells import Cells
 
 
 class Spares:
@@ -11,8 +10,8 @@ class Spares:
     a `lasting` spare stays in them from pass to pass. A sliding window could then never free one.
     """
 
-    def __init__(self, memory: Any, sequences: Sequence[int], lasting: bool) -> None:
-        self._memory, self._lasting = memory, lasting
+    def __init__(self, cells: Cells, sequences: Sequence[int], lasting: bool) -> None:
+        self._cells, self._lasting = cells, lasting
         self._sequences, self._lent = sequences, 0
         self._shares: dict[int, tuple[int, int]] = {}
 
@@ -24,9 +23,9 @@ class Spares:
         spare, self._lent = self._sequences[self._lent], self._lent + 1
         former, held = self._shares.get(spare, (source, 0))
         if former != source:
-            llama_cpp.llama_memory_seq_rm(self._memory, spare, 0, -1)
+            self._cells.remove(spare, 0, -1)
             held = 0
-        llama_cpp.llama_memory_seq_cp(self._memory, source, spare, held, -1)
+        self._cells.copy(source, spare, held, -1)
         self._shares[spare] = source, length
         return spare
 
@@ -35,7 +34,7 @@ class Spares:
         for spare, (former, held) in list(self._shares.items()):
             if former == source:
                 kept = min(held, length) if self._lasting else 0
-                llama_cpp.llama_memory_seq_rm(self._memory, spare, kept, -1)
+                self._cells.remove(spare, kept, -1)
                 self._shares[spare] = source, kept
                 if not kept:
                     del self._shares[spare]

@@ -29,7 +29,7 @@ class CostCurve:
         self.rows = len(self.state) - 2
         self._surprises: list[float] = []
         self._known: dict[tuple[int, int, int, bool], list[float]] = {}
-        base = self.state[:-2]
+        self._counts, base = np.arange(1, self.rows + 1), self.state[:-2]
         # The whole curve may be off, or its slope, or each size by itself.
         level, tilt = np.append(base, [0, 0]), _TILT * np.append(base - base[0], [0, 0])
         alone = np.diag(np.append(base, [2 * base[0], base[0]]) ** 2)
@@ -75,7 +75,7 @@ class CostCurve:
         key = held // _GRAIN, texts, max(rows, self.rows), hopeful
         if key not in self._known:
             shared, per_row = self.state[-2:] * (key[0] * _GRAIN / 1000)
-            times = self.state[:-2] + shared + per_row / texts * np.arange(1, self.rows + 1)
+            times = self.state[:-2] + shared + per_row / texts * self._counts
             if hopeful:
                 times -= _HOPE * np.minimum(self._doubts(), abs(times - times[0]))
             self._known[key] = _stretched(times, rows)

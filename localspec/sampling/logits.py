@@ -1,6 +1,7 @@
 """Work on rows of logits that stays quick at any size of vocabulary."""
 
 import math
+import operator
 
 import numpy as np
 
@@ -13,18 +14,21 @@ _LOWEST = np.finfo(np.float32).min
 def top(row: Row, count: int) -> tuple[Ids, Logits]:
     """The `count` largest logits, best first. Several times quicker than `argpartition`."""
     if isinstance(row, Leaders) and count <= len(row.ids):
-        order = np.lexsort((row.ids, -row.logits))[:count]
-        if row.logits[order[-1]] >= _LOWEST:
-            return row.ids[order].astype(np.intp), row.logits[order]
+        # NumPy would give up the GIL to sort.
+        values = row.logits.tolist()
+        if math.isfinite(sum(values)):
+            best = sorted(zip(map(operator.neg, values), row.ids.tolist(), strict=True))[:count]
+            negated, ids = zip(*best, strict=True)
+            return np.array(ids, np.intp), -np.array(negated, np.float32)
     logits, floor = np.asarray(row), _LOWEST
     if count <= _LANES <= len(logits):
         # Each lane's maximum is a distinct logit, so the count-th best of them is a safe bar.
         peaks = logits[: len(logits) // _LANES * _LANES].reshape(-1, _LANES).max(axis=0)
         peaks.sort()
         floor = max(floor, peaks[-count])
-    ids = (logits >= floor).nonzero()[0]
-    ids = ids[(-logits[ids]).argsort(kind="stable")[:count]]
-    return ids, logits[ids]
+    found = (logits >= floor).nonzero()[0]
+    found = found[(-logits[found]).argsort(kind="stable")[:count]]
+    return found, logits[found]
 
 
 def softmax(scores: list[float]) -> list[float]:
