@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from localspec.loading.placement import Demand, Machine, Objection, Plan
+from localspec_registry.progress import size_text
 
 _OBJECTIONS = {
     Objection.SLOWS_TARGET: "takes GPU memory that the target needs",
@@ -53,15 +54,20 @@ def notices(
         yield f"{name} keeps the experts of {offload.cpu_experts} of {count - 1} layers on the CPU."
     if not machine.devices and target.layers not in ("auto", 0):
         yield "There is no GPU for gpu_layers to use; see `localspec doctor`."
+    if plan.excess:
+        yield (
+            f"The layers asked for take {size_text(plan.excess)} more than is free beside "
+            "gpu_reserve. If the load fails or is slow, lower gpu_layers or draft_gpu_layers."
+        )
     if cache.kv_type != target.kv_types[0]:
         yield (
             f"To fit, {name} keeps its cache as q8_0, which can change its words a little. "
             "Set kv_type to f16 to prevent that."
         )
-    if drafts and not plan.drafts:
-        lost = next(other for other in plans if other.drafts)
-        yield f"The draft {drafts[0].name} is left out: {_why_left_out(lost, plans)}."
     has_gpu = any(not device.remote for device in machine.devices)
+    if drafts and not plan.drafts:
+        reason = _why_left_out(plans, may_use_gpu=has_gpu and drafts[0].layers == "auto")
+        yield f"The draft {drafts[0].name} is left out: {reason}."
     for draft, seat in zip(drafts, plan.drafts, strict=False):
         if has_gpu and draft.layers == "auto" and not seat.offload.layers:
             yield f"The draft {draft.name} runs on the CPU: the GPU has no room for it."
@@ -105,9 +111,11 @@ def _why_not(plan: Plan, chosen: Plan) -> str:
     return "a longer context fits" if ours.size < theirs.size else "no faster"
 
 
-def _why_left_out(lost: Plan, plans: Sequence[Plan]) -> str:
+def _why_left_out(plans: Sequence[Plan], may_use_gpu: bool) -> str:
+    lost = next(other for other in plans if other.drafts)
     if lost.objection != Objection.NONE:
         return "too little memory is free"
     if plans[0].target.offload.layers and not lost.drafts[0].offload.layers:
-        return "the GPU has no room for it, and on the CPU it would not save time"
+        cause = "the GPU has no room for it, and " if may_use_gpu else ""
+        return f"{cause}on the CPU it would not save time"
     return "it would not save time"

@@ -225,6 +225,18 @@ def test_a_draft_that_cannot_pay_is_left_out_unless_it_is_named(plan):
     assert len(plan("qwen3:30b-a3b", MACHINES["8 GB"], draft="named")[0].drafts) == 1
 
 
+def test_a_draft_that_is_kept_off_the_gpu_does_not_blame_it(demand):
+    target, machine = demand("qwen3:30b-a3b"), MACHINES["16 GB"]
+    drafts = [demand("qwen3:0.6b", layers=0, required=False)]
+    *_, told = reasons.notices(place(target, drafts, machine), target, drafts, machine)
+    assert told == "The draft qwen3:0.6b is left out: on the CPU it would not save time."
+
+
+def test_layers_that_overfill_a_gpu_are_told(plan):
+    assert "gpu_layers" in plan("qwen3:8b", MACHINES["4 GB"], draft=None, layers="all")[1]
+    assert plan("qwen3:8b", MACHINES["12 GB"], draft=None, layers="all")[1] == ""
+
+
 def test_only_a_named_draft_may_take_layers_where_that_is_faster(plan):
     """The target leaves 320 MiB, and the draft needs 680, which three layers make up."""
     automatic, named = (plan("qwen3:8b", card(6500), draft=how)[0] for how in ("auto", "named"))
