@@ -57,6 +57,7 @@ def measure(
         growth=growth,
         cache=Cache(settings.size, settings.kv_type),
         served=weights.served,
+        long_rope="rope_factors_long.weight" in others,
     )
 
 

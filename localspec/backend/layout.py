@@ -54,6 +54,7 @@ class Footprint:
 
     `experts` are the part of each block of which a token reads only the share `active`.
     `served` is the share of the matrices' bytes that our CPU kernels can take.
+    A `long_rope` model rotates its keys otherwise in a longer context.
     """
 
     blocks: tuple[int, ...]
@@ -65,6 +66,7 @@ class Footprint:
     growth: Growth
     cache: Cache
     served: float = 0.0
+    long_rope: bool = False
 
     @property
     def cache_bytes(self) -> int:

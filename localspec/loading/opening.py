@@ -50,8 +50,8 @@ class Opened:
             model.facts.size,
             (min(settings.size, 64), settings.threads, settings.verifies),
         )
-        # Some models rotate their keys otherwise in a longer context.
-        whole = arithmetic, self.weights.file.identity, settings.size, settings.verifies
+        size = settings.size if member.demand.footprint.long_rope else None
+        whole = arithmetic, self.weights.file.identity, size, settings.verifies
         self.key = hashlib.sha256(repr(whole).encode(errors="replace")).hexdigest()[:24]
 
 

@@ -160,6 +160,7 @@ def random_model(
     head=16,
     context=512,
     dtype=np.float32,
+    more_tensors=(),
     **options,
 ):
     """A model that never ends its reply. Equal shapes give equal weights, apart from `noise`.
@@ -172,7 +173,7 @@ def random_model(
         layer = {"attn_norm.weight": (width,)} | _layer(architecture, index, width, hidden, head)
         shapes |= {f"blk.{index}.{name}": shape for name, shape in layer.items()}
     shapes |= dict.fromkeys(("token_embd.weight", "output.weight"), (len(tokens), width))
-    tensors = {}
+    tensors = dict(more_tensors)
     for number, (name, shape) in enumerate(shapes.items()):
         values = np.random.default_rng(number).standard_normal(shape, np.float32)
         if name.endswith("ssm_a"):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import zipfile
 
+import numpy as np
 import pytest
 
 import localspec
@@ -87,6 +88,31 @@ def test_other_weights_or_settings_do_not_find_it(roomy, tmp_path):
     assert ask(path, threads=2, parallel=1).stats.cached_tokens == 599
     tiny.random_model(path, noise=0.5, context=4096)
     assert ask(path).stats.cached_tokens == 0
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3", "qwen35", "mamba"])
+def test_it_serves_any_context_that_holds_it(roomy, kind):
+    expected = ask(roomy[kind], context=2048).tokens
+    for context in (1024, 4096):
+        reply = ask(roomy[kind], context=context)
+        assert (reply.tokens, reply.stats.cached_tokens >= 512) == (expected, True)
+    assert ask(roomy[kind], LONG[:400], context=512).stats.cached_tokens == 0
+
+
+def test_keys_that_depend_on_the_context_serve_no_other(tmp_path):
+    factors = {"long": 4.0, "short": 1.0}
+    path = tiny.random_model(
+        tmp_path / "m.gguf",
+        context=4096,
+        metadata={
+            "llama.rope.scaling.type": "longrope",
+            "llama.rope.scaling.original_context_length": 1024,
+        },
+        more_tensors={f"rope_factors_{k}.weight": np.full(8, f, "f4") for k, f in factors.items()},
+    )
+    short, long, again = (ask(path, context=size) for size in (1024, 2048, 2048))
+    assert short.tokens != long.tokens
+    assert (long.stats.cached_tokens, again.stats.cached_tokens) == (0, 599)
 
 
 def test_what_is_never_written(roomy):

@@ -95,6 +95,17 @@ def test_an_idle_text_goes_on_after_another_has_taken_all_but_its_window(load, s
     np.testing.assert_allclose(idle.feed(text[100:101]), expected, atol=1e-3)
 
 
+@pytest.mark.parametrize("windowed_first", [True, False])
+def test_a_kept_prompt_passes_between_the_kinds_of_cache(load, squeezed, gemma, windowed_first):
+    loads = [lambda: squeezed(gemma[0], kernels="off")[0], lambda: load(gemma[0], kernels="off")]
+    replies = []
+    for opened in loads if windowed_first else loads[::-1]:
+        with opened() as model:
+            replies.append(finished(model.complete(PROMPT, max_tokens=40, seed=3)))
+    assert replies[1].stats.cached_tokens >= 512
+    assert replies[1].tokens == replies[0].tokens
+
+
 def test_texts_that_take_turns_in_a_window_sized_cache(load, squeezed, gemma):
     model, whole, options = squeezed(gemma[0])[0], load(gemma[0]), {"max_tokens": 40, "seed": 3}
     prompts = [PROMPT[start : start + 300] for start in range(0, 250, 50)]
