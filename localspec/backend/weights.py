@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import cast
 
-from localspec.backend import native, rpc
+from localspec.backend import native, rpc, trial
 from localspec.backend.binding import llama_cpp
 from localspec.backend.kernels import Kernels
 from localspec.backend.layout import EXPERTS, Offload
@@ -51,6 +51,7 @@ class Weights:
     ) -> None:
         """With `sizes_only` nothing is read or allocated, and llama.cpp logs what would be."""
         native.start()
+        trial.require_sound(path, threads, interrupt, computes=not sizes_only)
         params = llama_cpp.llama_model_default_params()
         self.file = SealedFile(path)
         self.links = links = rpc.Links(device for device, _ in offload.shares)

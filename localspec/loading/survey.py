@@ -62,7 +62,7 @@ class Survey:
         ]
         found += devices.gpus()
 
-        trained, asked = target.facts.trained_context or CONTEXTS[0], options["context"]
+        trained, asked = _trained(target, CONTEXTS[0]), options["context"]
         automatic = sorted({min(size, trained) for size in CONTEXTS})
         sizes = [asked] if isinstance(asked, int) else automatic
         notes = []
@@ -75,7 +75,7 @@ class Survey:
         ours = started if isinstance(started, Kernels) else None
 
         def member(model: LocalModel, verifies: bool) -> Member:
-            limit = sizes[-1] if verifies else model.facts.trained_context or sizes[-1]
+            limit = sizes[-1] if verifies else _trained(model, sizes[-1])
             own = tuple(min(size, limit) for size in sizes)
             layers = options["gpu_layers"] if verifies else options["draft_gpu_layers"]
             may_round = options["kv_type"] == "auto"
@@ -127,6 +127,11 @@ class Survey:
             demand = dataclasses.replace(member.demand, footprint=seat.footprint)
             members.append(Member(member.model, settings, demand, ours, seat.offload))
         return Survey(members[0], tuple(members[1:]), self.machine, tuple(notes), tuple(plans))
+
+
+def _trained(model: LocalModel, default: int) -> int:
+    """No text fits in less than two tokens, so such a figure says nothing."""
+    return model.facts.trained_context if model.facts.trained_context > 1 else default
 
 
 def _drafts(target: LocalModel, draft: Draft, installed: library.Library) -> list[LocalModel]:

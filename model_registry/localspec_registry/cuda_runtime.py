@@ -12,15 +12,24 @@ _LIBRARIES = ("cudart", "cublasLt", "cublas")
 
 def provide() -> None:
     """Call this before importing llama_cpp. A build that finds a toolkit's libraries keeps them."""
-    if not (packages := importlib.util.find_spec("nvidia")):
+    if not importlib.util.find_spec("nvidia"):
         return
     with contextlib.suppress(OSError, RuntimeError):
         importlib.import_module("llama_cpp")
         return
     # The system's loader takes a library that is already loaded for any other of that name.
-    for name in _LIBRARIES:
-        pattern = f"{name}64_*.dll" if os.name == "nt" else f"lib{name}.so.*"
-        for folder in packages.submodule_search_locations or ():
-            for library in Path(folder).rglob(pattern):
-                with contextlib.suppress(OSError):
-                    ctypes.CDLL(str(library))
+    for library in libraries():
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(str(library))
+
+
+def libraries() -> list[Path]:
+    packages = importlib.util.find_spec("nvidia")
+    return [
+        library
+        for name in _LIBRARIES
+        for folder in (packages and packages.submodule_search_locations) or ()
+        for library in Path(folder).rglob(
+            f"{name}64_*.dll" if os.name == "nt" else f"lib{name}.so.*"
+        )
+    ]
