@@ -266,7 +266,7 @@ def test_the_cost_curve_is_cached(files, monkeypatch, home):
         measured = model.cost_curve()
     with monkeypatch.context() as patch:
         patch.delattr(profile, "estimate")
-        patch.setattr(profile, "spot_check", lambda cached, context: cached)
+        patch.setattr(profile, "spot_check", lambda cached, *_: cached)
         with localspec.load(files["target"], None) as model:
             assert model.cost_curve() == measured
     next((home / "cache").glob("curves*")).write_text("{damaged")
