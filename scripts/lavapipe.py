@@ -64,7 +64,7 @@ def libraries(prefix: Path) -> Path:
     folder = source.cache_folder() / f"vulkan-{key}"
     if not (folder / "done").exists():
         print(
-            "Compiling llama.cpp with Vulkan. This takes about 5 minutes on two cores, once.",
+            "Compiling llama.cpp with Vulkan. This takes some minutes, once.",
             flush=True,
         )
         llama.build(llama.source(), folder, "vulkan", "llama", flags(prefix))

@@ -1,46 +1,84 @@
-"""`make test-gpu`: offload and exactness on a real GPU, with generated models.
-
-`LOCALSPEC_TEST_RPC=HOST:PORT` runs the same checks on a worker's device.
-"""
-
-import os
+"""A GPU back end against the CPU: `make test-gpu` on a card, and `make test-vulkan` without."""
 
 import numpy as np
 import pytest
 
-import localspec
-from localspec.backend import devices
-from localspec_tui.figures import curve_plot
-from tests.support import tiny
-from tests.support.planning import eager
-from tests.support.rescoring import worst_shortfall
+from benchmarks import generated
+from benchmarks.recording import score
+from localspec.api.model import engine_of
+from localspec.backend.context import LlamaContext
+from tests.support.gpu import ROUNDING, assert_greedy, model_file, on_cpu, on_gpu
+from tests.support.slots import target_slot
+from tests.support.texts import finished, noise
 
 pytestmark = pytest.mark.gpu
-RPC = os.environ.get("LOCALSPEC_TEST_RPC", "").split()
-PROMPT = "Once upon a time, " * 8
+PROMPT = noise(70)
+# An architecture, how it is loaded, and what `device` must then say.
+PLACES = {
+    "all layers": ("llama", {}, ""),
+    "some layers": ("llama", {"gpu_layers": 3}, "CPU 2/5"),
+    "no flash attention": ("llama", {"flash_attention": False}, ""),
+    "a sliding window": ("gemma3", {}, ""),
+    "experts": ("qwen3moe", {}, ""),
+    "experts on the CPU": ("qwen3moe", {"cpu_experts": "all"}, "experts of 4/4 layers on the CPU"),
+    "some experts on the CPU": ("qwen3moe", {"cpu_experts": 2}, "experts of 2/4 layers on the CPU"),
+}
+places = pytest.mark.parametrize(("kind", "options", "where"), PLACES.values(), ids=PLACES)
 
 
-@pytest.fixture(scope="module")
-def target(tmp_path_factory):
-    """Layers as wide as those of a 1B to 3B model, in F16."""
-    assert RPC or devices.gpus(), "llama.cpp sees no GPU; run `localspec doctor`"
-    path = tmp_path_factory.mktemp("gpu") / "target.gguf"
-    shape = {"width": 2048, "layers": 16, "head": 128, "dtype": np.float16}
-    return tiny.random_model(path, tokens=tiny.large_vocabulary(32000), **shape)
+def best_logits(model):
+    """After each of 45 tokens, which come in one pass of 40 rows and one of 5."""
+    rows = score(target_slot(model), model.tokenize(PROMPT), model.tokenize(noise(45, 1)))
+    return np.array([logits for _, logits in rows])
 
 
-@pytest.mark.parametrize("layers", ["auto", 8])
-def test_trees_and_chains_are_the_targets_own(target, layers):
-    with localspec.load(target, target, gpu_layers=layers, rpc=RPC) as model:
-        assert model.device != "CPU"
-        print(f"\n{model.device}: one row takes {model.cost_curve()[0] * 1000:.2f} ms")
-        print("\n".join(curve_plot(model.cost_curve(), width=40, rows=32)))
-        replies = [
-            eager(model).complete(PROMPT, temperature=0, max_tokens=40, speculation=speculation)
-            for speculation in ("off", 4, "auto")
-        ]
-        assert all(reply.text() for reply in replies)
-        prompt = model.tokenize(PROMPT)
-    assert all(reply.stats.accepted > 10 for reply in replies[1:])
-    with localspec.load(target, None, gpu_layers=0) as on_cpu:
-        assert max(worst_shortfall(on_cpu, prompt, reply.tokens) for reply in replies) < 0.3
+@places
+def test_logits_are_the_cpus(tmp_path, kind, options, where):
+    target = model_file(tmp_path / "target.gguf", kind)
+    with on_gpu(target, **options) as model, on_cpu(target) as reference:
+        assert where in model.device if where else "CPU" not in model.device
+        assert np.abs(best_logits(model) - best_logits(reference)).max() < ROUNDING
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"gpu_layers": 2}, {"kv_type": "q8_0"}],
+    ids=["all layers", "some layers", "a quantised cache"],
+)
+def test_a_quantised_models_logits_are_the_cpus(tmp_path, options):
+    shape = generated.Shape("qwen3", 2, 256, 512, heads=4, kv_heads=2, vocabulary=1024, tied=False)
+    target = generated.write(tmp_path / "target.gguf", shape)
+    with on_gpu(target, context=512, **options) as model, on_cpu(target, context=512) as reference:
+        # Its logits spread by only 1, but the CPU rounds the inputs of each product to 8 bits.
+        assert np.abs(best_logits(model) - best_logits(reference)).max() < ROUNDING
+
+
+@places
+def test_trees_and_chains_are_the_targets_own(tmp_path, monkeypatch, kind, options, where):
+    target = model_file(tmp_path / "target.gguf", kind)
+    draft = model_file(tmp_path / "draft.gguf", kind, noise=0.3)
+    run, trees = LlamaContext.run, []
+
+    def watched(context, parts):
+        trees.extend(part.parents for part in parts)
+        return run(context, parts)
+
+    monkeypatch.setattr(LlamaContext, "run", watched)
+    with on_gpu(target, draft, **options) as model:
+        replies = {
+            prompt: finished(model.complete(prompt, temperature=0, max_tokens=32, speculation=mode))
+            for prompt, mode in ((noise(20, 1), "off"), (noise(40, 2), 4), (PROMPT, "auto"))
+        }
+    assert all(reply.stats.accepted > 8 for reply in list(replies.values())[1:])
+    assert any(len(set(parents)) < len(parents) for parents in trees), "no tree had a branch"
+    assert_greedy(target, replies)
+
+
+def test_a_draft_on_the_cpu_serves_a_target_on_the_gpu(tmp_path):
+    target = model_file(tmp_path / "target.gguf")
+    draft = model_file(tmp_path / "draft.gguf", noise=0.3)
+    with on_gpu(target, draft, draft_gpu_layers=0) as model:
+        assert engine_of(model).plan.drafts[0].where == "CPU"
+        reply = finished(model.complete(PROMPT, temperature=0, max_tokens=32))
+    assert reply.stats.accepted > 8
+    assert_greedy(target, {PROMPT: reply})
