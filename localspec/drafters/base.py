@@ -8,6 +8,9 @@ from localspec.drafters.tree import Node, Odds, Path
 from localspec.passes.context import Outputs
 from localspec.sampling.request import Request
 
+# Up to so many passes of one shape are quicker than one of another, and the change back.
+MOST_PIECES = 4
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -60,7 +63,7 @@ class Follower(ABC):
 class Ask:
     """A wish for guesses down `path`. To catch up, only the text's last `window` tokens count.
 
-    With `rows`, the pass is to have at least so many, all with logits, to keep its shape.
+    With `rows`, passes keep their shape: each has so many rows of the text, all with logits.
     """
 
     follower: Follower

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from localspec.backend.kernels.shortlist import Shortlist
-from localspec.drafters.base import Ask, Follower, Outcome, Source, Work
+from localspec.drafters.base import MOST_PIECES, Ask, Follower, Outcome, Source, Work
 from localspec.drafters.tree import Odds, Path
 from localspec.passes.context import (
     MAX_ROWS,
@@ -72,9 +72,22 @@ class DraftModel(Source):
         if not parts:
             return Work()
         began, held = self.clock(), sum(len(part.slot.tokens) for part in parts.values())
-        for follower, logits in zip(parts, self.context.run(list(parts.values())), strict=True):
-            follower.take(logits)
+        longest = max(len(part.tokens) for part in parts.values())
+        width = asks[0].rows if longest <= MOST_PIECES * asks[0].rows else 0
+        for start in range(0, longest, width or longest):
+            pieces = {
+                f: _piece(part, start, width) for f, part in parts.items() if part.tokens[start:]
+            }
+            for follower, logits in zip(
+                pieces, self.context.run(list(pieces.values())), strict=True
+            ):
+                follower.take(logits)
         return Work(sum(len(part.tokens) for part in parts.values()), held, self.clock() - began)
+
+
+def _piece(part: Rows, start: int, width: int) -> Rows:
+    tokens = part.tokens[start : start + width]
+    return Rows(part.slot, tokens, len(tokens)) if width else part
 
 
 class ModelFollower(Follower):
@@ -88,7 +101,6 @@ class ModelFollower(Follower):
         self._model, self._request, self._text = model, request, request.text
         self.slot = model.lender.take(request.text, request.label)
         self._settled = self._read = 0
-        self._wanted = 1
         self._gap: int | None = None
         self._tops: dict[int, tuple[Ids, Logits]] = {}
 
@@ -157,7 +169,7 @@ class ModelFollower(Follower):
         rows += [] if self.lag() else self._own(path[max(0, known - 1) :])
         # At the very end of its context the model has no view of the deeper nodes.
         rows = (slot.truncate(first) + rows)[: context.size - len(slot.tokens)]
-        if not self._model.lender.make_room(waiting + max(len(rows), ask.rows)):
+        if not self._model.lender.make_room(waiting + len(rows) + ask.rows):
             # The next `advance` finds what the slot still shares with the text.
             self._settled, self._read, self._gap, self._tops = 0, 0, None, {}
             return None
@@ -165,29 +177,29 @@ class ModelFollower(Follower):
         if certain > _SHORT_LAG or (certain >= 0 and (of_prompt > 0 or context.recurrent)):
             self._read_apart(rows[:certain], of_prompt)
             rows = rows[certain:]
-        self._wanted = min(len(rows), len(slot.tokens) + len(rows) - self._settled + 1, MAX_ROWS)
-        if rows and len(rows) <= ask.rows:
+        if rows and ask.rows:
             # The last tokens that it has read are run again as padding.
-            first = max(0, len(slot.tokens) + len(rows) - ask.rows)
+            first = max(0, len(slot.tokens) - -len(rows) % ask.rows)
             rows = slot.tokens[first:] + rows
             rows = slot.truncate(first) + rows
-            return Rows(slot, rows, min(len(rows), ask.rows))
-        return Rows(slot, rows, self._wanted) if rows else None
+            return Rows(slot, rows, min(len(rows), MAX_ROWS))
+        outputs = min(len(rows), len(slot.tokens) + len(rows) - self._settled + 1, MAX_ROWS)
+        return Rows(slot, rows, outputs) if rows else None
 
     def take(self, outputs: Outputs) -> None:
         """These are of the slot's last tokens."""
-        for back in range(min(len(outputs), self._wanted)):
-            ids, logits = top(outputs[-1 - back], _CONSIDERED)
-            if self._model.shared_ids < self._model.context.vocabulary_size:
-                shared = ids < self._model.shared_ids
-                ids, logits = ids[shared], logits[shared]
-            if len(ids):
-                self._tops[len(self.slot.tokens) - back] = ids, logits
+        for end, row in enumerate(outputs, len(self.slot.tokens) - len(outputs) + 1):
+            if end >= self._settled and end not in self._tops:
+                ids, logits = top(row, _CONSIDERED)
+                if self._model.shared_ids < self._model.context.vocabulary_size:
+                    shared = ids < self._model.shared_ids
+                    ids, logits = ids[shared], logits[shared]
+                if len(ids):
+                    self._tops[end] = ids, logits
 
     def _read_apart(self, tokens: list[int], of_prompt: int) -> None:
         began = self._model.clock()
         if tokens:
-            self._wanted = 1
             self.take(self.slot.feed(tokens))
         self.slot.checkpoint(lasting=of_prompt > 0)
         if of_prompt > 0 and tokens:

@@ -4,14 +4,13 @@ import bisect
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, zip_longest
 
+from localspec.drafters.base import MOST_PIECES
 from localspec.drafters.tree import Node
 
 # A GPU's kernels change at multiples of eight rows, and each size that is tried costs two passes.
 _WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 # Another width must have gained the time of so many passes before it is taken up.
 _PATIENCE = 1.0
-# A draft's pass of another shape is built anew, and so is the next. That takes so many passes.
-_MISS = 4.0
 # The first pass of a shape builds its graph, and CUDA records the second.
 SETTLING = 2
 _SAMPLED = 6
@@ -44,10 +43,9 @@ class Width:
 
     def for_draft(self, needed: int, times: Sequence[float]) -> int:
         """`times[k]` is that of a pass with k + 1 rows."""
-        missed = times[min(needed, len(times)) - 1] + _MISS * times[0]
         widths = (rows for rows in _WIDTHS[:6] if rows <= len(times))
-        nets = {rows: -times[rows - 1] if rows >= needed else -missed for rows in widths}
-        return self._choose(nets, 2 * _MISS * times[0])
+        nets = {rows: -min(-(-needed // rows), MOST_PIECES) * times[rows - 1] for rows in widths}
+        return self._choose(nets, MOST_PIECES * times[0])
 
     def _choose(self, nets: Mapping[int, float], change: float) -> int:
         if (held := nets.get(self.rows)) is None:
