@@ -1,7 +1,8 @@
 """A lasting pool of threads. Without one or OpenMP, ggml starts threads anew for each graph."""
 
 import ctypes
-from ctypes import POINTER, c_bool, c_int, c_uint32, c_void_p
+from collections.abc import Callable
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_uint32, c_void_p
 from typing import Any
 
 from localspec.backend.native import ggml
@@ -22,15 +23,22 @@ class _Params(ctypes.Structure):
     )
 
 
+def _of_cpu(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
+    """The CPU's back end is a library of its own, which a look-up on Windows does not reach."""
+    backend = ggml("ggml_backend_reg_by_name", c_void_p, c_char_p)(b"CPU")
+    find = ggml("ggml_backend_reg_get_proc_address", c_void_p, c_void_p, c_char_p)
+    return ctypes.CFUNCTYPE(result, *arguments)(find(backend, name.encode()))
+
+
 class ThreadPool:
     def __init__(self, threads: int, polls: bool) -> None:
         """Threads that poll wait a few milliseconds for more work before they sleep."""
         params = _Params(n_threads=min(threads, _MOST_THREADS), poll=polls)
-        self.handle: int = ggml("ggml_threadpool_new", c_void_p, POINTER(_Params))(params)
+        self.handle: int = _of_cpu("ggml_threadpool_new", c_void_p, POINTER(_Params))(params)
 
     def attach(self, context: Any) -> None:
         attach = ggml("llama_attach_threadpool", None, c_void_p, c_void_p, c_void_p)
         attach(context, self.handle, self.handle)
 
     def close(self) -> None:
-        ggml("ggml_threadpool_free", None, c_void_p)(self.handle)
+        _of_cpu("ggml_threadpool_free", None, c_void_p)(self.handle)
