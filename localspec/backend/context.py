@@ -55,7 +55,8 @@ class LlamaContext:
         dimensions = Dimensions(weights, settings)
         self.recurrent, self.cuttable = weights.recurrent, dimensions.cuttable
         self.chunk, self.branches = dimensions.chunk, len(dimensions.spare)
-        self.steady = weights.offloaded
+        # A draft is padded by going back, which takes a recurrent one to its last checkpoint.
+        self.steady = weights.offloaded and (settings.verifies or not weights.recurrent)
         self.flash_attention = dimensions.flash_attention
         self.ignores_idle = self.flash_attention is not False
         ours = weights.kernels

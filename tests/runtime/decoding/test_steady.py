@@ -9,6 +9,7 @@ from localspec.api.model import engine_of
 from localspec.backend.leaders import DeviceTop
 from tests.support import tiny
 from tests.support.planning import FixedCurve, as_on_a_gpu
+from tests.support.texts import noise
 
 PROMPT = "A prompt that is longer than the sliding window of thirty-two tokens."
 FROM_LEADERS = [{"temperature": 0}, {"seed": 7}, {"seed": 7, "top_k": 64, "min_p": 0}]
@@ -102,3 +103,18 @@ def test_whole_logits_can_be_asked_for(steady, files, monkeypatch):
     monkeypatch.setenv("LOCALSPEC_WHOLE_LOGITS", "1")
     monkeypatch.delattr(DeviceTop, "read")
     assert len(tokens(steady(files["target"], files["fair"]), seed=1)) == 60
+
+
+def rows_of_the_draft(model, monkeypatch):
+    rows, batch = [], engine_of(model).drafts[0].context._batch
+    add = batch.add
+    monkeypatch.setattr(batch, "add", lambda new, *rest: rows.extend(new) or add(new, *rest))
+    return rows
+
+
+def test_a_hybrid_draft_does_not_read_its_text_again(steady, tmp_path, monkeypatch):
+    target = tiny.random_model(tmp_path / "target.gguf", "qwen35")
+    model = steady(target, tiny.random_model(tmp_path / "draft.gguf", "qwen35", noise=0.3))
+    rows = rows_of_the_draft(model, monkeypatch)
+    tokens(model, noise(300), seed=1, speculation=3)
+    assert 300 < len(rows) < 500
