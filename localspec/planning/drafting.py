@@ -152,9 +152,8 @@ class Drafting:
             needs = (
                 v.follower.rows(tip.path) + max(0, v.follower.lag() - 1) for _, v, tip in wishes
             )
-            rows = record.width.for_draft(
-                max(needs), wishes[0][1].times[len(wishes) - 1 :: len(wishes)]
-            )
+            times, texts = wishes[0][1].times, len(wishes)
+            rows = record.width.for_draft(max(needs), times[texts - 1 :: texts] or times[-1:])
         asks = [Ask(voice.follower, tip.path, voice.window, rows) for _, voice, tip in wishes]
         work = record.source.run(asks, self._shared)
         self.seconds += work.seconds

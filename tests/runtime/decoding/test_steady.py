@@ -1,12 +1,14 @@
 """Steps as a GPU gets them, in steady shapes and with top-k in the graph, run on the CPU."""
 
 import concurrent.futures
+import threading
 
 import pytest
 
 from localspec import Step
 from localspec.api.model import engine_of
 from localspec.backend.leaders import DeviceTop
+from localspec.planning.curve import CostCurve
 from tests.support import tiny
 from tests.support.planning import FixedCurve, as_on_a_gpu
 from tests.support.texts import noise
@@ -118,3 +120,19 @@ def test_a_hybrid_draft_does_not_read_its_text_again(steady, tmp_path, monkeypat
     rows = rows_of_the_draft(model, monkeypatch)
     tokens(model, noise(300), seed=1, speculation=3)
     assert 300 < len(rows) < 500
+
+
+def test_more_replies_than_the_context_has_tokens(steady, files):
+    model = steady(files["target"], files["good"], context=8, parallel=16)
+    engine, gate, started = engine_of(model), threading.Event(), threading.Semaphore(0)
+    # As a curve that was measured in this context.
+    engine.speculator.records[-1].curve = CostCurve([2.0] * 7 + [0, 0])
+    engine.worker.submit(gate.wait)
+    start = engine.start
+    engine.start = lambda session: start(session) or started.release()
+    with concurrent.futures.ThreadPoolExecutor(16) as pool:
+        replies = pool.map(lambda prompt: tokens(model, prompt, seed=1), "abcdefghijklmnop")
+        for _ in range(16):
+            started.acquire(timeout=1)
+        gate.set()
+    assert [len(reply) for reply in replies] == [7] * 16
