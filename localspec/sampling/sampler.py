@@ -52,8 +52,13 @@ class Sampler:
 
     def draw(self, logits: Row) -> int:
         filtered = self._penalised or self._constraint or self._suppressed
-        if not (self._options["temperature"] or filtered) and isinstance(logits, np.ndarray):
-            return int(logits.argmax())
+        greedy = not (self._options["temperature"] or filtered)
+        if (
+            greedy
+            and isinstance(logits, np.ndarray)
+            and math.isfinite(logits[best := logits.argmax()])
+        ):
+            return int(best)
         ids, kept = self._candidates(logits)
         if len(ids) == 1:
             return int(ids[0])

@@ -3,11 +3,13 @@
 import concurrent.futures
 import threading
 
+import gguf
 import pytest
 
 from localspec import Step
 from localspec.api.model import engine_of
 from localspec.backend.leaders import DeviceTop
+from localspec.errors import DecodeError
 from localspec.planning.curve import CostCurve
 from tests.support import tiny
 from tests.support.planning import FixedCurve, as_on_a_gpu
@@ -136,3 +138,13 @@ def test_more_replies_than_the_context_has_tokens(steady, files):
             started.acquire(timeout=1)
         gate.set()
     assert [len(reply) for reply in replies] == [7] * 16
+
+
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_logits_that_are_not_numbers_give_an_error(load, steady, tmp_path, temperature):
+    file = gguf.GGUFReader(path := tiny.random_model(tmp_path / "damaged.gguf"), "r+")
+    next(t for t in file.tensors if t.name == "output.weight").data[:] = float("nan")
+    file.data.flush()
+    for loading in (steady, load):
+        with pytest.raises(DecodeError, match="no usable logits"):
+            tokens(loading(path), temperature=temperature)
