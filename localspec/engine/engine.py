@@ -30,12 +30,6 @@ from localspec_registry import pairing
 _TARGET_SHELF, _DRAFT_SHELF = 0.08, 0.02
 
 
-def _record(source: DraftModel, model: Opened) -> Record:
-    """Padding is tokens that are run again, which a recurrent model cannot do cheaply."""
-    pads = model.context.steady and not model.context.recurrent
-    return Record(source, model.profile.curve, width=Width() if pads else None)
-
-
 class Engine:
     """Any thread may call its methods. The contexts and all above them belong to `worker`.
 
@@ -69,7 +63,10 @@ class Engine:
             )
         ]
         free = [Lookup(), Prediction(), *(Custom(each, size) for each in drafters)]
-        costly = list(map(_record, self.drafts, models.drafts))
+        costly = [
+            Record(source, model.profile.curve, width=Width() if model.context.steady else None)
+            for source, model in zip(self.drafts, models.drafts, strict=True)
+        ]
         records = [*map(Record, free), *costly[::-1]]
         self.speculator = Speculator(target, models.target.profile.curve, records, ends)
         decoder = Decoder(target, self.keepers[0], self.speculator, ends, clock)

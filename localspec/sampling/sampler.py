@@ -52,13 +52,10 @@ class Sampler:
 
     def draw(self, logits: Row) -> int:
         filtered = self._penalised or self._constraint or self._suppressed
-        greedy = not (self._options["temperature"] or filtered)
-        if (
-            greedy
-            and isinstance(logits, np.ndarray)
-            and math.isfinite(logits[best := logits.argmax()])
-        ):
-            return int(best)
+        if not (self._options["temperature"] or filtered) and isinstance(logits, np.ndarray):
+            best = int(logits.argmax())
+            if math.isfinite(logits[best]):
+                return best
         ids, kept = self._candidates(logits)
         if len(ids) == 1:
             return int(ids[0])
