@@ -42,7 +42,7 @@ class Engine:
         self.label: str | None = ""
         self.parallel = options["parallel"]
         self.target = target = models.target.context
-        self.served = models.target.weights.served
+        self.served, self.links = models.target.weights.served, models.target.weights.links
         self.sampling = models.target.weights.sampling()
         self.prompts = Prompts(self.tokenizer, models.target.weights.chat_template, target.size)
         self._models, self._freed = models, False

@@ -37,7 +37,8 @@ def listen(host: str, port: int, api_key: str | None) -> socket.socket:
 
 
 def make_server(model: Model, host: str, api_key: str | None, queue_size: int) -> uvicorn.Server:
-    queue = Queue(engine_of(model).parallel, queue_size)
+    engine = engine_of(model)
+    queue = Queue(engine.parallel, queue_size)
     card = {"id": model.name, "object": "model", "created": int(time.time()), "owned_by": "local"}
 
     async def chat(request: Request) -> Response:
@@ -50,7 +51,8 @@ def make_server(model: Model, host: str, api_key: str | None, queue_size: int) -
         return JSONResponse({"object": "list", "data": [card]})
 
     async def health(request: Request) -> Response:
-        return JSONResponse({"status": "ok", "requests": queue.requests})
+        status, code = ("worker lost", 503) if engine.links.loss else ("ok", 200)
+        return JSONResponse({"status": status, "requests": queue.requests}, code)
 
     app = Starlette(
         routes=[

@@ -226,3 +226,5 @@ def test_the_server_shows_the_loss_and_goes_on(files, cable):
             answer = httpx2.post(f"{url}/completions", json={"prompt": "Hi", "stream": stream})
             assert "Lost the worker" in answer.text
         assert httpx2.get(f"{url}/models").is_success
+        health = httpx2.get(httpx2.URL(url).join("/health"))
+        assert (health.status_code, health.json()["status"]) == (503, "worker lost")
