@@ -40,6 +40,12 @@ def home(tmp_path, monkeypatch):
     return tmp_path / "state"
 
 
+@pytest.fixture(autouse=True)
+def untried(monkeypatch):
+    """Spares two child processes for each generated model. Commands that tests run keep them."""
+    monkeypatch.setattr("localspec.backend.trial.require_sound", lambda *_, **__: None)
+
+
 @pytest.fixture
 def hub(monkeypatch):
     with contextlib.closing(Hub()) as server:

@@ -8,6 +8,11 @@ from localspec.interrupt import Interrupt, Interrupted
 from tests.support import tiny
 
 
+@pytest.fixture
+def untried():
+    """Takes the place of the fixture that turns trials off."""
+
+
 @pytest.mark.parametrize(
     ("kind", "key", "value", "cause"),
     [
