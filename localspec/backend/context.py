@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -24,6 +25,8 @@ from localspec.interrupt import Interrupt, Interrupted
 from localspec.passes.context import MAX_ROWS, Outputs, Rows
 
 _ABORTED = 2
+# For so long, the look at the file after one pass of a reply also serves before its next.
+_FRESH_SECONDS = 0.1
 # The best logits that a GPU picks from each row: the largest usual top-k, and enough for a draft.
 _TARGET_LEADERS, _DRAFT_LEADERS = 64, 16
 # ggml asks whether to abort after every operation. `strlen` of the interrupt's buffer answers
@@ -87,7 +90,7 @@ class LlamaContext:
         self._handle, self._file, self._links = handle, weights.file, weights.links
         self._batch = Batch(self.chunk, 1 + self.branches)
         self._spares = Spares(Cells(handle), dimensions.spare, self.cuttable)
-        self._passes = 0
+        self._passes, self._checked = 0, 0.0
         self._interrupt = Interrupt()
         undoable = llama_cpp.llama_n_rs_seq(handle)
         self.max_rows = min(1 + undoable if self.recurrent else MAX_ROWS, settings.size)
@@ -102,10 +105,12 @@ class LlamaContext:
 
     def watch(self, interrupt: Interrupt) -> None:
         """Makes passes raise `Interrupted` once this flag is set."""
-        if not self.recurrent and interrupt is not self._interrupt:
+        if interrupt is self._interrupt:
+            return
+        if not self.recurrent:
             address = ctypes.c_void_p(ctypes.addressof(interrupt.buffer))
             llama_cpp.llama_set_abort_callback(self._handle, _IS_INTERRUPTED, address)
-        self._interrupt = interrupt
+        self._interrupt, self._checked = interrupt, 0.0
 
     def run(self, parts: Sequence[Rows]) -> list[Outputs]:
         logits: list[Outputs] = []
@@ -151,7 +156,9 @@ class LlamaContext:
             count = min(self.chunk, len(first.tokens) - first.outputs)
             self._decode([Rows(first.slot, first.tokens[:count], 0)])
             parts = [first := Rows(first.slot, first.tokens[count:], first.outputs)]
-        self._file.require_unchanged()
+        # A system call lets another thread take the GIL, which it had better do during the pass.
+        if time.perf_counter() - self._checked > _FRESH_SECONDS:
+            self._file.require_unchanged()
         self._links.require_alive()
         self._batch.clear()
         for part in parts:
@@ -172,6 +179,7 @@ class LlamaContext:
                 "Try again with a smaller context or fewer gpu_layers."
             )
         self._file.require_unchanged()
+        self._checked = time.perf_counter()
         outputs = self._outputs(sum(part.outputs for part in parts))
         for part in parts:
             part.slot.tokens += () if part.parents else part.tokens

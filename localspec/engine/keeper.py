@@ -60,6 +60,8 @@ class Keeper:
         return slot
 
     def make_room(self, cells: int) -> bool:
+        if sum([len(slot.tokens) for slot in self._context.slots]) + cells <= self._context.cells:
+            return True
         if cells > self.spare:
             return False
         for slot in self._idle:

@@ -22,15 +22,16 @@ class Width:
     def __init__(self) -> None:
         self.rows = 1
         self._leads: dict[int, float] = {}
-        self._last = self._run = 0
+        self._last = self._run = self._seen = 0
 
     def tells(self, rows: int) -> bool:
         """Notes a pass of so many rows in all, and says whether its time is worth learning.
 
-        It must have run at its full speed, and a long run of one shape has little more to tell.
+        It must have run at its full speed, and a width that is held soon has little more to tell.
         """
         self._last, self._run = rows, self._run + 1 if rows == self._last else 1
-        return self._run > SETTLING and (self._run < 2 * _SAMPLED or self._run % _SAMPLED == 0)
+        self._seen += self._run > SETTLING
+        return self._run > SETTLING and (self._seen < _SAMPLED or self._seen % _SAMPLED == 0)
 
     def for_trees(self, trees: Sequence[Sequence[float]], prices: Sequence[float]) -> int:
         """Each tree's values descend, and `prices[k]` is that of a pass with k guesses in all."""
@@ -54,9 +55,9 @@ class Width:
             rows: max(0.0, self._leads.get(rows, 0.0) + net - held) for rows, net in nets.items()
         }
         best = max(leads, key=leads.__getitem__)
-        self.rows, self._leads = (
-            (best, {}) if leads[best] > _PATIENCE * change else (self.rows, leads)
-        )
+        self._leads = leads
+        if leads[best] > _PATIENCE * change:
+            self.rows, self._leads, self._seen = best, {}, 0
         return self.rows
 
 

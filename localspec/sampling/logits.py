@@ -31,6 +31,13 @@ def top(row: Row, count: int) -> tuple[Ids, Logits]:
     return found, logits[found]
 
 
+def among_best(row: Row, count: int) -> tuple[Ids, Logits]:
+    """Some logits, in any order, that include the `count` largest."""
+    if isinstance(row, Leaders) and count <= len(row.ids):
+        return row.ids.astype(np.intp), row.logits
+    return top(row, count)
+
+
 def softmax(scores: list[float]) -> list[float]:
     """For a handful of scores, where NumPy's overhead would be most of the work."""
     peak = max(scores, default=0.0)

@@ -12,7 +12,7 @@ from localspec.backend.filters import PENALTY_WINDOW, Filters
 from localspec.errors import DecodeError
 from localspec.options import RequestOptions
 from localspec.passes.context import Ids, Logits, Row
-from localspec.sampling.logits import softmax, top
+from localspec.sampling.logits import among_best, softmax, top
 from localspec.sampling.noise import gumbel
 
 
@@ -100,25 +100,8 @@ class Sampler:
         if self._constraint:
             row = self._constraint.mask(np.asarray(row))
         count = self._options["top_k"] if self._options["temperature"] else 1
-        if count and not (self._recent or self._suppressed):
-            ids, logits = top(row, count)
-            best = logits[:2].tolist()
-            if best and best[0] < math.inf:
-                # A token that is clearly all that min-p leaves needs no filters.
-                alone = (
-                    self._options["min_p"] > 1e-9 and best[0] - best[-1] > 1.01 * self._reach + 0.01
-                )
-                return (
-                    (ids[:1], logits[:1])
-                    if alone or count == 1
-                    else self._filters.apply(ids, logits)
-                )
-        return self._adjusted(row, count)
-
-    def _adjusted(self, row: Row, count: int) -> tuple[Ids, Logits]:
-        """The general case, with penalties, suppressed tokens, no top-k or infinite logits."""
         if count and not self._recent:
-            ids, logits = top(row, count + len(self._suppressed))
+            ids, logits = among_best(row, count + len(self._suppressed))
         else:
             row = np.asarray(row)
             # Penalties move only recent tokens, so the best after them are among these.
@@ -129,10 +112,12 @@ class Sampler:
                 else np.arange(len(row))
             )
             logits = row[ids]
-        usable = np.isfinite(logits) & ~np.isin(ids, self._suppressed)
-        if not usable.any():
+        if self._suppressed or not math.isfinite(logits.sum()):
+            usable = np.isfinite(logits) & ~np.isin(ids, self._suppressed)
+            ids, logits = ids[usable], logits[usable]
+        if not len(ids):
             raise DecodeError("The model gave no usable logits. Its file may be damaged.")
-        return self._filters.apply(ids[usable], logits[usable])
+        return self._filters.apply(ids, logits)
 
     def _normalised(self, ids: Ids, logits: Logits) -> dict[int, float]:
         if not (temperature := self._options["temperature"]):
