@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CPP := $(shell find localspec tests benchmarks -name '*.cpp' -o -name '*.h')
 
-.PHONY: chat test test-slow test-gpu test-vulkan test-sanitized lint test-wheel setup emulators
+.PHONY: chat test test-slow test-gpu test-vulkan gpu-bundle test-sanitized lint test-wheel setup emulators
 
 chat: setup
 	@$(BIN)/localspec chat $(MODEL)
@@ -18,6 +18,9 @@ test-gpu: setup
 
 test-vulkan: setup
 	$(BIN)/python -m scripts.lavapipe $(BIN)/pytest -m gpu $(ARGS)
+
+gpu-bundle: setup
+	$(BIN)/python -m benchmarks.gpu.bundle $(ARGS)
 
 # Python frees little at its exit, so leaks are not looked for.
 test-sanitized: setup

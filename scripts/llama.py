@@ -64,6 +64,9 @@ def build(source: Path, folder: Path, backend: str, target: str, flags: Sequence
         if not shutil.which(program):
             sys.exit(f"llama.cpp is built with {program}. Install it, or put it on the PATH.")
     flags = [BACKENDS[backend], *(f"-DLLAMA_{name}=off" for name in _LEFT_OUT), *flags]
+    if not (folder / ".ninja_log").exists():
+        # CMake would hold on to the tools that it found in a try that failed.
+        shutil.rmtree(folder, ignore_errors=True)
     run(["cmake", "-GNinja", "-S", source / "vendor/llama.cpp", "-B", folder, *flags])
     run(["cmake", "--build", folder, "--target", target, "--parallel", str(os.cpu_count() or 2)])
     return folder / "bin"

@@ -1,0 +1,1 @@
+"""A check of a GPU that needs no network. `docs/gpu.md` describes it."""

@@ -1,0 +1,26 @@
+"""What CMake must be told of this machine's CUDA toolkit. Standard library only."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+
+def flags() -> list[str]:
+    """Some toolkits come without cuBLAS or the driver's stub. pip's cuBLAS has the headers too."""
+    search = os.pathsep.join([os.environ["PATH"], "/usr/local/cuda/bin", "/opt/cuda/bin"])
+    if not (nvcc := shutil.which(os.environ.get("CUDACXX", "nvcc"), path=search)):
+        sys.exit("nvcc was not found. Put it on the PATH, or choose another --backend.")
+    toolkit = Path(nvcc).resolve().parent.parent
+    # NCCL is for several cards.
+    found = [f"-DCMAKE_CUDA_COMPILER={Path(nvcc).resolve()}", "-DGGML_CUDA_NCCL=off"]
+    found.append(f"-DCMAKE_BUILD_RPATH={toolkit / 'lib64'};{toolkit / 'lib'}")
+    if not any(toolkit.glob("lib*/**/stubs/libcuda.so")):
+        found.append("-DGGML_CUDA_NO_VMM=on")
+    wheels = (each for path in sys.path for each in Path(path).glob("nvidia/*/include/cublas_v2.h"))
+    if not (toolkit / "include/cublas_v2.h").exists() and (header := next(wheels, None)):
+        found.append(f"-DCMAKE_CUDA_FLAGS=-Xcompiler=-idirafter,{header.parent}")
+        for library in header.parent.parent.glob("lib/libcublas*.so.*"):
+            name = library.name.removeprefix("lib").partition(".")[0]
+            found.append(f"-DCUDA_{name}_LIBRARY={library}")
+    return found
