@@ -20,7 +20,8 @@ class _Tensors(ctypes.Structure):
     _fields_ = (
         ("count", c_int64),
         ("rows", c_int64),
-        *((name, c_void_p) for name in ("whole", "ids", "logits")),
+        ("whole", c_void_p),
+        ("best", c_void_p),
     )
 
 
@@ -30,10 +31,10 @@ class DeviceTop:
     def __init__(self, library: ctypes.CDLL, params: Any, count: int, weights: Weights) -> None:
         self._tensors, self._size = _Tensors(count), weights.vocabulary_size
         self._links = weights.links
-        ids, logits = np.empty((MAX_ROWS, count), np.int32), np.empty((MAX_ROWS, count), np.float32)
-        self._addresses = ids.ctypes.data, logits.ctypes.data
+        self._best = np.empty((MAX_ROWS, 2, count), np.float32)
+        self._ids, self._address = np.empty((MAX_ROWS, count), np.intp), self._best.ctypes.data
         self._rows = [
-            Leaders(ids[row], logits[row], functools.partial(self._whole, row))
+            Leaders(self._ids[row], self._best[row, 0], functools.partial(self._whole, row))
             for row in range(MAX_ROWS)
         ]
         self._get = native.ggml(
@@ -62,9 +63,9 @@ class DeviceTop:
         tensors = self._tensors
         if tensors.rows != outputs:
             raise DecodeError("llama.cpp split a pass for want of cells. Try a larger context.")
-        for tensor, address in zip((tensors.ids, tensors.logits), self._addresses, strict=True):
-            self._get(tensor, address, 0, 4 * tensors.count * outputs)
+        self._get(tensors.best, self._address, 0, self._best[:outputs].nbytes)
         self._links.require_alive()
+        self._ids[:outputs] = self._best[:outputs, 1]
         return self._rows[:outputs]
 
     def close(self) -> None:

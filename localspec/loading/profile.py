@@ -16,6 +16,8 @@ _CURVES = Cache("curves", version=1)
 _TIMED_ROWS, _STEADY_ROWS, _MOST_ROWS = (1, 1, 4, 8), (1, 4, 8, 16), 32
 # The least that a row is taken to add beyond the timed sizes, over one row's time.
 _LEAST_SLOPE = 0.02
+# Beside a pass of more seconds, a change of shape costs less than holding one would.
+_SLOW_PASS = 0.08
 
 Timer = Callable[[int], float]
 """Gives the seconds of a pass of so many rows."""
@@ -23,8 +25,12 @@ Timer = Callable[[int], float]
 
 class Profile:
     def __init__(self, context: Context, timer: Timer, *circumstances: object) -> None:
-        """`circumstances` are all the things that the time of a pass depends on."""
+        """`circumstances` are all the things that the time of a pass depends on.
+
+        A context with slow passes stops being `steady`.
+        """
         self._key = hashlib.sha256(repr(circumstances).encode(errors="replace")).hexdigest()[:16]
+        context.steady = context.steady and repeated(timer)(1) < _SLOW_PASS
         sizes = _STEADY_ROWS if context.steady else _TIMED_ROWS
         timer = repeated(timer) if context.steady else timer
         state = _CURVES.read().get(self._key)

@@ -20,7 +20,7 @@ Ids = NDArray[np.intp]
 class Leaders:
     """A row of logits that is still on its device, but for the best few, which are in no order."""
 
-    ids: NDArray[np.int32]
+    ids: Ids
     logits: Logits
     whole: Callable[[], Logits]
 

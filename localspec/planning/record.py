@@ -11,6 +11,8 @@ from localspec.planning.shape import Width
 
 # What a well-matched draft model's pass gives.
 _USUAL_LIFT = 0.7
+# That belief weighs as much as so many guesses, so a useless draft is soon found out.
+_PRIOR = 6
 # A confident miss costs this much in log-odds, so that a run of them silences a drafter. The bias
 # is bounded, so that it can come back.
 _BIAS_STEP, _MOST_BIAS = 0.1, 7.0
@@ -36,6 +38,7 @@ class Record:
     bias: float = 0.0
     lift: float = _USUAL_LIFT
     credit: float = 0.0
+    tries: int = 0
     width: Width | None = None
 
     def learn(self, node: Node, token: int, asleep: bool) -> None:
@@ -48,8 +51,10 @@ class Record:
             self.bias = max(-_MOST_BIAS, min(self.bias + _BIAS_STEP * miss, _MOST_BIAS / 2))
         if (before := node.before.get(self)) is not None:
             hit = token == max(node.chances, key=node.chances.__getitem__, default=None)
+            self.tries += 1
+            weight = max(1 - MEMORY, 1 / (_PRIOR + self.tries))
             surprise = hit - before - (1 - before) * self.lift
-            self.lift = max(0.0, min(self.lift + (1 - MEMORY) * surprise, 1.0))
+            self.lift = max(0.0, min(self.lift + weight * surprise, 1.0))
             # A trial that goes better than expected earns the next one.
             self.credit = max(0.0, self.credit + surprise) if asleep else 0.0
 

@@ -9,8 +9,6 @@ from localspec.drafters.tree import Node
 
 # A GPU's kernels change at multiples of eight rows, and each size that is tried costs two passes.
 _WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
-# Another width must have gained the time of so many passes before it is taken up.
-_PATIENCE = 1.0
 # The first pass of a shape builds its graph, and CUDA records the second.
 SETTLING = 2
 _SAMPLED = 6
@@ -49,6 +47,7 @@ class Width:
         return self._choose(nets, MOST_PIECES * times[0])
 
     def _choose(self, nets: Mapping[int, float], change: float) -> int:
+        """Another width is taken up once it has gained more than `change`."""
         if (held := nets.get(self.rows)) is None:
             return max(nets, key=nets.__getitem__)
         leads = {
@@ -56,7 +55,7 @@ class Width:
         }
         best = max(leads, key=leads.__getitem__)
         self._leads = leads
-        if leads[best] > _PATIENCE * change:
+        if leads[best] > change:
             self.rows, self._leads, self._seen = best, {}, 0
         return self.rows
 

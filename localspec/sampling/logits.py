@@ -34,7 +34,7 @@ def top(row: Row, count: int) -> tuple[Ids, Logits]:
 def among_best(row: Row, count: int) -> tuple[Ids, Logits]:
     """Some logits, in any order, that include the `count` largest."""
     if isinstance(row, Leaders) and count <= len(row.ids):
-        return row.ids.astype(np.intp), row.logits
+        return row.ids, row.logits
     return top(row, count)
 
 

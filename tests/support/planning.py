@@ -1,6 +1,7 @@
 """Fixed cost curves, so that what the planner does in a test depends on no clock."""
 
 import contextlib
+import math
 from unittest import mock
 
 from localspec.api.model import engine_of
@@ -40,5 +41,8 @@ def as_on_a_gpu():
         load(weights, *arguments, **options)
         weights.offloaded = True
 
-    with mock.patch.object(Weights, "__init__", loading):
+    with (
+        mock.patch.object(Weights, "__init__", loading),
+        mock.patch("localspec.loading.profile._SLOW_PASS", math.inf),
+    ):
         yield

@@ -11,7 +11,7 @@ from benchmarks import replay
 from benchmarks.recording import Recording
 from localspec.drafters.lookup import Index, Lookup
 from localspec.drafters.tree import Node, best_first
-from localspec.loading.profile import estimate, spot_check, through
+from localspec.loading.profile import Profile, estimate, spot_check, through
 from localspec.planning import planner, shape
 from localspec.planning.curve import CostCurve
 from localspec.sampling.logits import top
@@ -92,6 +92,20 @@ def test_a_hopeless_cached_curve_is_replaced_at_the_next_load():
     slower = CostCurve([2 * time for time in TARGET] + [0, 0])
     assert spot_check(slower, timer) is slower
     assert slower.times(0) == pytest.approx(TARGET)
+
+
+@pytest.mark.parametrize(("seconds", "steady"), [(0.02, True), (0.2, False)])
+def test_only_quick_passes_are_held_and_timed_once_they_repeat(seconds, steady):
+    timed = []
+
+    def timer(rows):
+        timed.append(rows)
+        return seconds * TARGET[rows - 1] + (0 if timed[-3:] == [rows] * 3 else 0.003)
+
+    context = SimpleNamespace(steady=True, size=4096, recurrent=False)
+    times = Profile(context, timer).curve.times(0)
+    assert context.steady is steady
+    assert times[7] == pytest.approx(seconds * TARGET[7] + (0 if steady else 0.003))
 
 
 def test_a_first_curve_costs_a_few_small_passes():

@@ -13,7 +13,7 @@ namespace localspec {
 // As in `backend/leaders.py`. The tensors are those of the graph that was built last.
 struct Leaders {
     int64_t count, rows;
-    ggml_tensor *whole, *ids, *logits;
+    ggml_tensor *whole, *best;
 };
 
 // The layouts of `llama_sampler`, and of the start of `llama_sampler_data`.
@@ -36,12 +36,14 @@ EXPORTED void localspec_leaders_apply(Sampler* sampler, ggml_context* context, g
     if (own.whole || !padded) return;
     own.whole = padded->src[0];
     own.rows = own.whole->ne[1];
-    own.ids = ggml_top_k(context, own.whole, int(own.count));
+    ggml_tensor* ids = ggml_top_k(context, own.whole, int(own.count));
     ggml_tensor* singly = ggml_reshape_3d(context, own.whole, 1, own.whole->ne[0], own.rows);
-    own.logits = ggml_get_rows(context, singly, own.ids);
-    ggml_set_output(own.ids);
-    ggml_set_output(own.logits);
-    ggml_build_forward_expand(graph, own.logits);
+    ggml_tensor* logits = ggml_get_rows(context, singly, ids);
+    // A row's logits and then their ids, so that one round trip fetches both.
+    own.best = ggml_concat(context, ggml_reshape_2d(context, logits, own.count, own.rows),
+                           ggml_cast(context, ids, GGML_TYPE_F32), 0);
+    ggml_set_output(own.best);
+    ggml_build_forward_expand(graph, own.best);
 }
 
 }  // namespace localspec
