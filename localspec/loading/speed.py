@@ -14,6 +14,8 @@ _GPU, _UNIFIED_GPU = (250e9, 0.04), (90e9, 0.06)
 _OUR_KERNELS, _GGML_KERNELS = (40e9, 0.08), (40e9, 0.25)
 # Seconds to start a layer's operations, and to go to the CPU and back for its experts.
 _LAYER, _DETOUR, _REMOTE_DETOUR = 40e-6, 60e-6, 1e-3
+# A worker may be a slow machine, and each pass goes there and back.
+_ROUND_TRIP = 5e-3
 # Attention reads the cache of so many tokens. Unpacking a quantised one costs what it saves.
 _TEXT = 1024
 _ACCEPTANCE, _LONGEST_DRAFT = 0.75, 7
@@ -37,6 +39,7 @@ def pass_seconds(seat: Seat, most_rows: int = 1) -> list[float]:
             experts = sum(footprint.experts[max(kept, span.start) : span.stop])
             detours = len(blocks[: max(0, kept - span.start)])
             waiting = detours * (_REMOTE_DETOUR if device.remote else _DETOUR)
+            waiting += _ROUND_TRIP * device.remote
         else:
             experts, waiting = sum(footprint.experts[: max(kept, span.stop)]), 0
         bandwidth, a_row = _rates(device, footprint.served)
@@ -75,5 +78,5 @@ def _share_within(size: int, longest: int) -> float:
 
 def _rates(device: Device | None, served: float) -> tuple[float, float]:
     if device:
-        return _UNIFIED_GPU if device.unified else _GPU
+        return _UNIFIED_GPU if device.unified or device.remote else _GPU
     return _OUR_KERNELS if served > 0.5 else _GGML_KERNELS

@@ -304,7 +304,8 @@ def test_a_worker_takes_target_layers_and_never_the_draft(plan):
     chosen, _ = plan("gemma3:12b", machine)
     assert [device.name for device, _ in chosen.target.offload.shares] == ["RPC0", "GPU"]
     assert chosen.target.offload.layers == 49
-    assert [device.name for device, _ in chosen.drafts[0].offload.shares] == ["GPU"]
+    # The card would have to hand layers to the worker to hold it.
+    assert chosen.drafts[0].offload.shares == ()
 
 
 def test_every_other_choice_has_its_reason(demand):
@@ -335,3 +336,9 @@ def test_no_device_is_overfilled_and_no_automatic_draft_costs_the_target(plan, n
     assert ours.offload.cpu_experts <= before.offload.cpu_experts
     assert ours.footprint.cache.kv_type == before.footprint.cache.kv_type
     assert speed.pass_seconds(ours)[0] <= speed.pass_seconds(before)[0] + 1e-9
+
+
+def test_a_target_on_a_worker_keeps_its_draft_here(plan):
+    worker = Device("RPC0", "far", 16 * GIB, 16 * GIB, remote=True)
+    chosen, _ = plan("qwen3:4b", dataclasses.replace(cpu(16, 12), devices=(worker,)), context=4096)
+    assert outcome(chosen) == "37 layers, 4096, draft on CPU"
