@@ -61,6 +61,18 @@ def ggml(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
     return ctypes.CFUNCTYPE(result, *arguments)(_symbol(name))
 
 
+def offered(backend: str, name: str, result: Any, *arguments: Any) -> Callable[..., Any] | None:
+    """A function of a back end's own library, which a look-up on Windows does not reach.
+
+    None if this build lacks the back end.
+    """
+    pointer, text = ctypes.c_void_p, ctypes.c_char_p
+    if not (registry := ggml("ggml_backend_reg_by_name", pointer, text)(backend.encode())):
+        return None
+    find = ggml("ggml_backend_reg_get_proc_address", pointer, pointer, text)
+    return ctypes.CFUNCTYPE(result, *arguments)(find(registry, name.encode()))
+
+
 @functools.cache
 def brief(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
     """A call of microseconds keeps the GIL, which a busy thread would not give back for 5 ms."""

@@ -1,6 +1,5 @@
 """The client's end of llama.cpp's RPC back end, which uses the devices of another machine."""
 
-import ctypes
 import dataclasses
 import itertools
 import mmap
@@ -16,7 +15,7 @@ from typing import Any
 
 from localspec.backend import devices, relay
 from localspec.backend.layout import Device
-from localspec.backend.native import ggml
+from localspec.backend.native import ggml, offered
 from localspec.errors import LoadError, OptionError, WorkerError
 
 ANSWER_SECONDS = 10.0
@@ -123,16 +122,11 @@ class _Link:
 
 
 def procedure(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
-    backend = ggml("ggml_backend_reg_by_name", c_void_p, c_char_p)(b"RPC")
-    if not backend:
+    if not (function := offered("RPC", name, result, *arguments)):
         raise LoadError(
             "This build of llama.cpp has no RPC. `localspec doctor` prints the command that "
             "rebuilds it."
         )
-    find = ggml("ggml_backend_reg_get_proc_address", c_void_p, c_void_p, c_char_p)
-    function: Callable[..., Any] = ctypes.CFUNCTYPE(result, *arguments)(
-        find(backend, name.encode())
-    )
     return function
 
 

@@ -2,10 +2,10 @@
 
 import ctypes
 from collections.abc import Callable
-from ctypes import POINTER, c_bool, c_char_p, c_int, c_uint32, c_void_p
+from ctypes import POINTER, c_bool, c_int, c_uint32, c_void_p
 from typing import Any
 
-from localspec.backend.native import ggml
+from localspec.backend.native import ggml, offered
 
 _MOST_THREADS = 512
 
@@ -24,10 +24,9 @@ class _Params(ctypes.Structure):
 
 
 def _of_cpu(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
-    """The CPU's back end is a library of its own, which a look-up on Windows does not reach."""
-    backend = ggml("ggml_backend_reg_by_name", c_void_p, c_char_p)(b"CPU")
-    find = ggml("ggml_backend_reg_get_proc_address", c_void_p, c_void_p, c_char_p)
-    return ctypes.CFUNCTYPE(result, *arguments)(find(backend, name.encode()))
+    function = offered("CPU", name, result, *arguments)
+    assert function
+    return function
 
 
 class ThreadPool:

@@ -90,7 +90,7 @@ def test_a_malformed_endpoint(files, endpoint):
 
 
 def test_a_build_without_rpc(files, monkeypatch):
-    monkeypatch.setattr(rpc, "ggml", lambda *signature: lambda name: None)
+    monkeypatch.setattr(native, "ggml", lambda *signature: lambda name: None)
     with pytest.raises(localspec.LoadError, match="no RPC"):
         localspec.load(files["target"], rpc=[f"127.0.0.1:{free_port()}"])
 
