@@ -3,7 +3,6 @@
 Standard library only.
 """
 
-import hashlib
 import os
 import re
 import shutil
@@ -14,9 +13,10 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from scripts import builds, wheels
 from scripts.source import BuildError, binding_version, cache_folder, download
 
-BACKENDS = {"cuda": "-DGGML_CUDA=on", "vulkan": "-DGGML_VULKAN=on", "cpu": "-DGGML_METAL=off"}
+BACKENDS = ("cuda", "vulkan", "cpu")
 # What the libraries and llama-server are built from, and the binding's Python files.
 _KEPT = re.compile(
     r"""LICENSE\.md | llama_cpp/[^/]+ | vendor/llama\.cpp/(
@@ -32,7 +32,7 @@ _LEFT_OUT = ("BUILD_APP", "BUILD_EXAMPLES", "BUILD_TESTS", "OPENSSL", "USE_PREBU
 
 
 def digest(*parts: str) -> str:
-    return hashlib.sha256("\0".join([_KEPT.pattern, *parts]).encode()).hexdigest()[:12]
+    return wheels.digest(_KEPT.pattern, *parts)
 
 
 def source() -> Path:
@@ -63,7 +63,7 @@ def build(source: Path, folder: Path, backend: str, target: str, flags: Sequence
     for program in ("cmake", "ninja"):
         if not shutil.which(program):
             sys.exit(f"llama.cpp is built with {program}. Install it, or put it on the PATH.")
-    flags = [BACKENDS[backend], *(f"-DLLAMA_{name}=off" for name in _LEFT_OUT), *flags]
+    flags = [builds.FLAGS[backend], *(f"-DLLAMA_{name}=off" for name in _LEFT_OUT), *flags]
     if not (folder / ".ninja_log").exists():
         # CMake would hold on to the tools that it found in a try that failed.
         shutil.rmtree(folder, ignore_errors=True)
