@@ -90,19 +90,22 @@ def after_passes(edit: Callable[[LlamaContext, list[int], object], None]) -> Ite
         yield
 
 
-def overwrite(row, ids: np.ndarray, logits: np.ndarray) -> None:
+def overwrite(outputs, index: int, ids: np.ndarray, logits: np.ndarray) -> None:
     """In a whole row, or in the best few of one that is still on its device."""
+    row = outputs[index]
     if isinstance(row, np.ndarray):
         row[ids] = logits
         return
-    count, fetch = min(len(ids), len(row.ids)), row.whole
+    count = min(len(ids), len(row.ids))
     row.ids[:count], row.logits[:count] = ids[:count], logits[:count]
 
     def whole() -> np.ndarray:
-        overwrite(fetched := fetch(), ids, logits)
+        fetched = row.whole()
+        fetched[ids] = logits
         return fetched
 
-    row.whole = whole
+    # The context uses the same object for every pass.
+    outputs[index] = dataclasses.replace(row, whole=whole)
 
 
 @contextlib.contextmanager

@@ -123,12 +123,12 @@ class Player:
             counts = (count for each in self._contexts for count in each.passes())
             self._marks.append([began - self._editing, self._inside, *counts])
         shift = 1 - len(take.prompt) + (0 if is_target else internals.skipped(self._model))
-        for position, row in zip(positions, outputs, strict=True):
+        for row, position in enumerate(positions):
             if (is_target or self._drafts) and 0 <= (at := position + shift) < len(take.reply):
                 ids, logits = take.rows[not is_target][at]
                 if is_target:
                     logits = np.where(ids == take.reply[at], logits[0] + self._lead, logits)
-                internals.overwrite(row, ids, logits)
+                internals.overwrite(outputs, row, ids, logits)
         self._editing += time.perf_counter() - began
 
 
