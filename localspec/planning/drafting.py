@@ -110,7 +110,7 @@ class Drafting:
             for node, root in guesses.items():
                 nodes[roots[root]].append(node)
             offers = [self._offer(record, nodes, row) for record in records]
-            net, wishes = max(offers, key=lambda offer: offer[0], default=(0.0, []))
+            net, wishes = max(offers, key=lambda offer: offer[0])
             if net <= 0:
                 return guesses, count
             self._run(wishes)

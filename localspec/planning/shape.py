@@ -11,6 +11,7 @@ from localspec.drafters.tree import Node
 _WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 # The first pass of a shape builds its graph, and CUDA records the second.
 SETTLING = 2
+# After the first few passes of a width, one in so many is timed: learning costs time too.
 _SAMPLED = 6
 
 
