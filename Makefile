@@ -37,6 +37,7 @@ lint: setup
 	$(BIN)/lint-imports
 	@$(BIN)/clang-format --dry-run --Werror $(CPP)
 	$(BIN)/python -m scripts.kernels build/strict
+	$(BIN)/python -m scripts.chat build/strict/chat
 
 test-wheel: setup
 	$(BIN)/python -m scripts.check_wheel

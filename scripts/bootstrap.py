@@ -12,11 +12,12 @@ import subprocess
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from types import ModuleType
 
 if sys.version_info < (3, 11):  # noqa: UP036
     sys.exit("localspec needs Python 3.11 or later. Try: make PYTHON=python3.12 chat")
 
-from scripts import builds, kernels, wheels
+from scripts import builds, chat, kernels, wheels
 from scripts.builds import Build
 from scripts.source import ROOT, binding_version
 from scripts.wheels import Unreachable, Unusable
@@ -86,7 +87,7 @@ class Environment:
         """Only once a binding is there, or pip would compile one."""
         if self.has_project:
             return
-        print("Installing the other packages, and compiling the CPU kernels.", flush=True)
+        print("Installing the other packages, and compiling localspec's own code.", flush=True)
         if not self._pip("install", "-c", CONSTRAINTS, "-e", f"{ROOT}[dev]"):
             sys.exit("Set-up failed; see above. It needs a network connection.")
         self.has_project = True
@@ -155,7 +156,7 @@ def set_up(venv: Environment, wish: Wish) -> None:
         _refresh(venv, before)
         return
     venv.create()
-    venv.has_project = bool(before and before == _state(before.build) and not kernels.is_stale())
+    venv.has_project = bool(before and before == _state(before.build) and not _stale_parts())
     if not _try_each(venv, found, before, insist_on_gpu=wish.backend in ("", "auto")):
         if before and venv.state() != before and (wheel := wheels.cached(before.build)):
             venv.put(before.build, wheel)
@@ -198,10 +199,16 @@ def _refresh(venv: Environment, before: State) -> None:
     if before != _state(before.build):
         venv.install_project()
         venv.record(_state(before.build))
-    elif kernels.is_stale():
-        print("Compiling localspec's CPU kernels.", flush=True)
-        if problem := kernels.build(kernels.SOURCES, python=venv.python):
-            print("They were not built, as", problem)
+        return
+    for name, part in _stale_parts().items():
+        print(f"Compiling localspec's {name}.", flush=True)
+        if problem := part.build(part.SOURCES, python=venv.python):
+            print("That failed, as", problem)
+
+
+def _stale_parts() -> dict[str, ModuleType]:
+    parts = {"CPU kernels": kernels, "shim for tool calls": chat}
+    return {name: part for name, part in parts.items() if part.is_stale()}
 
 
 def _state(build: Build) -> State:

@@ -10,6 +10,7 @@ from scripts import bootstrap, wheels
 from scripts.source import ROOT
 
 MAKE_MODEL = "from tests.support import tiny; tiny.scripted_model({path!r}, ['It ', 'works'])"
+OFFER_A_TOOL = "import localspec; localspec.load('m.gguf').chat('Hi', tools=[{'name': 'f'}]).text()"
 OPEN_CHAT = """
 from localspec_tui.chat.app import ChatApp, Defaults
 async def leave(pilot): pilot.app.exit()
@@ -42,6 +43,7 @@ def main() -> None:
         if "100% of the weights" not in " ".join(run(localspec, "doctor", "m.gguf").split()):
             sys.exit(f"The installed wheel does not use its kernels:\n{run(localspec, 'doctor')}")
         run(localspec, "catalog")
+        run(python, "-c", OFFER_A_TOOL)
         run(python, "-c", OPEN_CHAT)
     print("The wheel installs outside the checkout and replies on its kernels.")
 

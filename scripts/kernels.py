@@ -37,6 +37,10 @@ FLAGS = ("-std=c++20", "-O3", "-ffp-contract=off", "-fno-trapping-math", "-fPIC"
 # GCC 12 takes the deliberately undefined vectors in its own intrinsics for mistakes.
 STRICT = ("-Wall", "-Wextra", "-Werror", "-Wno-uninitialized")
 SANITIZERS = ("-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+# llama.cpp's symbols stay undefined, to be found in whichever copy has been loaded.
+LATE_BINDING = ["-fvisibility=hidden", "-DGGML_SHARED", "-shared"]
+if sys.platform == "darwin":
+    LATE_BINDING.append("-Wl,-undefined,dynamic_lookup")
 
 
 @dataclass(frozen=True)
@@ -62,9 +66,16 @@ def set_unit(name: str, flags: Sequence[str]) -> Unit:
     return Unit(SOURCES / "compute/set.cpp", (f"-DSET={name}", f"-DSET_{name}", *flags))
 
 
+def find_compiler() -> list[str]:
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    if not shutil.which(compiler[0]):
+        raise BuildError(f"the compiler {compiler[0]} was not found. Install one, then localspec.")
+    return compiler
+
+
 def link(compiler: Sequence[str], units: Sequence[Unit], flags: Sequence[str], to: Path) -> None:
     """Compiles the units side by side, and replaces `to` whole."""
-    failure = f"{compiler[0]} could not compile them (they need GCC 11 or Clang 14)"
+    failure = f"{compiler[0]} could not compile the code (it needs GCC 11 or Clang 14)"
     with (
         tempfile.TemporaryDirectory(dir=to.parent) as scratch,
         ThreadPoolExecutor(os.cpu_count()) as pool,
@@ -99,16 +110,10 @@ def _compile(library: Path, flags: Sequence[str], python: str) -> str:
     machine = {"arm64": "aarch64"}.get(platform.machine(), platform.machine())
     if os.name != "posix" or machine not in SETS:
         raise BuildError(f"there are none for {platform.system()} on {machine}.")
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
-    if not shutil.which(compiler[0]):
-        raise BuildError(f"the compiler {compiler[0]} was not found. Install one, then localspec.")
-    include = headers(python)
+    compiler, include = find_compiler(), headers(python)
     units = [Unit(path) for part in ("ops", "device") for path in (SOURCES / part).glob("*.cpp")]
     units += [set_unit(name, own) for name, own in SETS[machine].items()]
-    # ggml's symbols stay undefined, to be found in whichever copy llama.cpp has loaded.
-    late = ["-Wl,-undefined,dynamic_lookup"] if sys.platform == "darwin" else []
-    own = ["-isystem", str(include), "-fvisibility=hidden", "-DGGML_SHARED", "-shared", *late]
-    link(compiler, units, [*own, *flags], library)
+    link(compiler, units, ["-isystem", str(include), *LATE_BINDING, *flags], library)
     return (include / "version").read_text()
 
 

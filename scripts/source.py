@@ -20,7 +20,12 @@ from urllib.parse import urljoin
 from urllib.request import urlopen
 
 ROOT = Path(__file__).resolve().parent.parent
-_HEADERS = ("ggml.h", "ggml-alloc.h", "ggml-backend.h", "ggml-cpu.h", "ggml-backend-impl.h")
+# What is kept of llama.cpp's tree. The group that matches is a file's name among the headers.
+_HEADERS = re.compile(
+    r"""(?:ggml/include|include|common)/(.+\.h) | ggml/src/(ggml-backend-impl\.h)
+    | models/(templates/.+\.jinja)""",
+    re.VERBOSE,
+)
 _LONG_PATHS = ("vendor/llama.cpp/ui/", "vendor/llama.cpp/examples/")
 
 
@@ -43,8 +48,8 @@ def cache_folder() -> Path:
 
 
 def headers(python: str = sys.executable, cache: Path | None = None) -> Path:
-    """A folder with ggml's headers, and its version in the file `version`."""
-    folder = (cache or cache_folder()) / f"headers-{binding_version()}"
+    """A folder with llama.cpp's headers, its `templates` for the tests, and ggml's `version`."""
+    folder = (cache or cache_folder()) / f"headers-2-{binding_version()}"
     if folder.exists():
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -53,11 +58,12 @@ def headers(python: str = sys.executable, cache: Path | None = None) -> Path:
         found.mkdir()
         with tarfile.open(download(Path(scratch), python)) as archive:
             for member in archive:
-                within = member.name.partition("vendor/llama.cpp/ggml/")[2]
-                name = within.partition("/")[2]
-                if name in _HEADERS and (file := archive.extractfile(member)):
-                    (found / name).write_bytes(file.read())
-                if within == "CMakeLists.txt" and (file := archive.extractfile(member)):
+                within = member.name.partition("vendor/llama.cpp/")[2]
+                if (kept := _HEADERS.fullmatch(within)) and (file := archive.extractfile(member)):
+                    path = found / "".join(kept.groups(""))
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    path.write_bytes(file.read())
+                if within == "ggml/CMakeLists.txt" and (file := archive.extractfile(member)):
                     parts = re.findall(rb"set\(GGML_VERSION_\w+ (\d+)\)", file.read())
                     (found / "version").write_bytes(b".".join(parts))
         if not folder.exists():

@@ -35,7 +35,7 @@ def index() -> str:
 
 
 def cmake_args(build: Build) -> str:
-    return f"{builds.FLAGS[build.backend]} -DGGML_RPC=on -DLLAVA_BUILD=OFF {build.flags}".strip()
+    return f"{builds.FLAGS[build.backend]} -DGGML_RPC=on {build.flags}".strip()
 
 
 def folder(build: Build) -> Path:

@@ -1,10 +1,8 @@
 import contextlib
-import os
 import signal
 from pathlib import Path
 
 import hypothesis
-import platformdirs
 import pytest
 
 import localspec
@@ -12,6 +10,7 @@ from localspec_registry import hub as hub_client
 from tests.support import tiny
 from tests.support.hub import Hub
 from tests.support.planning import EXACT, eager
+from tests.support.real import downloading
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -25,8 +24,7 @@ hypothesis.settings.load_profile("seeded")
 # A background job starts with Ctrl+C ignored, and so would the commands that tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-REAL_HOME = platformdirs.user_cache_path("localspec-tests", appauthor=False)
-_OTHERS_FOLDERS = ("HF_HOME", "HF_HUB_CACHE", "LLAMA_CACHE", "OLLAMA_MODELS", "XDG_CACHE_HOME")
+_OTHERS_FOLDERS = ("HF_HOME", "HF_HUB_CACHE", "LLAMA_CACHE", "XDG_CACHE_HOME")
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +32,9 @@ def home(tmp_path, monkeypatch):
     """No test sees the user's models or chats, and none reaches the real hub by accident."""
     monkeypatch.setenv("LOCALSPEC_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("HOME", str(tmp_path / "user"))
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "user/.ollama/models"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("LOCALSPEC_TRACEBACK", "1")
     for name in (*_OTHERS_FOLDERS, "HF_TOKEN", "NO_COLOR"):
         monkeypatch.delenv(name, raising=False)
     return tmp_path / "state"
@@ -79,12 +79,6 @@ def load():
 @pytest.fixture(scope="session")
 def smollm2():
     """The paths of the real 360M target and 135M draft, built once and kept in the user's cache."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LOCALSPEC_HOME", str(REAL_HOME))
-        try:
-            pair = localspec.pull("smollm2:360m-q8_0", convert=True)
-        except localspec.DownloadError as error:
-            if os.environ.get("CI"):
-                raise
-            pytest.skip(f"SmolLM2 cannot be downloaded: {error}")
+    with downloading("SmolLM2"):
+        pair = localspec.pull("smollm2:360m-q8_0", convert=True)
     return Path(pair.target.path), Path(pair.draft.path)

@@ -76,7 +76,7 @@ def venv(tmp_path, monkeypatch, index, machine):
 
     monkeypatch.setattr(wheels, "_compile", compile_)
     monkeypatch.setattr(venv, "install_project", lambda: None)
-    monkeypatch.setattr(bootstrap.kernels, "is_stale", lambda: False)
+    monkeypatch.setattr(bootstrap, "_stale_parts", dict)
     return venv
 
 

@@ -15,7 +15,7 @@ class Hub:
 
     def __init__(self):
         self.repos, self.faults, self.gated = {}, {}, set()
-        self.requests, self.sent = [], {}
+        self.requests, self.sent, self.refusal_headers = [], {}, {}
         self.ignores_ranges, self.redirect_to = False, None
         self.stalled, self.released = threading.Event(), threading.Event()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -46,7 +46,7 @@ class _Handler(BaseHTTPRequestHandler):
         hub.requests.append((self.command, path, self.headers))
         listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)/tree/.*", path)
         file = re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.*)", path)
-        repo = (listing or file)[1]
+        repo = (listing or file or [None, path])[1]
         if repo in hub.gated:
             self._send(403, {"X-Error-Code": "GatedRepo"})
         elif repo not in hub.repos:
@@ -71,7 +71,7 @@ class _Handler(BaseHTTPRequestHandler):
             return
         fault = hub.faults[name].pop(0) if self.command == "GET" and hub.faults.get(name) else None
         if isinstance(fault, int):
-            self._send(fault)
+            self._send(fault, hub.refusal_headers)
             return
         if fault == "corrupt":
             data = data[:-1] + bytes([data[-1] ^ 1])

@@ -48,7 +48,7 @@ def write(
     """A tensor is an array, or its quantised bytes and their type. `metadata` has whole keys."""
     writer = gguf.GGUFWriter(path, architecture, **options)
     add = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}
-    add[str] = writer.add_string
+    add |= {str: writer.add_string, bool: writer.add_bool}
     for key, value in (
         {f"{architecture}.{k}": v for k, v in keys.items()} | dict(metadata)
     ).items():

@@ -26,13 +26,14 @@ inline Vector fused(Vector a, Vector b, Vector c) {
 #undef _mm256_dpbusd_avx_epi32
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
 
-template <class Result, class Input, class Convert>
-inline Result by_halves(Input input, Convert convert) {
+// GCC must see the callee to inline it, so it cannot be an ordinary argument.
+template <class Result, auto CONVERT, class Input>
+inline Result by_halves(Input input) {
     Result result;
     for (size_t half = 0; half < 2; half++) {
         simde__m128i part = {};
         memcpy(&part, reinterpret_cast<char*>(&input) + half * sizeof input / 2, sizeof input / 2);
-        const auto wide = convert(part);
+        const auto wide = CONVERT(part);
         memcpy(reinterpret_cast<char*>(&result) + half * sizeof wide, &wide, sizeof wide);
     }
     return result;
@@ -40,6 +41,6 @@ inline Result by_halves(Input input, Convert convert) {
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtepi8_epi32
-#define _mm512_cvtph_ps(x) by_halves<simde__m512>(x, simde_mm256_cvtph_ps)
-#define _mm512_cvtepu16_epi32(x) by_halves<simde__m512i>(x, simde_mm256_cvtepu16_epi32)
-#define _mm512_cvtepi8_epi32(x) by_halves<simde__m512i>(x, simde_mm256_cvtepi8_epi32)
+#define _mm512_cvtph_ps(x) by_halves<simde__m512, simde_mm256_cvtph_ps>(x)
+#define _mm512_cvtepu16_epi32(x) by_halves<simde__m512i, simde_mm256_cvtepu16_epi32>(x)
+#define _mm512_cvtepi8_epi32(x) by_halves<simde__m512i, simde_mm256_cvtepi8_epi32>(x)

@@ -1,0 +1,122 @@
+// Gives llama.cpp's chat templates, grammars and parsers a C entry: JSON in, JSON out.
+
+#include <limits>
+#include <unordered_map>
+
+#include "chat.h"
+#include "log.h"
+
+namespace {
+
+using json = common_json;
+
+// What a request names by key. When one has gone, the caller is told and sends it again.
+template <typename Value>
+class Store {
+    std::unordered_map<std::string, Value> values;
+
+  public:
+    Value& put(const json& key, Value value) {
+        if (values.size() >= 32) values.clear();
+        return values[key.get<std::string>()] = std::move(value);
+    }
+
+    const Value* find(const json& key) const {
+        auto found = values.find(key.get<std::string>());
+        return found == values.end() ? nullptr : &found->second;
+    }
+};
+
+Store<common_chat_templates_ptr> templates;
+Store<common_chat_parser_params> parsers;
+
+json define(const json& request) {
+    auto made = common_chat_templates_init(nullptr, request.at("source").get<std::string>(),
+                                           request.at("bos").get<std::string>(),
+                                           request.at("eos").get<std::string>());
+    common_peg_tokens specials;
+    for (const auto& each : request.at("specials")) {
+        auto token = each.at("token").get<int>();
+        auto text = each.at("text").get<std::string>();
+        auto kind = each.at("control").get<bool>() ? LLAMA_TOKEN_ATTR_CONTROL
+                                                   : LLAMA_TOKEN_ATTR_USER_DEFINED;
+        specials.ids.emplace(text, token);
+        specials.tokens.emplace(token, common_peg_token{text, kind});
+    }
+    common_chat_templates_set_specials(made.get(), std::move(specials));
+    return common_chat_templates_get_caps(templates.put(request.at("key"), std::move(made)).get());
+}
+
+json apply(const json& request) {
+    const auto* found = templates.find(request.at("template"));
+    if (!found) return {{"missing", true}};
+    common_chat_templates_inputs inputs;
+    inputs.messages = common_chat_msgs_parse_oaicompat(request.at("messages"));
+    inputs.tools = common_chat_tools_parse_oaicompat(request.at("tools"));
+    inputs.tool_choice =
+        common_chat_tool_choice_parse_oaicompat(request.at("choice").get<std::string>());
+    inputs.parallel_tool_calls = request.at("parallel").get<bool>();
+    inputs.add_generation_prompt = request.at("generate").get<bool>();
+    inputs.enable_thinking = request.at("think").get<bool>();
+    inputs.force_pure_content = request.at("bare").get<bool>();
+    inputs.reasoning_format = COMMON_REASONING_FORMAT_DEEPSEEK;
+    if (!request.at("effort").is_null())
+        inputs.chat_template_kwargs["reasoning_effort"] = request.at("effort").dump();
+    auto made = common_chat_templates_apply(found->get(), inputs);
+    if (!request.contains("key")) return {{"prompt", made.prompt.str()}};
+
+    auto triggers = json::array(), call_rules = json::array();
+    for (const auto& each : made.grammar_triggers)
+        triggers.push_back({{"kind", static_cast<int>(each.type)}, {"text", each.value}});
+    for (size_t id = 0; id < made.parser.size(); ++id) {
+        const auto* rule = std::get_if<common_peg_rule_parser>(&made.parser.get(id));
+        if (rule && rule->trigger) call_rules.push_back(rule->name);
+    }
+    auto& parser = parsers.put(request.at("key"), {});
+    parser.format = made.format;
+    parser.parser = std::move(made.parser);
+    return {{"lead", made.generation_prompt},    {"grammar", made.grammar},
+            {"lazy", made.grammar_lazy},         {"triggers", triggers},
+            {"call_rules", call_rules},          {"preserved", made.preserved_tokens},
+            {"stops", made.additional_stops},    {"opening", made.thinking_start_tag},
+            {"closings", made.thinking_end_tags}};
+}
+
+json parse(const json& request) {
+    const auto* parser = parsers.find(request.at("parser"));
+    if (!parser) return {{"missing", true}};
+    common_chat_input input;
+    for (const auto& run : request.at("runs")) {
+        auto text = run.at(0).get<std::string>();
+        if (auto special = run.at(1).get<int>(); special >= 0) {
+            input.append(text, special);
+        } else {  // A byte without a token would count as part of the token before it.
+            input.text += text;
+            input.tokens.resize(input.text.size(), std::numeric_limits<llama_token>::max());
+        }
+    }
+    auto message = common_chat_parse(input, !request.at("whole").get<bool>(), *parser);
+    auto calls = json::array();
+    for (const auto& call : message.tool_calls)
+        calls.push_back({{"name", call.name}, {"arguments", call.arguments}});
+    return {{"reasoning", message.reasoning_content}, {"text", message.content}, {"calls", calls}};
+}
+
+}  // namespace
+
+// The answer lasts until the next call.
+extern "C" __attribute__((visibility("default"))) const char* localspec_chat(const char* line) {
+    static std::string answer;
+    common_log_set_verbosity_thold(-1);
+    try {
+        auto request = json::parse(line);
+        auto operation = request.at("operation").get<std::string>();
+        answer = (operation == "define"  ? define
+                  : operation == "apply" ? apply
+                                         : parse)(request)
+                     .dump_safe();
+    } catch (const std::exception& error) {
+        answer = json{{"error", std::string(error.what())}}.dump_safe();
+    }
+    return answer.c_str();
+}

@@ -1,0 +1,50 @@
+"""A user of the chat, who works through Textual's Pilot."""
+
+import asyncio
+import contextlib
+import time
+
+from localspec_tui.chat.app import ChatApp
+from localspec_tui.settings.values import Defaults
+
+
+class User:
+    def __init__(self, app, pilot):
+        self.app, self.pilot, self.press = app, pilot, pilot.press
+        self.screen = app.conversation
+
+    @property
+    def sees(self):
+        return "\n".join(strip.text for strip in self.app.screen._compositor.render_strips())
+
+    @property
+    def thread(self):
+        return [message.content for message in self.screen.chat.thread]
+
+    async def until(self, wanted):
+        deadline = time.monotonic() + 60
+        while not (wanted in self.sees if isinstance(wanted, str) else wanted()):
+            assert time.monotonic() < deadline, f"waited for {wanted} in:\n{self.sees}"
+            await asyncio.sleep(0.02)
+        await self.pilot.pause()
+
+    async def enter(self, text):
+        self.screen.composer.put(text)
+        await self.press("enter")
+
+    async def ask(self, text):
+        earlier = self.screen.stream
+        await self.enter(text)
+        await self.until(lambda: self.screen.stream is not earlier and not self.screen.busy)
+
+
+@contextlib.asynccontextmanager
+async def chatting(model=None, resume=False, defaults=None, preset=None, **loading):
+    flags = {"threads": 1} | loading
+    app = ChatApp(defaults or Defaults(), model and str(model), resume, flags, preset)
+    try:
+        async with app.run_test(size=(80, 24)) as pilot:
+            yield User(app, pilot)
+    finally:
+        assert app.runner.stop(60)
+        app.history.close()
