@@ -2,9 +2,10 @@
 
 import functools
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 STARTER = "smollm2"
 # Bits a weight, with the tensors that llama.cpp keeps finer; for files of unknown size.
@@ -13,7 +14,10 @@ _BITS = {"f16": 16.0, "q8_0": 8.5, "q4_k_m": 5.2, "q4_0": 4.9}
 
 @dataclass(frozen=True)
 class Entry:
-    """One file. `repo` publishes it, `source` has safetensors to build it from, or both."""
+    """One file. `repo` publishes it, `source` has safetensors to build it from, or both.
+
+    `fallbacks` are other files that can take its name. A head has its kind in place of a `quant`.
+    """
 
     family: str
     scale: str
@@ -28,14 +32,25 @@ class Entry:
     revision: str | None
     sha256: str | None
     source: str | None
+    fallbacks: tuple["Entry", ...] = ()
+    heads: tuple["Entry", ...] = ()
+    built_in_head: bool = False
+    is_head: bool = False
 
     @property
     def name(self) -> str:
         return f"{self.family}:{self.scale}-{self.quant}"
 
     @property
+    def drafter(self) -> str | None:
+        """What `pull` tries first."""
+        return (
+            "built-in" if self.built_in_head else self.heads[0].name if self.heads else self.draft
+        )
+
+    @property
     def pair_size(self) -> int:
-        return self.size + (find(self.draft)[0].size if self.draft else 0)
+        return self.size + sum(entry.size for entry in find(self.drafter or "")[:1])
 
 
 @functools.cache
@@ -43,25 +58,38 @@ def entries() -> tuple[Entry, ...]:
     """Within a family the default scale comes first, and within a scale the default quant."""
     families = tomllib.loads(Path(__file__).with_name("catalog.toml").read_text("utf-8"))
     return tuple(
-        Entry(
+        entry
+        for family, shared in families.items()
+        for scale, model in shared["models"].items()
+        for entry in _entries_of(family, scale, shared | model)
+    )
+
+
+def _entries_of(family: str, scale: str, model: dict[str, Any]) -> Iterator[Entry]:
+    def entry(quant: str, file: dict[str, Any], **more: Any) -> Entry:
+        return Entry(
             family=family,
             scale=scale,
             quant=quant,
             size=file.get("bytes") or int(model["parameters"] * _BITS[quant] / 8),
-            licence=model.get("licence", shared["licence"]),
+            licence=model["licence"],
             draft=model.get("draft"),
-            vocabulary_size=shared["vocabulary_size"],
-            vocabulary_key=shared.get("vocabulary_key"),
+            vocabulary_size=model["vocabulary_size"],
+            vocabulary_key=model.get("vocabulary_key"),
             repo=file.get("repo"),
             file=file.get("file"),
             revision=file.get("revision"),
             sha256=file.get("sha256"),
             source=model.get("source"),
+            built_in_head=file.get("built_in_head", False),
+            **more,
         )
-        for family, shared in families.items()
-        for scale, model in shared["models"].items()
-        for quant, file in model["files"].items()
-    )
+
+    heads = tuple(entry(kind, file, is_head=True) for kind, file in model.get("heads", {}).items())
+    for quant, files in model["files"].items():
+        first, *others = files if isinstance(files, list) else [files]
+        fallbacks = tuple(entry(quant, file) for file in others)
+        yield entry(quant, first, fallbacks=fallbacks, heads=heads)
 
 
 def find(name: str) -> list[Entry]:
@@ -69,12 +97,13 @@ def find(name: str) -> list[Entry]:
     name = name.lower()
     if ":" not in name:
         name += next((f":{entry.scale}" for entry in entries() if entry.family == name), "")
-    return [entry for entry in entries() if name in (entry.name, f"{entry.family}:{entry.scale}")]
+    found = [entry for entry in entries() if name in (entry.name, f"{entry.family}:{entry.scale}")]
+    return found or [head for entry in entries() for head in entry.heads if head.name == name][:1]
 
 
 def published_as(repo: str, file: str) -> Entry | None:
-    wanted = (repo.lower(), file)
-    return next((e for e in entries() if e.repo and (e.repo.lower(), e.file) == wanted), None)
+    every = (each for entry in entries() for each in (entry, *entry.fallbacks, *entry.heads))
+    return next((e for e in every if e.file == file and str(e.repo).lower() == repo.lower()), None)
 
 
 def drafts() -> list[Entry]:

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 import shutil
 from pathlib import Path
 
@@ -12,13 +11,9 @@ from localspec_registry import hub
 from localspec_registry.errors import DownloadError
 from localspec_registry.hub import RemoteFile
 from localspec_registry.progress import Progress, Report, size_text
+from localspec_registry.references import safe_name
 
 _SPARE_BYTES = 50_000_000
-
-
-def safe_name(name: str) -> str:
-    """One harmless path component for a name that a repo or a user chose."""
-    return re.sub(r"[^\w.+-]", "_", name, flags=re.ASCII).lstrip(".")[-150:] or "_"
 
 
 def destination(file: RemoteFile, folder: Path) -> Path:
@@ -91,15 +86,21 @@ def _fetch_rest(file: RemoteFile, partial: Path, report: Report) -> None:
 def _is_intact(path: Path, file: RemoteFile, report: Report) -> bool:
     if _size(path) != file.size:
         return False
-    if not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", file.etag):
+    if not file.hashed:
         report(Progress("note", f"The hub gave no hash for {file.name}; only its size is checked."))
         return True
-    digest = hashlib.sha256() if len(file.etag) == 64 else hashlib.sha1(b"blob %d\0" % file.size)
+    return digest(path, file.name, report, file.etag) == file.etag
+
+
+def digest(path: Path, label: str, report: Report, like: str = "") -> str:
+    """A file's SHA-256, or its Git blob hash if `like` is one."""
+    size = _size(path)
+    hashed = hashlib.sha1(b"blob %d\0" % size) if len(like) == 40 else hashlib.sha256()
     with path.open("rb") as data:
         while chunk := data.read(1 << 24):
-            digest.update(chunk)
-            report(Progress("verify", file.name, data.tell(), file.size))
-    return digest.hexdigest() == file.etag
+            hashed.update(chunk)
+            report(Progress("verify", label, data.tell(), size))
+    return hashed.hexdigest()
 
 
 def _partial(file: RemoteFile, path: Path) -> Path:

@@ -25,6 +25,10 @@ class UnavailableError(DownloadError):
     """The hub answered, and will not give this file."""
 
 
+class UnreachableError(DownloadError):
+    """The hub does not answer at all."""
+
+
 class ConversionError(LocalspecError):
     """A GGUF file could not be built from safetensors."""
 

@@ -14,6 +14,8 @@ MAX_ENTRIES = 1 << 16
 MAX_STRINGS = 1 << 21
 MAX_STRING_BYTES = 16 << 20
 MAX_NESTING = 3
+# Arrays of numbers are kept up to this length, which allows one for each layer.
+MAX_KEPT = 1024
 
 TOKENS = "tokenizer.ggml.tokens"
 TOKEN_TYPES = "tokenizer.ggml.token_type"
@@ -39,17 +41,22 @@ Fetch = Callable[[int, int], bytes]
 
 @dataclass(frozen=True)
 class Tensor:
+    """`size` bytes of the ggml type `kind`, from `offset` in the file's data."""
+
     name: str
     shape: tuple[int, ...]
     size: int
+    kind: int
+    offset: int
 
 
 @dataclass(frozen=True)
 class Header:
-    """Of the arrays, `metadata` keeps only the tokens (as bytes) and their types."""
+    """Of the arrays, `metadata` keeps the tokens (as bytes), their types and short ones."""
 
     metadata: dict[str, Any]
     tensors: tuple[Tensor, ...]
+    data_start: int
 
     def text(self, key: str) -> str:
         value = self.metadata.get(key)
@@ -58,6 +65,12 @@ class Header:
     def number(self, key: str, default: int = 0) -> int:
         value = self.metadata.get(key)
         return int(value) if isinstance(value, int) else default
+
+    def numbers(self, key: str) -> list[int]:
+        """A lone number counts as a list of one."""
+        value = self.metadata.get(key)
+        values = value if isinstance(value, tuple) else (value,)
+        return [int(each) for each in values if isinstance(each, int)]
 
 
 def read_header(path: Path) -> Header:
@@ -100,15 +113,15 @@ class _Parser:
             value = self._value(self._scalar("I"), keep=key in (TOKENS, TOKEN_TYPES))
             if value is not None:
                 metadata[key] = value
-        placed = [self._tensor() for _ in range(tensor_count)]
+        tensors = tuple(self._tensor() for _ in range(tensor_count))
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment <= 0:
             raise _Unreadable("is damaged: its alignment is not a positive number")
         start = self._at + -self._at % alignment
-        end = max((start + offset + tensor.size for offset, tensor in placed), default=0)
+        end = max((start + tensor.offset + tensor.size for tensor in tensors), default=0)
         if end > self._size:
             raise _Unreadable(f"is cut short: it has {self._size:,} of {end:,} bytes")
-        return Header(metadata, tuple(tensor for _, tensor in placed))
+        return Header(metadata, tensors, start)
 
     def _check_magic(self) -> None:
         if self._size == 0:
@@ -164,7 +177,7 @@ class _Parser:
         if code := _SCALARS.get(kind):
             count = self._count(MAX_STRINGS if keep else MAX_HEADER_BYTES)
             raw = self._take(count * struct.calcsize(code))
-            return struct.unpack(f"<{count}{code}", raw) if keep else None
+            return struct.unpack(f"<{count}{code}", raw) if keep or count <= MAX_KEPT else None
         for _ in range(self._count(MAX_ENTRIES)):
             self._value(kind, False, depth + 1)
         return None
@@ -185,9 +198,9 @@ class _Parser:
         self._at = at
         return strings if keep else None
 
-    def _tensor(self) -> tuple[int, Tensor]:
+    def _tensor(self) -> Tensor:
         name = self._text()
         shape = tuple(self._count(1 << 40) for _ in range(self._count(4, "I")))
         # A type newer than the table counts as one bit a value, so the file is not refused.
-        values, size = BLOCKS.get(self._scalar("I"), (8, 1))
-        return self._scalar("Q"), Tensor(name, shape, math.prod(shape) // values * size)
+        values, size = BLOCKS.get(kind := self._scalar("I"), (8, 1))
+        return Tensor(name, shape, math.prod(shape) // values * size, kind, self._scalar("Q"))

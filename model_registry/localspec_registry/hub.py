@@ -1,7 +1,9 @@
 """Requests to the Hugging Face hub, retried with back-off, with its refusals put in plain words."""
 
 import contextlib
+import math
 import os
+import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,14 +12,24 @@ from typing import TypeVar
 import httpx2
 import huggingface_hub
 from huggingface_hub import constants, errors
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    hf_raise_for_status,
+    parse_ratelimit_headers,
+)
 
-from localspec_registry.errors import DownloadError, UnavailableError
+from localspec_registry.errors import DownloadError, UnavailableError, UnreachableError
 from localspec_registry.header import Header, parse_header
 from localspec_registry.progress import Progress, Report
 
 RETRY_SECONDS = (0.5, 1.0, 2.0, 4.0, 8.0)
-_LONGEST_WAIT = 60.0
+# The hub counts requests in windows of five minutes.
+_LONGEST_WAIT = 300.0
+_PROXIES = ("ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY")
+_CERTIFICATES = ("SSL_CERT_FILE", "SSL_CERT_DIR")
+
+# Otherwise the client makes a request of its own, to the endpoint that was set at its import.
+constants.HF_HUB_DISABLE_TELEMETRY = True
 
 T = TypeVar("T")
 
@@ -31,6 +43,10 @@ class RemoteFile:
     commit: str
     size: int
     etag: str
+
+    @property
+    def hashed(self) -> bool:
+        return bool(re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", self.etag))
 
 
 def list_files(repo: str, revision: str, report: Report) -> list[str]:
@@ -92,33 +108,76 @@ def retrying(
 ) -> T:
     """Makes a request until it works. Each new high of `headway` earns a new set of tries."""
     if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "on", "yes"):
-        raise DownloadError(f"HF_HUB_OFFLINE is set, so {repo} cannot be fetched. Unset it first.")
+        raise UnreachableError(
+            f"HF_HUB_OFFLINE is set, so {repo} cannot be fetched. Unset it first."
+        )
+    _require_client()
     waits, furthest = list(RETRY_SECONDS), headway()
     while True:
-        asked = 0.0
+        asked, advice, failure = 0.0, "Check the connection", DownloadError
         try:
             return request()
         except errors.HfHubHTTPError as error:
             status = error.response.status_code
             if status not in (408, 429) and status < 500:
                 raise _refusal(repo, error) from error
-            trouble = f"the hub answered {status}"
-            with contextlib.suppress(ValueError):
-                asked = min(float(error.response.headers.get("Retry-After", 0)), _LONGEST_WAIT)
+            trouble, asked = f"the hub answered {status}", _asked_wait(error.response)
+            if status == 429:
+                trouble += ", as its rate limit is reached"
+                advice = "Wait five minutes, or set HF_TOKEN for a higher limit,"
         except httpx2.RequestError as error:
             trouble = f"the connection failed ({error or type(error).__name__})"
+            failure = UnreachableError
+            if proxies := _set(*_PROXIES):
+                advice += f" and the proxy in {proxies},"
         except (errors.HFValidationError, errors.OfflineModeIsEnabled, httpx2.InvalidURL) as error:
             raise DownloadError(f"Cannot ask the hub for {repo}: {error}") from error
         if headway() > furthest:
             waits, furthest = list(RETRY_SECONDS), headway()
         if not waits:
-            raise DownloadError(
-                f"Cannot fetch {repo}: {trouble}. Check the connection and pull again; "
+            raise failure(
+                f"Cannot fetch {repo}: {trouble}. {advice} and pull again; "
                 "what has arrived is kept."
             )
         wait = max(waits.pop(0), asked)
-        report(Progress("note", f"{repo}: {trouble}; trying again in {wait:g} s."))
-        time.sleep(wait)
+        # The note comes each second, since a caller can cancel only while it is reported to.
+        for _ in range(spells := max(1, math.ceil(wait))):
+            report(Progress("note", f"{repo}: {trouble}; trying again in {wait:g} s."))
+            time.sleep(wait / spells)
+
+
+def _asked_wait(response: httpx2.Response) -> float:
+    limit = parse_ratelimit_headers(response.headers)
+    asked = limit.reset_in_seconds if limit and response.status_code == 429 else 0
+    after = response.headers.get("Retry-After", "")
+    return min(max(asked, float(after) if after.isdecimal() else 0), _LONGEST_WAIT)
+
+
+def _require_client() -> None:
+    """The client reads the environment when it is made, and fails in several ways."""
+    try:
+        huggingface_hub.get_session()
+        httpx2.Headers(build_hf_headers(), encoding="ascii")
+    except UnicodeError:
+        raise DownloadError("HF_TOKEN has characters that no token has. Copy it again.") from None
+    except OSError as error:
+        raise DownloadError(
+            f"Cannot read the certificates in {_set(*_CERTIFICATES) or 'the system'}: "
+            f"{error.strerror}. Correct or unset it."
+        ) from error
+    except (ValueError, ImportError, httpx2.InvalidURL):
+        # The cause may quote a password.
+        raise DownloadError(
+            f"The proxy in {_set(*_PROXIES, 'NO_PROXY') or 'the system settings'} cannot be used. "
+            "Unset it, or give an http:// address; socks5:// needs `pip install socksio`."
+        ) from None
+
+
+def _set(*variables: str) -> str:
+    """Those that have a value, in whichever letter case they have it."""
+    return " or ".join(
+        key for key, value in os.environ.items() if value and key.upper() in variables
+    )
 
 
 def _refusal(repo: str, error: errors.HfHubHTTPError) -> UnavailableError:

@@ -1,14 +1,28 @@
 """Puts one model into the library: a published file, or one built from safetensors."""
 
 import contextlib
+import dataclasses
+import hashlib
+import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from localspec_registry import catalog, convert, discovery, folders, hub, index, library, modelfile
-from localspec_registry.download import download, require_space, safe_name
+from localspec_registry import (
+    catalog,
+    convert,
+    discovery,
+    folders,
+    hub,
+    index,
+    library,
+    modelfile,
+    projectors,
+)
+from localspec_registry.download import digest, download, require_space
 from localspec_registry.errors import (
     ConversionError,
     ModelFileError,
@@ -18,35 +32,52 @@ from localspec_registry.errors import (
 from localspec_registry.hub import RemoteFile
 from localspec_registry.library import LocalModel
 from localspec_registry.progress import Progress, Report
-
-_DESCRIPTIONS = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+from localspec_registry.references import safe_name
 
 
 def install_entry(entry: catalog.Entry, report: Report, build: bool = False) -> LocalModel:
     if build and not entry.source:
         raise ConversionError(f"{entry.name} cannot be built here. Pull it without --convert.")
-    if not build and entry.repo and entry.file:
-        try:
-            return install_published(entry.name, entry.repo, entry.file, report, entry.revision)
-        except UnavailableError:
-            if not entry.source:
-                raise
-    assert entry.source
     if not build:
-        if installed := library.scan().get(entry.name):
+        if installed := intact(entry.name, report):
+            report(Progress("note", f"{entry.name} is already installed."))
             return installed
+        published = [each for each in (entry, *entry.fallbacks) if each.repo and each.file]
+        for each in published:
+            assert each.repo
+            assert each.file
+            try:
+                return install_published(entry.name, each.repo, each.file, report, each.revision)
+            except UnavailableError as error:
+                if each is not published[-1]:
+                    report(Progress("note", f"{error} Trying another copy."))
+                elif not entry.source:
+                    raise
         report(Progress("note", f"No published GGUF file of {entry.name} is to be had."))
+    assert entry.source
     unquantised = f"{entry.family}:{entry.scale}-f16"
     return install_built(entry.name, entry.source, "main", entry.quant, report, unquantised)
+
+
+def intact(name: str, report: Report) -> LocalModel | None:
+    """The installed model, unless it is ours and has changed. That takes no network."""
+    model, record = library.scan().find(name), index.read().get(name)
+    if not (model and record and model.owned):
+        return model
+    whole = all(_matches(model.path.with_name(file), record, report) for file in record.hashes)
+    if not whole or (model.changed and model.path.name not in record.hashes):
+        report(Progress("note", f"{name} has changed since it was installed."))
+        return None
+    if model.changed:
+        index.change(name, stamp=modelfile.stamp(model.path))
+    return dataclasses.replace(model, changed=False)
 
 
 def install_published(
     name: str, repo: str, file: str, report: Report, revision: str | None = None
 ) -> LocalModel:
+    """Fetches only what is missing or damaged."""
     with _installing(name, report) as folder:
-        if installed := library.scan().get(name):
-            report(Progress("note", f"{name} is already installed."))
-            return installed
         remote = locate_parts(repo, file, revision, report)
         paths = download(remote, folder, report)
         try:
@@ -54,8 +85,35 @@ def install_published(
         except ModelFileError:
             shutil.rmtree(folder)
             raise
-        index.add(name, paths[0], "downloaded", repo)
+        entry, old = catalog.published_as(repo, file), index.read().get(name)
+        pinned = "" if entry and revision == entry.revision else revision or "main"
+        hashes, superseded = _hashes(remote, paths), set(old.own_files if old else ()) - set(paths)
+        if old and old.location == paths[0]:
+            # Its projector stays, if that is not what was damaged.
+            superseded = {path for path in superseded if not _matches(path, old, report)}
+            gone = {path.name for path in superseded}
+            hashes = {n: known for n, known in old.hashes.items() if n not in gone} | hashes
+        index.add(name, paths[0], "downloaded", repo, file=file, revision=pinned, hashes=hashes)
+        for path in superseded:
+            path.unlink(missing_ok=True)
     return library.resolve(name)
+
+
+def install_projector(model: LocalModel, file: str, revision: str, report: Report) -> None:
+    """It goes into the model's own folder."""
+    with _installing(model.name, report):
+        remote = locate_parts(model.repo, file, revision, report)
+        paths = download(remote, model.path.parent, report)
+        index.change(model.name, hashes=index.read()[model.name].hashes | _hashes(remote, paths))
+
+
+def _matches(path: Path, record: index.Record, report: Report) -> bool:
+    known = record.hashes.get(path.name, "")
+    return path.is_file() and digest(path, path.name, report, known) == known
+
+
+def _hashes(remote: list[RemoteFile], paths: list[Path]) -> dict[str, str]:
+    return {path.name: file.etag for file, path in zip(remote, paths, strict=True) if file.hashed}
 
 
 def locate_parts(repo: str, file: str, revision: str | None, report: Report) -> list[RemoteFile]:
@@ -79,12 +137,12 @@ def install_built(
     """Builds from a repo's safetensors, or from the model `unquantised` if we built that."""
     convert.require_quant(quant)
     with _installing(name, report) as folder:
-        installed = library.scan()
-        if (model := installed.get(name)) and model.origin == "built":
+        if (model := intact(name, report)) and model.origin == "built":
             report(Progress("note", f"{name} is already installed."))
             return model
         report(Progress("note", f"Building {name} from the safetensors of {repo}."))
-        if (base := installed.get(unquantised)) and base.origin == "built":
+        base = intact(unquantised, report)
+        if base and base.origin == "built" and not projectors.find(base):
             source = base.path
         else:
             source = _fetch_safetensors(repo, revision, folder / "source", quant, report)
@@ -92,26 +150,34 @@ def install_built(
     return library.resolve(name)
 
 
-def install_folder(name: str, source: Path, quant: str, report: Report) -> LocalModel:
+def install_folder(source: Path, quant: str, report: Report) -> LocalModel:
     """Builds from a folder of safetensors on this machine."""
     convert.require_quant(quant)
-    with _installing(name, report) as folder:
-        _build(name, source, quant, folder, "", report)
+    wanted = f"{source.resolve().name}:{quant}".lower()
+    # The lock on the name that is wanted covers the choice of a numbered one.
+    with _installing(wanted, report):
+        name = library.unused_name([wanted], index.read())
+        _build(name, source, quant, model_folder(name), "", report)
     return library.resolve(name)
 
 
 def model_folder(name: str) -> Path:
-    return folders.models() / safe_name(name.replace("/", "--").replace(":", "--"))
+    """Names that differ only in what a folder's name cannot hold still get a folder each."""
+    plain = name.replace("/", "--").replace(":", "--")
+    if safe_name(plain) != plain:
+        plain += f"-{hashlib.sha256(os.fsencode(name)).hexdigest()[:8]}"
+    return folders.models() / safe_name(plain)
 
 
 def _build(name: str, source: Path, quant: str, folder: Path, repo: str, report: Report) -> None:
     path = folder / f"{folder.name}.gguf"
     weights = [source] if source.is_file() else source.glob("*.safetensors")
     require_space(folder, _room_to_build(sum(file.stat().st_size for file in weights), quant))
-    convert.build(source, path, quant, repo.rpartition("/")[2] or source.name, report)
-    index.add(name, path, "built", repo)
+    written = convert.build(source, path, quant, repo.rpartition("/")[2] or source.name, report)
+    hashes = {file.name: digest(file, file.name, report) for file in written}
+    index.add(name, path, "built", repo, hashes=hashes)
     shutil.rmtree(folder / "source", ignore_errors=True)
-    for superseded in set(folder.iterdir()) - {path}:
+    for superseded in set(folder.iterdir()) - set(written):
         superseded.unlink()
 
 
@@ -121,18 +187,22 @@ def _room_to_build(weights: int, quant: str) -> int:
 
 def _fetch_safetensors(repo: str, revision: str, folder: Path, quant: str, report: Report) -> Path:
     config = hub.locate(repo, "config.json", revision, report)
-    convert.require_llama(download([config], folder, report)[0])
+    convert.require_known(download([config], folder, report)[0])
     names = [
         name
         for name in hub.list_files(repo, config.commit, report)
-        if name in _DESCRIPTIONS or (name.startswith("model") and name.endswith(".safetensors"))
+        if name in convert.DESCRIPTIONS or re.fullmatch(r"model[\w.-]*\.safetensors", name)
     ]
     cached = discovery.hub_cache_folder() / f"models--{repo.replace('/', '--')}" / "snapshots"
     cached /= safe_name(config.commit)
-    if all((cached / safe_name(name)).exists() for name in names):
+    if all((cached / name).exists() for name in names):
         return cached
     files = [hub.locate(repo, name, config.commit, report) for name in names]
-    download(files, folder, report, _room_to_build(sum(file.size for file in files), quant))
+    room = _room_to_build(sum(file.size for file in files), quant)
+    download([file for file in files if "/" not in file.name], folder, report, room)
+    for file in files:
+        if "/" in file.name:
+            download([file], (folder / file.name).parent, report)
     return folder
 
 

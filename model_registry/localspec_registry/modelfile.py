@@ -2,19 +2,27 @@
 
 import math
 import re
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from localspec_registry.errors import ModelFileError
 from localspec_registry.header import Header, read_header
 from localspec_registry.storage import Cache
 from localspec_registry.vocabulary import Vocabulary
 
+HEAD, PROJECTOR, EMBEDDER = "a draft head", "a multimodal projector", "an embedding model"
+
+# Words by which publishers name the files beside a model. Whole models have them too.
+SIDECAR = re.compile(r"(?i)mmproj|imatrix|mtp|assistant|draft|dflash2?|dspark|eagle-?3?")
+
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 _QUANT = re.compile(r"(?<![a-z0-9])((?:i|t)?q\d(?:_[a-z0-9]{1,3})*|b?f16|f32|mxfp4)(?![a-z0-9])")
 _HEAD = re.compile(r"eagle|dflash|mtp|assistant")
 _FACTS = Cache("headers", version=1)
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -68,16 +76,30 @@ def stem(name: str) -> str:
 
 
 def quant(name: str) -> str:
-    """The quantisation that a file's name states, or failing that its whole stem."""
-    lowered = stem(name.rpartition("/")[2]).lower()
+    """The quantisation that a file's name or folder states, or failing that its whole stem."""
+    lowered = stem(name).lower()
     found = _QUANT.findall(lowered.replace("fp16", "f16"))
-    return found[-1] if found else lowered
+    return found[-1] if found else lowered.rpartition("/")[2]
+
+
+def marks(name: str) -> int:
+    """How many of its words suggest that the file is not the model itself."""
+    return len(SIDECAR.findall(name))
+
+
+def subject(name: str) -> str:
+    """The model that a file's name speaks of, whatever its quantisation and its role."""
+    words = _QUANT.sub("", stem(name.rpartition("/")[2]).lower().replace("fp16", "f16"))
+    words = re.sub(r"(?<![a-z0-9])(model|projector|ud)(?![a-z0-9])", "", SIDECAR.sub("", words))
+    return re.sub(r"[\W_]", "", words)
 
 
 def stamp(path: Path) -> list[int]:
     """Changes whenever one of the model's parts does."""
     try:
         stats = [part.stat() for part in parts(path)]
+    except PermissionError as error:
+        raise ModelFileError(f"{error.filename} may not be read. Check its permissions.") from error
     except OSError as error:
         raise ModelFileError(
             f"{error.filename} is missing. Put it back, or pull or import the model again."
@@ -93,35 +115,42 @@ def describe(path: Path) -> Facts:
 
 
 def describe_all(paths: Iterable[Path]) -> list[Facts | ModelFileError]:
-    known, learned = _FACTS.read(), {}
-    results: list[Facts | ModelFileError] = []
+    return remembered(_FACTS, Facts, lambda path: Facts.of(headers_of(path), stamp(path)[0]), paths)
+
+
+def headers_of(path: Path) -> list[Header]:
+    return [read_header(part) for part in parts(path)]
+
+
+def remembered(
+    cache: Cache, kind: type[T], read: Callable[[Path], T], paths: Iterable[Path]
+) -> list[T | ModelFileError]:
+    """What `read` makes of each file: a flat dataclass, which is kept until the file changes."""
+    known, learned = cache.read(), {}
+    results: list[T | ModelFileError] = []
     for path in paths:
         try:
             current = stamp(path)
-            facts = _recall(known.get(str(path)), current)
-            if facts is None:
-                facts = Facts.of([read_header(part) for part in parts(path)], current[0])
-                learned[str(path)] = [current, asdict(facts)]
-            results.append(facts)
+            match known.get(str(path)):
+                case [stored, dict(fields)] if (
+                    stored == current and fields.keys() == kind.__annotations__.keys()
+                ):
+                    results.append(kind(**fields))
+                case _:
+                    results.append(read(path))
+                    learned[str(path)] = [current, vars(results[-1])]
         except ModelFileError as error:
             results.append(error)
     if learned:
-        _FACTS.update(learned)
+        cache.update(learned)
     return results
-
-
-def _recall(entry: object, current: list[int]) -> Facts | None:
-    match entry:
-        case [stored, dict(fields)] if stored == current:
-            return Facts(**fields) if fields.keys() == Facts.__annotations__.keys() else None
-    return None
 
 
 def _unfit(headers: list[Header], architecture: str, vocabulary: Vocabulary) -> str:
     first = headers[0]
     names = {tensor.name for part in headers for tensor in part.tensors}
     if architecture == "clip" or first.text("general.type") in ("mmproj", "projector"):
-        return "a multimodal projector"
+        return PROJECTOR
     if first.text("general.type") == "adapter":
         return "an adapter"
     # A next-token head that is shipped alone keeps its place after the model's own layers.
@@ -129,13 +158,13 @@ def _unfit(headers: list[Header], architecture: str, vocabulary: Vocabulary) -> 
         name.startswith("blk.0.") and ".nextn." not in name for name in names
     )
     if _HEAD.search(architecture) or headless:
-        return "a draft head"
+        return HEAD
     if (
         re.search("bert|embed|encoder", architecture)
         or first.number(f"{architecture}.pooling_type") > 0
         or not first.number(f"{architecture}.attention.causal", default=1)
     ):
-        return "an embedding model"
+        return EMBEDDER
     if not names or not vocabulary.tokens:
         return "a file without weights or without a vocabulary"
     return ""

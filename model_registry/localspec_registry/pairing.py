@@ -1,43 +1,92 @@
-"""Which installed models can draft for a target, and which of them is likely to be best."""
+"""Which installed models and heads can draft for a target, and which is likely to be best."""
 
+import dataclasses
 import functools
-import math
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from localspec_registry import catalog, modelfile, vocabulary
+from localspec_registry import catalog, heads, index, modelfile, outline, prospects, vocabulary
 from localspec_registry.errors import DraftMismatchError
 from localspec_registry.header import read_header
-from localspec_registry.library import Library, LocalModel
-from localspec_registry.modelfile import Facts
+from localspec_registry.library import Library, LocalModel, ModelName, resolve
+from localspec_registry.modelfile import HEAD, Facts
 from localspec_registry.storage import Cache
 from localspec_registry.vocabulary import Verdict, Vocabulary
+
+BUILT_IN = "built-in"
 
 _ACCEPTANCE = Cache("acceptance", version=1)
 _PRIOR_WEIGHT = 50
 _MEMORY = 5000
 _SIZE_SLACK = 1024
+# A head that is right less often was made for other weights.
+_FOREIGN_HEAD = 0.3
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """`score` is a rough speed-up, good only for ranking. `measured` is an acceptance rate."""
+    """`score` is a rough speed-up, good only for ranking. `measured` is an acceptance rate.
+
+    `objection` says why it is not worth using, although it matches.
+    """
 
     model: LocalModel
     verdict: Verdict
-    cheap: bool
+    objection: str
     score: float
     measured: float | None
 
     @property
     def usable(self) -> bool:
-        return self.verdict.match != "none" and self.cheap
+        return self.verdict.match != "none" and not self.objection
+
+    @property
+    def reason(self) -> str:
+        doubted = self.objection and self.verdict.match != "none"
+        return self.verdict.reason + (f"; but {self.objection}" if doubted else "")
+
+
+def is_head(draft: LocalModel) -> bool:
+    return draft.facts.unfit == HEAD
+
+
+def built_in(target: LocalModel) -> list[LocalModel]:
+    """The head in the target's own file, if it has one."""
+    own = outline.describe(target.path)
+    if target.facts.unfit or not own.kind:
+        return []
+    facts = dataclasses.replace(target.facts, size=own.head_size, unfit=HEAD)
+    return [LocalModel(BUILT_IN, target.path, facts, "built in", target.repo)]
+
+
+def resolve_draft(target: LocalModel, name: ModelName, library: Library) -> LocalModel:
+    if name != BUILT_IN:
+        return resolve(name, library)
+    if not (own := built_in(target)):
+        raise DraftMismatchError(f"{target.name} has no built-in head. Choose another draft.")
+    return own[0]
 
 
 def judge(target: LocalModel, draft: LocalModel) -> Verdict:
+    if is_head(draft):
+        return _judge_head(target, draft)
     if draft.facts.unfit:
-        return Verdict("none", f"it is {draft.facts.unfit}, which cannot draft alone")
+        return Verdict("none", f"it is {draft.facts.unfit}, which cannot draft")
+    return _compare(target, draft)
+
+
+def _judge_head(target: LocalModel, head: LocalModel) -> Verdict:
+    theirs = outline.describe(head.path)
+    if reason := heads.misfit(outline.describe(target.path), theirs):
+        return Verdict("none", reason)
+    # A head may leave the tokens' texts to its target.
+    verdict = _compare(target, head) if head.facts.vocabulary_size else Verdict("exact", "no texts")
+    if verdict.match == "none":
+        return verdict
+    return Verdict(verdict.match, f"{theirs.title} that fits this architecture and width")
+
+
+def _compare(target: LocalModel, draft: LocalModel) -> Verdict:
     if target.facts.vocabulary_checksum == draft.facts.vocabulary_checksum:
         return Verdict("exact", "the same vocabulary")
     return vocabulary.compare(vocabulary_of(target), vocabulary_of(draft))
@@ -59,12 +108,13 @@ def is_cheap(draft: Facts, target: Facts) -> bool:
 
 
 def rank(target: LocalModel, library: Library) -> list[Candidate]:
-    """Every other installed model, the best draft first."""
-    return _ranked(target, [model for model in library.models if model.path != target.path])
+    """Every head and every other installed model, the best draft first."""
+    models = [model for model in library.models if model.path != target.path]
+    return ranked(target, [*built_in(target), *library.heads, *models])
 
 
-def choose(target: LocalModel, library: Library) -> list[LocalModel]:
-    """The draft for `draft="auto"`, if there is one. A second does not pay for its memory."""
+def usable(target: LocalModel, library: Library) -> list[LocalModel]:
+    """The drafts that are worth using, the best first."""
     ours = target.facts
     # Publishers disagree on which tokens are special, so a near size also earns a comparison.
     likely = [
@@ -74,7 +124,13 @@ def choose(target: LocalModel, library: Library) -> list[LocalModel]:
         if model.facts.vocabulary_key == ours.vocabulary_key
         or abs(model.facts.vocabulary_size - ours.vocabulary_size) <= _SIZE_SLACK
     ]
-    return [candidate.model for candidate in _ranked(target, likely) if candidate.usable][:1]
+    found = [] if ours.unfit else ranked(target, [*built_in(target), *library.heads, *likely])
+    return [candidate.model for candidate in found if candidate.usable]
+
+
+def choose(target: LocalModel, library: Library) -> list[LocalModel]:
+    """The draft for `draft="auto"`, if there is one. A second does not pay for its memory."""
+    return usable(target, library)[:1]
 
 
 def better_in_catalog(target: LocalModel, library: Library) -> catalog.Entry | None:
@@ -90,18 +146,26 @@ def better_in_catalog(target: LocalModel, library: Library) -> catalog.Entry | N
             if entry.vocabulary_key == ours.vocabulary_key and 2 * entry.size <= ours.size
         ]
 
+    record = index.read().get(target.name)
+    lacking = record.lacks if record else []
+    options += [head for entry in listed[:1] for head in entry.heads if head.name not in lacking]
+
     def score(entry: catalog.Entry) -> float:
-        return _score(ours, entry.size, _expected(target, entry.name, entry.size))
+        model = prospects.of_model(target, entry.name, entry.size)
+        acceptance = prospects.OWN_HEAD if entry.is_head else model
+        return prospects.score(ours, entry.size, acceptance, entry.is_head)
 
     best = max(options, key=score, default=None)
-    if best is None or library.get(best.name):
+    if best is None or library.find(best.name):
         return None
-    installed = [candidate.score for candidate in rank(target, library) if candidate.usable]
-    return best if score(best) > max(installed, default=0) else None
+    installed = [candidate for candidate in rank(target, library) if candidate.usable]
+    if any(is_head(candidate.model) for candidate in installed):
+        return None
+    return best if score(best) > max((each.score for each in installed), default=0) else None
 
 
 def record_acceptance(target: LocalModel, draft: LocalModel, hits: int, tries: int) -> None:
-    """Adds to the count of how often the draft's first choice was the target's token."""
+    """Adds to the count of how often the draft's first choice was the target's."""
     key = _pair_key(target, draft)
     old_hits, old_tries = _counts(_ACCEPTANCE.read().get(key))
     fade = min(1.0, _MEMORY / max(old_tries, 1))
@@ -117,19 +181,29 @@ def _read_vocabulary(path: Path, stamp: tuple[int, ...]) -> Vocabulary:
     return Vocabulary.of(read_header(path))
 
 
-def _ranked(target: LocalModel, models: list[LocalModel]) -> list[Candidate]:
+def ranked(target: LocalModel, models: list[LocalModel]) -> list[Candidate]:
     measured = _ACCEPTANCE.read()
     candidates = []
     for model in models:
         hits, tries = _counts(measured.get(_pair_key(target, model)))
-        prior = _expected(target, f"{model.name} {model.facts.title}", model.facts.size)
+        words, size = f"{model.name} {model.facts.title}", model.facts.size
+        prior = (
+            prospects.of_head(target, model)
+            if is_head(model)
+            else prospects.of_model(target, words, size)
+        )
         acceptance = (hits + _PRIOR_WEIGHT * prior) / (tries + _PRIOR_WEIGHT)
+        objection = ""
+        if not is_head(model) and not is_cheap(model.facts, target.facts):
+            objection = "too large to save time"
+        elif is_head(model) and acceptance < _FOREIGN_HEAD:
+            objection = "it is seldom right, so it was probably trained for other weights"
         candidates.append(
             Candidate(
                 model,
                 judge(target, model),
-                is_cheap(model.facts, target.facts),
-                _score(target.facts, model.facts.size, acceptance),
+                objection,
+                prospects.score(target.facts, size, acceptance, is_head(model)),
                 hits / tries if tries >= _PRIOR_WEIGHT else None,
             )
         )
@@ -147,29 +221,6 @@ def _outdone(target: LocalModel, models: list[LocalModel]) -> set[str]:
         return set()
     formats = catalog.find(str(listed[0].draft).rpartition("-")[0])
     return {entry.name for entry in formats if entry.name != listed[0].draft}
-
-
-def _expected(target: LocalModel, draft_words: str, draft_size: int) -> float:
-    """A guess at acceptance: a vocabulary cannot tell base from instruct, but names can."""
-    ours, theirs = f"{target.name} {target.facts.title}".lower(), draft_words.lower()
-    acceptance = 0.82 + 0.03 * math.log(min(1.0, draft_size / target.facts.size))
-    if _family(ours) != _family(theirs):
-        acceptance -= 0.06
-    for tuning in ("coder", "math", "distill", r"\bbase\b"):
-        if bool(re.search(tuning, ours)) != bool(re.search(tuning, theirs)):
-            acceptance -= 0.05
-    return acceptance
-
-
-def _family(words: str) -> str:
-    found = re.search(r"[a-z]+[- ]?\d+(\.\d+)?", words.split(" ")[0].rpartition("/")[2])
-    return re.sub("[- ]", "", found[0]) if found else ""
-
-
-def _score(target: Facts, draft_size: int, acceptance: float) -> float:
-    """Tokens per unit of time for the best chain, taking a pass to cost its file's size."""
-    cost = draft_size / target.size + 0.1
-    return max(sum(acceptance**i for i in range(k + 1)) / (1 + k * cost) for k in range(1, 8))
 
 
 def _counts(entry: object) -> tuple[float, float]:

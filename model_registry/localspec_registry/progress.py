@@ -1,4 +1,4 @@
-"""What a long download or build reports, and sizes in words."""
+"""What a long download, build or load reports, and sizes in words."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,13 +7,14 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Progress:
-    """One report from `pull`.
+    """One report from `pull` or `load`.
 
-    In the stage `note`, `message` is a sentence for the user. In the others it names the file,
-    and `done` of `total` counts bytes (tensors, while quantising).
+    In the stage `note`, `message` is a sentence for the user. In the others it names the file or
+    model, and `done` of `total` counts bytes (tensors, while quantising). A `total` of 0 means
+    that the stage cannot be counted. The last three stages are those of `load`.
     """
 
-    stage: Literal["note", "download", "verify", "convert", "quantise"]
+    stage: Literal["note", "download", "verify", "convert", "quantise", "check", "load", "measure"]
     message: str
     done: int = 0
     total: int = 0

@@ -1,4 +1,4 @@
-"""Names of models on the hub: `OWNER/REPO[:QUANT]` and pasted links."""
+"""Names of models on the hub: `OWNER/REPO[:TAG]` and pasted links."""
 
 import re
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ _REPO = r"(\w[\w.-]{0,95}/\w[\w.-]{0,95})"
 _SHORT = re.compile(rf"{_REPO}(?::([\w.-]+))?", re.ASCII)
 _LINK = re.compile(
     rf"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/{_REPO}"
-    r"(?::([\w.-]+)|/(?:blob|resolve|tree)/([^/?#]+)(?:/([^?#]*))?)?/?([?#].*)?",
+    r"(?::([\w.-]+)|/(blob|resolve|tree)/([^/?#]+)(?:/([^?#]*))?)?/?([?#].*)?",
     re.ASCII | re.IGNORECASE,
 )
 
@@ -25,17 +25,40 @@ class HubReference:
 
 def parse(text: str) -> HubReference | None:
     if link := _LINK.fullmatch(text):
-        repo, quant, revision, path, query = link.groups()
+        repo, tag, view, revision, path, query = link.groups()
         shown = re.search(r"show_file_info=([^&#]+)", query or "")
         path = unquote(shown[1] if shown else path or "")
         file = path if path.lower().endswith(".gguf") else None
-        return HubReference(repo, quant and quant.lower(), unquote(revision or "main"), file)
-    if (short := _SHORT.fullmatch(text)) and not text.lower().endswith(".gguf"):
-        return HubReference(short[1], short[2] and short[2].lower())
+        if view == "tree" and not (file or shown):
+            tag = path.strip("/")
+        return HubReference(repo, _tag(tag), unquote(revision or "main"), file)
+    if (short := _SHORT.fullmatch(text)) and not short[1].lower().endswith(".gguf"):
+        return HubReference(short[1], _tag(short[2]))
     return None
 
 
-def name_for(repo: str, file: str) -> str:
-    """What a repo's file is called once it is on this machine."""
+def _tag(typed: str | None) -> str | None:
+    """As in Ollama, it may be a file's whole name, and `latest` is the same as none."""
+    tag = modelfile.stem(typed or "").lower()
+    return None if tag in ("", "latest") else tag
+
+
+def names_for(repo: str, file: str, revision: str = "main") -> list[str]:
+    """What a repo's file may be called on this machine. Only the last is its alone."""
+    whole = modelfile.stem(file).replace("/", "-")
+    suffix = "" if revision == "main" else f"@{revision[:12]}"
+    names = [f"{repo}:{tag}{suffix}".lower() for tag in (modelfile.quant(file), whole)]
     entry = catalog.published_as(repo, file)
-    return entry.name if entry else f"{repo}:{modelfile.quant(file)}".lower()
+    return [entry.name, *names] if entry and revision in ("main", entry.revision) else names
+
+
+def has_tag(file: str, tag: str) -> bool:
+    """A tag is the file's quantisation, words that its name ends in, or one of its folders."""
+    path = modelfile.stem(file).lower()
+    ending = re.search(rf"(?<![a-z0-9]){re.escape(tag)}$", path.replace("/", "-"))
+    return bool(ending) or tag == modelfile.quant(file) or f"/{tag}/" in f"/{path}/"
+
+
+def safe_name(name: str) -> str:
+    """One harmless path component for a name that a repo or a user chose."""
+    return re.sub(r"[^\w.+-]", "_", name, flags=re.ASCII).lstrip(".")[-150:] or "_"

@@ -3,7 +3,7 @@
 import contextlib
 from dataclasses import dataclass
 
-from localspec_registry import folders, index, library, modelfile, pairing
+from localspec_registry import index, library, pairing
 from localspec_registry.errors import LocalspecError
 
 
@@ -17,7 +17,7 @@ class Removal:
 
 
 def plan_removal(text: str) -> Removal:
-    """The model goes, and the draft that was pulled with it unless another model needs that."""
+    """The model goes, and what came with it, unless that is needed or was asked for too."""
     installed, records = library.scan(), index.read()
     name = next((n for n in library.meanings_of(text, installed) if n in records), None)
     if name is None:
@@ -42,24 +42,33 @@ def plan_removal(text: str) -> Removal:
         removal.notes.append(
             f"{name} is the draft of {needed_by}, which will be slower without it."
         )
-    draft = records[name].draft
-    if draft in records and records[draft].origin in index.OWNED:
-        pulled_for = [other for other, r in records.items() if other != name and r.draft == draft]
-        if needed_by := users(draft) or ", ".join(pulled_for):
-            removal.notes.append(f"Its draft {draft} stays, for {needed_by}.")
-        else:
-            removal.delete.append(draft)
+    for draft in (records[name].head, records[name].draft):
+        if draft in records and records[draft].origin in index.OWNED:
+            if needed_by := users(draft) or ", ".join(sorted(_pulled_for(draft, records) - {name})):
+                removal.notes.append(f"Its draft {draft} stays, for {needed_by}.")
+            elif records[draft].asked:
+                removal.notes.append(f"Its draft {draft} stays, as you pulled that yourself.")
+            else:
+                removal.delete.append(draft)
     return removal
 
 
 def remove(removal: Removal) -> None:
     with index.editing() as records:
-        for name in removal.forget:
-            records.pop(name, None)
-        for name in removal.delete:
+        for name in removal.forget + removal.delete:
             record = records.pop(name, None)
-            if record and record.location.parent.resolve().parent == folders.models().resolve():
-                for part in modelfile.parts(record.location):
-                    part.unlink(missing_ok=True)
+            if record and name in removal.delete and (files := record.own_files):
+                for file in files:
+                    file.unlink(missing_ok=True)
                 with contextlib.suppress(OSError):
-                    record.location.parent.rmdir()
+                    files[0].parent.rmdir()
+
+
+def remove_if_unwanted(draft: str) -> None:
+    records = index.read()
+    if draft in records and not (records[draft].asked or _pulled_for(draft, records)):
+        remove(Removal([draft], [], []))
+
+
+def _pulled_for(draft: str, records: dict[str, index.Record]) -> set[str]:
+    return {name for name, record in records.items() if draft in (record.draft, record.head)}

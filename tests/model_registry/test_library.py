@@ -1,11 +1,15 @@
 import json
 import os
+import re
 import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import localspec
-from localspec_registry import library, references, removal
+from localspec_registry import discovery, library, projectors, references, removal, storage
 from localspec_registry.importing import import_path
 from localspec_registry.progress import ignore
 from localspec_registry.references import HubReference
@@ -87,15 +91,6 @@ def test_two_files_of_one_name_both_stay_and_forgetting_deletes_neither(files, t
     assert all(path.exists() for path in paths)
 
 
-def test_version_1_of_the_library_opens(files, home):
-    path = place(files["target"], home / "models/fox/fox.gguf")
-    stamp = [path.stat().st_size, path.stat().st_mtime_ns]
-    record = {"path": "fox/fox.gguf", "origin": "built", "stamp": stamp, "repo": "", "draft": None}
-    (home / "library.json").write_text(json.dumps({"version": 1, "entries": {"fox": record}}))
-    model = library.resolve("fox")
-    assert (model.path, model.origin, model.changed) == (path, "built", False)
-
-
 @pytest.mark.parametrize(("text", "told"), [("{", "damaged"), ('{"version": 99}', "newer")])
 def test_a_damaged_or_newer_library_is_never_overwritten(files, home, text, told):
     home.mkdir()
@@ -135,3 +130,142 @@ def test_an_unknown_name_says_what_to_do(name, told):
 )
 def test_references(text, reference):
     assert references.parse(text) == reference
+
+
+def ollama(root, name, source, digest="abc", projector=None):
+    layers = {"model": digest} | ({"projector": projector} if projector else {})
+    manifest = root / "manifests/registry.ollama.ai" / name
+    manifest.parent.mkdir(parents=True, exist_ok=True)
+    listed = [
+        {"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{each}"}
+        for kind, each in layers.items()
+    ]
+    manifest.write_text(json.dumps({"layers": listed}))
+    return place(source, root / f"blobs/sha256-{digest}")
+
+
+def test_ollamas_names_work_as_they_do_there(files, tmp_path):
+    root = tmp_path / "user/.ollama/models"
+    ours = ollama(root, "library/tiny/1b", files["target"], projector="f")
+    ollama(root, "library/tiny/latest", files["target"], projector="f")
+    theirs = ollama(root, "ann/tiny/latest", files["good"], "def")
+    for name in ("ollama/tiny", "Ollama/Tiny:latest", "ollama/tiny:1b"):
+        assert library.resolve(name).path == ours
+    assert library.resolve("ollama/ann/tiny").path == theirs
+    assert projectors.find(library.resolve("ollama/tiny")) == root / "blobs/sha256-f"
+    assert len(library.scan().models) == 2
+    with pytest.raises(localspec.ModelNotFoundError, match=r"Ollama has no .* ollama/tiny:1b\?"):
+        library.resolve("ollama/tiny:2b")
+
+
+def test_the_models_of_ollamas_service_are_listed_or_their_folder_is_named(
+    files, tmp_path, monkeypatch
+):
+    service, scandir = tmp_path / "service", os.scandir
+    monkeypatch.delenv("OLLAMA_MODELS", raising=False)
+    monkeypatch.setattr(discovery, "OLLAMA_SERVICES", (service,))
+    ollama(tmp_path / "user/.ollama/models", "library/fox/1b", files["target"])
+    ollama(service, "library/owl/1b", files["good"])
+    assert [model.name for model in library.scan().models] == ["ollama/fox:1b", "ollama/owl:1b"]
+
+    def refusing(path):
+        """Permissions do not hold back root, who may be running this."""
+        if str(path).startswith(str(service)):
+            raise PermissionError(13, "Permission denied", str(path))
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", refusing)
+    installed = library.scan()
+    assert [model.name for model in installed.models] == ["ollama/fox:1b"]
+    assert re.match(f"{service}.* may not be read.*usermod", installed.broken[0].problem)
+
+
+@pytest.mark.parametrize("searched", ["user/.lmstudio/models", "imported"])
+def test_links_are_followed_and_each_file_is_listed_once(files, tmp_path, searched):
+    real = place(files["target"], tmp_path / "disk/tiny-GGUF/tiny-Q8_0.gguf")
+    folder = tmp_path / searched / "acme"
+    folder.mkdir(parents=True)
+    links = {"tiny-GGUF": real.parent, "twice": real.parent, "loop": folder.parent}
+    links |= {"self": folder / "self", "dead": tmp_path / "no", "dead.gguf": tmp_path / "no"}
+    for name, target in (links | {"z.gguf": real}).items():
+        (folder / name).symlink_to(target)
+    if searched == "imported":
+        import_path(folder.parent, "q8_0", ignore)
+    installed = library.scan()
+    assert [model.path for model in installed.models] == [folder / "tiny-GGUF" / real.name]
+    assert installed.broken == []
+
+
+@pytest.mark.parametrize("main", ["1" * 40, "9" * 40])
+def test_the_hubs_cache_gives_the_snapshot_that_main_names(files, tmp_path, main):
+    repo = tmp_path / "user/.cache/huggingface/hub/models--a--b"
+    paths = {
+        commit: place(files["target"], repo / "snapshots" / commit / "tiny-Q8_0.gguf")
+        for commit in ("1" * 40, "9" * 40)
+    }
+    coder = place(files["good"], repo / "snapshots" / main / "tiny-Coder-Q8_0.gguf")
+    place(files["wrong"], repo / "snapshots" / ("5" * 40) / "o-Q8_0.gguf")
+    (repo / "refs").mkdir()
+    (repo / "refs/main").write_text(main)
+    for name in ("a/b", "a/b:Q8_0", "a/b:tiny-q8_0", "hf.co/a/b/blob/main/tiny-Q8_0.gguf"):
+        assert library.resolve(name).path == paths[main]
+    for commit, path in paths.items():
+        assert library.resolve(f"hf.co/a/b/blob/{commit}/tiny-Q8_0.gguf").path == path
+    assert library.resolve("a/b:coder-q8_0").path == coder
+
+
+def many(source, folder, count):
+    return [place(source, folder / f"model{number}.gguf") for number in range(count)]
+
+
+def test_imports_at_once_lose_no_entry(files, tmp_path):
+    paths = [path for name in "abc" for path in many(files["target"], tmp_path / name, 12)]
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda name: import_path(tmp_path / name, "q8_0", ignore), "abc"))
+    assert sorted(model.path for model in library.scan().models) == sorted(paths)
+
+
+def test_a_folder_is_imported_with_one_scan_and_one_write(files, tmp_path, monkeypatch):
+    many(files["target"], tmp_path / "many", 20)
+    written, write = [], storage.write
+    monkeypatch.setattr(
+        storage, "write", lambda p, *more: written.append(p.name) or write(p, *more)
+    )
+    scans, scan = [], library.scan
+    monkeypatch.setattr(library, "scan", lambda: scans.append(1) or scan())
+    assert len(import_path(tmp_path / "many", "q8_0", ignore)) == 20
+    assert (written, scans) == (["headers.v1.json", "library.json"], [1])
+
+
+@pytest.fixture
+def version_1(files, home):
+    """`cub` came with `fox`, and `chick` was there before `owl`."""
+    entries = {}
+    for name, draft in {"fox": "cub", "cub": None, "chick": None, "owl": "chick"}.items():
+        path = place(files["target"], home / f"models/{name}/{name}-Q8_0.gguf")
+        entries[name] = {
+            "path": f"{name}/{path.name}",
+            "origin": "downloaded",
+            "stamp": [path.stat().st_size, path.stat().st_mtime_ns],
+            "repo": f"a/{name}",
+            "draft": draft,
+        }
+    (home / "library.json").write_text(json.dumps({"version": 1, "entries": entries}))
+    return entries
+
+
+@pytest.mark.parametrize("killed_at", ["json.dump", "os.fsync", "os.replace", None])
+def test_version_1_is_migrated_whole_or_not_at_all(version_1, files, home, killed_at):
+    kill = f"{killed_at} = lambda *_, **__: os._exit(9)" if killed_at else ""
+    program = (
+        f"import json, os; from localspec_registry import index\n{kill}\n"
+        "index.change('fox', revision='main')"
+    )
+    assert subprocess.run([sys.executable, "-c", program]).returncode == (9 if killed_at else 0)
+    stored = json.loads((home / "library.json").read_text())
+    assert stored["version"] == (1 if killed_at else 2)
+    assert all(stored["entries"][n].items() >= old.items() for n, old in version_1.items())
+    assert library.resolve("hf.co/a/fox/blob/main/fox-Q8_0.gguf").name == "fox"
+    assert not any(model.changed for model in library.scan().models)
+    assert removal.plan_removal("fox").delete == ["fox", "cub"]
+    assert removal.plan_removal("owl").delete == ["owl"]

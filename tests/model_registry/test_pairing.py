@@ -123,6 +123,9 @@ def test_without_a_draft_the_model_runs_and_says_so_once(files):
 def test_a_better_draft_in_the_catalog_is_named(files):
     index.add("qwen3:8b-q4_k_m", files["target"], "imported")
     better = pairing.better_in_catalog(library.resolve("qwen3"), library.scan())
+    assert better.name == "qwen3:8b-dspark"
+    index.add("qwen3:14b-q4_k_m", files["good"], "imported")
+    better = pairing.better_in_catalog(library.resolve("qwen3:14b"), library.scan())
     assert better.name == "qwen3:0.6b-q4_0"
 
 

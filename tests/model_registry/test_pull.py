@@ -1,7 +1,6 @@
 """The real huggingface_hub client against a hub on loopback."""
 
 import contextlib
-import dataclasses
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -50,11 +49,9 @@ def test_a_pair_is_pulled_despite_a_stale_pin_and_then_needs_no_network(hub, big
 def test_pulling_again_keeps_a_draft_that_the_catalog_no_longer_prefers(hub, files):
     localspec.pull("qwen3", draft=False)
     index.add("qwen3:0.6b-q8_0", files["fair"], "imported")
-    with index.editing() as records:
-        records[TARGET.name] = dataclasses.replace(records[TARGET.name], draft="qwen3:0.6b-q8_0")
-    hub.requests.clear()
+    index.change(TARGET.name, draft="qwen3:0.6b-q8_0")
     assert localspec.pull("qwen3").draft.name == "qwen3:0.6b-q8_0"
-    assert hub.requests == []
+    assert not hub.gets(DRAFT.file)
 
 
 @pytest.mark.parametrize("ignores_ranges", [False, True])

@@ -1,26 +1,73 @@
-"""Builds GGUF files from safetensors, for the Llama architecture with a BPE tokenizer."""
+"""Builds GGUF files from safetensors: of a Llama, a SmolVLM or a BERT."""
 
 from pathlib import Path
+from typing import Any
 
-from localspec_registry.convert.llama import require_llama, write_f16
+from localspec_registry.convert import bert, llama, smolvlm
+from localspec_registry.convert.checkpoint import read_json
 from localspec_registry.convert.quantise import quantise, require_quant
+from localspec_registry.errors import ConversionError
 from localspec_registry.progress import Report
 
-__all__ = ["build", "require_llama", "require_quant"]
+__all__ = ["DESCRIPTIONS", "build", "require_known", "require_quant"]
+
+# The files of a checkpoint that are read beside its weights, if it has them.
+DESCRIPTIONS = (
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "modules.json",
+    "1_Pooling/config.json",
+)
+_WRITERS = {"llama": llama.write_llama, "bert": bert.write_bert}
 
 
-def build(source: Path, path: Path, quant: str, title: str, report: Report) -> None:
-    """Writes `path` whole or not at all, from a safetensors folder or an F16 GGUF file."""
+def require_known(config_file: Path) -> dict[str, Any]:
+    config = read_json(config_file)
+    match language := config["text_config"] if _sees(config) else config:
+        case {"model_type": "llama"} if llama.scaling(language) in ("default", "llama3"):
+            return config
+        case {"model_type": "llama"}:
+            found = f"Llama with {llama.scaling(language)} RoPE scaling"
+        case {"model_type": "bert", "hidden_act": "gelu"} if language is config:
+            return config
+        case _:
+            found = f"{language.get('model_type', 'of an unknown type')}"
+    raise ConversionError(
+        f"Only the Llama architecture, SmolVLM and BERT can be converted, and this model is "
+        f"{found}. Pull a published GGUF file of it instead."
+    )
+
+
+def build(source: Path, path: Path, quant: str, title: str, report: Report) -> list[Path]:
+    """Writes `path` whole or not at all, from a safetensors folder or an F16 GGUF file.
+
+    Gives the files that it wrote: `path`, and then any projector, which stays F16.
+    """
     unquantised, quantised = path.with_suffix(".f16.part"), path.with_suffix(".part")
+    projector = path.with_name(f"mmproj-{path.name}")
+    unfinished = projector.with_suffix(".part")
     try:
         if source.is_dir():
-            write_f16(source, unquantised, title, report)
+            config = require_known(source / "config.json")
+            if _sees(config):
+                smolvlm.write_projector(source, config, unfinished, title, report)
+                smolvlm.write_language(source, config, unquantised, title, report)
+            else:
+                _WRITERS[config["model_type"]](source, config, unquantised, title, report)
             source = unquantised
-        if quant == "f16":
-            unquantised.replace(path)
-        else:
+        if quant != "f16":
             quantise(source, quantised, quant, title, report)
-            quantised.replace(path)
+        others = [unfinished.replace(projector)] if unfinished.exists() else []
+        return [(unquantised if quant == "f16" else quantised).replace(path), *others]
     finally:
-        unquantised.unlink(missing_ok=True)
-        quantised.unlink(missing_ok=True)
+        for scratch in (unquantised, quantised, unfinished):
+            scratch.unlink(missing_ok=True)
+
+
+def _sees(config: dict[str, Any]) -> bool:
+    known = config.get("model_type") in ("idefics3", "smolvlm")
+    return known and isinstance(config.get("text_config"), dict)

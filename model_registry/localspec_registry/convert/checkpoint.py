@@ -41,6 +41,9 @@ def list_tensors(folder: Path) -> dict[str, StoredTensor]:
         except SafetensorError as error:
             raise ConversionError(f"{path} is damaged or cut short. Download it again.") from error
         for name, stored in slices.items():
+            # These are tables that the model computes, and no weights.
+            if name.endswith((".inv_freq", ".position_ids")):
+                continue
             if stored.get_dtype() not in ("F32", "F16", "BF16"):
                 raise ConversionError(
                     f"{path} stores {name} as {stored.get_dtype()}. Use the unquantised weights."

@@ -1,6 +1,5 @@
-"""Writes a Llama checkpoint as an F16 GGUF file, one tensor in memory at a time."""
+"""A Llama checkpoint as a GGUF file."""
 
-import math
 from pathlib import Path
 from typing import Any
 
@@ -8,47 +7,43 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from localspec_registry.convert.checkpoint import StoredTensor, list_tensors, read_json
+from localspec_registry.convert.checkpoint import StoredTensor, list_tensors
 from localspec_registry.convert.tokenizer import write_tokenizer
-from localspec_registry.errors import ConversionError
-from localspec_registry.progress import Progress, Report
+from localspec_registry.convert.writing import renamed, write_tensors, writing
+from localspec_registry.progress import Report
 
 _TENSORS_PER_LAYER = 9
 
 
-def require_llama(config_file: Path) -> dict[str, Any]:
-    config = read_json(config_file)
-    scaling = _rope(config).get("rope_type", _rope(config).get("type", "default"))
-    if config.get("model_type") != "llama":
-        found = f"{config.get('model_type', 'of an unknown type')}"
-    elif scaling not in ("default", "llama3"):
-        found = f"Llama with {scaling} RoPE scaling"
-    else:
-        return config
-    raise ConversionError(
-        f"Only the Llama architecture can be converted, and this model is {found}. "
-        "Pull a published GGUF file of it instead."
-    )
+def scaling(config: dict[str, Any]) -> object:
+    return _rope(config).get("rope_type", _rope(config).get("type", "default"))
 
 
-def write_f16(folder: Path, path: Path, title: str, report: Report) -> None:
-    config = require_llama(folder / "config.json")
-    writer = gguf.GGUFWriter(path, "llama")
-    try:
-        writer.add_name(title)
+def write_llama(
+    folder: Path,
+    config: dict[str, Any],
+    path: Path,
+    title: str,
+    report: Report,
+    stored: dict[str, StoredTensor] | None = None,
+) -> None:
+    """`stored` are its tensors, where the folder has others too."""
+
+    def arranged(name: str, values: NDArray[Any]) -> NDArray[Any]:
+        rotated = ".attn_q." in name or ".attn_k." in name
+        return _interleave(values, _head_size(config)) if rotated else values
+
+    with writing(folder, path, "llama", title) as writer:
         _write_shape(writer, config)
         write_tokenizer(writer, folder, config)
-        _write_tensors(writer, _named_tensors(folder, config), config, title, report)
-    except (KeyError, TypeError, ValueError) as error:
-        raise ConversionError(
-            f"The model in {folder} is incomplete or inconsistent ({error}). Download it again."
-        ) from error
-    finally:
-        writer.close()
+        layers, factors = config["num_hidden_layers"], _rope_factors(config)
+        needed = _TENSORS_PER_LAYER * layers + (2 if config.get("tie_word_embeddings") else 3)
+        tensors = renamed(stored or list_tensors(folder), gguf.MODEL_ARCH.LLAMA, layers, needed)
+        computed = {} if factors is None else {"rope_freqs.weight": factors}
+        write_tensors(writer, {**tensors, **computed}, title, report, arranged)
 
 
 def _write_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     writer.add_vocab_size(config["vocab_size"])
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
@@ -61,52 +56,6 @@ def _write_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_rope_dimension_count(_head_size(config))
     writer.add_rope_freq_base(_rope(config)["rope_theta"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-
-
-def _named_tensors(folder: Path, config: dict[str, Any]) -> dict[str, StoredTensor]:
-    layers = config["num_hidden_layers"]
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
-    tensors = {}
-    for stored, tensor in list_tensors(folder).items():
-        if stored.endswith(".inv_freq"):
-            continue
-        if not (name := names.get_name(stored, try_suffixes=(".weight", ".bias"))):
-            raise ValueError(f"unknown tensor {stored}")
-        tensors[name] = tensor
-    needed = _TENSORS_PER_LAYER * layers + (2 if config.get("tie_word_embeddings") else 3)
-    if len(tensors) < needed:
-        raise ValueError(f"it has {len(tensors)} of {needed} tensors")
-    return tensors
-
-
-def _write_tensors(
-    writer: gguf.GGUFWriter,
-    tensors: dict[str, StoredTensor],
-    config: dict[str, Any],
-    title: str,
-    report: Report,
-) -> None:
-    # llama.cpp wants vectors in F32.
-    dtypes = {name: np.dtype("f2" if len(t.shape) > 1 else "f4") for name, t in tensors.items()}
-    sizes = {name: math.prod(t.shape) * dtypes[name].itemsize for name, t in tensors.items()}
-    for name, tensor in tensors.items():
-        writer.add_tensor_info(name, tensor.shape, dtypes[name], sizes[name])
-    factors = _rope_factors(config)
-    if factors is not None:
-        writer.add_tensor_info("rope_freqs.weight", factors.shape, factors.dtype, factors.nbytes)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    done = 0
-    for name, tensor in tensors.items():
-        values = tensor.read(dtypes[name])
-        if ".attn_q." in name or ".attn_k." in name:
-            values = _interleave(values, _head_size(config))
-        writer.write_tensor_data(values)
-        done += sizes[name]
-        report(Progress("convert", title, done, sum(sizes.values())))
-    if factors is not None:
-        writer.write_tensor_data(factors)
 
 
 def _interleave(rows: NDArray[Any], head_size: int) -> NDArray[Any]:

@@ -1,4 +1,4 @@
-"""Carries a byte-level BPE `tokenizer.json` over into GGUF metadata."""
+"""Carries a `tokenizer.json` of byte-level BPE or of word pieces over into GGUF metadata."""
 
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,36 @@ def write_tokenizer(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any
     # Left unstated, llama.cpp would decide by the splitting rule's name.
     special.add_special_token.setdefault("bos", False)
     special.add_to_gguf(writer, quiet=True)
+
+
+def write_word_pieces(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -> None:
+    spec = read_json(folder / "tokenizer.json")
+    normaliser, ids = spec.get("normalizer") or {}, spec["model"]["vocab"]
+    if (
+        normaliser.get("type") != "BertNormalizer"
+        or "max_input_chars_per_word" not in spec["model"]
+    ):
+        raise ConversionError(
+            "Only a BERT with its usual word pieces can be converted. Pull a published GGUF file "
+            "of this model instead."
+        )
+    vocabulary = _vocabulary(spec, config["vocab_size"])
+    # llama.cpp marks the pieces that begin a word, and BERT those that do not.
+    marked = [
+        text if kind != NORMAL else text[2:] if text.startswith(b"##") else "▁".encode() + text
+        for text, kind in zip(vocabulary.tokens, vocabulary.types, strict=True)
+    ]
+    writer.add_tokenizer_model("bert")
+    writer.add_token_list(marked)
+    writer.add_token_types(vocabulary.types)
+    writer.add_bos_token_id(ids["[CLS]"])
+    writer.add_sep_token_id(ids["[SEP]"])
+    writer.add_unk_token_id(ids["[UNK]"])
+    writer.add_pad_token_id(ids["[PAD]"])
+    writer.add_mask_token_id(ids["[MASK]"])
+    for key in ("lowercase", "strip_accents"):
+        if normaliser.get(key) is not None:
+            writer.add_bool(f"tokenizer.ggml.normalizer.{key}", normaliser[key])
 
 
 def _vocabulary(spec: dict[str, Any], size: int) -> Vocabulary:

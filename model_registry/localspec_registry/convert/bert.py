@@ -1,0 +1,53 @@
+"""A BERT checkpoint of sentence-transformers, as a GGUF file."""
+
+from pathlib import Path
+from typing import Any
+
+import gguf
+
+from localspec_registry.convert.checkpoint import list_tensors, read_json
+from localspec_registry.convert.tokenizer import write_word_pieces
+from localspec_registry.convert.writing import renamed, write_tensors, writing
+from localspec_registry.errors import ConversionError
+from localspec_registry.progress import Report
+
+_TENSORS_PER_LAYER, _OTHER_TENSORS = 16, 5
+_POOLING = {"mean_tokens": gguf.PoolingType.MEAN, "cls_token": gguf.PoolingType.CLS}
+
+
+def write_bert(
+    folder: Path, config: dict[str, Any], path: Path, title: str, report: Report
+) -> None:
+    with writing(folder, path, "bert", title) as writer:
+        layers = config["num_hidden_layers"]
+        writer.add_block_count(layers)
+        writer.add_context_length(config["max_position_embeddings"])
+        writer.add_embedding_length(config["hidden_size"])
+        writer.add_feed_forward_length(config["intermediate_size"])
+        writer.add_head_count(config["num_attention_heads"])
+        writer.add_layer_norm_eps(config["layer_norm_eps"])
+        writer.add_token_type_count(config["type_vocab_size"])
+        writer.add_causal_attention(False)
+        writer.add_pooling_type(_pooling(folder))
+        write_word_pieces(writer, folder, config)
+        stored = {
+            name: tensor
+            for name, tensor in list_tensors(folder).items()
+            if not name.startswith("pooler.")
+        }
+        needed = _TENSORS_PER_LAYER * layers + _OTHER_TENSORS
+        write_tensors(writer, renamed(stored, gguf.MODEL_ARCH.BERT, layers, needed), title, report)
+
+
+def _pooling(folder: Path) -> gguf.PoolingType:
+    file, modules = folder / "1_Pooling" / "config.json", folder / "modules.json"
+    stated = read_json(file) if file.exists() else {}
+    modes = [key.removeprefix("pooling_mode_") for key, on in stated.items() if on is True]
+    modes = [mode for mode in modes if mode != "include_prompt"]
+    dense = modules.exists() and b".Dense" in modules.read_bytes()
+    if dense or len(modes) != 1 or modes[0] not in _POOLING:
+        raise ConversionError(
+            "Only a BERT of sentence-transformers that ends in mean or CLS pooling can be "
+            "converted. Pull a published GGUF file of this model instead."
+        )
+    return _POOLING[modes[0]]

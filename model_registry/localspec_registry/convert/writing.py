@@ -1,0 +1,72 @@
+"""Writes an F16 GGUF file, one tensor in memory at a time."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from localspec_registry.convert.checkpoint import StoredTensor
+from localspec_registry.errors import ConversionError
+from localspec_registry.progress import Progress, Report
+
+# llama.cpp adds these to F32 values, as it does vectors.
+_TABLES = ("position_embd", "token_types", "patch_embd")
+
+
+@contextlib.contextmanager
+def writing(folder: Path, path: Path, architecture: str, title: str) -> Iterator[gguf.GGUFWriter]:
+    writer = gguf.GGUFWriter(path, architecture)
+    try:
+        writer.add_name(title)
+        writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+        yield writer
+    except (KeyError, TypeError, ValueError) as error:
+        raise ConversionError(
+            f"The model in {folder} is incomplete or inconsistent ({error}). Download it again."
+        ) from error
+    finally:
+        writer.close()
+
+
+def renamed(
+    stored: Mapping[str, StoredTensor], architecture: gguf.MODEL_ARCH, layers: int, needed: int
+) -> dict[str, StoredTensor]:
+    """By llama.cpp's names."""
+    names, tensors = gguf.get_tensor_name_map(architecture, layers), {}
+    for old, tensor in stored.items():
+        if not (name := names.get_name(old, try_suffixes=(".weight", ".bias"))):
+            raise ValueError(f"unknown tensor {old}")
+        tensors[name] = tensor
+    if len(tensors) < needed:
+        raise ValueError(f"it has {len(tensors)} of {needed} tensors")
+    return tensors
+
+
+def write_tensors(
+    writer: gguf.GGUFWriter,
+    tensors: Mapping[str, StoredTensor | NDArray[np.float32]],
+    title: str,
+    report: Report,
+    arranged: Callable[[str, NDArray[Any]], NDArray[Any]] = lambda _, values: values,
+) -> None:
+    """Comes last, after all the metadata."""
+    dtypes, sizes = {}, {}
+    for name, tensor in tensors.items():
+        wide = len(tensor.shape) == 1 or any(table in name for table in _TABLES)
+        dtypes[name] = np.dtype("f4" if wide else "f2")
+        sizes[name] = math.prod(tensor.shape) * dtypes[name].itemsize
+        writer.add_tensor_info(name, tensor.shape, dtypes[name], sizes[name])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    done = 0
+    for name, tensor in tensors.items():
+        values = tensor.read(dtypes[name]) if isinstance(tensor, StoredTensor) else tensor
+        writer.write_tensor_data(arranged(name, values))
+        done += sizes[name]
+        report(Progress("convert", title, done, sum(sizes.values())))
