@@ -3,11 +3,9 @@
 Only the names below are public, and they keep working in later releases.
 """
 
-from localspec.api.conversation import Conversation
-from localspec.api.entry import load, pull
-from localspec.api.model import Model
-from localspec.api.reply import Reply
-from localspec.drafters.protocol import Drafter
+import importlib
+from typing import TYPE_CHECKING
+
 from localspec.errors import (
     ClosedError,
     ContextError,
@@ -15,9 +13,47 @@ from localspec.errors import (
     LoadError,
     OptionError,
 )
-from localspec.events import Event, Finish, Notice, Prefill, Reasoning, Stats, Step, Text
+from localspec.events import (
+    Event,
+    Finish,
+    Logprob,
+    Notice,
+    Prefill,
+    Reasoning,
+    Stats,
+    Step,
+    Text,
+    ToolCall,
+    ToolCallPiece,
+)
 from localspec_registry.errors import DownloadError, LocalspecError, ModelNotFoundError
 from localspec_registry.progress import Progress
+
+# These bring NumPy and llama.cpp with them, so they are imported when first used.
+_LATE = {
+    "Conversation": "api.conversation",
+    "Drafter": "drafters.protocol",
+    "Model": "api.model",
+    "Reply": "api.reply",
+    "load": "api.entry",
+    "pull": "api.entry",
+}
+if TYPE_CHECKING:
+    from localspec.api.conversation import Conversation
+    from localspec.api.entry import load, pull
+    from localspec.api.model import Model
+    from localspec.api.reply import Reply
+    from localspec.drafters.protocol import Drafter
+else:
+
+    def __getattr__(name):
+        if name not in _LATE:
+            raise AttributeError(f"module 'localspec' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"localspec.{_LATE[name]}"), name)
+
+    def __dir__():
+        return sorted({*globals(), *_LATE})
+
 
 __version__ = "0.1.0"
 
@@ -32,6 +68,7 @@ __all__ = [
     "GrammarError",
     "LoadError",
     "LocalspecError",
+    "Logprob",
     "Model",
     "ModelNotFoundError",
     "Notice",
@@ -43,6 +80,8 @@ __all__ = [
     "Stats",
     "Step",
     "Text",
+    "ToolCall",
+    "ToolCallPiece",
     "load",
     "pull",
 ]

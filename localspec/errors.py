@@ -16,7 +16,9 @@ class WorkerError(LoadError):
 
 
 class ContextError(LocalspecError):
-    """A prompt is larger than the context."""
+    """A prompt is larger than the context. `tokens` is its length, or a lower bound on that."""
+
+    tokens = context = 0
 
 
 class TemplateError(LocalspecError):

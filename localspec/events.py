@@ -1,9 +1,9 @@
 """The stream of events that a reply is made of, and its figures."""
 
 from dataclasses import asdict, dataclass
-from typing import Literal
+from typing import Any, Literal
 
-FinishReason = Literal["stop", "length", "cancelled"]
+FinishReason = Literal["stop", "length", "cancelled", "tool_calls"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,7 +13,7 @@ class Stats:
     `decode_seconds` runs from the first token to the last. It leaves out the time that the caller
     spends between events, and `draft_prompt_seconds`, in which a draft model read the prompt.
     `estimated_speedup` sets it against the cost of passes without guesses. It is 1 until a few
-    steps have been timed.
+    steps have been timed. The `from_` counts are the accepted guesses by their source.
     """
 
     prompt_tokens: int = 0
@@ -27,6 +27,10 @@ class Stats:
     decode_seconds: float = 0.0
     draft_prompt_seconds: float = 0.0
     estimated_speedup: float = 1.0
+    from_head: int = 0
+    from_draft: int = 0
+    from_lookup: int = 0
+    from_custom: int = 0
 
     @property
     def acceptance_rate(self) -> float:
@@ -54,7 +58,7 @@ class Prefill:
 
 @dataclass(frozen=True)
 class Text:
-    """A piece of the answer. `source` is `target`, `draft`, `lookup` or `custom`."""
+    """A piece of the answer. `source` is `target`, `draft`, `head`, `lookup` or `custom`."""
 
     text: str
     source: str = "target"
@@ -67,12 +71,49 @@ class Reasoning:
     text: str
 
 
+@dataclass(frozen=True)
+class ToolCallPiece:
+    """A piece of the JSON text of a call's arguments, which may be empty.
+
+    `index` counts the reply's calls from 0. Every piece of a call has its whole `id` and `name`.
+    """
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A whole call of a tool."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """A token's log probability by the model's own logits, and the likeliest in its place."""
+
+    token: int
+    piece: bytes
+    logprob: float
+    top: tuple["Logprob", ...] = ()
+
+    @property
+    def text(self) -> str:
+        return self.piece.decode(errors="replace")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Step:
     """One pass of the target, after the text that it gave.
 
     `rejected` is the text of the guesses that failed where the last token stands, and `asleep`
-    says why the draft model is not being used, if it is not.
+    says why the draft model is not being used, if it is not. `logprobs` has an entry for each of
+    `tokens`, if the request asked for them.
     """
 
     tokens: tuple[int, ...]
@@ -82,6 +123,7 @@ class Step:
     seconds: float
     asleep: str | None
     stats: Stats
+    logprobs: tuple[Logprob, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -93,10 +135,11 @@ class Notice:
 
 @dataclass(frozen=True)
 class Finish:
-    """The last event."""
+    """The last event. `stop` is the stop string that ended the reply, if one did."""
 
     reason: FinishReason
     stats: Stats
+    stop: str | None = None
 
 
-Event = Prefill | Text | Reasoning | Step | Notice | Finish
+Event = Prefill | Text | Reasoning | ToolCallPiece | Step | Notice | Finish

@@ -3,6 +3,7 @@
 import difflib
 import functools
 import math
+import os
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,11 +14,14 @@ from localspec.errors import OptionError
 
 Speculation = Literal["auto", "off", "lookup"] | int
 Layers = int | Literal["auto", "all"]
+Tool = Mapping[str, Any] | Callable[..., Any]
+Image = str | os.PathLike[str] | bytes
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
 
 @dataclass(frozen=True)
 class Values:
-    """What an option may be, in words and as a test, and the type of its command-line flag."""
+    """What an option may be, in words and as a test, and the type of its flag, if it has one."""
 
     wanted: str
     allows: Callable[[Any], bool]
@@ -60,6 +64,19 @@ def _are_texts(value: object) -> bool:
     return isinstance(value, Sequence) and all(isinstance(text, str) and text for text in value)
 
 
+def _list_of(wanted: str, *kinds: Any) -> Values:
+    def allows(value: object) -> bool:
+        return isinstance(value, list | tuple) and all(isinstance(each, kinds) for each in value)
+
+    return Values(f"a list of {wanted}", allows, None)
+
+
+def _is_bias(value: object) -> bool:
+    return isinstance(value, Mapping) and all(
+        _whole(0, _COUNT).allows(token) and _PENALTY.allows(bias) for token, bias in value.items()
+    )
+
+
 def _text(flag: type) -> Values:
     return Values("a string", lambda value: isinstance(value, str), flag)
 
@@ -82,6 +99,23 @@ _SWITCH = Values("true or false", lambda value: isinstance(value, bool), bool)
 _WORKERS = Values(
     'a list such as ["HOST:PORT"]',
     lambda value: isinstance(value, list | tuple) and _are_texts(value),
+    list[str],
+)
+_THINK = Values(
+    f"true, false or an effort: {', '.join(EFFORTS)}",
+    lambda value: isinstance(value, bool) or value in EFFORTS,
+    bool,
+)
+_TOOLS = _list_of("schemas or functions", Mapping, Callable)
+_CHOICE = Values(
+    "auto, none, required or a tool's name", lambda value: isinstance(value, str | Mapping), None
+)
+_IMAGES = _list_of("paths or bytes", str, os.PathLike, bytes)
+_BIAS = Values("a dict from token ids to numbers from -100 to 100", _is_bias, None)
+_PATH = Values("a path", lambda value: isinstance(value, str | os.PathLike), str)
+_ADAPTERS = Values(
+    "a path or a list of paths",
+    lambda value: _PATH.allows(value) or _list_of("", str, os.PathLike).allows(value),
     list[str],
 )
 
@@ -119,6 +153,27 @@ class RequestOptions(TypedDict, total=False):
         Literal["match", "rejection"],
         Option("match", _one_of("match", "rejection"), "match or rejection."),
     ]
+    think: Annotated[
+        bool | str | None, Option(None, _THINK, "Reason first. [default: the model's way]", False)
+    ]
+    tools: Annotated[Sequence[Tool] | None, Option(None, _TOOLS, "What it may call.", False)]
+    tool_choice: Annotated[
+        str | Mapping[str, Any], Option("auto", _CHOICE, "Whether it must call.", False)
+    ]
+    parallel_tool_calls: Annotated[
+        bool, Option(True, replace(_SWITCH, flag=None), "Allow several calls in a reply.", False)
+    ]
+    images: Annotated[Sequence[Image] | None, Option(None, _IMAGES, "Pictures to look at.", False)]
+    logprobs: Annotated[
+        int | None,
+        Option(None, replace(_whole(0, 20), flag=None), "Alternatives for each token.", False),
+    ]
+    logit_bias: Annotated[
+        Mapping[int, float] | None, Option(None, _BIAS, "Added to these tokens' logits.", False)
+    ]
+    truncate: Annotated[
+        bool, Option(True, _SWITCH, "Drop the oldest turns of a chat that does not fit.", False)
+    ]
 
 
 class LoadOptions(TypedDict, total=False):
@@ -147,8 +202,18 @@ class LoadOptions(TypedDict, total=False):
     disk_cache: Annotated[
         int, Option(4096, _whole(0, _COUNT), "Megabytes for long prompts on disk; 0 keeps none.")
     ]
+    lora: Annotated[
+        str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None,
+        Option(None, _ADAPTERS, "A LoRA adapter's GGUF file."),
+    ]
+    projector: Annotated[
+        str | os.PathLike[str] | None,
+        Option(None, _PATH, "The file that reads images. [default: the model's own]"),
+    ]
 
 
+# What -1 means, as in llama.cpp: a random seed, no limit, and all tokens.
+_MINUS_ONE = {"seed": None, "max_tokens": None, "top_k": 0}
 _Kind = TypeVar("_Kind", RequestOptions, LoadOptions)
 
 
@@ -160,7 +225,8 @@ def declared(kind: type) -> dict[str, Option]:
 
 def request_options(given: Mapping[str, Any]) -> RequestOptions:
     """Checked, and with every default filled in."""
-    options = _completed(RequestOptions, given)
+    unset = {name: meant for name, meant in _MINUS_ONE.items() if given.get(name) == -1}
+    options = _completed(RequestOptions, {**given, **unset})
     if options["json_schema"] is not None and options["grammar"] is not None:
         raise OptionError("Give either json_schema or grammar, not both.")
     stop = options["stop"]

@@ -1,18 +1,20 @@
 """`load` and `pull`. Their heavy imports wait until they are called."""
 
+import contextlib
 import inspect
 import os
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Unpack
 
+from localspec.api.embedding_model import EmbeddingModel
 from localspec.api.model import Model
 from localspec.drafters.protocol import Drafter
 from localspec.engine.worker import apart
 from localspec.errors import OptionError
-from localspec.interrupt import Interrupt
+from localspec.interrupt import Interrupt, Interrupted
 from localspec.options import LoadOptions, declared, load_options, refuse_unknown
-from localspec_registry.progress import Progress, ignore
+from localspec_registry.progress import Progress, Report, ignore
 
 if TYPE_CHECKING:
     from localspec_registry.pull import Pair
@@ -25,27 +27,66 @@ def load(
     draft: ModelName | Sequence[ModelName] | None = "auto",
     *,
     drafters: Sequence[Drafter] = (),
+    progress: Callable[[Progress], object] | None = None,
     **options: Unpack[LoadOptions],
 ) -> Model:
     """Loads an installed model, or a GGUF file by its path. Never uses the network, RPC aside.
 
-    `draft` is `"auto"`, None, a model, or a list of models from the largest to the smallest.
+    `draft` is `"auto"`, None, a model, a head, or a list: models from the largest to the smallest,
+    and one head at most. `progress` is called from another thread, and cancels the load by raising.
     `docs/api.md` describes the options.
     """
-    refuse_unknown(options, ["draft", "drafters", *declared(LoadOptions)])
+    refuse_unknown(options, ["draft", "drafters", "progress", *declared(LoadOptions)])
     checked = load_options(options)
     if not isinstance(drafters, list | tuple) or not all(hasattr(d, "propose") for d in drafters):
         raise OptionError("drafters must be a list of objects with a `propose` method.")
+    if progress is not None and not callable(progress):
+        raise OptionError(f"progress must be a function or None, not {progress!r:.60}.")
 
     def start(interrupt: Interrupt) -> Model:
-        models = open_models(Survey.of(model, draft, checked), interrupt)
-        return Model(Engine(models, checked, drafters))
+        if (found := library.resolve(model)).facts.unfit == modelfile.EMBEDDER:
+            return EmbeddingModel(Encoder(found, checked, interrupt))
+        shim.prepare()
+        with _cancelling(progress or ignore, interrupt) as report:
+            models = open_models(Survey.of(model, draft, checked, report), interrupt, report)
+        loaded = Model(engine := Engine(models, checked, drafters))
+        with contextlib.ExitStack() as unless_whole:
+            unless_whole.callback(loaded.close)
+            # One that was only found waits for the first image. One that was named must fit now.
+            if checked["projector"] is not None:
+                engine.vision.open(interrupt)
+            unless_whole.pop_all()
+        return loaded
 
+    from localspec.backend.chat import shim
+    from localspec.engine.encoder import Encoder
     from localspec.engine.engine import Engine
     from localspec.loading.opening import open_models
     from localspec.loading.survey import Survey
+    from localspec_registry import library, modelfile
 
     return apart(start)
+
+
+@contextlib.contextmanager
+def _cancelling(progress: Report, interrupt: Interrupt) -> Iterator[Report]:
+    """An exception cannot pass through llama.cpp, so it sets the flag and is raised afterwards."""
+    raised: list[BaseException] = []
+
+    def report(step: Progress) -> None:
+        try:
+            if not raised:
+                progress(step)
+        except BaseException as error:
+            raised.append(error)
+            interrupt.set()
+
+    try:
+        yield report
+    except Interrupted:
+        if raised:
+            raise raised[0] from None
+        raise
 
 
 def _spell_out(function: Callable[..., object], kind: type) -> None:
@@ -68,8 +109,9 @@ def pull(
     *,
     draft: bool = True,
     convert: bool = False,
+    projector: bool = True,
 ) -> "Pair":
-    """Installs a model and its draft, by catalog name, `OWNER/REPO[:QUANT]` or link.
+    """Installs a model, its draft and any projector, by catalog name, `OWNER/REPO[:TAG]` or link.
 
     `convert` builds the files from the maker's safetensors even where they are published. An
     exception that `progress` raises cancels the pull, and the next one resumes it.
@@ -79,4 +121,4 @@ def pull(
 
     from localspec_registry.pull import pull as pull_pair
 
-    return pull_pair(model, progress or ignore, with_draft=draft, build=convert)
+    return pull_pair(model, progress or ignore, draft, convert, projector)

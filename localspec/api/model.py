@@ -1,14 +1,17 @@
 """A loaded model: the object that programs talk to."""
 
+import dataclasses
 import weakref
+from collections.abc import Mapping, Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from localspec.api.conversation import Conversation
+from localspec.api.embeddings import Embeddings, Texts, embeddings_of
 from localspec.api.reply import Reply
-from localspec.errors import ClosedError
+from localspec.errors import ClosedError, OptionError
 from localspec.options import RequestOptions, request_options
-from localspec.text.messages import Prompt, messages_of
+from localspec.text.messages import Prompt, messages_of, with_images
 
 if TYPE_CHECKING:
     from localspec.engine.engine import Engine
@@ -42,18 +45,40 @@ class Model:
         """Where the target runs, in words."""
         return self._engine.plan.target.where
 
+    @property
+    def capabilities(self) -> frozenset[str]:
+        """Those of `tools`, `thinking`, `infill` and `images` that it has."""
+        engine = self._open()
+        return engine.prompts.capabilities | ({"images"} if engine.vision.available else set())
+
     def chat(
         self, prompt: Prompt, system: str | None = None, **options: Unpack[RequestOptions]
     ) -> Reply:
         """Answers a message, or a list of messages with `role` and `content`."""
         checked = request_options(self._engine.sampling | options)
-        encoded = self._open().prompts.chat(messages_of(prompt, system), checked["max_tokens"])
-        return self._reply(encoded, checked)
+        return self._reply(self._encoded(prompt, system, checked), checked)
 
-    def complete(self, prompt: str, **options: Unpack[RequestOptions]) -> Reply:
-        """Continues raw text, with no chat template."""
+    def complete(
+        self,
+        prompt: str | Sequence[int],
+        *,
+        special: bool = False,
+        suffix: str | None = None,
+        files: Mapping[str, str] | None = None,
+        **options: Unpack[RequestOptions],
+    ) -> Reply:
+        """Continues raw text or token ids, with no chat template.
+
+        `special` reads the spellings of control tokens as those tokens. With a `suffix` it writes
+        what goes between the two, having read `files`, which maps other files' names to their text.
+        """
         checked = request_options(self._engine.sampling | options)
-        return self._reply(self._open().prompts.raw(prompt), checked)
+        prompts = self._open().prompts
+        if checked["tools"] or checked["images"]:
+            raise OptionError("Tools and images need the chat template. Use chat.")
+        if suffix is None and not files:
+            return self._reply(prompts.raw(prompt, special), checked)
+        return self._reply(prompts.infill(prompt, suffix or "", files or {}, checked), checked)
 
     def conversation(
         self, system: str | None = None, **options: Unpack[RequestOptions]
@@ -62,9 +87,19 @@ class Model:
         self._open()
         return Conversation(self.chat, system, options)
 
-    def tokenize(self, text: str) -> list[int]:
-        """The ids of a text, with no BOS. The spellings of control tokens stay text."""
-        return self._open().prompts.tokenize(text)
+    def embed(self, texts: Texts, truncate: bool = False) -> Embeddings:
+        """A unit vector for each text. One that is too long is refused, or cut with `truncate`."""
+        return embeddings_of(self._open().embedder, texts, truncate)
+
+    def tokenize(self, text: str, special: bool = False) -> list[int]:
+        """The ids of a text, with no BOS. Control tokens' spellings stay text unless `special`."""
+        return self._open().prompts.tokenize(text, special)
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        """The text of these ids, with control tokens spelled out."""
+        engine = self._open()
+        pieces = map(engine.tokenizer.piece, engine.prompts.checked_ids(ids))
+        return b"".join(pieces).decode(errors="replace")
 
     def cost_curve(self) -> list[float]:
         """The measured seconds of a target pass of 1, 2, 3, ... rows, at the present length."""
@@ -91,6 +126,12 @@ class Model:
             raise ClosedError
         return self._engine
 
+    def _encoded(
+        self, prompt: Prompt, system: str | None, options: RequestOptions
+    ) -> "EncodedPrompt":
+        messages = with_images(messages_of(prompt, system), options["images"])
+        return self._open().prompts.chat(messages, options["max_tokens"], options)
+
     def _reply(self, prompt: "EncodedPrompt", options: RequestOptions) -> Reply:
         from localspec.engine.generation import Generation
 
@@ -102,10 +143,13 @@ def engine_of(model: Model) -> "Engine":
     return model._open()
 
 
-def read_ahead(model: Model, messages: Prompt, max_tokens: int | None) -> Reply:
+def read_ahead(
+    model: Model, messages: Prompt, max_tokens: int | None = None, **options: Any
+) -> Reply:
     """A reply without tokens, which leaves the prompt in the contexts. Not public either."""
     from localspec.engine.generation import Generation
 
-    engine = model._open()
-    prompt = engine.prompts.chat(messages_of(messages, None), max_tokens)
-    return Reply(Generation(engine, prompt, request_options({}), writes=False), keep_alive=model)
+    encoded = model._encoded(messages, None, request_options(options | {"max_tokens": max_tokens}))
+    prompt = dataclasses.replace(encoded, grammar=None, reading=None)
+    generation = Generation(model._open(), prompt, request_options({}), writes=False)
+    return Reply(generation, keep_alive=model)

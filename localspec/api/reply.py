@@ -3,13 +3,27 @@
 import contextlib
 import functools
 import itertools
+import json
 import queue
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from localspec.engine.worker import SPELL_SECONDS
-from localspec.events import Event, Finish, FinishReason, Notice, Reasoning, Stats, Step, Text
+from localspec.events import (
+    Event,
+    Finish,
+    FinishReason,
+    Logprob,
+    Notice,
+    Reasoning,
+    Stats,
+    Step,
+    Text,
+    ToolCall,
+    ToolCallPiece,
+)
+from localspec.text.messages import Message
 
 if TYPE_CHECKING:
     from localspec.engine.generation import Generation
@@ -88,7 +102,7 @@ class Reply:
 
     @property
     def finish_reason(self) -> FinishReason | None:
-        """`stop`, `length` or `cancelled`; None while the reply is unfinished."""
+        """`stop`, `tool_calls`, `length` or `cancelled`; None while the reply is unfinished."""
         last = self._events[-1] if self._events else None
         if isinstance(last, Finish):
             return last.reason
@@ -109,6 +123,27 @@ class Reply:
     def reasoning(self) -> str:
         """A thinking model's reasoning so far."""
         return "".join(event.text for event in self._events if isinstance(event, Reasoning))
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """The calls that the model made; runs to the end. One that was cut short is left out."""
+        return _whole_calls(self.events())
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply so far, as the message to put in the next prompt."""
+        calls = tuple(_whole_calls(self._events))
+        return Message("assistant", self.partial_text, self.reasoning, calls).as_dict()
+
+    @property
+    def logprobs(self) -> list[Logprob]:
+        """An entry for each token so far, if `logprobs` was given."""
+        return [entry for e in self._events if isinstance(e, Step) for entry in e.logprobs]
+
+    @property
+    def dropped(self) -> int:
+        """How many of the oldest messages after the system prompt were left out to fit."""
+        return self._generation.dropped
 
     @property
     def notices(self) -> list[str]:
@@ -133,3 +168,12 @@ class Reply:
                     self._failure = error
                     raise
             return index < len(self._events)
+
+
+def _whole_calls(events: Iterable[Event]) -> list[ToolCall]:
+    pieces = (event for event in events if isinstance(event, ToolCallPiece))
+    calls = []
+    for (_, id, name), own in itertools.groupby(pieces, lambda p: (p.index, p.id, p.name)):
+        with contextlib.suppress(ValueError, RecursionError):
+            calls.append(ToolCall(id, name, json.loads("".join(p.arguments for p in own))))
+    return calls

@@ -1,6 +1,7 @@
 """llama-cpp-python, which loads llama.cpp's libraries as it is imported."""
 
 import os
+from typing import Any
 
 from localspec.errors import LoadError
 from localspec_registry import cuda_runtime
@@ -18,4 +19,16 @@ except (ImportError, OSError, RuntimeError, AttributeError) as error:
     )
     raise LoadError(f"llama.cpp does not load: {str(error).rstrip('.')}. {remedy}") from error
 
-__all__ = ["llama_cpp", "load_shared_library"]
+__all__ = ["llama_cpp", "load_shared_library", "mtmd"]
+
+
+def mtmd() -> Any:
+    """The binding of llama.cpp's library for images, which a build may lack."""
+    try:
+        from llama_cpp import mtmd_cpp
+    except (OSError, RuntimeError, AttributeError) as error:
+        raise LoadError(
+            f"This build of llama.cpp cannot read images: {str(error).rstrip('.')}. Delete .venv "
+            "and run `make setup`, or install llama-cpp-python without -DLLAVA_BUILD=OFF."
+        ) from error
+    return mtmd_cpp

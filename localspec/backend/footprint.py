@@ -5,17 +5,18 @@ import dataclasses
 import itertools
 import re
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
-from localspec.backend import native
+from localspec.backend import native, trial
 from localspec.backend.context import LlamaContext
+from localspec.backend.head import HeadContext
 from localspec.backend.kernels import Kernels
 from localspec.backend.layout import EXPERTS, VALUE_BYTES, Cache, Footprint, Growth, Offload, padded
 from localspec.backend.settings import ContextSettings, Dimensions
 from localspec.backend.weights import Weights
 from localspec.interrupt import Interrupt
-from localspec_registry import modelfile
-from localspec_registry.header import read_header
+from localspec_registry import modelfile, outline
 
 _SIZE = r": size = +([\d.]+) MiB"
 _STATE = _SIZE + r".*rs_seq"
@@ -29,23 +30,81 @@ def measure(
     path: Path, settings: ContextSettings, largest: int, kernels: Kernels | None, for_gpu: bool
 ) -> Footprint:
     """With the cache of `settings`. It holds for others too, of up to `largest` tokens."""
-    weights = Weights(path, Offload(), kernels, settings.threads, Interrupt(), sizes_only=True)
+    with contextlib.closing(_dry(path, settings, kernels, for_gpu)) as weights:
+
+        def make(sized: ContextSettings) -> list[str]:
+            with native.logged() as log:
+                LlamaContext(weights, sized).close()
+            return log
+
+        growth = _growth(weights, settings, largest, make)
+    own = outline.describe(path)
+    # An MTP layer keeps its place among the blocks, and counts as the head's.
+    head = (f"blk.{own.layers}.",) if own.kind else ()
+    return _footprint(weights, settings, growth, lambda name: not name.startswith(head))
+
+
+def measure_head(
+    target: Path,
+    path: Path,
+    settings: ContextSettings,
+    largest: int,
+    kernels: Kernels | None,
+    for_gpu: bool,
+) -> Footprint:
+    """What a head adds to its target. One that is built in has the target's own `path`."""
+    trial.require_sound(target, settings.threads, Interrupt(), computes=False, head=path)
+    own, inside = outline.describe(path), path == target
+    with contextlib.ExitStack() as resources:
+        weights = theirs = _dry(target, settings, kernels, for_gpu, mtp=inside)
+        resources.callback(theirs.close)
+        if not inside:
+            weights = _dry(path, settings, kernels, for_gpu, mtp=own.kind == "mtp")
+            resources.callback(weights.close)
+
+        def make(sized: ContextSettings) -> list[str]:
+            with contextlib.closing(LlamaContext(theirs, sized)) as context, native.logged() as log:
+                HeadContext(context, weights, sized, own.kind, own.rates_itself).close()
+            return log
+
+        growth = _growth(weights, settings, largest, make)
+        # The target copies each state that the head reads, for every row of a batch.
+        states = 4 * own.target_width * max(1, len(own.target_layers))
+        compute = growth.compute + states * Dimensions(theirs, settings).chunk
+    values = 0 if own.kind == "assistant" else growth.values
+    growth = Growth(values, compute, growth.compute_a_token)
+    prefix = f"blk.{own.layers}." if inside else ""
+    return _footprint(weights, settings, growth, lambda name: name.startswith(prefix))
+
+
+def _dry(
+    path: Path, settings: ContextSettings, kernels: Kernels | None, for_gpu: bool, mtp: bool = False
+) -> Weights:
+    weights = Weights(path, Offload(), kernels, settings.threads, Interrupt(), True, mtp)
     # The batch, and so the compute buffer, is larger where there is a GPU to use it.
     weights.offloaded = for_gpu
-    with contextlib.closing(weights):
-        growth = _growth(weights, settings, largest)
-    headers = [read_header(part) for part in modelfile.parts(path)]
+    return weights
+
+
+def _footprint(
+    weights: Weights, settings: ContextSettings, growth: Growth, counts: Callable[[str], bool]
+) -> Footprint:
+    headers = modelfile.headers_of(weights.path)
     blocks, experts, others = Counter[int](), Counter[int](), Counter[str]()
+    architecture = headers[0].text("general.architecture")
+    # llama.cpp counts a declared MTP layer among those to offload, even without its tensors.
+    blocks.update(dict.fromkeys(range(headers[0].number(f"{architecture}.block_count")), 0))
     for tensor in (tensor for header in headers for tensor in header.tensors):
+        size = tensor.size if counts(tensor.name) else 0
         if block := re.match(rf"blk\.(\d+)\.({EXPERTS})?", tensor.name):
-            blocks[int(block[1])] += tensor.size
-            experts[int(block[1])] += tensor.size if block[2] else 0
+            blocks[int(block[1])] += size
+            experts[int(block[1])] += size if block[2] else 0
         else:
-            others[tensor.name] = tensor.size
+            others[tensor.name] = size
     embeddings = sum(size for name, size in others.items() if "token_embd" in name)
     # Embeddings stay on the host. Where they double as the output layer, a GPU gets a copy.
     tied = 0 if "output.weight" in others else others["token_embd.weight"]
-    prefix = f"{headers[0].text('general.architecture')}.expert"
+    prefix = f"{architecture}.expert"
     used, count = (headers[0].number(f"{prefix}_{key}") for key in ("used_count", "count"))
     return Footprint(
         blocks=tuple(blocks[index] for index in sorted(blocks)),
@@ -61,11 +120,16 @@ def measure(
     )
 
 
-def _growth(weights: Weights, settings: ContextSettings, largest: int) -> Growth:
+def _growth(
+    weights: Weights,
+    settings: ContextSettings,
+    largest: int,
+    make: Callable[[ContextSettings], list[str]],
+) -> Growth:
+    """`make` makes and frees a context, and gives what llama.cpp logged."""
     logs = []
     for size in sorted({settings.size, largest}):
-        with native.logged() as log:
-            LlamaContext(weights, dataclasses.replace(settings, size=size)).close()
+        log = make(dataclasses.replace(settings, size=size))
         # Our kernels share the CPU's compute buffer, and a dry run logs it for both.
         logs.append("".join(line for line, _ in itertools.groupby(log)))
 
@@ -73,7 +137,7 @@ def _growth(weights: Weights, settings: ContextSettings, largest: int) -> Growth
         return sum(map(float, re.findall(pattern, log))) * 2**20
 
     dimensions = Dimensions(weights, settings)
-    a_value = padded(max(largest, dimensions.chunk)) * VALUE_BYTES[settings.kv_type]
+    a_value = padded(max(largest, dimensions.batch)) * VALUE_BYTES[settings.kv_type]
     slope = (logged(_COMPUTE) - logged(_COMPUTE, logs[0])) / max(1, largest - settings.size)
     return Growth(
         values=(logged(_SIZE) - logged(_STATE)) / a_value,
@@ -82,7 +146,7 @@ def _growth(weights: Weights, settings: ContextSettings, largest: int) -> Growth
         state=logged(_STATE),
         # A slot cannot tell when a hybrid model has lost part of its window.
         window_values=0 if weights.recurrent else logged(_WINDOW) / a_value,
-        window_cells=padded(weights.window * dimensions.slots + dimensions.chunk),
+        window_cells=padded(weights.window * dimensions.slots + dimensions.batch),
         quantisable=settings.flash_attention is not False
         and weights.head_sizes() in _COMMON_HEADS
         and weights.architecture != "grok",

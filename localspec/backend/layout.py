@@ -1,5 +1,6 @@
 """Devices, the sizes of a model's layers and its cache, and which layers lie where."""
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 
@@ -55,6 +56,7 @@ class Footprint:
     `experts` are the part of each block of which a token reads only the share `active`.
     `served` is the share of the matrices' bytes that our CPU kernels can take.
     A `long_rope` model rotates its keys otherwise in a longer context.
+    A draft `head` lies with the output layer, and its cache is like the target's.
     """
 
     blocks: tuple[int, ...]
@@ -67,6 +69,7 @@ class Footprint:
     cache: Cache
     served: float = 0.0
     long_rope: bool = False
+    head: "Footprint | None" = None
 
     @property
     def cache_bytes(self) -> int:
@@ -79,15 +82,29 @@ class Footprint:
     def compute(self) -> int:
         return int(self.growth.compute + self.growth.compute_a_token * self.cache.size)
 
+    @property
+    def cached_head(self) -> "Footprint | None":
+        cache = Cache(self.cache.size, self.cache.kv_type)
+        return self.head and dataclasses.replace(self.head, cache=cache)
+
+    @property
+    def head_bytes(self) -> int:
+        return head.total if (head := self.cached_head) else 0
+
     @functools.cached_property
     def layers(self) -> tuple[int, ...]:
         """Each with its share of the cache. llama.cpp counts the output as the last layer."""
         share = self.cache_bytes // len(self.blocks)
-        return (*(block + share for block in self.blocks), self.output)
+        head = self.head_bytes - self._head_on_host
+        return (*(block + share for block in self.blocks), self.output + head)
 
     @property
     def total(self) -> int:
-        return sum(self.layers) + self.embeddings - self.tied + self.compute
+        return sum(self.layers) + self.embeddings - self.tied + self.compute + self._head_on_host
+
+    @property
+    def _head_on_host(self) -> int:
+        return self.head.embeddings - self.head.tied if self.head else 0
 
 
 @dataclass(frozen=True)

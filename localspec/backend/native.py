@@ -19,7 +19,7 @@ _thread = threading.local()
 
 
 @llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
-def _log(level: int, text: bytes, data: object) -> None:
+def log(level: int, text: bytes, data: object) -> None:
     line = text.decode(errors="replace")
     _tail.append(line)
     if (lines := getattr(_thread, "lines", None)) is not None:
@@ -28,7 +28,7 @@ def _log(level: int, text: bytes, data: object) -> None:
 
 @functools.cache
 def start() -> None:
-    llama_cpp.llama_log_set(_log, ctypes.c_void_p())
+    llama_cpp.llama_log_set(log, ctypes.c_void_p())
     llama_cpp.llama_backend_init()
 
 

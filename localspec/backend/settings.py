@@ -11,12 +11,16 @@ from localspec.passes.context import MAX_BRANCHES, MAX_ROWS
 _UNDOABLE_ROWS = 5
 # Slots for finished texts, beside those of the replies in progress.
 _IDLE_SLOTS = 8
+_TWO_WAY_ROWS = 512
 _GGML_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}
 
 
 @dataclass(frozen=True)
 class ContextSettings:
-    """If `windowed`, sliding-window layers keep only about a window for each slot."""
+    """If `windowed`, sliding-window layers keep only about a window for each slot.
+
+    If it `sees`, the model has a projector.
+    """
 
     size: int
     threads: int
@@ -25,6 +29,7 @@ class ContextSettings:
     verifies: bool
     parallel: int
     windowed: bool = False
+    sees: bool = False
 
 
 class Dimensions:
@@ -35,6 +40,9 @@ class Dimensions:
         self.cuttable = not (weights.recurrent or weights.window)
         # A GPU pass cannot be interrupted but is quick; a recurrent one must not be.
         self.chunk = 512 if weights.offloaded else 48 if weights.recurrent else 128
+        # The cells of Gemma's images all attend to each other, and so must be in one pass.
+        two_way = settings.sees and weights.architecture.startswith("gemma")
+        self.batch = max(self.chunk, _TWO_WAY_ROWS * two_way)
         self.flash_attention = _flash_attention(settings, weights)
         self.slots = settings.parallel + (_IDLE_SLOTS if self.cuttable else 0)
         # llama.cpp gives a window-sized cache a window for every sequence. And it reuses no cell
@@ -47,8 +55,8 @@ class Dimensions:
         settings = self._settings
         params: llama_cpp.llama_context_params = llama_cpp.llama_context_default_params()
         # llama.cpp shrinks its batch to the context, and aborts on a larger one.
-        params.n_ctx = max(settings.size, self.chunk)
-        params.n_batch = params.n_ubatch = self.chunk
+        params.n_ctx = max(settings.size, self.batch)
+        params.n_batch = params.n_ubatch = self.batch
         params.n_outputs_max = MAX_ROWS
         params.n_seq_max = self.spare.stop
         params.n_rs_seq = _UNDOABLE_ROWS if settings.verifies and self._recurrent else 0

@@ -8,7 +8,9 @@ from localspec.backend.cells import Cells
 from localspec.backend.rpc import Links
 from localspec.backend.spares import Spares
 from localspec.backend.states import Snapshot, State
+from localspec.backend.trail import Trail
 from localspec.passes.context import Outputs, Rows
+from localspec.passes.tiles import UNPLACED, Tile
 
 # llama.cpp keeps a row's sequences in a hash set, which in libstdc++ starts with so many buckets.
 _BUCKETS = 13
@@ -18,7 +20,7 @@ class LlamaSlot:
     """Between passes its sequence holds exactly `tokens`.
 
     `shared` has, for each other slot, the number of leading cells that both use. `window` is the
-    length of a sliding window, or 0.
+    length of a sliding window, or 0. `trail` is what a head has of the text.
     """
 
     def __init__(
@@ -34,20 +36,29 @@ class LlamaSlot:
         self.sequence, self._links = sequence, links
         self.tokens: list[int] = []
         self.shared: dict[LlamaSlot, int] = {}
+        self.trail: Trail | None = None
         self._context, self._cells = context, Cells(context)
         self._run, self._cuttable, self._window = run, cuttable, window
         self._spares = spares
         self._checkpoints: dict[int, State] = {}
-        self._passing = 0
+        self._passing = self._unplaced = 0
         self._tree: Sequence[int] = ()
         self._owners: list[list[int]] = []
 
     def feed(self, tokens: Sequence[int], outputs: int = 1) -> Outputs:
         return self._run([Rows(self, tokens, outputs)])[0]
 
+    def see(self, cells: Sequence[int]) -> None:
+        """Appends one tile of an image, in passes of its own."""
+        tile = cells[0]
+        assert isinstance(tile, Tile)
+        tile.read(self._context, self.sequence, self._position(len(self.tokens)))
+        self.tokens += cells
+        self._unplaced += cells.count(UNPLACED)
+
     def place(self, rows: Rows) -> tuple[Sequence[int], list[list[int]]]:
         """Each row's position and sequences."""
-        start, count = len(self.tokens), len(rows.tokens)
+        start, count = self._position(len(self.tokens)), len(rows.tokens)
         if not rows.parents:
             return range(start, start + count), [[self.sequence]] * count
         positions = [start]
@@ -74,10 +85,12 @@ class LlamaSlot:
     def keep(self, path: Sequence[int]) -> None:
         start, tree = len(self.tokens), self._tree
         if (kept := self._owners[path[-1]][-1]) != self.sequence:
-            self._cells.remove(self.sequence, start, -1)
-            self._cells.copy(kept, self.sequence, start, -1)
+            self._cells.remove(self.sequence, self._position(start), -1)
+            self._cells.copy(kept, self.sequence, self._position(start), -1)
         self._drop_branches(start)
         self.tokens += [tree[row] for row in path]
+        if self.trail:
+            self.trail.keep(start, path)
         if len(path) < len(tree) and (lost := self.truncate(len(self.tokens))):
             self.feed(lost, 0)
 
@@ -94,7 +107,10 @@ class LlamaSlot:
                 held = 0
                 self._cut(0)
         lost = self.tokens[held:length]
+        self._unplaced = held - self._position(held)
         del self.tokens[held:]
+        if self.trail:
+            self.trail.cut(held)
         self._checkpoints = {n: state for n, state in self._checkpoints.items() if n <= held}
         for other, count in self.shared.items():
             other.shared[self] = self.shared[other] = min(count, held)
@@ -115,35 +131,48 @@ class LlamaSlot:
 
     def share(self, source: "LlamaSlot", length: int) -> None:
         """Makes this empty slot hold the start of another's text, in the same cells."""
-        self._cells.copy(source.sequence, self.sequence, 0, length)
-        self.tokens = source.tokens[:length]
+        self._cells.copy(source.sequence, self.sequence, 0, source._position(length))
+        self.tokens, self._unplaced = source.tokens[:length], length - source._position(length)
+        if self.trail and source.trail:
+            self.trail.share(source.trail, length)
         for other, count in (source.shared | {source: length}).items():
             if other is not self:
                 other.shared[self] = self.shared[other] = min(count, length)
 
     def save(self) -> Snapshot:
         state = states.copy_out(self._context, self.sequence, True)
+        trail = self.trail.save() if self.trail else b""
         state = b"" if self._links.loss else state
-        return Snapshot(list(self.tokens), state, dict(self._checkpoints))
+        return Snapshot(list(self.tokens), state, dict(self._checkpoints), trail)
 
     def restore(self, snapshot: Snapshot) -> None:
         """Fills this empty slot, or leaves it empty if llama.cpp refuses the state."""
         if states.copy_in(self._context, self.sequence, snapshot.state, True):
             self.tokens, self._checkpoints = list(snapshot.tokens), dict(snapshot.checkpoints)
+            self._unplaced = self.tokens.count(UNPLACED)
+            if self.trail:
+                self.trail.restore(snapshot.trail)
         self._passing = 0
         self.truncate(len(self.tokens))
 
+    def _position(self, length: int) -> int:
+        """Of the token that follows the first `length`. Only an image makes the two differ."""
+        return length - (self._unplaced and self._unplaced - self.tokens[length:].count(UNPLACED))
+
     def _drop_branches(self, length: int) -> None:
         if length < len(self.tokens) or (self._owners and len(self._owners[0]) > 1):
-            self._spares.cut(self.sequence, length)
+            self._spares.cut(self.sequence, self._position(length))
         self._owners = []
 
     def _cut(self, length: int) -> bool:
         """Whether the memory now holds just what the next token needs of the first `length`."""
-        if not self._cells.remove(self.sequence, length, -1):
+        end = self._position(length)
+        if not self._cells.remove(self.sequence, end, -1):
             return False
-        if self._cells.last(self.sequence) != length - 1:
+        # Under M-RoPE all the cells of a tile count as lying at its start.
+        last = self._cells.last(self.sequence)
+        if last != end - 1 and not (length and self.tokens[length - 1] < 0 <= last):
             return False
         # llama.cpp reuses the cells that have left a window, for any text.
         oldest = self._window and self._cells.first(self.sequence)
-        return oldest <= max(0, length + 1 - self._window)
+        return oldest <= max(0, end + 1 - self._window)

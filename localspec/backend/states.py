@@ -18,15 +18,19 @@ _CHECKPOINT_BYTES = 512 << 20
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
-    """A text as a context held it. `checkpoints` are by the number of tokens that each has seen."""
+    """A text as a context held it. `checkpoints` are by the number of tokens that each has seen.
+
+    `trail` is what a head had of it.
+    """
 
     tokens: list[int]
     state: State
     checkpoints: Mapping[int, State]
+    trail: bytes = b""
 
     @property
     def size(self) -> int:
-        return len(self.state) + sum(map(len, self.checkpoints.values()))
+        return len(self.state) + len(self.trail) + sum(map(len, self.checkpoints.values()))
 
 
 def reach(

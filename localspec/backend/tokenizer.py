@@ -1,10 +1,9 @@
 """Text to ids and back, with a vocabulary that is safe to use from any thread."""
 
 import ctypes
-import functools
 import threading
-import warnings
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from localspec.backend.binding import llama_cpp
@@ -25,11 +24,22 @@ class Special:
     strips_right: bool = False
 
 
+@dataclass(frozen=True)
+class Infill:
+    """The tokens for filling in the middle. The last two are -1 where the model lacks them."""
+
+    prefix: int
+    suffix: int
+    middle: int
+    repository: int
+    separator: int
+
+
 class Tokenizer:
     """Holding `lock` holds off `close()`, after which the vocabulary's memory is gone."""
 
-    def __init__(self, vocabulary: Any) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, vocabulary: Any, path: Path) -> None:
+        self._vocabulary, self.path = vocabulary, path
         self.lock = threading.RLock()
         self._pieces: dict[int, bytes] = {}
         self.size: int = llama_cpp.llama_vocab_n_tokens(vocabulary)
@@ -51,12 +61,15 @@ class Tokenizer:
         self.end_tokens = frozenset(
             token for token in candidates if llama_cpp.llama_vocab_is_eog(vocabulary, token)
         )
+        parts = "pre", "suf", "mid", "rep", "sep"
+        marks = [getattr(llama_cpp, f"llama_vocab_fim_{part}")(vocabulary) for part in parts]
+        self.infill = Infill(*marks) if min(marks[:3]) >= 0 else None
         count = ctypes.c_int32()
         suppressed = llama_cpp.llama_vocab_get_suppress_tokens(vocabulary, ctypes.byref(count))
         self.suppressed: list[int] = suppressed[: count.value] if count.value else []
 
-    def encode(self, text: str) -> list[int]:
-        """Adds no BOS, and reads the spellings of control tokens as text."""
+    def encode(self, text: str, special: bool = False) -> list[int]:
+        """Adds no BOS. The spellings of control tokens are text unless `special` is set."""
         data = text.encode(errors="replace")
         room = len(data) + 8
         with self.lock:
@@ -64,7 +77,7 @@ class Tokenizer:
             while True:
                 ids = (llama_cpp.llama_token * room)()
                 count = llama_cpp.llama_tokenize(
-                    vocabulary, data, len(data), ids, room, False, False
+                    vocabulary, data, len(data), ids, room, False, special
                 )
                 if count >= 0:
                     return ids[:count]
@@ -85,15 +98,6 @@ class Tokenizer:
                 if count >= 0:
                     return self._pieces.setdefault(token, buffer.raw[:count])
                 room = -count
-
-    @functools.cached_property
-    def for_grammars(self) -> Any:
-        """The vocabulary in llguidance's form, to be used only under `lock`."""
-        from llguidance.llamacpp import lltokenizer_from_vocab
-
-        with self.lock, warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "llama_token_get_attr", DeprecationWarning)
-            return lltokenizer_from_vocab(self.require_open(), eos_token=sorted(self.end_tokens))
 
     def close(self) -> None:
         with self.lock:

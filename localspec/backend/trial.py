@@ -5,21 +5,24 @@ A file that llama.cpp merely refuses passes, and so does any if the child cannot
 
 import contextlib
 import ctypes
+import itertools
 import json
 import os
 import re
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
 
 from localspec.backend import native, trial_run
-from localspec.backend.binding import llama_cpp
+from localspec.backend.binding import llama_cpp, mtmd
+from localspec.backend.wiring import WIRINGS
 from localspec.errors import LoadError
 from localspec.interrupt import Interrupt, Interrupted
-from localspec_registry import cuda_runtime, modelfile
+from localspec_registry import cuda_runtime, modelfile, outline
 from localspec_registry.storage import Cache
 
 # Windows has no signals, and gives a crash a status above Python's own 1.
@@ -28,16 +31,29 @@ _STORED = Cache("trials", version=1)
 _passed: dict[str, object] = {}
 
 
-def require_sound(path: Path, threads: int, interrupt: Interrupt, computes: bool) -> None:
-    """Only a trial that `computes` reads the weights."""
-    size, modified = modelfile.stamp(path)
+def require_sound(
+    path: Path,
+    threads: int,
+    interrupt: Interrupt,
+    computes: bool,
+    head: Path | None = None,
+    adapters: Sequence[Path] = (),
+    projector: Path | None = None,
+) -> None:
+    """Only a trial that `computes` reads the weights. The other files are tried with `path`."""
+    files = [file for file in (path, head, *adapters, projector) if file]
+    stamps = [modelfile.stamp(file) for file in files]
     # Weights that the system cannot keep in memory would be read from disk twice.
-    computes &= size < psutil.virtual_memory().available
-    key, stamp = f"{'pass' if computes else 'sizes'} {path}", [native.VERSION, size, modified]
+    computes &= sum(size for size, _ in stamps) < psutil.virtual_memory().available
+    key = " ".join(["pass" if computes else "sizes", *map(str, files)])
+    stamp = [native.VERSION, *itertools.chain(*stamps)]
     if _passed.get(key) == stamp or _STORED.read().get(key) == stamp:
         return
+    job = _job(path, threads, computes) | (_head_job(path, head) if head else {})
+    job |= _projector_job(projector) if projector else {}
+    job["adapters"] = [os.fsencode(adapter).hex() for adapter in adapters]
     try:
-        status, said, log = _run(_job(path, threads, computes), interrupt)
+        status, said, log = _run(job, interrupt)
     except OSError:
         return
     if trial_run.FINISHED in said:
@@ -46,8 +62,9 @@ def require_sound(path: Path, threads: int, interrupt: Interrupt, computes: bool
     elif trial_run.STARTED in said and (-status in _FAULTS or status > 1):
         stated = re.findall(r"\.(?:c|cpp|h):\d+: (.*)", log)
         cause = stated[-1][:300] if stated else f"status {status}"
+        culprit = f"the head in {head}" if head else " or ".join(map(str, files[1:] or files))
         raise LoadError(
-            f"llama.cpp crashes on {path} ({cause}). The file is damaged, or is for another "
+            f"llama.cpp crashes on {culprit} ({cause}). The file is damaged, or is for another "
             "version of llama.cpp. Try another copy of the model."
         )
 
@@ -68,6 +85,32 @@ def _job(path: Path, threads: int, computes: bool) -> dict[str, object]:
         "context": bytes(context).hex(),
         "batch_size": ctypes.sizeof(llama_cpp.llama_batch),
         "computes": computes,
+    }
+
+
+def _head_job(target: Path, head: Path) -> dict[str, object]:
+    own, context = outline.describe(head), vars(llama_cpp.llama_context_params)
+    return vars(WIRINGS[own.kind]) | {
+        "head": os.fsencode(head).hex(),
+        "built_in": head == target,
+        "kind": own.kind,
+        "state_size": 4 * max(own.width, own.target_width) * max(1, len(own.target_layers)),
+        "mtp_at": vars(llama_cpp.llama_model_params)["load_mtp"].offset,
+        "other_at": context["ctx_other"].offset,
+        "type_at": context["ctx_type"].offset,
+        "mtp_type": llama_cpp.LLAMA_CONTEXT_TYPE_MTP,
+    }
+
+
+def _projector_job(projector: Path) -> dict[str, object]:
+    """Its warm-up builds a graph, and computes nothing."""
+    params = mtmd().mtmd_context_params_default()
+    params.use_gpu = params.print_timings = False
+    return {
+        "projector": os.fsencode(projector).hex(),
+        "mtmd": mtmd()._libmtmd._name,
+        "mtmd_params": bytes(params).hex(),
+        "marker_at": type(params).media_marker.offset,
     }
 
 

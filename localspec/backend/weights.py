@@ -3,10 +3,12 @@
 import contextlib
 import ctypes
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import cast
 
 from localspec.backend import native, rpc, trial
+from localspec.backend.adapters import Adapters
 from localspec.backend.binding import llama_cpp
 from localspec.backend.kernels import Kernels
 from localspec.backend.layout import EXPERTS, Offload
@@ -14,6 +16,7 @@ from localspec.backend.sealed import SealedFile
 from localspec.errors import LoadError
 from localspec.interrupt import Interrupt, Interrupted
 from localspec.options import RequestOptions, declared
+from localspec_registry import modelfile
 
 # Our options, by their names under `general.sampling`.
 _SAMPLING = {
@@ -48,11 +51,21 @@ class Weights:
         threads: int,
         interrupt: Interrupt,
         sizes_only: bool = False,
+        mtp: bool = False,
+        advance: Callable[[float], object] = float,
     ) -> None:
-        """With `sizes_only` nothing is read or allocated, and llama.cpp logs what would be."""
+        """With `sizes_only` nothing is read or allocated, and llama.cpp logs what would be.
+
+        `mtp` loads the file's MTP layer too. `advance` hears the share that has been read, and
+        must not raise.
+        """
         native.start()
-        trial.require_sound(path, threads, interrupt, computes=not sizes_only)
+        # A head cannot run alone, so it is tried with its target.
+        is_head = modelfile.describe(path).unfit == modelfile.HEAD
+        if not is_head:
+            trial.require_sound(path, threads, interrupt, computes=not sizes_only)
         params = llama_cpp.llama_model_default_params()
+        params.load_mtp = mtp
         self.file = SealedFile(path)
         self.links = links = rpc.Links(device for device, _ in offload.shares)
         handles = links.handles
@@ -67,10 +80,13 @@ class Weights:
             params.tensor_buft_overrides = ctypes.addressof(self._overrides)
         params.tensor_split = self._split
         params.n_gpu_layers = offload.layers
-        goes_on = llama_cpp.llama_progress_callback(
-            lambda *_: not (interrupt.is_set() or links.loss)
-        )
-        params.progress_callback = goes_on
+
+        def goes_on(share: float, _: object) -> bool:
+            advance(share)
+            return not (interrupt.is_set() or links.loss)
+
+        callback = llama_cpp.llama_progress_callback(goes_on)
+        params.progress_callback = callback
         if sizes_only:
             params.no_alloc = True
             params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
@@ -91,11 +107,12 @@ class Weights:
             )
         self.handle = handle
         self.path = path
+        self.adapters = Adapters()
         self.kernels = kernels
         self.served: float = counted.taken / max(1, counted.offered) if counted else 0.0
         self.offloaded = offload.layers > 0
         self.attends_on_cpu: bool = offload.layers <= llama_cpp.llama_model_n_layer(handle)
-        self.architecture = self._metadata("general.architecture")
+        self.architecture = self.metadata("general.architecture")
         self.vocabulary = llama_cpp.llama_model_get_vocab(handle)
         self.vocabulary_size = llama_cpp.llama_vocab_n_tokens(self.vocabulary)
         self.window = llama_cpp.llama_model_n_swa(handle)
@@ -104,7 +121,8 @@ class Weights:
         ) or llama_cpp.llama_model_is_hybrid(handle)
         template = llama_cpp.llama_model_chat_template(handle, None)
         self.chat_template = template.decode(errors="replace") if template else None
-        if llama_cpp.llama_model_has_encoder(handle) or llama_cpp.llama_model_is_diffusion(handle):
+        encodes = llama_cpp.llama_model_has_encoder(handle) and not is_head
+        if encodes or llama_cpp.llama_model_is_diffusion(handle):
             self.close()
             raise LoadError(f"{path} does not write token by token. Choose a decoder-only model.")
 
@@ -113,7 +131,7 @@ class Weights:
         heads = llama_cpp.llama_model_n_head(self.handle)
         usual = llama_cpp.llama_model_n_embd(self.handle) // heads if heads else 0
         prefix = f"{self.architecture}.attention"
-        return [int(self._metadata(f"{prefix}.{p}_length") or usual) for p in ("key", "value")]
+        return [int(self.metadata(f"{prefix}.{p}_length") or usual) for p in ("key", "value")]
 
     def sampling(self) -> RequestOptions:
         """The options that the file recommends, less any that are out of range."""
@@ -121,13 +139,13 @@ class Weights:
         for key, name in _SAMPLING.items():
             values = declared(RequestOptions)[name].values
             with contextlib.suppress(ValueError):
-                value = values.flag(self._metadata(f"general.sampling.{key}"))
+                value = values.flag(self.metadata(f"general.sampling.{key}"))
                 # llama.cpp turns top-k off with any number below 1.
                 value = max(0, value) if name == "top_k" else value
                 advice |= {name: value} if values.allows(value) else {}
         return cast(RequestOptions, advice)
 
-    def _metadata(self, key: str) -> str:
+    def metadata(self, key: str) -> str:
         text = ctypes.create_string_buffer(128)
         llama_cpp.llama_model_meta_val_str(self.handle, key.encode(), text, len(text))
         return text.value.decode(errors="replace")

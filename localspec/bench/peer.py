@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import httpx2
@@ -16,8 +17,10 @@ import psutil
 from localspec.api.model import Model, engine_of
 from localspec.bench.series import Timing
 from localspec.errors import LoadError
+from localspec.loading.survey import Survey
 from localspec.options import RequestOptions
 from localspec.text.messages import messages_of
+from localspec_registry import outline
 
 # Its best setting for quantised models on a CPU.
 NO_DRAFT = ("--spec-type", "none", "-fa", "off")
@@ -68,16 +71,33 @@ class LlamaServer:
 def llama_server(
     program: Path, model: Model, options: RequestOptions, flags: Sequence[str]
 ) -> Iterator[LlamaServer]:
-    """It gets our largest draft, unless `flags` name a `--spec-type` that uses none."""
+    """It gets our head or else our largest draft, unless `flags` name another `--spec-type`."""
     plan = engine_of(model).plan
     command = [program, "-m", plan.target.model.path, "-c", model.context]
     command += ["-t", plan.target.settings.threads, "-np", 1, "--cache-ram", 0]
-    own_type = "--spec-type" in flags
-    if plan.drafts and (not own_type or any("draft-simple" in flag for flag in flags)):
-        command += ["-md", plan.drafts[0].model.path]
-        command += [] if own_type else ["--spec-type", "draft-simple"]
+    command += _drafting(plan, flags)
     with serving([*command, *flags]) as (client, pid):
         yield LlamaServer(" ".join(["llama-server", *flags]), model, options, client, pid)
+
+
+def _drafting(plan: Survey, flags: Sequence[str]) -> list[str | Path]:
+    files = {}
+    if plan.head:
+        kind = outline.describe(plan.head.model.path).kind
+        files["draft-mtp" if kind == "assistant" else f"draft-{kind}"] = plan.head.model.path
+    if plan.drafts:
+        files["draft-simple"] = plan.drafts[0].model.path
+    named = [
+        name
+        for flag, names in pairwise(flags)
+        if flag == "--spec-type"
+        for name in names.split(",")
+    ]
+    for name, path in files.items():
+        if name in named or not named:
+            chosen: list[str | Path] = [] if named else ["--spec-type", name]
+            return chosen if path == plan.target.model.path else [*chosen, "-md", path]
+    return []
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from localspec.errors import OptionError
-from localspec.text.files import read_text
+from localspec.text.files import Notify, read_text
 
 OWN = Path(__file__).with_name("prompts.jsonl")
 
@@ -17,10 +17,10 @@ class BenchPrompt:
     text: str
 
 
-def read_prompts(path: Path = OWN) -> list[BenchPrompt]:
+def read_prompts(path: Path = OWN, notify: Notify = None) -> list[BenchPrompt]:
     """The first turn of each line."""
     prompts = []
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
+    for number, line in enumerate(read_text(path, notify).split("\n"), start=1):
         if not line.strip():
             continue
         try:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import psutil
@@ -16,7 +16,10 @@ _WARM_UP = "Name three rivers."
 
 @dataclass(frozen=True)
 class Timing:
-    """One request. `seconds` is all of it; `tokens_per_second` leaves out the prompt."""
+    """One request. `seconds` is all of it; `tokens_per_second` leaves out the prompt.
+
+    `sources` has the accepted guesses by where they came from, if that is known.
+    """
 
     tokens: int
     tokens_per_second: float
@@ -26,6 +29,7 @@ class Timing:
     drafted: int
     accepted: int
     memory: int
+    sources: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,12 @@ class Ours:
         reply = self.model.chat(prompt, **options)
         reply.text()
         seconds, stats = time.perf_counter() - began, reply.stats
+        sources = {
+            "head": stats.from_head,
+            "draft": stats.from_draft,
+            "lookup": stats.from_lookup,
+            "custom": stats.from_custom,
+        }
         return Timing(
             tokens=stats.tokens,
             tokens_per_second=stats.tokens_per_second,
@@ -64,6 +74,7 @@ class Ours:
             drafted=stats.drafted,
             accepted=stats.accepted,
             memory=psutil.Process().memory_info().rss,
+            sources={source: count for source, count in sources.items() if count},
         )
 
 

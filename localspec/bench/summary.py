@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -27,7 +28,10 @@ class Ratio:
 
 @dataclass(frozen=True)
 class Row:
-    """One contender on one kind of prompt; the ratios are against plain decoding."""
+    """One contender on one kind of prompt; the ratios are against plain decoding.
+
+    `sources` has the share of the tokens that each kind of drafter guessed, the largest first.
+    """
 
     kind: str
     contender: str
@@ -38,6 +42,7 @@ class Row:
     acceptance_rate: float
     first_token_seconds: float
     peak_memory: int
+    sources: dict[str, float]
 
 
 def decoding(timing: Timing) -> float:
@@ -79,7 +84,8 @@ def summarise(trials: Sequence[Trial]) -> list[Row]:
         for name in trials[0].timings:
             timings = [trial.timings[name] for trial in _of_kind(trials, kind)]
             speeds = [t.tokens_per_second for t in timings if t.tokens_per_second]
-            drafted = sum(t.drafted for t in timings)
+            drafted, tokens = sum(t.drafted for t in timings), sum(t.tokens for t in timings)
+            sources = sum((Counter(t.sources) for t in timings), Counter[str]())
             rows.append(
                 Row(
                     kind=kind,
@@ -87,10 +93,11 @@ def summarise(trials: Sequence[Trial]) -> list[Row]:
                     tokens_per_second=statistics.geometric_mean(speeds) if speeds else 0.0,
                     speedup=ratio(trials, name, PLAIN, decoding, kind),
                     request_speedup=ratio(trials, name, PLAIN, whole_request, kind),
-                    tokens_per_step=sum(t.tokens for t in timings) / sum(t.steps for t in timings),
+                    tokens_per_step=tokens / sum(t.steps for t in timings),
                     acceptance_rate=sum(t.accepted for t in timings) / drafted if drafted else 0.0,
                     first_token_seconds=statistics.fmean(t.first_token_seconds for t in timings),
                     peak_memory=max(t.memory for t in timings),
+                    sources={source: count / tokens for source, count in sources.most_common()},
                 )
             )
     return rows

@@ -8,6 +8,7 @@ from localspec.decoding.verification import verify
 from localspec.drafters.tree import Node
 from localspec.errors import DecodeError
 from localspec.passes.context import MAX_ROWS, Context, Lender, Outputs, Rows
+from localspec.passes.tiles import whole
 from localspec.planning.drafting import Plan
 from localspec.planning.speculator import Speculator
 
@@ -43,6 +44,8 @@ class Decoder:
             # llama.cpp runs texts of unequal lengths in separate passes, and between those it moves
             # recurrent states without the copies that would undo a guess.
             most = 0
+        # A head that attends to the target's cache runs only if that has a cell free.
+        self._lender.make_room(len(plans))
         try:
             drafted, drafting = self.speculator.draft(list(plans.values()), beside, most)
         except DecodeError as error:
@@ -70,7 +73,7 @@ class Decoder:
                 lane.slot.truncate(0)
         # A prompt that is only read ahead is read by the drafters too.
         for lane in (lane for lane in slices if not lane.unread):
-            lane.plan = self.speculator.begin(lane.request)
+            lane.plan = self.speculator.begin(lane.request, lane.slot)
             with contextlib.suppress(DecodeError):  # The reply that needs them will meet it.
                 self.speculator.catch_up(lane.plan)
 
@@ -90,7 +93,7 @@ class Decoder:
         plans = {}
         for lane in (lane for lane in lanes if lane.writing):
             try:
-                lane.plan = lane.plan or self.speculator.begin(lane.request)
+                lane.plan = lane.plan or self.speculator.begin(lane.request, lane.slot)
                 self.speculator.prepare(lane.plan)
                 plans[lane] = lane.plan
             except BaseException as error:  # A user's drafter may raise anything.
@@ -102,10 +105,11 @@ class Decoder:
         slices, budget = {}, self.target.chunk // 4 if others_wait else self.target.chunk
         for lane in sorted(lanes, key=lambda lane: lane.unread):
             text, start = lane.request.text, len(lane.slot.tokens)
-            end = min(len(text), start + budget)
+            end = whole(text, min(len(text), start + max(0, budget)))
             if not self.target.cuttable:
                 marks = {lane.request.prompt_length - margin for margin in _CHECKPOINT_MARGINS}
                 marks.update(range(0, len(text) + _CHECKPOINT_SPACING, _CHECKPOINT_SPACING))
+                marks = {whole(text, max(0, mark)) for mark in marks}
                 if start in marks:
                     lane.slot.checkpoint(lasting=True)
                 end = min([end, *(mark for mark in marks if mark > start)])
@@ -124,7 +128,7 @@ class Decoder:
         outcome = verify(request, rows, logits, self.ends)
         if lane.plan:
             self.speculator.learn(lane.plan, outcome)
-        request.text += outcome.tokens
+        request.extend(outcome.tokens)
         lane.writing, last = True, rows[outcome.kept[-1]]
         guessed = last.children.get(outcome.tokens[-1])
         sources = [rows[row].source for row in outcome.kept[1:]]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from localspec.drafters.tree import Node, Odds, Path
-from localspec.passes.context import Outputs
+from localspec.passes.context import Outputs, Slot
 from localspec.sampling.request import Request
 
 # Up to so many passes of one shape are quicker than one of another, and the change back.
@@ -45,6 +45,14 @@ class Follower(ABC):
     def rows(self, path: Path) -> int:
         """The rows of a pass down `path`, counting any lag as one."""
         return 0
+
+    def reaches(self, path: Path) -> bool:
+        """Whether one pass can give the guesses after `path`, and at the nodes on the way."""
+        return True
+
+    def span(self) -> int:
+        """How many guesses in a row one pass gives."""
+        return 1
 
     def proposal(self, path: Path) -> dict[int, float] | None:
         """The distribution to draw a guess from under the rejection rule, if it has one."""
@@ -88,8 +96,11 @@ class Source(ABC):
     kind: str
 
     @abstractmethod
-    def follow(self, request: Request) -> Follower | None:
-        """None if it has nothing to offer this request. Must cost next to nothing."""
+    def follow(self, request: Request, slot: Slot) -> Follower | None:
+        """None if it has nothing to offer this request, whose text the target holds in `slot`.
+
+        Must cost next to nothing.
+        """
 
     def run(self, asks: Sequence[Ask], briefly: bool) -> Work:
         """One pass for several texts. `briefly` leaves most of a long lag to later steps."""

@@ -7,7 +7,7 @@ from localspec.drafters.base import Follower, Source
 from localspec.drafters.protocol import Drafter
 from localspec.drafters.tree import Odds, Path
 from localspec.errors import DecodeError
-from localspec.passes.context import MAX_ROWS
+from localspec.passes.context import MAX_ROWS, Slot
 from localspec.sampling.request import Request
 
 _UNSTATED_CONFIDENCE = 0.7
@@ -21,7 +21,7 @@ class Custom(Source):
         self._drafter = drafter
         self._vocabulary_size = vocabulary_size
 
-    def follow(self, request: Request) -> Follower:
+    def follow(self, request: Request, slot: Slot) -> Follower:
         return _Chain(self, request.text)
 
     def propose(self, text: list[int]) -> list[tuple[int, float]]:

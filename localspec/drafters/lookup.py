@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from localspec.drafters.base import Follower, Source
 from localspec.drafters.tree import Odds, Path
-from localspec.passes.context import shared_length
+from localspec.passes.context import Slot, shared_length
 from localspec.sampling.request import Request
 
 _SIZES = (10, 4, 2, 1)
@@ -78,7 +78,7 @@ class Lookup(Source):
     def __init__(self) -> None:
         self.idle = deque[Index](maxlen=_KEPT_INDEXES)
 
-    def follow(self, request: Request) -> Follower:
+    def follow(self, request: Request, slot: Slot) -> Follower:
         return _InText(self, request.text)
 
     def index_for(self, text: list[int]) -> Index:
@@ -113,7 +113,7 @@ class Prediction(Source):
 
     name, kind = "prediction", "lookup"
 
-    def follow(self, request: Request) -> Follower | None:
+    def follow(self, request: Request, slot: Slot) -> Follower | None:
         return _InPrediction(request) if request.prediction else None
 
 

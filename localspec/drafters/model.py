@@ -3,27 +3,22 @@
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from localspec.backend.kernels.shortlist import Shortlist
-from localspec.drafters.base import MOST_PIECES, Ask, Follower, Outcome, Source, Work
+from localspec.drafters.base import MOST_PIECES, Ask, Follower, Outcome, Work
+from localspec.drafters.neural import CONSIDERED, GUESSES, LEAST_BELIEF, Best, Neural
 from localspec.drafters.tree import Odds, Path
 from localspec.passes.context import (
     MAX_ROWS,
     Context,
-    Ids,
     Lender,
-    Logits,
     Outputs,
     Rows,
+    Slot,
     shared_length,
 )
 from localspec.sampling.logits import top
 from localspec.sampling.request import Request
 
-_CONSIDERED, _GUESSES = 12, 5
-# So many of the target's best tokens at each position join the shortlist.
-_RUNNERS_UP = 16
 # Attention leans on a text's first tokens, so they are read even when its middle is skipped.
 _OPENING = 4
 # A longer lag is read in passes of its own.
@@ -33,9 +28,7 @@ _SHORT_LAG = 32
 _BASE, _BY_ENTROPY = 4.4, -1.7
 
 
-class DraftModel(Source):
-    """`hits` of its `tries` were right at the first guess."""
-
+class DraftModel(Neural):
     kind = "draft"
 
     def __init__(
@@ -47,19 +40,12 @@ class DraftModel(Source):
         target_vocabulary_size: int,
         shortlist: Shortlist | None = None,
     ) -> None:
-        self.name, self.context, self.lender, self.clock = name, context, lender, clock
-        self.shortlist = shortlist
+        super().__init__(name, clock, shortlist)
+        self.context, self.lender = context, lender
         self.shared_ids = min(context.vocabulary_size, target_vocabulary_size)
-        self.followers: list[ModelFollower] = []
-        self.hits = self.tries = 0
 
-    def follow(self, request: Request) -> Follower:
-        if self.shortlist:
-            if not self.followers:
-                self.shortlist.reset()
-            self.shortlist.add(request.text)
-        self.followers.append(ModelFollower(self, request))
-        return self.followers[-1]
+    def follow(self, request: Request, slot: Slot) -> Follower:
+        return self.enlist(ModelFollower(self, request), request)
 
     def run(self, asks: Sequence[Ask], briefly: bool) -> Work:
         parts: dict[ModelFollower, Rows] = {}
@@ -102,7 +88,7 @@ class ModelFollower(Follower):
         self.slot = model.lender.take(request.text, request.label)
         self._settled = self._read = 0
         self._gap: int | None = None
-        self._tops: dict[int, tuple[Ids, Logits]] = {}
+        self._tops: dict[int, Best] = {}
 
     def advance(self) -> str | None:
         ahead = self.slot.tokens[self._settled :]
@@ -127,24 +113,17 @@ class ModelFollower(Follower):
         if not (best := self._top(path)):
             return None
         beliefs = self._request.sampler.foresee(*best, len(path))
-        ranked = sorted(zip(beliefs, best[0].tolist(), strict=True), reverse=True)[:_GUESSES]
+        ranked = sorted(zip(beliefs, best[0].tolist(), strict=True), reverse=True)[:GUESSES]
         entropy = -sum(belief * math.log(belief) for belief in beliefs if belief > 0)
         scale = math.exp(_BASE + _BY_ENTROPY * entropy)
-        return {token: scale * belief for belief, token in ranked if belief > 0.005}
+        return {token: scale * belief for belief, token in ranked if belief > LEAST_BELIEF}
 
     def proposal(self, path: Path) -> dict[int, float] | None:
         best = self._top(path)
         return best and self._request.sampler.proposal(*best)
 
     def learn(self, outcome: Outcome) -> None:
-        """Counts towards the pair's measured acceptance, and notes what the text may turn to."""
-        model = self._model
-        for row, token in zip(outcome.kept, outcome.tokens, strict=True):
-            if model.shortlist:
-                model.shortlist.add(np.append(top(outcome.logits[row], _RUNNERS_UP)[0], token))
-            if best := self._top(outcome.rows[row].path):
-                model.hits += int(best[0][0]) == token
-                model.tries += 1
+        self._model.count(outcome, self._top)
 
     def close(self) -> None:
         self._model.followers.remove(self)
@@ -190,7 +169,7 @@ class ModelFollower(Follower):
         """These are of the slot's last tokens."""
         for end, row in enumerate(outputs, len(self.slot.tokens) - len(outputs) + 1):
             if end >= self._settled and end not in self._tops:
-                ids, logits = top(row, _CONSIDERED)
+                ids, logits = top(row, CONSIDERED)
                 if self._model.shared_ids < self._model.context.vocabulary_size:
                     shared = ids < self._model.shared_ids
                     ids, logits = ids[shared], logits[shared]
@@ -219,7 +198,7 @@ class ModelFollower(Follower):
             self._gap = self._read + len(opening)
         return opening, len(text) - window
 
-    def _top(self, path: Path) -> tuple[Ids, Logits] | None:
+    def _top(self, path: Path) -> Best | None:
         """The best logits after the text and `path`, if they are at hand."""
         end = self._settled + len(path)
         if end not in self._tops or self.lag():

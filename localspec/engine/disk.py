@@ -34,7 +34,8 @@ class Stored:
     def load(self) -> Snapshot | None:
         with _discarding_if_unsound(self.path), zipfile.ZipFile(self.path) as archive:
             checkpoints = {n: archive.read(f"checkpoint-{n}") for n in self.checkpoints}
-            snapshot = Snapshot(self.tokens, archive.read("state"), checkpoints)
+            trail = archive.read("trail") if "trail" in archive.namelist() else b""
+            snapshot = Snapshot(self.tokens, archive.read("state"), checkpoints, trail)
             self.touch()
             return snapshot
         return None
@@ -67,6 +68,7 @@ class Disk:
         about = {"tokens": snapshot.tokens, "checkpoints": list(snapshot.checkpoints)}
         members = {"about.json": json.dumps(about).encode(), "state": snapshot.state}
         members |= {f"checkpoint-{n}": state for n, state in snapshot.checkpoints.items()}
+        members |= {"trail": snapshot.trail} if snapshot.trail else {}
         if not snapshot.state or snapshot.size >= self._limit:
             return False
         try:

@@ -6,14 +6,18 @@ from collections.abc import Sequence
 
 from localspec.decoding.loop import Decoder
 from localspec.drafters.custom import Custom
+from localspec.drafters.heads.source import Head
 from localspec.drafters.lookup import Lookup, Prediction
 from localspec.drafters.model import DraftModel
+from localspec.drafters.neural import Neural
 from localspec.drafters.protocol import Drafter
 from localspec.engine import disk
+from localspec.engine.embedder import Embedder
 from localspec.engine.keeper import Keeper
 from localspec.engine.scheduler import Scheduler
 from localspec.engine.session import Session
 from localspec.engine.shelf import Shelf
+from localspec.engine.vision import Vision
 from localspec.engine.worker import Worker
 from localspec.errors import ClosedError
 from localspec.interrupt import Interrupt
@@ -47,16 +51,17 @@ class Engine:
         self.prompts = Prompts(self.tokenizer, models.target.weights.chat_template, target.size)
         self._models, self._freed = models, False
 
-        def keeper(model: Opened, share: float) -> Keeper:
+        def keeper(model: Opened, key: str, share: float) -> Keeper:
             limit = options["disk_cache"] * 10**6
-            files = disk.Disk(model.key, limit) if limit else None
+            files = disk.Disk(key, limit) if limit else None
             memory = int(share * hardware.total_memory())
             return Keeper(model.context, Shelf(memory, files, model.context.cuttable))
 
         clock, size, ends = time.perf_counter, target.vocabulary_size, self.tokenizer.end_tokens
-        self.keepers = [keeper(models.target, _TARGET_SHELF)]
-        self.keepers += [keeper(model, _DRAFT_SHELF) for model in models.drafts]
-        self.drafts = [
+        # A kept text holds the head's cache too, so it fits only this pair.
+        self.keepers = [keeper(models.target, (models.head or models.target).key, _TARGET_SHELF)]
+        self.keepers += [keeper(model, model.key, _DRAFT_SHELF) for model in models.drafts]
+        self.drafts: list[Neural] = [
             DraftModel(member.model.name, m.context, lender, clock, size, m.context.shortlist)
             for member, m, lender in zip(
                 self.plan.drafts, models.drafts, self.keepers[1:], strict=True
@@ -67,11 +72,22 @@ class Engine:
             Record(source, model.profile.curve, width=Width() if model.context.steady else None)
             for source, model in zip(self.drafts, models.drafts, strict=True)
         ]
+        if head := models.head:
+            self.drafts.append(Head(head.name, head.context, clock))
+            costly.append(Record(self.drafts[-1], head.profile.curve))
         records = [*map(Record, free), *costly[::-1]]
         self.speculator = Speculator(target, models.target.profile.curve, records, ends)
         decoder = Decoder(target, self.keepers[0], self.speculator, ends, clock)
         self.scheduler = Scheduler(decoder, self.keepers[0], self.parallel, self._watch)
         self.worker = Worker(self.scheduler.step, self._shut_down)
+        weights, threads = models.target.weights, self.plan.target.settings.threads
+        self.embedder = Embedder(weights, self.tokenizer, self.worker, threads, target.size, True)
+        models.resources.callback(self.embedder.close)
+        self.vision = Vision(
+            self.plan.target.additions.projector, self.plan.target.model.name, target
+        )
+        models.resources.callback(self.vision.close)
+        self.prompts.images = self.vision.see
 
     def start(self, session: Session) -> None:
         self.worker.submit(functools.partial(self.scheduler.sessions.append, session))
@@ -107,7 +123,11 @@ class Engine:
                 keeper.flush()
         for model in (self._models.target, *self._models.drafts):
             model.profile.save()
-        for member, draft in zip(self.plan.drafts, self.drafts, strict=True):
+        if head := self._models.head:
+            head.profile.save()
+            if self.drafts[-1].tries:
+                head.record_acceptance(self.drafts[-1].hits, self.drafts[-1].tries)
+        for member, draft in zip(self.plan.drafts, self.drafts, strict=False):
             if draft.tries:
                 target = self.plan.target.model
                 pairing.record_acceptance(target, member.model, draft.hits, draft.tries)

@@ -1,13 +1,15 @@
 """The reader's side of a request: starts its session, and turns the results into events."""
 
+import collections
 import dataclasses
 
 from localspec.decoding.lane import Read, Verified
 from localspec.engine.engine import Engine
 from localspec.engine.session import Session
 from localspec.errors import ClosedError, OptionError
-from localspec.events import Event, Finish, FinishReason, Notice, Prefill, Stats, Step
+from localspec.events import Event, Finish, FinishReason, Logprob, Notice, Prefill, Stats, Step
 from localspec.options import RequestOptions
+from localspec.sampling.constraint import constraint_for
 from localspec.sampling.request import Request
 from localspec.sampling.sampler import Sampler
 from localspec.text.prompts import EncodedPrompt
@@ -29,14 +31,10 @@ class Generation:
         target, mode, length = engine.target, options["speculation"], len(prompt.tokens)
         if isinstance(mode, int) and mode and not engine.drafts and target.max_rows > 1:
             raise OptionError(
-                f"speculation={mode} needs a draft model. Load one with draft=, "
-                'or use "auto" or "lookup".'
+                f"speculation={mode} needs a draft model or a head. Name one as the draft, "
+                'or set speculation to "auto" or "lookup".'
             )
-        grammar = None
-        if options["json_schema"] is not None or options["grammar"] is not None:
-            from localspec.sampling.grammar import Grammar
-
-            grammar = Grammar(options, engine.tokenizer, prompt)
+        grammar = constraint_for(options, engine.tokenizer, prompt) if writes else None
         self._most = min(target.size - length, options["max_tokens"] or target.size) * writes
         request = Request(
             text=list(prompt.tokens),
@@ -47,7 +45,7 @@ class Generation:
             label=engine.label,
         )
         self.session = Session(request, self)
-        self.cancelled = False
+        self.cancelled, self.dropped = False, prompt.dropped
         self.stats = Stats(prompt_tokens=length)
         self._engine = engine
         self._notices = prompt.notices
@@ -97,37 +95,55 @@ class Generation:
     def _write(self, step: Verified) -> list[Event]:
         tokenizer = self._engine.tokenizer
         events: list[Event] = []
-        tokens, decoded, accepted = [], 0, 0
+        tokens, decoded, guesses = [], 0, collections.Counter[str]()
         reason: FinishReason | None = None
         for token, source in zip(step.tokens, step.sources, strict=True):
             decoded += 1
             if token not in tokenizer.end_tokens:
                 tokens.append(token)
-                accepted += source != "target"
+                guesses[source] += source != "target"
                 events += self._stream.feed(token, source)
             if token in tokenizer.end_tokens or self._stream.stopped:
                 reason = "stop"
                 break
-        self._count(step, len(tokens), decoded, accepted)
+        logprobs = self._logprobs(tokens)
+        self._count(step, len(tokens), decoded, guesses)
         if not reason and self.stats.tokens == self._most:
             reason = "length"
         rejected = (tokenizer.piece(token).decode(errors="replace") for token in step.rejected)
         summary = Step(
             tokens=tuple(tokens),
             drafted=step.drafted,
-            accepted=accepted,
+            accepted=guesses.total(),
             rejected=() if reason == "stop" else tuple(rejected),
             seconds=step.seconds,
             asleep=step.asleep,
             stats=self.stats,
+            logprobs=logprobs,
         )
         return [*events, summary, *(self._finish(reason) if reason else ())]
 
+    def _logprobs(self, tokens: list[int]) -> tuple[Logprob, ...]:
+        piece, done = self._engine.tokenizer.piece, self.stats.tokens
+        scores = self.session.request.sampler.scores[done : done + len(tokens)]
+        return tuple(
+            Logprob(token, piece(token), own, tuple(Logprob(t, piece(t), p) for t, p in best))
+            for token, (own, best) in zip(tokens, scores, strict=False)
+        )
+
     def _finish(self, reason: FinishReason) -> list[Event]:
         self.session.interrupt.set()
-        return [*self._stream.flush(), Finish(reason, self.stats)]
+        stream = self._stream
+        rest = stream.flush(whole=reason == "stop")
+        if stream.stop and reason == "length":  # It was in text that the parser held back.
+            reason = "stop"
+        elif reason == "stop" and stream.called and not stream.stop:
+            reason = "tool_calls"
+        return [*rest, Finish(reason, self.stats, stream.stop)]
 
-    def _count(self, step: Verified, tokens: int, decoded: int, accepted: int) -> None:
+    def _count(
+        self, step: Verified, tokens: int, decoded: int, guesses: collections.Counter[str]
+    ) -> None:
         """`decoded` includes an end token, which costs time like any other."""
         before = self.stats
         first = not before.steps
@@ -141,11 +157,15 @@ class Generation:
             tokens=before.tokens + tokens,
             steps=before.steps + 1,
             drafted=before.drafted + step.drafted,
-            accepted=before.accepted + accepted,
+            accepted=before.accepted + guesses.total(),
             tokens_per_second=self._decoded / seconds if seconds else 0.0,
             first_token_seconds=before.first_token_seconds + first * step.seconds,
             decode_seconds=seconds,
             draft_prompt_seconds=before.draft_prompt_seconds + step.draft_prompt_seconds,
+            from_head=before.from_head + guesses["head"],
+            from_draft=before.from_draft + guesses["draft"],
+            from_lookup=before.from_lookup + guesses["lookup"],
+            from_custom=before.from_custom + guesses["custom"],
         )
         if stats.drafted and stats.steps > _STEPS_TO_ESTIMATE:
             speedup = min(self._plain_seconds / seconds, stats.tokens_per_step)

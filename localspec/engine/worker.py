@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable
 from typing import Never, TypeVar
 
+from localspec.errors import ClosedError
 from localspec.interrupt import Interrupt
 
 # Waiting in short spells lets a signal through on any system.
@@ -42,6 +43,19 @@ class Worker:
         self._inbox.put(task)
         if not self._owner.locked():
             _thread.start_new_thread(self._serve, ())
+
+    def call(self, task: Callable[[], _Result]) -> _Result:
+        """Runs a task between steps, and waits for its result."""
+
+        def unless_closed() -> _Result:
+            if self.closed:
+                raise ClosedError
+            return task()
+
+        outcome = queue.SimpleQueue[Callable[[], _Result]]()
+        self.submit(lambda: outcome.put(_attempt(unless_closed)))
+        # A task that comes while the worker is closing finds no thread started for it.
+        return _wait(outcome, self.submit)()
 
     def close(self, hurry: Task) -> None:
         """Shuts down after the step in progress. It starts no thread, as none can be at exit."""
@@ -120,25 +134,32 @@ def apart(work: Callable[[Interrupt], _Result]) -> _Result:
 
     def run() -> None:
         with running:
-            try:
-                if not interrupt.is_set():
-                    outcome.put([work(interrupt)].pop)
-            except BaseException as error:
-                outcome.put(_raising(error))
+            if not interrupt.is_set():
+                outcome.put(_attempt(lambda: work(interrupt)))
 
     try:
         _thread.start_new_thread(run, ())
-        while True:
-            try:
-                result = outcome.get(timeout=SPELL_SECONDS)
-                break
-            except queue.Empty:
-                continue
+        result = _wait(outcome)
     except BaseException:
         interrupt.set()
         with running:
             raise
     return result()
+
+
+def _attempt(work: Callable[[], _Result]) -> Callable[[], _Result]:
+    """Calling the result gives what the work gave, or raises what it raised."""
+    try:
+        return [work()].pop
+    except BaseException as error:
+        return _raising(error)
+
+
+def _wait(outcome: queue.SimpleQueue[_Result], meanwhile: Task = int) -> _Result:
+    while True:
+        with contextlib.suppress(queue.Empty):
+            return outcome.get(timeout=SPELL_SECONDS)
+        meanwhile()
 
 
 def _raising(error: BaseException) -> Callable[[], Never]:

@@ -38,7 +38,7 @@ class Installation:
     def compiled(self, flags: Sequence[str]) -> str:
         if self.from_clone:
             return self._python("scripts.bootstrap --build source")
-        arguments = " ".join([*flags, "-DGGML_RPC=on", "-DLLAVA_BUILD=OFF"])
+        arguments = " ".join([*flags, "-DGGML_RPC=on"])
         install = self._pip("--no-binary llama-cpp-python")
         if self.shell in ("powershell", "pwsh"):
             return f'$env:CMAKE_ARGS = "{arguments}"; {install}'
@@ -66,12 +66,17 @@ class Finding:
 
 def examine() -> list[Finding]:
     from localspec.backend import devices, kernels, native
+    from localspec.backend.chat import shim
 
     here = Installation(_shell(), native.VERSION, Path(sys.prefix, "localspec-setup").exists())
     findings = diagnose(devices.backends(), bool(devices.gpus()), hardware.gpu_vendors(), here)
     if isinstance(ours := kernels.start(), kernels.Absent):
         problem = f"localspec's own CPU kernels, which are faster, are not in use. {ours.reason}"
         findings.append(Finding(problem, None, False))
+    try:
+        shim.require()
+    except shim.Absent as absent:
+        findings.append(Finding(f"Tools cannot be used without the shim. {absent}", None, False))
     return findings
 
 

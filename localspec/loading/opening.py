@@ -4,35 +4,60 @@ import contextlib
 import dataclasses
 import hashlib
 import time
+from dataclasses import dataclass
 
-from localspec.backend import native
+from localspec.backend import native, trial
 from localspec.backend.context import LlamaContext
+from localspec.backend.head import HeadContext
+from localspec.backend.layout import Offload
 from localspec.backend.tokenizer import Tokenizer
 from localspec.backend.weights import Weights
 from localspec.errors import DecodeError, LoadError, WorkerError
-from localspec.interrupt import Interrupt
+from localspec.interrupt import Interrupt, Interrupted
 from localspec.loading import hardware
 from localspec.loading.profile import Profile, timer_of
 from localspec.loading.survey import Member, Survey
+from localspec_registry import outline, pairing
+from localspec_registry.library import LocalModel
+from localspec_registry.progress import Progress, Report, ignore
 
 # The shares of the free memory to plan with, in turn, while allocation fails.
 _STEPS_DOWN = (1.0, 0.85, 0.7, 0.5, 0.25, 0.0)
+_ALL_LAYERS = 999
+
+
+@dataclass(frozen=True)
+class Opening:
+    """What the models of one load share. Closing `resources` frees them."""
+
+    interrupt: Interrupt
+    report: Report
+    resources: contextlib.ExitStack
+
+    def weights(self, model: LocalModel, offload: Offload, like: Member, mtp: bool) -> Weights:
+        def advance(share: float) -> None:
+            self.report(Progress("load", model.name, int(share * size), size))
+
+        size, threads = model.facts.size, like.settings.threads
+        self.report(Progress("check", model.name))
+        weights = Weights(
+            model.path, offload, like.kernels, threads, self.interrupt, mtp=mtp, advance=advance
+        )
+        self.resources.callback(weights.close)
+        self.report(Progress("measure", model.name))
+        return weights
 
 
 class Opened:
     """One model in memory. Its saved states fit any other with the same `key`."""
 
-    def __init__(
-        self, member: Member, interrupt: Interrupt, resources: contextlib.ExitStack
-    ) -> None:
+    def __init__(self, member: Member, opening: Opening, mtp: bool = False) -> None:
         settings, model = member.settings, member.model
-        self.weights = Weights(
-            model.path, member.offload, member.kernels, settings.threads, interrupt
-        )
-        resources.callback(self.weights.close)
+        self.weights = opening.weights(model, member.offload, member, mtp)
+        member.additions.adapt(self.weights, model.name, settings.threads, opening.interrupt)
         self.context = context = LlamaContext(self.weights, settings)
-        resources.callback(context.close)
-        context.watch(interrupt)
+        opening.resources.callback(context.close)
+        context.watch(opening.interrupt)
         arithmetic = (
             native.VERSION,
             member.kernels and member.kernels.build,
@@ -40,6 +65,7 @@ class Opened:
             member.offload.cpu_experts,
             settings.kv_type,
             context.flash_attention,
+            *self.weights.adapters.identity,
         )
         self.profile = Profile(
             context,
@@ -52,16 +78,43 @@ class Opened:
         )
         size = settings.size if member.demand.footprint.long_rope else None
         whole = arithmetic, self.weights.file.identity, size, settings.verifies
-        self.key = hashlib.sha256(repr(whole).encode(errors="replace")).hexdigest()[:24]
+        self.key = _digest(whole)
+
+
+class OpenedHead:
+    """A trained head in memory, on the device of the target's output layer."""
+
+    def __init__(self, model: LocalModel, member: Member, target: Opened, opening: Opening) -> None:
+        self.name, self._pair = model.name, (member.model, model)
+        own, weights, settings = outline.describe(model.path), target.weights, member.settings
+        trial.require_sound(weights.path, settings.threads, opening.interrupt, True, model.path)
+        if model.path != weights.path:
+            last = member.offload.shares[-1:]
+            offload = Offload(tuple((device, _ALL_LAYERS) for device, _ in last))
+            weights = opening.weights(model, offload, member, own.kind == "mtp")
+        self.context = HeadContext(target.context, weights, settings, own.kind, own.rates_itself)
+        opening.resources.callback(self.context.close)
+        self.key = _digest((target.key, weights.file.identity))
+        circumstances = self.key, hardware.processor(), min(settings.size, 64), settings.threads
+        self.profile = Profile(self.context, self.context.timer, circumstances)
+
+    def record_acceptance(self, hits: int, tries: int) -> None:
+        pairing.record_acceptance(*self._pair, hits, tries)
+
+
+def _digest(facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode(errors="replace")).hexdigest()[:24]
 
 
 class Ensemble:
     """`plan` is the survey as it has turned out. Closing `resources` frees everything."""
 
-    def __init__(self, plan: Survey, interrupt: Interrupt) -> None:
+    def __init__(self, plan: Survey, interrupt: Interrupt, report: Report) -> None:
         with contextlib.ExitStack() as resources:
-            self.target = Opened(plan.target, interrupt, resources)
-            self.tokenizer = Tokenizer(self.target.weights.vocabulary)
+            opening = Opening(interrupt, report, resources)
+            built_in = bool(plan.head and plan.head.model.path == plan.target.model.path)
+            self.target = Opened(plan.target, opening, mtp=built_in)
+            self.tokenizer = Tokenizer(self.target.weights.vocabulary, self.target.weights.path)
             resources.callback(self.tokenizer.close)
             if self.target.context.max_rows == 1:
                 notes = (
@@ -69,17 +122,34 @@ class Ensemble:
                     f"{plan.target.model.name} has a recurrent state that llama.cpp cannot roll "
                     "back, so it decodes without speculation.",
                 )
-                plan = dataclasses.replace(plan, drafts=(), notes=notes)
+                plan = dataclasses.replace(plan, drafts=(), notes=notes, head=None)
+            self.head: OpenedHead | None = None
+            if plan.head:
+                try:
+                    with contextlib.ExitStack() as own:
+                        apart = Opening(interrupt, report, own)
+                        self.head = OpenedHead(plan.head.model, plan.target, self.target, apart)
+                        resources.enter_context(own.pop_all())
+                except (LoadError, DecodeError) as error:
+                    if plan.head.required:
+                        raise
+                    plan = plan.without_head(str(error))
             self.plan = plan
-            self.drafts = [Opened(member, interrupt, resources) for member in plan.drafts]
+            self.drafts = [Opened(member, opening) for member in plan.drafts]
+            if interrupt.is_set():
+                raise Interrupted
             self.resources = resources.pop_all()
 
 
-def open_models(survey: Survey, interrupt: Interrupt) -> Ensemble:
+def open_models(survey: Survey, interrupt: Interrupt, report: Report = ignore) -> Ensemble:
+    """`report` must not raise, as llama.cpp calls it."""
     tried: list[object] = []
     for share in _STEPS_DOWN:
         plan = survey.placed(share)
-        attempt = [(member.where, member.settings) for member in (plan.target, *plan.drafts)]
+        attempt = (
+            [(member.where, member.settings) for member in (plan.target, *plan.drafts)],
+            plan.head,
+        )
         if attempt in tried:
             continue
         if tried:
@@ -90,7 +160,7 @@ def open_models(survey: Survey, interrupt: Interrupt) -> Ensemble:
             plan = dataclasses.replace(plan, notes=(*plan.notes, note))
         tried.append(attempt)
         try:
-            return Ensemble(plan, interrupt)
+            return Ensemble(plan, interrupt, report)
         except WorkerError:
             raise
         except (LoadError, DecodeError) as error:

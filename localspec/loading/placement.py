@@ -120,6 +120,26 @@ def place(target: Demand, drafts: Sequence[Demand], machine: Machine) -> list[Pl
     return sorted(bare + drafted, key=rank)
 
 
+def against_head(with_head: Demand, without: Demand, machine: Machine) -> str:
+    """Why a head that nobody asked for should be left out, if it should.
+
+    Unlike a draft model it may take layers from a GPU, as it gains more than a few of those do.
+    """
+    alone = place(without, (), machine)[0]
+    try:
+        plan = place(with_head, (), machine)[0]
+    except LoadError:
+        return "too little memory is free."
+    if plan.excess > alone.excess or (plan.host > machine.free >= alone.host):
+        return "too little memory is free."
+    if plan.target.footprint.cache.kv_type != alone.target.footprint.cache.kv_type:
+        return "the target's cache would have to be rounded to make room for it."
+    displaces = speed.pass_seconds(plan.target)[0] > speed.pass_seconds(alone.target)[0] + 1e-9
+    if displaces and plan.seconds > alone.seconds:
+        return "it takes GPU memory that the target needs more."
+    return ""
+
+
 def _plans(target: Demand, drafts: Sequence[Demand], machine: Machine) -> Iterator[Plan]:
     room = {device: device.free - machine.reserve for device in machine.devices}
     growth = target.footprint.growth

@@ -3,11 +3,11 @@
 import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeGuard
+from typing import Protocol, TypeGuard
 
 import numpy as np
 
-from localspec.passes.context import Context, Slot
+from localspec.passes.context import Slot
 from localspec.planning.curve import SURPRISE, CostCurve
 from localspec.planning.shape import SETTLING
 from localspec_registry.storage import Cache
@@ -23,8 +23,16 @@ Timer = Callable[[int], float]
 """Gives the seconds of a pass of so many rows."""
 
 
+class Timed(Protocol):
+    """A model's context, or a head's."""
+
+    size: int
+    steady: bool
+    recurrent: bool
+
+
 class Profile:
-    def __init__(self, context: Context, timer: Timer, *circumstances: object) -> None:
+    def __init__(self, context: Timed, timer: Timer, *circumstances: object) -> None:
         """`circumstances` are all the things that the time of a pass depends on.
 
         A context with slow passes stops being `steady`.

@@ -56,17 +56,24 @@ def token_seconds(target: Seat, drafts: Sequence[Seat], longest_text: int) -> fl
     """With the best length of draft, which may be none."""
     cache, passes = target.footprint.cache, pass_seconds(target, _LONGEST_DRAFT + 1)
     seconds = passes[0]
+    if head := target.footprint.head:
+        device = target.offload.shares[-1][0] if target.offload.shares else None
+        reads = sum(head.blocks) + (head.output if head.embeddings else target.footprint.output)
+        seconds = _drafted(passes, reads / _rates(device, head.served)[0])
     if drafts:
-        guess = sum(pass_seconds(draft)[0] for draft in drafts)
-        drafted = min(
-            (verify + length * guess) * (1 - _ACCEPTANCE) / (1 - _ACCEPTANCE ** (length + 1))
-            for length, verify in enumerate(passes)
-        )
+        drafted = _drafted(passes, sum(pass_seconds(draft)[0] for draft in drafts))
         own = drafts[0].footprint.cache
         seconds += (drafted - seconds) * _share_within(own.size, longest_text)
         seconds *= _LESSER_DRAFT ** ((own.size < cache.size) + (own.kv_type == "q8_0"))
         seconds *= _SLOW_READER if target.is_off_cpu and not drafts[0].offload.layers else 1
     return seconds * (_WITHOUT_TREES if cache.windowed else 1)
+
+
+def _drafted(passes: Sequence[float], guess: float) -> float:
+    return min(
+        (verify + length * guess) * (1 - _ACCEPTANCE) / (1 - _ACCEPTANCE ** (length + 1))
+        for length, verify in enumerate(passes)
+    )
 
 
 def _share_within(size: int, longest: int) -> float:

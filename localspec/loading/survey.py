@@ -7,14 +7,16 @@ from dataclasses import dataclass
 
 from localspec.backend import devices, footprint, kernels, rpc
 from localspec.backend.kernels import Kernels
-from localspec.backend.layout import Device, Offload
+from localspec.backend.layout import Device, Footprint, Offload
 from localspec.backend.settings import ContextSettings
 from localspec.errors import LoadError, OptionError
 from localspec.loading import hardware, placement, reasons
+from localspec.loading.additions import Additions
 from localspec.loading.placement import CONTEXTS, Demand, Machine, Plan
 from localspec.options import LoadOptions
 from localspec_registry import library, pairing
 from localspec_registry.library import LocalModel, ModelName
+from localspec_registry.progress import Progress, Report, ignore
 
 Draft = ModelName | Sequence[ModelName] | None
 
@@ -28,10 +30,19 @@ class Member:
     demand: Demand
     kernels: Kernels | None
     offload: Offload = dataclasses.field(default_factory=Offload)
+    additions: Additions = dataclasses.field(default_factory=Additions)
 
     @property
     def where(self) -> str:
         return self.offload.describe(self.demand.footprint)
+
+
+@dataclass(frozen=True)
+class Head:
+    """A trained draft head. Its memory is in the target's footprint."""
+
+    model: LocalModel
+    required: bool
 
 
 @dataclass(frozen=True)
@@ -43,17 +54,21 @@ class Survey:
     machine: Machine
     notes: tuple[str, ...]
     plans: tuple[Plan, ...] = ()
+    head: Head | None = None
 
     @property
     def devices(self) -> tuple[Device, ...]:
         return self.machine.devices
 
     @classmethod
-    def of(cls, name: ModelName, draft: Draft, options: LoadOptions) -> "Survey":
+    def of(
+        cls, name: ModelName, draft: Draft, options: LoadOptions, report: Report = ignore
+    ) -> "Survey":
         installed = library.scan()
         target = library.resolve(name, installed)
         if target.facts.unfit:
             raise LoadError(f"{target.name} is {target.facts.unfit}. Choose a language model.")
+        report(Progress("check", target.name))
         drafts = _drafts(target, draft, installed)
         found = [
             device
@@ -81,24 +96,46 @@ class Survey:
             may_round = options["kv_type"] == "auto"
             cache = "f16" if may_round else options["kv_type"], options["flash_attention"]
             settings = ContextSettings(own[0], threads, *cache, verifies, options["parallel"])
+            additions = Additions.of(model, options) if verifies else Additions()
+            settings = dataclasses.replace(settings, sees=bool(additions.projector))
             for_gpu = bool(found) and layers != 0
             needs = footprint.measure(model.path, settings, own[-1], ours, for_gpu)
             experts, required = options["cpu_experts"], draft != "auto"
             demand = Demand(model.name, needs, own, may_round, layers, experts, required)
-            return Member(model, settings, demand, ours)
+            return Member(model, settings, demand, ours, additions=additions)
 
-        verifier, members = member(target, True), []
+        def with_head(alone: Member, model: LocalModel) -> Member:
+            if options["rpc"]:
+                raise LoadError("A head cannot run beside a worker. Choose a draft model.")
+            for_gpu = bool(found) and options["gpu_layers"] != 0
+            paths = target.path, model.path
+            needs = footprint.measure_head(*paths, alone.settings, sizes[-1], ours, for_gpu)
+            return _with_head(alone, needs)
+
+        verifier, members, head = member(target, True), [], None
         for model in drafts:
             try:
-                members.append(member(model, False))
+                if pairing.is_head(model):
+                    verifier, head = with_head(verifier, model), Head(model, draft != "auto")
+                else:
+                    members.append(member(model, False))
             except LoadError as error:
                 if draft != "auto":
                     raise
                 notes.append(f"The draft {model.name} is left out. {error}")
+            if draft == "auto" and (head or members):
+                break
         memory, free = hardware.total_memory(), hardware.available_memory()
         reserve, carve_out = options["gpu_reserve"] << 20, hardware.carve_out(found)
         machine = Machine(tuple(found), memory, free, reserve, carve_out)
-        return cls(verifier, tuple(members), machine, tuple(notes))
+        return cls(verifier, tuple(members), machine, tuple(notes), head=head)
+
+    def without_head(self, reason: str) -> "Survey":
+        assert self.head
+        notes = (*self.notes, f"The draft head {self.head.model.name} is left out: {reason}")
+        return dataclasses.replace(
+            self, target=_with_head(self.target, None), notes=notes, head=None
+        )
 
     def placed(self, share: float = 1.0) -> "Survey":
         """With each model's cache and offload, if only `share` of all free memory is trusted."""
@@ -106,6 +143,10 @@ class Survey:
         free = self.machine.free
         machine = dataclasses.replace(self.machine, devices=trusted, free=int(share * free))
         demands = self.target.demand, [draft.demand for draft in self.drafts]
+        if self.head and not self.head.required:
+            bare = _with_head(self.target, None).demand
+            if reason := placement.against_head(self.target.demand, bare, machine):
+                return self.without_head(reason).placed(share)
         plans = placement.place(*demands, machine)
         members, notes = [], [*self.notes, *reasons.notices(plans, *demands, machine)]
         seats = plans[0].target, *plans[0].drafts
@@ -125,8 +166,16 @@ class Survey:
                 )
             settings = dataclasses.replace(member.settings, **vars(seat.footprint.cache))
             demand = dataclasses.replace(member.demand, footprint=seat.footprint)
-            members.append(Member(member.model, settings, demand, ours, seat.offload))
-        return Survey(members[0], tuple(members[1:]), self.machine, tuple(notes), tuple(plans))
+            members.append(
+                Member(member.model, settings, demand, ours, seat.offload, member.additions)
+            )
+        drafts = tuple(members[1:])
+        return Survey(members[0], drafts, self.machine, tuple(notes), tuple(plans), self.head)
+
+
+def _with_head(target: Member, head: Footprint | None) -> Member:
+    needs = dataclasses.replace(target.demand.footprint, head=head)
+    return dataclasses.replace(target, demand=dataclasses.replace(target.demand, footprint=needs))
 
 
 def _trained(model: LocalModel, default: int) -> int:
@@ -135,14 +184,17 @@ def _trained(model: LocalModel, default: int) -> int:
 
 
 def _drafts(target: LocalModel, draft: Draft, installed: library.Library) -> list[LocalModel]:
+    """For "auto", the candidates: the first that loads is taken."""
     if draft == "auto":
-        return pairing.choose(target, installed)
+        return pairing.usable(target, installed)
     names = [draft] if isinstance(draft, str | os.PathLike) else [] if draft is None else draft
     if not isinstance(names, list | tuple):
         raise OptionError(f'draft must be "auto", None, a model or a list, not {draft!r:.60}.')
-    drafts = [library.resolve(name, installed) for name in names]
+    drafts = [pairing.resolve_draft(target, name, installed) for name in names]
     for model in drafts:
         pairing.require_match(target, model)
+    if sum(map(pairing.is_head, drafts)) > 1:
+        raise OptionError("draft may name only one head. Keep one, beside any draft models.")
     return drafts
 
 

@@ -65,6 +65,9 @@ class Rows:
     parents: Sequence[int] = ()
     trunk: int = 0
 
+    def __len__(self) -> int:
+        return len(self.tokens)
+
 
 class Context(Protocol):
     """`size` is the longest text, and `chunk` the best number of prompt tokens for one pass.

@@ -11,6 +11,8 @@ from localspec.sampling.request import Request
 
 # A guess below this value never pays for its row, and children of one below its root neither.
 _LEAST_VALUE = 0.02
+# Learning a time takes time, so of passes under so many seconds only a step's first is timed.
+_QUICK = 0.002
 
 
 class Plan:
@@ -126,6 +128,7 @@ class Drafting:
             for voice in plan.voices:
                 row = self.row_price()
                 wanted = voice.record.curve and not voice.asleep and voice.record not in tip.said
+                wanted = wanted and voice.follower.reaches(tip.path)
                 if wanted and (fixed or self._offer(voice.record, {plan: [tip]}, row)[0] > 0):
                     self._run([(plan, voice, tip)])
             # The guesses that may follow count towards a row that pays only in company.
@@ -157,10 +160,13 @@ class Drafting:
         asks = [Ask(voice.follower, tip.path, voice.window, rows) for _, voice, tip in wishes]
         work = record.source.run(asks, self._shared)
         self.seconds += work.seconds
-        if record.curve and (not record.width or record.width.tells(work.rows)):
+        timed = work.seconds > _QUICK or any(not ask.path for ask in asks)
+        if record.curve and (record.width.tells(work.rows) if record.width else timed):
             record.curve.observe(work.rows, work.held, len(asks), work.seconds)
         for plan, voice, tip in wishes:
-            for node in tip.lineage():
+            # New nodes are asked in their turn, but a block also speaks of those that have been.
+            below = tip.descendants() if voice.follower.span() > 1 else ()
+            for node in (*tip.lineage(), *(node for node in below if node.said)):
                 if record not in node.said:
                     plan.ask(node)
             if record not in tip.said:
@@ -173,11 +179,13 @@ class Drafting:
         net, rows, wishes = 0.0, 0, list[Wish]()
         for plan, known in nodes.items():
             voice = next((v for v in plan.voices if v.record is record), None)
+            if not voice or voice.asleep or voice in self._spent:
+                continue
             unseen = [node for node in known if record not in node.said and plan.can_grow(node)]
-            if not voice or voice.asleep or voice in self._spent or not unseen:
+            if not (unseen := [node for node in unseen if voice.follower.reaches(node.path)]):
                 continue
             tip = max(unseen, key=lambda node: node.value * (1 - node.best_chance))
-            gain = planner.pass_gain(tip.value, tip.best_chance, record.lift, row)
+            gain = voice.gain(tip.value, tip.best_chance, record.lift, row)
             own = voice.follower.rows(tip.path)
             # A cheaper drafter's guesses ride along where a row costs less than it will tell.
             while tip.children and (child := tip.best_child()) in unseen:

@@ -80,8 +80,9 @@ class Voice:
     def review(self, row: float, rate: float, texts: int, written: int, remaining: int) -> bool:
         """The one rule for sleeping and waking. True if a sleeper is due for a trial."""
         record, name = self.record, self.record.source.name
-        price, per_token = rate * self.time(texts) / texts, rate * self.times[-1] / len(self.times)
-        gain = pass_gain(1.0, 0.0, record.lift, row) - price
+        rows, per_token = self.follower.rows(()), rate * self.times[-1] / len(self.times)
+        price = rate * self.time(texts * rows) / texts
+        gain = self.gain(1.0, 0.0, record.lift, row) - price
         # Catching up is repaid over the rest of the reply.
         self.window = int(gain * min(remaining, max(_USUAL_REPLY, written)) / per_token)
         lag = min(self.follower.lag(), _LEAST_WINDOW)
@@ -90,7 +91,7 @@ class Voice:
             return False
         if gain > 0 and record.lift > _USUAL_LIFT / 2:
             self.asleep = f"{name} would take too long to catch up"
-        elif pass_gain(1.0, 0.0, _USUAL_LIFT, row) > price:
+        elif self.gain(1.0, 0.0, _USUAL_LIFT, row) > price:
             self.asleep = f"{name} guesses wrong too often to pay here"
         else:
             self.asleep = (
@@ -99,7 +100,16 @@ class Voice:
             )
         self.window = _LEAST_WINDOW
         record.credit += _TRIAL_SHARE
-        return record.credit >= rate * self.time(max(1, lag))
+        return record.credit >= rate * self.time(max(rows, lag))
+
+    def gain(self, value: float, chance: float, lift: float, row: float) -> float:
+        """As `pass_gain`, over all the guesses in a row that one pass gives."""
+        total = 0.0
+        for _ in range(self.follower.span()):
+            if not (more := pass_gain(value, chance, lift, row)):
+                break
+            total, value = total + more, value * (chance + (1 - chance) * lift)
+        return total
 
     def time(self, rows: int) -> float:
         rows = max(rows, self.record.width.rows if self.record.width else 0)

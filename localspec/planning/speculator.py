@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from localspec.drafters.base import Ask, Outcome
 from localspec.drafters.tree import Node
-from localspec.passes.context import Context
+from localspec.passes.context import Context, Slot
 from localspec.planning import planner, shape
 from localspec.planning.curve import CostCurve
 from localspec.planning.drafting import Drafting, Plan
@@ -28,12 +28,14 @@ class Speculator:
         self._paces = defaultdict[int, planner.Pace](planner.Pace)
         self._widths = defaultdict[int, shape.Width](shape.Width)
 
-    def begin(self, request: Request) -> Plan:
+    def begin(self, request: Request, slot: Slot) -> Plan:
         mode = request.options["speculation"]
         records = [r for r in self.records if mode == "auto" or (mode == "lookup" and not r.curve)]
         if isinstance(mode, int) and mode:
             records = [record for record in self.records if record.curve][-1:]
-        followers = [(record, record.source.follow(request)) for record in records]
+        followers = [
+            (record, record.source.follow(request.without_images, slot)) for record in records
+        ]
         return Plan(request, [Voice(record, f) for record, f in followers if f], self._ends)
 
     def prepare(self, plan: Plan) -> None:

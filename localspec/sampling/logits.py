@@ -10,6 +10,9 @@ from localspec.passes.context import Ids, Leaders, Logits, Row
 _LANES = 256
 _LOWEST = np.finfo(np.float32).min
 
+Score = tuple[float, list[tuple[int, float]]]
+"""A token's log-probability, and the likeliest tokens with theirs."""
+
 
 def top(row: Row, count: int) -> tuple[Ids, Logits]:
     """The `count` largest logits, best first. Several times quicker than `argpartition`."""
@@ -36,6 +39,13 @@ def among_best(row: Row, count: int) -> tuple[Ids, Logits]:
     if isinstance(row, Leaders) and count <= len(row.ids):
         return row.ids, row.logits
     return top(row, count)
+
+
+def score(row: Logits, token: int, alternatives: int) -> Score:
+    ids, best = top(row, alternatives + 1)
+    total = float(best[0]) + math.log(np.nansum(np.exp(row - best[0]), dtype=np.float64))
+    others = zip(ids[:alternatives].tolist(), best.tolist(), strict=False)
+    return float(row[token]) - total, [(other, logit - total) for other, logit in others]
 
 
 def softmax(scores: list[float]) -> list[float]:

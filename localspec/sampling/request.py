@@ -1,7 +1,7 @@
 """A request as drafters, the planner and the loop see it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from localspec.options import RequestOptions
 from localspec.sampling.sampler import Sampler
@@ -21,9 +21,23 @@ class Request:
     prediction: Sequence[int] = ()
     label: str | None = None
     prompt_length: int = field(init=False)
+    _wordy: "Request | None" = field(init=False, default=None)
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.text)
+        if min(self.text, default=0) < 0:
+            words = [token for token in self.text if token >= 0]
+            self._wordy = replace(self, text=words, limit=len(words) + self.remaining)
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        self.text += tokens
+        if self._wordy:
+            self._wordy.text += tokens
+
+    @property
+    def without_images(self) -> "Request":
+        """As drafters see it."""
+        return self._wordy or self
 
     @property
     def remaining(self) -> int:

@@ -1,45 +1,48 @@
 """Reads text files as people really save them."""
 
-import codecs
+import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
 from localspec.errors import OptionError
 
 MAX_BYTES = 4_000_000
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _TEXT_CONTROLS = "\t\n\r\f\v\b\a\x1a\x1b"
+# What editors and shells save. Of those that fit equally well, the first is taken.
+_ENCODINGS = [
+    "cp1252", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1251", "cp1250", "cp1253", "cp1254",
+    "cp1255", "cp1256", "cp932", "gb18030", "cp949", "cp950",
+]  # fmt: skip
+
+Notify = Callable[[str], object] | None
+"""Is told of a text that is not UTF-8, since its encoding is then a guess."""
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, notify: Notify = None, limit: int = MAX_BYTES) -> str:
     try:
-        with path.expanduser().open("rb") as file:
-            return read_stream(file, str(path))
-    except (OSError, RuntimeError) as error:
-        reason = getattr(error, "strerror", error)
-        raise OptionError(f"Cannot read {path}: {reason}. Check the path.") from error
+        with open(os.path.expanduser(path), "rb") as file:
+            return read_stream(file, str(path), notify, limit)
+    except OSError as error:
+        raise OptionError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
 
-def read_stream(stream: BinaryIO, label: str) -> str:
-    """UTF-8, UTF-16, UTF-32 or Windows-1252, with any BOM dropped and line ends made `\\n`."""
-    data = stream.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
+def read_stream(stream: BinaryIO, label: str, notify: Notify = None, limit: int = MAX_BYTES) -> str:
+    """With any BOM dropped, and line ends made `\\n`."""
+    data = stream.read(limit + 1)
+    if len(data) > limit:
+        raise OptionError(f"{label} is over the limit of {limit // 10**6} MB. Use a part of it.")
+    text, encoding = data.decode(errors="replace"), None
+    # The library takes some valid UTF-8 for other encodings, so it is asked only about the rest.
+    if text.encode() != data or "\0" in text:
+        text, encoding = _guessed(data)
+    if any(c < " " and c not in _TEXT_CONTROLS for c in set(text)):
         raise OptionError(
-            f"{label} is over the limit of {MAX_BYTES // 10**6} MB. Use a part of it."
+            f"{label} is binary, or text in an unknown encoding. Save it as UTF-8 text."
         )
-    for encoding in _encodings(data):
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if not any(c < " " and c not in _TEXT_CONTROLS for c in set(text)):
-            return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
-    raise OptionError(f"{label} is binary, or text in an unknown encoding. Save it as UTF-8 text.")
+    if encoding and notify:
+        notify(f"{label} was read as {encoding}. If that is wrong, save it as UTF-8.")
+    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def fenced(name: str, text: str) -> str:
@@ -50,11 +53,19 @@ def fenced(name: str, text: str) -> str:
     return f"{name}:\n{fence}\n{text.rstrip()}\n{fence}"
 
 
-def _encodings(data: bytes) -> list[str]:
-    if marked := [encoding for bom, encoding in _BOMS if data.startswith(bom)]:
-        return marked[:1]
-    # Without a BOM, UTF-16 shows as a zero in nearly every other byte.
-    for offset, encoding in ((1, "utf-16-le"), (0, "utf-16-be")):
-        if data[offset::2].count(0) > len(data) / 4:
-            return [encoding]
-    return ["utf-8", "cp1252"]
+def _guessed(data: bytes) -> tuple[str, str]:
+    """What no encoding fits is given as a NUL.
+
+    Among equal fits the library prefers Windows-1250, which garbles Spanish and French.
+    """
+    import charset_normalizer
+
+    fits = [
+        (match.chaos, _ENCODINGS.index(name), str(match))
+        for match in charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS)
+        for name in match.could_be_from_charset
+        # Without a BOM, most binary data would pass for Chinese in UTF-16.
+        if not name.startswith("utf_16_") or data.count(0) > len(data) / 4
+    ]
+    _, rank, text = min(fits, default=(0, 0, "\0"))
+    return text, _ENCODINGS[rank].upper().replace("CP125", "Windows-125").replace("_", "-")

@@ -1,118 +1,251 @@
 """Turns messages or raw text into a prompt that fits the context."""
 
 import bisect
+import contextlib
 import functools
+import itertools
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
+from localspec.backend.guarded import Failure
 from localspec.backend.tokenizer import Tokenizer
-from localspec.errors import ContextError, OptionError
+from localspec.errors import ContextError, OptionError, TemplateError
+from localspec.options import RequestOptions, request_options
 from localspec.text import template
-from localspec.text.messages import Message
-from localspec.text.reasoning import Tags, find_tags
+from localspec.text.encoded import EncodedPrompt
+from localspec.text.messages import IMAGE, Message
 from localspec.text.specials import Markup
+from localspec.text.style import Style
+from localspec.text.turn import Turn
+
+__all__ = ["EncodedPrompt", "Prompts"]
 
 # No real text averages more characters a token, so anything longer is refused untokenised.
-_MOST_CHARACTERS_A_TOKEN = 32
-
-
-@dataclass(frozen=True)
-class EncodedPrompt:
-    """`thinking` is set where the template has already opened the block that `tags` enclose."""
-
-    tokens: list[int]
-    tags: Tags | None = None
-    thinking: bool = False
-    stops: tuple[str, ...] = ()
-    notices: tuple[str, ...] = ()
+MOST_CHARACTERS_A_TOKEN = 32
 
 
 class Prompts:
+    """`images` gives the ids that stand for a picture."""
+
     def __init__(self, tokenizer: Tokenizer, source: str | None, context: int) -> None:
         self._tokenizer = tokenizer
         self._context = context
-        spellings = {special.spelling for special in tokenizer.specials}
         self._notices: tuple[str, ...] = ()
         if not source:
-            chatml = "<|im_start|>" in spellings
+            chatml = any(special.spelling == "<|im_start|>" for special in tokenizer.specials)
             source = template.CHATML if chatml else template.TRANSCRIPT
             name = "ChatML" if chatml else "a plain User/Assistant transcript"
             self._notices = (f"This model has no chat template, so {name} is used.",)
-        self._source = source
-        self._tags = find_tags(source, spellings)
+        self.source = source
+        self.images: Callable[[bytes], list[int]] = _blind
         self._markup = Markup(tokenizer.specials, source, tokenizer.encode)
 
-    def tokenize(self, text: str) -> list[int]:
+    @property
+    def capabilities(self) -> frozenset[str]:
+        found = {"infill": self._tokenizer.infill is not None}
+        with contextlib.suppress(Failure):
+            found |= {"tools": not self._style.absence, "thinking": bool(self._style.tags)}
+        return frozenset(name for name, has in found.items() if has)
+
+    def tokenize(self, text: str, special: bool = False) -> list[int]:
         if not isinstance(text, str):
             raise OptionError(f"The text must be a string, not {text!r:.60}.")
-        return self._markup.encode_text(text)
+        return self._tokenizer.encode(text, True) if special else self._markup.encode_text(text)
 
-    def raw(self, text: str) -> EncodedPrompt:
-        if isinstance(text, str):
-            self._require_room(len(text) // _MOST_CHARACTERS_A_TOKEN, "at least ")
-        tokens = self._with_bos(self.tokenize(text))
+    def checked_ids(self, ids: Sequence[int]) -> list[int]:
+        size = self._tokenizer.size
+        if not isinstance(ids, list | tuple):
+            raise OptionError(f"Give a string or a list of token ids, not {ids!r:.60}.")
+        for token in ids:
+            if type(token) is not int or not 0 <= token < size:
+                raise OptionError(f"A token id must be from 0 to {size - 1}, not {token!r:.60}.")
+        return list(ids)
+
+    def raw(self, prompt: str | Sequence[int], special: bool = False) -> EncodedPrompt:
+        """Ids are taken as they are, with no BOS added."""
+        if isinstance(prompt, str):
+            tokens = self._with_bos(self._bounded(prompt, special))
+        else:
+            tokens = self.checked_ids(prompt)
         if not tokens:
             raise OptionError("The prompt is empty. Give the model some text to continue.")
         self._require_room(len(tokens))
         return EncodedPrompt(tokens)
 
-    def chat(self, messages: list[Message], max_tokens: int | None) -> EncodedPrompt:
-        """Drops the oldest turns until the reply has room. The system prompt and the last stay."""
-        system = messages[:1] if messages[0].role == "system" else []
-        starts = [at for at, m in enumerate(messages) if m.role == "user" and at > len(system)]
-        starts.insert(0, len(system))
-        characters = sum(len(message.content) for message in system + messages[starts[-1] :])
-        self._require_room(characters // _MOST_CHARACTERS_A_TOKEN, "at least ")
-        room = self._context - min(max_tokens or self._context, self._context // 4)
+    def infill(
+        self,
+        prefix: str | Sequence[int],
+        suffix: str,
+        files: Mapping[str, str],
+        options: RequestOptions,
+    ) -> EncodedPrompt:
+        """To make room, it drops files from the first, then what is furthest from the gap."""
+        if not (marks := self._tokenizer.infill):
+            raise OptionError(
+                "This model has no tokens for filling in the middle. Leave out the suffix, or "
+                "use a code model such as qwen2.5-coder."
+            )
+        if not isinstance(files, Mapping):
+            raise OptionError(f"files must map names to texts, unlike {files!r:.60}.")
+        room = self._room(options["max_tokens"]) if options["truncate"] else self._context
 
-        @functools.cache
-        def last(turns: int) -> tuple[str, list[int]]:
-            return self._encode(system + messages[starts[-turns] :])
+        def read(text: str, keep: slice = slice(None)) -> list[int]:
+            cut = options["truncate"] and isinstance(text, str)
+            return self.tokenize(text[keep]) if cut else self._bounded(text)
 
-        def overflows(turns: int) -> bool:
-            characters = sum(len(message.content) for message in messages[starts[-turns] :])
-            return characters > room * _MOST_CHARACTERS_A_TOKEN or len(last(turns)[1]) > room
-
-        # The search starts from the end, so that its work follows what fits and not the history.
-        fitting, tried = 1, len(starts) if sum(len(m.content) for m in messages) < 4 * room else 2
-        while fitting < len(starts) and not overflows(tried := min(tried, len(starts))):
-            fitting, tried = tried, 2 * tried
-        fitting += bisect.bisect_left(range(fitting + 1, min(tried, len(starts))), 1, key=overflows)
-        # Several turns go at once, so that the next few prompts keep their prefix.
-        together = 1 << max(0, (2 * fitting // 5).bit_length() - 1)
-        dropped = math.ceil((len(starts) - fitting) / together) * together
-        rendered, tokens = last(len(starts) - dropped)
-        if not tokens:
-            raise OptionError("The chat template made an empty prompt. Send a user message.")
+        most = self._context * MOST_CHARACTERS_A_TOKEN
+        before = (
+            read(prefix, slice(-most, None))
+            if isinstance(prefix, str)
+            else self.checked_ids(prefix)
+        )
+        after = read(suffix, slice(most))
+        # Without a token between files, a blank line parts them.
+        separator = [marks.separator] if marks.separator >= 0 else self.tokenize("\n\n")
+        others = [
+            [*separator, *self.tokenize(name), *self.tokenize("\n"), *read(text, slice(most))]
+            for name, text in files.items()
+        ]
+        head = [marks.repository, *self.tokenize("project\n")] if marks.repository >= 0 else []
+        foot = [*separator, *self.tokenize("file\n")]
+        notices: tuple[str, ...] = ()
+        if options["truncate"]:
+            room = max(room - 4, 0)
+            whole = len(others), len(before), len(after)
+            after = after[: max(room // 4, room - len(before))]
+            before = before[max(0, len(before) + len(after) - room) :]
+            while others and sum(map(len, (head, foot, before, after, *others))) > room:
+                del others[0]
+            if whole != (len(others), len(before), len(after)):
+                notices = (f"Text was dropped to fit the context of {self._context} tokens.",)
+        earlier = [*head, *itertools.chain(*others), *foot] if others else []
+        middle = [marks.prefix, *before, marks.suffix, *after, marks.middle]
+        tokens = self._with_bos(earlier + middle)
         self._require_room(len(tokens))
+        return EncodedPrompt(tokens, notices=notices)
+
+    def chat(
+        self, messages: list[Message], max_tokens: int | None, options: RequestOptions | None = None
+    ) -> EncodedPrompt:
+        """An assistant's message without calls at the end is the start of the reply."""
+        options = options or request_options({})
+        begun = ""
+        if len(messages) > 1 and messages[-1].role == "assistant" and not messages[-1].calls:
+            messages, begun = messages[:-1], messages[-1].content
+        self._require_room(len(begun) // MOST_CHARACTERS_A_TOKEN, at_least=True)
+        with _template_errors():
+            turn = Turn(self._style, self._markup, options, messages[-1].role, begun)
+
+            def encode(kept: list[Message]) -> EncodedPrompt:
+                self._require_room(_characters(kept) // MOST_CHARACTERS_A_TOKEN, at_least=True)
+                text, prompt = turn.prompt(kept, self._tokenizer)
+                return replace(prompt, tokens=self._encode(text, kept))
+
+            room = self._room(max_tokens)
+            prompt = _fitted(messages, room, encode) if options["truncate"] else encode(messages)
+        if not prompt.tokens:
+            raise OptionError("The chat template made an empty prompt. Send a user message.")
+        self._require_room(len(prompt.tokens))
         notices = self._notices
-        if dropped:
-            what = "turn was" if dropped == 1 else f"{dropped} turns were"
+        if prompt.dropped:
+            system = _leading_system(messages)
+            turns = 1 + sum(
+                m.role == "user" for m in messages[system + 1 : system + prompt.dropped]
+            )
+            what = "turn was" if turns == 1 else f"{turns} turns were"
             notices += (f"The oldest {what} dropped to fit the context of {self._context} tokens.",)
-        thinking = self._tags is not None and rendered.rstrip().endswith(self._tags.opening)
-        stops = (template.TRANSCRIPT_STOP,) if self._source == template.TRANSCRIPT else ()
-        return EncodedPrompt(tokens, self._tags, thinking, stops, notices)
+        stops = (template.TRANSCRIPT_STOP,) if self.source == template.TRANSCRIPT else ()
+        return replace(prompt, notices=notices, stops=prompt.stops + stops)
 
     @functools.cached_property
-    def _template(self) -> template.ChatTemplate:
-        bos, eos = (
-            self._tokenizer.piece(token).decode(errors="replace")
-            for token in (self._tokenizer.bos, self._tokenizer.eos)
-        )
-        return template.ChatTemplate(self._source, bos, eos)
+    def _style(self) -> Style:
+        return Style(self.source, self._tokenizer, self._markup)
 
-    def _encode(self, messages: list[Message]) -> tuple[str, list[int]]:
-        protected = [Message(m.role, self._markup.protect(m.content)) for m in messages]
-        rendered = self._template.render(protected)
-        return rendered, self._with_bos(self._markup.encode(rendered))
+    def _encode(self, text: str, messages: list[Message]) -> list[int]:
+        self._require_room(len(text) // MOST_CHARACTERS_A_TOKEN, at_least=True)
+        pictures = [image for message in messages for image in message.images]
+        parts = text.split(IMAGE)
+        if len(parts) != len(pictures) + 1:
+            raise TemplateError("The model's chat template loses an image. Send it as the user.")
+        tokens = self._markup.encode(parts[0])
+        for picture, part in zip(pictures, parts[1:], strict=True):
+            self._require_room(len(tokens), at_least=True)
+            tokens += self.images(picture) + self._markup.encode(part)
+        return self._with_bos(tokens)
+
+    def _bounded(self, text: str, special: bool = False) -> list[int]:
+        if isinstance(text, str):
+            self._require_room(len(text) // MOST_CHARACTERS_A_TOKEN, at_least=True)
+        return self.tokenize(text, special)
 
     def _with_bos(self, tokens: list[int]) -> list[int]:
         bos = [self._tokenizer.bos]
         return bos + tokens if self._tokenizer.wants_bos and tokens[:1] != bos else tokens
 
-    def _require_room(self, count: int, qualifier: str = "") -> None:
+    def _room(self, max_tokens: int | None) -> int:
+        """For a prompt that can be shortened."""
+        return self._context - min(max_tokens or self._context, self._context // 4)
+
+    def _require_room(self, count: int, at_least: bool = False) -> None:
         if count >= self._context:
-            raise ContextError(
-                f"The prompt has {qualifier}{count} tokens, and the context holds {self._context} "
-                "with the reply. Shorten it, or load the model with a larger context."
+            error = ContextError(
+                f"The prompt has {'at least ' * at_least}{count} tokens, and the context holds "
+                f"{self._context} with the reply. Shorten it, or load the model with a larger "
+                "context."
             )
+            error.tokens, error.context = count, self._context
+            raise error
+
+
+def _fitted(
+    messages: list[Message], room: int, encode: Callable[[list[Message]], EncodedPrompt]
+) -> EncodedPrompt:
+    """Drops the oldest turns until `room` is kept. The system prompt and the last turn stay."""
+    system = messages[: _leading_system(messages)]
+    starts = [at for at, m in enumerate(messages) if m.role == "user" and at > len(system)]
+    starts.insert(0, len(system))
+
+    @functools.cache
+    def last(turns: int) -> EncodedPrompt:
+        return encode(system + messages[starts[-turns] :])
+
+    def overflows(turns: int) -> bool:
+        try:
+            return len(last(turns).tokens) > room
+        except ContextError:
+            return True
+
+    # The search starts from the end, so that its work follows what fits and not the history.
+    fitting, tried = 1, len(starts) if _characters(messages) < 4 * room else 2
+    while fitting < len(starts) and not overflows(tried := min(tried, len(starts))):
+        fitting, tried = tried, 2 * tried
+    fitting += bisect.bisect_left(range(fitting + 1, min(tried, len(starts))), 1, key=overflows)
+    # Several turns go at once, so that the next few prompts keep their prefix.
+    together = 1 << max(0, (2 * fitting // 5).bit_length() - 1)
+    dropped = math.ceil((len(starts) - fitting) / together) * together
+    return replace(last(len(starts) - dropped), dropped=starts[dropped] - len(system))
+
+
+def _leading_system(messages: list[Message]) -> int:
+    return next((at for at, m in enumerate(messages) if m.role != "system"), len(messages))
+
+
+def _characters(messages: list[Message]) -> int:
+    return sum(len(message.content) for message in messages)
+
+
+def _blind(image: bytes) -> list[int]:
+    raise OptionError("This model cannot see images. Use one that has a projector.")
+
+
+@contextlib.contextmanager
+def _template_errors() -> Iterator[None]:
+    try:
+        yield
+    except Failure as failure:
+        reason = " ".join(str(failure).split()).rstrip(".")
+        raise TemplateError(
+            f"The model's chat template failed: {reason[-300:]}. Check the order of the messages, "
+            "or try another copy of the model."
+        ) from None

@@ -1,15 +1,12 @@
-"""Renders a model's chat template in a sandbox, since it is code from a downloaded file."""
+"""The templates for models that have none, and a plain renderer for where the shim is absent."""
 
 import datetime
 import json
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from localspec.errors import TemplateError
-from localspec.text.messages import Message
+from localspec.backend.chat.shim import Refused
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -24,8 +21,13 @@ TRANSCRIPT_STOP = "\nUser:"
 _GENERATION_TAG = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
 
 
-class ChatTemplate:
+class PlainTemplate:
+    """Renders in a sandbox, since a template is code from a downloaded file."""
+
     def __init__(self, source: str, bos: str, eos: str) -> None:
+        from jinja2 import TemplateError
+        from jinja2.sandbox import ImmutableSandboxedEnvironment
+
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -36,30 +38,26 @@ class ChatTemplate:
         source = _GENERATION_TAG.sub(lambda m: m[1] + ("endif" if m[2] else "if 1") + m[3], source)
         try:
             self._template = environment.from_string(source)
-        except (jinja2.TemplateError, RecursionError) as error:
-            raise _failure(error) from error
+        except (TemplateError, RecursionError) as error:
+            raise Refused(error) from error
 
-    def render(self, messages: list[Message]) -> str:
-        """A template that refuses a system prompt gets it at the head of the first message."""
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] = (),
+        think: bool | str = True,
+        generate: bool = True,
+    ) -> str:
         try:
-            listed = [message.as_dict() for message in messages]
-            return self._template.render(messages=listed, add_generation_prompt=True)
+            return self._template.render(
+                messages=messages, enable_thinking=bool(think), add_generation_prompt=generate
+            )
         except Exception as error:
-            if [message.role for message in messages[:2]] != ["system", "user"]:
-                raise _failure(error) from error
-        joined = f"{messages[0].content}\n\n{messages[1].content}"
-        return self.render([Message("user", joined), *messages[2:]])
-
-
-def _failure(error: Exception) -> TemplateError:
-    return TemplateError(
-        f"The model's chat template failed: {error!s:.300}. Check that the messages alternate "
-        "between user and assistant, or try another copy of the model."
-    )
+            raise Refused(error) from error
 
 
 def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+    raise Refused(message)
 
 
 def _now(pattern: str) -> str:

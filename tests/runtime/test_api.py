@@ -48,7 +48,7 @@ def test_a_reply_is_lazy_and_can_be_read_again(load, files):
         ({"verify": "trust"}, "verify"),
         ({"json_schema": {}, "grammar": "x"}, "not both"),
         ({"prompt": []}, "at least one"),
-        ({"prompt": [{"role": "tool", "content": "x"}]}, "role"),
+        ({"prompt": [{"role": "judge", "content": "x"}]}, "role"),
     ],
 )
 def test_options_are_checked_at_the_call(load, files, options, told):

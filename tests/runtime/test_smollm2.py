@@ -12,8 +12,8 @@ from localspec.api.model import engine_of
 from localspec.text.messages import messages_of
 from localspec_registry import download, hub
 from localspec_registry.progress import ignore
-from tests.conftest import REAL_HOME
 from tests.support.planning import eager
+from tests.support.real import REAL_HOME
 from tests.support.rescoring import worst_shortfall
 from tests.support.slots import bare_slot, fullest_slot
 

@@ -55,10 +55,10 @@ def test_offload_gives_the_tokens_of_the_cpu(
 def test_a_failed_allocation_steps_down(load, files, workers, monkeypatch):
     real = opening.Weights
 
-    def short_of_memory(path, offload, *rest):
+    def short_of_memory(path, offload, *rest, **named):
         if offload.layers:
             raise localspec.LoadError("out of memory")
-        return real(path, offload, *rest)
+        return real(path, offload, *rest, **named)
 
     monkeypatch.setattr(opening, "Weights", short_of_memory)
     model = load(files["target"], rpc=workers[:1])

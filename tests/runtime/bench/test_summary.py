@@ -4,6 +4,7 @@ import localspec
 from localspec.bench import summary
 from localspec.bench.prompts import BenchPrompt, read_prompts
 from localspec.bench.series import Ours, Timing, Trial, run_series
+from tests.support import rules
 
 
 def trial(kind, control, ours):
@@ -28,6 +29,16 @@ def test_a_repeated_prompt_gains_nothing_from_memory(load, files):
     ours = Ours("ours", load(files["target"]), {"temperature": 0})
     first, second = run_series([ours], [BenchPrompt("1", "a", "Hi")] * 2, max_tokens=40)
     assert second.timings["ours"].steps > 0.8 * first.timings["ours"].steps
+
+
+def test_a_head_is_a_source_of_its_own(load, tmp_path):
+    model = load(*rules.pair(tmp_path, "eagle3", gaps=True), context=512)
+    ours = Ours(summary.OURS, model, {"temperature": 0, "speculation": 3})
+    plain = Ours(summary.PLAIN, model, {"temperature": 0, "speculation": "off"})
+    trials = run_series([plain, ours], [BenchPrompt("1", "a", "Count.")], max_tokens=200)
+    accepted = trials[0].timings[summary.OURS].accepted
+    assert accepted > 100
+    assert [row.sources for row in summary.summarise(trials)] == [{}, {"head": accepted / 200}] * 2
 
 
 @pytest.mark.parametrize(("text", "told"), [("", "no prompts"), ('{"turns": ["a"]}\n[]', "Line 2")])

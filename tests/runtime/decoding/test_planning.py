@@ -261,7 +261,7 @@ def test_a_reused_lookup_guesses_as_a_fresh_one(texts):
     for text in texts:
         text, fresh = texts[0][:15] + text, Index()
         fresh.extend(text)
-        follower = lookup.follow(SimpleNamespace(text=text))
+        follower = lookup.follow(SimpleNamespace(text=text), None)
         follower.advance()
         assert list(follower.guess((1,))) == list(fresh.continuations(text, (1,), 0))
         follower.close()

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import localspec
 from localspec.api.model import engine_of
-from tests.support import tiny
+from localspec.backend.trail import Trail
+from tests.support import heads, tiny
 from tests.support.planning import EXACT, eager
 from tests.support.processes import wait_until
 from tests.support.texts import finished, noise
@@ -91,7 +92,7 @@ def machine(target, draft, reference):
                     self.check(number, whole=True)
                 engine = engine_of(self.model)
                 wait_until(lambda: engine.worker.submit() or not engine.scheduler.sessions, 10)
-                assert [keeper.spare for keeper in engine.keepers] == [256, 256]
+                assert {keeper.spare for keeper in engine.keepers} == {256}
 
     return Replies
 
@@ -104,3 +105,20 @@ def test_each_reply_is_a_fresh_models(load, tmp_path, kind):
         machine(target, draft, load(target, disk_cache=0)),
         settings=settings(max_examples=12, stateful_step_count=30),
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["mtp", "assistant", "dflash", "eagle3"])
+def test_a_head_keeps_up_with_every_reply(load, tmp_path, monkeypatch, kind):
+    def restarting(trail, end):
+        lost.extend([end] if trail.states and end > 1 and kind != "assistant" else [])
+        restart(trail, end)
+
+    lost, restart = [], Trail.restart
+    monkeypatch.setattr(Trail, "restart", restarting)
+    target, head = heads.random_pair(tmp_path, kind)
+    stateful.run_state_machine_as_test(
+        machine(target, head or "built-in", load(target, disk_cache=0)),
+        settings=settings(max_examples=3, stateful_step_count=30),
+    )
+    assert lost == []

@@ -1,11 +1,16 @@
 """A header that makes llama.cpp abort gives an error, and the process lives."""
 
+import numpy as np
 import pytest
 
 import localspec
 from localspec.backend import trial
 from localspec.interrupt import Interrupt, Interrupted
+from localspec_registry.importing import import_path
+from localspec_registry.progress import ignore
 from tests.support import tiny
+from tests.support.architectures import HEADS, TINY
+from tests.support.heads import random_pair
 
 
 @pytest.fixture
@@ -55,3 +60,39 @@ def test_a_trial_can_be_interrupted(tmp_path):
 
 def test_a_trained_context_of_one_token_is_ignored(load, tmp_path):
     assert load(tiny.random_model(tmp_path / "m.gguf", context=1)).context == 4096
+
+
+@pytest.mark.parametrize("kind", ["dflash", "eagle3"])
+@pytest.mark.slow
+def test_a_head_is_tried_with_its_target(load, tmp_path, kind):
+    target, head = random_pair(tmp_path, kind, keys={"rope.dimension_count": 7})
+    with pytest.raises(localspec.LoadError, match=f"crashes on the head in .*{head.name}"):
+        load(target, head)
+    import_path(head, "q8_0", ignore)
+    reply = load(target, "auto").complete("Hi", max_tokens=2)
+    assert reply.text()
+    assert "left out" in reply.notices[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "tensor", "dtype"),
+    [
+        ("dflash", "enc.output_norm.weight", "f2"),
+        ("eagle3", "fc.weight", "i4"),
+        ("dflash2", "selector_hidden.weight", "i4"),
+    ],
+    ids=["feeding", "encoding", "a block's second row"],
+)
+def test_every_pass_of_a_head_is_tried(load, tmp_path, kind, tensor, dtype):
+    values = np.ones(HEADS[kind](TINY).shapes[tensor], dtype)
+    with pytest.raises(localspec.LoadError, match="crashes on the head"):
+        load(*random_pair(tmp_path, kind, tensors={tensor: values}))
+
+
+@pytest.mark.parametrize("kind", ["mtp", "mtp-file", "assistant", "dspark", "dflash2", "eagle3"])
+@pytest.mark.slow
+def test_a_sound_head_passes_its_trial(tmp_path, kind):
+    target, head = random_pair(tmp_path, kind)
+    job = trial._job(target, 1, computes=True) | trial._head_job(target, head or target)
+    status, _, log = trial._run(job, Interrupt())
+    assert (status, log.count("constructing llama_context"), "failed" in log) == (0, 2, False)

@@ -12,7 +12,7 @@ from localspec.backend import footprint
 from localspec.backend.layout import Cache, Device
 from localspec.backend.settings import ContextSettings
 from localspec.loading import reasons, speed
-from localspec.loading.placement import CONTEXTS, Demand, Machine, place
+from localspec.loading.placement import CONTEXTS, Demand, Machine, against_head, place
 from localspec_registry import catalog
 from tests.support.shapes import SHAPES, hollow_model
 
@@ -342,3 +342,26 @@ def test_a_target_on_a_worker_keeps_its_draft_here(plan):
     worker = Device("RPC0", "far", 16 * GIB, 16 * GIB, remote=True)
     chosen, _ = plan("qwen3:4b", dataclasses.replace(cpu(16, 12), devices=(worker,)), context=4096)
     assert outcome(chosen) == "37 layers, 4096, draft on CPU"
+
+
+@pytest.mark.parametrize(
+    ("machine", "blocks", "told"),
+    [
+        (card(11_200), 5, "37 layers, 16384"),
+        (card(7_100), 5, "37 layers, 4096"),
+        (card(3_700), 5, "11 layers, 4096"),
+        (card(7_100), 20, "takes GPU memory that the target needs"),
+        (cpu(16, free=12), 5, "0 layers, 8192"),
+        (cpu(16, free=6), 5, "too little memory"),
+    ],
+)
+def test_a_head_lies_with_the_output_layer_and_stays_where_it_pays(demand, machine, blocks, told):
+    """Its blocks are like the target's. DFlash has five."""
+    bare = demand("qwen3:8b")
+    sizes = bare.footprint
+    growth = dataclasses.replace(sizes.growth, values=sizes.growth.values * blocks / 36)
+    head = dataclasses.replace(
+        sizes, blocks=sizes.blocks[:blocks], output=0, embeddings=0, tied=0, growth=growth
+    )
+    target = dataclasses.replace(bare, footprint=dataclasses.replace(sizes, head=head))
+    assert told in (against_head(target, bare, machine) or outcome(place(target, (), machine)[0]))

@@ -2,11 +2,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from localspec import Reasoning, Step
+from localspec import Reasoning, Step, Text
+from localspec.options import request_options
+from localspec.text.messages import messages_of
+from localspec.text.prompts import Prompts
 from localspec.text.reasoning import ReasoningSplitter, Tags
 from localspec.text.stops import StopMatcher
+from localspec.text.stream import TextStream
 from localspec.text.template import CHATML
-from tests.support import tiny
+from tests.support import templates, tiny
 
 OPENS_THINKING = CHATML.replace("assistant\n", "assistant\n<think>\n")
 
@@ -66,3 +70,29 @@ def test_an_answer_may_mention_the_tags(text):
     splitter = ReasoningSplitter(Tags("<think>", "</think>"), thinking=False)
     parts = [*map(splitter.feed, text), splitter.flush()]
     assert ["".join(side) for side in zip(*parts, strict=True)] == ["", text]
+
+
+def test_channels_are_told_apart(tmp_path):
+    template = templates.collection()["openai-gpt-oss-120b"]
+    marks = ["<|channel|>", "<|message|>", "<|end|>", "<|start|>", "<|return|>", "<|call|>"]
+    path = tiny.write(tmp_path / "v.gguf", "llama", {}, {}, tiny.vocabulary((m, 3) for m in marks))
+    reply = (
+        "<|channel|>analysis<|message|>Hmm<|end|><|start|>assistant<|channel|>final<|message|>Four"
+    )
+    with templates.tokenizer(path) as tokenizer:
+        prompts = Prompts(tokenizer, template, 4096)
+
+        def prompt(**options):
+            return prompts.chat(messages_of("2+2?", None), None, request_options(options))
+
+        stream = TextStream(tokenizer, prompt(), ())
+        events = [
+            e for token in tokenizer.encode(reply, True) for e in stream.feed(token, "target")
+        ]
+        assert events + stream.flush(True) == [*map(Reasoning, "Hmm"), *map(Text, "Four")]
+        for options, wanted in [
+            ({"think": "low"}, b"Reasoning: low"),
+            ({"think": False}, b"assistant<|channel|>final<|message|>"),
+            ({"json_schema": {}}, b"assistant<|channel|>final<|message|>"),
+        ]:
+            assert wanted in b"".join(map(tokenizer.piece, prompt(**options).tokens))

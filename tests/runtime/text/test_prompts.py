@@ -1,9 +1,16 @@
+import itertools
+import re
+
 import pytest
 
 import localspec
+import scripts.chat
 from localspec.api.model import engine_of
+from localspec.backend.chat import shim
+from localspec.backend.chat.template import Template
+from localspec.options import request_options
 from localspec.text.messages import messages_of
-from localspec.text.template import CHATML, ChatTemplate
+from localspec.text.template import CHATML
 from tests.support import tiny
 
 
@@ -63,7 +70,8 @@ def test_a_message_is_never_a_template(load, files):
 
 
 @pytest.mark.parametrize(
-    "template", ["{{ messages.__class__.__mro__[1].__subclasses__() }}", "{% if %}", "{{ 1 / 0 }}"]
+    "template",
+    ["{{ messages.__class__.__mro__[1].__subclasses__() }}", "{% if %}", "{{ nothing() }}"],
 )
 def test_a_bad_template_is_an_error(load, tmp_path, template):
     model = load(tiny.random_model(tmp_path / "m.gguf", template=template))
@@ -106,7 +114,141 @@ def test_an_oversized_message_is_refused_with_both_sizes(load, files, size, told
 
 def test_the_work_follows_what_fits_and_not_the_history(load, files, monkeypatch):
     model, rendered = load(files["target"], context=500), []
-    render = ChatTemplate.render
-    monkeypatch.setattr(ChatTemplate, "render", lambda t, ms: rendered.extend(ms) or render(t, ms))
+    render = Template.render
+    monkeypatch.setattr(
+        Template, "render", lambda t, ms, *r: rendered.extend(ms) or render(t, ms, *r)
+    )
     assert "assistant 3999" in decoded(model, encoded(model, turns(4000)).tokens)
     assert len(rendered) < 100
+
+
+def with_template(load, folder, template, **options):
+    return load(tiny.random_model(folder / "m.gguf", template=template, **options))
+
+
+def chat(*roles):
+    return [{"role": role, "content": f"text{index}"} for index, role in enumerate(roles)]
+
+
+def test_a_raw_prompt_may_have_control_tokens_or_be_ids(load, tmp_path):
+    model = with_template(load, tmp_path, CHATML, add_bos=True)
+    ids = model.tokenize("<s><|im_start|>user", special=True)
+    assert model.detokenize(ids) == "<s><|im_start|>user"
+    replies = [
+        model.complete("<|im_start|>user"),
+        model.complete("<|im_start|>user", special=True),
+        model.complete("<s><|im_start|>user", special=True),
+        model.complete(ids),
+    ]
+    assert [reply.stats.prompt_tokens for reply in replies] == [1 + 16, 1 + 5, 1 + 5, 1 + 5]
+    for bad in [], [-1], [10**6], [1.0], [True], b"a":
+        with pytest.raises(localspec.OptionError):
+            model.complete(bad)
+
+
+def test_infill(load, tmp_path, files):
+    names = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|repo_name|>", "<|file_sep|>"]
+    model = with_template(load, tmp_path, CHATML, tokens=tiny.vocabulary((n, 3) for n in names))
+    assert "infill" in model.capabilities
+
+    def infill(prefix, suffix, others, **options):
+        options = request_options({"max_tokens": 12} | options)
+        return engine_of(model).prompts.infill(prefix, suffix, others, options)
+
+    assert model.detokenize(infill("a", "b", {"x.py": "c"}).tokens) == (
+        "<|repo_name|>project\n<|file_sep|>x.py\nc<|file_sep|>file\n"
+        "<|fim_prefix|>a<|fim_suffix|>b<|fim_middle|>"
+    )
+    assert len(infill(names[2], "", {}).tokens) == 3 + len(names[2])
+    cut = infill("x" * 900 + "a", "b" + "y" * 900, {"x.py": "c"})
+    assert "xa<|fim_suffix|>by" in model.detokenize(cut.tokens)
+    assert (len(cut.tokens), len(cut.notices)) == (499, 1)
+    with pytest.raises(localspec.ContextError):
+        infill("x" * 900, "", {}, truncate=False)
+    assert model.complete("a", suffix="b", max_tokens=2).text()
+    with pytest.raises(localspec.OptionError, match="no tokens for filling"):
+        load(files["target"]).complete("a", suffix="b")
+
+
+def test_a_last_message_of_the_assistant_is_continued(load, tmp_path):
+    model = load(tiny.scripted_model(tmp_path / "m.gguf", [" green", "."], context=2000))
+    begun = [{"role": "user", "content": "Colours?"}, {"role": "assistant", "content": "Red,"}]
+    assert decoded(model, encoded(model, begun).tokens).endswith("<|im_start|>assistant\nRed,")
+    assert model.chat(begun).text() == model.chat(begun, tools=[{"name": "f"}]).text() == " green."
+
+
+ONE_SYSTEM = CHATML.replace(
+    "<|im_start|>",
+    "{{ raise_exception('No') if m.role == 'system' and not loop.first }}<|im_start|>",
+    1,
+)
+SKIPS_SYSTEM = CHATML.replace(
+    "{{ m.content }}", "{{ m.content if loop.first or m.role != 'system' }}"
+)
+ALTERNATES = CHATML.replace(
+    "<|im_start|>",
+    "{{ raise_exception('No') if (m.role == 'user') != (loop.index0 is even) }}<|im_start|>",
+    1,
+)
+
+
+@pytest.fixture(params=["built", "absent"])
+def any_shim(request, monkeypatch, tmp_path):
+    if request.param == "absent":
+        monkeypatch.setattr(shim, "FOLDER", tmp_path)
+
+
+@pytest.mark.usefixtures("any_shim")
+@pytest.mark.parametrize("template", [ONE_SYSTEM, SKIPS_SYSTEM, ALTERNATES], ids=range(3))
+def test_each_message_reaches_the_model_once_and_in_order(load, tmp_path, template):
+    model = with_template(load, tmp_path, template)
+    for roles in itertools.product(("system", "user", "assistant", "tool"), repeat=3):
+        text = decoded(model, encoded(model, chat(*roles, "user")).tokens)
+        assert re.findall(r"text(\d)", text) == list("0123"), roles
+
+
+@pytest.mark.usefixtures("any_shim")
+@pytest.mark.parametrize(
+    ("ending", "on", "off"),
+    [
+        ("<think>\n", "<think>\n", "<think>\n\n</think>\n\n"),
+        ("{# <think> #}", "", "<think>\n\n</think>\n\n"),
+        ("{{ '<think></think>' if not enable_thinking }}", "", "<think></think>"),
+    ],
+)
+def test_thinking_can_be_turned_off_for_one_request(load, tmp_path, ending, on, off):
+    model = with_template(load, tmp_path, CHATML.replace("assistant\n", f"assistant\n{ending}"))
+    for think, wanted in (False, off), (True, on):
+        prompt = engine_of(model).prompts.chat(
+            messages_of("Hi", None), None, request_options({"think": think})
+        )
+        assert decoded(model, prompt.tokens).endswith(f"assistant\n{wanted}")
+        assert prompt.thinking == wanted.endswith("<think>\n")
+
+
+@pytest.mark.usefixtures("any_shim")
+@pytest.mark.parametrize("usual", [True, False])
+def test_a_template_thinks_unasked_only_if_that_is_its_own_way(load, tmp_path, usual):
+    ending = f"<think>{{{{ '</think>' if not enable_thinking | default({usual}) }}}}"
+    model = with_template(load, tmp_path, CHATML.replace("assistant\n", f"assistant\n{ending}"))
+    assert encoded(model, "Hi").thinking == usual
+
+
+def test_tools_say_why_they_cannot_be_used_without_the_shim(load, files, monkeypatch, tmp_path):
+    monkeypatch.setattr(shim, "FOLDER", tmp_path)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert scripts.chat.build(tmp_path)
+    model = load(files["target"])
+    assert model.chat("Hi", max_tokens=2).text()
+    assert "tools" not in model.capabilities
+    with pytest.raises(localspec.LocalspecError, match=r"Tools need .* no-such-compiler"):
+        model.chat("Hi", tools=[{"name": "f"}])
+
+
+def test_a_chat_that_may_not_be_cut_is_refused(load, files):
+    model = load(files["target"], context=400)
+    assert model.chat(turns(12), system="Be brief").dropped in range(2, 24, 2)
+    assert model.chat(turns(4), truncate=False, max_tokens=10**6).dropped == 0
+    with pytest.raises(localspec.ContextError) as raised:
+        model.chat(turns(12), truncate=False)
+    assert raised.value.tokens > raised.value.context == 400

@@ -1,5 +1,4 @@
 import json
-import re
 from typing import Literal
 
 import jsonschema
@@ -45,11 +44,6 @@ def test_a_pydantic_model(load, files):
     assert Pet.model_validate_json(text).kind in ("cat", "dog")
 
 
-def test_gbnf(load, files):
-    reply = load(files["target"], files["good"]).chat("Hi", grammar='root ::= [0-9]{3} "-" [a-c]')
-    assert re.fullmatch(r"\d{3}-[a-c]", reply.text())
-
-
 @pytest.mark.parametrize(
     ("options", "named"),
     [
@@ -60,14 +54,56 @@ def test_gbnf(load, files):
         ({"json_schema": {"$ref": "#/$defs/absent"}}, "absent"),
         ({"json_schema": {"type": "integer", "minimum": 5, "maximum": 1}}, "minimum"),
         ({"json_schema": {"const": {1, 2}}}, "not valid"),
-        ({"grammar": "root ::= missing"}, "missing"),
-        ({"grammar": "root ::= ("}, "grammar"),
-        ({"grammar": ""}, "grammar"),
+        ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "Use anyOf"),
+        ({"json_schema": {"const": float("nan")}}, "not valid"),
+        ({"json_schema": {"propertyNames": {"maxLength": 3}}}, "propertyNames"),
+        ({"json_schema": {"propertyNames": False}}, "propertyNames"),
+        ({"json_schema": {"propertyNames": {"const": "a"}, "properties": {}}}, "propertyNames"),
+        (
+            {"json_schema": {"properties": {"handle": {"pattern": "^(?!x)[a-z]{3}$"}}}},
+            "handle.*look-around",
+        ),
+        ({"json_schema": {"items": {"pattern": r"(a)\1"}}}, "#/items.*backreferences"),
+        ({"json_schema": {"patternProperties": {"(?<=a)b": {}}}}, "look-around"),
     ],
 )
-def test_what_cannot_be_enforced_is_an_error_at_the_call(load, files, options, named):
+def test_what_cannot_be_enforced_is_an_error_at_the_call(model, options, named):
     with pytest.raises(localspec.GrammarError, match=named):
-        load(files["target"]).chat("Hi", **options)
+        model.chat("Hi", **options)
+
+
+@pytest.mark.parametrize(
+    ("names", "good", "bad"),
+    [
+        ({"type": "string"}, '{"any":1,"other":2}', '{"any":"one"}'),
+        ({"type": "string", "enum": ["a", "b"]}, '{"b":1}', '{"c":1}'),
+        ({"const": "a"}, '{"a":1}', '{"a":1,"b":1}'),
+        ({"pattern": "^[a-c]+$"}, '{"abc":1,"b":2}', '{"abd":1}'),
+    ],
+)
+def test_the_keys_of_a_record(matches, names, good, bad):
+    schema = {"type": "object", "propertyNames": names, "additionalProperties": {"type": "integer"}}
+    assert matches(good, json_schema=schema)
+    assert not matches(bad, json_schema=schema)
+
+
+def test_a_pydantic_model_gets_only_its_own_keys(matches):
+    class Open(pydantic.BaseModel, extra="allow"):
+        pass
+
+    class Pet(pydantic.BaseModel):
+        kind: str
+
+    class Home(pydantic.BaseModel):
+        pets: list[Pet]
+        notes: dict
+        more: Open
+
+    home = {"pets": [{"kind": "cat"}], "notes": {"a": {"b": 1}}, "more": {"c": 2}}
+    assert matches(json.dumps(home), json_schema=Home)
+    assert not matches(json.dumps(home | {"mood": 1}), json_schema=Home)
+    assert not matches(json.dumps(home | {"pets": [{"kind": "", "mood": 1}]}), json_schema=Home)
+    assert matches(json.dumps(home | {"mood": 1}), json_schema=Home.model_json_schema())
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,22 @@
+"""What `Model.embed` gives."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from localspec.engine.embedder import Embedder
+
+Texts = str | Sequence[str | Sequence[int]]
+
+
+class Embeddings(list[list[float]]):
+    """A vector of length 1 for each text. `token_counts` has the tokens read for each."""
+
+    token_counts: list[int]
+
+
+def embeddings_of(embedder: "Embedder", texts: Texts, truncate: bool) -> Embeddings:
+    encoded = embedder.encode(texts, truncate)
+    embeddings = Embeddings(embedder.embed(encoded))
+    embeddings.token_counts = [len(tokens) for tokens in encoded]
+    return embeddings

@@ -1,0 +1,73 @@
+"""Says which tokens a grammar allows next.
+
+Both llama.cpp and llguidance crash on some grammars and never finish others, and neither can be
+interrupted. So they run in one guarded process, which all matchers share. If one grammar ends it,
+the others start again from their tokens.
+"""
+
+import collections
+import itertools
+import weakref
+
+import numpy as np
+from numpy.typing import NDArray
+
+from localspec.backend import guarded, matching
+from localspec.backend.grammars import Grammar
+from localspec.backend.tokenizer import Tokenizer
+from localspec.errors import GrammarError
+from localspec.passes.context import Ids
+
+VOCABULARY_SECONDS, COMPILE_SECONDS, TOKEN_SECONDS = 60.0, 5.0, 2.0
+process = guarded.Guarded()
+_keys = itertools.count()
+_dropped = collections.deque[int]()
+
+
+class Matcher:
+    """Matches the text `lead`, then the grammar. Testing changes nothing, so nothing is undone."""
+
+    free = False
+
+    def __init__(self, grammar: Grammar, tokenizer: Tokenizer, lead: str = "") -> None:
+        self._grammar, self._tokenizer, self._lead = grammar, tokenizer, lead
+        self._key, self._tokens, self._sent = next(_keys), list(grammar.after or ()), 0
+        self._life: object = self
+        weakref.finalize(self, _dropped.append, self._key)
+        self.allows(np.zeros(0, np.intp))
+
+    def allows(self, ids: Ids | None) -> NDArray[np.bool_]:
+        """With None, of the whole vocabulary."""
+        tested = None if ids is None else ids.astype(np.int32).tobytes()
+        try:
+            with process.lock:
+                if process.life is not self._life:
+                    self._start()
+                accepted, self._sent = self._tokens[self._sent :], len(self._tokens)
+                verdicts = process.call(TOKEN_SECONDS, matching.allows, self._key, accepted, tested)
+        except guarded.Failure as failure:
+            reason = " ".join(str(failure).split()).rstrip(".")
+            what = "JSON schema" if self._grammar.kind == "schema" else "grammar"
+            raise GrammarError(
+                f"The {what} cannot be enforced: {reason:.400}. Correct or simplify it."
+            ) from None
+        return np.frombuffer(verdicts, bool)
+
+    def accept(self, token: int) -> None:
+        if token not in self._tokenizer.end_tokens:
+            self._tokens.append(token)
+
+    def _start(self) -> None:
+        path, grammar = self._tokenizer.path, self._grammar
+        try:
+            source = str(path), path.stat().st_mtime_ns
+        except OSError as error:
+            raise guarded.Failure(f"{path} cannot be read again ({error.strerror})") from None
+        dropped = [_dropped.popleft() for _ in range(len(_dropped))]
+        size = process.call(VOCABULARY_SECONDS, matching.prepare, source, grammar.kind, dropped)
+        if size != self._tokenizer.size:
+            raise guarded.Failure(f"{path} has changed since it was loaded")
+        process.call(
+            COMPILE_SECONDS, matching.start, self._key, source, grammar, self._lead, self._tokens
+        )
+        self._life, self._sent = process.life, len(self._tokens)

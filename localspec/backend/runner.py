@@ -1,0 +1,118 @@
+"""A native context, of a model or of a head: making it, running a batch, and reading its logits."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import time
+from typing import Any
+
+import numpy as np
+
+from localspec.backend import devices, kernels, native
+from localspec.backend.batch import Batch
+from localspec.backend.binding import llama_cpp
+from localspec.backend.kernels.shortlist import Shortlist
+from localspec.backend.leaders import DeviceTop
+from localspec.backend.threads import ThreadPool
+from localspec.backend.weights import Weights
+from localspec.errors import DecodeError, LoadError
+from localspec.interrupt import Interrupted
+from localspec.passes.context import Logits, Outputs
+
+# The best logits that a GPU picks from each row: the largest usual top-k, and enough for a draft.
+TARGET_LEADERS, DRAFT_LEADERS = 64, 16
+_ABORTED = 2
+# For so long, the look at the file after one pass of a reply also serves before its next.
+_FRESH_SECONDS = 0.1
+
+
+@functools.lru_cache(256)
+def floats(address: int, rows: int, width: int) -> Logits:
+    """A view of llama.cpp's own buffer, which its next pass overwrites."""
+    buffer: Any = (ctypes.c_float * (rows * width)).from_address(address)
+    return np.frombuffer(buffer, np.float32).reshape(rows, width)
+
+
+def _device_top(weights: Weights, params: Any, count: int) -> DeviceTop | None:
+    """In unified memory a copy is cheap."""
+    if not (count and weights.offloaded) or os.environ.get("LOCALSPEC_WHOLE_LOGITS"):
+        return None
+    library = kernels.own_library()
+    if isinstance(library, kernels.Absent) or any(gpu.unified for gpu in devices.gpus()):
+        return None
+    return DeviceTop(library, params, min(count, weights.vocabulary_size), weights)
+
+
+class Runner:
+    """Runs on `ours` if given. A GPU gives only so many `leaders` of a row, or with 0 all of it.
+
+    If its results are `trusted`, it looks at the file again after each pass.
+    """
+
+    def __init__(
+        self,
+        weights: Weights,
+        params: Any,
+        pool: ThreadPool,
+        ours: kernels.Kernels | None,
+        shortlist: Shortlist | None = None,
+        leaders: int = 0,
+        trusted: bool = False,
+    ) -> None:
+        with contextlib.ExitStack() as resources:
+            self._top = _device_top(weights, params, leaders)
+            if self._top:
+                resources.callback(self._top.close)
+            opening = ours.opening(pool.handle, shortlist) if ours else contextlib.nullcontext()
+            with native.logged() as log, opening:
+                handle = llama_cpp.llama_init_from_model(weights.handle, params)
+            if not handle:
+                raise LoadError(
+                    f"Cannot make a context of {params.n_ctx} tokens for {weights.path.name}: "
+                    f"{native.complaint(log)}. Try a smaller context or another kv_type."
+                )
+            resources.callback(llama_cpp.llama_free, handle)
+            pool.attach(handle)
+            weights.adapters.apply(handle)
+            self.close = resources.pop_all().close
+        self.handle, self._weights, self._trusted = handle, weights, trusted
+        self._passes, self.checked = 0, 0.0
+
+    def run(self, batch: Batch, encodes: bool = False) -> None:
+        file, links = self._weights.file, self._weights.links
+        # A system call lets another thread take the GIL, which it had better do during the pass.
+        if time.perf_counter() - self.checked > _FRESH_SECONDS:
+            file.require_unchanged()
+            self.checked = time.perf_counter()
+        links.require_alive()
+        self._passes += 1
+        process = llama_cpp.llama_encode if encodes else llama_cpp.llama_decode
+        status = process(self.handle, batch.native)
+        # A GPU pass has only been queued so far, and its time must include the wait.
+        llama_cpp.llama_synchronize(self.handle)
+        links.require_alive()
+        if status == _ABORTED:
+            raise Interrupted
+        if status:
+            raise DecodeError(
+                f"llama.cpp failed to decode (status {status}): {native.complaint()}. "
+                "Try again with a smaller context or fewer gpu_layers."
+            )
+        if self._trusted:
+            file.require_unchanged()
+            self.checked = time.perf_counter()
+
+    def outputs(self, rows: int) -> Outputs:
+        size = self._weights.vocabulary_size
+        if not rows:
+            return np.empty((0, size), np.float32)
+        if self._top:
+            return self._top.read(rows)
+        return floats(
+            ctypes.addressof(llama_cpp.llama_get_logits(self.handle).contents), rows, size
+        )
+
+    def passes(self) -> tuple[int, int]:
+        """How many it has run, and how many of those reused the graph of the one before."""
+        return self._passes, llama_cpp.llama_perf_context(self.handle).n_reused

@@ -1,0 +1,57 @@
+"""An embedding model at work, from loading to freeing."""
+
+import contextlib
+
+from localspec.backend import devices, kernels
+from localspec.backend.layout import Offload
+from localspec.backend.tokenizer import Tokenizer
+from localspec.backend.weights import Weights
+from localspec.engine.embedder import Embedder
+from localspec.engine.worker import Worker
+from localspec.errors import OptionError
+from localspec.interrupt import Interrupt
+from localspec.loading import hardware
+from localspec.loading.additions import Additions
+from localspec.options import LoadOptions
+from localspec.text.prompts import Prompts
+from localspec_registry.library import LocalModel
+
+# Unless more is asked for: attention over a whole text at once takes memory by its square.
+_LONGEST = 8192
+_ALL_LAYERS = 999
+
+
+class Encoder:
+    """It is small, so it goes to one GPU whole, or stays on the CPU."""
+
+    def __init__(self, model: LocalModel, options: LoadOptions, interrupt: Interrupt) -> None:
+        if options["rpc"] or options["projector"]:
+            raise OptionError(f"{model.name} is an embedding model. Leave out rpc and projector.")
+        additions = Additions.of(model, options)
+        needed = 2 * model.facts.size + (options["gpu_reserve"] << 20)
+        gpu = devices.roomiest(needed if options["gpu_layers"] == "auto" else 0)
+        gpu = gpu if options["gpu_layers"] != 0 else None
+        self.model, self.device = model, gpu.name if gpu else "CPU"
+        started = kernels.start() if options["kernels"] == "auto" and not gpu else None
+        ours = started if isinstance(started, kernels.Kernels) else None
+        threads, asked = options["threads"] or hardware.default_threads(), options["context"]
+        # Beyond its training a BERT has no positions, and llama.cpp aborts.
+        trained = model.facts.trained_context or _LONGEST
+        limit = min(trained, asked if isinstance(asked, int) else _LONGEST)
+        offload = Offload(((gpu, _ALL_LAYERS),) if gpu else ())
+        with contextlib.ExitStack() as resources:
+            weights = Weights(model.path, offload, ours, threads, interrupt)
+            resources.callback(weights.close)
+            additions.adapt(weights, model.name, threads, interrupt)
+            self.tokenizer = Tokenizer(weights.vocabulary, model.path)
+            resources.callback(self.tokenizer.close)
+            self.prompts = Prompts(self.tokenizer, None, limit)
+            lasting = contextlib.ExitStack()
+            self.worker = Worker(bool, lasting.close)
+            self.embedder = Embedder(weights, self.tokenizer, self.worker, threads, limit, False)
+            resources.callback(self.embedder.close)
+            self.embedder.prepare()
+            lasting.push(resources.pop_all())
+
+    def close(self) -> None:
+        self.worker.close(int)

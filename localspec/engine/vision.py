@@ -1,0 +1,111 @@
+"""Turns a message's image into ids of a prompt, which `passes/tiles.py` describes."""
+
+import functools
+import hashlib
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from localspec.backend.context import LlamaContext
+from localspec.backend.projector import Parts, Projector
+from localspec.backend.sealed import SealedFile
+from localspec.engine.worker import apart
+from localspec.errors import ClosedError, OptionError
+from localspec.interrupt import Interrupt
+from localspec.passes import tiles
+from localspec.text import images
+
+# A chat sends all its images with each turn, and layouts are small. Tiles take tens of megabytes.
+_KEPT_LAYOUTS, _KEPT_PARTS = 256, 2
+_SHRINKING, _MOST_SHRINKS = 0.75, 8
+
+
+@dataclass(frozen=True)
+class _Seen:
+    """The `layout` of an image's parts, at `scale` times its size."""
+
+    scale: float
+    layout: list[list[int] | tuple[int, int]]
+
+
+class Vision:
+    """Any thread may `see`. The projector is loaded for the first image, or by `open`."""
+
+    def __init__(self, path: Path | None, name: str, context: LlamaContext) -> None:
+        self.available = path is not None
+        self._path, self._name, self._context = path, name, context
+        self._projector: Projector | None = None
+        self._identity, self._closed = "", False
+        self._seen: dict[str, _Seen] = {}
+        self._parts: dict[str, Parts] = {}
+        self._lock = threading.Lock()
+
+    def open(self, interrupt: Interrupt) -> Projector:
+        if self._closed:
+            raise ClosedError
+        if not self._path:
+            raise OptionError(
+                f"{self._name} has no projector, so it cannot read images. Choose a vision model, "
+                "or name its mmproj file as the projector."
+            )
+        if not self._projector:
+            (file := SealedFile(self._path)).close()
+            weights, threads = self._context.weights, self._context.settings.threads
+            self._identity = file.identity
+            self._projector = Projector(self._path, weights, threads, interrupt)
+        return self._projector
+
+    def see(self, image: bytes) -> list[int]:
+        digest = hashlib.sha256(image).hexdigest()
+        with self._lock:
+            seen = self._seen.pop(digest, None) or apart(
+                functools.partial(self._fit, image, digest)
+            )
+            _remember(self._seen, digest, seen, _KEPT_LAYOUTS)
+        ids: list[int] = []
+        for index, part in enumerate(seen.layout):
+            if isinstance(part, tuple):
+                key = hashlib.sha256(repr((self._identity, digest, seen.scale, index)).encode())
+                read = functools.partial(self._read, image, digest, seen.scale, index)
+                part = tiles.ids_of(key.digest()[:16], *part, read)
+            ids += part
+        return ids
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._parts.clear()
+            if self._projector:
+                self._projector.close()
+
+    def _fit(self, image: bytes, digest: str, interrupt: Interrupt) -> _Seen:
+        """Scales it down while it takes over half the context, if that gives fewer cells."""
+        projector, context = self.open(interrupt), self._context
+        most = context.batch if projector.two_way else context.size
+        best: tuple[int, float, Parts] | None = None
+        for scale in (_SHRINKING**times for times in range(_MOST_SHRINKS + 1)):
+            parts = projector.split(*images.pixels(image, scale))
+            sizes = [part[0] for part in parts.layout if isinstance(part, tuple)]
+            if not best or sum(sizes) < best[0]:
+                best = sum(sizes), scale, parts
+            if interrupt.is_set() or (2 * sum(sizes) <= context.size and max(sizes) <= most):
+                break
+        assert best
+        _remember(self._parts, digest, best[2], _KEPT_PARTS)
+        return _Seen(best[1], best[2].layout)
+
+    def _read(self, image: bytes, digest: str, scale: float, index: int, *where: Any) -> None:
+        """On the model's own thread."""
+        assert self._projector
+        if not (parts := self._parts.get(digest)):
+            parts = self._projector.split(*images.pixels(image, scale))
+            with self._lock:
+                _remember(self._parts, digest, parts, _KEPT_PARTS)
+        self._projector.read(parts, index, *where)
+
+
+def _remember(kept: dict[str, Any], key: str, value: object, most: int) -> None:
+    kept[key] = value
+    if len(kept) > most:
+        del kept[next(iter(kept))]

@@ -1,0 +1,154 @@
+"""Decides where in a reply its grammar holds."""
+
+import bisect
+import re
+
+import numpy as np
+from numpy.typing import NDArray
+
+from localspec.backend.grammars import Grammar
+from localspec.backend.matcher import Matcher
+from localspec.backend.tokenizer import Tokenizer
+from localspec.options import RequestOptions
+from localspec.passes.context import Ids
+from localspec.sampling import schema
+from localspec.sampling.candidates import Constraint
+from localspec.text.prompts import EncodedPrompt
+
+# No trigger matches more bytes.
+_LONGEST_TRIGGER = 512
+
+
+def constraint_for(
+    options: RequestOptions, tokenizer: Tokenizer, prompt: EncodedPrompt
+) -> Constraint | None:
+    """The prompt's own grammar, or else that of the options."""
+    grammar = prompt.grammar
+    if grammar is None and options["grammar"] is not None:
+        grammar = Grammar(options["grammar"])
+    elif grammar is None and options["json_schema"] is not None:
+        grammar = Grammar(schema.as_json(options["json_schema"]), "schema")
+    if grammar is None:
+        return None
+    answer: Constraint
+    if grammar.kind == "schema":
+        answer = schema.matcher(grammar, tokenizer)
+    elif grammar.trigger_tokens or grammar.trigger_patterns:
+        answer = Triggered(grammar, tokenizer)
+    else:
+        answer = Matcher(grammar, tokenizer)
+    if grammar.after is not None or not prompt.tags:
+        return answer
+    return AfterReasoning(
+        answer, tokenizer, prompt.tags.opening, prompt.tags.closing, prompt.thinking
+    )
+
+
+class Triggered:
+    """Free until a trigger comes. The grammar then begins with the trigger's own text."""
+
+    def __init__(self, grammar: Grammar, tokenizer: Tokenizer) -> None:
+        self._grammar, self._tokenizer = grammar, tokenizer
+        self._patterns = [re.compile(pattern.encode()) for pattern in grammar.trigger_patterns]
+        self._matcher = Matcher(grammar, tokenizer)
+        self._text, self._tokens, self._starts = bytearray(), list[int](), list[int]()
+        self._searched = 0
+        self.free = True
+
+    def allows(self, ids: Ids | None) -> NDArray[np.bool_]:
+        return _all(ids, self._tokenizer) if self.free else self._matcher.allows(ids)
+
+    def accept(self, token: int) -> None:
+        if not self.free:
+            self._matcher.accept(token)
+            return
+        self._tokens.append(token)
+        self._starts.append(len(self._text))
+        self._text += self._tokenizer.piece(token)
+        start = self._starts[-1] if token in self._grammar.trigger_tokens else self._search()
+        if start is not None:
+            self._begin(start)
+
+    def _search(self) -> int | None:
+        first = max(self._searched, len(self._text) - _LONGEST_TRIGGER)
+        for pattern in self._patterns:
+            if match := pattern.search(self._text, first):
+                groups = (n for n in range(1, pattern.groups + 1) if match[n])
+                return match.start(next(groups, 0))
+        return None
+
+    def _begin(self, start: int) -> None:
+        """A trigger's last token may run on into what is no call. It then stays text."""
+        first = bisect.bisect_right(self._starts, start) - 1
+        while first and 0x80 <= self._text[self._starts[first]] < 0xC0:  # Inside a character.
+            first -= 1
+        lead = self._text[self._starts[first] : start].decode(errors="replace")
+        matcher = Matcher(self._grammar, self._tokenizer, lead) if lead else self._matcher
+        for token in self._tokens[first:]:
+            if not matcher.allows(np.array([token]))[0]:
+                self._matcher, self._searched = Matcher(self._grammar, self._tokenizer), start + 1
+                return
+            matcher.accept(token)
+        self._matcher, self.free = matcher, False
+
+
+class AfterReasoning:
+    """Keeps `answer` out of the reasoning, which the prompt has opened or the reply may open."""
+
+    def __init__(
+        self, answer: Constraint, tokenizer: Tokenizer, opening: str, closing: str, thinking: bool
+    ) -> None:
+        self._answer, self._tokenizer, self._thinking = answer, tokenizer, thinking
+        self._opening, self._closing = opening.encode(), closing.encode()
+        self._thought = b""
+        # The reply so far, for as long as it could be the start of the opening tag.
+        self._start: bytes | None = None if thinking or not opening else b""
+        # Where the answer is not free, the tag can be told from it only by a token of its own.
+        firsts = [s for s in tokenizer.specials if s.spelling and opening.startswith(s.spelling)]
+        self._tag = list[int]()
+        if firsts and not (thinking or answer.free):
+            self._tag = [firsts[0].token, *tokenizer.encode(opening[len(firsts[0].spelling) :])]
+
+    @property
+    def free(self) -> bool:
+        return self._answer.free
+
+    def allows(self, ids: Ids | None) -> NDArray[np.bool_]:
+        if self.free:
+            return _all(ids, self._tokenizer)
+        tested = np.arange(self._tokenizer.size) if ids is None else ids
+        if self._thinking:
+            return ~np.isin(tested, [*self._tokenizer.end_tokens, *self._overshooting(tested)])
+        if not self._tag:
+            return self._answer.allows(ids)
+        opens: NDArray[np.bool_] = tested == self._tag[0]
+        return opens if self._start else opens | self._answer.allows(ids)
+
+    def accept(self, token: int) -> None:
+        piece = self._tokenizer.piece(token)
+        if self._thinking:
+            self._thought = self._thought[-len(self._closing) :] + piece
+            self._thinking = self._closing not in self._thought
+            return
+        in_tag = self._tag[:1] == [token]
+        self._tag = self._tag[1:] if in_tag else []
+        if self._start is not None and (in_tag or self.free):
+            start = (self._start + piece).lstrip()
+            self._thinking = start.startswith(self._opening)
+            self._start = start if self._opening.startswith(start) and not self._thinking else None
+        if not in_tag:
+            self._answer.accept(token)
+
+    def _overshooting(self, ids: Ids) -> list[int]:
+        """Tokens that would end a half-written closing tag and run on into the answer."""
+        closing = self._closing
+        written = [n for n in range(2, len(closing)) if self._thought.endswith(closing[:n])]
+        if not written:
+            return []
+        rest = closing[written[-1] :]
+        pieces = ((token, self._tokenizer.piece(token)) for token in ids.tolist())
+        return [t for t, p in pieces if p.startswith(rest) and p[len(rest) :].strip(b"\n")]
+
+
+def _all(ids: Ids | None, tokenizer: Tokenizer) -> NDArray[np.bool_]:
+    return np.ones(tokenizer.size if ids is None else len(ids), bool)

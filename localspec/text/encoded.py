@@ -1,0 +1,25 @@
+"""A prompt in tokens, with all that is needed to steer and to read its reply."""
+
+from dataclasses import dataclass
+
+from localspec.backend.grammars import Grammar
+from localspec.text.parser import Reading
+from localspec.text.reasoning import Tags
+
+
+@dataclass(frozen=True)
+class EncodedPrompt:
+    """`thinking` is set where the prompt has already opened the block that `tags` enclose.
+
+    Control tokens in the reply are silent unless they are `preserved`. `dropped` counts messages.
+    """
+
+    tokens: list[int]
+    tags: Tags | None = None
+    thinking: bool = False
+    stops: tuple[str, ...] = ()
+    notices: tuple[str, ...] = ()
+    dropped: int = 0
+    grammar: Grammar | None = None
+    reading: Reading | None = None
+    preserved: frozenset[int] = frozenset()

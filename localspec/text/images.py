@@ -1,0 +1,86 @@
+"""Image files, and the pixels in them."""
+
+import contextlib
+import io
+import os
+import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from localspec.errors import OptionError
+
+if TYPE_CHECKING:
+    import PIL.Image
+
+MOST_BYTES, MOST_PIXELS = 32 * 10**6, 64 * 10**6
+# Pillow knows others too, some of which it hands to other programs.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+_NAMED = "PNG, JPEG, WebP, GIF or BMP"
+# No projector looks closer than this. Some fail on a side that shrinks to nothing.
+_LONGEST_SIDE, _SHORTEST_SIDE, _MOST_ELONGATED = 4096, 32, 32
+
+
+def read(source: object) -> bytes:
+    """The content of an image file, given by its path or as it is. Only its header is checked."""
+    if isinstance(source, bytes):
+        data, name = source, "The image"
+    elif not isinstance(source, str | os.PathLike):
+        raise OptionError(f"An image must be a file's path or its bytes, not {source!r:.60}.")
+    elif "://" in str(source):
+        raise OptionError(f"Images are never fetched. Download {source!s:.200}, and give its path.")
+    else:
+        data, name = _content(os.path.expanduser(source)), str(source)
+    with _opened(data, name):
+        return data
+
+
+def pixels(data: bytes, scale: float = 1.0) -> tuple[int, int, bytes]:
+    """Width, height and RGB, as a viewer shows them: upright, and on white where they are clear."""
+    import PIL.Image
+    import PIL.ImageOps
+
+    with _opened(data, "The image") as stored:
+        picture = PIL.ImageOps.exif_transpose(stored)
+        if picture.mode.startswith("I;16"):
+            picture = picture.point(lambda value: value / 256)
+        picture = picture.convert("RGBA")
+    longest = max(1, round(scale * min(_LONGEST_SIDE, max(picture.size))))
+    picture.thumbnail((longest, longest))
+    least = max(_SHORTEST_SIDE, max(picture.size) // _MOST_ELONGATED)
+    width, height = (max(side, least) for side in picture.size)
+    sheet = PIL.Image.new("RGB", (width, height), "white")
+    sheet.paste(picture, mask=picture)
+    return width, height, sheet.tobytes()
+
+
+def _content(path: str) -> bytes:
+    # A pipe or a device might never end.
+    if not os.path.isfile(path):
+        raise OptionError(f"There is no image file {path:.200}. Check the path.")
+    try:
+        with open(path, "rb") as file:
+            return file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise OptionError(f"Cannot read {path}: {error.strerror}. Check it.") from error
+
+
+@contextlib.contextmanager
+def _opened(data: bytes, name: str) -> Iterator["PIL.Image.Image"]:
+    import PIL.Image  # Importing it at the top would slow the start of every command.
+
+    if len(data) > MOST_BYTES:
+        raise OptionError(f"{name} is over {MOST_BYTES // 10**6} MB. Scale it down.")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            picture = PIL.Image.open(io.BytesIO(data), formats=_FORMATS)
+        with picture:
+            if picture.width * picture.height > MOST_PIXELS:
+                raise PIL.Image.DecompressionBombError
+            yield picture
+    except PIL.UnidentifiedImageError as error:
+        raise OptionError(f"{name} is not a {_NAMED} file. Save it as one of those.") from error
+    except PIL.Image.DecompressionBombError as error:
+        most = MOST_PIXELS // 10**6
+        raise OptionError(f"{name} has over {most} million pixels. Scale it down.") from error
+    except Exception as error:  # Pillow meets damage with errors of many kinds.
+        raise OptionError(f"{name} is damaged ({error!s:.100}). Save it again.") from error

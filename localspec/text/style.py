@@ -1,0 +1,175 @@
+"""What a chat template can do, learned by rendering small chats with it."""
+
+import contextlib
+import itertools
+import json
+import operator
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from localspec.backend.chat.shim import Absent, Refused
+from localspec.backend.chat.template import Rules, Template
+from localspec.backend.tokenizer import Tokenizer
+from localspec.events import ToolCall
+from localspec.options import EFFORTS
+from localspec.text import history
+from localspec.text.messages import Message
+from localspec.text.reasoning import Tags, find_tags
+from localspec.text.specials import Markup
+from localspec.text.template import PlainTemplate
+
+_SWITCH = "enable_thinking"
+_ASK = Message("user", "Qq1")
+_PARAMETERS = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
+_FUNCTION = {"name": "probe", "description": "Qq2", "parameters": _PARAMETERS}
+_TOOLS = [{"type": "function", "function": _FUNCTION}]
+_CALLING = Message("assistant", "", calls=(ToolCall("", "probe", {"text": "Qq3"}),))
+_RESULT = Message("tool", "Qq4")
+
+
+def sample_chat(last_role: str) -> list[dict[str, Any]]:
+    """Stands in for a chat where only its end matters."""
+    return history.as_json([_ASK, _CALLING, _RESULT] if last_role == "tool" else [_ASK])
+
+
+class Style:
+    """`absence` says why the shim is not used, if it is not. Members raise `guarded.Failure`."""
+
+    def __init__(self, source: str, tokenizer: Tokenizer, markup: Markup) -> None:
+        # llama.cpp would put today's date over the template's own, and no prompt would last a day.
+        source = re.sub(r"\bdate_string\b", "own_date_string", source)
+        self._source, self._markup, self._specials = source, markup, tokenizer.specials
+        self._bos, self._eos = (
+            tokenizer.piece(token).decode(errors="replace")
+            for token in (tokenizer.bos, tokenizer.eos)
+        )
+        self.absence = ""
+        self.rules: Rules | None = None
+        self.template: Template | PlainTemplate
+        try:
+            self.template = Template(source, self._bos, self._eos, self._specials)
+            try:
+                self.rules = self.template.rules(sample_chat("user"))
+            except Refused:
+                self.template.bare = True
+        except Absent as absent:
+            self.template, self.absence = PlainTemplate(source, self._bos, self._eos), str(absent)
+        self.tags = find_tags(source, {special.spelling for special in tokenizer.specials})
+        if self.rules and self.rules.opening and self.rules.closings:
+            self.tags = Tags(self.rules.opening, self.rules.closings[0].strip())
+
+    def effort(self, think: bool | str | None) -> bool | str:
+        """The nearest that the template knows."""
+        if think is None:
+            return self._thinks_unasked
+        native = self.template if isinstance(self.template, Template) else None
+        levels = native.abilities["reasoning_effort_levels"] if native else ()
+        known = [effort for effort in EFFORTS if effort in levels]
+        if not (isinstance(think, str) and known):
+            return bool(think)
+        return min(known, key=lambda each: abs(EFFORTS.index(each) - EFFORTS.index(think)))
+
+    @cached_property
+    def takes_system(self) -> bool:
+        native = self.template if isinstance(self.template, Template) else None
+        has_role = not native or native.abilities["supports_system_role"]
+        return bool(has_role) and self._keeps("system", "user")
+
+    @cached_property
+    def takes_later_system(self) -> bool:
+        return self._keeps("system", "user", "assistant", "system", "user", "system")
+
+    @cached_property
+    def takes_any_order(self) -> bool:
+        return self._keeps("user", "user")
+
+    @cached_property
+    def takes_several_calls(self) -> bool:
+        calls = (*_CALLING.calls, ToolCall("", "probe", {"text": "Qq5"}))
+        whole = self._render(
+            [_ASK, Message("assistant", "", calls=calls), _RESULT, _RESULT], _TOOLS
+        )
+        return "Qq3" in whole and "Qq5" in whole
+
+    @cached_property
+    def takes_lone_result(self) -> bool:
+        return self._keeps("user", "tool")
+
+    @cached_property
+    def switches_thinking(self) -> bool:
+        return self._render([_ASK], think=True) != self._render([_ASK], think=False)
+
+    @cached_property
+    def _thinks_unasked(self) -> bool:
+        """llama.cpp always sets the switch, so this tries a copy that cannot see it."""
+        if _SWITCH not in self._source or not self.switches_thinking:
+            return True
+        source = self._source.replace(_SWITCH, "never_set")
+        unswitched: Template | PlainTemplate
+        if self.absence:
+            unswitched = PlainTemplate(source, self._bos, self._eos)
+        else:
+            unswitched = Template(source, self._bos, self._eos, self._specials)
+            unswitched.bare = True
+        return unswitched.render(sample_chat("user")) != self._render([_ASK], think=False)
+
+    @cached_property
+    def answer_opening(self) -> str:
+        """Markup that an answer begins with, such as gpt-oss's final channel. Most have none."""
+        prompt = self._render([_ASK], think=False)
+        whole = self._render([_ASK, Message("assistant", "Qq2")], think=False, generate=False)
+        if not (self.rules and whole.startswith(prompt) and "Qq2" in whole):
+            return ""
+        rest = opening = whole[len(prompt) : whole.index("Qq2")]
+        for markup in (self._eos, *((self.tags.opening, self.tags.closing) if self.tags else ())):
+            rest = rest.replace(markup, "")
+        return opening if rest.strip() else ""
+
+    @cached_property
+    def takes_tools(self) -> bool:
+        """Whether tools, calls and results all show, and llama.cpp reads its own call back."""
+        if not (self.rules and isinstance(self.template, Template)):
+            return False
+        whole = self._render([_ASK, _CALLING, _RESULT], _TOOLS)
+        if not all(f"Qq{number}" in whole for number in range(1, 5)):
+            return False
+        prompt = self._render([_ASK], _TOOLS, think=False)
+        called = self._render([_ASK, _CALLING], _TOOLS, think=False, generate=False)
+        try:
+            rules = self.template.rules(sample_chat("user"), _TOOLS, think=False)
+        except Refused:
+            return False
+        before = prompt.removesuffix(rules.lead)
+        start = len(list(itertools.takewhile(bool, map(operator.eq, before, called))))
+        # The template also writes the end of the turn, which a parser never sees.
+        ends = range(called.rfind("Qq3"), len(called) + 1)
+        return bool(rules.grammar) and any(self._reads(rules, called[start:end]) for end in ends)
+
+    def _reads(self, rules: Rules, turn: str) -> bool:
+        with contextlib.suppress(Refused, ValueError):
+            calls = rules.parse(self._markup.runs(turn), whole=True).calls
+            return [(name, json.loads(text)) for name, text in calls] == [
+                ("probe", {"text": "Qq3"})
+            ]
+        return False
+
+    def _keeps(self, *roles: str) -> bool:
+        """Whether messages of these roles all show once, in order."""
+        messages = [Message(role, f"Qq{index}") for index, role in enumerate(roles)]
+        whole = self._render(messages)
+        places = [whole.find(m.content) for m in messages if whole.count(m.content) == 1]
+        return len(places) == len(messages) and places == sorted(places)
+
+    def _render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[dict[str, Any]] = (),
+        think: bool = True,
+        generate: bool = True,
+    ) -> str:
+        try:
+            return self.template.render(history.as_json(messages), tools, think, generate)
+        except Refused:
+            return ""

@@ -1,0 +1,39 @@
+import pytest
+
+from localspec.decoding import loop
+from tests.support import oracle
+
+CHAIN, GREEDY = 4, {"max_tokens": 48, "temperature": 0}
+
+
+@pytest.fixture(scope="package")
+def driver(tmp_path_factory):
+    return oracle.build(tmp_path_factory.mktemp("oracle"))
+
+
+@pytest.fixture
+def compare(driver, load, monkeypatch):
+    """Checks each chain of a reply against llama.cpp's after the same text. Gives its stats."""
+    ours, verify = {}, loop.verify
+
+    def verifying(request, rows, *others):
+        ours[len(request.text)] = [row.token for row in rows[1:]]
+        return verify(request, rows, *others)
+
+    def run(kind, target, head, prompt, **options):
+        model = load(target, head or "built-in", kernels="off")
+        ours.clear()
+        reply = model.complete(prompt, speculation=CHAIN, **GREEDY | options)
+        reply.text()
+        read = model.tokenize(prompt)
+        theirs = oracle.guesses(
+            driver, kind, target, head, [*read, *reply.tokens], len(read), CHAIN
+        )
+        # The last chains are cut short, and a block's guesses depend on its length.
+        chains = {length: chain for length, chain in ours.items() if len(chain) == CHAIN}
+        assert len(set(map(tuple, chains.values()))) >= GREEDY["max_tokens"] // (CHAIN + 1)
+        assert chains == {length: theirs[length] for length in chains}
+        return reply.stats
+
+    monkeypatch.setattr(loop, "verify", verifying)
+    return run
