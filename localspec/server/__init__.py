@@ -1,1 +1,1 @@
-"""An OpenAI-compatible HTTP server around one model."""
+"""An HTTP server for the clients of OpenAI, Anthropic, Ollama and llama.cpp."""

@@ -1,21 +1,79 @@
-"""The routes, and the socket that they are served on."""
+"""The routes of all dialects behind the guards, and the socket that they are served on."""
 
+import asyncio
 import socket
-import time
+from collections.abc import Awaitable, Callable, Sequence
 
 import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 
-from localspec.api.model import Model, engine_of
+from localspec.api.model import Model
 from localspec.errors import OptionError
-from localspec.server.bodies import ChatBody, CompletionBody
-from localspec.server.exchange import Queue, answer
-from localspec.server.guard import Guard, is_loopback
-from localspec.server.refusal import Refusal
+from localspec.server.bodies import Json
+from localspec.server.dialects import (
+    anthropic,
+    llama_cpp,
+    ollama,
+    ollama_models,
+    openai,
+    openai_models,
+    responses,
+)
+from localspec.server.exchange import Exchange, Service, json_response
+from localspec.server.guard import guarded, is_loopback
+from localspec.server.pool import Pool
+from localspec.server.refusal import GONE, Refusal
+
+Handler = Callable[[Exchange], Awaitable[Response | Json]]
+GRACE_SECONDS = 2
+
+
+async def _health(exchange: Exchange) -> Response:
+    pool = exchange.pool
+    lost = pool.names.only and pool.loaded[0].residence.has_lost_worker()
+    status, code = ("worker lost", 503) if lost else ("ok", 200)
+    return json_response({"status": status, "requests": exchange.service.requests}, code)
+
+
+ROUTES: dict[str, Handler] = {
+    "GET /health": _health,
+    "POST /v1/chat/completions": openai.chat,
+    "POST /chat/completions": openai.chat,
+    "POST /v1/completions": openai.complete,
+    "POST /v1/responses": responses.respond,
+    "POST /responses": responses.respond,
+    "POST /v1/embeddings": openai_models.embed,
+    "GET /v1/models": openai_models.listing,
+    "GET /models": openai_models.listing,
+    "GET /v1/models/{name:path}": openai_models.entry,
+    "POST /v1/messages": anthropic.messages,
+    "POST /v1/messages/count_tokens": anthropic.count_tokens,
+    "POST /api/chat": ollama.chat,
+    "POST /api/generate": ollama.generate,
+    "POST /api/embed": ollama_models.embed,
+    "POST /api/embeddings": ollama_models.embed_one,
+    "POST /api/show": ollama_models.show,
+    "GET /api/tags": ollama_models.tags,
+    "GET /api/ps": ollama_models.ps,
+    "GET /api/version": ollama_models.version,
+    "GET /": ollama_models.version,
+    "POST /infill": llama_cpp.infill,
+    "POST /completion": llama_cpp.complete,
+    "POST /completions": llama_cpp.complete,
+    "POST /tokenize": llama_cpp.tokenize,
+    "POST /detokenize": llama_cpp.detokenize,
+    "GET /props": llama_cpp.props,
+}
+# By the start of the path. Any other has OpenAI's shape.
+_ERRORS: dict[tuple[str, ...], Callable[[Refusal], Json]] = {
+    ("/v1/messages",): anthropic.error,
+    ("/api/",): ollama.error,
+    ("/infill", "/completion", "/tokenize", "/detokenize", "/props"): llama_cpp.error,
+}
 
 
 def listen(host: str, port: int, api_key: str | None) -> socket.socket:
@@ -36,42 +94,67 @@ def listen(host: str, port: int, api_key: str | None) -> socket.socket:
     return listener
 
 
-def make_server(model: Model, host: str, api_key: str | None, queue_size: int) -> uvicorn.Server:
-    engine = engine_of(model)
-    queue = Queue(engine.parallel, queue_size)
-    card = {"id": model.name, "object": "model", "created": int(time.time()), "owned_by": "local"}
-
-    async def chat(request: Request) -> Response:
-        return await answer(model, queue, request, await ChatBody.read(request))
-
-    async def complete(request: Request) -> Response:
-        return await answer(model, queue, request, await CompletionBody.read(request))
-
-    async def models(request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [card]})
-
-    async def health(request: Request) -> Response:
-        status, code = ("worker lost", 503) if engine.links.loss else ("ok", 200)
-        return JSONResponse({"status": status, "requests": queue.requests}, code)
-
+def make_server(
+    models: Model | Pool,
+    host: str,
+    api_key: str | None,
+    queue_size: int,
+    *,
+    origins: Sequence[str] = (),
+    truncate: bool = True,
+) -> uvicorn.Server:
+    pool = models if isinstance(models, Pool) else Pool.of(models)
+    service = Service(pool, queue_size, truncate)
     app = Starlette(
-        routes=[
-            Route("/v1/chat/completions", chat, methods=["POST"]),
-            Route("/v1/completions", complete, methods=["POST"]),
-            Route("/v1/models", models),
-            Route("/health", health),
-        ],
-        exception_handlers=dict.fromkeys((Refusal, HTTPException, ClientDisconnect), _refuse),
+        routes=[_route(service, route, handler) for route, handler in ROUTES.items()],
+        exception_handlers={HTTPException: _no_route},
     )
-    guarded = Guard(app, is_loopback(host), api_key)
-    return uvicorn.Server(
-        uvicorn.Config(guarded, log_level="warning", lifespan="off", timeout_graceful_shutdown=2)
+    config = uvicorn.Config(
+        guarded(app, is_loopback(host), api_key, origins, _refuse),
+        log_level="warning",
+        lifespan="off",
+        ws="none",
+        timeout_graceful_shutdown=GRACE_SECONDS + 5,
     )
 
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            """uvicorn would cut off the replies that are left, each with a traceback."""
+            asyncio.get_running_loop().call_later(GRACE_SECONDS, service.stopped.set)
+            await super().shutdown(sockets)
 
-async def _refuse(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        error = Refusal(error.status_code, f"{error.detail}: {request.method} {request.url.path}.")
-    return (
-        error if isinstance(error, Refusal) else Refusal(400, "The body was cut off.")
-    ).response()
+    return Server(config)
+
+
+def _route(service: Service, route: str, handler: Handler) -> Route:
+    async def endpoint(request: Request) -> Response:
+        exchange, status = Exchange(service, request), GONE
+        try:
+            result = await handler(exchange)
+            status = 200
+            return result if isinstance(result, Response) else json_response(result)
+        except ClientDisconnect:
+            return _refuse(request, Refusal(GONE, "The body was cut off."))
+        except Exception as error:
+            refusal = Refusal.of(error)
+            status = refusal.status
+            return _refuse(request, refusal)
+        finally:
+            exchange.leave(status)
+
+    method, path = route.split()
+    return Route(path, endpoint, methods=[method])
+
+
+def _refuse(request: Request, refusal: Refusal) -> Response:
+    shapes = (
+        shape for starts, shape in _ERRORS.items() if request.scope["path"].startswith(starts)
+    )
+    headers = {"Retry-After": "1"} if refusal.status == 429 else None
+    return json_response(next(shapes, openai.error)(refusal), refusal.status, headers)
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    message = f"{error.detail}: {request.method} {request.scope['path']:.200}."
+    return _refuse(request, Refusal(error.status_code, message))

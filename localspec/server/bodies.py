@@ -1,170 +1,154 @@
-"""Request bodies: read within limits, checked, and turned into calls on the model."""
+"""Request bodies: read within limits, and checked only as far as the first error."""
 
 import json
-from typing import Any, Literal, Self, cast
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Annotated, Any, ClassVar, Never, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 from starlette.requests import Request
 
-from localspec.api.model import Model
-from localspec.api.reply import Reply
-from localspec.options import RequestOptions, declared
 from localspec.server.refusal import Refusal
 
-MAX_BYTES = 4_000_000
-MAX_NESTING = 48
-# Fields that are served only with the value that asks for nothing.
-_NEUTRAL: dict[str, tuple[object, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "tools": ([],),
-    "functions": ([],),
-    "tool_choice": ("none", "auto"),
-    "function_call": ("none", "auto"),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
-    "logit_bias": ({},),
-    "echo": (False,),
-    "suffix": ("",),
-    "store": (False,),
-    "modalities": (["text"],),
-}
-# Fields that have no bearing on the reply.
-_IGNORED = {
-    "model", "user", "metadata", "parallel_tool_calls", "prompt_cache_key", "safety_identifier",
-    "service_tier",
-}  # fmt: skip
-_PASSED_ON = declared(RequestOptions).keys() - {"json_schema", "prediction"}
+MAX_BYTES, MAX_BYTES_WITH_IMAGES = 4_000_000, 32_000_000
+MAX_NESTING, MAX_CONTAINERS = 48, 200_000
+_LARGE = 1_000_000
+_TOO_LARGE = (
+    f"The body is over {MAX_BYTES // 10**6} MB, or {MAX_BYTES_WITH_IMAGES // 10**6} MB with its "
+    "images. Send less."
+)
+_TOO_DEEP = f"The body nests more than {MAX_NESTING} deep. Flatten it."
+# A data URL's payload, or a string that starts as PNG, JPEG, GIF, WebP or BMP does in base64.
+_IMAGE = re.compile(rb'(?:;base64,|"(?:iVBOR|\\?/9j|R0lGOD|UklGR|Qk))[A-Za-z0-9+/=\\]+')
+
+Json = dict[str, Any]
+_Item = TypeVar("_Item")
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
+def _as_parts(content: object) -> object:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-class _Part(BaseModel):
-    type: Literal["text"]
-    text: str
+Items = Annotated[list[_Item], Field(fail_fast=True)]
+Parts = Annotated[list[_Item], Field(fail_fast=True), BeforeValidator(_as_parts)]
+"""Content, which every dialect lets a client give as one string."""
 
 
-class _Content(BaseModel):
-    content: list[_Part] | str
+class Shape(BaseModel):
+    """An object in a body. Null stands for a field that is left out."""
 
-    def text(self) -> str:
-        return (
-            self.content if isinstance(self.content, str) else "".join(p.text for p in self.content)
-        )
+    model_config = ConfigDict(strict=True, defer_build=True)
 
-
-class _Message(_Content):
-    role: Literal["system", "developer", "user", "assistant"]
-    tool_calls: list[object] | None = Field(None, max_length=0)
-
-
-class _Prediction(_Content):
-    type: Literal["content"]
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        return {name: value for name, value in given.items() if value is not None}
 
 
-class _Schema(BaseModel):
-    definition: dict[str, Any] = Field(alias="schema")
+class Fields(Shape):
+    """An object whose unknown fields are named in the log.
+
+    Those in `neutral` are served only with a value that asks for nothing, and those in `passed`
+    go to the model, which checks them.
+    """
+
+    model_config = ConfigDict(extra="allow")
+    neutral: ClassVar[dict[str, tuple[object, ...]]] = {}
+    passed: ClassVar[frozenset[str]] = frozenset()
+
+    def model_post_init(self, context: object) -> None:
+        given = self.model_extra or {}
+        for name, harmless in self.neutral.items():
+            if name in given and not any(_same(given[name], value) for value in harmless):
+                raise Refusal(400, f"This server does not support `{name}`. Leave it out.", name)
+
+    def ignored(self) -> Iterator[str]:
+        for name in self.model_extra or {}:
+            if name not in self.neutral and name not in self.passed:
+                yield name
 
 
-class _Format(_Strict):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: _Schema | None = None
-
-
-class _StreamOptions(BaseModel):
-    include_usage: bool = False
-
-
-class Body(_Strict):
-    stream: bool = False
-    stream_options: _StreamOptions = _StreamOptions()
-    max_completion_tokens: int | None = None
-    response_format: _Format = _Format(type="text")
-    prediction: _Prediction | None = None
-    _given: dict[str, Any]
+class Body(Fields):
+    model: str = ""
 
     @classmethod
-    async def read(cls, request: Request) -> Self:
-        fields = {
-            name: value for name, value in (await _json(request)).items() if value is not None
-        }
-        for name, neutral in _NEUTRAL.items():
-            value = fields.pop(name, neutral[0])
-            if not any(value == allowed and type(value) is type(allowed) for allowed in neutral):
-                raise Refusal(400, f"This server does not support `{name}`. Leave it out.", name)
+    def parse(cls, data: bytes) -> Self:
+        given = _json(data)
         try:
-            body = cls.model_validate({k: fields[k] for k in fields.keys() - _PASSED_ON - _IGNORED})
+            return cls.model_validate(given)
         except ValidationError as error:
-            first = error.errors()[0]
-            where = ".".join(str(part) for part in first["loc"] if "[" not in str(part))
-            unknown = first["type"] == "extra_forbidden"
-            reason = "this server does not support it. Leave it out" if unknown else first["msg"]
-            raise Refusal(400, f"`{where}`: {reason}.", where) from error
-        body._given = {name: fields[name] for name in fields.keys() & _PASSED_ON}
-        return body
-
-    def options(self) -> RequestOptions:
-        """The model checks their values."""
-        options = dict(self._given)
-        if self.max_completion_tokens is not None:
-            options["max_tokens"] = self.max_completion_tokens
-        if self.prediction:
-            options["prediction"] = self.prediction.text()
-        if self.response_format.type == "json_object":
-            options["json_schema"] = {"type": "object"}
-        elif self.response_format.type == "json_schema":
-            if not self.response_format.json_schema:
-                raise Refusal(400, "`response_format` needs `json_schema`.", "response_format")
-            options["json_schema"] = self.response_format.json_schema.definition
-        return cast(RequestOptions, options)
+            deepest = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
+            where = _place(given, deepest["loc"], deepest["type"] == "missing")
+            raise Refusal(400, f"`{where}`: {deepest['msg']:.300}.", where) from None
 
 
-class ChatBody(Body):
-    messages: list[_Message] = Field(min_length=1)
-
-    def start(self, model: Model) -> Reply:
-        messages = [
-            {"role": "system" if m.role == "developer" else m.role, "content": m.text()}
-            for m in self.messages
-        ]
-        return model.chat(messages, **self.options())
-
-
-class CompletionBody(Body):
-    prompt: str | list[str]
-
-    def start(self, model: Model) -> Reply:
-        prompts = [self.prompt] if isinstance(self.prompt, str) else self.prompt
-        if len(prompts) != 1:
-            raise Refusal(400, "`prompt` must be one string. Send one request for each.", "prompt")
-        options = self.options()
-        options.setdefault("max_tokens", 16)  # OpenAI's default for this route.
-        return model.complete(prompts[0], **options)
-
-
-async def _json(request: Request) -> dict[str, Any]:
+async def read(request: Request, when_large: Callable[[], object]) -> bytes:
     data = bytearray()
     async for chunk in request.stream():
         data += chunk
-        if len(data) > MAX_BYTES:
-            raise Refusal(413, f"The body is over {MAX_BYTES // 10**6} MB. Send less.")
-    too_deep = Refusal(400, f"The body nests more than {MAX_NESTING} deep. Flatten it.")
+        if len(data) > MAX_BYTES_WITH_IMAGES:
+            raise Refusal(413, _TOO_LARGE)
+        if len(data) > _LARGE:
+            when_large()
+    if (excess := len(data) - MAX_BYTES) > 0:
+        images = (found.end() - found.start() for found in _IMAGE.finditer(data))
+        if sum(images) < excess:
+            raise Refusal(413, _TOO_LARGE)
+    return bytes(data)
+
+
+def _json(data: bytes) -> Json:
     try:
-        body = json.loads(data)
+        body = json.loads(data, parse_constant=_no_number)
     except RecursionError:
-        raise too_deep from None
+        raise Refusal(400, _TOO_DEEP) from None
     except ValueError as error:
-        raise Refusal(400, f"The body is not JSON: {error}.") from error
+        raise Refusal(400, f"The body is not JSON: {error}.") from None
     if not isinstance(body, dict):
         raise Refusal(400, "The body must be a JSON object.")
     level: list[Any] = [body]
+    count = 0
     for _ in range(MAX_NESTING):
         children = (
             c for item in level for c in (item.values() if isinstance(item, dict) else item)
         )
         level = [child for child in children if isinstance(child, dict | list)]
+        if (count := count + len(level)) > MAX_CONTAINERS:
+            raise Refusal(
+                400, f"The body has over {MAX_CONTAINERS:,} lists and objects. Send less."
+            )
     if level:
-        raise too_deep
+        raise Refusal(400, _TOO_DEEP)
     return body
+
+
+def _place(node: Any, steps: Sequence[int | str], missing: bool) -> str:
+    """Pydantic's path also names the members of unions, which a client knows nothing of."""
+    path, tag = [], None
+    for step in steps[: len(steps) - missing]:
+        if step == tag:
+            tag = None
+        elif (
+            step in node if isinstance(node, dict) else isinstance(node, list) and type(step) is int
+        ):
+            path.append(step)
+            node = node[step]
+            tag = node.get("type") if isinstance(node, dict) else None
+    return ".".join(map(str, [*path, *steps[len(steps) - missing :]]))
+
+
+def _no_number(word: str) -> Never:
+    raise ValueError(f"{word} is not a number")
+
+
+def _same(given: object, harmless: object) -> bool:
+    return given == harmless and isinstance(given, bool) == isinstance(harmless, bool)

@@ -1,37 +1,38 @@
-"""Errors in OpenAI's shape."""
+"""Why a request is not served. Each dialect gives it a shape of its own."""
 
-from typing import Any
-
-from starlette.responses import JSONResponse
+import logging
 
 from localspec.errors import ContextError, GrammarError, OptionError, TemplateError
+from localspec_registry.errors import LocalspecError, ModelNotFoundError
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+OVERFLOW = "context_length_exceeded"
+# nginx's status for a client that has hung up. Only the log ever shows it.
+GONE = 499
 
 
 class Refusal(Exception):
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
-        super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        super().__init__(_encodable(message))
+        self.status, self.param, self.code = status, param and _encodable(param), code
 
     @classmethod
-    def of(cls, error: Exception) -> "Refusal":
+    def of(cls, error: BaseException) -> "Refusal":
+        if isinstance(error, Refusal):
+            return error
+        if not isinstance(error, LocalspecError):
+            logging.getLogger(__name__).error("A request failed.", exc_info=error)
+            return cls(500, f"localspec failed with {type(error).__name__}. See the server's log.")
         if isinstance(error, ContextError):
-            return cls(400, str(error), "messages", "context_length_exceeded")
+            return cls(400, str(error), "messages", OVERFLOW)
+        if isinstance(error, ModelNotFoundError):
+            return cls(404, str(error), "model", "model_not_found")
         if isinstance(error, GrammarError):
             return cls(400, str(error), "response_format")
         return cls(400 if isinstance(error, OptionError | TemplateError) else 500, str(error))
 
-    def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        message, param = (
-            text and text.encode(errors="replace").decode() for text in (str(self), self.param)
-        )
-        kind = _TYPES.get(self.status, kind)
-        return {"error": {"message": message, "type": kind, "param": param, "code": self.code}}
 
-    def response(self) -> JSONResponse:
-        headers = {"Retry-After": "1"} if self.status == 429 else None
-        return JSONResponse(self.body(), self.status, headers)
+def _encodable(text: str) -> str:
+    """A message may quote the request, and so half of a surrogate pair."""
+    return text.encode(errors="replace").decode()

@@ -1,0 +1,211 @@
+"""Ollama's chat and generate, which stream as lines of JSON."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from typing import Literal
+
+from pydantic import Field
+from starlette.responses import Response
+
+from localspec.server import ask
+from localspec.server.answer import Answer, Block, Frames, Writer, dumped, logprob_entry
+from localspec.server.ask import Ask, Raw, Sampling
+from localspec.server.bodies import Body, Items, Json, Shape
+from localspec.server.exchange import Exchange, json_response
+from localspec.server.pool import KeepAlive
+from localspec.server.refusal import Refusal
+
+
+class _Function(Shape):
+    name: str
+    arguments: Json | str = Field(default_factory=dict)
+
+
+class _Call(Shape):
+    id: str = ""
+    function: _Function
+
+
+class _Message(Shape):
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str = ""
+    thinking: str = ""
+    images: Items[str] = Field(default_factory=list)
+    tool_calls: Items[_Call] = Field(default_factory=list)
+    tool_name: str = ""
+    tool_call_id: str = ""
+
+
+class _Options(Sampling):
+    num_predict: int | None = None
+
+
+class _Body(Body):
+    stream: bool = True
+    options: _Options = _Options()
+    format: Literal["", "json"] | Json = ""
+    think: bool | str | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    truncate: bool | None = None
+    keep_alive: KeepAlive = None
+
+    def ignored(self) -> Iterator[str]:
+        yield from super().ignored()
+        yield from (f"options.{name}" for name in self.options.ignored())
+
+    def ask(self, prompt: list[Json] | Raw, tools: list[Json] | None = None) -> Ask:
+        limit = self.options.num_predict
+        options = self.options.sampling(
+            max_tokens=limit and max(limit, -1),  # -2 means until the context is full.
+            json_schema={"type": "object"} if self.format == "json" else self.format or None,
+            think=self.think,
+            tools=tools or None,
+            logprobs=self.top_logprobs if self.logprobs else None,
+            truncate=self.truncate,
+        )
+        return Ask(self.model, [prompt], options, self.stream, 1, self.keep_alive)
+
+
+class _ChatBody(_Body):
+    messages: Items[_Message] = Field(default_factory=list)
+    tools: Items[Json] | None = None
+
+    def translated(self) -> Iterator[Json]:
+        """Calls may have no ids, so a result answers the first open call of its tool."""
+        unanswered: dict[str, str] = {}
+        for turn, message in enumerate(self.messages):
+            calls = {
+                c.id or f"call_{turn}_{n}": c.function for n, c in enumerate(message.tool_calls)
+            }
+            answered = message.tool_call_id
+            if message.role != "tool":
+                unanswered = {id: function.name for id, function in calls.items()}
+            else:
+                fitting = (id for id, name in unanswered.items() if message.tool_name in ("", name))
+                unanswered.pop(answered := answered or next(fitting, ""), None)
+            yield {
+                "role": message.role,
+                "content": ask.content_of([*map(ask.inline, message.images), message.content]),
+                "reasoning_content": message.thinking,
+                "tool_calls": [ask.call(id, f.name, f.arguments) for id, f in calls.items()],
+                "tool_call_id": answered,
+            }
+
+
+class _GenerateBody(_Body):
+    neutral = Body.neutral | {"template": ("",), "context": ([],)}
+    prompt: str = ""
+    suffix: str = ""
+    system: str = ""
+    raw: bool = False
+    images: Items[str] = Field(default_factory=list)
+
+
+async def chat(exchange: Exchange) -> Response:
+    body = await exchange.body(_ChatBody)
+    writer = _Chat(body.model)
+    if not body.messages:
+        return await _load(exchange, body, writer)
+    return await exchange.answer(body.ask(list(body.translated()), body.tools), writer)
+
+
+async def generate(exchange: Exchange) -> Response:
+    body = await exchange.body(_GenerateBody)
+    writer = _Lines(body.model)
+    if not (body.prompt or body.suffix or body.images):
+        return await _load(exchange, body, writer)
+    if body.raw or body.suffix:
+        if body.images:
+            raise Refusal(400, "`images` need the chat template. Leave out `raw` and `suffix`.")
+        return await exchange.answer(body.ask(Raw(body.prompt, body.suffix or None)), writer)
+    messages: list[Json] = [{"role": "system", "content": body.system}] if body.system else []
+    content = ask.content_of([*map(ask.inline, body.images), body.prompt])
+    messages.append({"role": "user", "content": content})
+    return await exchange.answer(body.ask(messages), writer)
+
+
+def error(refusal: Refusal) -> Json:
+    return {"error": str(refusal)}
+
+
+async def _load(exchange: Exchange, body: _Body, writer: "_Lines") -> Response:
+    """A request without a prompt only loads its model, or with a `keep_alive` of 0 unloads it."""
+    if (keep_alive := body.keep_alive) == 0:
+        await exchange.pool.release(await exchange.pool.find(body.model))
+    else:
+        await exchange.call(body.model, lambda model, named: None, keep_alive)
+    reason = "unload" if keep_alive == 0 else "load"
+    return json_response(writer.frame() | {"done": True, "done_reason": reason})
+
+
+class _Lines(Writer):
+    media_type = "application/x-ndjson"
+
+    def whole(self) -> Json:
+        [answer] = self.answers
+        said = self.frame(answer.said("text"), answer.said("reasoning"), answer.calls)
+        return said | self._ending(answer)
+
+    def grew(self, answer: Answer, block: Block, piece: str) -> Frames:
+        if block.kind != "call":
+            frame = self.frame(piece) if block.kind == "text" else self.frame(thinking=piece)
+            yield frame | _logprobs(answer)
+
+    def closed(self, answer: Answer, block: Block) -> Frames:
+        """Arguments are objects here, so a call is sent whole."""
+        return [self.frame(calls=[block])] if block.kind == "call" else []
+
+    def ended(self, answer: Answer) -> Frames:
+        return [self.frame() | self._ending(answer)]
+
+    def failed(self, refusal: Refusal) -> Json:
+        return error(refusal)
+
+    def line(self, frame: Json) -> str:
+        return dumped(frame) + "\n"
+
+    def ping(self) -> str:
+        return self.line(self.frame())
+
+    def frame(self, text: str = "", thinking: str = "", calls: Sequence[Block] = ()) -> Json:
+        head = {"model": self.model, "created_at": datetime.now(UTC).isoformat(), "done": False}
+        return head | self._said(text, {"thinking": thinking} if thinking else {}, calls)
+
+    def _said(self, text: str, thinking: Json, calls: Sequence[Block]) -> Json:
+        return {"response": text} | thinking
+
+    def _ending(self, answer: Answer) -> Json:
+        stats = answer.stats
+        seconds = {
+            "total_duration": time.time() - self.created,
+            "prompt_eval_duration": stats.first_token_seconds,
+            # Clients divide by this for the speed, and the first token is not in `decode_seconds`.
+            "eval_duration": stats.tokens / (stats.tokens_per_second or math.inf),
+        }
+        return {
+            "done": True,
+            "done_reason": "length" if answer.reason == "length" else "stop",
+            "prompt_eval_count": stats.prompt_tokens,
+            "eval_count": stats.tokens,
+            **{name: max(1, int(value * 1e9)) for name, value in seconds.items()},
+            **_logprobs(answer),
+        }
+
+
+class _Chat(_Lines):
+    def _said(self, text: str, thinking: Json, calls: Sequence[Block]) -> Json:
+        whole = [
+            {"id": c.id, "function": {"index": c.call, "name": c.name, "arguments": arguments}}
+            for c in calls
+            if (arguments := c.arguments) is not None
+        ]
+        message = {"role": "assistant", "content": text} | thinking
+        return {"message": message | ({"tool_calls": whole} if whole else {})}
+
+
+def _logprobs(answer: Answer) -> Json:
+    entries = [logprob_entry(entry) for entry in answer.unsent_logprobs()]
+    return {"logprobs": entries} if entries else {}

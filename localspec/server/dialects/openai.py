@@ -1,0 +1,293 @@
+"""OpenAI's chat and text completions."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+from starlette.responses import Response
+
+from localspec.events import Logprob, Stats
+from localspec.server import ask
+from localspec.server.answer import Answer, Block, Frames, Writer, logprob_entry, timings
+from localspec.server.ask import Ask, Generating, Raw
+from localspec.server.bodies import Items, Json, Parts, Shape
+from localspec.server.exchange import Exchange
+from localspec.server.pool import KeepAlive
+from localspec.server.refusal import Refusal
+
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_DELTAS = {"text": "content", "reasoning": "reasoning_content"}
+
+
+class _Text(Shape):
+    type: Literal["text"]
+    text: str
+
+
+class _Url(Shape):
+    url: str
+
+
+class _Image(Shape):
+    type: Literal["image_url"]
+    image_url: _Url | str
+
+
+class _Message(Shape):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Parts[Annotated[_Text | _Image, Field(discriminator="type")]] | None = None
+    reasoning_content: str = ""
+    reasoning: str = ""
+    tool_calls: Items[Json] = Field(default_factory=list)
+    tool_call_id: str = ""
+
+    def translated(self) -> Json:
+        parts = (
+            part.text if isinstance(part, _Text) else part.model_dump()
+            for part in self.content or ()
+        )
+        # A function that returns nothing is often sent as null.
+        missing = self.content is None and self.role != "tool"
+        return {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": None if missing else ask.content_of(parts),
+            "reasoning_content": self.reasoning_content or self.reasoning,
+            "tool_calls": self.tool_calls,
+            "tool_call_id": self.tool_call_id,
+        }
+
+
+class _Prediction(Shape):
+    type: Literal["content"]
+    content: Parts[_Text]
+
+
+class Format(Shape):
+    """The schema lies under `json_schema` in chats, and beside `type` in responses."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    definition: Json | None = Field(default=None, alias="schema")
+    json_schema: Json = Field(default_factory=dict)
+
+    def wanted(self) -> Any:
+        schema = self.json_schema.get("schema", self.definition)
+        if self.type == "json_schema" and schema is None:
+            raise Refusal(400, "A format of `json_schema` needs its `schema`.", "response_format")
+        if self.type == "json_object":
+            return schema or {"type": "object"}
+        return None if self.type == "text" else schema
+
+
+class _StreamOptions(Shape):
+    include_usage: bool = False
+
+
+class _Switches(Shape):
+    enable_thinking: bool | None = None
+    reasoning_effort: str | None = None
+
+
+class _Body(Generating):
+    neutral = Generating.neutral | {
+        "audio": (),
+        "best_of": (1,),
+        "echo": (False,),
+        "functions": ([],),
+        "function_call": ("none", "auto"),
+        "modalities": (["text"],),
+    }
+    n: int = 1
+    stream_options: _StreamOptions = _StreamOptions()
+    max_completion_tokens: int | None = None
+    response_format: Format = Format(type="text")
+    prediction: _Prediction | None = None
+    logit_bias: Json = Field(default_factory=dict)
+    truncation: Literal["auto", "disabled"] | None = None
+    keep_alive: KeepAlive = None
+
+    def ask(self, prompts: Sequence[list[Json] | Raw], defaults: Json, **own: object) -> Ask:
+        options = self.sampling(
+            max_tokens=self.max_completion_tokens,
+            json_schema=self.response_format.wanted(),
+            prediction=self.prediction and "".join(part.text for part in self.prediction.content),
+            logit_bias=ask.bias_of(self.logit_bias),
+            truncate=self.truncation and self.truncation == "auto",
+            **own,
+        )
+        return Ask(self.model, prompts, options, self.stream, self.n, self.keep_alive, defaults)
+
+
+class _ChatBody(_Body):
+    messages: Items[_Message] = Field(min_length=1)
+    tools: Items[Json] | None = None
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    reasoning_effort: str | None = None
+    chat_template_kwargs: _Switches = _Switches()
+
+
+class _CompletionBody(_Body):
+    neutral = _Body.neutral | {"tools": ([],)}
+    prompt: str | Items[str] | Items[int] | Items[Items[int]]
+    suffix: str = ""
+    logprobs: int | Literal[False] = False
+
+
+async def chat(exchange: Exchange) -> Response:
+    body = await exchange.body(_ChatBody)
+    switches = body.chat_template_kwargs
+    think = ask.effort_of(body.reasoning_effort or switches.reasoning_effort)
+    if think is None or switches.enable_thinking is False:
+        think = switches.enable_thinking
+    asked = body.ask(
+        [[message.translated() for message in body.messages]],
+        {},
+        tools=body.tools or None,
+        tool_choice=body.tool_choice,
+        parallel_tool_calls=body.parallel_tool_calls,
+        logprobs=body.top_logprobs if body.logprobs or body.top_logprobs else None,
+        think=think,
+    )
+    return await exchange.answer(asked, _Chat(body))
+
+
+async def complete(exchange: Exchange) -> Response:
+    body = await exchange.body(_CompletionBody)
+    given: Any = body.prompt
+    prompts = [given] if isinstance(given, str) or not given or type(given[0]) is int else given
+    asked = body.ask(
+        [Raw(prompt, body.suffix or None) for prompt in prompts],
+        {"max_tokens": 16},  # OpenAI's default for this route.
+        logprobs=None if body.logprobs is False else body.logprobs,
+    )
+    return await exchange.answer(asked, _Completion(body))
+
+
+def error(refusal: Refusal) -> Json:
+    kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
+    details = {"message": str(refusal), "type": _ERROR_TYPES.get(refusal.status, kind)}
+    return {"error": details | {"param": refusal.param, "code": refusal.code}}
+
+
+class _Choices(Writer):
+    last_line = "data: [DONE]\n\n"
+    prefix: str
+    kinds: tuple[str, str]
+
+    def __init__(self, body: _Body) -> None:
+        super().__init__(body.model)
+        self._n, self._with_usage = body.n, body.stream_options.include_usage
+
+    def failed(self, refusal: Refusal) -> Json:
+        return error(refusal)
+
+    def ended(self, answer: Answer) -> Frames:
+        yield self._chunk(answer, {}, answer.reason)
+        if self._with_usage and all(each.reason for each in self.answers):
+            yield self._body(self.kinds[1], []) | self._usage()
+
+    def whole(self) -> Json:
+        choices = [self._choice(each, self._said(each), each.reason) for each in self.answers]
+        return self._body(self.kinds[0], choices) | self._usage()
+
+    def _said(self, answer: Answer) -> Json:
+        raise NotImplementedError
+
+    def _delta(self, delta: Json) -> Json:
+        raise NotImplementedError
+
+    def _logprobs(self, answer: Answer, entries: list[Logprob]) -> Json:
+        raise NotImplementedError
+
+    def _chunk(self, answer: Answer, delta: Json, reason: str | None = None) -> Json:
+        return self._body(self.kinds[1], [self._choice(answer, self._delta(delta), reason)])
+
+    def _choice(self, answer: Answer, said: Json, reason: str | None) -> Json:
+        entries = answer.unsent_logprobs()
+        logprobs = self._logprobs(answer, entries) if entries else None
+        return {"index": answer.index, **said, "logprobs": logprobs, "finish_reason": reason}
+
+    def _body(self, kind: str, choices: list[Json]) -> Json:
+        head = {"id": f"{self.prefix}-{self.id}", "created": int(self.created), "model": self.model}
+        return head | {"object": kind, "choices": choices}
+
+    def _usage(self) -> Json:
+        """A prompt counts once, however many choices it has."""
+        all_stats: list[Stats] = [answer.stats for answer in self.answers]
+        prompt = sum(stats.prompt_tokens for stats in all_stats[:: self._n])
+        cached = sum(stats.cached_tokens for stats in all_stats[:: self._n])
+        tokens, accepted = sum(s.tokens for s in all_stats), sum(s.accepted for s in all_stats)
+        usage = {
+            "prompt_tokens": prompt,
+            "completion_tokens": tokens,
+            "total_tokens": prompt + tokens,
+            "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": accepted,
+                "rejected_prediction_tokens": sum(s.drafted for s in all_stats) - accepted,
+            },
+        }
+        return {"usage": usage, "timings": timings(all_stats[0])}
+
+
+class _Chat(_Choices):
+    prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+
+    def opening(self) -> Frames:
+        return [self._chunk(each, {"role": "assistant", "content": ""}) for each in self.answers]
+
+    def opened(self, answer: Answer, block: Block) -> Frames:
+        if block.kind == "call":
+            call = {"index": block.call} | ask.call(block.id, block.name, "")
+            yield self._chunk(answer, {"tool_calls": [call]})
+
+    def grew(self, answer: Answer, block: Block, piece: str) -> Frames:
+        if block.kind == "call":
+            call = {"index": block.call, "function": {"arguments": piece}}
+            return [self._chunk(answer, {"tool_calls": [call]})]
+        return [self._chunk(answer, {_DELTAS[block.kind]: piece})]
+
+    def _said(self, answer: Answer) -> Json:
+        calls = [ask.call(block.id, block.name, block.text) for block in answer.calls]
+        more = {"reasoning_content": answer.said("reasoning"), "tool_calls": calls}
+        message = {"role": "assistant", "content": answer.said("text") or (None if calls else "")}
+        return {"message": message | {name: value for name, value in more.items() if value}}
+
+    def _delta(self, delta: Json) -> Json:
+        return {"delta": delta}
+
+    def _logprobs(self, answer: Answer, entries: list[Logprob]) -> Json:
+        return {"content": [logprob_entry(entry) for entry in entries]}
+
+
+class _Completion(_Choices):
+    prefix, kinds = "cmpl", ("text_completion", "text_completion")
+
+    def __init__(self, body: _Body) -> None:
+        super().__init__(body)
+        self._offsets: dict[int, int] = {}
+
+    def grew(self, answer: Answer, block: Block, piece: str) -> Frames:
+        return [self._chunk(answer, {"text": piece})]
+
+    def _said(self, answer: Answer) -> Json:
+        return {"text": answer.said("text")}
+
+    def _delta(self, delta: Json) -> Json:
+        return {"text": ""} | delta
+
+    def _logprobs(self, answer: Answer, entries: list[Logprob]) -> Json:
+        content = [logprob_entry(entry) for entry in entries]
+        lengths, start = (len(e.text) for e in entries), self._offsets.get(answer.index, 0)
+        *offsets, self._offsets[answer.index] = itertools.accumulate(lengths, initial=start)
+        return {
+            "tokens": [each["token"] for each in content],
+            "token_logprobs": [each["logprob"] for each in content],
+            "top_logprobs": [
+                {top["token"]: top["logprob"] for top in each["top_logprobs"]} for each in content
+            ],
+            "text_offset": offsets,
+        }

@@ -1,0 +1,47 @@
+"""Embeddings, as every dialect asks for them."""
+
+import math
+from collections.abc import Sequence
+
+from localspec.api.model import Model
+from localspec.server.exchange import Exchange
+from localspec.server.names import Named
+from localspec.server.refusal import Refusal
+
+MAX_INPUTS = 2048
+# A client that has left is noticed after so many texts.
+_TOGETHER = 32
+
+
+async def embedded(
+    exchange: Exchange,
+    name: str,
+    texts: Sequence[str | Sequence[int]],
+    dimensions: int | None = None,
+    truncate: bool = False,
+    keep_alive: float | None = None,
+) -> tuple[str, list[list[float]], int]:
+    """The model's name, a unit vector for each text, and the count of all their tokens."""
+    if len(texts) > MAX_INPUTS:
+        raise Refusal(400, f"`input` may have {MAX_INPUTS} texts. Send fewer.", "input")
+
+    def work(model: Model, named: Named) -> tuple[str, list[list[float]], int]:
+        vectors, tokens = [], 0
+        for start in range(0, len(texts), _TOGETHER):
+            if exchange.abandoned:
+                break
+            some = model.embed(texts[start : start + _TOGETHER], truncate=truncate)
+            vectors += [_shortened(vector, dimensions) for vector in some]
+            tokens += sum(some.token_counts)
+        return named.name, vectors, tokens
+
+    return await exchange.call(name, work, keep_alive)
+
+
+def _shortened(vector: list[float], dimensions: int | None) -> list[float]:
+    if dimensions is None:
+        return vector
+    if not 1 <= dimensions <= len(vector):
+        raise Refusal(400, f"`dimensions` must be from 1 to {len(vector)}.", "dimensions")
+    length = math.hypot(*vector[:dimensions]) or 1.0
+    return [value / length for value in vector[:dimensions]]

@@ -1,0 +1,95 @@
+"""What a client's `model` may mean: an installed model or a preset, and never a path."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from typing import Any
+
+from localspec.server.refusal import Refusal
+from localspec_registry import library
+from localspec_registry.errors import LocalspecError
+from localspec_registry.library import Library, LocalModel
+
+_LONGEST_NAME = 500
+
+
+@dataclass(frozen=True)
+class Preset:
+    """Defaults for a request. `load` has keywords of `localspec.load`."""
+
+    model: str | None = None
+    system: str = ""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    load: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Named:
+    name: str
+    file: LocalModel
+    preset: Preset = field(default_factory=Preset)
+
+    @property
+    def modified(self) -> datetime:
+        try:
+            return datetime.fromtimestamp(self.file.path.stat().st_mtime, UTC)
+        except OSError:
+            return datetime.fromtimestamp(0, UTC)
+
+
+@dataclass(frozen=True)
+class Names:
+    """With `only`, every name means that model. `default` is for a preset that names none."""
+
+    presets: Mapping[str, Preset] = field(default_factory=dict)
+    default: str | None = None
+    only: Named | None = None
+
+    def listed(self) -> list[Named]:
+        installed = library.scan() if self.presets or not self.only else Library([], [], [])
+        plain = (
+            [self.only]
+            if self.only
+            else [Named(m.name, m) for m in installed.models + installed.embedders]
+        )
+        presets = [named for name in self.presets if (named := self._preset(name, installed))]
+        return list({named.name: named for named in plain + presets}.values())
+
+    def find(self, name: str) -> Named:
+        """No name means the default model, or else the only one that is installed."""
+        spellings = name, name.removesuffix(":latest")
+        preset = next((each for each in spellings if each in self.presets), None)
+        if self.only and not preset:
+            return self.only
+        installed = library.scan()
+        if preset:
+            found = self._preset(preset, installed) or self.only
+        else:
+            files = (self._file(each, installed) for each in spellings)
+            found = next((Named(file.name, file) for file in files if file), None)
+        if found:
+            return found
+        problem = f"No installed model is called {name!r:.200}" if name else "Name a `model`"
+        advice = "/v1/models lists them, and `localspec pull` installs more"
+        raise Refusal(404, f"{problem}: {advice}.", "model", "model_not_found")
+
+    def _preset(self, name: str, installed: Library) -> Named | None:
+        preset = self.presets[name]
+        if self.only and not preset.model:
+            return replace(self.only, name=name, preset=preset)
+        file = self._file(preset.model or "", installed, trusted=True)
+        if not file or (self.only and file.path != self.only.file.path):
+            return None
+        return Named(name, file, preset)
+
+    def _file(self, name: str, installed: Library, trusted: bool = False) -> LocalModel | None:
+        usable = {model.name: model for model in installed.models + installed.embedders}
+        if not name and not self.default:
+            return installed.models[0] if len(installed.models) == 1 else None
+        if trusted or not name:
+            try:
+                return library.resolve(name or self.default or "", installed)
+            except LocalspecError:
+                return None
+        meanings = library.meanings_of(name[:_LONGEST_NAME], installed)
+        return next((usable[each] for each in meanings if each in usable), None)

@@ -1,0 +1,26 @@
+"""Work that a cancelled task must still wait for, since a thread cannot be stopped."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+_Result = TypeVar("_Result")
+# The queue bounds them. With asyncio's few, some long embeddings would hold up all else.
+_THREADS = ThreadPoolExecutor(256)
+
+
+async def to_the_end(work: Awaitable[_Result]) -> _Result:
+    """A cancellation takes effect only once the work has ended."""
+    future = asyncio.ensure_future(work)
+    try:
+        await asyncio.wait([future])
+    except asyncio.CancelledError:
+        await asyncio.wait([future])
+        future.exception()  # Nobody is left to be told.
+        raise
+    return future.result()
+
+
+async def in_thread(work: Callable[..., _Result], *arguments: object) -> _Result:
+    return await to_the_end(asyncio.wrap_future(_THREADS.submit(work, *arguments)))

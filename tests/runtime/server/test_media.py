@@ -1,0 +1,103 @@
+"""Embeddings and images, in every dialect."""
+
+import base64
+import math
+import select
+import socket
+
+import ollama
+import openai
+import pytest
+
+from localspec.server.names import Names
+from localspec.server.pool import Pool
+from localspec.text.messages import IMAGE, messages_of
+from localspec_registry import convert, index
+from localspec_registry.progress import ignore
+from tests.support import encoders, vision
+from tests.support.serving import HI
+
+TEXTS = ["The cat.", "A dog"]
+DATA = base64.b64encode(b"no picture").decode()
+
+
+def bodies(url, data):
+    """For each route, a question about one image."""
+    text = {"type": "text", "text": "What?"}
+    source = {"type": "base64", "data": data} if data else {"type": "url", "url": url}
+
+    def user(*parts):
+        return [{"role": "user", "content": list(parts)}]
+
+    return {
+        "/v1/chat/completions": {
+            "messages": user({"type": "image_url", "image_url": {"url": url}}, text)
+        },
+        "/v1/responses": {"input": user({"type": "input_image", "image_url": url}, text)},
+        "/v1/messages": {"messages": user({"type": "image", "source": source}, text)},
+        "/api/chat": {"messages": [{"role": "user", "content": "What?", "images": [data or url]}]},
+        "/api/generate": {"prompt": "What?", "images": [data or url]},
+    }
+
+
+def test_an_inline_image_is_seen_in_every_dialect(load, serve, tmp_path, asked):
+    model = load(vision.write_model(tmp_path / "seer", "gemma3"))
+    http, picture = serve(model), vision.picture(1)
+    data = base64.b64encode(picture).decode()
+    limits = {"max_tokens": 1, "options": {"num_predict": 1}}
+    for path, body in bodies(f"data:image/png;base64,{data}", data).items():
+        assert http.post(path, json=body | limits).status_code == 200
+        [message] = messages_of(asked.pop()["prompt"], None)
+        assert (message.images, message.content) == ((picture,), f"{IMAGE}What?")
+    assert http.get("/props").json()["modalities"]["vision"]
+    for path, body in bodies(f"data:image/png;base64,{DATA}", DATA).items():
+        assert http.post(path, json=body | limits).status_code == 400
+
+
+def test_no_image_is_fetched_or_read_from_a_file(load, serve, tmp_path):
+    http = serve(load(vision.write_model(tmp_path / "seer", "gemma3")))
+    (tmp_path / "a.png").write_bytes(vision.picture(1))
+    with socket.create_server(("127.0.0.1", 0)) as bait:
+        here = f"http://127.0.0.1:{bait.getsockname()[1]}/a.png"
+        for url in here, (tmp_path / "a.png").as_uri(), str(tmp_path / "a.png"):
+            for path, body in bodies(url, None).items():
+                assert http.post(path, json=body).status_code == 400
+        assert select.select([bait], [], [], 0)[0] == []
+
+
+def test_embeddings(serve, tmp_path, request):
+    checkpoint = encoders.write_bert(tmp_path / "bert")
+    path = convert.build(checkpoint, tmp_path / "bert.gguf", "f16", "bert", ignore)[0]
+    index.add("bert:f16", path, "imported")
+    pool = Pool(Names(), {"threads": 1}, math.inf)
+    request.addfinalizer(pool.close)
+    http = serve(pool)
+    ids, vectors = zip(*(encoders.reference(checkpoint, text) for text in TEXTS), strict=True)
+    expected, tokens = (
+        [pytest.approx(list(each), abs=0.002) for each in vectors],
+        sum(map(len, ids)),
+    )
+
+    client = openai.OpenAI(base_url=http.base_url.join("/v1"), api_key="k", http_client=http)
+    for fields in {}, {"encoding_format": "float"}, {"input": ids}:
+        reply = client.embeddings.create(**{"model": "bert:f16", "input": TEXTS} | fields)
+        assert ([each.embedding for each in reply.data], reply.usage.total_tokens) == (
+            expected,
+            tokens,
+        )
+    [short] = client.embeddings.create(model="bert:f16", input=TEXTS[0], dimensions=3).data
+    assert (len(short.embedding), math.hypot(*short.embedding)) == (3, pytest.approx(1))
+    with pytest.raises(openai.BadRequestError, match="at most 64 tokens"):
+        client.embeddings.create(model="bert:f16", input="a " * 100)
+    with pytest.raises(openai.BadRequestError, match="embedding model"):
+        client.chat.completions.create(model="bert:f16", messages=HI)
+
+    client = ollama.Client(str(http.base_url), trust_env=False, verify=False)
+    assert client.embed("bert:f16", TEXTS).embeddings == expected
+    assert client.embeddings("bert:f16", TEXTS[0]).embedding == expected[0]
+    assert client.embed("bert:f16", "a " * 100).prompt_eval_count == 64
+    assert client.show("bert:f16").capabilities == ["embedding"]
+    assert [model.context_length for model in client.ps().models] == [64]
+    assert http.post("/tokenize", json={"model": "bert:f16", "content": TEXTS[0]}).json() == {
+        "tokens": ids[0][1:-1]
+    }

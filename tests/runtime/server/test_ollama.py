@@ -1,0 +1,94 @@
+"""Ollama's routes through the official client."""
+
+import json
+import re
+
+import ollama
+import pytest
+
+from tests.support.serving import HI, TEXT, WEATHER
+
+TOOLS = [{"type": "function", "function": WEATHER}]
+both = pytest.mark.parametrize("stream", [False, True])
+
+
+def client_of(http):
+    return ollama.Client(str(http.base_url), trust_env=False, verify=False)
+
+
+def parts(method, stream, **fields):
+    result = method(model="any", stream=stream, **fields)
+    return list(result) if stream else [result]
+
+
+@both
+def test_chat_and_generate(letters, stream):
+    client, options = client_of(letters), {"num_predict": 3, "num_ctx": 99, "seed": -1}
+    chat = parts(client.chat, stream, messages=HI, logprobs=True)
+    assert "".join(part.message.content for part in chat) == TEXT
+    assert "".join(entry.token for part in chat for entry in part.logprobs or ()) == TEXT
+    assert [part.done for part in chat] == [False] * (len(chat) - 1) + [True]
+    assert (chat[-1].done_reason, chat[-1].prompt_eval_count, chat[-1].eval_count) == (
+        "stop",
+        21,
+        26,
+    )
+    raw = parts(client.generate, stream, prompt="<|im_start|>user", raw=True, options=options)
+    assert "".join(part.response for part in raw) == "QWE"
+    assert (raw[-1].done_reason, raw[-1].prompt_eval_count) == ("length", 5)
+
+
+def test_it_streams_unless_told_not_to(letters):
+    response = letters.post("/api/generate", json={"prompt": "hi", "options": {"num_predict": -2}})
+    assert response.headers["content-type"] == "application/x-ndjson"
+    assert "".join(json.loads(line)["response"] for line in response.text.splitlines()) == TEXT
+
+
+@both
+def test_a_call_and_its_result(agent, stream, asked):
+    client = client_of(agent)
+    messages = [part.message for part in parts(client.chat, stream, messages=HI, tools=TOOLS)]
+    [call] = [call for message in messages for call in message.tool_calls or ()]
+    assert "".join(message.thinking or "" for message in messages) == "Hmm"
+    assert (call.function.name, call.function.arguments) == ("weather", {"city": "Oslo"})
+    other = {"function": {"name": "time", "arguments": {}}}
+    history = [*HI, {"role": "assistant", "tool_calls": [other, call]}]
+    history += [{"role": "tool", "tool_name": name, "content": "x"} for name in ("weather", "time")]
+    answer = parts(client.chat, stream, messages=history, tools=TOOLS, think=False)
+    assert "".join(part.message.content for part in answer) == "Sunny."
+    _, reply, *results = asked[-1]["prompt"]
+    assert [r["tool_call_id"] for r in results] == [c["id"] for c in reply["tool_calls"]][::-1]
+    assert asked[-1]["think"] is False
+
+
+def test_a_format(letters):
+    reply = client_of(letters).generate("any", "hi", format={"enum": [41, 42]})
+    assert reply.response in ("41", "42")
+
+
+def test_continue_learns_that_a_model_can_infill(letters, coder, agent):
+    shown = [http.post("/api/show", json={"name": "any"}).json() for http in (letters, coder)]
+    assert [".Suffix" in each["template"] for each in shown] == [False, True]
+    assert client_of(coder).generate("any", "a", suffix="b").response == "x = 1\n    y\nz"
+    thinker = client_of(agent).show("any")
+    assert thinker.capabilities == ["completion", "tools", "thinking"]
+    assert thinker.modelinfo["llama.context_length"] == 2048
+
+
+def test_tags_ps_and_version(letters):
+    [listed], [loaded] = client_of(letters).list().models, client_of(letters).ps().models
+    assert (listed.model, listed.details.family, listed.digest) == (
+        "letters",
+        "llama",
+        loaded.digest,
+    )
+    assert loaded.expires_at > listed.modified_at
+    assert loaded.size > listed.size
+    assert re.fullmatch(r"\d+\.\d+\.\d+", letters.get("/api/version").json()["version"])
+
+
+def test_no_route_changes_the_library(letters):
+    client = client_of(letters)
+    for change in client.pull, client.push, client.delete, client.create:
+        with pytest.raises(ollama.ResponseError, match=r"^Not Found"):
+            change("letters")

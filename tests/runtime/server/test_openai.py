@@ -1,0 +1,340 @@
+"""Chats and completions through the official client."""
+
+import json
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.support import tiny
+from tests.support.processes import wait_until
+from tests.support.serving import HI, TEXT, WEATHER, caller, in_hand
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+TOOLS = [{"type": "function", "function": WEATHER}]
+TURNS = [{"role": r, "content": "x" * 50} for r in ("user", "assistant") * 6][:-1]
+
+
+def client_of(http):
+    url = http.base_url.join("/v1")
+    return openai.OpenAI(base_url=url, api_key="k", max_retries=0, http_client=http)
+
+
+@pytest.fixture
+def client(letters):
+    return client_of(letters)
+
+
+def chat(client, stream, **fields):
+    """The whole completion, as the client puts a stream together."""
+    fields = {"model": "any", "messages": HI} | fields
+    if not stream:
+        return client.chat.completions.create(**fields)
+    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    usage = {"include_usage": True}
+    for chunk in client.chat.completions.create(**fields, stream=True, stream_options=usage):
+        state.handle_chunk(chunk)
+    return state.current_completion_snapshot
+
+
+both = pytest.mark.parametrize("stream", [False, True])
+
+
+@both
+def test_a_chat(client, stream):
+    reply = chat(client, stream, n=1, user="me")
+    assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == (TEXT, "stop")
+    assert (reply.usage.prompt_tokens, reply.usage.total_tokens) == (21, 21 + 26)
+
+
+@both
+def test_a_call_and_its_result(agent, stream, asked):
+    client = client_of(agent)
+    [choice] = chat(client, stream, tools=TOOLS).choices
+    [call] = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.reasoning_content) == ("tool_calls", "Hmm")
+    assert (call.function.name, json.loads(call.function.arguments)) == (
+        "weather",
+        {"city": "Oslo"},
+    )
+    result = {"role": "tool", "tool_call_id": call.id, "content": "Sun"}
+    history = [*HI, choice.message.model_dump(exclude_none=True), result]
+    [choice] = chat(client, stream, messages=history, tools=TOOLS).choices
+    assert (choice.message.content, choice.finish_reason) == ("Sunny.", "stop")
+    assert asked[-1]["prompt"][2]["tool_call_id"] == call.id
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"think": False},
+        {"reasoning_effort": "none"},
+        {"chat_template_kwargs": {"enable_thinking": False}},
+        {"chat_template_kwargs": {"reasoning_effort": "none"}},
+        {"chat_template_kwargs": {"enable_thinking": False}, "reasoning_effort": "high"},
+    ],
+)
+def test_thinking_is_off_for_that_request_alone(agent, fields):
+    def message(**more):
+        body = {"messages": HI, "tools": TOOLS, **more}
+        return agent.post("/v1/chat/completions", json=body).json()["choices"][0]["message"]
+
+    assert "reasoning_content" not in message(**fields)
+    assert message()["reasoning_content"] == "Hmm"
+
+
+def test_text_parts_are_joined_by_a_line_break(client, asked):
+    parts = [{"type": "text", "text": text} for text in ("Total: 12", "3 more")]
+    chat(client, False, messages=[{"role": "user", "content": parts}])
+    assert asked[0]["prompt"][0]["content"] == "Total: 12\n3 more"
+
+
+@both
+def test_each_choice_has_its_own_draws(client, stream):
+    def texts(n):
+        reply = chat(
+            client,
+            stream,
+            n=n,
+            seed=7,
+            temperature=100,
+            max_tokens=8,
+            top_p=1,
+            extra_body={"min_p": 0},
+        )
+        assert reply.usage.prompt_tokens == 21
+        assert [choice.index for choice in reply.choices] == list(range(n))
+        return [choice.message.content for choice in reply.choices], reply.usage.completion_tokens
+
+    (three, tokens), ([one], fewer) = texts(3), texts(1)
+    assert (len(set(three)), three[0]) == (3, one)
+    assert tokens > fewer
+
+
+@both
+def test_logprobs(client, stream):
+    entries = chat(client, stream, logprobs=True, top_logprobs=2).choices[0].logprobs.content
+    assert "".join(entry.token for entry in entries) == TEXT
+    for entry in entries:
+        best, second = entry.top_logprobs
+        assert (best.bytes, best.logprob) == (list(entry.token.encode()), entry.logprob)
+        assert math.exp(second.logprob) < 0.001 < 0.999 < math.exp(best.logprob)
+    reply = client.completions.create(model="any", prompt="x", max_tokens=3, logprobs=1)
+    logprobs = reply.choices[0].logprobs
+    assert (logprobs.tokens, logprobs.text_offset) == (list("QWE"), [0, 1, 2])
+
+
+def test_logit_bias(client):
+    reply = chat(client, False, logit_bias={str(tiny.byte_token("!")): 100}, max_tokens=3)
+    assert reply.choices[0].message.content == "!!!"
+
+
+def test_minus_one_means_random_endless_and_off(client, asked):
+    fields = {"max_tokens": -1, "seed": -1, "extra_body": {"top_k": -1}}
+    assert client.completions.create(model="any", prompt="x", **fields).choices[0].text == TEXT
+    hot = {"temperature": 100, "top_p": 1, "extra_body": {"min_p": 0, "top_k": -1}}
+    first, second = (chat(client, False, seed=-1, n=2, max_tokens=20, **hot) for _ in range(2))
+    assert [c.message for c in first.choices] != [c.message for c in second.choices]
+    assert [call["seed"] for call in asked] == [-1] * 5
+
+
+def test_completions_with_stops_and_limits(client):
+    whole = client.completions.create(model="any", prompt="x", stop=["TY"])
+    assert (whole.choices[0].text, whole.choices[0].finish_reason) == ("QWER", "stop")
+    chunks = list(client.completions.create(model="any", prompt=["x"], max_tokens=3, stream=True))
+    assert "".join(chunk.choices[0].text for chunk in chunks) == "QWE"
+    assert chunks[-1].choices[0].finish_reason == "length"
+    two = client.completions.create(model="any", prompt=["x", "A"])
+    assert [choice.text for choice in two.choices] == [TEXT[:16], TEXT.partition("A")[2]]
+
+
+def test_an_empty_stop_and_a_null_result_ask_for_nothing(client):
+    called = {"id": "1", "type": "function", "function": {"name": "f", "arguments": ""}}
+    messages = [*HI, {"role": "assistant", "tool_calls": [called]}]
+    messages.append({"role": "tool", "tool_call_id": "1", "content": None})
+    reply = chat(client, False, messages=messages, stop=["", "TY"])
+    assert reply.choices[0].message.content == "QWER"
+
+
+def test_a_raw_prompt_may_spell_control_tokens(client):
+    assert (
+        client.completions.create(model="any", prompt="<|im_start|>user").usage.prompt_tokens == 5
+    )
+
+
+def test_a_prompt_of_token_ids(client):
+    ids = [tiny.byte_token(letter) for letter in "xV"]
+    for prompt in (ids, [ids]):
+        reply = client.completions.create(model="any", prompt=prompt)
+        assert (reply.choices[0].text, reply.usage.prompt_tokens) == ("BNM", 2)
+    for prompt in ([-1], [[1000000]], [2**70], [], [[]], [1, "x"], [True], [1.5]):
+        with pytest.raises(openai.BadRequestError):
+            client.completions.create(model="any", prompt=prompt)
+
+
+def test_a_suffix(coder):
+    reply = client_of(coder).completions.create(model="any", prompt="a", suffix="b", max_tokens=1)
+    assert (reply.choices[0].text, reply.usage.prompt_tokens) == ("x = 1", 5)
+
+
+@both
+def test_dropped_messages_are_counted_or_refused(letters, stream):
+    def post(**fields):
+        body = {"messages": TURNS, "stream": stream, **fields}
+        return letters.post("/v1/chat/completions", json=body)
+
+    assert post().headers["x-localspec-dropped-messages"] in ("6", "8")
+    assert "x-localspec-dropped-messages" not in post(messages=HI).headers
+    for refused in post(truncation="disabled"), post(truncate=False), post(tools=TOOLS):
+        assert refused.status_code == 400
+        assert refused.json()["error"]["code"] == "context_length_exceeded"
+
+
+def test_a_server_may_never_truncate(load, serve, files):
+    http = serve(load(files["target"]), truncate=False)
+    response = http.post("/v1/chat/completions", json={"messages": TURNS, "truncation": "auto"})
+    assert response.json()["error"]["code"] == "context_length_exceeded"
+
+
+def test_the_model_is_listed_and_found(client):
+    [listed] = client.models.list()
+    assert (listed.id, client.models.retrieve("letters")) == ("letters", listed)
+    with pytest.raises(openai.NotFoundError):
+        client.models.retrieve("other")
+
+
+def test_a_prediction_is_counted_in_the_usage(client):
+    reply = chat(client, False, prediction={"type": "content", "content": TEXT.replace("F", "-")})
+    details = reply.usage.completion_tokens_details
+    assert reply.choices[0].message.content == TEXT
+    assert details.accepted_prediction_tokens > 15
+    assert details.rejected_prediction_tokens > 0
+
+
+def test_response_format(client):
+    schema = {"name": "answer", "schema": {"type": "integer", "minimum": 10, "maximum": 20}}
+    reply = chat(client, False, response_format={"type": "json_schema", "json_schema": schema})
+    assert 10 <= json.loads(reply.choices[0].message.content) <= 20
+
+
+def test_harmless_fields_are_served_and_the_log_has_no_prompt(client, caplog):
+    harmless = {"store": True, "cache_prompt": True, "samplers": ["top_k"], "a\x1b[2J\nb": 1}
+    harmless |= {"typical_p": 1.0, "dry_multiplier": 0, "keep_alive": "1m", "images": ["/a.png"]}
+    with caplog.at_level("INFO", "localspec.server"):
+        secret = [{"role": "user", "content": "a secret"}]
+        assert chat(client, False, messages=secret, extra_body=harmless).usage.total_tokens == 53
+    [line] = [record.message for record in caplog.records if "localspec" in record.name]
+    assert line.startswith("POST /v1/chat/completions 200 model=letters prompt=27 cached=")
+    assert line.endswith(" ignored=store,cache_prompt,samplers,a??2J?b,images")
+    assert all(word in line for word in (" tokens=26 ", " speed=", " accepted="))
+    assert "secret" not in line
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"n": 17}, "`n`"),
+        ({"n": 0}, "`n`"),
+        ({"audio": {}}, "`audio`"),
+        ({"typical_p": 0.5}, "`typical_p`"),
+        ({"logit_bias": {"one": 1}}, "logit_bias"),
+        ({"temperature": "hot"}, "temperature"),
+        ({"keep_alive": "long"}, "keep_alive"),
+        ({"stream": "yes"}, "`stream`"),
+        ({"messages": []}, "`messages`"),
+        ({"messages": [{"role": "robot", "content": "x"}]}, "`messages.0.role`"),
+        ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "content.0.text`"),
+        ({"messages": [{"role": "user", "content": "x" * 600}], "stream": True}, "context holds"),
+        ({"response_format": {"type": "json_schema", "schema": {"not": {}}}}, "not"),
+    ],
+)
+def test_what_cannot_be_honoured_is_named(client, fields, named):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        chat(client, False, extra_body=fields)
+    assert named in refusal.value.body["message"]
+    assert refusal.value.type == "invalid_request_error"
+
+
+def test_twenty_clients_of_which_some_hang_up(load, serve, files):
+    model = load(files["target"], files["good"])
+    http = serve(model)
+    client = client_of(http)
+
+    def ask(seed):
+        options = {"seed": seed, "max_tokens": 12, "stream": True}
+        with client.chat.completions.create(model="any", messages=HI, **options) as stream:
+            if seed % 3 == 0:
+                return next(stream) and None
+            return "".join(chunk.choices[0].delta.content or "" for chunk in stream)
+
+    with ThreadPoolExecutor(20) as pool:
+        texts = list(pool.map(ask, range(20)))
+    expected = [model.chat(HI, seed=s, max_tokens=12).text() if s % 3 else None for s in range(20)]
+    assert texts == expected
+    wait_until(lambda: in_hand(http) == 0)
+
+
+def respond(client, stream, **fields):
+    fields = {"model": "any", "input": "hi"} | fields
+    if not stream:
+        return client.responses.create(**fields)
+    with client.responses.stream(**fields) as events:
+        seen = list(events)
+    assert [event.sequence_number for event in seen] == list(range(len(seen)))
+    response = seen[-1].response
+    done = [event.item.id for event in seen if event.type == "response.output_item.done"]
+    deltas = [event.delta for event in seen if event.type == "response.output_text.delta"]
+    assert (done, "".join(deltas)) == ([item.id for item in response.output], response.output_text)
+    return response
+
+
+@both
+def test_a_response(client, stream):
+    whole, cut = respond(client, stream), respond(client, stream, max_output_tokens=3)
+    assert (whole.output_text, whole.status, whole.usage.total_tokens) == (TEXT, "completed", 47)
+    assert (cut.output_text, cut.incomplete_details.reason) == ("QWE", "max_output_tokens")
+
+
+@both
+def test_a_response_includes_logprobs_if_asked(client, stream):
+    include = ["message.output_text.logprobs"]
+    [message] = respond(client, stream, include=include, max_output_tokens=3).output
+    assert [entry.token for entry in message.content[0].logprobs] == ["Q", "W", "E"]
+
+
+@both
+def test_a_response_with_a_call_and_its_result(agent, stream, asked):
+    client, tools = client_of(agent), [{"type": "function", **WEATHER}, {"type": "web_search"}]
+    thought, call = respond(client, stream, tools=tools, instructions="Be brief.").output
+    assert (thought.content[0].text, call.name) == ("Hmm", "weather")
+    assert json.loads(call.arguments) == {"city": "Oslo"}
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "Sun"}
+    history = [*HI, thought.to_dict(), call.to_dict(), result]
+    assert respond(client, stream, input=history, tools=tools).output_text == "Sunny."
+    _, reply, answer = asked[-1]["prompt"]
+    assert (reply["reasoning_content"], reply["tool_calls"][0]["id"]) == ("Hmm", call.call_id)
+    assert (answer["role"], answer["tool_call_id"]) == ("tool", call.call_id)
+
+
+def test_only_a_call_that_was_cut_short_is_incomplete(agent):
+    tools = [{"type": "function", **WEATHER}]
+    replies = [respond(client_of(agent), False, tools=tools, max_output_tokens=n) for n in (6, 9)]
+    assert [reply.output[-1].status for reply in replies] == ["incomplete", "completed"]
+
+
+def test_a_tool_in_a_namespace_is_called_by_both_names(load, serve, tmp_path):
+    client = client_of(serve(load(caller(tmp_path / "caller.gguf", "mcp__sky__weather"))))
+    space = {"type": "namespace", "name": "mcp__sky__", "tools": [{"type": "function", **WEATHER}]}
+    call = respond(client, False, tools=[space]).output[-1]
+    assert (call.namespace, call.name) == ("mcp__sky__", "weather")
+
+
+def test_a_response_that_overflows_fails_as_codex_expects(client):
+    with pytest.raises(openai.BadRequestError, match="context holds"):
+        respond(client, False, input=TURNS)
+    *_, last = client.responses.create(model="any", input=TURNS, stream=True)
+    assert (last.type, last.response.error.code) == ("response.failed", "context_length_exceeded")
+    assert respond(client, False, input=TURNS, truncation="auto").output_text == TEXT
+    with pytest.raises(openai.BadRequestError, match="previous_response_id"):
+        respond(client, False, previous_response_id="resp_1")

@@ -1,0 +1,179 @@
+"""One server for all installed models."""
+
+import json
+import logging
+import math
+import re
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx2
+import ollama
+import pytest
+
+import localspec
+from localspec.api.residence import fits_beside, residence_of
+from localspec.loading import hardware, placement
+from localspec.server import pool as pools
+from localspec.server.names import Names, Preset
+from localspec.server.pool import Pool, seconds_of
+from localspec_registry import index
+from tests.support import tiny
+from tests.support.planning import EXACT
+from tests.support.processes import localspec_command, started, wait_until
+from tests.support.serving import HI, Gate, caller, in_hand
+
+TEXTS = {"a:f32": "ABC", "b:f32": "XYZ", "acme/c:f32": "123"}
+
+
+@pytest.fixture(autouse=True)
+def installed(tmp_path):
+    for name, text in TEXTS.items():
+        index.add(name, tiny.scripted_model(tmp_path / f"{text}.gguf", list(text)), "imported")
+
+
+@pytest.fixture
+def start(serve, request):
+    def start(keep_alive=math.inf, presets=None, **loading):
+        pool = Pool(Names(presets or {}), {"draft": None, "threads": 1, **loading}, keep_alive)
+        request.addfinalizer(pool.close)
+        return serve(pool)
+
+    return start
+
+
+@pytest.fixture
+def room_for(monkeypatch):
+    return lambda count: monkeypatch.setattr(pools, "fits_beside", lambda _, __, o: len(o) < count)
+
+
+def say(http, model, **fields):
+    response = http.post("/v1/chat/completions", json={"model": model, "messages": HI, **fields})
+    return response.json()["choices"][0]["message"]["content"] if response.is_success else response
+
+
+def loaded(http):
+    return [model["name"] for model in http.get("/api/ps").json()["models"]]
+
+
+def test_each_model_is_listed_and_loaded_once_when_asked_for(start, caplog):
+    caplog.set_level(logging.INFO, "localspec.server")
+    http = start()
+    listed = http.get("/v1/models").json()["data"]
+    assert [http.get(f"/v1/models/{card['id']}").json() for card in listed] == listed
+    assert {card["id"] for card in listed} == TEXTS.keys()
+    assert http.post("/api/show", json={"model": "a:f32"}).is_success
+    assert (loaded(http), say(http, "").status_code) == ([], 404)
+    with ThreadPoolExecutor(6) as clients:
+        texts = list(clients.map(lambda name: say(http, name), ["A:F32", "b:f32:latest"] * 3))
+    assert (texts, sorted(loaded(http))) == (["ABC", "XYZ"] * 3, ["a:f32", "b:f32"])
+    assert caplog.text.count("Loaded ") == 2
+    assert say(http, "a:f32") == say(http, "") == "ABC"
+
+
+def test_a_name_is_never_a_path(start, tmp_path):
+    http = start()
+    for name in "absent", str(tmp_path / "ABC.gguf"), "\0", "~nobody/x", "x" * 10**5, "http://[":
+        assert say(http, name).json()["error"]["code"] == "model_not_found"
+    assert loaded(http) == []
+
+
+def test_the_model_that_has_been_idle_longest_makes_room(start, room_for):
+    room_for(2)
+    http = start()
+    for name in "a:f32", "b:f32", "a:f32", "acme/c:f32":
+        assert say(http, name) == TEXTS[name]
+    assert loaded(http) == ["a:f32", "acme/c:f32"]
+
+
+def test_a_model_in_use_stays_until_its_reply_has_ended(start, room_for):
+    room_for(1)
+    gate = Gate()
+    http = start(keep_alive=0, drafters=[gate])
+    with ThreadPoolExecutor(2) as clients:
+        first = clients.submit(say, http, "a:f32")
+        wait_until(lambda: gate.steps)
+        assert http.post("/api/chat", json={"model": "a:f32", "keep_alive": 0}).is_success
+        second = clients.submit(say, http, "b:f32")
+        wait_until(lambda: in_hand(http) == 2)
+        assert [loaded(http) for _ in range(5)] == [["a:f32"]] * 5
+        gate.permits.release(100)
+        assert (first.result(), second.result()) == ("ABC", "XYZ")
+    wait_until(lambda: not loaded(http))
+
+
+def test_a_request_sets_how_long_its_model_stays(start):
+    http = start(keep_alive=0)
+    client = ollama.Client(str(http.base_url), trust_env=False, verify=False)
+    assert client.generate("a:f32", keep_alive="1h").done_reason == "load"
+    assert client.chat("a:f32", HI, options={"num_ctx": 64}).message.content == "ABC"
+    assert say(http, "b:f32") == "XYZ"
+    wait_until(lambda: loaded(http) == ["a:f32"])
+    assert (client.generate("a:f32", keep_alive=0).done_reason, loaded(http)) == ("unload", [])
+
+
+def test_a_model_whose_file_has_changed_is_loaded_anew(start, tmp_path):
+    http = start()
+    assert say(http, "a:f32") == "ABC"
+    (tmp_path / "ABC.gguf").write_bytes((tmp_path / "XYZ.gguf").read_bytes())
+    assert "XYZ" in (say(http, "a:f32"), say(http, "a:f32"))
+
+
+def test_what_fits_counts_the_models_in_memory(load, files, monkeypatch):
+    resident = residence_of(load(files["target"]))
+    monkeypatch.setattr(
+        hardware, "total_memory", lambda: 2.5 * resident.host / placement.HOST_SHARE
+    )
+    monkeypatch.setattr(hardware, "available_memory", hardware.total_memory)
+    fits = [fits_beside(resident.file, {"draft": None, **EXACT}, [resident] * n) for n in (1, 2)]
+    assert fits == [True, False]
+
+
+def test_a_preset_is_a_model_with_defaults(start, asked):
+    brief = Preset("a:f32", "Be brief.", {"max_tokens": 1})
+    small = Preset("a:f32", load={"context": 64})
+    http = start(presets={"brief": brief, "small": small, "lost": Preset("absent")})
+    assert [m["name"] for m in http.get("/api/tags").json()["models"]][3:] == ["brief", "small"]
+    own = [{"role": "developer", "content": "Ramble."}, *HI]
+    assert (say(http, "brief"), say(http, "brief", messages=own, max_tokens=2)) == ("A", "AB")
+    assert [call["system"] for call in asked] == ["Be brief.", None]
+    assert (say(http, "a:f32"), loaded(http)) == ("ABC", ["a:f32"])
+    assert http.get("/props?model=small").json()["default_generation_settings"]["n_ctx"] == 64
+
+
+def test_a_header_tells_what_the_loaded_model_will_do(start, tmp_path):
+    fim = dict.fromkeys(["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"], 3)
+    index.add("coder", tiny.scripted_model(tmp_path / "c.gguf", list(fim), special=fim), "imported")
+    index.add("agent", caller(tmp_path / "agent.gguf"), "imported")
+    http = start()
+    for name, own in ("coder", "insert"), ("agent", "thinking"):
+        for route in "/api/show", "/api/generate", "/api/show":
+            body = http.post(route, json={"model": name}).json()
+            assert body.get("done") or body["capabilities"] == ["completion", "tools", own]
+
+
+def test_spans_of_time():
+    spans = {"90": 90, "1h30m": 5400, "500ms": 0.5, 0: 0, 1.5: 1.5, "-1": math.inf, "-1m": math.inf}
+    assert {span: seconds_of(span) for span in spans} == spans
+    for wrong in "", "5 minutes", "m", True, math.nan:
+        with pytest.raises(localspec.OptionError, match="keep_alive"):
+            seconds_of(wrong)
+
+
+@pytest.mark.slow
+def test_the_commands(home):
+    (home / "settings.toml").write_text('[presets.brief]\nmodel = "b:f32"\nmax_tokens = 2\n')
+    flags = "--keep-alive", "1h", "--no-truncate", "--allow-origin", "app://notes", "--api-key", "k"
+    with started("serve", "--port", 0, "--draft", "none", *flags) as server:
+        url = server.stderr.readline().split()[-1].decode().removesuffix("/v1")
+        with httpx2.Client(
+            base_url=url, headers={"x-api-key": "k", "Origin": "app://notes"}
+        ) as http:
+            http.timeout = 120
+            assert say(http, "brief") == "XY"
+        assert "wants its key" in localspec_command("ps").stderr
+        table = localspec_command("ps", "--api-key", "k").stdout
+        assert re.search(rf"b:f32 .* CPU +512 +0 +\d+ min +{url}", table)
+        server.send_signal(signal.SIGINT)
+        assert b"POST /v1/chat/completions 200 model=brief prompt=21" in server.stderr.read()
+    assert json.loads(localspec_command("ps", "--json").stdout) == []
