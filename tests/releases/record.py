@@ -21,9 +21,10 @@ from localspec_registry import index
 from localspec_tui import hints
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.commands import COMMANDS
+from localspec_tui.chat.export import export
 from localspec_tui.chat.history import History, history_path
-from localspec_tui.chat.settings import ChatSettings
-from localspec_tui.cli.main import app
+from localspec_tui.cli.commands import make_app
+from localspec_tui.settings.values import ChatSettings
 from tests.support import tiny
 from tests.support.processes import localspec_command, started
 
@@ -83,7 +84,7 @@ def python_facts():
 
 
 def command_facts():
-    top = typer.main.get_command(app)
+    top = typer.main.get_command(make_app())
     for name, command in {"localspec": top, **top.commands}.items():
         arguments = [each for each in command.params if each.param_type_name == "argument"]
         yield from (f"{name} {each.name} at {at}" for at, each in enumerate(arguments))
@@ -144,7 +145,7 @@ def store_chat(home):
         history.update(answer)
         history.prefer("theme", "nord")
         for name in ("exported.json", "exported.md"):
-            chat.export(home / name)
+            export(chat, home / name)
 
 
 def main(folder):

@@ -12,8 +12,10 @@ from localspec.options import load_options
 from localspec_registry import library, modelfile, pairing
 from localspec_tui import hints
 from localspec_tui.chat.chat import Chat
+from localspec_tui.chat.export import export
 from localspec_tui.chat.history import History, history_path
-from localspec_tui.chat.settings import ChatSettings, read_defaults
+from localspec_tui.settings.reading import read_defaults
+from localspec_tui.settings.values import ChatSettings
 from tests.releases import record
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.txt"))
@@ -76,5 +78,5 @@ def test_the_chats_and_their_exports(release, home, tmp_path):
         ]
         assert (chat.thread[3].finish, chat.thread[3].usage) == ("stop", "3 tokens")
         for name in ("exported.json", "exported.md"):
-            chat.export(tmp_path / name)
+            export(chat, tmp_path / name)
             assert (tmp_path / name).read_bytes() == (home / name).read_bytes()

@@ -13,11 +13,17 @@ STAGES = {
     "verify": "Verifying",
     "convert": "Converting",
     "quantise": "Quantising",
+    "check": "Checking",
+    "load": "Loading",
+    "measure": "Measuring",
 }
 
 
 def usage(stats: Stats) -> str:
-    parts = [f"{stats.tokens} tokens", f"{stats.tokens_per_second:.1f} tok/s"]
+    parts = [
+        f"{stats.tokens} token{'s' * (stats.tokens != 1)}",
+        f"{stats.tokens_per_second:.1f} tok/s",
+    ]
     if stats.drafted:
         parts.append(f"{stats.acceptance_rate:.0%} accepted")
     return " · ".join([*parts, f"first token {stats.first_token_seconds:.1f} s"])

@@ -1,83 +1,20 @@
 """The chat, driven by Pilot, on real generated models."""
 
-import asyncio
 import contextlib
-import threading
-import time
 
 import pytest
 from textual import events
 
-from localspec.backend.context import LlamaContext
 from localspec.engine import disk
 from localspec.loading import diagnosis
 from localspec.text.template import CHATML
 from localspec_registry import catalog
 from localspec_registry.importing import import_path
 from localspec_registry.progress import ignore
-from localspec_tui.chat.app import ChatApp
 from localspec_tui.chat.history import History, history_path
-from localspec_tui.chat.settings import Defaults
+from localspec_tui.settings.values import Defaults
 from tests.support import tiny
-
-
-class User:
-    def __init__(self, app, pilot):
-        self.app, self.pilot, self.press = app, pilot, pilot.press
-        self.screen = app.conversation
-
-    @property
-    def sees(self):
-        return "\n".join(strip.text for strip in self.app.screen._compositor.render_strips())
-
-    @property
-    def thread(self):
-        return [message.content for message in self.screen.chat.thread]
-
-    async def until(self, wanted):
-        deadline = time.monotonic() + 60
-        while not (wanted in self.sees if isinstance(wanted, str) else wanted()):
-            assert time.monotonic() < deadline, f"waited for {wanted} in:\n{self.sees}"
-            await asyncio.sleep(0.02)
-        await self.pilot.pause()
-
-    async def enter(self, text):
-        self.screen.composer.put(text)
-        await self.press("enter")
-
-    async def ask(self, text):
-        await self.enter(text)
-        await self.until(lambda: self.screen.stream and not self.screen.busy)
-
-
-@contextlib.asynccontextmanager
-async def chatting(model=None, resume=False, defaults=None, **loading):
-    app = ChatApp(defaults or Defaults(), model and str(model), resume, {"threads": 1} | loading)
-    try:
-        async with app.run_test(size=(80, 24)) as pilot:
-            yield User(app, pilot)
-    finally:
-        assert app.runner.stop(60)
-        app.history.close()
-
-
-@pytest.fixture
-def says(tmp_path):
-    return lambda *pieces, **options: tiny.scripted_model(tmp_path / "m.gguf", pieces, **options)
-
-
-@pytest.fixture
-def held(monkeypatch):
-    """Lets a test hold the model's passes until the request is interrupted."""
-    holding, feed = threading.Event(), LlamaContext._decode
-
-    def decode(context, *arguments):
-        while holding.is_set() and not context._interrupt.is_set():
-            time.sleep(0.01)
-        return feed(context, *arguments)
-
-    monkeypatch.setattr(LlamaContext, "_decode", decode)
-    return holding
+from tests.support.chatting import chatting
 
 
 async def test_a_first_run_downloads_the_starter_and_chats(hub, says, files):
@@ -113,9 +50,11 @@ async def test_figures_sources_and_the_race(says):
     async with chatting(path, draft=path) as user:
         await user.enter("/set speculation 3")
         await user.ask("Hi")
-        assert all(word in user.sees for word in ("tok/s", "% accepted", "/step", "est.", "CPU"))
+        assert (user.sees.count("tok/s"), "accepted" in user.sees) == (1, False)
         await user.press("f2")
-        await user.until("1 row:")
+        await user.until("One token takes")
+        assert all(word in user.sees for word in ("guesses accepted", "tokens a step", "CPU"))
+        assert "tok/s" not in user.sees
         assert {source for _, source in user.screen.stream.turn.pieces} == {"draft", "target"}
         await user.enter("/race")
         await user.until("The texts are identical")
@@ -181,7 +120,8 @@ async def test_escape_stops_the_reading_of_a_prompt(says, held):
         assert user.thread[1:] == ["", "Again", "ok"]
 
 
-async def test_escape_keeps_the_partial_reply_and_the_view_stays_where_it_was_put(says, held):
+@pytest.mark.parametrize("key", [pytest.param("escape", marks=pytest.mark.slow), "ctrl+c"])
+async def test_stopping_keeps_the_partial_reply_and_the_view_stays_where_it_was_put(says, key):
     async with chatting(says("line\n\n", loop=True, context=60000), context=60000) as user:
         await user.enter("/set speculation off")
         await user.enter("Hi")
@@ -191,7 +131,8 @@ async def test_escape_keeps_the_partial_reply_and_the_view_stays_where_it_was_pu
         put, length = transcript.scroll_y, transcript.max_scroll_y
         await user.until(lambda: transcript.max_scroll_y > length)
         assert transcript.scroll_y == put
-        await user.press("escape")
+        await user.press(key)
+        assert user.app.is_running
         saved = user.app.history.load(user.screen.chat.id).messages[1]
         assert (saved.content, saved.finish) == (user.thread[1], "cancelled")
         assert saved.content.count("line") > 30
@@ -201,7 +142,7 @@ async def test_reasoning_is_folded(says):
     template = CHATML.replace("assistant\n", "assistant\n<think>\n")
     async with chatting(says("Secret plan", "</thi", "nk>", "Yes", template=template)) as user:
         await user.ask("Hi")
-        assert "Reasoning 2 words" in user.sees
+        assert "▸ Thought · 2 words" in user.sees
         assert "Secret" not in user.sees
         await user.press("ctrl+t")
         await user.until("Secret plan")
@@ -350,14 +291,14 @@ async def test_reading_ahead(says, tmp_path, on):
             )
         await user.ask("Sum up")
         assert (user.screen.stream.stats.cached_tokens > 200) == on
-        assert user.thread[0] == f"notes.txt:\n```\n{'é' * 100}\n```\n\nSum up"
+        assert "notes.txt · 1 line" in user.sees
+        assert user.screen.chat.thread[0].text() == f"notes.txt:\n```\n{'é' * 100}\n```\n\nSum up"
 
 
-async def test_dropped_turns_and_an_oversized_message_are_reported(says):
+async def test_dropped_turns_are_reported(says):
     async with chatting(says("ok"), context=128) as user:
-        await user.ask("x" * 200)
-        assert "the context holds 128" in user.sees
-        await user.ask("Hi")
+        await user.ask("x" * 60)
+        await user.ask("y" * 60)
         assert "oldest turn was dropped" in user.sees
 
 
@@ -369,4 +310,4 @@ async def test_an_unused_gpu_is_mentioned_once(says, monkeypatch):
         async with chatting(says("ok"), gpu_layers=0) as user:
             await user.until(lambda: len(looked) == time_number)  # noqa: B023
             await user.app.workers.wait_for_complete()
-            assert ("localspec doctor" in user.screen.transcript.text) == (time_number == 1)
+            assert ("not using" in user.screen.transcript.text) == (time_number == 1)

@@ -1,15 +1,21 @@
 import contextlib
 import json
+import os
+import shutil
 import sqlite3
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from markdown_it import MarkdownIt
 
 import localspec
 from localspec_tui.chat.chat import Chat
+from localspec_tui.chat.export import export
 from localspec_tui.chat.history import History
-from localspec_tui.chat.settings import ChatSettings, read_defaults
+from localspec_tui.chat.message import Attachment, Call
+from localspec_tui.settings.values import ChatSettings
 
 
 @pytest.fixture
@@ -29,7 +35,7 @@ def test_the_file_is_private_and_versioned(history, tmp_path):
     chat_of(history, "Hi")
     assert {path.stat().st_mode & 0o777 for path in tmp_path.glob("chats*")} == {0o600}
     with contextlib.closing(sqlite3.connect(tmp_path / "chats.sqlite")) as db:
-        assert db.execute("PRAGMA user_version").fetchone() == (1,)
+        assert db.execute("PRAGMA user_version").fetchone() == (2,)
 
 
 def test_an_edit_keeps_the_old_version(history):
@@ -72,7 +78,7 @@ def test_a_chat_that_another_window_deleted_is_saved_again(history, tmp_path):
     ("script", "told"),
     [
         (None, "damaged"),
-        ("PRAGMA user_version = 2", "newer"),
+        ("PRAGMA user_version = 3", "newer"),
         ("CREATE TABLE x (y)", "not a localspec"),
     ],
 )
@@ -91,38 +97,81 @@ def test_a_strange_file_is_reported_and_untouched(tmp_path, script, told):
 
 def test_export(history, tmp_path):
     chat = chat_of(history, "Hi", "Héllo")
-    chat.export(tmp_path / "c.json")
-    chat.export(tmp_path / "c.md")
+    export(chat, tmp_path / "c.json")
+    export(chat, tmp_path / "c.md")
     exported = json.loads((tmp_path / "c.json").read_text())
     assert (exported["version"], exported["messages"][1]["content"]) == (1, "Héllo")
     assert (tmp_path / "c.md").read_text().endswith("## User\n\nHi\n\n## Assistant\n\nHéllo\n")
     with pytest.raises(localspec.OptionError, match="exists"):
-        chat.export(tmp_path / "c.md")
-
-
-def test_version_1_of_the_settings(tmp_path):
-    text = (
-        'version = 1\nread_ahead = false\n[load]\ndraft = "none"\n[chat]\nsystem = "é"\ntop_k = 3\n'
-    )
-    (tmp_path / "s.toml").write_text(text, "utf-16", newline="\r\n")
-    defaults = read_defaults(tmp_path / "s.toml")
-    assert (defaults.read_ahead, defaults.load) == (False, {"draft": None})
-    assert defaults.chat == ChatSettings("é", {"top_k": 3})
+        export(chat, tmp_path / "c.md")
 
 
 @pytest.mark.parametrize(
-    ("text", "told"),
+    "unfinished",
     [
-        ("# top_p\n[chat]\ntop_p = 7\n", "line 3: top_p"),
-        ("[chat]\n\ntemprature = 1\nseed = 1", "line 3: .*Did you mean temperature"),
-        ("\n[chat\n", "line 2"),
-        ('\nmodel = "x', "line 2"),
-        ("temperature = 1", r"line 1: .*under \[chat\]"),
-        ('[load]\ncontext = "big"', "line 2: context"),
-        ("version = 2", "newer"),
+        "```py\nx = 1",
+        "~~~~\n```\n",
+        "````\n```\n",
+        "- a\n  ```\n  b",
+        "<!-- a",
+        "<PRE>\n\nb",
+        "<?x",
     ],
 )
-def test_an_error_in_the_settings_names_its_line(tmp_path, text, told):
-    (tmp_path / "s.toml").write_text(text)
-    with pytest.raises(localspec.OptionError, match=told):
-        read_defaults(tmp_path / "s.toml")
+def test_what_a_message_leaves_open_does_not_swallow_later_turns(history, tmp_path, unfinished):
+    export(chat_of(history, unfinished, unfinished, "Next"), tmp_path / "c.md")
+    page = MarkdownIt().render((tmp_path / "c.md").read_text())
+    assert (page.count("<h2>User</h2>"), page.count("<h2>Assistant</h2>")) == (2, 1)
+
+
+def test_attachments_and_calls_are_saved_and_exported(history, tmp_path):
+    chat = chat_of(history)
+    attached = [Attachment("a.txt", "1 line", {"a.txt": "é"}), Attachment("b", "", image="data:")]
+    chat.add("user", "", attached=attached)
+    reply = chat.add("assistant", "")
+    reply.model, reply.calls = "cub", [Call("1", "add", '{"a": 1}', "done", "```2")]
+    history.update(reply)
+    reopened = Chat.reopen(history, chat.id)
+    assert [vars(m) for m in reopened.thread] == [vars(m) for m in chat.thread]
+    assert (reopened.title, reopened.model) == ("a.txt b", "cub")
+    for name in ("c.json", "c.md"):
+        export(reopened, tmp_path / name)
+    exported = json.loads((tmp_path / "c.json").read_text())
+    assert (exported["version"], exported["messages"][1]["calls"][0]["result"]) == (2, "```2")
+    assert (tmp_path / "c.md").read_text().endswith("Result:\n````\n```2\n````\n")
+
+
+def test_a_kill_at_any_statement_of_the_migration_loses_nothing(tmp_path):
+    def everything(path):
+        with contextlib.closing(History(path)) as history:
+            stored = history.load(history.search("otters")[0].id)
+            return [vars(message) for message in stored.messages], stored.settings, stored.leaf
+
+    def killed_at(statement, path):
+        if not (child := os.fork()):
+            left, connect = iter(range(statement)), sqlite3.connect
+
+            def traced(*arguments, **options):
+                db = connect(*arguments, **options)
+                db.set_trace_callback(lambda _: next(left, None) is None and os._exit(9))
+                return db
+
+            sqlite3.connect = traced
+            try:
+                History(path)
+            finally:
+                os._exit(0)
+        return os.waitpid(child, 0)[1] != 0
+
+    old = Path(__file__).parents[2] / "releases/1/home/chats.sqlite"
+    whole, versions = everything(shutil.copy(old, tmp_path / "whole")), set()
+    assert len(whole[0]) == 5
+    for statement in range(100):
+        path = shutil.copy(old, tmp_path / f"killed{statement}")
+        if not killed_at(statement, path):
+            break
+        with contextlib.closing(sqlite3.connect(path)) as db:
+            [(version,)] = db.execute("PRAGMA user_version")
+            versions.add((version, len(db.execute("PRAGMA table_info(messages)").fetchall())))
+        assert everything(path) == whole
+    assert versions == {(1, 9), (2, 12)}

@@ -3,7 +3,10 @@ import re
 
 import pytest
 
+from localspec_tui.chat.entries import ASKING
 from localspec_tui.chat.history import History, history_path
+from localspec_tui.settings.saving import save_preset
+from localspec_tui.settings.values import ChatSettings, Preset
 from tests.support import tiny
 from tests.support.processes import wait_until
 from tests.support.terminal import terminal
@@ -41,3 +44,13 @@ def test_escape_sequences_never_reach_the_terminal(tmp_path, command):
             shown.type("Hi\r")
         shown.until("done")
     assert not re.search(b"\x1b]0;owned|\xc2\x9b|\x1b]8", shown.raw)
+
+
+def test_a_preset_starts_and_what_is_typed_before_the_screen_is_in_the_box(tmp_path):
+    path = tiny.scripted_model(tmp_path / "m.gguf", ["one ", "two ", "three"])
+    save_preset("short", Preset(str(path), ChatSettings(options={"max_tokens": 2})))
+    with terminal("chat", "--preset", "short") as shown:
+        shown.type("Typed straight after the command")
+        shown.until(f"{ASKING} Typed straight after the command")
+        shown.type("\r")
+        shown.until("reached the length limit · 2 tokens")

@@ -25,7 +25,8 @@ def endless(tmp_path):
 
 def test_run_in_a_pipeline_prints_only_the_text(hello):
     done = localspec_command("run", hello, "--draft", hello, stdin="Hé".encode("utf-16"))
-    assert (done.returncode, done.stdout, done.stderr) == (0, "Hello [/b]\n", "")
+    assert (done.returncode, done.stdout) == (0, "Hello [/b]\n")
+    assert done.stderr.startswith("The piped input was read as UTF-16.")
     assert "tok/s" in localspec_command("run", hello, "Hi", "--stats").stderr
     assert localspec_command("run", hello, "Hi").stderr == ""
 

@@ -15,20 +15,21 @@ from textual.message import Message
 from textual.screen import Screen
 
 import localspec
-from localspec_registry import catalog, library
-from localspec_tui import hints
-from localspec_tui.chat import actions, commands, themes
+from localspec_tui.chat import commands, themes
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.history import History, Summary, history_path
 from localspec_tui.chat.runner import Loaded, Runner
 from localspec_tui.chat.screens.conversation import Conversation
-from localspec_tui.chat.screens.download import Download
-from localspec_tui.chat.settings import Defaults
+from localspec_tui.chat.tools import Toolbox
+from localspec_tui.settings.values import Defaults, Preset
 
 
 @dataclass
 class LoadEnded(Message):
+    """`earlier` is the model and the options to go back to if it failed."""
+
     outcome: Loaded | Exception
+    earlier: tuple[str, dict[str, Any]] | None
 
 
 class ChatApp(App[None]):
@@ -42,15 +43,18 @@ class ChatApp(App[None]):
         model: str | None = None,
         resume: bool = False,
         load_options: dict[str, Any] | None = None,
+        preset: Preset | None = None,
     ) -> None:
         super().__init__()
-        self.defaults = defaults
+        self.defaults, self._flags = defaults, load_options or {}
+        self._preset = preset or Preset()
         self.reads_ahead = defaults.read_ahead
         self.runner = Runner()
         self.loaded: Loaded | None = None
-        self.loading = ""
-        self._asked_for = model
-        self._load_options = defaults.load | (load_options or {})
+        self.toolbox = Toolbox(defaults.mcp, lambda text: self.conversation.note(text, error=True))
+        self.load_options = defaults.load | self._preset.load | self._flags
+        self._name = self._asked_for = model or self._preset.model
+        self._begun, self._choosing = asyncio.Event(), asyncio.Lock()
         self._problem = ""
         try:
             self.history = History(history_path())
@@ -59,14 +63,29 @@ class ChatApp(App[None]):
             self._problem = f"{error} The file is untouched, and this window's chats are not saved."
             self.history, self.runner.saves = History(None), False
             chat = self._first_chat(resume=False)
+        if preset:
+            chat.configure(preset.chat.over(defaults.chat))
         self.conversation = Conversation(self, chat)
+        self.conversation.composer.earlier = self._earlier_prompts
         for theme in (themes.DARK, themes.LIGHT):
             self.register_theme(theme)
         wanted = defaults.theme or self._theme_before
         self.theme = wanted if wanted and wanted in self.available_themes else themes.DARK.name
+        self.stylesheet.set_variables(self.get_css_variables())
+        self._styled_for = self.theme
+
+    def refresh_css(self, animate: bool = True) -> None:
+        """Textual would parse every style sheet a second time for the first theme."""
+        if self._styled_for != self.theme:
+            self._styled_for = self.theme
+            super().refresh_css(animate)
 
     def get_default_screen(self) -> Screen[None]:
         return self.conversation
+
+    async def on_mount(self) -> None:
+        """Holds back the keys that were typed before the screen appeared."""
+        await self.conversation.takes_keys.wait()
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
         if screen is self.conversation:
@@ -96,18 +115,30 @@ class ChatApp(App[None]):
             self.conversation.note(error, error=True)
 
     def perform(self, action: str, argument: str | Summary) -> None:
-        """Starts the function of this name in `actions.py`."""
+        """Starts the function of this name in `actions/`."""
+        from localspec_tui.chat.actions import chats, options
 
         async def reported() -> None:
             with self.reporting():
-                await getattr(actions, action)(self.conversation, argument)
+                function = getattr(chats, action, None) or getattr(options, action)
+                await function(self.conversation, argument)
             self.conversation.show_status()
 
         self.conversation.run_worker(reported())
 
+    def arguments(self, command: str) -> dict[str, str]:
+        from localspec_tui.chat.actions.options import arguments
+
+        return arguments(self, command)
+
+    async def begun(self) -> None:
+        """Waits until every load that was asked for is queued, so that a message comes after it."""
+        await self._begun.wait()
+        async with self._choosing:
+            pass
+
     def begin(self) -> None:
-        """Called once the conversation screen is there."""
-        self.conversation.composer.earlier = self._earlier_prompts
+        """Called once the first screen is drawn, which loading would otherwise hold up."""
         if self._problem:
             self.conversation.note(self._problem, error=True)
         if self.defaults.theme and self.defaults.theme != self.theme:
@@ -117,83 +148,113 @@ class ChatApp(App[None]):
             self.conversation, lambda theme: self._prefer("theme", theme.name)
         )
         self._start_model()
+        self.toolbox.start()
 
-    async def use(self, name: str, draft: object = "auto", title: str = "Download") -> None:
+    def new_chat(self) -> Chat:
+        return Chat(self.history, self._preset.chat.over(self.defaults.chat))
+
+    async def use_preset(self, preset: Preset) -> None:
+        """Nothing is left of the last preset, or of what has been set since the start."""
+        self.conversation.chat.configure(preset.chat.over(self.defaults.chat))
+        await self.begun()
+        options = self.defaults.load | _for_any_model(self._flags) | preset.load
+        if preset.model and preset.model != (self.loaded and self.loaded.reference):
+            await self._choose(preset.model, _for_any_model(options) | preset.load)
+        elif options != self.load_options:
+            self.reload(options)
+
+    async def use(self, name: str, options: dict[str, Any] | None = None) -> None:
+        await self._choose(name, _for_any_model(self.load_options) | (options or {}))
+
+    async def _choose(self, name: str, options: dict[str, Any], title: str = "Download") -> None:
         """Loads a model, after offering to download it if it is the catalog's."""
-        try:
-            await asyncio.to_thread(library.resolve, name)
-        except localspec.ModelNotFoundError:
-            if not (listed := catalog.find(name)):
-                raise
-            if not await self.push_screen_wait(Download(listed[0], title)):
-                await self.choose_model()
-                return
-        self.conversation.stop()
-        self._load(name, draft)
+        from localspec_registry import catalog, library
 
-    def on_unmount(self) -> None:
+        running = self.conversation.stream if self._begun.is_set() else None
+        async with self._choosing:
+            try:
+                installed = bool(await asyncio.to_thread(library.resolve, name))
+            except localspec.ModelNotFoundError:
+                from localspec_tui.chat.screens.download import Download
+
+                if not (listed := catalog.find(name)):
+                    raise
+                installed = bool(await self.push_screen_wait(Download(listed[0], title)))
+            if installed:
+                if running is self.conversation.stream:
+                    self.conversation.stop()
+                self._load(name, options)
+                return
+        await self.choose_model()
+
+    def reload(self, options: dict[str, Any]) -> None:
+        """Loads the same model with other options, and goes back to the old ones if that fails."""
+        if not self._name:
+            raise localspec.LoadError("No model is loaded. Press F4 to choose one.")
+        self.conversation.stop()
+        self._load(self._name, options, (self._name, self.load_options) if self.loaded else None)
+
+    async def on_unmount(self) -> None:
         with contextlib.suppress(localspec.LocalspecError):
+            if self.history.unsaved:
+                self.history.flush(wait=True)
             for chat in list(self.runner.chats):
                 if not self.history.exists(chat):  # Another window has deleted it.
                     self.runner.discard(chat)
+        await self.toolbox.close()
 
     async def choose_model(self) -> None:
         from localspec_tui.chat.screens.models import Models
 
         if choice := await self.push_screen_wait(Models(self.loaded)):
-            await self.use(choice.model, choice.draft)
+            await self.use(choice.model, {"draft": choice.draft})
 
     def _first_chat(self, resume: bool) -> Chat:
         self._theme_before = self.history.preference("theme")
         self._model_before = self.history.preference("model")
         self._earlier_prompts = self.history.recent_prompts()
         latest = self.history.search() if resume else []
-        return (
-            Chat.reopen(self.history, latest[0].id)
-            if latest
-            else Chat(self.history, self.defaults.chat)
-        )
+        return Chat.reopen(self.history, latest[0].id) if latest else self.new_chat()
 
     @work
     async def _start_model(self) -> None:
+        recent = (self.conversation.chat.model, self.defaults.model, self._model_before)
         with self.reporting():
-            # Done before any key is read, so that a message sent at once queues behind the load.
-            installed = library.scan()
-            recent = (self.conversation.chat.model, self.defaults.model, self._model_before)
-            name = self._asked_for or _starting_model(installed, recent, self.defaults.model)
-            draft = self._load_options.get("draft", "auto")
-            try:
-                library.resolve(name, installed)
-            except localspec.ModelNotFoundError:
-                await self.use(name, draft, "Welcome to localspec. Start with this pair?")
-            else:
-                self._load(name, draft)
+            name = self._asked_for or await asyncio.to_thread(
+                _starting_model, recent, self.defaults.model
+            )
+            welcome = "Welcome to localspec. Download a first model?"
+            await self._choose(name, self.load_options, welcome)
+        self._begun.set()
 
-    def _load(self, name: str, draft: object) -> None:
-        self.loaded, self.loading = None, f"loading {name}…"
+    def _load(
+        self, name: str, options: dict[str, Any], earlier: tuple[str, dict[str, Any]] | None = None
+    ) -> None:
+        self.loaded, self._name, self.load_options = None, name, options
+        self.runner.load(name, options, lambda end: self.post_message(LoadEnded(end, earlier)))
         self.conversation.show_status()
-        options = self._load_options | {"draft": draft}
-        self.runner.load(name, options, lambda outcome: self.post_message(LoadEnded(outcome)))
 
     @on(LoadEnded)
     def _load_ended(self, event: LoadEnded) -> None:
-        screen, self.loading = self.conversation, ""
-        if isinstance(event.outcome, Exception):
-            screen.note(f"{event.outcome} F4 lists the models.", error=True)
-        else:
+        screen = self.conversation
+        if self.runner.loading:  # A later load has replaced it.
+            return
+        if isinstance(event.outcome, Loaded):
             self.loaded = event.outcome
             self._prefer("model", self.loaded.reference)
-            with self.reporting():
-                screen.chat.configure(model=self.loaded.reference)
-            screen.panel.show_curve(self.loaded.curve)
-            screen.read_ahead()
             if self.loaded.device == "CPU":
                 self._hint_at_gpu()
-        screen.show_status()
+        elif event.earlier:
+            screen.note(f"{event.outcome}\nThe model is loaded as it was before.", error=True)
+            self._load(*event.earlier)
+        else:
+            screen.note(f"{event.outcome}\nF4 lists the models.", error=True)
+        screen.model_changed()
 
     @work
     async def _hint_at_gpu(self) -> None:
         from localspec.loading import diagnosis
+        from localspec_tui import hints
 
         hint = "This machine has a GPU that localspec is not using. Run `localspec doctor`."
         findings = await asyncio.to_thread(diagnosis.examine)
@@ -205,10 +266,15 @@ class ChatApp(App[None]):
             self.history.prefer(name, value)
 
 
-def _starting_model(
-    installed: library.Library, wishes: Iterable[str | None], fixed: str | None
-) -> str:
+def _for_any_model(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: v for key, v in options.items() if key not in ("draft", "lora", "projector")}
+
+
+def _starting_model(wishes: Iterable[str | None], fixed: str | None) -> str:
     """The first wish that is still there; else the largest model of modest size, or the starter."""
+    from localspec_registry import catalog, library
+
+    installed = library.scan()
     for wish in filter(None, wishes):
         with contextlib.suppress(localspec.LocalspecError):
             if wish == fixed or library.resolve(wish, installed):

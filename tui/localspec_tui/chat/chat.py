@@ -1,14 +1,12 @@
 """The open chat: its tree of messages, the thread that is shown, and its settings."""
 
-import json
 from collections import defaultdict
-from pathlib import Path
+from collections.abc import Sequence
 
-from localspec import OptionError
-from localspec_tui.chat.history import History, Message
-from localspec_tui.chat.settings import ChatSettings
+from localspec_tui.chat.history import History
+from localspec_tui.chat.message import Attachment, Message
+from localspec_tui.settings.values import ChatSettings
 
-EXPORT_VERSION = 1
 _TITLE_LENGTH = 60
 
 
@@ -39,13 +37,20 @@ class Chat:
         chat.thread.reverse()
         return chat
 
-    def add(self, role: str, content: str, position: int | None = None) -> Message:
+    def add(
+        self,
+        role: str,
+        content: str,
+        position: int | None = None,
+        attached: Sequence[Attachment] = (),
+    ) -> Message:
         """Puts a message at the end, or at `position` as a new version of what is there."""
         before = self.thread[:position]
         if self.id is None or not self._history.exists(self.id):
-            before = self._save_afresh(before, content)
+            before = self._save_afresh(before, content or " ".join(a.name for a in attached))
         assert self.id
-        message = self._history.add(self.id, before[-1].id if before else None, role, content)
+        parent = before[-1].id if before else None
+        message = self._history.add(self.id, parent, role, content, attached)
         self._children[message.parent].append(message)
         self.thread = [*before, message]
         return message
@@ -62,41 +67,25 @@ class Chat:
         if self.id:
             self._history.set_leaf(self.id, thread[-1].id)
 
-    def configure(self, settings: ChatSettings | None = None, model: str | None = None) -> None:
-        self.settings, self.model = settings or self.settings, model or self.model
+    def configure(self, settings: ChatSettings) -> None:
+        self.settings = settings
         if self.id:
             self._history.configure(self.id, self.model, self.settings)
 
-    def prompt(self, position: int | None = None) -> list[dict[str, str]]:
-        """What the model is asked: the system prompt and the thread before `position`."""
-        system = (
-            [{"role": "system", "content": self.settings.system}] if self.settings.system else []
-        )
-        return system + [{"role": m.role, "content": m.content} for m in self.thread[:position]]
+    def prompt(self, position: int | None = None) -> list[Message]:
+        """The system prompt and the thread before `position`, without what was refused."""
+        kept = [Message(0, None, "system", self.settings.system)] if self.settings.system else []
+        asked = len(kept)
+        for message in self.thread[:position]:
+            asked = len(kept) if message.role == "user" else asked
+            kept.append(message)
+            if message.refused:
+                del kept[asked:]
+        return kept
 
     def last_position(self, role: str) -> int | None:
-        return max((at for at, m in enumerate(self.thread) if m.role == role), default=None)
-
-    def export(self, path: Path) -> None:
-        """As JSON if the name ends in `.json`, else as Markdown. Never overwrites."""
-        if path.suffix.lower() == ".json":
-            messages = [
-                {"role": m.role, "content": m.content, "reasoning": m.reasoning}
-                for m in self.thread
-            ]
-            head = {"version": EXPORT_VERSION, "title": self.title, "model": self.model}
-            whole = head | vars(self.settings) | {"messages": messages}
-            text = json.dumps(whole, indent=2, ensure_ascii=False)
-        else:
-            turns = (f"## {m['role'].capitalize()}\n\n{m['content']}" for m in self.prompt())
-            text = "\n\n".join([f"# {self.title}", *turns])
-        try:
-            with path.open("x", encoding="utf-8") as file:
-                file.write(text + "\n")
-        except OSError as error:
-            raise OptionError(
-                f"Cannot write {path}: {error.strerror}. Choose another name."
-            ) from error
+        positions = reversed(range(len(self.thread)))
+        return next((at for at in positions if self.thread[at].role == role), None)
 
     def _save_afresh(self, thread: list[Message], content: str) -> list[Message]:
         """For a new chat, and for one that another window has deleted."""
@@ -107,7 +96,8 @@ class Chat:
         self._children.clear()
         self.thread = []
         for old in thread:
-            new = self.add(old.role, old.content)
+            new = self.add(old.role, old.content, attached=old.attachments)
             new.reasoning, new.finish, new.usage = old.reasoning, old.finish, old.usage
+            new.model, new.calls = old.model, old.calls
             self._history.update(new)
         return self.thread

@@ -1,4 +1,4 @@
-"""The one table from which slash commands, keys, the footer, the palette and the help are made."""
+"""The one table from which slash commands, keys, the menu, the palette and the help are made."""
 
 import difflib
 import re
@@ -11,7 +11,7 @@ from localspec import OptionError
 
 @dataclass(frozen=True)
 class Command:
-    """`action` names a function in `actions.py`, and `footer` labels the key in the footer."""
+    """`action` names a function in `actions/`, and `footer` labels the key in the last line."""
 
     name: str
     action: str
@@ -32,23 +32,29 @@ class Command:
 COMMANDS = {
     command.name: command
     for command in (
-        Command("help", "show_help", "Keys and commands", key="f1", footer="Help"),
-        Command("sources", "sources", "Colour tokens by source", key="f2", footer="Sources"),
-        Command("chats", "chats", "Search and reopen chats", "[WORDS]", "f3", "Chats"),
-        Command("model", "models", "Switch or download models", "[NAME]", "f4", "Models"),
-        Command("settings", "settings", "This chat's settings", key="f5", footer="Settings"),
-        Command("new", "new", "Start a new chat", key="ctrl+n", footer="New"),
+        Command("help", "show_help", "Keys and commands", key="f1", footer="help"),
+        Command("new", "new", "Start a new chat", key="ctrl+n"),
+        Command("sources", "sources", "Show speculation at work", key="f2", footer="speculation"),
+        Command("chats", "chats", "Search and reopen chats", "[WORDS]", "f3", "chats"),
+        Command("model", "models", "Switch or download models", "[NAME]", "f4", "models"),
+        Command("settings", "settings", "This chat's settings", key="f5"),
+        Command("preset", "preset", "Use a preset, or save one", "[NAME|save NAME]"),
+        Command("attach", "attach", "Attach a file, a folder or an image", "[PATH]"),
+        Command("think", "think", "Let the model reason first, or not", "[on|off|EFFORT]"),
+        Command("context", "context", "Reload with another context size", "[TOKENS|auto]"),
+        Command("draft", "draft", "Reload with another draft", "[NAME|auto|none]"),
+        Command("lora", "lora", "Reload with a LoRA adapter", "PATH|none"),
+        Command("tools", "tools", "List the tools, or turn them on or off", "[on|off]"),
+        Command("system", "system", "Set the system prompt", "[TEXT]"),
+        Command("set", "set_option", "Set any option", "NAME VALUE"),
         Command("regenerate", "regenerate", "Answer again", key="ctrl+r"),
         Command("edit", "edit", "Edit an earlier message", key="ctrl+g"),
         Command("versions", "versions", "Go back to another version"),
         Command("copy", "copy", "Copy the last reply", key="ctrl+o"),
         Command("code", "copy_code", "Copy one of its code blocks", "[N]"),
-        Command("attach", "attach", "Attach a text file", "[PATH]"),
         Command("export", "export", "Save as Markdown or JSON", "[PATH]"),
         Command("race", "race", "Time the last prompt both ways"),
-        Command("system", "system", "Set the system prompt", "[TEXT]"),
-        Command("set", "set_option", "Set an option", "NAME VALUE"),
-        Command("unfold", "unfold", "Fold or unfold reasoning", key="ctrl+t"),
+        Command("unfold", "unfold", "Fold or unfold reasoning and calls", key="ctrl+t"),
         Command("rename", "rename", "Rename this chat", "[TITLE]"),
         Command("delete", "delete", "Delete this chat"),
         Command("readahead", "read_ahead", "Read while you type", "[on|off]"),
@@ -60,7 +66,7 @@ COMMANDS = {
 
 def bindings() -> list[Binding]:
     return [
-        Binding(c.key, f"command('{c.name}')", c.footer or c.summary, bool(c.footer), id=c.name)
+        Binding(c.key, f"command('{c.name}')", c.summary, id=c.name)
         for c in COMMANDS.values()
         if c.key
     ]

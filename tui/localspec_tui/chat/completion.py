@@ -1,40 +1,87 @@
-"""Completes slash commands, option names and paths."""
+"""What the text before the cursor may become: a command, its argument, or a path after an @."""
 
-import glob
+import functools
+import itertools
 import os
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
 
+from localspec_tui.chat import attachments
 from localspec_tui.chat.commands import COMMANDS
-from localspec_tui.chat.settings import CHAT_OPTIONS
 
-_SHOWN = 6
-
-
-def hints(typed: str) -> list[str]:
-    """Lines that show what the text may become."""
-    candidates = _candidates(typed)
-    lines = [
-        f"{command.usage:<22}{command.description}"
-        if (command := COMMANDS.get(candidate[1:-1]))
-        else candidate.partition(" ")[2]
-        for candidate in candidates[:_SHOWN]
-    ]
-    more = len(candidates) - _SHOWN
-    return [*lines, f"and {more} more"] if more > 0 else lines
+_MOST_OFFERS = 200
+_MOST_SEARCHED = 2000
+Arguments = Callable[[str], dict[str, str]]
+"""Gives the words that may follow a command, each with a description."""
 
 
-def complete(typed: str) -> str:
-    return os.path.commonprefix(_candidates(typed)) or typed  # noqa: RUF071
+@dataclass(frozen=True)
+class Offer:
+    """`text` replaces what is typed from `start` on. If it `runs`, Enter sends it too."""
+
+    start: int
+    text: str
+    label: str
+    detail: str = ""
+    key: str = ""
+    runs: bool = False
 
 
-def _candidates(typed: str) -> list[str]:
-    if not typed.startswith("/") or "\n" in typed:
-        return []
-    name, space, argument = typed[1:].partition(" ")
-    if not space:
-        return [f"/{known} " for known in COMMANDS if known.startswith(name)]
-    if name == "set":
-        return [f"/set {option} " for option in CHAT_OPTIONS if option.startswith(argument)]
-    if name in ("attach", "export"):
-        paths = sorted(glob.glob(glob.escape(os.path.expanduser(argument)) + "*"))
-        return [f"/{name} {path}{os.sep if os.path.isdir(path) else ''}" for path in paths]
+def offers(typed: str, arguments: Arguments) -> list[Offer]:
+    if found := re.fullmatch(r"/(\w*)", typed):
+        return _commands(found[1].lower())
+    if found := re.fullmatch(r"/(attach|export|lora) +(.*)", typed):
+        return _paths(found[2], found.start(2), runs=found[1] != "export")
+    if found := re.fullmatch(r"/(\w+) +(\S*)", typed):
+        words = arguments(found[1])
+        return [
+            Offer(found.start(2), f"{word} ", word, words[word], runs=found[1] != "set")
+            for word in _matching(found[2], words)
+        ]
+    line = typed.rfind("\n") + 1
+    if found := re.compile(r"(?<!\S)@((?:\\ |\S){0,300})\Z").search(typed, line):
+        return _paths(found[1], found.start(1), runs=False)
     return []
+
+
+def forget_files() -> None:
+    _below.cache_clear()
+
+
+def _commands(typed: str) -> list[Offer]:
+    about = [n for n, c in COMMANDS.items() if f" {typed}" in f" {c.summary.lower()}"]
+    return [
+        Offer(0, f"/{c.name} ", c.usage, c.summary, c.key.title(), c.argument[:1] in ("", "["))
+        for c in map(COMMANDS.__getitem__, dict.fromkeys(_matching(typed, COMMANDS) + about))
+    ]
+
+
+def _matching(typed: str, words: Iterable[str]) -> list[str]:
+    """The word itself, then those that start with it, then those that contain it."""
+    typed = typed.lower()
+    found = (word for word in words if typed in word.lower())
+    return sorted(found, key=lambda w: (w.lower() != typed, not w.lower().startswith(typed)))
+
+
+def _paths(typed: str, start: int, runs: bool) -> list[Offer]:
+    above = typed[: typed.rfind("/") + 1]
+    folder, part = attachments.path_of(above), typed[len(above) :].replace("\\ ", " ")
+    try:
+        near = sorted(each.name + "/" * os.path.isdir(each) for each in os.scandir(folder))
+    except (OSError, ValueError):
+        return []
+    near = [name for name in near if not name.startswith(".") or part.startswith(".")]
+    names = list(dict.fromkeys(_matching(part, [*near, *(_below(folder) if part else ())])))
+    return [
+        Offer(start, text, above + name, runs=runs and not name.endswith("/"))
+        for name in names[:_MOST_OFFERS]
+        for text in [above + name.replace(" ", "\\ ") + " " * (not name.endswith("/"))]
+    ]
+
+
+@functools.lru_cache(maxsize=8)
+def _below(folder: Path) -> list[str]:
+    paths = itertools.islice(attachments.walk(folder), _MOST_SEARCHED)
+    return [path.relative_to(folder).as_posix() + "/" * os.path.isdir(path) for path in paths]

@@ -4,29 +4,20 @@ import contextlib
 import json
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from localspec_registry import folders
 from localspec_registry.errors import StorageError
-from localspec_tui.chat.settings import ChatSettings
+from localspec_tui.chat.message import Attachment, Call, Message
+from localspec_tui.settings.values import ChatSettings
 
-VERSION = 1
+VERSION = 2
 _APPLICATION_ID = 0x4C535043
 _LISTED = 200
-
-
-@dataclass
-class Message:
-    id: int
-    parent: int | None
-    role: str
-    content: str
-    reasoning: str = ""
-    finish: str = ""
-    usage: str = ""
+_WAIT_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -50,14 +41,18 @@ def history_path() -> Path:
 
 
 class History:
+    """`unsaved` says why some updates are still waiting, if they are."""
+
     def __init__(self, path: Path | None) -> None:
         """Without a path, nothing outlasts the window."""
         self._path = path
+        self.unsaved = ""
+        self._waiting: dict[int, Message] = {}
         try:
             if path and not path.exists():
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.touch(mode=0o600)
-            self._db = sqlite3.connect(path or ":memory:", timeout=5)
+            self._db = sqlite3.connect(path or ":memory:", timeout=_WAIT_SECONDS)
         except (OSError, sqlite3.Error) as error:
             raise StorageError(f"Cannot open {path}: {error}. Check its folder.") from error
         with contextlib.ExitStack() as on_failure:
@@ -71,26 +66,47 @@ class History:
             (title, model, json.dumps(asdict(settings)), time.time()),
         )
 
-    def add(self, chat: int, parent: int | None, role: str, content: str) -> Message:
+    def add(
+        self, chat: int, parent: int | None, role: str, content: str, attached: Sequence[Attachment]
+    ) -> Message:
         """The new message becomes the chat's leaf."""
         now = time.time()
         with self._transaction():
             added = self._db.execute(
-                "INSERT INTO messages (chat, parent, role, content, created) "
-                "VALUES (?, ?, ?, ?, ?)",
-                (chat, parent, role, content, now),
+                "INSERT INTO messages (chat, parent, role, content, attachments, created) "
+                "VALUES (?, ?, ?, ?, ?, ?)",
+                (chat, parent, role, content, _json(attached), now),
             ).lastrowid
             self._db.execute(
                 "UPDATE chats SET leaf = ?, updated = ? WHERE id = ?", (added, now, chat)
             )
         assert added
-        return Message(added, parent, role, content)
+        return Message(added, parent, role, content, attachments=list(attached))
 
     def update(self, message: Message) -> None:
-        self._run(
-            "UPDATE messages SET content = ?, reasoning = ?, finish = ?, usage = ? WHERE id = ?",
-            (message.content, message.reasoning, message.finish, message.usage, message.id),
-        )
+        """Never waits or fails: what cannot be written now is kept for `flush`."""
+        self._waiting[message.id] = message
+        self.flush()
+
+    def flush(self, wait: bool = False) -> None:
+        self._run(f"PRAGMA busy_timeout = {_WAIT_SECONDS * 1000 * wait}")
+        try:
+            with self._transaction():
+                for m in self._waiting.values():
+                    self._db.execute(
+                        "UPDATE messages SET content = ?, reasoning = ?, finish = ?, usage = ?, "
+                        "model = ?, calls = ? WHERE id = ?",
+                        (m.content, m.reasoning, m.finish, m.usage, m.model, _json(m.calls), m.id),
+                    )
+                    self._db.execute(
+                        "UPDATE chats SET model = :model WHERE :model NOT IN ('', model) "
+                        "AND id = (SELECT chat FROM messages WHERE id = :id)",
+                        {"model": m.model, "id": m.id},
+                    )
+            self.unsaved, self._waiting = "", {}
+        except StorageError as error:
+            self.unsaved = str(error)
+        self._run(f"PRAGMA busy_timeout = {_WAIT_SECONDS * 1000}")
 
     def configure(self, chat: int, model: str, settings: ChatSettings) -> None:
         stored = json.dumps(asdict(settings))
@@ -114,11 +130,11 @@ class History:
             raise StorageError("That chat has been deleted in another window. Choose another.")
         title, model, settings, leaf = heads[0]
         rows = self._run(
-            "SELECT id, parent, role, content, reasoning, finish, usage FROM messages "
-            "WHERE chat = ? ORDER BY id",
+            "SELECT id, parent, role, content, reasoning, finish, usage, model, attachments, calls "
+            "FROM messages WHERE chat = ? ORDER BY id",
             (chat,),
         )
-        messages = [Message(*row) for row in rows]
+        messages = [self._waiting.get(row[0]) or _message(row) for row in rows]
         return StoredChat(title, model, ChatSettings(**json.loads(settings)), leaf, messages)
 
     def search(self, words: str = "") -> list[Summary]:
@@ -141,7 +157,8 @@ class History:
     def recent_prompts(self) -> list[str]:
         """The oldest first."""
         rows = self._run(
-            "SELECT content FROM messages WHERE role = 'user' ORDER BY id DESC LIMIT 100"
+            "SELECT content FROM messages WHERE role = 'user' AND content != '' "
+            "ORDER BY id DESC LIMIT 100"
         )
         return list(dict.fromkeys(content for (content,) in rows))[::-1]
 
@@ -167,16 +184,29 @@ class History:
             raise StorageError(f"{self._path} is not a localspec history. Move it away.")
         if tables:
             self.search()
-        else:
-            schema = Path(__file__).with_name("schema.sql").read_text("utf-8")
-            marks = f"PRAGMA application_id = {_APPLICATION_ID}; PRAGMA user_version = {VERSION};"
-            with self._transaction():
-                self._db.executescript(f"BEGIN IMMEDIATE; {schema} {marks} COMMIT;")
+        if version < VERSION:
+            self._migrate()
         # Another window that is starting too may hold the lock; it then makes the same change.
         with contextlib.suppress(StorageError):
             self._run("PRAGMA journal_mode = WAL")
         for pragma in ("synchronous = NORMAL", "foreign_keys = ON", "secure_delete = ON"):
             self._run(f"PRAGMA {pragma}")
+
+    def _migrate(self) -> None:
+        """In one transaction, so that a kill leaves the old version whole."""
+        with self._transaction():
+            self._db.execute("BEGIN IMMEDIATE")
+            # Read again, as another window may have done the work meanwhile.
+            [(version,)] = self._db.execute("PRAGMA user_version")
+            for step in range(version + 1, VERSION + 1):
+                script = (Path(__file__).with_name("schema") / f"{step}.sql").read_text("utf-8")
+                statement = ""
+                for line in script.splitlines(keepends=True):
+                    if sqlite3.complete_statement(statement := statement + line):
+                        self._db.execute(statement)
+                        statement = ""
+                self._db.execute(f"PRAGMA user_version = {step}")
+            self._db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
 
     def _insert(self, statement: str, values: tuple[object, ...]) -> int:
         with self._transaction():
@@ -192,7 +222,25 @@ class History:
             with self._db:
                 yield
         except (sqlite3.Error, UnicodeError) as error:
+            if getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY"):
+                raise StorageError(
+                    f"Another program has locked {self._path}. Close it, and try again."
+                ) from error
             raise StorageError(
                 f"Cannot use the history in {self._path}: {error}. "
                 "Check the disk; if the file is damaged, restore it or move it away."
             ) from error
+
+
+def _json(items: Sequence[Attachment | Call]) -> str:
+    return json.dumps([vars(item) for item in items])
+
+
+def _message(row: Any) -> Message:
+    *plain, attachments, calls = row
+    message = Message(*plain)
+    message.attachments = [Attachment(**each) for each in json.loads(attachments)]
+    message.calls = [Call(**each) for each in json.loads(calls)]
+    for call in message.calls:
+        call.state = call.state.replace("running", "failed")
+    return message

@@ -7,18 +7,23 @@ import localspec
 from localspec_tui import figures
 from localspec_tui.chat.entries import Note, Turn
 from localspec_tui.chat.history import History
+from localspec_tui.chat.message import Call
 from localspec_tui.chat.runner import Job
 
 _SAVE_SECONDS = 0.4
 
 
 class Stream:
+    """`written` counts the answer's characters by their source."""
+
     def __init__(self, job: Job, turn: Turn, history: History | None) -> None:
         self.job, self.turn = job, turn
         self.stats = localspec.Stats()
         self.prefill: localspec.Prefill | None = None
         self.asleep: str | None = None
-        self.speeds = collections.deque[float](maxlen=60)
+        self.speeds = collections.deque[float](maxlen=48)
+        self.written = collections.Counter[str]()
+        self._pieces: list[tuple[str, str]] = []
         self._history = history
         self._saved_at = 0.0
         self._unsaved = False
@@ -34,11 +39,14 @@ class Stream:
         """Takes in what has arrived, and gives what the user should be told."""
         notes = []
         while self.job.events and self.turn.streaming:
-            self._unsaved = True
+            self._unsaved, self.turn.message.model = True, self.job.model
             if note := self._take(self.job.events.popleft()):
                 notes.append(note)
         due = not self.turn.streaming or time.monotonic() - self._saved_at > _SAVE_SECONDS
-        return notes + (self._save() if self._unsaved and due else [])
+        if self._history and self._unsaved and due:
+            self._saved_at, self._unsaved = time.monotonic(), False
+            self._history.update(self.turn.message)
+        return notes
 
     def abandon(self) -> list[Note]:
         """Ends the reply now, keeping what has been written."""
@@ -47,24 +55,32 @@ class Stream:
         return self.drain()
 
     def _take(self, event: localspec.Event | Exception) -> Note | None:
-        turn, message = self.turn, self.turn.message
+        message = self.turn.message
         match event:
             case localspec.Prefill():
                 self.prefill = event
             case localspec.Text(text, source):
                 message.content += text
-                turn.pieces.append((text, source))
+                self._pieces.append((text, source))
+                self.written[source] += len(text)
             case localspec.Reasoning(text):
                 message.reasoning += text
+            case localspec.ToolCallPiece(index, id, name, arguments):
+                if index >= len(message.calls):
+                    message.calls.append(Call(id, name))
+                message.calls[-1].arguments += arguments
             case localspec.Step():
                 self._step(event)
             case localspec.Notice(text):
                 return Note(text)
             case localspec.Finish(reason, stats):
-                message.finish, turn.streaming, self.prefill = reason, False, None
+                self._end(reason if message.model else "unsent")
                 message.usage = figures.usage(stats) if stats.tokens else ""
+            case localspec.ContextError():
+                self._end("error")
+                return Note(f"{event} /context sets that, and Ctrl+R asks again.", error=True)
             case Exception():
-                message.finish, turn.streaming, self.prefill = "error", False, None
+                self._end("error")
                 return Note(str(event) or repr(event), error=True)
         return None
 
@@ -72,16 +88,13 @@ class Stream:
         self.stats, self.asleep, self.prefill = step.stats, step.asleep, None
         if step.stats.steps > 1 and step.seconds > 0:
             self.speeds.append(len(step.tokens) / step.seconds)
-        if step.rejected and self.turn.pieces:
+            self.turn.message.usage = figures.usage(step.stats)
+        if step.rejected and self._pieces:
             # The guess stands before the token that the target chose in its place.
-            self.turn.pieces.insert(-1, (step.rejected[0].replace("\n", "↵"), "rejected"))
+            self._pieces.insert(-1, (step.rejected[0].replace("\n", "↵"), "rejected"))
+        self.turn.pieces += self._pieces
+        self._pieces = []
 
-    def _save(self) -> list[Note]:
-        self._saved_at, self._unsaved = time.monotonic(), False
-        try:
-            if self._history:
-                self._history.update(self.turn.message)
-        except localspec.LocalspecError as error:
-            self._history = None
-            return [Note(f"This reply is not being saved. {error}", error=True)]
-        return []
+    def _end(self, finish: str) -> None:
+        self.turn.pieces += self._pieces
+        self.turn.message.finish, self.turn.streaming, self.prefill = finish, False, None

@@ -12,7 +12,7 @@ import localspec
 from localspec.options import RequestOptions, request_options
 from localspec_registry.progress import size_text
 from localspec_tui import figures
-from localspec_tui.cli.output import print_json, print_table, say
+from localspec_tui.cli.output import print_json, print_table, say, tell
 from localspec_tui.cli.parameters import AsJson, Loading, ModelArgument, loads_a_model, usage_errors
 
 if TYPE_CHECKING:
@@ -24,8 +24,10 @@ def bench(
     loading: Loading,
     model: ModelArgument,
     prompts: Annotated[Path | None, typer.Option(help="A file in Spec-Bench's format.")] = None,
-    max_tokens: Annotated[int, typer.Option(min=2, help="Tokens for each prompt.")] = 96,
-    rounds: Annotated[int, typer.Option(min=1, help="Times to run each prompt.")] = 1,
+    max_tokens: Annotated[
+        int, typer.Option(min=2, max=1_000_000, help="Tokens for each prompt.")
+    ] = 96,
+    rounds: Annotated[int, typer.Option(min=1, max=1000, help="Times to run each prompt.")] = 1,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
     llama_server: Annotated[Path | None, typer.Option(help="Race this program too.")] = None,
     llama_server_flags: Annotated[
@@ -49,7 +51,7 @@ def bench(
         flag_sets = [[], list(peer.NO_DRAFT), *map(shlex.split, llama_server_flags or [])]
     except ValueError as error:
         raise typer.BadParameter(f"--llama-server-flags: {error}.") from error
-    questions = read_prompts(prompts or OWN) * rounds
+    questions = read_prompts(prompts or OWN, tell) * rounds
     loading["disk_cache"] = 0
     with contextlib.ExitStack() as stack:
         loaded = stack.enter_context(localspec.load(model, **loading))
@@ -99,7 +101,14 @@ def bench(
     say(f"What a pass costs by its rows; one row takes {curve[0] * 1000:.1f} ms:")
     say("\n".join(figures.curve_plot(curve, width=40, rows=12)))
     say("\nSpeculation against plain decoding, with 95% intervals:")
-    _print_rows("KIND", [(row.kind, row) for row in rows if row.contender == summary.OURS])
+    ours = [row for row in rows if row.contender == summary.OURS]
+    _print_rows("KIND", [(row.kind, row) for row in ours])
+    if sources := ours[-1].sources:
+        say("\nThe share of the tokens that each drafter guessed:")
+        print_table(
+            ("KIND", *map(str.upper, sources)),
+            ((row.kind, *(f"{row.sources.get(s, 0):.0%}" for s in sources)) for row in ours),
+        )
     say(f"\nOver all prompts. `{summary.CONTROL}` shows this machine's noise:")
     _print_rows("CONTENDER", [(row.contender, row) for row in rows if row.kind == summary.ALL])
 

@@ -8,45 +8,14 @@ import typer
 import localspec
 from localspec_registry import catalog, library, removal
 from localspec_registry.progress import size_text
+from localspec_tui.cli.listing import print_models
 from localspec_tui.cli.output import print_json, print_table, say, tell
 from localspec_tui.cli.parameters import AsJson, ModelArgument
 
 
 def list_models(as_json: AsJson = False) -> None:
-    """Show the models on this machine."""
-    installed = library.scan()
-    if as_json:
-        print_json(
-            [
-                {
-                    "name": model.name,
-                    "path": model.path,
-                    "size": model.facts.size,
-                    "origin": model.origin,
-                    "architecture": model.facts.architecture,
-                    "vocabulary": model.facts.vocabulary_key,
-                    "changed": model.changed,
-                }
-                for model in installed.models
-            ]
-        )
-    elif installed.models:
-        print_table(
-            ("NAME", "SIZE", "VOCABULARY", "ORIGIN"),
-            (
-                (
-                    model.name,
-                    size_text(model.facts.size),
-                    model.facts.vocabulary_key[:8],
-                    model.origin + (", changed since" if model.changed else ""),
-                )
-                for model in installed.models
-            ),
-        )
-    else:
-        tell("No model is installed. Get the starter pair with: localspec pull smollm2")
-    for broken in installed.broken:
-        tell(f"{broken.name}: {broken.problem}")
+    """Show the models and draft heads on this machine."""
+    print_models(as_json)
 
 
 def show_catalog(as_json: AsJson = False) -> None:
@@ -59,6 +28,7 @@ def show_catalog(as_json: AsJson = False) -> None:
             "name": entry.name,
             "size": entry.size,
             "draft": entry.draft,
+            "head": entry.drafter if entry.drafter != entry.draft else None,
             "licence": entry.licence,
             "fit": capacity.fit(entry.pair_size),
             "installed": installed.get(entry.name) is not None,
@@ -74,7 +44,7 @@ def show_catalog(as_json: AsJson = False) -> None:
             (
                 entry.name,
                 size_text(entry.size),
-                entry.draft or "-",
+                entry.drafter or "-",
                 entry.licence,
                 row["fit"],
                 "installed" if row["installed"] else "",
@@ -83,7 +53,7 @@ def show_catalog(as_json: AsJson = False) -> None:
         ),
     )
     best = capacity.recommend()
-    say(f"\nRecommended here: {best.name} with {best.draft} ({size_text(best.pair_size)}).")
+    say(f"\nRecommended here: {best.name} with {best.drafter} ({size_text(best.pair_size)}).")
     say(f"Get both with: localspec pull {best.name}")
 
 

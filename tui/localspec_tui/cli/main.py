@@ -1,63 +1,69 @@
-"""The `localspec` command, and how it ends."""
+"""The `localspec` command: how it starts, and how it ends."""
 
-import io
 import os
 import sys
-from collections.abc import Callable
-from typing import Annotated
 
-import typer
-
-import localspec
-from localspec_tui.cli import bench, cache, chat, doctor, library, pair, pull, run, serve, show
-from localspec_tui.cli.output import say, tell
-
-app = typer.Typer(
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-_COMMANDS: dict[str, Callable[..., None]] = {
-    "chat": chat.chat,
-    "run": run.run,
-    "pull": pull.pull,
-    "list": library.list_models,
-    "show": show.show,
-    "catalog": library.show_catalog,
-    "import": pull.import_models,
-    "rm": library.remove,
-    "pair": pair.pair,
-    "bench": bench.bench,
-    "serve": serve.serve,
-    "worker": serve.worker,
-    "cache": cache.cache,
-    "doctor": doctor.doctor,
-}
-for name, command in _COMMANDS.items():
-    app.command(name)(command)
-
-
-@app.callback(invoke_without_command=True)
-def root(
-    context: typer.Context,
-    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
-    resume: Annotated[bool, typer.Option("--continue", help="Reopen the last chat.")] = False,
-) -> None:
-    """Run a language model on this machine, faster. With no command, opens the chat."""
-    if version:
-        say(f"localspec {localspec.__version__}")
-        raise typer.Exit
-    if context.invoked_subcommand is None:
-        chat.open_chat(None, resume, {})
+from localspec_registry.errors import LocalspecError
+from localspec_tui.cli import streams
+from localspec_tui.cli.table import COMMANDS, HELP
 
 
 def main() -> None:
     # NumPy's idle BLAS threads would only compete with llama.cpp's.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
+    streams.prepare()
     try:
-        app(prog_name="localspec")
-    except localspec.LocalspecError as error:
-        tell(f"localspec: {error}")
+        try:
+            _start(sys.argv[1:])
+        finally:
+            sys.stdout.flush()
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        from localspec_tui.cli.output import tell
+
+        if os.environ.get("LOCALSPEC_TRACEBACK") and not isinstance(
+            error, LocalspecError | OSError
+        ):
+            raise
+        tell(f"localspec: {_message(error)}")
         sys.exit(1)
+
+
+def _start(words: list[str]) -> None:
+    """Importing the parser takes longer than the commonest commands do, so those go without it."""
+    match None if "_LOCALSPEC_COMPLETE" in os.environ else words:
+        case ["--help" | "-h"]:
+            print(HELP)
+        case ["list"] | ["list", "--json"]:
+            from localspec_tui.cli.listing import print_models
+
+            print_models(as_json="--json" in words)
+        case [] | ["chat"] | ["--continue"] | ["chat", "--continue" | "-c"]:
+            _chat(None, resume=words not in ([], ["chat"]))
+        case ["chat", model] if not model.startswith("-"):
+            _chat(model, resume=False)
+        case _:
+            from localspec_tui.cli.commands import make_app
+
+            make_app([word for word in words[:1] if word in COMMANDS] or COMMANDS)(
+                prog_name="localspec"
+            )
+
+
+def _chat(model: str | None, resume: bool) -> None:
+    from localspec_tui.cli.opening import open_chat
+
+    open_chat(model, resume, {})
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, LocalspecError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        place = f"{error.filename!s:.300}: " if error.filename else ""
+        return f"{place}{error.strerror}."
+    return (
+        f"{type(error).__name__}: {str(error).rstrip('.'):.300}. "
+        "Check the arguments; LOCALSPEC_TRACEBACK=1 shows where it happened."
+    )

@@ -15,11 +15,11 @@ def pair(
     draft: Annotated[str | None, typer.Argument(help="Judge only this draft.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Rank the drafts for a target, or judge one."""
+    """Rank the heads and draft models for a target, or judge one."""
     installed = library.scan()
     model = library.resolve(target, installed)
     if draft:
-        verdict = pairing.judge(model, library.resolve(draft, installed))
+        verdict = pairing.judge(model, pairing.resolve_draft(model, draft, installed))
         if as_json:
             print_json({"match": verdict.match, "reason": verdict.reason})
         else:
@@ -33,8 +33,9 @@ def pair(
         listed = [
             {
                 "name": candidate.model.name,
+                "kind": "head" if pairing.is_head(candidate.model) else "model",
                 "match": candidate.verdict.match,
-                "reason": _reason(candidate),
+                "reason": candidate.reason,
                 "acceptance": candidate.measured,
             }
             for candidate in candidates
@@ -50,17 +51,13 @@ def pair(
                     size_text(candidate.model.facts.size),
                     candidate.verdict.match,
                     "-" if candidate.measured is None else f"{candidate.measured:.0%}",
-                    _reason(candidate),
+                    candidate.reason,
                 )
                 for candidate in candidates
             ),
         )
         say()
-    say(f"{model.name} uses {' and '.join(chosen) or 'lookup alone: no installed draft suits it'}.")
+    used = "its built-in head" if chosen == [pairing.BUILT_IN] else " and ".join(chosen)
+    say(f"{model.name} uses {used or 'lookup alone: no installed draft suits it'}.")
     if command:
         say(f"A better draft is in the catalog: {command}")
-
-
-def _reason(candidate: pairing.Candidate) -> str:
-    too_large = candidate.verdict.match != "none" and not candidate.cheap
-    return candidate.verdict.reason + ("; but too large to save time" if too_large else "")

@@ -24,7 +24,7 @@ def _names(incomplete: str) -> list[str]:
     return sorted(name for name in names if name.startswith(incomplete.lower()))
 
 
-_MODEL = typer.Argument(help="A catalog name, OWNER/REPO[:QUANT] or a path.", autocompletion=_names)
+_MODEL = typer.Argument(help="A catalog name, OWNER/REPO[:TAG] or a path.", autocompletion=_names)
 ModelArgument = Annotated[str, _MODEL]
 OptionalModel = Annotated[str | None, _MODEL]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -34,7 +34,7 @@ Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads. [default:
 
 _Drafts = Annotated[
     list[str] | None,
-    typer.Option(help="A draft model, auto or none. Repeat for a cascade, largest first."),
+    typer.Option(help="A draft model, a head, auto or none. Repeat to use several, largest first."),
 ]
 Command = Callable[..., None]
 
@@ -50,7 +50,7 @@ def with_flags(parameter: str, kind: type) -> Callable[[Command], Command]:
 
         return _with_parameters(wrapper, parameter, {n: _flag(o) for n, o in options.items()})
 
-    options = declared(kind)
+    options = {name: option for name, option in declared(kind).items() if option.values.flag}
     return decorate
 
 

@@ -10,6 +10,7 @@ from rich.console import Console
 from localspec import Progress
 from localspec_tui.cli.output import tell
 from localspec_tui.figures import STAGES
+from localspec_tui.safe import safe
 
 
 def bars(*middle: rich.progress.ProgressColumn, refresh: bool = True) -> rich.progress.Progress:
@@ -49,4 +50,22 @@ def pull_progress() -> Iterator[Callable[[Progress], None]]:
             display.update(display.task_ids[0], completed=progress.done)
 
     with contextlib.ExitStack() as stack:
+        yield report
+
+
+@contextlib.contextmanager
+def load_progress() -> Iterator[Callable[[Progress], None]]:
+    """One line that is gone when the model is ready. It shows only on a terminal."""
+    with bars(rich.progress.TaskProgressColumn()) as display:
+        stage: tuple[str, str] | None = None
+
+        def report(progress: Progress) -> None:
+            nonlocal stage
+            if stage != (stage := (progress.stage, progress.message)):
+                for task in display.task_ids:
+                    display.remove_task(task)
+                text = safe(f"{STAGES[progress.stage]} {progress.message}")
+                display.add_task(text, total=progress.total or None)
+            display.update(display.task_ids[0], completed=progress.done)
+
         yield report

@@ -6,24 +6,37 @@ from typing import Annotated
 import typer
 
 import localspec
+from localspec_registry import modelfile, projectors
 from localspec_registry.progress import size_text
 from localspec_tui.cli.output import say
 
 
 def pull(
-    model: Annotated[str, typer.Argument(help="A catalog name, OWNER/REPO[:QUANT] or a link.")],
-    draft: Annotated[bool, typer.Option(help="Fetch a draft too.")] = True,
+    model: Annotated[str, typer.Argument(help="A catalog name, OWNER/REPO[:TAG] or a link.")],
+    draft: Annotated[bool, typer.Option(help="Fetch a head or a draft model too.")] = True,
     convert: Annotated[bool, typer.Option("--convert", help="Build from safetensors.")] = False,
+    projector: Annotated[bool, typer.Option(help="Fetch the file that reads images too.")] = True,
 ) -> None:
     """Fetch a model and its draft."""
     from localspec_tui.cli.progress import pull_progress
 
     with pull_progress() as report:
-        pair = localspec.pull(model, report, draft=draft, convert=convert)
-    for role, installed in (("Target", pair.target), ("Draft", pair.draft)):
+        pair = localspec.pull(model, report, draft=draft, convert=convert, projector=projector)
+    name, unfit = pair.target.name, pair.target.facts.unfit
+    for role, installed in (
+        ("Installed" if unfit else "Target", pair.target),
+        ("Draft", pair.draft),
+    ):
         if installed:
             say(f"{role}: {installed.name} ({size_text(installed.facts.size)})")
-    say(f"Try it: localspec chat {pair.target.name}")
+    if file := projectors.find(pair.target):
+        say(f"Projector: {file.name} ({size_text(file.stat().st_size)})")
+    if not unfit:
+        say(f"Try it: localspec chat {name}")
+    elif unfit == modelfile.HEAD:
+        say("It is a draft head. `localspec list` shows the models that it fits.")
+    else:
+        say(f"It is {unfit}, in {pair.target.path}")
 
 
 def import_models(

@@ -1,7 +1,6 @@
-"""`localspec run`: one reply, fit for a pipeline."""
+"""`localspec run`: one reply, fit for a pipeline, or a file of them."""
 
 import json
-import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,17 +10,19 @@ import typer
 import localspec
 from localspec.options import RequestOptions, request_options
 from localspec.text.files import fenced, read_stream, read_text
-from localspec_tui import figures, hints
+from localspec_tui.cli import replies
+from localspec_tui.cli.loads import load_showing_progress
 from localspec_tui.cli.output import print_json, tell
 from localspec_tui.cli.parameters import (
     AsJson,
     Loading,
-    ModelArgument,
+    OptionalModel,
     loads_a_model,
     usage_errors,
     with_flags,
 )
-from localspec_tui.safe import safe
+from localspec_tui.settings.reading import read_defaults
+from localspec_tui.settings.values import Preset
 
 
 @loads_a_model
@@ -29,42 +30,75 @@ from localspec_tui.safe import safe
 def run(
     loading: Loading,
     options: dict[str, Any],
-    model: ModelArgument,
+    model: OptionalModel = None,
     prompt: Annotated[str | None, typer.Argument(help="Follows any files and piped input.")] = None,
     file: Annotated[
         list[Path] | None, typer.Option("--file", "-f", help="Add a text file.")
     ] = None,
+    image: Annotated[list[Path] | None, typer.Option(help="Add a picture.")] = None,
     system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
+    preset: Annotated[str | None, typer.Option(help="A preset of settings.toml.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, untemplated.")] = False,
+    tools: Annotated[str | None, typer.Option(help="A file of tools' schemas, or JSON.")] = None,
+    tool_choice: Annotated[str | None, typer.Option(help="auto, none, required or a name.")] = None,
+    logprobs: Annotated[int | None, typer.Option(help="Alternatives a token, in JSON.")] = None,
+    batch: Annotated[Path | None, typer.Option(help="Answer each line of a JSONL file.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The batch's results; resumes them.")
+    ] = None,
     as_json: AsJson = False,
     stats: Annotated[bool | None, typer.Option(help="Figures. [default: on a terminal]")] = None,
 ) -> None:
-    """Print one reply. Piped input and files may have 4 MB each."""
-    for name, read in (("json_schema", _schema), ("grammar", _grammar), ("prediction", read_text)):
+    """Print one reply, or answer a file of prompts. Piped input and files may have 4 MB each."""
+    with usage_errors():
+        chosen = Preset() if preset is None else read_defaults(notify=tell).preset(preset)
+    if chosen.model and prompt is None and not (batch and model):
+        model, prompt = chosen.model, model
+    for wrong, advice in (
+        (not model, "There is no model. Name one, or a --preset that does."),
+        (raw and (system or image or tools), "--raw takes no --system, --image or --tools."),
+        (batch and (prompt or file), "--batch takes its prompts from its file. Give no other."),
+        (output and not batch, "--output is for --batch. Redirect a single reply with >."),
+        (logprobs is not None and not (as_json or batch), "--logprobs needs --json."),
+    ):
+        if wrong:
+            raise typer.BadParameter(advice)
+    assert model
+    more = {
+        "images": image or None,
+        "tools": tools,
+        "tool_choice": tool_choice,
+        "logprobs": logprobs,
+    }
+    options = chosen.chat.options | options | {k: v for k, v in more.items() if v is not None}
+    for name, read in _READERS.items():
         if given := options.pop(name, None):
             options[name] = read(given)
     with usage_errors():
-        request_options(options)
-    if raw and system:
-        raise typer.BadParameter("--raw has no template to put --system in. Leave one out.")
+        checked = request_options(options)
+    loading = chosen.load | loading
+    system = (chosen.chat.system if system is None and not raw else system) or None
+    if batch:
+        from localspec_tui.cli.batch import Batch
+
+        raise typer.Exit(Batch(model, loading, system, options, raw).run(batch, output))
+
     text = _gather(prompt, file or [], raw)
-    with localspec.load(model, **loading) as loaded:
+    with load_showing_progress(model, loading) as loaded:
         reply = loaded.complete(text, **options) if raw else loaded.chat(text, system, **options)
-        try:
-            _print_as_json(reply) if as_json else _stream(reply)
-        except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return
+        print_json(replies.as_dict(reply)) if as_json else replies.stream(reply)
+        if reply.finish_reason == "length":
+            tell(replies.cut_short(reply, checked["max_tokens"], loaded.context))
     if sys.stderr.isatty() if stats is None else stats:
-        tell(figures.usage(reply.stats))
+        tell(replies.usage(reply))
 
 
 def _gather(prompt: str | None, files: list[Path], raw: bool) -> str:
-    parts = [read_text(path) for path in files]
+    parts = [read_text(path, tell) for path in files]
     if prompt and not raw:
         parts = [fenced(path.name, text) for path, text in zip(files, parts, strict=True)]
-    if sys.stdin and not sys.stdin.isatty():
-        parts.append(read_stream(sys.stdin.buffer, "The piped input"))
+    if not sys.stdin.isatty():
+        parts.append(read_stream(sys.stdin.buffer, "The piped input", tell))
     parts.append(prompt or "")
     text = "".join(parts) if raw else "\n\n".join(p.strip("\n") for p in parts if p.strip())
     if not text:
@@ -72,44 +106,21 @@ def _gather(prompt: str | None, files: list[Path], raw: bool) -> str:
     return text
 
 
-def _schema(given: str) -> object:
-    inline = given.lstrip().startswith("{")
-    text = given if inline else read_text(Path(given))
+def _json(given: str, what: str) -> object:
+    inline = given.lstrip().startswith(("{", "["))
+    text = given if inline else read_text(Path(given), tell)
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        label = "The schema" if inline else given
-        raise localspec.GrammarError(f"{label} is not valid JSON: {error}. Correct it.") from error
+        label = what if inline else given
+        raise localspec.LocalspecError(
+            f"{label} is not valid JSON: {error}. Correct it."
+        ) from error
 
 
-def _grammar(given: str) -> str:
-    return given if "::=" in given else read_text(Path(given))
-
-
-def _stream(reply: localspec.Reply) -> None:
-    shown = safe if sys.stdout.isatty() else str
-    watched = sys.stderr.isatty()
-    try:
-        for event in reply.events():
-            match event:
-                case localspec.Text(text):
-                    print(shown(text), end="", flush=True)
-                case localspec.Reasoning(text) if watched:
-                    print(safe(text), end="", file=sys.stderr, flush=True)
-                case localspec.Notice(message) if watched or hints.is_new(message):
-                    tell(message)
-    finally:
-        if reply.partial_text and not reply.partial_text.endswith("\n"):
-            print(flush=True)
-
-
-def _print_as_json(reply: localspec.Reply) -> None:
-    print_json(
-        {
-            "text": reply.text(),
-            "reasoning": reply.reasoning,
-            "finish_reason": reply.finish_reason,
-            "notices": reply.notices,
-            "stats": reply.stats.as_dict(),
-        }
-    )
+_READERS: dict[str, Any] = {
+    "json_schema": lambda given: _json(given, "The schema"),
+    "tools": lambda given: _json(given, "The list of tools"),
+    "grammar": lambda given: given if "::=" in given else read_text(Path(given), tell),
+    "prediction": lambda given: read_text(given, tell),
+}

@@ -1,35 +1,121 @@
 """`localspec serve` and `localspec worker`: the two commands that listen."""
 
-from typing import Annotated
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import localspec
+from localspec_tui.cli.loads import load_showing_progress
 from localspec_tui.cli.output import tell
-from localspec_tui.cli.parameters import Host, Loading, ModelArgument, Threads, loads_a_model
+from localspec_tui.cli.parameters import (
+    Host,
+    Loading,
+    OptionalModel,
+    Threads,
+    loads_a_model,
+    usage_errors,
+)
+
+if TYPE_CHECKING:
+    from localspec.server.pool import Pool
 
 
 @loads_a_model
 def serve(
     loading: Loading,
-    model: ModelArgument,
+    model: OptionalModel = None,
     host: Host = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8080,
     api_key: Annotated[
         str | None, typer.Option(envvar="LOCALSPEC_API_KEY", help="Needed beyond loopback.")
     ] = None,
     queue: Annotated[int, typer.Option(min=0, help="Requests that may wait.")] = 32,
+    keep_alive: Annotated[
+        str, typer.Option(help="Without MODEL: how long an idle model stays; -1 is for ever.")
+    ] = "5m",
+    allow_origin: Annotated[
+        list[str] | None, typer.Option(help="A web page's origin, such as http://localhost:5173.")
+    ] = None,
+    truncate: Annotated[
+        bool, typer.Option(help="Drop the oldest turns of a chat that does not fit.")
+    ] = True,
 ) -> None:
-    """Serve a model through OpenAI's API."""
-    from localspec.api.model import engine_of
+    """Serve all installed models, or one, to OpenAI, Anthropic, Ollama and llama.cpp clients."""
+    from localspec.server import running
     from localspec.server.app import listen, make_server
+    from localspec.server.guard import origin_of
+    from localspec.server.pool import seconds_of
 
-    with listen(host, port, api_key) as listener, localspec.load(model, **loading) as loaded:
-        for notice in engine_of(loaded).notices:
-            tell(notice)
-        address = f"[{host}]" if ":" in host else host
-        tell(f"Serving {loaded.name} at http://{address}:{listener.getsockname()[1]}/v1")
-        make_server(loaded, host, api_key, queue).run([listener])
+    with usage_errors():
+        origins, seconds = list(map(origin_of, allow_origin or ())), seconds_of(keep_alive)
+    with (
+        listen(host, port, api_key) as listener,
+        contextlib.closing(_pool(model, loading, seconds)) as pool,
+    ):
+        port = listener.getsockname()[1]
+        here = {"0.0.0.0": "127.0.0.1", "::": "::1", "": "127.0.0.1"}.get(host, host)
+        server = make_server(pool, host, api_key, queue, origins=origins, truncate=truncate)
+        with running.announced(_url(here, port)), _logging():
+            served = pool.names.only.name if pool.names.only else "all installed models"
+            tell(f"Serving {served} at {_url(host, port)}/v1")
+            server.run([listener])
+
+
+def _pool(name: str | None, loading: Loading, keep_alive: float) -> "Pool":
+    from localspec.server.names import Names, Preset
+    from localspec.server.pool import Pool
+    from localspec_tui.settings.reading import read_defaults
+    from localspec_tui.settings.values import Defaults
+
+    try:
+        settings = read_defaults(notify=tell)
+    except localspec.LocalspecError as error:
+        tell(f"Presets are left out. {error}")
+        settings = Defaults()
+    presets = {
+        key: Preset(each.model, each.chat.system, each.chat.options, each.load)
+        for key, each in settings.presets.items()
+    }
+    if name is None:
+        return Pool(Names(presets, settings.model), loading, keep_alive)
+    preset = presets.get(name, Preset(name))
+    model = load_showing_progress(
+        preset.model or settings.model or name, {**preset.load, **loading}
+    )
+    pool = Pool.of(model, presets, name)
+    for notice in pool.loaded[0].residence.notices:
+        tell(notice)
+    return pool
+
+
+def _url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+@contextlib.contextmanager
+def _logging() -> Iterator[None]:
+    """A thread writes the log, so that a terminal that is paused holds up no request."""
+    from logging.handlers import QueueHandler, QueueListener
+    from queue import SimpleQueue
+
+    class Telling(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            with contextlib.suppress(OSError):
+                tell(f"{time.strftime('%X', time.localtime(record.created))} {record.getMessage()}")
+
+    records = SimpleQueue[logging.LogRecord]()
+    log, writer = logging.getLogger("localspec.server"), QueueListener(records, Telling())
+    log.setLevel(logging.INFO)
+    log.addHandler(QueueHandler(records))
+    writer.start()
+    try:
+        yield
+    finally:
+        writer.stop()
 
 
 def worker(

@@ -3,7 +3,9 @@
 import dataclasses
 from typing import TYPE_CHECKING, Any
 
+from localspec.backend.layout import Offload
 from localspec.options import load_options
+from localspec_registry import pairing, projectors
 from localspec_registry.progress import size_text
 from localspec_tui import figures
 from localspec_tui.cli.output import print_json, print_table, say
@@ -36,6 +38,10 @@ def print_plan(model: str, loading: Loading) -> None:
             for each in report["models"]
         ),
     )
+    if report["head"]:
+        say(f"\nThe head is {report['head']}.")
+    if report["projector"]:
+        say(f"\nIt reads images with {report['projector']}, which is loaded for the first one.")
     say()
     print_table(
         ("MEMORY", "PLANNED", "FREE", "RESERVE"),
@@ -62,7 +68,13 @@ def _report(model: str, loading: Loading) -> dict[str, Any]:
     survey = Survey.of(model, draft, load_options(loading)).placed()
     return {
         "version": 1,
-        "models": [_member(survey.target, "target"), *(_member(m, "draft") for m in survey.drafts)],
+        "models": [
+            _member(survey.target, "target"),
+            *_head(survey),
+            *(_member(member, "draft") for member in survey.drafts),
+        ],
+        "head": survey.head and pairing.judge(survey.target.model, survey.head.model).reason,
+        "projector": projectors.find(survey.target.model),
         "memory": _memory(survey),
         "rivals": [dataclasses.asdict(rival) for rival in rivals(survey.plans)],
         "notices": survey.notes,
@@ -79,12 +91,24 @@ def _member(member: "Member", role: str) -> dict[str, Any]:
         "kv_type": member.settings.kv_type,
         "window_sized": member.settings.windowed,
         "cache_bytes": footprint.cache_bytes,
-        "bytes": footprint.total,
+        "bytes": footprint.total - footprint.head_bytes,
         "place": member.where,
         "gpu_layers": offload.layers,
         "cpu_experts": offload.cpu_experts,
         "kernels": figures.kernels(member.kernels, footprint.served) if on_cpu else None,
     }
+
+
+def _head(survey: "Survey") -> list[dict[str, Any]]:
+    target = survey.target
+    if not (survey.head and (footprint := target.demand.footprint.cached_head)):
+        return []
+    last = Offload(tuple((d, len(footprint.layers)) for d, _ in target.offload.shares[-1:]))
+    demand = dataclasses.replace(target.demand, footprint=footprint)
+    settings = dataclasses.replace(target.settings, windowed=False)
+    model = survey.head.model
+    head = dataclasses.replace(target, model=model, settings=settings, demand=demand, offload=last)
+    return [_member(head, "head")]
 
 
 def _memory(survey: "Survey") -> list[dict[str, Any]]:

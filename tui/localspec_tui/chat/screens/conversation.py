@@ -1,35 +1,44 @@
 """The main screen: sending messages, and showing replies as they stream."""
 
+import asyncio
+import contextlib
+from collections import defaultdict
 from dataclasses import dataclass
-from typing import ClassVar
+from pathlib import PurePath
+from typing import TYPE_CHECKING, ClassVar
 
-from textual import on
+from textual import events, on
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical
+from textual.content import Content
 from textual.message import Message as TextualMessage
 from textual.screen import Screen
 from textual.timer import Timer
-from textual.widgets import Footer, Input, Static, TextArea
+from textual.widgets import OptionList, Static, TextArea
+from textual.worker import Worker
 
 import localspec
-from localspec.text.files import fenced
-from localspec_tui.chat import commands, completion
+from localspec_tui.chat import attachments, commands
 from localspec_tui.chat.chat import Chat
-from localspec_tui.chat.entries import Note, Turn
-from localspec_tui.chat.history import Message
+from localspec_tui.chat.entries import ASKING, Entry, Note, Turn, Welcome
+from localspec_tui.chat.message import Attachment, Message
 from localspec_tui.chat.owner import Owner
 from localspec_tui.chat.pace import FRAME_SECONDS, Pace
+from localspec_tui.chat.runner import Job
 from localspec_tui.chat.stream import Stream
 from localspec_tui.chat.widgets import status
 from localspec_tui.chat.widgets.composer import Composer
-from localspec_tui.chat.widgets.panel import Panel
-from localspec_tui.chat.widgets.sidebar import Sidebar
 from localspec_tui.chat.widgets.status import Line
 from localspec_tui.chat.widgets.transcript import Transcript
-from localspec_tui.safe import safe
 
+if TYPE_CHECKING:
+    from localspec_tui.chat.widgets.panel import Panel
+    from localspec_tui.chat.widgets.sidebar import Sidebar
+
+MOST_ROUNDS = 12
 _PAUSE_SECONDS = 0.5
+_KEYS = [(c.key.title(), c.footer) for c in commands.COMMANDS.values() if c.footer]
 
 
 @dataclass
@@ -40,12 +49,12 @@ class Counted(TextualMessage):
 
 
 class Conversation(Screen[None]):
-    AUTO_FOCUS = "Composer"
     BINDINGS: ClassVar[list[BindingType]] = [
         *commands.bindings(),
-        Binding("escape", "escape", "Stop", id="stop", show=False),
-        Binding("pageup", "page(-1)", id="page-up", show=False, priority=True),
-        Binding("pagedown", "page(1)", id="page-down", show=False, priority=True),
+        Binding("escape", "escape", "Stop", id="stop"),
+        Binding("ctrl+c", "interrupt", "Stop or copy", id="interrupt", priority=True),
+        Binding("pageup", "page(-1)", id="page-up", priority=True),
+        Binding("pagedown", "page(1)", id="page-down", priority=True),
     ]
 
     def __init__(self, owner: Owner, chat: Chat) -> None:
@@ -53,99 +62,143 @@ class Conversation(Screen[None]):
         self.owner, self.chat = owner, chat
         self.stream: Stream | None = None
         self.editing: int | None = None
-        self.attachments: list[tuple[str, str]] = []
-        self.transcript, self.composer = Transcript("transcript"), Composer()
-        self.sidebar, self.panel = Sidebar(), Panel()
+        self.attachments: list[Attachment] = []
+        self.transcript = Transcript("transcript")
+        self.composer = Composer(self._submit, owner.arguments)
+        self.takes_keys = asyncio.Event()
+        self.sidebar: Sidebar | None = None
+        self.panel: Panel | None = None
         self._lines = {name: Line(name) for name in ("heading", "activity", "status")}
-        self._turns: dict[int, Turn] = {}
+        self._turns: dict[Message, Turn] = {}
+        # Errors stay after the message that they followed. Other notes go with the next reply.
+        self._errors = defaultdict[Message | None, list[Entry]](list)
         self._used = 0
         self._pace = Pace()
         self._pause: Timer | None = None
+        self._calling: Worker[None] | None = None
+        self._unsaved_told = False
 
     def compose(self) -> ComposeResult:
-        yield self._lines["heading"]
-        with Horizontal():
-            yield self.sidebar
-            with Vertical():
-                yield self.transcript
-                yield Static(id="completions", markup=False)
-            yield self.panel
-        yield self._lines["activity"]
-        yield self.composer
-        yield self._lines["status"]
-        yield Footer(compact=True, show_command_palette=False)
+        with Vertical(id="main"):
+            yield self._lines["heading"]
+            yield self.transcript
+            with Vertical(id="below"), Vertical(id="desk"):
+                yield self._lines["activity"]
+                yield self.composer.menu
+                with Horizontal(id="box"):
+                    yield Static(ASKING, id="mark")
+                    yield self.composer
+                yield self._lines["status"]
 
     def on_mount(self) -> None:
         self._frames = self.set_interval(FRAME_SECONDS, self._frame, pause=True)
+        self.set_focus(self.composer)
+        self.takes_keys.set()
         self.open(self.chat)
-        self.owner.begin()
+        self.call_after_refresh(self.owner.begin)
 
     def on_unmount(self) -> None:
         if self.stream:
             self.stream.abandon()
 
+    def on_resize(self) -> None:
+        self.show_status()
+
+    def on_click(self, event: events.Click) -> None:
+        if event.widget is self.transcript:
+            self.composer.focus()
+
     @property
     def busy(self) -> bool:
-        return self.stream is not None and self.stream.turn.streaming
+        return bool(self._calling or (self.stream and self.stream.turn.streaming))
 
     def open(self, chat: Chat) -> None:
         self.stop()
         self.chat, self.stream, self.editing, self._turns = chat, None, None, {}
         self._used = 0
+        self._errors.clear()
         self.show_thread()
-        if not chat.thread:
-            self.note("Ask anything. F1 shows the keys, and F2 shows speculation at work.")
+        self.model_changed()
+
+    def model_changed(self) -> None:
+        """No chat changes its model unannounced."""
+        loaded, earlier = self.owner.loaded, self.chat.model
+        if loaded and self.chat.thread and earlier not in ("", loaded.reference):
+            was = f"This chat was with {PurePath(earlier).name}"
+            self.note(f"{was}, and {loaded.name} answers now. /model {earlier} goes back.")
+        self.show_status()
         self.read_ahead()
 
     def show_thread(self) -> None:
-        self.transcript.show([self._turn(message) for message in self.chat.thread])
+        turns = list(self._errors[None])
+        model = ""
+        for message in self.chat.thread:
+            turn = self._turns.get(message) or self._turns.setdefault(message, Turn(message))
+            turn.after, turn.latest = model, message is self.chat.thread[-1]
+            if len(versions := self.chat.versions(message)) > 1:
+                turn.version = f"version {versions.index(message) + 1} of {len(versions)}"
+            model = message.model or model
+            turns += [turn, *self._errors.get(message, ())]
+        self.transcript.show(turns if self.chat.thread else [Welcome(), *turns])
         self.show_status()
 
     def note(self, text: object, error: bool = False) -> None:
-        self.transcript.add(Note(str(text), error))
+        self.transcript.add(note := Note(str(text), error))
         if error:
+            self._errors[self.chat.thread[-1] if self.chat.thread else None].append(note)
             self.transcript.anchor()
 
     def answer(self, position: int | None = None) -> None:
         """Starts a reply to the thread before `position`. Both sides are saved before it runs."""
-        prompt = self.chat.prompt(position)
-        message = self.chat.add("assistant", "", position)
-        job = self.owner.runner.reply(self.chat.id, prompt, self.chat.settings.options)
-        self.stream = Stream(job, self._turn(message), self.owner.history)
+        chat, job = self.chat, Job()
+        prompt, options = chat.prompt(position), chat.settings.options
+        message = chat.add("assistant", "", position)
+        self._turns[message] = Turn(message)
+        self.stream = Stream(job, self._turns[message], self.owner.history)
         self.show_thread()
         self._frames.resume()
 
+        async def ask() -> None:
+            await self.owner.begun()
+            tools = await self.owner.toolbox.schemas()
+            self.owner.runner.reply(chat.id, prompt, options | {"tools": tools or None}, job)
+
+        self.run_worker(ask())
+
     def stop(self) -> None:
-        if self.stream and self.busy:
-            self._show_stream(self.stream, self.stream.abandon())
+        if self._calling:
+            self._calling.cancel()
+            self._calling = None
+        if self.stream and self.stream.turn.streaming:
+            self._show_stream(self.stream, self.stream.abandon(), goes_on=False)
 
     def read_ahead(self) -> None:
-        typed = self.composer.text
-        if self.owner.reads_ahead and not self.busy and not commands.parse(typed):
-            prompt = [
-                *self.chat.prompt(self.editing),
-                {"role": "user", "content": self._whole(typed)},
-            ]
-            self.owner.runner.read_ahead(
+        typed, owner = self.composer.text, self.owner
+        if not (owner.reads_ahead and owner.loaded) or self.busy or commands.parse(typed):
+            return
+        with contextlib.suppress(localspec.LocalspecError):
+            text, attached = self._message("" if self.composer.menu.offers else typed)
+            unsent = Message(0, None, "user", text, attachments=attached)
+            owner.runner.read_ahead(
                 self.chat.id,
-                prompt,
-                self.chat.settings.options.get("max_tokens"),
+                [*self.chat.prompt(self.editing), unsent],
+                self.chat.settings.options | {"tools": owner.toolbox.listed() or None},
                 lambda tokens: self.post_message(Counted(tokens)),
             )
 
     def show_status(self) -> None:
-        loaded, stream = self.owner.loaded, self.stream
-        stats = stream.stats if stream else localspec.Stats()
-        names = " + ".join([loaded.name, *loaded.drafts]) if loaded else "no model"
-        self._lines["heading"].set(self.chat.title, self.owner.loading or names)
+        loaded, load = self.owner.loaded, self.owner.runner.loading
+        names = " + ".join([loaded.name, *loaded.drafts]) if loaded else ""
+        self._lines["heading"].set(self.chat.title, load.name if load else names or "no model")
         self._lines["activity"].set(self._activity())
-        gauge = (
-            f"{loaded.device} · {status.gauge_text(self._used, loaded.context)}" if loaded else ""
-        )
-        self._lines["status"].set(status.speed_text(stats), gauge)
-
-    def list_chats(self) -> None:
-        self.sidebar.list_chats(self.owner.history.search(self.sidebar.query_one(Input).value))
+        gauge = f"{loaded.device} · context {self._used / loaded.context:.0%}" if loaded else ""
+        keys = [("Esc", "stops"), *_KEYS[1:2]] if self.busy else _KEYS
+        narrow = self.app.size.width < 80 + 30 * (bool(self.panel) + bool(self.sidebar))
+        self._lines["status"].set(status.keys_text(*keys[: 2 if narrow else None]), gauge)
+        if self.panel:
+            self.panel.show(self.stream, self.owner.runner.curve)
+        if load:
+            self._frames.resume()
 
     def action_command(self, name: str, argument: str = "") -> None:
         with self.owner.reporting():
@@ -157,42 +210,49 @@ class Conversation(Screen[None]):
         )
 
     def action_escape(self) -> None:
-        if self.sidebar.has_focus_within:
+        if self.sidebar and self.sidebar.has_focus_within:
             self.action_command("chats")
         elif self.busy:
             self.stop()
         elif self.editing is not None:
-            self.editing = None
+            self.editing, self.attachments = None, []
             self.composer.clear()
         else:
             self.attachments = []
         self.show_status()
 
-    @on(Composer.Submitted)
-    def _submit(self, event: Composer.Submitted) -> None:
-        if typed := commands.parse(event.text):
+    def action_interrupt(self) -> None:
+        if self.busy:
+            self.stop()
+        elif selected := self.composer.selected_text or self.get_selected_text():
+            self.app.copy_to_clipboard(selected)
+            self.clear_selection()
+        elif self.composer.text:
+            self.composer.sent()
+        else:
+            self.notify("Ctrl+Q quits.")
+        self.show_status()
+
+    def _submit(self, text: str) -> None:
+        if typed := commands.parse(text):
             self.composer.sent()
             self.action_command(*typed)
         elif self.busy:
             self.notify("Wait for the reply, or stop it with Esc.")
-        elif event.text.strip() or self.attachments:
+        elif text.strip() or self.attachments:
             with self.owner.reporting():
-                self.chat.add("user", self._whole(event.text), self.editing)
+                content, attached = self._message(text)
+                self.chat.add("user", content, self.editing, attached)
                 self.composer.sent()
                 self.editing, self.attachments = None, []
                 self.answer()
 
-    @on(Composer.CompletionWanted)
-    def _complete(self) -> None:
-        self.composer.put(completion.complete(self.composer.text))
+    @on(OptionList.OptionSelected, "Menu")
+    def _offer_clicked(self, event: OptionList.OptionSelected) -> None:
+        self.composer.take(self.composer.menu.offers[event.option_index], run=True)
 
     @on(TextArea.Changed)
     def _typed(self) -> None:
-        hints = completion.hints(self.composer.text)
-        box = self.query_one("#completions", Static)
-        if hints or box.display:
-            box.update(safe("\n".join(hints)))
-            box.display = bool(hints)
         self.owner.runner.stop_reading_ahead()
         if self._pause:
             self._pause.stop()
@@ -203,57 +263,77 @@ class Conversation(Screen[None]):
         self._used = event.tokens
         self.show_status()
 
-    @on(Input.Changed)
-    def _search(self) -> None:
-        with self.owner.reporting():
-            self.list_chats()
-
-    @on(Sidebar.Wanted)
-    def _chat_wanted(self, event: Sidebar.Wanted) -> None:
-        self.owner.perform(f"{event.action}_chat", event.chat)
-
     def _frame(self) -> None:
-        if self.stream and (self.stream.ended or self._pace.due()):
-            changed = bool(self.stream.job.events)
-            notes = self.stream.drain()
-            if changed or notes:
-                self._show_stream(self.stream, notes)
-
-    def _show_stream(self, stream: Stream, notes: list[Note]) -> None:
-        for note in notes:
-            self.transcript.add(note, before=None if note.error else stream.turn)
-        self.transcript.redraw(stream.turn)
-        self._used = stream.stats.prompt_tokens + stream.stats.tokens or self._used
-        self.show_status()
-        if self.panel.display:
-            self.panel.show_speeds(stream.speeds)
-        if not self.busy:
+        stream, history = self.stream, self.owner.history
+        if stream and stream.turn.streaming:
+            if stream.ended or self._pace.due():
+                changed = bool(stream.job.events)
+                notes = stream.drain()
+                if changed:
+                    self._show_stream(stream, notes)
+        elif history.unsaved:
+            history.flush()
+        elif not self.owner.runner.loading:
             self._frames.pause()
-            if stream.job.curve:
-                self.panel.show_curve(stream.job.curve)
-            if self.composer.text:
-                self.read_ahead()
+        if self.owner.runner.loading or self._unsaved_told != bool(history.unsaved):
+            self._unsaved_told = bool(history.unsaved)
+            self.show_status()
 
-    def _activity(self) -> str:
-        stream = self.stream
+    def _show_stream(self, stream: Stream, notes: list[Note], goes_on: bool = True) -> None:
+        turn = stream.turn
+        for note in notes:
+            if note.error:
+                self.note(note.text, error=True)
+            else:
+                self.transcript.add(note, before=turn)
+        self.transcript.redraw(turn)
+        self._used = stream.stats.prompt_tokens + stream.stats.tokens or self._used
+        self.chat.model = turn.message.model or self.chat.model
+        if not turn.streaming:
+            if goes_on and turn.message.finish == "tool_calls":
+                self._calling = self.run_worker(self._run_calls(turn))
+            elif self.composer.text:
+                self.read_ahead()
+        self.show_status()
+
+    async def _run_calls(self, turn: Turn) -> None:
+        from localspec_tui.chat.screens.calling import run_call
+
+        def changed() -> None:
+            self.owner.history.update(turn.message)
+            if self.is_attached:
+                self.transcript.redraw(turn)
+                self.show_status()
+                self._frames.resume()
+
+        goes_on = True
+        for call in turn.message.calls:
+            try:
+                goes_on = goes_on and await run_call(call, self.owner, self.app, changed)
+            finally:
+                changed()
+        self._calling = None
+        if len(self.chat.thread) - 1 - (self.chat.last_position("user") or 0) >= MOST_ROUNDS:
+            self.note(f"Paused after {MOST_ROUNDS} rounds of tool calls. Send a message to go on.")
+        elif goes_on:
+            with self.owner.reporting():
+                self.answer()
+        self.show_status()
+
+    def _activity(self) -> str | Content:
+        stream, load = self.stream, self.owner.runner.loading
+        if load:
+            return status.progress_text(load.stage, load.done, load.total)
         if stream and stream.prefill:
             return status.prefill_text(stream.prefill)
+        if problem := self.owner.history.unsaved:
+            return f"Not saved yet, still trying: {problem}"
+        names = ", ".join(f"{each.name} ({each.summary})" for each in self.attachments)
         if self.editing is not None:
-            return "Editing: Enter sends a new version and keeps the old; Esc gives up"
-        if self.attachments:
-            return f"Attached: {', '.join(name for name, _ in self.attachments)} (Esc removes)"
-        if stream and stream.asleep:
-            return f"Draft asleep: {stream.asleep}"
-        return "Esc stops the reply" if self.busy else ""
+            return f"Editing: Enter sends a new version, Esc gives up. {names}"
+        return f"Attached: {names} · Esc removes" if names else ""
 
-    def _whole(self, typed: str) -> str:
+    def _message(self, typed: str) -> tuple[str, list[Attachment]]:
         typed = typed[1:] if typed.startswith("//") and commands.parse(typed[1:]) else typed
-        parts = [*(fenced(name, text) for name, text in self.attachments), typed.rstrip()]
-        return "\n\n".join(filter(None, parts))
-
-    def _turn(self, message: Message) -> Turn:
-        turn = self._turns.setdefault(message.id, Turn(message))
-        versions = self.chat.versions(message)
-        if len(versions) > 1:
-            turn.version = f"version {versions.index(message) + 1} of {len(versions)} (/versions)"
-        return turn
+        named = [attachments.attach(path) for path in attachments.mentioned(typed)]
+        return typed.rstrip(), [each for each in self.attachments if each not in named] + named

@@ -1,9 +1,9 @@
 """Small questions. Esc answers each of them with None."""
 
 from collections.abc import Sequence
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
-from textual.app import ComposeResult
+from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Vertical
 from textual.content import Content
@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class Dialog(ModalScreen[T | None]):
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "leave", "Back")]
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,ctrl+c", "leave", "Back")]
 
     def action_leave(self) -> None:
         self.dismiss(None)
@@ -56,3 +56,10 @@ class Ask(Dialog[str]):
 
     def on_input_submitted(self, event: Input.Submitted) -> None:
         self.dismiss(event.value.strip() or None)
+
+
+async def pick(app: App[Any], question: str, words: dict[str, str]) -> str:
+    """One of the words, which come with descriptions; empty if the user leaves."""
+    labels = [f"{word} ({detail})" if detail else word for word, detail in words.items()]
+    picked = await app.push_screen_wait(Choose(question, labels))
+    return "" if picked is None else list(words)[picked]

@@ -37,13 +37,12 @@ class Download(Dialog[str]):
 
     def compose(self) -> ComposeResult:
         entry = self._entry
-        draft = f" and its draft {entry.draft}" if entry.draft else ""
+        draft = f"\nwith its draft ({entry.drafter}), which speeds it up" if entry.drafter else ""
         with Vertical(classes="dialog"):
             yield heading(self._heading)
             yield Static(
                 f"{entry.name}{draft}\n{size_text(entry.pair_size)} from huggingface.co, "
                 f"licence {entry.licence}",
-                classes="section",
             )
             yield Static(id="note", markup=False)
             yield Static(id="stage", markup=False)
@@ -61,6 +60,7 @@ class Download(Dialog[str]):
         if not self._pulling:
             self._pulling, self._outcome, self._notes = True, None, []
             self.query_one("#note").remove_class("error")
+            self.query("#note, #stage").set(display=True)
             self.query_one(".hint", Static).update("Esc cancel; a later download resumes")
             threading.Thread(target=self._pull, daemon=True).start()
 

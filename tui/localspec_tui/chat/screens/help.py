@@ -16,7 +16,9 @@ _TYPING = (
     ("Ctrl+J", "New line; in some terminals Shift+Enter too"),
     ("Up, Down", "Earlier prompts"),
     ("PgUp, PgDn", "Scroll"),
+    ("/ and @", "A menu of commands, or of files to attach"),
     ("Esc", "Stop the reply and keep it; or give up an edit"),
+    ("Ctrl+C", "Stop the reply; or copy the selection"),
     ("Ctrl+P", "Command palette"),
 )
 
@@ -30,7 +32,7 @@ class Help(Dialog[None]):
 
     def compose(self) -> ComposeResult:
         with VerticalScroll(classes="dialog"):
-            for title, rows in (("Keys", _TYPING), ("Commands; Tab completes", self._commands)):
+            for title, rows in (("Keys", _TYPING), ("Commands", self._commands)):
                 width = max(len(name) for name, _ in rows) + 2
                 lines = (Content.assemble((n.ljust(width), "$text-primary"), t) for n, t in rows)
                 yield heading(title)

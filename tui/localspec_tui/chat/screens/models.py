@@ -9,7 +9,7 @@ from textual import work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
-from textual.widgets import DataTable, Footer
+from textual.widgets import DataTable
 
 import localspec
 from localspec.loading.capacity import Capacity
@@ -17,9 +17,9 @@ from localspec_registry import catalog, library, pairing
 from localspec_registry.library import LocalModel
 from localspec_registry.progress import size_text
 from localspec_tui.chat.runner import Loaded
-from localspec_tui.chat.screens.dialogs import Choose
+from localspec_tui.chat.screens.dialogs import pick
 from localspec_tui.chat.screens.download import Download
-from localspec_tui.chat.widgets.status import Line
+from localspec_tui.chat.widgets.status import Line, keys_text
 from localspec_tui.safe import safe
 
 
@@ -32,8 +32,8 @@ class Choice:
 class Models(Screen[Choice | None]):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "choose", "Use or download", priority=True),
-        Binding("d", "draft", "Choose a draft"),
-        Binding("escape,f4", "dismiss(None)", "Back"),
+        Binding("d,D", "draft", "Choose a draft"),
+        Binding("escape,f4,ctrl+c", "dismiss(None)", "Back"),
     ]
 
     def __init__(self, loaded: Loaded | None) -> None:
@@ -44,10 +44,13 @@ class Models(Screen[Choice | None]):
     def compose(self) -> ComposeResult:
         yield Line("heading")
         yield DataTable[Text](cursor_type="row")
-        yield Footer(compact=True, show_command_palette=False)
+        yield Line("status")
 
     def on_mount(self) -> None:
-        self.query_one(Line).set("Models", "● in use  ✓ installed  ↓ in the catalog")
+        self.query_one("#status", Line).set(
+            keys_text(("Enter", "use or download"), ("D", "choose a draft"), ("Esc", "back"))
+        )
+        self.query_one("#heading", Line).set("Models", "● in use  ✓ installed  ↓ in the catalog")
         self.query_one(DataTable).add_columns("", "Model", "Size", "Fits", "Draft")
         self._fill()
 
@@ -75,7 +78,7 @@ class Models(Screen[Choice | None]):
         for entry in catalog.entries():
             if not installed.get(entry.name):
                 size, fit = size_text(entry.size), capacity.fit(entry.pair_size)
-                rows.append((entry, ["↓", entry.name, size, fit, entry.draft or "lookup"]))
+                rows.append((entry, ["↓", entry.name, size, fit, entry.drafter or "lookup"]))
         return rows
 
     def on_data_table_row_selected(self) -> None:
@@ -95,16 +98,16 @@ class Models(Screen[Choice | None]):
         if not isinstance(model, LocalModel):
             self.notify("Download the model first.")
             return
-        ranked = await asyncio.to_thread(lambda: pairing.rank(model, library.scan()))
-        matching = [candidate for candidate in ranked if candidate.verdict.match != "none"]
-        labels = ["Automatic", "None: lookup only"] + [
-            f"{c.model.name} ({c.verdict.match}{'' if c.cheap else ', too large to save time'})"
-            for c in matching
-        ]
-        picked = await self.app.push_screen_wait(Choose(f"Draft for {model.name}", labels))
-        if picked is not None:
-            drafts = ["auto", None, *(candidate.model.name for candidate in matching)]
-            self.dismiss(Choice(model.name, drafts[picked]))
+        drafts = await asyncio.to_thread(draft_choices, model)
+        if name := await pick(self.app, f"Draft for {model.name}", drafts):
+            self.dismiss(Choice(model.name, None if name == "none" else name))
 
     def _current(self) -> LocalModel | catalog.Entry | None:
         return self._rows[self.query_one(DataTable).cursor_row] if self._rows else None
+
+
+def draft_choices(target: LocalModel) -> dict[str, str]:
+    """What `draft` may be for it, each with a description."""
+    ranked = pairing.rank(target, library.scan())
+    matching = {each.model.name: each.reason for each in ranked if each.verdict.match != "none"}
+    return {"auto": "the best that is installed", "none": "lookup only"} | matching

@@ -7,13 +7,12 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical
 from textual.screen import Screen
-from textual.widgets import Footer
 
 from localspec_tui.chat.entries import Turn
-from localspec_tui.chat.history import Message
-from localspec_tui.chat.runner import Messages, Runner
+from localspec_tui.chat.message import Message
+from localspec_tui.chat.runner import Job, Runner
 from localspec_tui.chat.stream import Stream
-from localspec_tui.chat.widgets.status import Line, prefill_text
+from localspec_tui.chat.widgets.status import Line, keys_text, prefill_text
 from localspec_tui.chat.widgets.transcript import Transcript
 
 _LONGEST = 160
@@ -21,10 +20,10 @@ _LANES = {"fast": "With speculation", "plain": "Plain decoding"}
 
 
 class Race(Screen[None]):
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "dismiss(None)", "Back")]
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,ctrl+c", "dismiss(None)", "Back")]
 
     def __init__(
-        self, runner: Runner, chat: int | None, messages: Messages, options: dict[str, Any]
+        self, runner: Runner, chat: int | None, messages: list[Message], options: dict[str, Any]
     ) -> None:
         super().__init__()
         shared = {"seed": secrets.randbits(32), "max_tokens": _LONGEST} | options
@@ -32,8 +31,8 @@ class Race(Screen[None]):
         modes = {"fast": "auto" if chosen in ("off", 0) else chosen, "plain": "off"}
         self._streams = {
             lane: Stream(
-                runner.reply(chat, messages, shared | {"speculation": mode}),
-                Turn(Message(0, None, "assistant", "")),
+                runner.reply(chat, messages, shared | {"speculation": mode}, Job()),
+                Turn(Message(0, None, "assistant", ""), latest=False),
                 history=None,
             )
             for lane, mode in modes.items()
@@ -47,9 +46,10 @@ class Race(Screen[None]):
                     yield Line(f"{lane}-time")
                     yield Transcript(lane)
         yield Line("verdict")
-        yield Footer(compact=True, show_command_palette=False)
+        yield Line("status")
 
     def on_mount(self) -> None:
+        self.query_one("#status", Line).set(keys_text(("Esc", "back")))
         self.query_one("#heading", Line).set("Race", "same seed; times leave out the prompt")
         for lane, stream in self._streams.items():
             self.query_one(f"#{lane}-time", Line).set(_LANES[lane], "waiting")

@@ -9,8 +9,8 @@ from textual.widgets import Input, Label, Static, TextArea
 
 from localspec import OptionError
 from localspec_tui.chat.screens.dialogs import Dialog, heading
-from localspec_tui.chat.settings import CHAT_OPTIONS, ChatSettings
 from localspec_tui.safe import safe
+from localspec_tui.settings.values import CHAT_OPTIONS, ChatSettings
 
 
 class SettingsForm(Dialog[ChatSettings]):
@@ -29,7 +29,7 @@ class SettingsForm(Dialog[ChatSettings]):
                 for name, option in CHAT_OPTIONS.items():
                     yield Label(name)
                     yield Input(
-                        str(self._settings.options.get(name, "")),
+                        str(self._settings.options.get(name, "")).lower(),
                         placeholder=str(self._recommended.get(name, option.default)).lower(),
                         id=name,
                         compact=True,

@@ -1,29 +1,29 @@
 """Where the user types."""
 
-from dataclasses import dataclass
+import asyncio
+import functools
+from collections.abc import Callable
 
 from textual import events
-from textual.message import Message
 from textual.widgets import TextArea
 
+from localspec_tui.chat import attachments, completion
+from localspec_tui.chat.widgets.menu import Menu
 from localspec_tui.safe import safe
 
 
 class Composer(TextArea):
-    @dataclass
-    class Submitted(Message):
-        text: str
+    """`submit` is called at once, and not by a message, as more keys may be waiting."""
 
-    class CompletionWanted(Message):
-        pass
-
-    def __init__(self) -> None:
-        super().__init__(
-            placeholder="Message, or / for commands", highlight_cursor_line=False, compact=True
-        )
+    def __init__(self, submit: Callable[[str], None], arguments: completion.Arguments) -> None:
+        placeholder = "Message, or / for commands"
+        super().__init__(placeholder=placeholder, highlight_cursor_line=False, compact=True)
         # A blink is a redraw, and on a CPU every redraw is taken from the model.
         self.cursor_blink = False
         self.earlier: list[str] = []
+        self.menu = Menu()
+        self._submit, self._arguments = submit, functools.cache(arguments)
+        self._offered_for = ""
         self._steps_back = 0
         self._unsent = ""
 
@@ -32,17 +32,33 @@ class Composer(TextArea):
         self.move_cursor(self.document.end)
 
     def sent(self) -> None:
-        self.earlier = [*(text for text in self.earlier if text != self.text), self.text]
+        """Empties the box. Up brings the text back."""
+        if self.text:
+            self.earlier = [*(text for text in self.earlier if text != self.text), self.text]
         self._steps_back = 0
         self.clear()
 
+    def take(self, offer: completion.Offer, run: bool) -> None:
+        before = self._before_cursor[: offer.start]
+        start = before.count("\n"), len(before.rpartition("\n")[2])
+        self.replace(safe(offer.text), start, self.cursor_location, maintain_selection_offset=False)
+        if run and offer.runs:
+            self._submit(self.text)
+
+    def on_text_area_changed(self) -> None:
+        self._offer()
+
+    def on_text_area_selection_changed(self) -> None:
+        self._offer()
+
     async def _on_key(self, event: events.Key) -> None:
-        if event.key == "enter":
-            self.post_message(self.Submitted(self.text))
+        self._offer()
+        if self._menu_key(event.key):
+            pass
+        elif event.key == "enter":
+            self._submit(self.text)
         elif event.key in ("ctrl+j", "shift+enter", "newline"):
             self.insert("\n")
-        elif event.key == "tab" and self.text.startswith("/"):
-            self.post_message(self.CompletionWanted())
         elif event.key == "up" and self.navigator.is_first_wrapped_line(self.cursor_location):
             self._recall(1)
         elif event.key == "down" and self._steps_back and self.cursor_at_last_line:
@@ -51,11 +67,48 @@ class Composer(TextArea):
             return
         event.stop()
         event.prevent_default()
+        # Lets a command begin before the next key, which may be waiting already.
+        await asyncio.sleep(0)
 
     async def _on_paste(self, event: events.Paste) -> None:
         # Terminals paste line ends as carriage returns. The base class's handler runs next.
         event.text = safe(event.text.replace("\r\n", "\n").replace("\r", "\n"))
         event.stop()
+
+    @property
+    def _before_cursor(self) -> str:
+        return self.get_text_range((0, 0), self.cursor_location)
+
+    def _menu_key(self, key: str) -> bool:
+        menu = self.menu
+        if not menu.offers:
+            return False
+        if key == "down":
+            menu.action_cursor_down()
+        elif key == "up":
+            menu.action_cursor_up()
+        elif key == "escape":
+            menu.offer([])
+        elif key == "tab":
+            self.take(menu.chosen or menu.offers[0], run=False)
+        elif key == "enter" and menu.chosen:
+            self.take(menu.chosen, run=True)
+        else:
+            return False
+        return True
+
+    def _offer(self) -> None:
+        if (typed := self._before_cursor) == self._offered_for:
+            return
+        self._offered_for = typed
+        if not (offers := completion.offers(typed, self._arguments)):
+            completion.forget_files()
+        if not typed.startswith("/"):
+            self._arguments.cache_clear()
+        # Enter sends an argument as it was typed, and a mention that is already a path.
+        start = offers[0].start if offers else 0
+        mention = typed[:start].endswith("@") and not attachments.is_path(typed[start:])
+        self.menu.offer(offers, choose_first=not start or mention)
 
     def _recall(self, step: int) -> None:
         if self._steps_back + step > len(self.earlier):
@@ -64,3 +117,5 @@ class Composer(TextArea):
             self._unsent = self.text
         self._steps_back += step
         self.put(self.earlier[-self._steps_back] if self._steps_back else self._unsent)
+        self._offered_for = self._before_cursor
+        self.menu.offer([])

@@ -2,17 +2,16 @@
 
 import datetime
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Vertical
 from textual.content import Content
-from textual.message import Message
 from textual.widgets import Input, OptionList, Static
 
 from localspec_tui.chat.history import Summary
+from localspec_tui.chat.owner import Owner
 from localspec_tui.safe import safe
 
 
@@ -24,12 +23,10 @@ class Sidebar(Vertical):
         Binding("ctrl+d", "ask('delete')", show=False, priority=True),
     ]
 
-    @dataclass
-    class Wanted(Message):
-        action: str
-        chat: Summary
-
-    _chats: Sequence[Summary] = ()
+    def __init__(self, owner: Owner) -> None:
+        super().__init__()
+        self._owner = owner
+        self._chats: Sequence[Summary] = ()
 
     def compose(self) -> ComposeResult:
         yield Input(placeholder="Search chats", compact=True)
@@ -38,8 +35,12 @@ class Sidebar(Vertical):
         yield options
         yield Static("↵ open  ^e rename  ^d delete", classes="hint")
 
-    def list_chats(self, chats: Sequence[Summary]) -> None:
-        self._chats = chats
+    def on_input_changed(self) -> None:
+        with self._owner.reporting():
+            self.list_chats()
+
+    def list_chats(self) -> None:
+        chats = self._chats = self._owner.history.search(self.query_one(Input).value)
         options = self.query_one(OptionList)
         options.set_options(
             Content.assemble(
@@ -56,7 +57,7 @@ class Sidebar(Vertical):
 
     def action_ask(self, action: str) -> None:
         if (index := self.query_one(OptionList).highlighted) is not None:
-            self.post_message(self.Wanted(action, self._chats[index]))
+            self._owner.perform(f"{action}_chat", self._chats[index])
 
     def on_input_submitted(self) -> None:
         self.action_ask("open")

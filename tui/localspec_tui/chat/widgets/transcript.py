@@ -1,5 +1,7 @@
 """The conversation, drawn line by line so that its length costs nothing."""
 
+import bisect
+import itertools
 from collections.abc import Sequence
 
 from rich.segment import Segment
@@ -9,11 +11,14 @@ from textual.scroll_view import ScrollView
 from textual.selection import Selection
 from textual.strip import Strip
 
-from localspec_tui.chat.entries import Entry, Turn, View
+from localspec_tui.chat.entries import GAP, Entry, Run, Turn, View
+from localspec_tui.chat.lines import BLANK, filled, strip
 from localspec_tui.chat.look import Look
 
-_PAGE = 20
-_WIDEST = 110
+# The same as `max-width` of #desk in the style sheet.
+_WIDEST = 96
+_GUTTER = 3
+_PAGE = 8
 
 
 class Transcript(ScrollView, can_focus=False):
@@ -24,13 +29,16 @@ class Transcript(ScrollView, can_focus=False):
         self.entries: list[Entry] = []
         self._sources = False
         self._view: View | None = None
+        self._margin = 0
         self._first = 0
-        self._drawn: dict[Entry, list[Strip]] = {}
-        self._lines: list[Strip] = []
+        self._drawn: dict[Entry, list[Run]] = {}
+        self._runs: list[tuple[Entry, Run]] = []
+        # The line at which each run starts, and last the count of lines.
+        self._starts = [0]
 
     @property
     def text(self) -> str:
-        return "\n".join(line.text.rstrip() for line in self._lines)
+        return "\n".join(line.text.rstrip() for _, run in self._runs for line in run.lines)
 
     def on_mount(self) -> None:
         self.app.theme_changed_signal.subscribe(self, lambda theme: self._restyle())
@@ -68,14 +76,11 @@ class Transcript(ScrollView, can_focus=False):
 
     def on_click(self, event: events.Click) -> None:
         offset = event.get_content_offset(self)
-        line = self.scroll_offset.y + offset.y if offset else len(self._lines)
-        if line < len(self._lines) and self._lines[line].text.startswith(("▸", "▾")):
-            for entry in self.entries[self._first :]:
-                line -= len(self._drawn[entry])
-                if line < 0 and isinstance(entry, Turn):
-                    entry.unfolded = not entry.unfolded
-                    self.redraw(entry)
-                    return
+        if offset and (line := self.scroll_offset.y + offset.y) < self._starts[-1]:
+            entry, run = self._runs[bisect.bisect(self._starts, line) - 1]
+            if run.folds and isinstance(entry, Turn):
+                entry.unfolded = not entry.unfolded
+                self.redraw(entry)
 
     def watch_scroll_y(self, old_value: float, new_value: float) -> None:
         super().watch_scroll_y(old_value, new_value)
@@ -83,44 +88,63 @@ class Transcript(ScrollView, can_focus=False):
             self.call_later(self._draw_earlier)
 
     def render_line(self, y: int) -> Strip:
-        index, width = self.scroll_offset.y + y, self.size.width
-        line = self._lines[index] if index < len(self._lines) else Strip([])
-        if (selection := self.text_selection) and (span := selection.get_span(index)):
-            line = self._highlighted(line, *span)
-        line = line.apply_style(self.rich_style).adjust_cell_length(width, self.rich_style)
-        return line.apply_offsets(0, index)
+        index, line = self.scroll_offset.y + y, BLANK
+        if self._view and 0 <= index < self._starts[-1]:
+            at = bisect.bisect(self._starts, index) - 1
+            run, number = self._runs[at][1], index - self._starts[at]
+            line = run.lines[number]
+            if self.text_selection and (span := self._span(self.text_selection, index)):
+                line = self._highlighted(line, span)
+            mark, style = ("", "") if number else run.mark
+            line = Strip.join([strip(mark.center(_GUTTER), style), line])
+            if run.background:
+                line = filled(line, self._view.width + _GUTTER + 1, run.background)
+        line = Strip.join([strip(" " * self._margin), line]).apply_style(base := self.rich_style)
+        return line.adjust_cell_length(self.size.width, base).apply_offsets(0, index)
 
     def get_selection(self, selection: Selection) -> tuple[str, str]:
-        return selection.extract(self.text), "\n"
+        lines = enumerate(self.text.split("\n"))
+        return "\n".join(t[span] for y, t in lines if (span := self._span(selection, y))), "\n"
 
-    def _highlighted(self, line: Strip, start: int, end: int) -> Strip:
-        text = line.text
-        cells = [Segment(text[:cut]).cell_length for cut in (start, len(text) if end < 0 else end)]
+    def _span(self, selection: Selection, y: int) -> slice | None:
+        """The selected characters of a line, which leave out the margin."""
+        if not (span := selection.get_span(y)):
+            return None
+        start, end = (max(0, each - self._margin - _GUTTER) for each in span)
+        return slice(start, None if span[1] < 0 else end)
+
+    def _highlighted(self, line: Strip, span: slice) -> Strip:
+        start, end = (Segment(line.text[:cut]).cell_length for cut in (span.start, span.stop))
         style = self.screen.get_component_rich_style("screen--selection", partial=True)
-        chosen = Strip(Segment.apply_style(line.crop(*cells), post_style=style.background_style))
-        return Strip.join([line.crop(0, cells[0]), chosen, line.crop(cells[1])])
+        chosen = Segment.apply_style(line.crop(start, end), post_style=style.background_style)
+        return Strip.join([line.crop(0, start), Strip(chosen), line.crop(end)])
 
     def _draw_earlier(self) -> None:
         if self._first and self.scroll_y < self.size.height:
-            height, top = len(self._lines), self.scroll_y
+            height, top = self._starts[-1], self.scroll_y
             self._first = max(0, self._first - _PAGE)
             self._lay_out()
-            self.scroll_to(y=top + len(self._lines) - height, animate=False, immediate=True)
+            self.scroll_to(y=top + self._starts[-1] - height, animate=False, immediate=True)
 
     def _restyle(self) -> None:
-        width = min(self.scrollable_content_region.width - 1, _WIDEST)
-        view = View(width, Look.of(self.app), self._sources)
-        if width > 0 and view != self._view:
+        column = min(self.outer_size.width - 2, _WIDEST)
+        self._margin = (self.outer_size.width - column) // 2 + 1
+        view = View(max(8, column - _GUTTER - 3), Look.of(self.app), self._sources)
+        if column > 0 and view != self._view:
             self._view, self._drawn = view, {}
-            self._lay_out()
+        self._lay_out()
 
     def _lay_out(self) -> None:
         if self._view is None:
             return
-        self._lines = []
+        self._runs = []
         for entry in self.entries[self._first :]:
             if entry not in self._drawn:
-                self._drawn[entry] = [*entry.lines(self._view), Strip([])]
-            self._lines += self._drawn[entry]
-        self.virtual_size = Size(self._view.width, len(self._lines))
+                self._drawn[entry] = [GAP, *entry.runs(self._view)]
+            self._runs += ((entry, run) for run in self._drawn[entry])
+        self._starts = [0, *itertools.accumulate(len(run.lines) for _, run in self._runs)]
+        if self._first and self._starts[-1] < 2 * self.size.height:
+            self._first = max(0, self._first - _PAGE)
+            self._lay_out()
+        self.virtual_size = Size(self._view.width, self._starts[-1])
         self.refresh()

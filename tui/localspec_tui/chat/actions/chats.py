@@ -1,23 +1,22 @@
-"""What each command does. An error that one raises is shown in the transcript."""
+"""The commands that act on chats and on the screen."""
 
-import dataclasses
-import os
 import re
-from pathlib import Path
 
 from textual.widgets import Input
 
 from localspec import OptionError
-from localspec.text.files import read_text
+from localspec_tui.chat import attachments
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.commands import COMMANDS
+from localspec_tui.chat.export import export as write_export
 from localspec_tui.chat.history import Summary
-from localspec_tui.chat.markdown import code_blocks
+from localspec_tui.chat.markdown.dialect import code_blocks
 from localspec_tui.chat.screens.conversation import Conversation
 from localspec_tui.chat.screens.dialogs import Ask, Choose
 from localspec_tui.chat.screens.help import Help
 from localspec_tui.chat.screens.race import Race
-from localspec_tui.chat.screens.settings import SettingsForm
+from localspec_tui.chat.widgets.panel import Panel
+from localspec_tui.chat.widgets.sidebar import Sidebar
 
 
 async def show_help(screen: Conversation, _: str) -> None:
@@ -25,22 +24,26 @@ async def show_help(screen: Conversation, _: str) -> None:
 
 
 async def new(screen: Conversation, _: str) -> None:
-    screen.open(Chat(screen.owner.history, screen.owner.defaults.chat, screen.chat.model))
+    screen.open(screen.owner.new_chat())
 
 
 async def chats(screen: Conversation, words: str) -> None:
-    sidebar, search = screen.sidebar, screen.sidebar.query_one(Input)
-    sidebar.display = bool(words) or not sidebar.display
-    search.value = words
-    screen.list_chats()
-    (search if sidebar.display else screen.composer).focus()
+    if (sidebar := screen.sidebar) and not words:
+        screen.sidebar = None
+        screen.composer.focus()
+        await sidebar.remove()
+        return
+    if not sidebar:
+        sidebar = screen.sidebar = Sidebar(screen.owner)
+        await screen.mount(sidebar, before=0)
+    sidebar.query_one(Input).focus().value = words
+    sidebar.list_chats()
 
 
 async def open_chat(screen: Conversation, chosen: Summary) -> None:
     screen.stop()
     screen.open(Chat.reopen(screen.owner.history, chosen.id))
-    screen.sidebar.display = False
-    screen.composer.focus()
+    await chats(screen, "")
 
 
 async def rename_chat(screen: Conversation, chosen: Summary, title: str = "") -> None:
@@ -48,7 +51,8 @@ async def rename_chat(screen: Conversation, chosen: Summary, title: str = "") ->
         screen.owner.history.rename(chosen.id, answer)
         if chosen.id == screen.chat.id:
             screen.chat.title = answer
-        screen.list_chats()
+        if screen.sidebar:
+            screen.sidebar.list_chats()
 
 
 async def delete_chat(screen: Conversation, chosen: Summary) -> None:
@@ -58,7 +62,8 @@ async def delete_chat(screen: Conversation, chosen: Summary) -> None:
             await new(screen, "")
         screen.owner.history.delete(chosen.id)
         screen.owner.runner.discard(chosen.id)
-        screen.list_chats()
+        if screen.sidebar:
+            screen.sidebar.list_chats()
 
 
 async def rename(screen: Conversation, title: str) -> None:
@@ -81,9 +86,9 @@ async def edit(screen: Conversation, _: str) -> None:
     question = Choose("Edit which message?", [text for _, text in asked], len(asked) - 1)
     if (picked := await screen.app.push_screen_wait(question)) is not None:
         screen.stop()
-        if screen.composer.text:
-            screen.composer.sent()  # Up brings back what was being typed.
+        screen.composer.sent()  # Up brings back what was being typed.
         screen.editing, text = asked[picked]
+        screen.attachments = list(screen.chat.thread[screen.editing].attachments)
         screen.composer.put(text)
 
 
@@ -128,9 +133,8 @@ async def copy_code(screen: Conversation, number: str) -> None:
 
 
 async def attach(screen: Conversation, path: str) -> None:
-    if answer := await _given_or_asked(screen, path, Ask("Attach which text file?")):
-        file = _path(answer)
-        screen.attachments.append((file.name, read_text(file)))
+    if answer := await _given_or_asked(screen, path, Ask("Attach which file or folder?")):
+        screen.attachments.append(attachments.attach(attachments.path_of(answer)))
         screen.read_ahead()
 
 
@@ -138,48 +142,24 @@ async def export(screen: Conversation, path: str) -> None:
     stem = re.sub(r"\W+", "-", _summary(screen).title).strip("-").lower()[:40] or "chat"
     question = Ask("Export to which file (.md or .json)?", f"{stem}.md")
     if answer := await _given_or_asked(screen, path, question):
-        screen.chat.export(_path(answer))
-        screen.note(f"Exported to {_path(answer).absolute()}")
-
-
-async def settings(screen: Conversation, _: str) -> None:
-    loaded = screen.owner.loaded
-    form = SettingsForm(screen.chat.settings, loaded.sampling if loaded else {})
-    if changed := await screen.app.push_screen_wait(form):
-        screen.chat.configure(changed)
-        screen.read_ahead()
-
-
-async def system(screen: Conversation, text: str) -> None:
-    if not text:
-        await settings(screen, "")
-        return
-    screen.chat.configure(dataclasses.replace(screen.chat.settings, system=text))
-    screen.note("The system prompt of this chat is set.")
-
-
-async def set_option(screen: Conversation, words: str) -> None:
-    if not words:
-        await settings(screen, "")
-        return
-    name, _, value = words.replace("=", " ").partition(" ")
-    screen.chat.configure(screen.chat.settings.with_typed(name.replace("-", "_"), value))
-    screen.note(f"{name} is now {value.strip() or 'the default'} in this chat.")
-
-
-async def models(screen: Conversation, name: str) -> None:
-    await (screen.owner.use(name) if name else screen.owner.choose_model())
+        write_export(screen.chat, file := attachments.path_of(answer))
+        screen.note(f"Exported to {file.absolute()}")
 
 
 async def sources(screen: Conversation, _: str) -> None:
-    screen.panel.display = not screen.panel.display
-    screen.panel.show_speeds(screen.stream.speeds if screen.stream else [])
-    screen.transcript.colour_by_source(screen.panel.display)
+    if panel := screen.panel:
+        screen.panel = None
+        await panel.remove()
+    elif not screen.query(Panel):
+        await screen.mount(panel := Panel())
+        screen.panel = panel
+    screen.transcript.colour_by_source(bool(screen.panel))
 
 
 async def race(screen: Conversation, _: str) -> None:
     prompt = screen.chat.prompt(_last(screen, "user") + 1)
     screen.stop()
+    await screen.owner.begun()
     await screen.app.push_screen_wait(
         Race(screen.owner.runner, screen.chat.id, prompt, screen.chat.settings.options)
     )
@@ -187,15 +167,6 @@ async def race(screen: Conversation, _: str) -> None:
 
 async def unfold(screen: Conversation, _: str) -> None:
     screen.transcript.toggle_folds()
-
-
-async def read_ahead(screen: Conversation, word: str) -> None:
-    if word not in ("", "on", "off"):
-        raise OptionError("Type /readahead on or /readahead off.")
-    owner = screen.owner
-    owner.reads_ahead = word == "on" if word else not owner.reads_ahead
-    owner.runner.stop_reading_ahead()
-    screen.note(f"Reading ahead is {'on' if owner.reads_ahead else 'off'} in this window.")
 
 
 async def theme(screen: Conversation, _: str) -> None:
@@ -223,8 +194,3 @@ def _summary(screen: Conversation) -> Summary:
     _last(screen, "user")
     assert screen.chat.id
     return Summary(screen.chat.id, screen.chat.title, 0.0)
-
-
-def _path(typed: str) -> Path:
-    """Terminals quote a dropped file's path, or escape its spaces."""
-    return Path(os.path.expanduser(typed.strip("'\"").replace("\\ ", " ")))

@@ -1,0 +1,40 @@
+import threading
+import time
+
+import pytest
+
+import localspec
+from localspec.backend.context import LlamaContext
+from tests.support import tiny
+
+
+@pytest.fixture
+def says(tmp_path):
+    return lambda *pieces, **options: tiny.scripted_model(tmp_path / "m.gguf", pieces, **options)
+
+
+@pytest.fixture
+def held(monkeypatch):
+    """Lets a test hold the model's passes until the request is interrupted."""
+    holding, feed = threading.Event(), LlamaContext._decode
+
+    def decode(context, *arguments):
+        while holding.is_set() and not context._interrupt.is_set():
+            time.sleep(0.01)
+        return feed(context, *arguments)
+
+    monkeypatch.setattr(LlamaContext, "_decode", decode)
+    return holding
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """The messages and the options of each request that reaches a model."""
+    requests, chat = [], localspec.Model.chat
+
+    def noted(model, messages, **options):
+        requests.append((messages, options))
+        return chat(model, messages, **options)
+
+    monkeypatch.setattr(localspec.Model, "chat", noted)
+    return requests

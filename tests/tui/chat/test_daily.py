@@ -1,0 +1,272 @@
+"""Menus, attachments, presets, and changing the model's options inside the chat."""
+
+import base64
+import contextlib
+import os
+import re
+import sqlite3
+import threading
+
+import pytest
+
+import localspec
+from localspec_tui.chat import attachments
+from localspec_tui.chat.entries import ASKING
+from localspec_tui.chat.history import history_path
+from localspec_tui.chat.look import Look
+from localspec_tui.settings.reading import read_defaults
+from localspec_tui.settings.saving import save_preset
+from localspec_tui.settings.values import ChatSettings, Defaults, Preset
+from tests.runtime.test_adapters import write_adapter
+from tests.support import rules, tiny, vision
+from tests.support.chatting import chatting
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    files = {"a b.txt": "spaced", "src/deep/otter.py": "x = 1", "src/out.log": "ignored"}
+    files |= {"src/.gitignore": "*.log", "src/.env": "hidden", "src/data.bin": "\0\1\2" * 9}
+    for name, text in files.items():
+        (path := tmp_path / "project" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    monkeypatch.chdir(tmp_path / "project")
+    os.symlink("../a b.txt", "src/link.txt")
+    os.mkfifo("src/pipe")
+    return tmp_path / "project"
+
+
+def contents(request):
+    return [message["content"] for message in request[0]]
+
+
+async def test_the_menu_scrolls_filters_and_runs(says):
+    async with chatting(says("ok")) as user:
+        await user.press("/")
+        assert "/help" in user.sees
+        assert "/quit" not in user.sees
+        await user.press("up")
+        await user.until("/quit")
+        await user.press("down", "down", "down", "enter")
+        await user.until("Text by source")
+        await user.press(*"/dark")
+        assert [offer.text for offer in user.screen.composer.menu.offers] == ["/theme "]
+        await user.press("escape")
+        assert "/theme" not in user.sees
+        assert user.screen.composer.text == "/dark"
+
+
+async def test_a_mention_completes_and_attaches(says, project, asked):
+    async with chatting(says("ok")) as user:
+        await user.press(*"@ott", "enter", *"@a", "tab")
+        assert user.screen.composer.text == r"@src/deep/otter.py @a\ b.txt "
+        await user.ask(user.screen.composer.text + "@nobody me@src")
+        assert "+ otter.py · 1 line" in user.sees
+    [text] = contents(asked[0])
+    assert text.startswith("otter.py:\n```\nx = 1\n```\n\na b.txt:\n```\nspaced\n```\n\n@src/")
+
+
+@pytest.mark.parametrize(
+    ("text", "paths"),
+    [
+        ("""s = @""; t = @" and @' @'' @/ @~ @. @.. @"/" """, []),
+        ("""Compare @"a b.txt" with @'src/deep', or @src?""", ["a b.txt", "src/deep", "src"]),
+        ("Explain @./", ["."]),
+    ],
+)
+def test_a_mention_may_be_quoted_and_code_is_not_one(project, text, paths):
+    assert list(map(str, attachments.mentioned(text))) == paths
+
+
+async def test_a_file_that_is_not_utf8_is_named(says, project, asked):
+    text = "Съешь же ещё этих мягких французских булок, да выпей чаю. " * 3
+    (project / "old.txt").write_bytes(text.encode("cp1251"))
+    async with chatting(says("ok")) as user:
+        await user.ask("@old.txt")
+        assert "1251" in user.sees
+    assert text.rstrip() in contents(asked[0])[0]
+
+
+def test_a_folder_gives_its_visible_text_files(project, monkeypatch):
+    folder = attachments.attach(project / "src")
+    assert folder.texts == {"src/deep/otter.py": "x = 1"}
+    assert folder.summary == "1 file, without 1 not read as text"
+    with pytest.raises(localspec.OptionError, match="not a file"):
+        attachments.attach(project / "src/pipe")
+    monkeypatch.setattr(attachments, "MOST_FILES", 1)
+    with pytest.raises(localspec.OptionError, match="Attach a part"):
+        attachments.attach(project)
+
+
+async def test_an_image_goes_to_a_model_that_sees_and_later_by_name(says, tmp_path, asked):
+    (tmp_path / "a.png").write_bytes(vision.picture(1))
+    async with chatting(vision.write_model(tmp_path / "seeing", "qwen2vl")) as user:
+        await user.enter("/set max_tokens 2")
+        await user.enter(f"/attach {tmp_path}/a.png")
+        await user.ask("What?")
+        [[image, _]] = contents(asked[0])
+        assert base64.b64decode(image["image_url"]["url"].split(",")[1]) == vision.picture(1)
+        assert user.screen.chat.thread[1].finish in ("length", "stop")
+        await user.enter(f"/model {says('ok')}")
+        await user.ask(f"@{tmp_path}/a.png")
+        assert user.screen.chat.thread[-1].refused
+        await user.ask("And?")
+        assert contents(asked[-1])[::2] == ["[Image: a.png]\n\nWhat?", "And?"]
+
+
+@pytest.mark.slow
+async def test_an_adapter_is_loaded_and_taken_off(files, tmp_path):
+    write_adapter(adapter := tmp_path / "adapter.gguf")
+    settings = ChatSettings(options={"temperature": 0, "max_tokens": 12})
+    async with chatting(files["target"], defaults=Defaults(chat=settings), lora=[adapter]) as user:
+        replies = []
+        for line in ("/think off", "/lora none", f"/lora {adapter}"):
+            await user.enter(line)
+            await user.press("ctrl+n")
+            await user.ask("Hi")
+            replies.append(user.thread[1])
+        assert replies[0] == replies[2] != replies[1]
+
+
+async def test_a_refused_message_is_in_no_later_prompt_and_fits_a_larger_context(says, asked):
+    path = says("ok", context=2048)
+    async with chatting(path, context=128) as user:
+        await user.ask("one")
+        await user.ask("x" * 200)
+        assert "/context" in user.sees
+        await user.ask("two")
+        assert contents(asked[-1]) == ["one", "ok", "two"]
+    async with chatting(path, resume=True, context=128) as user:
+        await user.ask("y" * 200)
+        await user.enter("/context 1k")
+        await user.press("ctrl+r")
+        await user.until(lambda: user.thread[-1] == "ok")
+        assert user.app.loaded.context == 1024
+        assert contents(asked[-1]) == ["one", "ok", "two", "ok", "y" * 200]
+
+
+@pytest.mark.slow
+async def test_the_draft_and_thinking_change_and_a_failed_reload_goes_back(says, asked):
+    path = says("ok")
+    async with chatting(path) as user:
+        await user.enter(f"/draft {path}")
+        await user.enter("/think off")
+        await user.ask("Hi")
+        assert (user.app.loaded.drafts, asked[-1][1]["think"]) == (["m"], False)
+        await user.enter("/draft absent.gguf")
+        await user.until("The model is loaded as")
+        await user.ask("Again")
+        assert (user.thread[-1], user.app.loaded.drafts) == ("ok", ["m"])
+
+
+@pytest.mark.slow
+async def test_a_preset_is_saved_and_used(says, tmp_path, asked):
+    first, other = says("first"), tiny.scripted_model(tmp_path / "other.gguf", ["other"])
+    async with chatting(first, context=200) as user:
+        await user.until(lambda: user.app.loaded)
+        for line in ("/system Be brief", "/set seed 7", "/preset save terse"):
+            await user.enter(line)
+        await user.until("Saved the preset")
+    assert read_defaults().preset("terse").model == str(first)
+    async with chatting(other) as user:
+        await user.until(lambda: user.app.loaded)
+        await user.enter("/preset terse")
+        await user.ask("Hi")
+        assert (user.thread[1], user.app.loaded.context) == ("first", 200)
+        assert (contents(asked[0]), asked[0][1]["seed"]) == (["Be brief", "Hi"], 7)
+
+
+async def test_a_preset_keeps_nothing_of_the_one_before(says, asked):
+    path = str(says("ok"))
+    save_preset("plain", Preset(path))
+    terse = Preset(path, ChatSettings("Be brief", {"seed": 7}), {"context": 128, "draft": path})
+    async with chatting(preset=terse) as user:
+        await user.press("ctrl+n")
+        await user.ask("Hi")
+        assert (contents(asked[0]), user.app.loaded.context) == (["Be brief", "Hi"], 128)
+        await user.enter("/preset plain")
+        await user.ask("Again")
+        assert (contents(asked[1])[0], "seed" in asked[1][1]) == ("Hi", False)
+        assert (user.app.loaded.context > 128, user.app.loaded.drafts) == (True, [])
+
+
+async def test_no_chat_changes_its_model_unannounced(says, tmp_path):
+    first = tiny.scripted_model(tmp_path / "first.gguf", ["one"])
+    async with chatting(first) as user:
+        await user.ask("Hi")
+    async with chatting(says("two"), resume=True) as user:
+        await user.until("This chat was with first.gguf, and m answers now")
+        await user.press("ctrl+n", "f3")
+        await user.until("Search chats")
+        await user.press("enter")
+        await user.until("This chat was with first.gguf")
+        await user.ask("Again")
+        assert "From here m.gguf answers, in place of first.gguf" in user.sees
+        assert user.app.history.load(user.screen.chat.id).model.endswith("m.gguf")
+
+
+async def test_a_reply_is_saved_once_another_program_lets_go(says, held):
+    async with chatting(says("Hel", "lo")) as user:
+        await user.until(lambda: user.app.loaded)
+        held.set()
+        await user.enter("Hi")
+        with contextlib.closing(sqlite3.connect(history_path())) as other:
+            other.execute("BEGIN IMMEDIATE")
+            held.clear()
+            await user.until(lambda: not user.screen.busy)
+            await user.until("Not saved yet")
+            other.rollback()
+            await user.until(lambda: "Not saved yet" not in user.sees)
+            saved = other.execute("SELECT content, finish FROM messages").fetchall()
+    assert saved[1] == ("Hello", "stop")
+
+
+async def test_who_wrote_what_shows_without_colour_and_figures_once(says):
+    async with chatting(says("an ", "answer")) as user:
+        for number in range(3):
+            await user.ask(f"question {number}")
+        assert re.findall(r"(\S) (?:question|an answer)", user.sees) == [ASKING, "●"] * 3
+        assert user.sees.count("tok/s") == 1
+
+
+async def test_a_heads_guesses_are_their_own_source(tmp_path):
+    model, head = rules.pair(tmp_path, "eagle3", None)
+    settings = ChatSettings(
+        options={"temperature": 0, "max_tokens": 2 * rules.FAR_BACK, "speculation": 4}
+    )
+    async with chatting(model, defaults=Defaults(chat=settings), draft=head) as user:
+        await user.ask("Count")
+        await user.press("f2")
+        await user.until("Text by source")
+        assert re.search(r"draft +0%.*head +▇+ +[1-9]", user.sees, re.DOTALL)
+        look = Look.of(user.app)
+        drawn = (part for y in range(40) for part in user.screen.transcript.render_line(y))
+        colours = {part.style.color.name for part in drawn}
+        assert colours & {look.head, look.draft, look.lookup} == {look.head}
+
+
+async def test_a_load_shows_its_stage_and_progress(says, monkeypatch):
+    going_on, load = threading.Event(), localspec.load
+
+    def slow_load(name, progress, **options):
+        progress(localspec.Progress("load", "big", 1, 4))
+        going_on.wait(60)
+        return load(name, progress=progress, **options)
+
+    monkeypatch.setattr(localspec, "load", slow_load)
+    async with chatting(says("ok")) as user:
+        await user.until(lambda: re.search("Loading big ━{5}─{15} 25%", user.sees))
+        await user.enter("Hi")
+        going_on.set()
+        await user.until(lambda: user.thread == ["Hi", "ok"])
+        assert "Loading" not in user.sees
+
+
+async def test_a_selection_is_copied_without_the_margin(says):
+    async with chatting(says("one two\n\n", "three four")) as user:
+        await user.ask("Hi")
+        top = user.screen.transcript.text.split("\n").index("one two")
+        await user.pilot.mouse_down("#transcript", offset=(9, top))
+        await user.pilot.hover("#transcript", offset=(9, top + 2))
+        await user.pilot.mouse_up("#transcript", offset=(9, top + 2))
+        await user.press("ctrl+c")
+        assert user.app.clipboard == "two\n\nthree"

@@ -1,0 +1,1 @@
+"""What each command does. An error that one raises is shown in the transcript."""

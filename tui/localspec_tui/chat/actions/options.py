@@ -1,0 +1,178 @@
+"""The commands that change how the model is loaded and asked."""
+
+import contextlib
+import dataclasses
+import re
+from typing import Any
+
+from localspec import LocalspecError, OptionError
+from localspec.options import EFFORTS, LoadOptions, declared, refuse_unknown
+from localspec_registry import library
+from localspec_tui.chat import attachments
+from localspec_tui.chat.owner import Owner
+from localspec_tui.chat.screens.conversation import Conversation
+from localspec_tui.chat.screens.dialogs import pick
+from localspec_tui.chat.screens.settings import SettingsForm
+from localspec_tui.settings.reading import read_defaults
+from localspec_tui.settings.saving import save_preset
+from localspec_tui.settings.values import (
+    CHAT_OPTIONS,
+    LOAD_NAMES,
+    Preset,
+    settings_path,
+    typed_value,
+    with_load_option,
+)
+
+_SWITCH = {"on": "", "off": ""}
+_SIZES = ("auto", *(str(1024 << power) for power in range(2, 8)))
+
+
+def arguments(owner: Owner, command: str) -> dict[str, str]:
+    """The words that the menu offers after a command."""
+    with contextlib.suppress(LocalspecError):
+        match command:
+            case "set":
+                return {n: o.help for n, o in (CHAT_OPTIONS | declared(LoadOptions)).items()}
+            case "think":
+                return _SWITCH | dict.fromkeys(EFFORTS, "an effort, for models that take one")
+            case "tools" | "readahead":
+                return _SWITCH
+            case "context":
+                return dict.fromkeys(_SIZES, "")
+            case "draft":
+                return _drafts(owner)
+            case "model":
+                return {model.name: "" for model in library.scan().models}
+            case "preset":
+                return {name: each.model or "" for name, each in owner.defaults.presets.items()}
+    return {}
+
+
+async def settings(screen: Conversation, _: str) -> None:
+    loaded = screen.owner.loaded
+    form = SettingsForm(screen.chat.settings, loaded.sampling if loaded else {})
+    if changed := await screen.app.push_screen_wait(form):
+        screen.chat.configure(changed)
+        screen.read_ahead()
+
+
+async def system(screen: Conversation, text: str) -> None:
+    if not text:
+        await settings(screen, "")
+        return
+    screen.chat.configure(dataclasses.replace(screen.chat.settings, system=text))
+    screen.note("The system prompt of this chat is set.")
+
+
+async def set_option(screen: Conversation, words: str) -> None:
+    if not words:
+        await settings(screen, "")
+        return
+    name, value = [*re.split(r"\s*[ =]\s*", words, maxsplit=1), ""][:2]
+    name = name.replace("-", "_")
+    refuse_unknown([name], [*CHAT_OPTIONS, *LOAD_NAMES])
+    if name in LOAD_NAMES:
+        await _reload(screen, name, typed_value(value))
+        return
+    screen.chat.configure(screen.chat.settings.with_typed(name, value))
+    screen.note(f"{name} is now {value or 'the default'} in this chat.")
+
+
+async def think(screen: Conversation, word: str) -> None:
+    now = screen.chat.settings.options.get("think", True)
+    wanted = {"on": True, "off": False, "": not now}.get(word, word)
+    screen.chat.configure(screen.chat.settings.with_option("think", wanted))
+    screen.note(f"Thinking is {word or ('on' if wanted else 'off')} in this chat.")
+
+
+async def models(screen: Conversation, name: str) -> None:
+    await (screen.owner.use(name) if name else screen.owner.choose_model())
+
+
+async def context(screen: Conversation, size: str) -> None:
+    now = f" It is {loaded.context} now." if (loaded := screen.owner.loaded) else ""
+    question = f"How many tokens of context?{now}"
+    if size := size or await pick(screen.app, question, dict.fromkeys(_SIZES, "")):
+        thousands = re.fullmatch(r"(\d{1,5})k", size.lower())
+        tokens = int(thousands[1]) * 1024 if thousands else typed_value(size)
+        await _reload(screen, "context", tokens)
+
+
+async def draft(screen: Conversation, name: str) -> None:
+    if name := name or await pick(screen.app, "Which draft?", _drafts(screen.owner)):
+        await _reload(screen, "draft", name)
+
+
+async def lora(screen: Conversation, path: str) -> None:
+    if not path:
+        raise OptionError("Type /lora and an adapter's GGUF file, or /lora none.")
+    await _reload(
+        screen, "lora", None if path == "none" else str(attachments.path_of(path).absolute())
+    )
+
+
+async def preset(screen: Conversation, words: str) -> None:
+    owner = screen.owner
+    first, _, name = words.partition(" ")
+    if first == "save":
+        if not (name := name.strip()):
+            raise OptionError("Give the preset a name: /preset save NAME.")
+        if not owner.loaded:
+            raise OptionError("Wait until a model is loaded, since the preset names it.")
+        present = Preset(owner.loaded.reference, screen.chat.settings, owner.load_options)
+        saved = save_preset(name, present)
+        owner.defaults = dataclasses.replace(owner.defaults, presets=saved.presets)
+        screen.note(f"Saved the preset {name} in {settings_path()}")
+        return
+    owner.defaults = dataclasses.replace(owner.defaults, presets=read_defaults().presets)
+    if not owner.defaults.presets:
+        raise OptionError("There are no presets yet. /preset save NAME makes one from this chat.")
+    if name := words or await pick(screen.app, "Which preset?", arguments(owner, "preset")):
+        chosen = owner.defaults.preset(name)
+        screen.note(f"This chat now uses the preset {name}.")
+        await owner.use_preset(chosen)
+
+
+async def tools(screen: Conversation, word: str) -> None:
+    toolbox = screen.owner.toolbox
+    if not toolbox.servers:
+        raise OptionError(f"There are no tools yet. Name MCP servers in {settings_path()}")
+    toolbox.on = _switch("tools", word, toolbox.on)
+    if word == "on":
+        toolbox.start()
+        await toolbox.schemas()
+    lines = [f"Tools are {'on' if toolbox.on else 'off'} in this window."]
+    for server in toolbox.servers if toolbox.on else ():
+        names = (t.name + " (allowed)" * (t.name in server.settings.allow) for t in server.tools)
+        lines.append(f"{server.name}, {server.state}: {', '.join(names) or 'no tools'}")
+    screen.note("\n".join(lines))
+
+
+async def read_ahead(screen: Conversation, word: str) -> None:
+    owner = screen.owner
+    owner.reads_ahead = _switch("readahead", word, not owner.reads_ahead)
+    owner.runner.stop_reading_ahead()
+    screen.note(f"Reading ahead is {'on' if owner.reads_ahead else 'off'} in this window.")
+
+
+async def _reload(screen: Conversation, name: str, value: Any) -> None:
+    """None means the default."""
+    await screen.owner.begun()
+    options = {key: each for key, each in screen.owner.load_options.items() if key != name}
+    screen.owner.reload(options if value is None else with_load_option(options, name, value))
+    screen.note(f"Reloading with {name} {'as by default' if value is None else value}.")
+
+
+def _drafts(owner: Owner) -> dict[str, str]:
+    from localspec_tui.chat.screens.models import draft_choices
+
+    if not owner.loaded:
+        raise OptionError("Wait until a model is loaded, or type /draft NAME.")
+    return draft_choices(library.resolve(owner.loaded.reference))
+
+
+def _switch(command: str, word: str, otherwise: bool) -> bool:
+    if word not in ("", *_SWITCH):
+        raise OptionError(f"Type /{command} on or /{command} off.")
+    return word == "on" if word else otherwise

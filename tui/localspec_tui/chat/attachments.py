@@ -1,0 +1,123 @@
+"""Files, folders and images to send with a message."""
+
+import base64
+import contextlib
+import itertools
+import os
+import re
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+
+from localspec import OptionError
+from localspec.text import files
+from localspec_registry.progress import size_text
+from localspec_tui.chat.message import Attachment
+
+MOST_FILES = 200
+_IMAGES = (".png", ".jpg", ".jpeg", ".gif", ".bmp", ".webp")
+_MENTION = re.compile(r"""(?<!\S)@("[^"\n]+"|'[^'\n]+'|(?:\\ |\S)+)""")
+
+
+def path_of(typed: str) -> Path:
+    """Terminals quote a dropped file's path, or escape its spaces."""
+    return Path(os.path.expanduser(typed.strip("'\"").replace("\\ ", " ")))
+
+
+def is_path(typed: str) -> bool:
+    return bool(typed) and os.path.exists(path_of(typed))
+
+
+def mentioned(text: str) -> list[Path]:
+    """The paths that exist and are named after an @. Punctuation may follow one."""
+    spellings = (
+        (typed, typed.rstrip(".,;:!?)"))
+        for typed in _MENTION.findall(text)
+        # Signs alone, as in @"" or "an @.", are text more often than they are a folder.
+        if typed == "./" or re.search(r"\w", typed)
+    )
+    found = (next(map(path_of, filter(is_path, pair)), None) for pair in spellings)
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def attach(path: Path) -> Attachment:
+    if os.path.isdir(path):
+        return _folder(path)
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise OptionError(f"{path} is not a file or a folder. Save its text in a file first.")
+    if path.suffix.lower() in _IMAGES:
+        return _image(path)
+    notices: list[str] = []
+    name, text = _name(path), files.read_text(path, notices.append)
+    return Attachment(name, _count(len(text.splitlines()), "line"), {name: text}, notices=notices)
+
+
+def walk(folder: Path) -> Iterator[Path]:
+    """The nearest first, without links, hidden names and what a .gitignore in it names."""
+    from pathspec import GitIgnoreSpec
+
+    waiting = deque[tuple[Path, list[tuple[Path, GitIgnoreSpec]]]]([(folder, [])])
+    while waiting:
+        here, ignores = waiting.popleft()
+        with contextlib.suppress(OSError):
+            if (listed := here / ".gitignore").is_file():
+                with contextlib.suppress(OptionError, ValueError):
+                    lines = files.read_text(listed).splitlines()
+                    ignores = [*ignores, (here, GitIgnoreSpec.from_lines(lines))]
+            for path in sorted(here.iterdir()):
+                end = "/" * path.is_dir()
+                names = ((spec, path.relative_to(top).as_posix() + end) for top, spec in ignores)
+                hidden = path.name.startswith(".") or path.is_symlink()
+                if not (hidden or any(spec.match_file(name) for spec, name in names)):
+                    yield path
+                    if end:
+                        waiting.append((path, ignores))
+
+
+def _folder(folder: Path) -> Attachment:
+    name = _name(folder.resolve())
+    found = list(itertools.islice(filter(os.path.isfile, walk(folder)), MOST_FILES + 1))
+    texts, size, notices = {}, 0, list[str]()
+    for path in sorted(found):
+        if len(found) > MOST_FILES or size > files.MAX_BYTES:
+            break
+        with contextlib.suppress(OptionError):
+            text = files.read_text(path, notices.append)
+            texts["/".join([name, *map(_valid, path.relative_to(folder).parts)])] = text
+            size += len(text)
+    if len(found) > MOST_FILES or size > files.MAX_BYTES:
+        limit = f"{MOST_FILES} files or {size_text(files.MAX_BYTES)}"
+        raise OptionError(f"{folder} holds more than {limit}. Attach a part of it.")
+    if not texts:
+        raise OptionError(f"{folder} holds no text files. Attach another folder, or one file.")
+    left_out = len(found) - len(texts)
+    summary = _count(len(texts), "file") + f", without {left_out} not read as text" * bool(left_out)
+    return Attachment(f"{name}/", summary, texts, notices=notices)
+
+
+def _image(path: Path) -> Attachment:
+    from localspec.text.images import MOST_BYTES
+
+    try:
+        with path.open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise OptionError(f"Cannot read {path}: {reason}. Check the path.") from error
+    if len(data) > MOST_BYTES:
+        raise OptionError(f"{path} is over {size_text(MOST_BYTES)}. Make it smaller.")
+    kind = path.suffix.lower()[1:].replace("jpg", "jpeg")
+    url = f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+    return Attachment(_name(path), f"image, {size_text(len(data))}", image=url)
+
+
+def _name(path: Path) -> str:
+    return _valid(path.name)
+
+
+def _valid(name: str) -> str:
+    return os.fsencode(name).decode(errors="replace")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,133 @@
+"""Markdown as models write it: mathematics, code names and HTML stay as they are."""
+
+import re
+
+from markdown_it import MarkdownIt
+from markdown_it.rules_block import StateBlock
+from markdown_it.rules_block.table import escapedSplit
+from markdown_it.rules_inline import StateInline
+from markdown_it.token import Token
+
+_FORMULA = r"""
+      \\\(.{1,500}?\\\) | \\\[.{1,500}?\\\] | \$\$.{1,500}?\$\$
+    | \$(?=\S)[^$\n`]{1,500}(?<=\S)\$(?!\d)   # Not two prices.
+"""
+_VERBATIM = re.compile(
+    _FORMULA
+    + r"""
+    | \\[^*_`|\#$~\n]                         # A backslash that hides no mark-up.
+    # A product or a power. Scripts without spaces, from Thai on, have emphasis between letters.
+    | (?<=[\w)\]}])(?<![_\u0e00-\uffff])\*+(?![\u0e00-\uffff])(?=[^\W_]|[({]|[-.]\d)
+    | (?<![^\s/(])\*(?=[./),]) | \*\*/\*      # *.py, COUNT(*) and **/*.py.
+    | \*args\b(?!\*) | \*\*kwargs\b(?!\*)
+    | (?<=[\^_])\* | (?<=[)\]}])_(?=[{\w])    # x^*, and an index after a bracket.
+    | __\w+?__(?!\w) | (?<=\w)\[              # __init__, and table[key](argument).
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+# CommonMark refuses a colon before the closing stars, and the rest would pass for a power.
+_STRONG_BEFORE_LETTER = re.compile(r"\*\*([^\W_]+|\w[\w ]{0,80}[:\uff1a\u3002])\*\*(?=[^\W\d_])")
+_LITERAL = re.compile(_FORMULA + "| `[^`]+`", re.VERBOSE)
+_DISPLAYS = {"$$": "$$", "\\[": "\\]", "\\begin{": "\\end{"}
+_HTML_ENDS = {"<!--": "-->", "<?": "?>", "<![cdata[": "]]>", "<!": ">"} | {
+    f"<{tag}": f"</{tag}>" for tag in ("pre", "script", "style", "textarea")
+}
+
+
+def _verbatim(state: StateInline, silent: bool) -> bool:
+    if not (found := _VERBATIM.match(state.src, state.pos, state.posMax)):
+        return False
+    if not silent:
+        state.pending += found[0]
+    state.pos = found.end()
+    return True
+
+
+def _strong(state: StateInline, silent: bool) -> bool:
+    if not (found := _STRONG_BEFORE_LETTER.match(state.src, state.pos, state.posMax)):
+        return False
+    if not silent:
+        state.push("strong_open", "strong", 1)
+        state.push("text", "", 0).content = found[1]
+        state.push("strong_close", "strong", -1)
+    state.pos = found.end()
+    return True
+
+
+def _display(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """A formula of several lines, which may look like lists or headings. A blank line ends it."""
+
+    def line(number: int) -> str:
+        return state.src[state.bMarks[number] + state.tShift[number] : state.eMarks[number]]
+
+    first = line(start)
+    opening = next((each for each in _DISPLAYS if first.startswith(each)), None)
+    if not opening or _DISPLAYS[opening] in first[len(opening) :]:
+        return False
+    if not silent:
+        last = start + 1
+        while last < end and not state.isEmpty(last):
+            last += 1
+            if _DISPLAYS[opening] in line(last - 1):
+                break
+        token = state.push("formula", "", 0)
+        token.content, token.map = (
+            state.getLines(start, last, state.blkIndent, False),
+            [start, last],
+        )
+        state.line = last
+    return True
+
+
+def _parser() -> MarkdownIt:
+    # HTML and link definitions would vanish, so they stay text.
+    parser = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
+    parser.disable("reference")
+    parser.inline.ruler.before("escape", "verbatim", _verbatim)
+    parser.inline.ruler.before("escape", "strong", _strong)
+    parser.block.ruler.before("fence", "formula", _display, {"alt": ["paragraph"]})
+    return parser
+
+
+_INLINE = _parser()
+_BLOCKS = _parser().disable(["inline", "text_join"], ignoreInvalid=True)
+
+
+def blocks(text: str) -> list[Token]:
+    """The text inside them is left unparsed."""
+    return _BLOCKS.parse(text)
+
+
+def spans(text: str) -> list[Token]:
+    return _INLINE.parseInline(text)[0].children or []
+
+
+def cells(line: str, count: int) -> tuple[str, ...]:
+    """Markdown drops a row's cells beyond the header's. Here they join the last."""
+
+    def split(row: str) -> list[str]:
+        parts = escapedSplit(row.lstrip("> \t").rstrip().removeprefix("|"))
+        return parts if parts[-1] else parts[:-1]
+
+    if len(parts := split(line)) > count:  # A bar in a formula or in code has split a cell.
+        parts = split(_LITERAL.sub(lambda found: re.sub(r"\\?\|", r"\\|", found[0]), line))
+    parts += [""] * (count - len(parts))
+    return tuple(part.strip() for part in (*parts[: count - 1], "|".join(parts[count - 1 :])))
+
+
+def code_blocks(text: str) -> list[str]:
+    """Exactly as written, without the fences."""
+    return [t.content.removesuffix("\n") for t in blocks(text) if t.type in ("fence", "code_block")]
+
+
+def closed(text: str) -> str:
+    """With whatever it leaves open ended, so that what follows it in a file is not swallowed."""
+    last = MarkdownIt("commonmark").parse(f"{text}\n\n# Next")[-1]
+    if last.type == "fence":
+        ends = [last.markup]
+    elif last.type == "html_block":
+        start = last.content.lstrip().lower()
+        ends = [end for opening, end in _HTML_ENDS.items() if start.startswith(opening)]
+    else:
+        return text
+    return "\n".join([text.removesuffix("\n"), *ends[:1]])

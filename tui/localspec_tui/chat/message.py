@@ -1,0 +1,83 @@
+"""A message of a chat, with what is attached to it and the tools that it calls."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from localspec.text.files import fenced
+
+_NOT_RUN = "This call was not run."
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """`texts` maps files' names to their text, and `image` is a data: URL.
+
+    `notices` name the files that were not UTF-8.
+    """
+
+    name: str
+    summary: str
+    texts: dict[str, str] = field(default_factory=dict)
+    image: str = ""
+    notices: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Call:
+    """`state` is empty until the call is run; then `running`, `done`, `failed` or `declined`."""
+
+    id: str
+    name: str
+    arguments: str = ""
+    state: str = ""
+    result: str = ""
+
+
+@dataclass(eq=False)
+class Message:
+    """`model` wrote a reply. It is empty in one that no model took up, or that version 1 saved."""
+
+    id: int
+    parent: int | None
+    role: str
+    content: str
+    reasoning: str = ""
+    finish: str = ""
+    usage: str = ""
+    model: str = ""
+    attachments: list[Attachment] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+
+    @property
+    def refused(self) -> bool:
+        """Whether this is a reply that never began, so that its question is not asked again."""
+        empty = not (self.content or self.reasoning or self.calls)
+        return self.role == "assistant" and empty and self.finish in ("", "error", "unsent")
+
+    def text(self, with_images: bool = False) -> str:
+        """With its files. Unless its images go along, their names stand in for them."""
+        files = [fenced(*file) for each in self.attachments for file in each.texts.items()]
+        images = [f"[Image: {a.name}]" for a in self.attachments if a.image and not with_images]
+        return "\n\n".join(filter(None, [*images, *files, self.content]))
+
+    def for_prompt(self, with_images: bool) -> list[dict[str, Any]]:
+        """Itself, and then a result for each of its calls."""
+        own: dict[str, Any] = {"role": self.role, "content": self.text(with_images)}
+        if with_images and (urls := [each.image for each in self.attachments if each.image]):
+            images = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+            own["content"] = [*images, {"type": "text", "text": own["content"]}]
+        if self.calls:
+            own["reasoning_content"] = self.reasoning
+            own["tool_calls"] = [
+                {
+                    "id": c.id,
+                    "type": "function",
+                    "function": {"name": c.name, "arguments": c.arguments},
+                }
+                for c in self.calls
+            ]
+        results = [
+            {"role": "tool", "tool_call_id": c.id, "content": c.result or _NOT_RUN}
+            for c in self.calls
+        ]
+        return [own, *results]

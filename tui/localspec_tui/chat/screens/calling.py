@@ -1,0 +1,48 @@
+"""Runs the tool calls of a reply, each once the user has agreed."""
+
+import json
+from collections.abc import Callable
+
+from textual.app import App
+
+from localspec import LocalspecError
+from localspec_tui.chat.message import Call
+from localspec_tui.chat.owner import Owner
+from localspec_tui.chat.screens.approval import Approval
+from localspec_tui.settings.saving import allow_tool
+
+
+async def run_call(call: Call, owner: Owner, app: App[None], changed: Callable[[], None]) -> bool:
+    """Fills in its state and result, and tells whether the model should go on."""
+    tool = owner.toolbox.tools.get(call.name) if owner.toolbox.on else None
+    try:
+        arguments = json.loads(call.arguments or "{}")
+    except (ValueError, RecursionError):
+        arguments = None
+    if tool is None or not isinstance(arguments, dict):
+        problem = "The arguments are not a JSON object." if tool else "There is no such tool."
+        call.state, call.result = "failed", problem
+        return True
+    server = tool.server
+    if tool.name not in server.settings.allow:
+        answer = await app.push_screen_wait(Approval(tool, arguments))
+        if answer not in ("once", "always"):
+            call.state, call.result = "declined", "The user declined this call."
+            return answer is not None
+        if answer == "always":
+            server.settings.allow.append(tool.name)
+            with owner.reporting():
+                allow_tool(server.name, tool.name)
+    call.state, call.result = "running", "The call was stopped before it gave a result."
+    changed()
+    failed = True
+    try:
+        with owner.reporting():
+            try:
+                call.result, failed = await server.call(tool.name, arguments)
+            except LocalspecError as error:
+                call.result = str(error)
+                raise
+    finally:
+        call.state = "failed" if failed else "done"
+    return True

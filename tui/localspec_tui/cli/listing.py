@@ -1,0 +1,80 @@
+"""What `localspec list` prints. It starts without the command-line parser."""
+
+from pathlib import Path
+from typing import Any
+
+from localspec_registry import library, modelfile, outline, pairing, projectors
+from localspec_registry.errors import ModelFileError
+from localspec_registry.heads import misfit
+from localspec_registry.library import Library, LocalModel
+from localspec_registry.outline import Outline
+from localspec_registry.progress import size_text
+from localspec_tui.cli.output import print_json, print_table, tell
+
+Outlines = dict[Path, Outline | ModelFileError]
+
+
+def print_models(as_json: bool) -> None:
+    installed = library.scan()
+    models, heads = installed.models + installed.embedders, installed.heads
+    paths = [model.path for model in models + heads]
+    outlines = dict(zip(paths, outline.describe_all(paths), strict=True))
+    rows = [_row(model, installed, outlines) for model in models + heads]
+    if as_json:
+        print_json(rows)
+    elif not rows:
+        tell("No model is installed. Get the starter pair with: localspec pull smollm2")
+    else:
+        print_table(
+            ("NAME", "SIZE", "VOCABULARY", "ORIGIN", "NOTE" * any(row["note"] for row in rows)),
+            (
+                (
+                    *(row["name"], size_text(row["size"]), row["vocabulary"][:8]),
+                    row["origin"] + (", changed since" if row["changed"] else ""),
+                    row["note"],
+                )
+                for row in rows
+            ),
+        )
+    for broken in installed.broken:
+        tell(
+            broken.problem
+            if broken.name == str(broken.path)
+            else f"{broken.name}: {broken.problem}"
+        )
+
+
+def _row(model: LocalModel, installed: Library, outlines: Outlines) -> dict[str, Any]:
+    own, projector = outlines[model.path], projectors.find(model)
+    kind = {"": "model", modelfile.HEAD: "head"}.get(model.facts.unfit, "embedding")
+    notes = ["reads images"] if projector else ["for embeddings"] if kind == "embedding" else []
+    if isinstance(own, Outline) and kind == "head":
+        notes.append(_uses(model, own, installed, outlines))
+    elif isinstance(own, Outline) and own.kind and not misfit(own, own):
+        notes.append(f"has {own.title}")
+    return {
+        "name": model.name,
+        "kind": kind,
+        "path": model.path,
+        "size": model.facts.size,
+        "origin": model.origin,
+        "architecture": model.facts.architecture,
+        "vocabulary": model.facts.vocabulary_key,
+        "changed": model.changed,
+        "projector": projector,
+        "note": ", ".join(notes),
+    }
+
+
+def _uses(head: LocalModel, own: Outline, installed: Library, outlines: Outlines) -> str:
+    if own.flaw or not own.kind:
+        return f"{own.title} that cannot be used" + (f": {own.flaw}" if own.flaw else "")
+    fitting = [
+        model.name
+        for model in installed.models
+        if isinstance(theirs := outlines[model.path], Outline) and not misfit(theirs, own)
+        if model.facts.vocabulary_key == head.facts.vocabulary_key
+        or pairing.judge(model, head).match != "none"
+    ]
+    nobody = f"a model of width {own.target_width}, and none here fits"
+    return f"{own.title} for {', '.join(fitting) or nobody}"

@@ -1,0 +1,42 @@
+"""Standard streams that are closed, full or no longer read."""
+
+import errno
+import io
+import os
+import sys
+from typing import Any
+
+from localspec_registry.errors import LocalspecError
+
+
+class _Redirected(io.FileIO):
+    """Its first failure is its last, so that nothing fails again on the way out."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.fileno())
+            if self.fileno() == 2:
+                return len(data)
+            # Windows reports a closed pipe as an invalid argument.
+            if error.errno in (errno.EPIPE, errno.EINVAL):
+                raise SystemExit(0) from None
+            raise LocalspecError(
+                f"Cannot write the output: {error.strerror}. Check where it is redirected."
+            ) from None
+
+
+def prepare() -> None:
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        stream = getattr(sys, name)
+        if stream is None:
+            # The next file to be opened would otherwise get its number. Writing to this one fails.
+            os.dup2(os.open(os.devnull, os.O_RDONLY), number)
+        if number == 0:
+            sys.stdin = stream or open(0, closefd=False)  # noqa: SIM115
+        elif stream and stream.isatty():
+            stream.reconfigure(errors="replace")
+        else:
+            raw = io.BufferedWriter(_Redirected(number, "w", closefd=False))
+            setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "replace", line_buffering=True))

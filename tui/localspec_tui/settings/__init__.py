@@ -1,0 +1,1 @@
+"""`settings.toml`, which the chat and the commands share."""

@@ -1,0 +1,66 @@
+"""Writes single settings into `settings.toml`."""
+
+import os
+import shutil
+from typing import Any
+
+from localspec import OptionError
+from localspec.text.files import read_text
+from localspec_tui.settings.reading import VERSION, Key, parsed, read_defaults
+from localspec_tui.settings.values import Defaults, Preset, ToolServer, settings_path
+
+
+def save_preset(name: str, preset: Preset) -> Defaults:
+    """Adds or replaces it, and gives the settings as they then are."""
+    model = {"model": preset.model} if preset.model else {}
+    system = {"system": preset.chat.system} if preset.chat.system else {}
+    draft = {"draft": "none"} if preset.load.get("draft", "auto") is None else {}
+    load = {key: value for key, value in preset.load.items() if value is not None}
+    load |= {
+        key: _from_anywhere(load[key]) for key in ("draft", "lora", "projector") if key in load
+    }
+    return _save(("presets", name), model | system | preset.chat.options | load | draft)
+
+
+def allow_tool(server: str, tool: str) -> Defaults:
+    """From now on it runs unasked."""
+    allowed = read_defaults().mcp.get(server, ToolServer()).allow
+    return _save(("mcp", server, "allow"), list(dict.fromkeys([*allowed, tool])))
+
+
+def _from_anywhere(given: Any) -> Any:
+    """A file's path is made absolute, and a model's name stays."""
+    if isinstance(given, list):
+        return list(map(_from_anywhere, given))
+    return os.path.abspath(given) if os.path.isfile(given) else os.fspath(given)
+
+
+def _save(key: Key, value: object) -> Defaults:
+    """Keeps the file's comments and layout, and replaces it whole or not at all."""
+    import filelock
+    import tomlkit
+
+    path = settings_path().resolve()
+    scratch = path.with_name(f".{path.name}.new")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(path.with_name(f".{path.name}.lock"), timeout=5):
+            text = read_text(path) if path.exists() else ""
+            parsed(text, path)
+            table: Any = (document := tomlkit.parse(text))
+            document["version"] = VERSION
+            for name in key[:-1]:
+                table = table.setdefault(name, tomlkit.table(is_super_table=True))
+            table[key[-1]] = value
+            defaults = parsed(text := tomlkit.dumps(document), path)
+            scratch.touch(mode=0o600)
+            with scratch.open("w", encoding="utf-8") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            if path.exists():
+                shutil.copymode(path, scratch)
+            scratch.replace(path)
+    except OSError as error:
+        raise OptionError(f"Cannot write {path}: {error.strerror}. Check its folder.") from error
+    return defaults

@@ -1,0 +1,118 @@
+"""What can be set: defaults, presets and tool servers."""
+
+import json
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from localspec import OptionError
+from localspec.options import (
+    LoadOptions,
+    RequestOptions,
+    declared,
+    load_options,
+    refuse_unknown,
+    request_options,
+)
+from localspec_registry import folders
+
+CHAT_OPTIONS = {
+    name: each for name, each in declared(RequestOptions).items() if each.in_chat or name == "think"
+}
+LOAD_NAMES = ["draft", *declared(LoadOptions)]
+_TYPE_NAMES = {
+    int: "a whole number",
+    str: "text in quotes",
+    bool: "true or false",
+    list: "a list of texts in quotes",
+    dict: "a table of texts in quotes",
+}
+
+
+@dataclass(frozen=True)
+class ChatSettings:
+    """`options` holds only what the user has set."""
+
+    system: str = ""
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def with_option(self, name: str, value: object) -> "ChatSettings":
+        refuse_unknown([name], list(CHAT_OPTIONS))
+        options = {key: v for key, v in (self.options | {name: value}).items() if v is not None}
+        request_options(options)
+        return replace(self, options=options)
+
+    def over(self, defaults: "ChatSettings") -> "ChatSettings":
+        return ChatSettings(self.system or defaults.system, defaults.options | self.options)
+
+    def with_typed(self, name: str, text: str) -> "ChatSettings":
+        """The option as the user typed it; nothing at all means the default."""
+        return self.with_option(name, typed_value(text))
+
+
+@dataclass(frozen=True)
+class Preset:
+    """`chat` has the system prompt and the request options, and `load` the keywords of `load`."""
+
+    model: str | None = None
+    chat: ChatSettings = field(default_factory=ChatSettings)
+    load: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ToolServer:
+    """An MCP server. `allow` names the tools that run unasked, and `timeout` is in seconds."""
+
+    command: str = ""
+    args: list[str] = field(default_factory=list)
+    env: dict[str, str] = field(default_factory=dict)
+    cwd: str | None = None
+    allow: list[str] = field(default_factory=list)
+    timeout: int = 60
+
+
+@dataclass(frozen=True)
+class Defaults:
+    model: str | None = None
+    theme: str | None = None
+    read_ahead: bool = True
+    load: dict[str, Any] = field(default_factory=dict)
+    chat: ChatSettings = field(default_factory=ChatSettings)
+    presets: dict[str, Preset] = field(default_factory=dict)
+    mcp: dict[str, ToolServer] = field(default_factory=dict)
+
+    def preset(self, name: str) -> Preset:
+        if name not in self.presets:
+            known = f"Choose from {', '.join(self.presets)}." if self.presets else ""
+            advice = known or f"Add [presets.{name}] to {settings_path()}."
+            raise OptionError(f"There is no preset {name}. {advice}")
+        return self.presets[name]
+
+
+def settings_path() -> Path:
+    return folders.config() / "settings.toml"
+
+
+def typed_value(text: str) -> Any:
+    """A number, a switch or a word; None for nothing at all."""
+    text = text.strip()
+    try:
+        return json.loads(text or "null")
+    except (ValueError, RecursionError):
+        return float(text) if re.fullmatch(r"-?\.\d+", text) else text
+
+
+def with_load_option(load: dict[str, Any], name: str, value: Any) -> dict[str, Any]:
+    refuse_unknown([name], LOAD_NAMES)
+    load = load | {name: None if (name, value) == ("draft", "none") else value}
+    load_options({key: setting for key, setting in load.items() if key != "draft"})
+    for draft in (value if isinstance(value, list) else [value]) if name == "draft" else ():
+        require_type(name, draft, str)
+    return load
+
+
+def require_type(name: str, value: Any, kind: type) -> None:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    if type(value) is not kind or not all(isinstance(item, str) for item in items):
+        raise OptionError(f"{name} must be {_TYPE_NAMES[kind]}, not {value!r:.60}.")
