@@ -4,6 +4,7 @@ The real commands run in a pseudo-terminal and over HTTP, in a state folder of t
 """
 
 import argparse
+import asyncio
 import contextlib
 import os
 import re
@@ -22,9 +23,13 @@ import localspec
 from localspec.bench.prompts import read_prompts
 from localspec_registry import folders, library
 from localspec_tui.chat.chat import Chat
+from localspec_tui.chat.entries import Turn
 from localspec_tui.chat.history import History, history_path
-from localspec_tui.chat.settings import ChatSettings, settings_path
+from localspec_tui.chat.runner import Job
+from localspec_tui.chat.stream import Stream
+from localspec_tui.settings.values import ChatSettings, Defaults, settings_path
 from tests.support import tiny
+from tests.support.chatting import chatting
 from tests.support.processes import free_port, started
 from tests.support.terminal import Terminal, terminal
 
@@ -179,7 +184,69 @@ def responsiveness(pair: Pair) -> None:
     print(f"From the command to the end of a chat of 1,000 messages: {opened:.2f} s")
 
 
-PARTS = [chat_speed, code_block_speed, server_speed, reading_ahead, responsiveness]
+GROWING = {
+    "paragraphs": ("", "Paragraph {0} has a **few** words, and `code` as well.\n\n"),
+    "one paragraph": ("", "Sentence {0} has a **few** words, and no line ever ends. "),
+    "a table": ("| Row | Name | Note |\n|--|--|--|\n", "| {0} | item {0} | a **few** words |\n"),
+    "code": ("```python\n", "total_{0} = scale(values[{0}], 'item')  # line\n"),
+    "an inner list": ("1. All of them:\n", "   - item {0} has a few words\n"),
+    "open reasoning": ("", "Thought {0} has a few words. "),
+    "by source": ("", "Line {0} has a few words.\n"),
+}
+LENGTHS, FRAMES = (20, 200, 2000), 32
+
+
+def frame_cost(pair: Pair) -> None:
+    """The screen's processor time for a frame that adds a line, saving included. No model runs."""
+
+    async def costs(user, kind: str) -> tuple[list[float], float]:
+        screen, job, (start, line) = user.screen, Job(), GROWING[kind]
+        turn = Turn(screen.chat.add("assistant", ""), unfolded=True)
+        stream = Stream(job, turn, user.app.history)
+        screen.transcript.colour_by_source(kind == "by source")
+        screen.transcript.add(turn)
+        piece = localspec.Reasoning if kind == "open reasoning" else localspec.Text
+        counts = {"tokens": (), "drafted": 0, "accepted": 0, "rejected": (), "seconds": 0}
+        step = localspec.Step(**counts, asleep=None, stats=localspec.Stats())
+
+        def frame(*events) -> float:
+            began = time.thread_time()
+            job.events.extend(events)
+            stream.drain()
+            screen.transcript.redraw(turn)
+            screen.transcript.render_lines(screen.transcript.size.region)
+            return time.thread_time() - began
+
+        frame(piece(start), step)
+        means, written = [], 0
+        for length in LENGTHS:
+            for first in range(written, length, 20):
+                frame(piece("".join(map(line.format, range(first, min(first + 20, length))))), step)
+            times, written = [], length + FRAMES
+            for number in range(length, written):
+                # As if frames were 0.15 s apart, every third saves.
+                stream._saved_at = time.monotonic() * bool(number % 3)
+                times.append(frame(piece(line.format(number)), step))
+            means.append(statistics.mean(times))
+        return means, frame(localspec.Finish("stop", localspec.Stats()))
+
+    async def measure() -> None:
+        async with chatting(pair[1], defaults=Defaults(read_ahead=False)) as user:
+            await user.until(lambda: user.app.loaded)
+            print(f"Milliseconds a frame at {LENGTHS} lines, and at its end:")
+            for kind, messages in [*((kind, 2) for kind in GROWING), ("paragraphs", 5000)]:
+                chat = Chat(user.app.history, ChatSettings())
+                for number in range(messages):
+                    chat.add(("assistant", "user")[number % 2], PROMPTS[number % len(PROMPTS)])
+                user.screen.open(chat)
+                each, last = await costs(user, kind)
+                figures = "".join(f"{seconds * 1e3:8.1f}" for seconds in (*each, last))
+                print(f"{f'{kind}, after {messages} messages':<36}{figures}", flush=True)
+
+    asyncio.run(measure())
+
+
+PARTS = [chat_speed, code_block_speed, server_speed, reading_ahead, responsiveness, frame_cost]
 
 
 def main() -> None:

@@ -2,18 +2,22 @@
 
 import argparse
 import functools
-from dataclasses import dataclass
+import zlib
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
-from tests.support import tiny
+from tests.support import heads, tiny
+from tests.support.architectures import TARGETS, Plan, Size
 from tests.support.kernels.driver import Tensor
 
 # The types of most matrices, and of those that get more bits.
 FORMATS = {"q4_k_m": (Type.Q4_K, Type.Q6_K), "q4_0": (Type.Q4_0, Type.Q4_0)}
+_FINER = ("attn_v", "attn_qkv", "ffn_down", "ffn_down_exps")
+_FLOATS = ("ffn_gate_inp", "ssm_conv1d")
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,12 @@ class Shape:
     tied: bool = True
     experts: int = 0
     format: str = "q4_k_m"
+    ssm_heads: int = 32
+
+    def plan(self) -> Plan:
+        """Recurrent layers are those of Qwen3.5. The architecture "mtp" is that with its head."""
+        own = {f.name: asdict(self)[f.name] for f in fields(Size) if hasattr(self, f.name)}
+        return TARGETS[self.architecture](Size(**own, interval=4, ssm_groups=16, ssm_state=128))
 
 
 # The mixture has the layers of Qwen3-30B-A3B, but 8 of its 48.
@@ -41,62 +51,42 @@ SHAPES = {
 }
 
 
-def matrix(kind: Type, *shape: int, seed: int = 0) -> tuple[np.ndarray, Type]:
+def matrix(kind: Type, *shape: int, seed: int = 0, scale: float = 1.0) -> tuple[np.ndarray, Type]:
     """Blocks drawn from a small pool, since quantising them all would take many minutes."""
     random, span = np.random.default_rng([seed, *shape]), GGML_QUANT_SIZES[kind][0]
-    pool = Tensor.of(random.normal(0, shape[-1] ** -0.5, (1024, span)), kind).data
+    pool = Tensor.of(random.normal(0, scale * shape[-1] ** -0.5, (1024, span)), kind).data
     chosen = random.integers(len(pool), size=(*shape[:-1], shape[-1] // span))
     return pool.take(chosen, axis=0).reshape(*shape[:-1], -1), kind
 
 
+def layers(shape: Shape) -> dict[str, object]:
+    """The tensors of all its blocks."""
+    usual, fine = FORMATS[shape.format]
+    shared, tensors = functools.cache(matrix), {}  # Layers repeat, which spares time and memory.
+    for name, lengths in shape.plan().shapes.items():
+        if not name.startswith("blk."):
+            continue
+        _, index, part = name.split(".")[:3]
+        if len(lengths) == 1 or part in _FLOATS:
+            tensors[name] = heads.random_tensor(name, lengths)
+        else:
+            kind = fine if part in _FINER and int(index) % 2 else usual
+            tensors[name] = shared(kind, *lengths, seed=zlib.crc32(part.encode()))
+    return tensors
+
+
 def write(path: Path, shape: Shape) -> Path:
     """Its replies never end, and are valid text."""
-    width, hidden, head, experts = shape.width, shape.hidden, shape.head, shape.experts
-    keys = {
-        "context_length": shape.context,
-        "embedding_length": width,
-        "block_count": shape.layers,
-        "feed_forward_length": hidden,
-        "attention.head_count": shape.heads,
-        "attention.head_count_kv": shape.kv_heads,
-        "attention.key_length": head,
-        "attention.value_length": head,
-        "attention.layer_norm_rms_epsilon": 1e-6,
-        "rope.dimension_count": head,
-    }
-    usual, fine = FORMATS[shape.format]
+    width = shape.width
     output = matrix(Type.Q6_K, shape.vocabulary, width)
     output[0][: len(tiny.CONTROLS)] = output[0][tiny.byte_token("\x80") :][:128] = 0
     tensors = {"token_embd.weight": output, "output_norm.weight": np.ones(width, np.float32)}
     if not shape.tied:
+        usual = FORMATS[shape.format][0]
         tensors["token_embd.weight"] = matrix(usual, shape.vocabulary, width, seed=1)
         tensors["output.weight"] = output
-    stack, suffix = ((experts,), "_exps") if experts else ((), "")
-    norms = {"attn_norm": width, "ffn_norm": width}
-    if shape.architecture.startswith("qwen3"):
-        norms |= {"attn_q_norm": head, "attn_k_norm": head}
-    shared = functools.cache(matrix)  # Layers repeat, which spares time and memory.
-    for index in range(shape.layers):
-        finer = fine if index % 2 else usual
-        layer = {
-            "attn_q": shared(usual, shape.heads * head, width),
-            "attn_k": shared(usual, shape.kv_heads * head, width, seed=1),
-            "attn_v": shared(finer, shape.kv_heads * head, width, seed=2),
-            "attn_output": shared(usual, width, shape.heads * head, seed=3),
-            f"ffn_gate{suffix}": shared(usual, *stack, hidden, width, seed=4),
-            f"ffn_up{suffix}": shared(usual, *stack, hidden, width, seed=5),
-            f"ffn_down{suffix}": shared(finer, *stack, width, hidden, seed=6),
-        }
-        layer |= {name: np.ones(size, np.float32) for name, size in norms.items()}
-        if experts:
-            router = np.random.default_rng(index).standard_normal((experts, width), np.float32)
-            layer["ffn_gate_inp"] = router * width**-0.5
-        tensors |= {f"blk.{index}.{name}.weight": values for name, values in layer.items()}
-    if experts:
-        keys |= {"expert_count": experts, "expert_used_count": 8}
-        keys["expert_feed_forward_length"] = hidden
     tokens = tiny.large_vocabulary(shape.vocabulary)
-    return tiny.write(path, shape.architecture, keys, tensors, tokens)
+    return heads.write(path, shape.plan(), tensors | layers(shape), tokens)
 
 
 def main() -> None:

@@ -3,11 +3,14 @@
 import contextlib
 import json
 import platform
+import subprocess
 import sys
+from importlib import metadata
 
 import pytest
+from packaging.requirements import Requirement
 
-from benchmarks.gpu import ballast, check, curves, loop, pairs, workplace
+from benchmarks.gpu import ballast, bundle, check, curves, loop, pairs, tests, workplace
 from benchmarks.recording import Recording
 from tests.support.planning import as_on_a_gpu
 
@@ -40,6 +43,27 @@ def test_a_bundle_for_another_python_is_refused(place, tmp_path):
     (tmp_path / "manifest.json").write_text(json.dumps(workplace.manifest("2.7", "x86_64")))
     with pytest.raises(SystemExit, match=r"for python 2\.7.*make gpu-bundle"):
         workplace.open_bundle()
+
+
+def installed_for(requirements):
+    """The names of the distributions that these bring."""
+    for wanted in map(Requirement, requirements):
+        if not wanted.marker or wanted.marker.evaluate({"extra": ""}):
+            found = metadata.distribution(wanted.name)
+            yield found.name
+            yield from installed_for(found.requires or ())
+
+
+def test_the_bundle_has_every_package_that_the_gpu_tests_import():
+    there = {"localspec", "llama_cpp_python", *installed_for(bundle.requirements())}
+    owners = metadata.packages_distributions()
+    absent = [module for module, names in owners.items() if there.isdisjoint(names)]
+    assert "mcp" in absent
+    code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import pytest\n"
+    code += "sys.exit(pytest.main())"
+    command = [sys.executable, "-c", code, "--collect-only", *tests.pytest_arguments()]
+    done = subprocess.run(command, cwd=workplace.ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize(

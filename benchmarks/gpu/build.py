@@ -4,15 +4,16 @@ import os
 import sys
 
 from benchmarks.gpu.workplace import Workplace
-from scripts import kernels, llama
+from scripts import chat, kernels, llama
 
 
 def run(place: Workplace, what: str) -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # None of this is for the report.
     if what == "kernels":
-        sys.exit(kernels.build(place.folder))
+        shim = chat.build(chat.SOURCES) if chat.is_stale() else None
+        sys.exit(kernels.build(place.folder) or shim)
     if place.built if what == "libraries" else place.server:
         return
     flags = ["-DGGML_NATIVE=on", *place.cmake_flags]  # It has code for the card at hand alone.
-    target = "llama" if what == "libraries" else "llama-server"
+    target = "llama-common" if what == "libraries" else "llama-server"
     llama.build(place.folder / "source", place.folder / "llama", place.backend, target, flags)

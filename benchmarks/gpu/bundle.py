@@ -17,19 +17,24 @@ from benchmarks.gpu.workplace import BUNDLE, ROOT, manifest
 from scripts import llama, source
 
 LIMIT = 64 << 20
-# The binding itself comes as source, and needs the first of these.
-_ALSO = ("diskcache", "hypothesis", "pytest", "pytest-asyncio", "pytest-timeout")
+# The binding needs the first of these.
+_ALSO = ("diskcache", "hypothesis", "pytest", "pytest-asyncio", "pytest-timeout", "tokenizers")
+# The binding comes as source, and only the chat's tools need the other.
+_LEFT_OUT = ("llama-cpp-python", "mcp")
 # pip matches these exactly. llguidance needs 2.31.
 _GLIBC = range(17, 32)
 
 
-def wheels(folder: Path, python: str, machine: str) -> None:
+def requirements() -> list[str]:
     needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    return [*_ALSO, *(need for need in needs if not need.startswith(_LEFT_OUT))]
+
+
+def wheels(folder: Path, python: str, machine: str) -> None:
     systems = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in _GLIBC)]
     command = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:"]
     command += ["--python-version", python, *(f"--platform={each}_{machine}" for each in systems)]
-    command += ["-c", ROOT / "constraints.txt", "-d", folder, *_ALSO]
-    llama.run([*command, *(need for need in needs if not need.startswith("llama-cpp-python"))])
+    llama.run([*command, "-c", ROOT / "constraints.txt", "-d", folder, *requirements()])
 
 
 def record(model: str, path: Path) -> str:

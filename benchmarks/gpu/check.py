@@ -36,6 +36,9 @@ STAGES = (
     "curves-llama",
     "loop-llama",
     "plain-llama",
+    "guessing-models",
+    "guessing-head",
+    "guessing-draft",
 )
 UNFINISHED = 75
 _ENTRY = """import importlib, json, sys

@@ -1,17 +1,19 @@
 """What CMake must be told of this machine's CUDA toolkit. Standard library only."""
 
 import os
-import shutil
+import re
+import subprocess
 import sys
 from pathlib import Path
+
+from scripts import builds
 
 
 def flags() -> list[str]:
     """Some toolkits come without cuBLAS or the driver's stub. pip's cuBLAS has the headers too."""
-    search = os.pathsep.join([os.environ["PATH"], "/usr/local/cuda/bin", "/opt/cuda/bin"])
-    if not (nvcc := shutil.which(os.environ.get("CUDACXX", "nvcc"), path=search)):
+    if not (nvcc := os.environ.get("CUDACXX") or builds.nvcc()):
         sys.exit("nvcc was not found. Put it on the PATH, or choose another --backend.")
-    toolkit = Path(nvcc).resolve().parent.parent
+    toolkit = _toolkit(nvcc)
     # NCCL is for several cards.
     found = [f"-DCMAKE_CUDA_COMPILER={Path(nvcc).resolve()}", "-DGGML_CUDA_NCCL=off"]
     found.append(f"-DCMAKE_BUILD_RPATH={toolkit / 'lib64'};{toolkit / 'lib'}")
@@ -24,3 +26,12 @@ def flags() -> list[str]:
             name = library.name.removeprefix("lib").partition(".")[0]
             found.append(f"-DCUDA_{name}_LIBRARY={library}")
     return found
+
+
+def _toolkit(nvcc: str) -> Path:
+    """nvcc is asked, since the one on the PATH may be a script that lies elsewhere."""
+    command = [Path(nvcc).resolve(), "--dryrun", "-x", "cu", "-c", os.devnull]
+    top = re.search(
+        r"^#\$ TOP=(.+)", subprocess.run(command, capture_output=True).stderr.decode(), re.M
+    )
+    return Path(top[1]).resolve() if top else Path(nvcc).resolve().parent.parent
