@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 
 from localspec.options import LoadOptions, RequestOptions
+from localspec.server.app import ROUTES
 from localspec_registry import catalog, index
 from localspec_tui.chat.commands import COMMANDS
-from localspec_tui.chat.settings import read_defaults
+from localspec_tui.cli.table import COMMANDS as SHELL_COMMANDS
+from localspec_tui.settings.reading import read_defaults
 from tests.support.processes import started
 
 ROOT = Path(__file__).parent.parent
@@ -82,4 +84,34 @@ def test_links_lead_somewhere(path):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", PAGES[target], re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w ]", "", h).lower().replace(" ", "-") for h in headings]
+            plain = [re.sub(r"[^\w -]", "", heading).lower() for heading in headings]
+            assert anchor in [heading.replace(" ", "-") for heading in plain]
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\((.*?)\)", PAGES[ROOT / "README.md"], re.MULTILINE)
+    assert sorted(ROOT / name for name in listed) == sorted(ROOT.glob("docs/*.md"))
+
+
+def test_the_readme_repeats_the_measured_speeds():
+    speeds = re.findall(r"\| (\d+\.\d) (?=\|)", PAGES[ROOT / "README.md"])
+    assert speeds
+    assert [speed for speed in speeds if f"| {speed} |" not in page("performance.md")] == []
+
+
+def test_every_command_is_shown():
+    manual = "".join(PAGES.values())
+    assert [name for name in SHELL_COMMANDS if f"localspec {name}" not in manual] == []
+
+
+def test_every_route_is_listed():
+    """One path for each is enough, as the others are its aliases."""
+    listed = set(re.findall(r"(/[\w/]+)`", page("server.md").replace("/ID`", "/`")))
+    served = {route.split()[1].partition("{")[0]: handler for route, handler in ROUTES.items()}
+    assert {served[path] for path in listed & served.keys()} == set(ROUTES.values())
+
+
+def test_the_files_that_contributors_are_sent_to_exist():
+    paths = re.findall(r"`((?:localspec|tests|tui|model_registry)/\S*)`", page("contributing.md"))
+    assert paths
+    assert [path for path in paths if not (ROOT / path).exists()] == []
