@@ -44,11 +44,13 @@ def load(
         raise OptionError(f"progress must be a function or None, not {progress!r:.60}.")
 
     def start(interrupt: Interrupt) -> Model:
-        if (found := library.resolve(model)).facts.unfit == modelfile.EMBEDDER:
+        installed = library.scan()
+        if (found := library.resolve(model, installed)).facts.unfit == modelfile.EMBEDDER:
             return EmbeddingModel(Encoder(found, checked, interrupt))
         shim.prepare()
         with _cancelling(progress or ignore, interrupt) as report:
-            models = open_models(Survey.of(model, draft, checked, report), interrupt, report)
+            survey = Survey.of(model, draft, checked, report, installed)
+            models = open_models(survey, interrupt, report)
         loaded = Model(engine := Engine(models, checked, drafters))
         with contextlib.ExitStack() as unless_whole:
             unless_whole.callback(loaded.close)

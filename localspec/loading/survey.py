@@ -62,9 +62,14 @@ class Survey:
 
     @classmethod
     def of(
-        cls, name: ModelName, draft: Draft, options: LoadOptions, report: Report = ignore
+        cls,
+        name: ModelName,
+        draft: Draft,
+        options: LoadOptions,
+        report: Report = ignore,
+        installed: library.Library | None = None,
     ) -> "Survey":
-        installed = library.scan()
+        installed = installed or library.scan()
         target = library.resolve(name, installed)
         if target.facts.unfit:
             raise LoadError(f"{target.name} is {target.facts.unfit}. Choose a language model.")

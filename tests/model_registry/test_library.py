@@ -237,6 +237,13 @@ def test_a_folder_is_imported_with_one_scan_and_one_write(files, tmp_path, monke
     assert (written, scans) == (["headers.v1.json", "library.json"], [1])
 
 
+def test_a_load_scans_the_library_once(load, files, monkeypatch):
+    scans, scan = [], library.scan
+    monkeypatch.setattr(library, "scan", lambda: scans.append(1) or scan())
+    load(files["target"], files["good"])
+    assert scans == [1]
+
+
 @pytest.fixture
 def version_1(files, home):
     """`cub` came with `fox`, and `chick` was there before `owl`."""
