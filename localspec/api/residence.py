@@ -9,14 +9,12 @@ from typing import Any
 from localspec.api.embedding_model import EmbeddingModel
 from localspec.api.model import Model, engine_of
 from localspec.backend.tokenizer import Tokenizer
+from localspec.engine.encoder import memory_for
 from localspec.loading import hardware
 from localspec.loading.placement import HOST_SHARE, Plan
 from localspec.loading.survey import Survey
 from localspec.options import load_options
 from localspec_registry.library import LocalModel
-
-# An embedding model is not planned. It keeps no cache, so this covers its weights and buffers.
-_ENCODER_TIMES_ITS_FILE = 2
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ class Residence:
 def residence_of(model: Model) -> Residence:
     if isinstance(model, EmbeddingModel):
         encoder = model._encoder
-        size = _ENCODER_TIMES_ITS_FILE * encoder.model.facts.size
+        size = memory_for(encoder.model)
         if model.device == "CPU":
             return Residence(encoder.model, encoder.tokenizer, size)
         return Residence(encoder.model, encoder.tokenizer, 0, {model.device: size})
@@ -66,7 +64,7 @@ def fits_beside(file: LocalModel, loading: Mapping[str, Any], others: Sequence[R
     held = sum(other.host for other in others)
     room = min(hardware.available_memory(), HOST_SHARE * hardware.total_memory() - held)
     if file.facts.unfit:
-        return _ENCODER_TIMES_ITS_FILE * file.facts.size <= room
+        return memory_for(file) <= room
     options = load_options({name: value for name, value in loading.items() if name != "draft"})
     survey = Survey.of(file.path, loading.get("draft", "auto"), options)
     machine = survey.machine

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 # What follows `blk.N.` in the names of a layer's routed experts.
 EXPERTS = r"ffn_(up|down|gate|gate_up)_(ch)?exps"
+# llama.cpp takes any count beyond a model's own for all of its layers.
+ALL_LAYERS = 999
 VALUE_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "q8_0": 34 / 32, "q4_0": 18 / 32}
 
 

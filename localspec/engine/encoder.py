@@ -3,7 +3,7 @@
 import contextlib
 
 from localspec.backend import devices, kernels
-from localspec.backend.layout import Offload
+from localspec.backend.layout import ALL_LAYERS, Offload
 from localspec.backend.tokenizer import Tokenizer
 from localspec.backend.weights import Weights
 from localspec.engine.embedder import Embedder
@@ -18,7 +18,11 @@ from localspec_registry.library import LocalModel
 
 # Unless more is asked for: attention over a whole text at once takes memory by its square.
 _LONGEST = 8192
-_ALL_LAYERS = 999
+
+
+def memory_for(model: LocalModel) -> int:
+    """It is not planned. It keeps no cache, so this covers its weights and buffers."""
+    return 2 * model.facts.size
 
 
 class Encoder:
@@ -28,7 +32,7 @@ class Encoder:
         if options["rpc"] or options["projector"]:
             raise OptionError(f"{model.name} is an embedding model. Leave out rpc and projector.")
         additions = Additions.of(model, options)
-        needed = 2 * model.facts.size + (options["gpu_reserve"] << 20)
+        needed = memory_for(model) + (options["gpu_reserve"] << 20)
         gpu = devices.roomiest(needed if options["gpu_layers"] == "auto" else 0)
         gpu = gpu if options["gpu_layers"] != 0 else None
         self.model, self.device = model, gpu.name if gpu else "CPU"
@@ -38,7 +42,7 @@ class Encoder:
         # Beyond its training a BERT has no positions, and llama.cpp aborts.
         trained = model.facts.trained_context or _LONGEST
         limit = min(trained, asked if isinstance(asked, int) else _LONGEST)
-        offload = Offload(((gpu, _ALL_LAYERS),) if gpu else ())
+        offload = Offload(((gpu, ALL_LAYERS),) if gpu else ())
         with contextlib.ExitStack() as resources:
             weights = Weights(model.path, offload, ours, threads, interrupt)
             resources.callback(weights.close)

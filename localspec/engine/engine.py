@@ -125,9 +125,8 @@ class Engine:
             model.profile.save()
         if head := self._models.head:
             head.profile.save()
-            if self.drafts[-1].tries:
-                head.record_acceptance(self.drafts[-1].hits, self.drafts[-1].tries)
-        for member, draft in zip(self.plan.drafts, self.drafts, strict=False):
+        files = [member.model for member in self.plan.drafts]
+        files += [self.plan.head.model] if self.plan.head else []
+        for file, draft in zip(files, self.drafts, strict=True):
             if draft.tries:
-                target = self.plan.target.model
-                pairing.record_acceptance(target, member.model, draft.hits, draft.tries)
+                pairing.record_acceptance(self.plan.target.model, file, draft.hits, draft.tries)

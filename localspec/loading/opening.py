@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from localspec.backend import native, trial
 from localspec.backend.context import LlamaContext
 from localspec.backend.head import HeadContext
-from localspec.backend.layout import Offload
+from localspec.backend.layout import ALL_LAYERS, Offload
 from localspec.backend.tokenizer import Tokenizer
 from localspec.backend.weights import Weights
 from localspec.errors import DecodeError, LoadError, WorkerError
@@ -17,13 +17,12 @@ from localspec.interrupt import Interrupt, Interrupted
 from localspec.loading import hardware
 from localspec.loading.profile import Profile, timer_of
 from localspec.loading.survey import Member, Survey
-from localspec_registry import outline, pairing
+from localspec_registry import outline
 from localspec_registry.library import LocalModel
 from localspec_registry.progress import Progress, Report, ignore
 
 # The shares of the free memory to plan with, in turn, while allocation fails.
 _STEPS_DOWN = (1.0, 0.85, 0.7, 0.5, 0.25, 0.0)
-_ALL_LAYERS = 999
 
 
 @dataclass(frozen=True)
@@ -85,21 +84,18 @@ class OpenedHead:
     """A trained head in memory, on the device of the target's output layer."""
 
     def __init__(self, model: LocalModel, member: Member, target: Opened, opening: Opening) -> None:
-        self.name, self._pair = model.name, (member.model, model)
+        self.name = model.name
         own, weights, settings = outline.describe(model.path), target.weights, member.settings
         trial.require_sound(weights.path, settings.threads, opening.interrupt, True, model.path)
         if model.path != weights.path:
             last = member.offload.shares[-1:]
-            offload = Offload(tuple((device, _ALL_LAYERS) for device, _ in last))
+            offload = Offload(tuple((device, ALL_LAYERS) for device, _ in last))
             weights = opening.weights(model, offload, member, own.kind == "mtp")
         self.context = HeadContext(target.context, weights, settings, own.kind, own.rates_itself)
         opening.resources.callback(self.context.close)
         self.key = _digest((target.key, weights.file.identity))
         circumstances = self.key, hardware.processor(), min(settings.size, 64), settings.threads
         self.profile = Profile(self.context, self.context.timer, circumstances)
-
-    def record_acceptance(self, hits: int, tries: int) -> None:
-        pairing.record_acceptance(*self._pair, hits, tries)
 
 
 def _digest(facts: object) -> str:
