@@ -46,8 +46,7 @@ class EmbeddingModel(Model):
         return self._encoder.prompts.tokenize(text, special)
 
     def detokenize(self, ids: Sequence[int]) -> str:
-        pieces = map(self._encoder.tokenizer.piece, self._encoder.prompts.checked_ids(ids))
-        return b"".join(pieces).decode(errors="replace")
+        return self._encoder.prompts.detokenize(ids)
 
     def close(self) -> None:
         self._encoder.close()

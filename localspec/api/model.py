@@ -15,7 +15,7 @@ from localspec.text.messages import Prompt, messages_of, with_images
 
 if TYPE_CHECKING:
     from localspec.engine.engine import Engine
-    from localspec.text.prompts import EncodedPrompt
+    from localspec.text.encoded import EncodedPrompt
 
 
 class Model:
@@ -97,9 +97,7 @@ class Model:
 
     def detokenize(self, ids: Sequence[int]) -> str:
         """The text of these ids, with control tokens spelled out."""
-        engine = self._open()
-        pieces = map(engine.tokenizer.piece, engine.prompts.checked_ids(ids))
-        return b"".join(pieces).decode(errors="replace")
+        return self._open().prompts.detokenize(ids)
 
     def cost_curve(self) -> list[float]:
         """The measured seconds of a target pass of 1, 2, 3, ... rows, at the present length."""

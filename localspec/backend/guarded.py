@@ -23,6 +23,11 @@ _Result = TypeVar("_Result")
 class Failure(Exception):
     """The call raised, crashed or passed a limit. The message is a clause."""
 
+    @property
+    def reason(self) -> str:
+        """The message on one line and without a full stop, to stand in a sentence."""
+        return " ".join(str(self).split()).rstrip(".")
+
 
 class Guarded:
     """The child starts at the first call, keeps its state, and ends with this process.

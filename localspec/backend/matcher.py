@@ -46,10 +46,9 @@ class Matcher:
                 accepted, self._sent = self._tokens[self._sent :], len(self._tokens)
                 verdicts = process.call(TOKEN_SECONDS, matching.allows, self._key, accepted, tested)
         except guarded.Failure as failure:
-            reason = " ".join(str(failure).split()).rstrip(".")
             what = "JSON schema" if self._grammar.kind == "schema" else "grammar"
             raise GrammarError(
-                f"The {what} cannot be enforced: {reason:.400}. Correct or simplify it."
+                f"The {what} cannot be enforced: {failure.reason:.400}. Correct or simplify it."
             ) from None
         return np.frombuffer(verdicts, bool)
 

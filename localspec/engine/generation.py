@@ -12,7 +12,7 @@ from localspec.options import RequestOptions
 from localspec.sampling.constraint import constraint_for
 from localspec.sampling.request import Request
 from localspec.sampling.sampler import Sampler
-from localspec.text.prompts import EncodedPrompt
+from localspec.text.encoded import EncodedPrompt
 from localspec.text.stream import TextStream
 
 # Fewer steps than this say too little about the speed-up.

@@ -102,7 +102,7 @@ class Lender(Protocol):
     def release(self, slot: Slot) -> None: ...
 
 
-def shared_length(ours: Sequence[int], theirs: Sequence[int]) -> int:
+def shared_length(ours: Sequence[object], theirs: Sequence[object]) -> int:
     # Slices compare at the speed of C, which a loop over a long prompt does not.
     ours, theirs = list(ours), list(theirs)
     ends = range(1, min(len(ours), len(theirs)) + 1)

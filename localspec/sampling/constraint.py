@@ -13,7 +13,7 @@ from localspec.options import RequestOptions
 from localspec.passes.context import Ids
 from localspec.sampling import schema
 from localspec.sampling.candidates import Constraint
-from localspec.text.prompts import EncodedPrompt
+from localspec.text.encoded import EncodedPrompt
 
 # No trigger matches more bytes.
 _LONGEST_TRIGGER = 512

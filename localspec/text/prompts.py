@@ -19,8 +19,6 @@ from localspec.text.specials import Markup
 from localspec.text.style import Style
 from localspec.text.turn import Turn
 
-__all__ = ["EncodedPrompt", "Prompts"]
-
 # No real text averages more characters a token, so anything longer is refused untokenised.
 MOST_CHARACTERS_A_TOKEN = 32
 
@@ -52,6 +50,9 @@ class Prompts:
         if not isinstance(text, str):
             raise OptionError(f"The text must be a string, not {text!r:.60}.")
         return self._tokenizer.encode(text, True) if special else self._markup.encode_text(text)
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        return b"".join(map(self._tokenizer.piece, self.checked_ids(ids))).decode(errors="replace")
 
     def checked_ids(self, ids: Sequence[int]) -> list[int]:
         size = self._tokenizer.size
@@ -244,8 +245,7 @@ def _template_errors() -> Iterator[None]:
     try:
         yield
     except Failure as failure:
-        reason = " ".join(str(failure).split()).rstrip(".")
         raise TemplateError(
-            f"The model's chat template failed: {reason[-300:]}. Check the order of the messages, "
-            "or try another copy of the model."
+            f"The model's chat template failed: {failure.reason[-300:]}. Check the order of the "
+            "messages, or try another copy of the model."
         ) from None

@@ -1,9 +1,7 @@
 """What a chat template can do, learned by rendering small chats with it."""
 
 import contextlib
-import itertools
 import json
-import operator
 import re
 from collections.abc import Sequence
 from functools import cached_property
@@ -14,6 +12,7 @@ from localspec.backend.chat.template import Rules, Template
 from localspec.backend.tokenizer import Tokenizer
 from localspec.events import ToolCall
 from localspec.options import EFFORTS
+from localspec.passes.context import shared_length
 from localspec.text import history
 from localspec.text.messages import Message
 from localspec.text.reasoning import Tags, find_tags
@@ -141,8 +140,7 @@ class Style:
             rules = self.template.rules(sample_chat("user"), _TOOLS, think=False)
         except Refused:
             return False
-        before = prompt.removesuffix(rules.lead)
-        start = len(list(itertools.takewhile(bool, map(operator.eq, before, called))))
+        start = shared_length(prompt.removesuffix(rules.lead), called)
         # The template also writes the end of the turn, which a parser never sees.
         ends = range(called.rfind("Qq3"), len(called) + 1)
         return bool(rules.grammar) and any(self._reads(rules, called[start:end]) for end in ends)

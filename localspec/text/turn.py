@@ -93,9 +93,9 @@ class Turn:
         except Failure as failure:
             if not offer.schemas:
                 raise
-            reason = " ".join(str(failure).split()).rstrip(".")
             raise GrammarError(
-                f"The tools' schemas cannot be enforced: {reason:.400}. Correct or simplify them."
+                f"The tools' schemas cannot be enforced: {failure.reason:.400}. "
+                "Correct or simplify them."
             ) from None
 
     def _ending(self, rendered: str, lead: str) -> tuple[str, bool]:

@@ -8,7 +8,7 @@ from localspec.backend.tap import States
 from localspec.drafters.heads.follower import HeadFollower
 from localspec.drafters.neural import CONSIDERED, Best
 from localspec.drafters.tree import Path
-from localspec.passes.context import Outputs
+from localspec.passes.context import Outputs, shared_length
 from localspec.sampling.logits import top
 
 # On a GPU every pass has so many rows, which keeps its shape.
@@ -24,10 +24,7 @@ class Chained(HeadFollower):
         return not path or path[:-1] in self._own
 
     def rows(self, path: Path) -> int:
-        shared = 0
-        while shared < min(len(path), len(self._path)) and path[shared] == self._path[shared]:
-            shared += 1
-        return max(self._least_rows(), len(path) - shared)
+        return max(self._least_rows(), len(path) - shared_length(path, self._path))
 
     def prepare(self, path: Path) -> HeadRows:
         trail, count = self.trail, max(self.rows(path), self.lag())

@@ -8,7 +8,7 @@ from localspec.api.model import engine_of
 from localspec.backend.grammars import Grammar
 from localspec.options import request_options
 from localspec.sampling.constraint import constraint_for
-from localspec.text.prompts import EncodedPrompt
+from localspec.text.encoded import EncodedPrompt
 from localspec.text.reasoning import Tags
 from tests.support import tiny
 

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import operator
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from localspec import LocalspecError, Notice, Reasoning, Text, ToolCallPiece
 from localspec.options import request_options
+from localspec.passes.context import shared_length
 from localspec.sampling.constraint import constraint_for
 from localspec.text.messages import messages_of
 from localspec.text.prompts import Prompts
@@ -66,7 +66,7 @@ def written(prompts, tokenizer, prompt, options, turn):
         [*ASK, {"role": "assistant", "reasoning_content": "Hmm", **turn}, follows], None
     )
     later = prompts.chat(chat, None, options).tokens
-    shared = len(list(itertools.takewhile(bool, map(operator.eq, prompt.tokens, later))))
+    shared = shared_length(prompt.tokens, later)
     reply = itertools.takewhile(lambda token: token not in tokenizer.end_tokens, later[shared:])
     text = b"".join(map(tokenizer.piece, reply)).decode()
     text = "".join(text.partition("Four")[:2])
