@@ -66,9 +66,9 @@ class Answer:
     def calls(self) -> list[Block]:
         return [block for block in self.blocks if block.kind == "call"]
 
-    def unsent_logprobs(self) -> list[Logprob]:
+    def unsent_logprobs(self) -> list[Json]:
         unsent, self.logprobs = self.logprobs, []
-        return unsent
+        return list(map(_logprob_entry, unsent))
 
 
 class Writer:
@@ -151,7 +151,7 @@ def dumped(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
-def logprob_entry(entry: Logprob) -> Json:
+def _logprob_entry(entry: Logprob) -> Json:
     """In the shape that all dialects share. JSON has no minus infinity."""
 
     def one(each: Logprob) -> Json:

@@ -129,7 +129,7 @@ class Pool:
         """What it has if it is loaded, and otherwise what it can be expected to get."""
         if loaded := self.present(named):
             return loaded.model.context
-        asked = {**named.preset.load, **self._loading}.get("context")
+        asked = self._loading_of(named).get("context")
         usual = min(named.file.facts.trained_context or _USUAL_CONTEXT, _USUAL_CONTEXT)
         return asked if isinstance(asked, int) else usual
 
@@ -141,15 +141,19 @@ class Pool:
     def present(self, named: Named) -> Loaded | None:
         if self.names.only:
             return self.loaded[0]
-        wanted = named.file.path, named.file.facts, {**named.preset.load, **self._loading}
+        wanted = named.file.path, named.file.facts, self._loading_of(named)
         for each in self.loaded:
             file = each.residence.file
             if (file.path, file.facts, each.loading) == wanted and not each.leaving:
                 return each
         return None
 
+    def _loading_of(self, named: Named) -> dict[str, Any]:
+        """The server's flags win over a preset's."""
+        return {**named.preset.load, **self._loading}
+
     async def _load(self, named: Named) -> Loaded:
-        file, loading = named.file, {**named.preset.load, **self._loading}
+        file, loading = named.file, self._loading_of(named)
         while self.loaded:
             others = [each.residence for each in self.loaded]
             if await in_thread(fits_beside, file, loading, others):

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from localspec.api.model import Model, engine_of
 from localspec.api.residence import residence_of
 from localspec.events import Event, Finish, Text
-from localspec.server.answer import Answer, Block, Frames, Writer, logprob_entry, timings
+from localspec.server.answer import Answer, Block, Frames, Writer, timings
 from localspec.server.ask import Ask, Generating, Raw, bias_of
 from localspec.server.bodies import Body, Items, Json, Shape
 from localspec.server.capabilities import capabilities_of
@@ -178,7 +178,7 @@ class _Writer(Writer):
         return None
 
     def _frame(self, answer: Answer, text: str) -> Json:
-        entries = [logprob_entry(entry) for entry in answer.unsent_logprobs()]
+        entries = answer.unsent_logprobs()
         frame = {"index": 0, "content": text, "stop": False}
         return frame | ({"completion_probabilities": entries} if entries else {})
 

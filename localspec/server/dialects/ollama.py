@@ -10,7 +10,7 @@ from pydantic import Field
 from starlette.responses import Response
 
 from localspec.server import ask
-from localspec.server.answer import Answer, Block, Frames, Writer, dumped, logprob_entry
+from localspec.server.answer import Answer, Block, Frames, Writer, dumped
 from localspec.server.ask import Ask, Raw, Sampling
 from localspec.server.bodies import Body, Items, Json, Shape
 from localspec.server.exchange import Exchange, json_response
@@ -207,5 +207,5 @@ class _Chat(_Lines):
 
 
 def _logprobs(answer: Answer) -> Json:
-    entries = [logprob_entry(entry) for entry in answer.unsent_logprobs()]
+    entries = answer.unsent_logprobs()
     return {"logprobs": entries} if entries else {}

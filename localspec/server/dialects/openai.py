@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 from starlette.responses import Response
 
-from localspec.events import Logprob, Stats
+from localspec.events import Stats
 from localspec.server import ask
-from localspec.server.answer import Answer, Block, Frames, Writer, logprob_entry, timings
+from localspec.server.answer import Answer, Block, Frames, Writer, timings
 from localspec.server.ask import Ask, Generating, Raw
 from localspec.server.bodies import Items, Json, Parts, Shape
 from localspec.server.exchange import Exchange
@@ -199,7 +199,7 @@ class _Choices(Writer):
     def _delta(self, delta: Json) -> Json:
         raise NotImplementedError
 
-    def _logprobs(self, answer: Answer, entries: list[Logprob]) -> Json:
+    def _logprobs(self, answer: Answer, entries: list[Json]) -> Json:
         raise NotImplementedError
 
     def _chunk(self, answer: Answer, delta: Json, reason: str | None = None) -> Json:
@@ -259,8 +259,8 @@ class _Chat(_Choices):
     def _delta(self, delta: Json) -> Json:
         return {"delta": delta}
 
-    def _logprobs(self, answer: Answer, entries: list[Logprob]) -> Json:
-        return {"content": [logprob_entry(entry) for entry in entries]}
+    def _logprobs(self, answer: Answer, entries: list[Json]) -> Json:
+        return {"content": entries}
 
 
 class _Completion(_Choices):
@@ -279,15 +279,14 @@ class _Completion(_Choices):
     def _delta(self, delta: Json) -> Json:
         return {"text": ""} | delta
 
-    def _logprobs(self, answer: Answer, entries: list[Logprob]) -> Json:
-        content = [logprob_entry(entry) for entry in entries]
-        lengths, start = (len(e.text) for e in entries), self._offsets.get(answer.index, 0)
+    def _logprobs(self, answer: Answer, entries: list[Json]) -> Json:
+        lengths, start = (len(e["token"]) for e in entries), self._offsets.get(answer.index, 0)
         *offsets, self._offsets[answer.index] = itertools.accumulate(lengths, initial=start)
         return {
-            "tokens": [each["token"] for each in content],
-            "token_logprobs": [each["logprob"] for each in content],
+            "tokens": [each["token"] for each in entries],
+            "token_logprobs": [each["logprob"] for each in entries],
             "top_logprobs": [
-                {top["token"]: top["logprob"] for top in each["top_logprobs"]} for each in content
+                {top["token"]: top["logprob"] for top in each["top_logprobs"]} for each in entries
             ],
             "text_offset": offsets,
         }

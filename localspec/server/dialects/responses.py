@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 from starlette.responses import Response
 
 from localspec.server import ask
-from localspec.server.answer import Answer, Block, Frames, Writer, logprob_entry
+from localspec.server.answer import Answer, Block, Frames, Writer
 from localspec.server.ask import Ask, Generating
 from localspec.server.bodies import Items, Json, Parts, Shape
 from localspec.server.dialects.openai import Format
@@ -272,7 +272,7 @@ class _Writer(Writer):
         return {"type": _STREAMS[block.kind], "text": block.text, **more}
 
     def _fresh_logprobs(self, answer: Answer) -> list[Json]:
-        fresh = [logprob_entry(entry) for entry in answer.unsent_logprobs()]
+        fresh = answer.unsent_logprobs()
         self._logprobs += fresh
         return fresh
 
