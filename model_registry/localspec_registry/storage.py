@@ -4,8 +4,9 @@ import contextlib
 import json
 import os
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from localspec_registry import folders
 from localspec_registry.errors import StorageError
@@ -30,15 +31,22 @@ def damaged(path: Path) -> StorageError:
     return StorageError(f"{path} is damaged. Restore it, or move it away to start afresh.")
 
 
+@contextlib.contextmanager
+def replacing(path: Path, scratch: Path, binary: bool = False) -> Iterator[IO[Any]]:
+    """Opens `scratch`, which takes the place of `path` once all of it is on the disk."""
+    with scratch.open("wb") if binary else scratch.open("w", encoding="utf-8") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+    scratch.replace(path)
+
+
 def write(path: Path, version: int, entries: dict[str, Any]) -> None:
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with scratch.open("w", encoding="utf-8") as file:
+        with replacing(path, scratch) as file:
             json.dump({"version": version, "entries": entries}, file, indent=1)
-            file.flush()
-            os.fsync(file.fileno())
-        scratch.replace(path)
     except OSError as error:
         with contextlib.suppress(OSError):
             scratch.unlink()

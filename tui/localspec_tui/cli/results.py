@@ -13,6 +13,7 @@ from typing import Any, TextIO
 import filelock
 
 from localspec import OptionError
+from localspec_registry.storage import replacing
 
 VERSION = 1
 _START = f'{{"version": {VERSION}, "settings": '.encode()
@@ -83,10 +84,7 @@ def _tidy(path: Path, settings: str) -> list[str]:
             kept.append(line.rstrip() + b"\n")
             keys.append(key)
     scratch = path.with_name(f".{path.name}.new")
-    with scratch.open("wb") as new:
+    with replacing(path, scratch, binary=True) as new:
         shutil.copymode(path, scratch)
         new.writelines(kept)
-        new.flush()
-        os.fsync(new.fileno())
-    scratch.replace(path)
     return keys

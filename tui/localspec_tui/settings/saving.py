@@ -6,6 +6,7 @@ from typing import Any
 
 from localspec import OptionError
 from localspec.text.files import read_text
+from localspec_registry.storage import replacing
 from localspec_tui.settings.reading import VERSION, Key, parsed, read_defaults
 from localspec_tui.settings.values import Defaults, Preset, ToolServer, settings_path
 
@@ -54,13 +55,10 @@ def _save(key: Key, value: object) -> Defaults:
             table[key[-1]] = value
             defaults = parsed(text := tomlkit.dumps(document), path)
             scratch.touch(mode=0o600)
-            with scratch.open("w", encoding="utf-8") as file:
+            with replacing(path, scratch) as file:
                 file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            if path.exists():
-                shutil.copymode(path, scratch)
-            scratch.replace(path)
+                if path.exists():
+                    shutil.copymode(path, scratch)
     except OSError as error:
         raise OptionError(f"Cannot write {path}: {error.strerror}. Check its folder.") from error
     return defaults
