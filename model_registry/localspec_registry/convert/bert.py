@@ -7,7 +7,7 @@ import gguf
 
 from localspec_registry.convert.checkpoint import list_tensors, read_json
 from localspec_registry.convert.tokenizer import write_word_pieces
-from localspec_registry.convert.writing import renamed, write_tensors, writing
+from localspec_registry.convert.writing import renamed, write_sizes, write_tensors, writing
 from localspec_registry.errors import ConversionError
 from localspec_registry.progress import Report
 
@@ -20,11 +20,7 @@ def write_bert(
 ) -> None:
     with writing(folder, path, "bert", title) as writer:
         layers = config["num_hidden_layers"]
-        writer.add_block_count(layers)
-        writer.add_context_length(config["max_position_embeddings"])
-        writer.add_embedding_length(config["hidden_size"])
-        writer.add_feed_forward_length(config["intermediate_size"])
-        writer.add_head_count(config["num_attention_heads"])
+        write_sizes(writer, config)
         writer.add_layer_norm_eps(config["layer_norm_eps"])
         writer.add_token_type_count(config["type_vocab_size"])
         writer.add_causal_attention(False)

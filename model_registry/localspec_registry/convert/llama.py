@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from localspec_registry.convert.checkpoint import StoredTensor, list_tensors
 from localspec_registry.convert.tokenizer import write_tokenizer
-from localspec_registry.convert.writing import renamed, write_tensors, writing
+from localspec_registry.convert.writing import renamed, write_sizes, write_tensors, writing
 from localspec_registry.progress import Report
 
 _TENSORS_PER_LAYER = 9
@@ -45,11 +45,7 @@ def write_llama(
 
 def _write_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_vocab_size(config["vocab_size"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
+    write_sizes(writer, config)
     writer.add_head_count_kv(config.get("num_key_value_heads") or config["num_attention_heads"])
     writer.add_key_length(_head_size(config))
     writer.add_value_length(_head_size(config))

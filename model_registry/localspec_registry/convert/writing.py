@@ -33,6 +33,14 @@ def writing(folder: Path, path: Path, architecture: str, title: str) -> Iterator
         writer.close()
 
 
+def write_sizes(writer: gguf.GGUFWriter, config: Mapping[str, Any]) -> None:
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+
+
 def renamed(
     stored: Mapping[str, StoredTensor], architecture: gguf.MODEL_ARCH, layers: int, needed: int
 ) -> dict[str, StoredTensor]:
