@@ -5,7 +5,6 @@
 
 import argparse
 import hashlib
-import json
 import os
 import platform
 import sys
@@ -14,10 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from scripts import kernels
-from scripts.source import ROOT, BuildError, binding_version, headers
+from scripts.source import ROOT, BuildError, headers
 
 SOURCES = ROOT / "localspec/backend/chat"
-RECORD = "build.json"
 # The wheel may be installed later, and a manylinux2014 one has libstdc++'s older strings.
 _LIBRARIES: dict[str, list[str]] = {"libchat.so": []}
 if sys.platform == "linux":
@@ -31,23 +29,15 @@ def sources_digest() -> str:
 
 def is_stale() -> bool:
     """Whether the checkout's libraries are missing, or are of other sources."""
-    built = all((SOURCES / name).exists() for name in (*_LIBRARIES, RECORD))
-    return not (built and sources_digest() in (SOURCES / RECORD).read_text())
+    built = all((SOURCES / name).exists() for name in (*_LIBRARIES, kernels.RECORD))
+    return not (built and sources_digest() in (SOURCES / kernels.RECORD).read_text())
 
 
 def build(folder: Path, flags: Sequence[str] = (), python: str = sys.executable) -> str | None:
     """Writes the libraries and their record. If it cannot, the record and the result say why."""
-    record = {"version": 1, "binding": binding_version(), "sources": sources_digest()}
-    problem = None
-    try:
-        _compile(folder, flags, python)
-    except BuildError as error:
-        for name in _LIBRARIES:
-            (folder / name).unlink(missing_ok=True)
-        problem = str(error)
-        record["problem"] = problem.partition("\n")[0]
-    (folder / RECORD).write_text(json.dumps(record))
-    return problem
+    return kernels.recorded(
+        folder, _LIBRARIES, sources_digest(), lambda: _compile(folder, flags, python)
+    )
 
 
 def _compile(folder: Path, flags: Sequence[str], python: str) -> None:

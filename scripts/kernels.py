@@ -14,7 +14,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -93,12 +93,25 @@ def link(compiler: Sequence[str], units: Sequence[Unit], flags: Sequence[str], t
 
 def build(folder: Path, flags: Sequence[str] = (), python: str = sys.executable) -> str | None:
     """Writes the library and its record. If it cannot, the record and the result say why."""
-    record = {"version": 1, "binding": binding_version(), "sources": sources_digest()}
+    return recorded(
+        folder,
+        [LIBRARY],
+        sources_digest(),
+        lambda: {"ggml": _compile(folder / LIBRARY, flags, python)},
+    )
+
+
+def recorded(
+    folder: Path, libraries: Iterable[str], sources: str, make: Callable[[], dict[str, str] | None]
+) -> str | None:
+    """Runs `make`, and records what it gives. If it fails, no library is left."""
+    record = {"version": 1, "binding": binding_version(), "sources": sources}
     problem = None
     try:
-        record["ggml"] = _compile(folder / LIBRARY, flags, python)
+        record.update(make() or {})
     except BuildError as error:
-        (folder / LIBRARY).unlink(missing_ok=True)
+        for name in libraries:
+            (folder / name).unlink(missing_ok=True)
         problem = str(error)
         record["problem"] = problem.partition("\n")[0]
     (folder / RECORD).write_text(json.dumps(record))
