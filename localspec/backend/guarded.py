@@ -39,14 +39,14 @@ class Guarded:
 
     def __init__(self) -> None:
         self._reset()
-        atexit.register(self.stop)
+        atexit.register(self._stop_if_idle)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._reset)
 
     @property
     def life(self) -> object:
         """Is another object, or None, once the child's state is lost."""
-        return self._child if self._child and self._child.poll() is None else None
+        return child if (child := self._child) and child.poll() is None else None
 
     def call(self, seconds: float, function: Callable[..., _Result], *arguments: Any) -> _Result:
         """`seconds` counts the child's processor time, so a busy machine fails no call."""
@@ -68,10 +68,20 @@ class Guarded:
         return cast(_Result, result)
 
     def stop(self) -> None:
-        if child := self._child:
-            self._child = None
-            with contextlib.suppress(OSError), self._log, child:
-                child.kill()
+        """Waits for another thread's call, which would fail on closed pipes."""
+        with self.lock:
+            if child := self._child:
+                self._child = None
+                with contextlib.suppress(OSError), self._log, child:
+                    child.kill()
+
+    def _stop_if_idle(self) -> None:
+        """At exit a daemon thread may be in a call. That child ends once its pipes have closed."""
+        if self.lock.acquire(blocking=False):
+            try:
+                self.stop()
+            finally:
+                self.lock.release()
 
     def _reset(self) -> None:
         self.lock = threading.RLock()

@@ -24,7 +24,8 @@ class Parts:
     """
 
     def __init__(self, library: Any, handle: Any) -> None:
-        weakref.finalize(self, library.mtmd_input_chunks_free, handle)
+        # At exit the model's thread may still be reading them.
+        weakref.finalize(self, library.mtmd_input_chunks_free, handle).atexit = False
         count = library.mtmd_input_chunks_size(handle)
         self.chunks = [library.mtmd_input_chunks_get(handle, index) for index in range(count)]
         self.layout: list[list[int] | tuple[int, int]] = []
