@@ -8,7 +8,7 @@ import httpx2
 import pytest
 
 import localspec
-from tests.support import tiny
+from tests.support import tiny, vision
 from tests.support.processes import COMMAND, localspec_command, started
 from tests.support.shapes import SHAPES, hollow_model
 
@@ -100,6 +100,15 @@ def test_show_explains_a_model_that_has_no_weights_to_load(tmp_path):
     [target] = json.loads(done.stdout)["models"]
     # Keys and values of 1,024 floats in each of 28 layers.
     assert (target["context"], target["cache_bytes"]) == (1024, 1024 * 28 * 2 * 1024 * 4)
+
+
+def test_show_names_the_projector_that_would_be_loaded(tmp_path):
+    model = vision.write_model(tmp_path / "seeing", "qwen2vl")
+    vision.write_projector(named := tmp_path / "named.gguf", "qwen2vl", 64)
+    found = model.with_name("mmproj-qwen2vl.gguf")
+    for flags, path in ([], found), (["--projector", named], named):
+        report = json.loads(localspec_command("show", model, *flags, "--json").stdout)
+        assert report["projector"] == str(path)
 
 
 def test_catalog_version_and_completion():

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from localspec.backend.layout import Offload
 from localspec.options import load_options
-from localspec_registry import pairing, projectors
+from localspec_registry import pairing
 from localspec_registry.progress import size_text
 from localspec_tui import figures
 from localspec_tui.cli.output import print_json, print_table, say
@@ -74,7 +74,7 @@ def _report(model: str, loading: Loading) -> dict[str, Any]:
             *(_member(member, "draft") for member in survey.drafts),
         ],
         "head": survey.head and pairing.judge(survey.target.model, survey.head.model).reason,
-        "projector": projectors.find(survey.target.model),
+        "projector": survey.target.additions.projector,
         "memory": _memory(survey),
         "rivals": [dataclasses.asdict(rival) for rival in rivals(survey.plans)],
         "notices": survey.notes,
