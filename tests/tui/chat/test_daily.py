@@ -97,6 +97,12 @@ def test_a_folder_gives_its_visible_text_files(project, monkeypatch):
         attachments.attach(project)
 
 
+def test_a_file_that_is_no_image_is_refused_before_it_joins_a_chat(tmp_path):
+    (path := tmp_path / "saved.png").write_text("<html>Not found</html>")
+    with pytest.raises(localspec.OptionError, match=r"saved\.png is not a PNG"):
+        attachments.attach(path)
+
+
 async def test_an_image_goes_to_a_model_that_sees_and_later_by_name(says, tmp_path, asked):
     (tmp_path / "a.png").write_bytes(vision.picture(1))
     async with chatting(vision.write_model(tmp_path / "seeing", "qwen2vl")) as user:

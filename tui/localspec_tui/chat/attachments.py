@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from localspec import OptionError
-from localspec.text import files
+from localspec.text import files, images
 from localspec_registry.progress import size_text
 from localspec_tui.chat.message import Attachment
 
@@ -96,16 +96,7 @@ def _folder(folder: Path) -> Attachment:
 
 
 def _image(path: Path) -> Attachment:
-    from localspec.text.images import MOST_BYTES
-
-    try:
-        with path.open("rb") as file:
-            data = file.read(MOST_BYTES + 1)
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", error)
-        raise OptionError(f"Cannot read {path}: {reason}. Check the path.") from error
-    if len(data) > MOST_BYTES:
-        raise OptionError(f"{path} is over {size_text(MOST_BYTES)}. Make it smaller.")
+    data = images.read(path)
     kind = path.suffix.lower()[1:].replace("jpg", "jpeg")
     url = f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
     return Attachment(_name(path), f"image, {size_text(len(data))}", image=url)
