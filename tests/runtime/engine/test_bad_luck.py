@@ -64,14 +64,19 @@ def test_ctrl_c_during_a_load(files, home, monkeypatch, share):
                 time.sleep(0.001)
         return is_set(interrupt)
 
+    def held():
+        opened = {file.path for file in psutil.Process().open_files()}
+        return opened & {str(files[role].resolve()) for role in ("target", "good")}
+
     monkeypatch.setattr(Interrupt, "is_set", look)
-    localspec.load(files["target"], files["good"], **EXACT).close()
+    with localspec.load(files["target"], files["good"], **EXACT):
+        assert len(held()) == 2
     shutil.rmtree(home)
     fatal, looks = int(share * len(looks)), []
     with pytest.raises(KeyboardInterrupt):
         localspec.load(files["target"], files["good"], **EXACT)
     assert len(looks) <= fatal + 1, "the load went on"
-    assert not [file for file in psutil.Process().open_files() if file.path.endswith(".gguf")]
+    assert not held()
 
 
 @pytest.mark.parametrize("role", ["target", "draft"])
