@@ -19,7 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from scripts.source import ROOT, BuildError, binding_version, headers
+from scripts.source import GGML_VERSION, ROOT, BuildError, binding_version, headers
 
 SOURCES = ROOT / "localspec/backend/kernels"
 LIBRARY, RECORD = "libkernels.so", "build.json"
@@ -127,7 +127,7 @@ def _compile(library: Path, flags: Sequence[str], python: str) -> str:
     units = [Unit(path) for part in ("ops", "device") for path in (SOURCES / part).glob("*.cpp")]
     units += [set_unit(name, own) for name, own in SETS[machine].items()]
     link(compiler, units, ["-isystem", str(include), *LATE_BINDING, *flags], library)
-    return (include / "version").read_text()
+    return (include / GGML_VERSION).read_text()
 
 
 def _run(command: Sequence[str], failure: str) -> None:

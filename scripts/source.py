@@ -26,6 +26,8 @@ _HEADERS = re.compile(
     | models/(templates/.+\.jinja)""",
     re.VERBOSE,
 )
+# A file here without a suffix could hide a header of C++'s own, such as <version>.
+GGML_VERSION = "ggml-version.txt"
 _LONG_PATHS = ("vendor/llama.cpp/ui/", "vendor/llama.cpp/examples/")
 
 
@@ -48,8 +50,8 @@ def cache_folder() -> Path:
 
 
 def headers(python: str = sys.executable, cache: Path | None = None) -> Path:
-    """A folder with llama.cpp's headers, its `templates` for the tests, and ggml's `version`."""
-    folder = (cache or cache_folder()) / f"headers-2-{binding_version()}"
+    """A folder with llama.cpp's headers, its `templates` for the tests, and `GGML_VERSION`."""
+    folder = (cache or cache_folder()) / f"headers-3-{binding_version()}"
     if folder.exists():
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -65,7 +67,7 @@ def headers(python: str = sys.executable, cache: Path | None = None) -> Path:
                     path.write_bytes(file.read())
                 if within == "ggml/CMakeLists.txt" and (file := archive.extractfile(member)):
                     parts = re.findall(rb"set\(GGML_VERSION_\w+ (\d+)\)", file.read())
-                    (found / "version").write_bytes(b".".join(parts))
+                    (found / GGML_VERSION).write_bytes(b".".join(parts))
         if not folder.exists():
             found.rename(folder)
     return folder

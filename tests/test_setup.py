@@ -272,7 +272,7 @@ def test_the_source_is_used_without_unpacking_its_long_paths(index, tmp_path):
             archive.addfile(member, io.BytesIO(data))
     index.list("simple", Path(archive.name))
     found = {path.name: path.read_text() for path in source.headers().iterdir()}
-    assert found == {"ggml.h": "// ggml", "version": "4.2"}
+    assert found == {"ggml.h": "// ggml", "ggml-version.txt": "4.2"}
     assert os.listdir(source.unpack(tmp_path) / "vendor/llama.cpp") == ["ggml"]
 
 
