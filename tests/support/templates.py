@@ -10,8 +10,8 @@ from localspec.backend.guarded import Failure
 from localspec.backend.tokenizer import Tokenizer
 from scripts import source
 from tests.support import tiny
+from tests.support.toolchain import CACHE
 
-_CACHE = source.cache_folder()  # Tests run with another home.
 _MARKER = re.compile(
     r"<[|｜][^<>\s'\"]+>|<[\w:]+\|>|</?(?:\w+:)?(?:think|tool_call|tool_response)(?::\w+)?>|<(?:start|end)_of_turn>"  # noqa: RUF001
     r"|\[/?[A-Z_]{4,}\]|</s>|<seed:eos>|<SPECIAL_\d+>|\[e~\[|<sep>|<end_of_sentence>"
@@ -21,7 +21,7 @@ _MARKER = re.compile(
 def collection():
     return {
         path.stem: path.read_text()
-        for path in source.headers(cache=_CACHE).glob("templates/*.jinja")
+        for path in source.headers(cache=CACHE).glob("templates/*.jinja")
     }
 
 
