@@ -16,6 +16,7 @@ from localspec.errors import (
 from localspec.events import (
     Event,
     Finish,
+    InvalidToolCall,
     Logprob,
     Notice,
     Prefill,
@@ -66,6 +67,7 @@ __all__ = [
     "Event",
     "Finish",
     "GrammarError",
+    "InvalidToolCall",
     "LoadError",
     "LocalspecError",
     "Logprob",

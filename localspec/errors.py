@@ -20,6 +20,16 @@ class ContextError(LocalspecError):
 
     tokens = context = 0
 
+    @classmethod
+    def of(cls, tokens: int, context: int, advice: str, at_least: bool = False) -> "ContextError":
+        """Starts with OpenAI's sentence, by which clients such as LiteLLM know an overflow."""
+        error = cls(
+            f"This model's maximum context length is {context} tokens. However, your prompt has "
+            f"{'at least ' * at_least}{tokens} tokens, and the reply needs room too. {advice}"
+        )
+        error.tokens, error.context = tokens, context
+        return error
+
 
 class TemplateError(LocalspecError):
     """The model's chat template fails on these messages."""

@@ -85,6 +85,21 @@ class ToolCallPiece:
 
 
 @dataclass(frozen=True)
+class InvalidToolCall:
+    """The call whose pieces have just come does not fit its tool, and must not be run.
+
+    It comes before any later call's pieces. `arguments` is all that the model wrote for it, and
+    `reason` says what is wrong.
+    """
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+    reason: str
+
+
+@dataclass(frozen=True)
 class ToolCall:
     """A whole call of a tool."""
 
@@ -95,12 +110,16 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Logprob:
-    """A token's log probability by the model's own logits, and the likeliest in its place."""
+    """A token's log probability by the model's own logits, and the likeliest in its place.
+
+    `part` says what the token belongs to. Only those of `text` spell the answer.
+    """
 
     token: int
     piece: bytes
     logprob: float
     top: tuple["Logprob", ...] = ()
+    part: Literal["text", "reasoning", "call"] = "text"
 
     @property
     def text(self) -> str:
@@ -142,4 +161,4 @@ class Finish:
     stop: str | None = None
 
 
-Event = Prefill | Text | Reasoning | ToolCallPiece | Step | Notice | Finish
+Event = Prefill | Text | Reasoning | ToolCallPiece | InvalidToolCall | Step | Notice | Finish

@@ -112,6 +112,11 @@ _CHOICE = Values(
 )
 _IMAGES = _list_of("paths or bytes", str, os.PathLike, bytes)
 _BIAS = Values("a dict from token ids to numbers from -100 to 100", _is_bias, None)
+_VARIABLES = Values(
+    "a dict from names to JSON values",
+    lambda value: isinstance(value, Mapping) and all(isinstance(name, str) for name in value),
+    None,
+)
 _PATH = Values("a path", lambda value: isinstance(value, str | os.PathLike), str)
 _ADAPTERS = Values(
     "a path or a list of paths",
@@ -172,7 +177,14 @@ class RequestOptions(TypedDict, total=False):
         Mapping[int, float] | None, Option(None, _BIAS, "Added to these tokens' logits.", False)
     ]
     truncate: Annotated[
-        bool, Option(True, _SWITCH, "Drop the oldest turns of a chat that does not fit.", False)
+        bool, Option(False, _SWITCH, "Drop the oldest turns of a chat that does not fit.", False)
+    ]
+    chat_template_kwargs: Annotated[
+        Mapping[str, Any] | None, Option(None, _VARIABLES, "The template's variables.", False)
+    ]
+    cache_salt: Annotated[
+        str | None,
+        Option(None, replace(_text(str), flag=None), "Keeps its cached prompt apart.", False),
     ]
 
 
@@ -180,7 +192,7 @@ class LoadOptions(TypedDict, total=False):
     """The keywords of `load`; `docs/api.md` describes them."""
 
     context: Annotated[
-        int | Literal["auto"] | None, Option("auto", _CONTEXT, "Tokens, or auto for what fits.")
+        int | Literal["auto"] | None, Option("auto", _CONTEXT, "Tokens, or auto to grow as needed.")
     ]
     gpu_layers: Annotated[Layers, Option("auto", _LAYERS, "A number, all or auto.")]
     draft_gpu_layers: Annotated[Layers, Option("auto", _LAYERS, "The same for drafts.")]
@@ -200,7 +212,7 @@ class LoadOptions(TypedDict, total=False):
     ]
     parallel: Annotated[int, Option(4, _whole(1, 16), "Replies that decode together.")]
     disk_cache: Annotated[
-        int, Option(4096, _whole(0, _COUNT), "Megabytes for long prompts on disk; 0 keeps none.")
+        int, Option(0, _whole(0, _COUNT), "Megabytes for long prompts on disk; 0 keeps none.")
     ]
     lora: Annotated[
         str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None,

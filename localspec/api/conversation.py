@@ -1,9 +1,10 @@
 """A chat that remembers its turns."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Unpack
 
+from localspec.api.read_only import read_only
 from localspec.api.reply import Reply
 from localspec.errors import OptionError
 from localspec.events import ToolCall
@@ -16,18 +17,24 @@ class Conversation:
     """Made by `Model.conversation`. Each turn reads only what is new."""
 
     def __init__(
-        self, chat: Callable[..., Reply], system: str | None, defaults: RequestOptions
+        self,
+        chat: Callable[..., Reply],
+        system: str | None,
+        messages: Sequence[Mapping[str, Any]],
+        defaults: RequestOptions,
     ) -> None:
         request_options(defaults)
+        if not isinstance(messages, list | tuple):
+            raise OptionError(f"messages must be a list of messages, not {messages!r:.60}.")
         self._chat = chat
         self._defaults = defaults
-        self._earlier = messages_of("", system)[:-1]
+        self._earlier = messages_of(messages, system) if messages else messages_of("", system)[:-1]
         self._latest: Reply | None = None
 
     @property
     def messages(self) -> list[dict[str, Any]]:
-        """A copy of the chat so far, with as much of the latest reply as has been written."""
-        return [message.as_dict() for message in self._so_far()]
+        """The chat so far, with as much of the latest reply as has been written. Read-only."""
+        return read_only([message.as_dict() for message in self._so_far()])
 
     def send(self, text: str, **options: Unpack[RequestOptions]) -> Reply:
         """The reply to a message. An unfinished earlier reply is cancelled and kept as it is."""

@@ -38,7 +38,7 @@ class Model:
     @property
     def context(self) -> int:
         """The most tokens that a prompt and its reply can have together."""
-        return self._engine.target.size
+        return self._engine.context
 
     @property
     def device(self) -> str:
@@ -81,11 +81,18 @@ class Model:
         return self._reply(prompts.infill(prompt, suffix or "", files or {}, checked), checked)
 
     def conversation(
-        self, system: str | None = None, **options: Unpack[RequestOptions]
+        self,
+        system: str | None = None,
+        *,
+        messages: Sequence[Mapping[str, Any]] = (),
+        **options: Unpack[RequestOptions],
     ) -> Conversation:
-        """A chat that remembers its turns. The options are the defaults of each `send`."""
+        """A chat that remembers its turns, and goes on from `messages` if they are given.
+
+        The options are the defaults of each `send`.
+        """
         self._open()
-        return Conversation(self.chat, system, options)
+        return Conversation(self.chat, system, messages, options)
 
     def embed(self, texts: Texts, truncate: bool = False) -> Embeddings:
         """A unit vector for each text. One that is too long is refused, or cut with `truncate`."""

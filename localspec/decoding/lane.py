@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from localspec.events import Notice
 from localspec.passes.context import Slot
 from localspec.planning.drafting import Plan
 from localspec.sampling.request import Request
@@ -65,4 +66,9 @@ class Verified:
     draft_prompt_seconds: float = 0.0
 
 
-Result = Read | Verified | BaseException
+@dataclass
+class ContextFull:
+    """The reply ends here, because memory did not let the context grow any further."""
+
+
+Result = Read | Verified | ContextFull | Notice | BaseException

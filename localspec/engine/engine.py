@@ -89,6 +89,11 @@ class Engine:
         models.resources.callback(self.vision.close)
         self.prompts.images = self.vision.see
 
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt and its reply can have together."""
+        return self.target.size
+
     def start(self, session: Session) -> None:
         self.worker.submit(functools.partial(self.scheduler.sessions.append, session))
 

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 
-from localspec.decoding.lane import Read, Verified
+from localspec.decoding.lane import ContextFull, Read, Verified
 from localspec.engine.engine import Engine
 from localspec.engine.session import Session
 from localspec.errors import ClosedError, OptionError
@@ -35,13 +35,14 @@ class Generation:
                 'or set speculation to "auto" or "lookup".'
             )
         grammar = constraint_for(options, engine.tokenizer, prompt) if writes else None
-        self._most = min(target.size - length, options["max_tokens"] or target.size) * writes
+        context = engine.context
+        self._most = min(context - length, options["max_tokens"] or context) * writes
         request = Request(
             text=list(prompt.tokens),
             limit=length + self._most,
             options=options,
             sampler=Sampler(options, target.vocabulary_size, grammar, engine.tokenizer.suppressed),
-            prediction=engine.prompts.tokenize((options["prediction"] or "")[: 8 * target.size]),
+            prediction=engine.prompts.tokenize((options["prediction"] or "")[: 8 * context]),
             label=engine.label,
         )
         self.session = Session(request, self)
@@ -76,6 +77,10 @@ class Generation:
         engine.worker.submit()
         if isinstance(result, BaseException):
             raise result
+        if isinstance(result, Notice):
+            return [result]
+        if isinstance(result, ContextFull):
+            return self._finish("length")
         return self._read(result) if isinstance(result, Read) else self._write(result)
 
     def _read(self, progress: Read) -> list[Event]:

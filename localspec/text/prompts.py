@@ -190,13 +190,8 @@ class Prompts:
 
     def _require_room(self, count: int, at_least: bool = False) -> None:
         if count >= self._context:
-            error = ContextError(
-                f"The prompt has {'at least ' * at_least}{count} tokens, and the context holds "
-                f"{self._context} with the reply. Shorten it, or load the model with a larger "
-                "context."
-            )
-            error.tokens, error.context = count, self._context
-            raise error
+            advice = "Shorten it, or load the model with a larger context."
+            raise ContextError.of(count, self._context, advice, at_least)
 
 
 def _fitted(
