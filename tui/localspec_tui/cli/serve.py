@@ -1,4 +1,4 @@
-"""`localspec serve` and `localspec worker`: the two commands that listen."""
+"""`localspec serve`."""
 
 import contextlib
 import logging
@@ -11,14 +11,7 @@ import typer
 import localspec
 from localspec_tui.cli.loads import load_showing_progress
 from localspec_tui.cli.output import tell
-from localspec_tui.cli.parameters import (
-    Host,
-    Loading,
-    OptionalModel,
-    Threads,
-    loads_a_model,
-    usage_errors,
-)
+from localspec_tui.cli.parameters import Host, Loading, OptionalModel, loads_a_model, usage_errors
 
 if TYPE_CHECKING:
     from localspec.server.pool import Pool
@@ -116,23 +109,3 @@ def _logging() -> Iterator[None]:
         yield
     finally:
         writer.stop()
-
-
-def worker(
-    host: Host = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 50052,
-    threads: Threads = None,
-) -> None:
-    """Lend this machine's devices to another's --rpc."""
-    from localspec.backend import lending
-    from localspec.loading import hardware
-    from localspec.server.guard import is_loopback
-
-    if not is_loopback(host):
-        tell(
-            "Warning: the protocol has no authentication or encryption. Anyone who can reach "
-            f"{host}:{port} can use, and may take over, this machine. An SSH tunnel is safer."
-        )
-    names = ", ".join(device.name for device in lending.lent_devices())
-    threads = threads or hardware.default_threads()
-    lending.serve(host, port, threads, lambda: tell(f"Lending {names} at {host}:{port}"))
