@@ -77,12 +77,21 @@ def _is_bias(value: object) -> bool:
     )
 
 
+def _are_breakers(value: Any) -> bool:
+    """llama.cpp takes C strings, and would cut a longer list or a longer string."""
+    if not (isinstance(value, list | tuple) and _are_texts(value) and len(value) <= 64):
+        return False
+    return all("\0" not in text and len(text.encode(errors="replace")) <= 40 for text in value)
+
+
 def _text(flag: type) -> Values:
     return Values("a string", lambda value: isinstance(value, str), flag)
 
 
 _COUNT, _SHARE, _PENALTY = 2**31 - 1, _number(0, 1), _number(-100, 100)
 _LAYERS = _whole(-1, _COUNT, "auto", "all")
+_WINDOW = _whole(-1, _COUNT)
+_BREAKERS = Values("a list of at most 64 strings of 1 to 40 bytes", _are_breakers, list[str])
 _SIZE = _whole(2, 2**24, "auto")
 _CONTEXT = replace(_SIZE, allows=lambda value: value is None or _SIZE.allows(value))
 _KV_TYPES = _one_of("auto", "f16", "f32", "bf16", "q8_0", "q4_0")
@@ -132,10 +141,43 @@ class RequestOptions(TypedDict, total=False):
     top_k: Annotated[int, Option(40, _whole(0, _COUNT), "Keep so many tokens; 0 keeps all.")]
     top_p: Annotated[float, Option(0.95, _SHARE, "Keep this much of the probability.")]
     min_p: Annotated[float, Option(0.05, _SHARE, "Drop tokens below this share of the best.")]
+    typical_p: Annotated[float, Option(1.0, _SHARE, "Keep this much, the most typical first.")]
+    top_n_sigma: Annotated[
+        float,
+        Option(-1.0, _number(-1, 100), "Keep logits so many deviations from the best; -1 is off."),
+    ]
+    xtc_probability: Annotated[
+        float, Option(0.0, _SHARE, "How often XTC drops the likeliest tokens.")
+    ]
+    xtc_threshold: Annotated[
+        float, Option(0.1, _SHARE, "XTC keeps only the last of the tokens this likely.")
+    ]
     repeat_penalty: Annotated[float, Option(1.0, _number(0.01, 100), "1 is none.")]
-    presence_penalty: Annotated[float, Option(0.0, _PENALTY, "For a token that has come.")]
-    frequency_penalty: Annotated[float, Option(0.0, _PENALTY, "For each time that it has.")]
+    repeat_last_n: Annotated[
+        int, Option(64, _WINDOW, "Tokens that repeat_penalty looks back; -1 is all.")
+    ]
+    presence_penalty: Annotated[float, Option(0.0, _PENALTY, "For a token that is in the reply.")]
+    frequency_penalty: Annotated[float, Option(0.0, _PENALTY, "For each time that it is.")]
+    dry_multiplier: Annotated[
+        float, Option(0.0, _number(0, 100), "DRY's penalty for repeating a sequence; 0 is none.")
+    ]
+    dry_base: Annotated[
+        float, Option(1.75, _number(1, 100), "Its factor for each further token repeated.")
+    ]
+    dry_allowed_length: Annotated[
+        int, Option(2, _whole(0, _COUNT), "Tokens that DRY lets repeat freely.")
+    ]
+    dry_penalty_last_n: Annotated[
+        int, Option(64, _WINDOW, "Tokens that DRY looks back; -1 is all.")
+    ]
+    dry_sequence_breakers: Annotated[
+        Sequence[str], Option(("\n", ":", '"', "*"), _BREAKERS, "Text that ends a DRY sequence.")
+    ]
     max_tokens: Annotated[int | None, Option(None, _whole(1, math.inf), "The longest reply.")]
+    ignore_eos: Annotated[bool, Option(False, _SWITCH, "Never write an end token.", False)]
+    skip_special_tokens: Annotated[
+        bool, Option(True, _SWITCH, "Leave control tokens out of the text.", False)
+    ]
     seed: Annotated[int | None, Option(None, _whole(-(2**63), 2**64 - 1), "Repeats a reply.")]
     stop: Annotated[
         str | Sequence[str] | None, Option(None, _STOPS, "End before this text.", False)
@@ -160,6 +202,9 @@ class RequestOptions(TypedDict, total=False):
     ]
     think: Annotated[
         bool | str | None, Option(None, _THINK, "Reason first. [default: the model's way]", False)
+    ]
+    thinking_budget: Annotated[
+        int | None, Option(None, _whole(0, _COUNT), "The most tokens of reasoning.")
     ]
     tools: Annotated[Sequence[Tool] | None, Option(None, _TOOLS, "What it may call.", False)]
     tool_choice: Annotated[
@@ -225,7 +270,7 @@ class LoadOptions(TypedDict, total=False):
 
 
 # What -1 means, as in llama.cpp: a random seed, no limit, and all tokens.
-_MINUS_ONE = {"seed": None, "max_tokens": None, "top_k": 0}
+_MINUS_ONE = {"seed": None, "max_tokens": None, "thinking_budget": None, "top_k": 0}
 _Kind = TypeVar("_Kind", RequestOptions, LoadOptions)
 
 

@@ -1,5 +1,6 @@
 """The form for one chat's system prompt, sampling and speculation."""
 
+import json
 from typing import ClassVar
 
 from textual.app import ComposeResult
@@ -29,8 +30,8 @@ class SettingsForm(Dialog[ChatSettings]):
                 for name, option in CHAT_OPTIONS.items():
                     yield Label(name)
                     yield Input(
-                        str(self._settings.options.get(name, "")).lower(),
-                        placeholder=str(self._recommended.get(name, option.default)).lower(),
+                        _as_typed(self._settings.options.get(name, "")),
+                        placeholder=_as_typed(self._recommended.get(name, option.default)),
                         id=name,
                         compact=True,
                     )
@@ -51,3 +52,7 @@ class SettingsForm(Dialog[ChatSettings]):
                 field.focus()
                 return
         self.dismiss(settings)
+
+
+def _as_typed(value: object) -> str:
+    return json.dumps(value) if isinstance(value, list | tuple) else str(value).lower()
