@@ -12,8 +12,9 @@ import localspec
 from localspec.options import RequestOptions, request_options
 from localspec_registry.progress import size_text
 from localspec_tui import figures
+from localspec_tui.cli.loads import required, with_settings
 from localspec_tui.cli.output import print_json, print_table, say, tell
-from localspec_tui.cli.parameters import AsJson, Loading, ModelArgument, loads_a_model, usage_errors
+from localspec_tui.cli.parameters import AsJson, Loading, OptionalModel, loads_a_model, usage_errors
 
 if TYPE_CHECKING:
     from localspec.bench.summary import Row
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 @loads_a_model
 def bench(
     loading: Loading,
-    model: ModelArgument,
+    model: OptionalModel = None,
     prompts: Annotated[Path | None, typer.Option(help="A file in Spec-Bench's format.")] = None,
     max_tokens: Annotated[
         int, typer.Option(min=2, max=1_000_000, help="Tokens for each prompt.")
@@ -52,9 +53,10 @@ def bench(
     except ValueError as error:
         raise typer.BadParameter(f"--llama-server-flags: {error}.") from error
     questions = read_prompts(prompts or OWN, tell) * rounds
-    loading["disk_cache"] = 0
+    model, loading = with_settings(model, loading)
+    loading["disk_cache"] = 0  # A prompt from the disk would flatter whoever comes first.
     with contextlib.ExitStack() as stack:
-        loaded = stack.enter_context(localspec.load(model, **loading))
+        loaded = stack.enter_context(localspec.load(required(model), **loading))
         plain = sampling | RequestOptions(speculation="off")
         contenders: list[series.Contender] = [
             series.Ours(summary.CONTROL, loaded, plain),

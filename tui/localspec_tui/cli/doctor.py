@@ -3,6 +3,7 @@
 import localspec
 from localspec_registry import folders
 from localspec_registry.progress import size_text
+from localspec_tui.cli.loads import with_settings
 from localspec_tui.cli.output import print_table, say
 from localspec_tui.cli.parameters import Loading, OptionalModel, loads_a_model
 from localspec_tui.cli.show import print_plan
@@ -41,6 +42,7 @@ def doctor(loading: Loading, model: OptionalModel = None) -> None:
         say(f"\n{finding.problem}" + (f"\n  {finding.command}" if finding.command else ""))
     if not findings:
         say("\nThe build suits this machine.")
+    model, loading = with_settings(model, loading)
     if model:
         say()
         print_plan(model, loading)

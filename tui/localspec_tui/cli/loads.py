@@ -1,9 +1,34 @@
-"""Loads a command's model."""
+"""Which model a command loads, with which options, and the load itself."""
 
 import sys
 from typing import Any
 
+import typer
+
 import localspec
+from localspec_tui.cli.output import tell
+from localspec_tui.settings.reading import read_defaults
+from localspec_tui.settings.values import Defaults, Preset, settings_path
+
+
+def with_settings(
+    model: str | None,
+    loading: dict[str, Any],
+    preset: Preset | None = None,
+    settings: Defaults | None = None,
+) -> tuple[str | None, dict[str, Any]]:
+    """The model and the keywords of `load`: the command line's, a preset's, then `settings.toml`'s.
+
+    `loading` holds only the flags that were given, so one wins even with the default's value.
+    """
+    settings, preset = settings or read_defaults(notify=tell), preset or Preset()
+    return model or preset.model or settings.model, settings.load | preset.load | loading
+
+
+def required(model: str | None) -> str:
+    if not model:
+        raise typer.BadParameter(f"There is no model. Name one, or set model in {settings_path()}.")
+    return model
 
 
 def load_showing_progress(model: str, loading: dict[str, Any]) -> "localspec.Model":

@@ -6,18 +6,20 @@ import typer
 
 from localspec_registry import library, pairing
 from localspec_registry.progress import size_text
+from localspec_tui.cli.loads import required, with_settings
 from localspec_tui.cli.output import print_json, print_table, say
-from localspec_tui.cli.parameters import AsJson, ModelArgument
+from localspec_tui.cli.parameters import AsJson, OptionalModel
 
 
 def pair(
-    target: ModelArgument,
+    target: OptionalModel = None,
     draft: Annotated[str | None, typer.Argument(help="Judge only this draft.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Rank the heads and draft models for a target, or judge one."""
+    target, loading = with_settings(target, {})
     installed = library.scan()
-    model = library.resolve(target, installed)
+    model = library.resolve(required(target), installed)
     if draft:
         verdict = pairing.judge(model, pairing.resolve_draft(model, draft, installed))
         if as_json:
@@ -58,6 +60,9 @@ def pair(
         )
         say()
     used = "its built-in head" if chosen == [pairing.BUILT_IN] else " and ".join(chosen)
+    if (named := loading.get("draft", "auto")) != "auto":
+        named = " and ".join(named) if isinstance(named, list) else named
+        used = f"{named or 'lookup alone'}, as settings.toml says"
     say(f"{model.name} uses {used or 'lookup alone: no installed draft suits it'}.")
     if command:
         say(f"A better draft is in the catalog: {command}")

@@ -8,20 +8,22 @@ from localspec.options import load_options
 from localspec_registry import pairing
 from localspec_registry.progress import size_text
 from localspec_tui import figures
+from localspec_tui.cli.loads import required, with_settings
 from localspec_tui.cli.output import print_json, print_table, say
-from localspec_tui.cli.parameters import AsJson, Loading, ModelArgument, loads_a_model
+from localspec_tui.cli.parameters import AsJson, Loading, OptionalModel, loads_a_model
 
 if TYPE_CHECKING:
     from localspec.loading.survey import Member, Survey
 
 
 @loads_a_model
-def show(model: ModelArgument, loading: Loading, as_json: AsJson = False) -> None:
+def show(loading: Loading, model: OptionalModel = None, as_json: AsJson = False) -> None:
     """Show where a model would go and why, without loading it."""
+    model, loading = with_settings(model, loading)
     if as_json:
-        print_json(_report(model, loading))
+        print_json(_report(required(model), loading))
     else:
-        print_plan(model, loading)
+        print_plan(required(model), loading)
 
 
 def print_plan(model: str, loading: Loading) -> None:
