@@ -7,7 +7,7 @@ from typing import Any, Unpack
 from localspec.api.read_only import read_only
 from localspec.api.reply import Reply
 from localspec.errors import OptionError
-from localspec.events import ToolCall
+from localspec.events import InvalidToolCall, ToolCallPiece
 from localspec.options import RequestOptions, request_options
 from localspec.text import tools
 from localspec.text.messages import Message, messages_of, with_images
@@ -41,26 +41,28 @@ class Conversation:
         if not isinstance(text, str):
             raise OptionError(f"The message must be a string, not {text!r:.60}.")
         images = request_options(self._defaults | options)["images"]
-        reply = self._go_on(with_images(messages_of(text, None), images), options)
+        reply = self._go_on(self._so_far() + with_images(messages_of(text, None), images), options)
         self._defaults.pop("images", None)  # They are in the history now.
         return reply
 
     def answer(self, results: Mapping[str, Any], **options: Unpack[RequestOptions]) -> Reply:
-        """The reply to the results of the latest reply's calls, which are given by their ids."""
-        ids = [call.id for call in self._latest.tool_calls] if self._latest else []
-        if not ids:
+        """The reply to the results of the latest reply's calls, which are given by their ids.
+
+        An invalid call takes no result. The model is told what was wrong with it.
+        """
+        latest = self._latest
+        if not (latest and (latest.tool_calls or latest.invalid_tool_calls)):
             raise OptionError("The latest reply has called no tool. Use send.")
+        ids = [call.id for call in latest.tool_calls]
         if not isinstance(results, Mapping) or results.keys() != set(ids):
-            raise OptionError(f"Give a dict with a result for each of the calls {', '.join(ids)}.")
-        parts = [
-            {"role": "tool", "tool_call_id": i, "content": tools.text(results[i])} for i in ids
-        ]
-        return self._go_on(messages_of(parts, None), options)
+            raise OptionError(f"Give a dict with a result for each of the valid calls, {ids}.")
+        return self._go_on(self._earlier + _answered(latest, results), options)
 
     def run(self, text: str, rounds: int = 8, **options: Unpack[RequestOptions]) -> Reply:
         """Sends a message, then runs the functions that the model calls and sends their results.
 
-        Gives the last reply, finished. After `rounds` such rounds, that may be a call again.
+        An invalid call is not run: the model is told why, and may try again. Gives the last reply,
+        finished. After `rounds` such rounds, that may be a call again.
         """
         if type(rounds) is not int or rounds < 0:
             raise OptionError(f"rounds must be a whole number of at least 0, not {rounds!r:.60}.")
@@ -73,14 +75,15 @@ class Conversation:
         # A choice that forced every reply would never let the model answer.
         options["tool_choice"] = "auto"
         for _ in range(rounds):
-            if not (calls := reply.tool_calls) or reply.finish_reason != "tool_calls":
+            calls = reply.tool_calls
+            if reply.finish_reason != "tool_calls" and not _may_retry(reply):
                 break
-            reply = self.answer({call.id: _result(call, functions) for call in calls}, **options)
+            results = {call.id: tools.call(functions[call.name], call.arguments) for call in calls}
+            reply = self.answer(results, **options)
         reply.text()
         return reply
 
-    def _go_on(self, new: list[Message], options: RequestOptions) -> Reply:
-        messages = self._so_far() + new
+    def _go_on(self, messages: list[Message], options: RequestOptions) -> Reply:
         given = self._defaults | options | {"images": None}
         reply = self._chat([message.as_dict() for message in messages], **given)
         if self._latest:
@@ -92,7 +95,26 @@ class Conversation:
         return self._earlier + (messages_of([self._latest.message], None) if self._latest else [])
 
 
-def _result(call: ToolCall, functions: Mapping[str, Callable[..., Any]]) -> object:
-    if call.name not in functions:
-        return f"Error: there is no tool {call.name}."
-    return tools.call(functions[call.name], call.arguments)
+def _may_retry(reply: Reply) -> bool:
+    """Whether the model ended its turn with no calls but invalid ones."""
+    return reply.finish_reason == "stop" and bool(reply.invalid_tool_calls) and not reply.tool_calls
+
+
+def _answered(reply: Reply, results: Mapping[str, Any]) -> list[Message]:
+    """The reply with all of its calls, and then a result or an error for each."""
+    calls: dict[str, dict[str, str]] = {}
+    told = {id: tools.text(result) for id, result in results.items()}
+    for event in reply.events():
+        if isinstance(event, ToolCallPiece):
+            function = calls.setdefault(event.id, {"name": event.name or "?", "arguments": ""})
+            function["arguments"] += event.arguments
+        elif isinstance(event, InvalidToolCall):
+            told[event.id] = f"Error: the call was not run, because {event.reason}. Correct it."
+    calling = {
+        "role": "assistant",
+        "content": reply.text(),
+        "reasoning_content": reply.reasoning,
+        "tool_calls": [{"id": id, "function": function} for id, function in calls.items()],
+    }
+    answers = [{"role": "tool", "tool_call_id": id, "content": told[id]} for id in calls]
+    return messages_of([calling, *answers], None)

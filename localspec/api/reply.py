@@ -6,7 +6,7 @@ import itertools
 import json
 import queue
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from localspec.engine.worker import SPELL_SECONDS
@@ -14,6 +14,7 @@ from localspec.events import (
     Event,
     Finish,
     FinishReason,
+    InvalidToolCall,
     Logprob,
     Notice,
     Reasoning,
@@ -126,14 +127,23 @@ class Reply:
 
     @property
     def tool_calls(self) -> list[ToolCall]:
-        """The calls that the model made; runs to the end. One that was cut short is left out."""
-        return _whole_calls(self.events())
+        """The calls that fit their tools; runs to the end."""
+        return _calls(list(self.events()))[0]
+
+    @property
+    def invalid_tool_calls(self) -> list[InvalidToolCall]:
+        """The calls that were cut short or do not fit their tools; runs to the end."""
+        return [event for event in self.events() if isinstance(event, InvalidToolCall)]
 
     @property
     def message(self) -> dict[str, Any]:
-        """The reply so far, as the message to put in the next prompt."""
-        calls = tuple(_whole_calls(self._events))
-        return Message("assistant", self.partial_text, self.reasoning, calls).as_dict()
+        """The reply so far, as the message to put in the next prompt.
+
+        A call that is invalid or unfinished stands in its content, as text.
+        """
+        calls, others = _calls(list(self._events))
+        content = "\n".join(filter(None, (self.partial_text, *others)))
+        return Message("assistant", content, self.reasoning, tuple(calls)).as_dict()
 
     @property
     def logprobs(self) -> list[Logprob]:
@@ -170,10 +180,17 @@ class Reply:
             return index < len(self._events)
 
 
-def _whole_calls(events: Iterable[Event]) -> list[ToolCall]:
-    pieces = (event for event in events if isinstance(event, ToolCallPiece))
-    calls = []
-    for (_, id, name), own in itertools.groupby(pieces, lambda p: (p.index, p.id, p.name)):
-        with contextlib.suppress(ValueError, RecursionError):
-            calls.append(ToolCall(id, name, json.loads("".join(p.arguments for p in own))))
-    return calls
+def _calls(events: Sequence[Event]) -> tuple[list[ToolCall], list[str]]:
+    """The calls that are known to be valid, and the text of the others."""
+    pieces = [event for event in events if isinstance(event, ToolCallPiece)]
+    unsound = {event.index for event in events if isinstance(event, InvalidToolCall)}
+    if pieces and not isinstance(events[-1], Finish):
+        unsound.add(pieces[-1].index)  # Its verdict may be still to come.
+    calls, others = [], []
+    for (index, id, name), own in itertools.groupby(pieces, lambda p: (p.index, p.id, p.name)):
+        arguments = "".join(piece.arguments for piece in own)
+        if index in unsound:
+            others.append(f"{name}({arguments})")
+        else:
+            calls.append(ToolCall(id, name, json.loads(arguments)))
+    return calls, others

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from localspec.backend.chat.template import Parsed, Rules, Run
 from localspec.backend.guarded import Failure
-from localspec.events import Notice, Reasoning, Text, ToolCallPiece
+from localspec.events import InvalidToolCall, Notice, Reasoning, Text, ToolCallPiece
 from localspec.text import validity
 
-Piece = Reasoning | Text | ToolCallPiece | Notice
+Piece = Reasoning | Text | ToolCallPiece | InvalidToolCall | Notice
 # Each parse starts from the beginning, so it waits until the reply has grown by this share.
 _GROWTH, _GROWTH_IN_CALLS = 1 / 512, 1 / 16
 
@@ -34,6 +34,7 @@ class Parser:
         self._unread: list[str] = []
         self._size = self._waiting = 0
         self._broken = False
+        self._begun: list[str] = []
         self.ids: list[str] = []
 
     def feed(self, text: str, special: int, source: str) -> list[Piece]:
@@ -48,7 +49,7 @@ class Parser:
         self._unread.append(text)
         self._size += len(text)
         self._waiting += len(text)
-        if self._waiting < self._size * (_GROWTH_IN_CALLS if self.ids else _GROWTH):
+        if self._waiting < self._size * (_GROWTH_IN_CALLS if self._begun else _GROWTH):
             return []
         self._waiting = 0
         return self._news(self._parse(whole=False), source)
@@ -56,16 +57,22 @@ class Parser:
     def finish(self, whole: bool) -> list[Piece]:
         """`whole` says that the model ended the reply itself."""
         pieces = [] if self._broken else self._rest(whole)
-        calls = self._shown.calls
-        for name, arguments in calls if whole else calls[:-1]:
-            if fault := validity.fault(name, arguments, self._schemas):
-                pieces.append(Notice(f"The call of {name:.128} is not valid: {fault:.300}."))
-        return pieces
+        return pieces + self._verdict(self._shown.calls)
+
+    def _verdict(self, calls: Sequence[tuple[str, str]]) -> list[Piece]:
+        """Checks the last of the calls, which is finished."""
+        if not calls:
+            return []
+        name, arguments = calls[-1]
+        if fault := validity.fault(name, arguments, self._schemas):
+            return [InvalidToolCall(len(calls) - 1, self._begun[-1], name, arguments, fault)]
+        self.ids.append(self._begun[-1])
+        return []
 
     def _rest(self, whole: bool) -> list[Piece]:
         pieces = self._news(self._parse(whole=False), "target")
         # Reading a cut call as whole could close its brackets, and so make it look valid.
-        if not self._broken and (whole or not self.ids):
+        if not self._broken and (whole or not self._begun):
             parsed = self._parse(whole=True)
             if parsed and whole:
                 calls = [(name, arguments or "{}") for name, arguments in parsed.calls]
@@ -95,11 +102,12 @@ class Parser:
         for index, (name, arguments) in enumerate(parsed.calls):
             # A name may still grow while the arguments are no more than their bracket.
             if index == len(calls) and len(arguments) > 1:
+                pieces += self._verdict(calls)
                 calls.append((name, ""))
-                self.ids.append(_new_id())
+                self._begun.append(_new_id())
             if index < len(calls) and (added := _added(calls[index][1], arguments)):
                 calls[index] = calls[index][0], arguments
-                pieces.append(ToolCallPiece(index, self.ids[index], calls[index][0], added))
+                pieces.append(ToolCallPiece(index, self._begun[index], calls[index][0], added))
         self._shown = Parsed(shown.reasoning + reasoning, shown.text + text, calls)
         if pieces:
             self._unread = []

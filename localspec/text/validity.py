@@ -1,6 +1,5 @@
 """Checks a finished call, since a grammar enforces only part of a schema."""
 
-import contextlib
 import json
 from collections.abc import Mapping
 
@@ -10,7 +9,7 @@ from localspec.backend.guarded import Failure
 
 
 def fault(name: str, arguments: str, schemas: Mapping[str, str]) -> str:
-    """Why the call is not valid, as a clause. Empty if it is, or if its schema cannot be run.
+    """Why the call is not valid, as a clause. Empty if it is.
 
     `schemas` has the JSON of each tool's parameters.
     """
@@ -21,6 +20,7 @@ def fault(name: str, arguments: str, schemas: Mapping[str, str]) -> str:
     except (ValueError, RecursionError):
         return "its arguments are not JSON"
     # A schema's patterns and references can take any time.
-    with contextlib.suppress(Failure):
+    try:
         return shim.process.call(shim.SECONDS, schema_fault, arguments, schemas[name])
-    return ""
+    except Failure as failure:
+        return f"its schema cannot be checked, as {failure.reason:.300}"

@@ -7,7 +7,7 @@ import pydantic
 import pytest
 
 import localspec
-from localspec import ToolCallPiece
+from localspec import InvalidToolCall, ToolCallPiece
 from localspec.api.model import engine_of
 from localspec.options import request_options
 from localspec.text.messages import messages_of
@@ -55,6 +55,9 @@ def test_a_call_streams_with_speculation_on(caller):
 def test_a_call_that_is_cut_short_is_no_call(caller):
     reply = caller.chat("Add", tools=[add], max_tokens=3)
     assert (reply.tool_calls, reply.finish_reason, reply.text()) == ([], "length", "")
+    [cut] = reply.invalid_tool_calls
+    assert (cut.name, cut.arguments.strip()) == ("add", '{"a": 2,')
+    assert reply.message == {"role": "assistant", "content": f"add({cut.arguments})"}
 
 
 @pytest.mark.parametrize(
@@ -69,9 +72,26 @@ def test_a_call_that_is_cut_short_is_no_call(caller):
 def test_what_the_grammar_lets_pass_is_checked_afterwards(load, tmp_path, schema, value, told):
     model = load(calling_model(tmp_path / "m.gguf", arguments={"a": value}))
     reply = model.chat("Add", tools=[{"name": "add", "parameters": {"properties": {"a": schema}}}])
-    assert [call.arguments for call in reply.tool_calls] == [{"a": value}]
-    faults = [notice for notice in reply.notices if "call of add is not valid" in notice]
-    assert [told in fault for fault in faults] == [True] * bool(told)
+    assert [call.arguments for call in reply.tool_calls] == ([] if told else [{"a": value}])
+    assert [told in call.reason for call in reply.invalid_tool_calls] == [True] * bool(told)
+    assert reply.finish_reason == ("stop" if told else "tool_calls")
+
+
+def test_an_invalid_call_is_marked_before_the_next_one_begins(load, tmp_path):
+    first, second = (
+        f'<tool_call>\n{{"name": "f", "arguments": {{"a": [1, {n}]}}}}\n</tool_call>'
+        for n in (1, 2)
+    )
+    model = load(tiny.scripted_model(tmp_path / "m.gguf", [first, f"\n{second}"], context=2000))
+    tool = {"name": "f", "parameters": {"properties": {"a": {"uniqueItems": True}}}}
+    reply = model.chat("Go", tools=[tool])
+    kinds = ToolCallPiece, InvalidToolCall
+    order = [(type(event), event.index) for event in reply.events() if type(event) in kinds]
+    assert list(dict.fromkeys(order)) == [(kinds[0], 0), (kinds[1], 0), (kinds[0], 1)]
+    assert order == sorted(order, key=lambda each: (each[1], kinds.index(each[0])))
+    assert [call.arguments for call in reply.tool_calls] == [{"a": [1, 2]}]
+    assert reply.message["content"] == 'f({"a": [1, 1]})'
+    assert len(reply.message["tool_calls"]) == 1
 
 
 def test_a_native_call_comes_after_reasoning_and_text(load, tmp_path):
@@ -161,7 +181,8 @@ def test_the_model_is_told_of_bad_arguments_and_the_caller_of_a_failure(caller):
 
     talk = caller.conversation(tools=[add])
     talk.run("Add")
-    assert "a: Input should be a multiple of 7" in talk.messages[2]["content"]
+    assert "2 is not a multiple of 7" in talk.messages[2]["content"]
+    assert talk.messages[3]["content"] == "It is five."
 
     def add(a: int, b: int):
         return a / 0

@@ -21,8 +21,8 @@ def test_a_fault_is_named(name, arguments, told):
     assert fault(name, arguments, SCHEMAS) == told
 
 
-def test_a_pattern_that_never_ends_gives_no_verdict(monkeypatch):
+def test_a_pattern_that_never_ends_does_not_count_as_passed(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(shim, "SECONDS", 0.3)
-        assert fault("f", json.dumps({"a": "a" * 100 + "b"}), SCHEMAS) == ""
+        assert "cannot be checked" in fault("f", json.dumps({"a": "a" * 100 + "b"}), SCHEMAS)
     assert fault("f", '{"a": "b"}', SCHEMAS)
