@@ -8,26 +8,34 @@ garbage collector closed a model on it. It uses only the standard library, to st
 """
 
 import contextlib
+import itertools
+import json
 import mmap
+import os
 import select
 import signal
 import socket
+import ssl
 import struct
 import sys
+import tempfile
+import threading
+import time
 from collections.abc import Iterator
 
-# Both ends send the greeting, and the client adds the milliseconds between the worker's beats.
-GREETING, INTERVAL = b"localspec worker 1\n", struct.Struct("<H")
+# The link is TLS with this ALPN name. The client starts with the milliseconds between beats.
+PROTOCOL, INTERVAL = "localspec-worker/2", struct.Struct("<H")
 # A request is a command, a size and data. A reply is a size and data. A beat is this size alone.
 REQUEST, SIZE, BEAT = struct.Struct("<BQ"), struct.Struct("<Q"), b"\xff" * 8
 CHUNK = 1 << 18
-# The page has two flags, and then the cause of the loss.
-PAGE_BYTES, CLAIMED, LOST, CAUSE = 512, 0, 1, 2
+# The page has two flags, the number of the parent's connection, and the cause of the loss.
+PAGE_BYTES, CLAIMED, LOST, OWNER, CAUSE = 512, 0, 1, 8, 16
 
 _BEATS_MISSED = 10
 # The commands that have a reply, in this version of llama.cpp's protocol.
 _VERSION = 10
 _ALLOC_BUFFER, _GET_TENSOR, _HELLO, _DEVICE_COUNT, _GET_TENSOR_2D = 0, 8, 14, 15, 19
+_DEVICE_MEMORY, _COMM_INIT = 11, 20
 _TYPE_AND_WIDTH, _INDICES, _MOST_EXPERTS = struct.Struct("<8xI8xI"), 26, 1024
 _ADDRESS = SIZE.pack(1 << 40)
 _MADE_UP = {
@@ -36,30 +44,65 @@ _MADE_UP = {
     3: _ADDRESS,  # A buffer's base
     7: b"\1",  # A tensor is in the worker's cache
     9: b"\1",  # A tensor was copied
-    11: bytes(16),  # Free and total memory
+    _DEVICE_MEMORY: bytes(16),
     13: bytes(8),  # A tensor's size, which the client raises to the least
-    20: b"\0",  # The workers could not join each other
 }
 
 
 class Relay:
     """The worker is lost after `seconds` of silence, which count only while it is waited for.
 
-    Any local user can connect, so nothing is passed on until the parent has claimed the relay. It
-    does that while its own connection is the one being served, and no other is served after that.
+    Any local user can connect to the relay, so it passes nothing on until the parent has claimed
+    a connection. Each is told its own number in place of the free memory. The parent asks through
+    llama.cpp, and writes the number that it gets on the page, which no other program can.
     """
 
-    def __init__(self, worker: socket.socket, seconds: float, page: mmap.mmap) -> None:
-        self._worker, self._seconds, self._page = without_delay(worker), seconds, page
-        worker.sendall(GREETING + INTERVAL.pack(int(1000 * seconds / _BEATS_MISSED)))
-        greeted = receive(worker, len(GREETING)) == GREETING
-        # Zeros decline RDMA, which would pass the relay by.
-        if not greeted or (hello := self._ask(_HELLO, bytes(24), 28))[0] != _VERSION:
+    def __init__(self, worker: ssl.SSLSocket, seconds: float, page: mmap.mmap) -> None:
+        self._worker, self._seconds, self._page = worker, seconds, page
+        self._ended = threading.Event()
+        worker.sendall(INTERVAL.pack(int(1000 * seconds / _BEATS_MISSED)))
+        # Zeros decline RDMA, and workers are never joined to each other: both would bypass TLS.
+        if (hello := self._ask(_HELLO, bytes(24), 28))[0] != _VERSION:
             raise ConnectionError
         count = self._ask(_DEVICE_COUNT, b"", 4)
-        self._known = {_HELLO: hello[:4] + bytes(24), _DEVICE_COUNT: count}
+        self._known = {_HELLO: hello[:4] + bytes(24), _DEVICE_COUNT: count, _COMM_INIT: b"\0"}
 
-    def serve(self, client: socket.socket) -> None:
+    def run(self, listener: socket.socket) -> None:
+        """Closes the listener at the claim, and returns when the parent has left."""
+        numbers, deadline = itertools.count(1), time.monotonic() + self._seconds
+        with listener:
+            listener.settimeout(0.05)
+            while not self._page[CLAIMED]:
+                if threading.active_count() > 1:
+                    deadline = time.monotonic() + self._seconds
+                elif time.monotonic() > deadline:
+                    return
+                with contextlib.suppress(OSError, RuntimeError):
+                    arguments = (listener.accept()[0], SIZE.pack(next(numbers)))
+                    threading.Thread(target=self._greet, args=arguments, daemon=True).start()
+        self._ended.wait()
+
+    def _greet(self, client: socket.socket, number: bytes) -> None:
+        known = self._known | {_DEVICE_MEMORY: 2 * number}
+        try:
+            with client, contextlib.suppress(OSError):
+                without_delay(client)
+                while client.recv(1, socket.MSG_PEEK) and not self._page[CLAIMED]:
+                    command, size = REQUEST.unpack(receive(client, REQUEST.size))
+                    if command not in known or size > CHUNK:
+                        return
+                    receive(client, size)
+                    client.sendall(SIZE.pack(len(known[command])) + known[command])
+                if self._is_owner(number):
+                    self._serve(client)
+        finally:
+            if self._is_owner(number):
+                self._ended.set()
+
+    def _is_owner(self, number: bytes) -> bool:
+        return bool(self._page[CLAIMED]) and self._page[OWNER:CAUSE] == number
+
+    def _serve(self, client: socket.socket) -> None:
         """Raises an `OSError` when the client leaves."""
         while True:
             with self._guarded():
@@ -71,8 +114,6 @@ class Relay:
             if known := self._known.get(command):
                 client.sendall(SIZE.pack(len(known)) + known)
                 continue
-            if not self._page[CLAIMED]:
-                return
             self._send(header + request)
             for start in range(CHUNK, size, CHUNK):
                 self._send(receive(client, min(size - start, CHUNK)))
@@ -87,14 +128,21 @@ class Relay:
         """A busy worker takes nothing in, but beats."""
         rest, ends = memoryview(data), [self._worker]
         with self._guarded():
-            while self._live and rest:
+            while self._live and (rest := self._send_some(rest)):
                 beating, taking, _ = select.select(ends, ends, [], self._seconds)
-                if taking:
-                    rest = rest[self._worker.send(rest) :]
-                elif beating:
+                if beating:
                     self._take_beat()
-                else:
+                elif not taking:
                     raise TimeoutError
+
+    def _send_some(self, rest: memoryview) -> memoryview:
+        """What is left. Blocking would wait for room for a whole TLS record, and miss beats."""
+        self._worker.setblocking(False)
+        with contextlib.suppress(ssl.SSLWantWriteError):
+            while rest:
+                rest = rest[self._worker.send(rest) :]
+        self._worker.settimeout(self._seconds)
+        return rest
 
     def _answer(self, client: socket.socket, size: int, pattern: bytes) -> None:
         """The loss is on the page before the first byte that is made up leaves."""
@@ -151,6 +199,24 @@ def without_delay(connection: socket.socket) -> socket.socket:
     return connection
 
 
+def tls_context(side: "ssl._SSLMethod", identity: str) -> ssl.SSLContext:
+    """Mutual TLS 1.3, in which both ends have this identity and trust no other."""
+    context = ssl.SSLContext(side)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
+    context.set_alpn_protocols([PROTOCOL])
+    if side == ssl.PROTOCOL_TLS_SERVER:
+        context.num_tickets = 0
+    if identity:
+        # `ssl` takes a private key only from a file. No other user can enter this folder.
+        with tempfile.TemporaryDirectory() as folder:
+            with open(path := os.path.join(folder, "identity.pem"), "w") as file:
+                file.write(identity)
+            context.load_cert_chain(path)
+            context.load_verify_locations(path)
+    return context
+
+
 def _made_up(command: int, request: bytearray) -> tuple[int, bytes] | None:
     """The size of the reply, if there is one, and a harmless pattern to fill it with."""
     if command == _GET_TENSOR:
@@ -175,34 +241,54 @@ def _repeated(pattern: bytes, start: int, count: int) -> bytes:
     return (pattern * (count // len(pattern) + 2))[start : start + count]
 
 
-def main(host: str, port: int, seconds: float) -> str:
-    """Prints the port that it listens on, or else gives why not. The page is standard input."""
+def _open(host: str, port: int, seconds: float, page: mmap.mmap, identities: list[str]) -> Relay:
+    """Tries each identity, and exits with the reason if none is the worker's."""
+    # Without any, a handshake still shows whether a worker is there.
+    for identity in identities or [""]:
+        context = tls_context(ssl.PROTOCOL_TLS_CLIENT, identity)
+        try:
+            connection = without_delay(socket.create_connection((host, port), seconds))
+        except (OSError, UnicodeError) as error:
+            sys.exit(
+                f"Cannot reach the worker at {host}:{port} ({error}). "
+                "Start `localspec worker` there, and check its --host or the tunnel."
+            )
+        try:
+            return Relay(context.wrap_socket(connection), seconds, page)
+        except ssl.SSLCertVerificationError:
+            continue
+        except TimeoutError:
+            sys.exit(
+                f"{host}:{port} does not answer as a worker. It may be frozen, or serving another "
+                "client."
+            )
+        except OSError:
+            sys.exit(
+                f"{host}:{port} does not answer as a worker of this version. Run the same version "
+                "of `localspec worker` there, and let it finish with any other client."
+            )
+    sys.exit(
+        f"The worker at {host}:{port} needs a key that you have not given. Print it with "
+        "`localspec worker --show-key` there, and paste it into "
+        f"`localspec worker --add-key {host}:{port}` here."
+    )
+
+
+def main(host: str, port: int, seconds: float) -> None:
+    """Prints the port that it listens on, or else why not.
+
+    Standard input is a file with the page, and after that the identities as JSON.
+    """
     # A parent that is told to stop still needs the relay to free its model.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     page = mmap.mmap(sys.stdin.fileno(), PAGE_BYTES)
-    try:
-        worker = socket.create_connection((host, port), seconds)
-    except (OSError, UnicodeError) as error:
-        return (
-            f"Cannot reach the worker at {host}:{port} ({error}). "
-            "Start `localspec worker` there, and check the tunnel."
-        )
-    try:
-        relay = Relay(worker, seconds, page)
-    except OSError:
-        return (
-            f"{host}:{port} does not answer as a worker. It may be frozen, or serving another "
-            "client; otherwise run the same version of `localspec worker` there."
-        )
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        listener.settimeout(seconds)
-        print(listener.getsockname()[1], flush=True)
-        while not page[CLAIMED]:
-            with listener.accept()[0] as client, contextlib.suppress(OSError):
-                relay.serve(without_delay(client))
-    return ""
+    sys.stdin.buffer.seek(PAGE_BYTES)
+    relay = _open(host, port, seconds, page, json.load(sys.stdin.buffer))
+    listener = socket.create_server(("127.0.0.1", 0))
+    print(listener.getsockname()[1], flush=True)
+    relay.run(listener)
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1], int(sys.argv[2]), float(sys.argv[3])) or None)
+    main(sys.argv[1], int(sys.argv[2]), float(sys.argv[3]))

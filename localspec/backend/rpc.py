@@ -2,8 +2,8 @@
 
 import dataclasses
 import itertools
+import json
 import mmap
-import re
 import subprocess
 import sys
 import tempfile
@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterable
 from ctypes import c_char_p, c_size_t, c_void_p
 from typing import Any
 
-from localspec.backend import devices, relay
+from localspec.backend import devices, relay, rpc_keys
 from localspec.backend.layout import Device
 from localspec.backend.native import ggml, offered
-from localspec.errors import LoadError, OptionError, WorkerError
+from localspec.errors import LoadError, WorkerError
 
 ANSWER_SECONDS = 10.0
 
@@ -29,9 +29,7 @@ _LINKING = threading.Lock()
 
 def connect(endpoint: str) -> list[Device]:
     """A worker's devices, which only `Links` can put to use. Each `handle` is just an index."""
-    address = re.fullmatch(r"([\w.-]+):(\d{1,5})", endpoint, re.ASCII)
-    if not address or not 0 < int(address[2]) < 65536:
-        raise OptionError(f"rpc wants HOST:PORT with a name or an IPv4 address, not {endpoint!r}.")
+    rpc_keys.parse_endpoint(endpoint)
     return [
         dataclasses.replace(
             device,
@@ -103,6 +101,8 @@ class _Link:
         if not (count and (backend := start(self._handles[0], None))):
             raise WorkerError(f"llama.cpp cannot use {endpoint}. Run the same version there.")
         backends.append(backend)
+        number = devices.describe(self._handles[0]).free
+        self._page[relay.OWNER : relay.CAUSE] = relay.SIZE.pack(number)
         self._page[relay.CLAIMED] = 1
         self.survey()
 
@@ -143,9 +143,10 @@ def _link_to(endpoint: str) -> _Link:
 
 def _start_relay(endpoint: str) -> tuple[subprocess.Popen[str], mmap.mmap]:
     program = [sys.executable, "-I", "-S", "-Xutf8", relay.__file__]
+    identities = [rpc_keys.identity(key) for key in rpc_keys.keys_for(endpoint)]
     try:
         with tempfile.TemporaryFile() as file:
-            file.write(bytes(relay.PAGE_BYTES))
+            file.write(bytes(relay.PAGE_BYTES) + json.dumps(identities).encode())
             file.flush()
             page = mmap.mmap(file.fileno(), relay.PAGE_BYTES)
             return subprocess.Popen(

@@ -5,7 +5,9 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import pytest
 
@@ -36,12 +38,17 @@ def free_port():
 
 @contextlib.contextmanager
 def worker(threads=1):
+    """It has a home of its own, as on another machine, and its key is in the environment."""
     port = free_port()
-    with started("worker", "--port", port, "--threads", threads) as process:
-        if b"no RPC" in (line := process.stderr.readline()) and not os.environ.get("CI"):
-            pytest.skip("this build of llama.cpp has no RPC")
-        assert b"Lending" in line
-        yield f"127.0.0.1:{port}"
+    with tempfile.TemporaryDirectory() as home, pytest.MonkeyPatch.context() as patch:
+        there = os.environ | {"LOCALSPEC_HOME": home}
+        with started("worker", "--port", port, "--threads", threads, env=there) as process:
+            if b"no RPC" in (line := process.stderr.readline()) and not os.environ.get("CI"):
+                pytest.skip("this build of llama.cpp has no RPC")
+            assert b"Lending" in line
+            key = Path(home, "keys/worker.key").read_text().strip()
+            patch.setenv("LOCALSPEC_RPC_KEY", key, prepend=",")
+            yield f"127.0.0.1:{port}"
 
 
 def wait_until(condition, seconds=60):

@@ -25,10 +25,14 @@ def worker_at(port):
 
 
 class Cable:
-    """Carries connections to a worker. `failed` tells whether a planned failure has come."""
+    """Carries connections to a worker. `failed` tells whether a planned failure has come.
 
-    def __init__(self, address):
+    With `record`, `carried` keeps the bytes that have gone each way.
+    """
+
+    def __init__(self, address, record=False):
         self.failed = False
+        self.carried = {"requests": bytearray(), "replies": bytearray()} if record else None
         self._port = int(address.partition(":")[2])
         self._left, self._frozen, self._closed = None, False, threading.Event()
         self._ends = []
@@ -38,7 +42,7 @@ class Cable:
 
     def fail_in(self, count, way, how="drop"):
         """After so many bytes of "requests" or "replies" it will "drop" the connection,
-        "freeze" for good, or hold up that way alone for `how` seconds.
+        "freeze" for good, "flip" a bit, or hold up that way alone for `how` seconds.
         """
         self._way, self._how, self._left = way, how, count
 
@@ -59,9 +63,14 @@ class Cable:
     def _carry(self, source, sink, way):
         with contextlib.suppress(OSError):
             while (data := source.recv(1 << 16)) and not self._frozen:
+                if self.carried:
+                    self.carried[way] += data
                 if (left := self._left) is not None and self._way == way:
                     self._left = left - len(data) if left >= len(data) else None
-                    if self._left is None:
+                    if self._left is None and self._how == "flip":
+                        self.failed = True
+                        data = data[:left] + bytes([data[left] ^ 1]) + data[left + 1 :]
+                    elif self._left is None:
                         self.failed, self._frozen = True, self._how == "freeze"
                         sink.sendall(data[:left])
                         if isinstance(self._how, str):

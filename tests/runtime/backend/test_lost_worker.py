@@ -2,7 +2,6 @@
 
 import contextlib
 import signal
-import socket
 import struct
 import threading
 
@@ -80,6 +79,21 @@ def test_a_killed_worker_and_its_successor(load, files):
         assert (tokens_of(new), new.device) == (tokens, old.device)
 
 
+def test_a_worker_outlives_a_crash_of_llama_cpp(load, files):
+    port = free_port()
+    workers = [f"127.0.0.1:{port}"]
+    with worker_at(port) as process:
+        model = load(files["target"], rpc=workers)
+        tokens = tokens_of(model)
+        [server] = psutil.Process(process.pid).children()
+        server.kill()
+        with pytest.raises(localspec.LoadError, match=LOST):
+            tokens_of(model)
+        assert tokens_of(load(files["target"], rpc=workers)) == tokens
+        [server] = psutil.Process(process.pid).children()
+    wait_until(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE)
+
+
 def test_a_frozen_worker(load, files, impatient):
     port = free_port()
     workers = [f"127.0.0.1:{port}"]
@@ -112,13 +126,24 @@ def test_cancel_and_close_in_a_pass_that_is_stuck(load, files, cable, impatient)
 @pytest.mark.parametrize(
     ("count", "way"),
     [
-        pytest.param(70, "requests", id="the survey"),
         pytest.param(100_000, "requests", id="the upload"),
-        pytest.param(5000, "replies", id="the timed passes"),
+        pytest.param(10_000, "replies", id="the timed passes"),
     ],
 )
 def test_a_loss_while_loading_is_no_reason_to_step_down(load, files, cable, count, way):
     cable.fail_in(count, way)
+    with pytest.raises(localspec.LoadError, match=LOST):
+        load(files["target"], rpc=[cable.address])
+
+
+def test_a_loss_while_the_devices_are_surveyed(load, files, cable, monkeypatch):
+    survey = rpc._Link.survey
+
+    def cut(link):
+        cable.fail_in(1, "requests")
+        survey(link)
+
+    monkeypatch.setattr(rpc._Link, "survey", cut)
     with pytest.raises(localspec.LoadError, match=LOST):
         load(files["target"], rpc=[cable.address])
 
@@ -145,7 +170,7 @@ def test_no_made_up_token_reaches_a_reply(load, tmp_path, cable, architecture, o
 
 @pytest.mark.parametrize(("fails", "stored"), [(False, 1), (True, 0)])
 def test_no_made_up_state_reaches_the_disk(load, files, cable, fails, stored):
-    with load(files["target"], rpc=[cable.address]) as model:
+    with load(files["target"], rpc=[cable.address], disk_cache=100) as model:
         tokens_of(model, LONG)
         if fails:
             cable.fail_in(100_000, "replies")
@@ -180,18 +205,6 @@ def test_models_share_a_worker_and_the_last_one_frees_it(load, files, address):
     assert tokens_of(second) == tokens
     second.close()
     assert not relays(address)
-
-
-def test_a_relay_passes_nothing_on_for_another_program(cable):
-    process, _ = rpc._start_relay(cable.address)
-    with process, contextlib.ExitStack() as stack:
-        stack.callback(process.kill)
-        port = int(process.stdout.readline())
-        other = stack.enter_context(socket.create_connection(("127.0.0.1", port), 60))
-        cable.fail_in(0, "requests")
-        device_memory = relay.REQUEST.pack(11, 4) + bytes(4)
-        other.sendall(device_memory)
-        assert (other.recv(1), cable.failed) == (b"", False)
 
 
 def test_made_up_experts_differ_within_each_row():

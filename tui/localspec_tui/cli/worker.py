@@ -1,28 +1,58 @@
 """`localspec worker`."""
 
+import getpass
+import socket
+import sys
 from typing import Annotated
 
 import typer
 
-from localspec_tui.cli.output import tell
-from localspec_tui.cli.parameters import Host, Threads
+from localspec_tui.cli.output import say, tell
+from localspec_tui.cli.parameters import Host, Threads, usage_errors
 
 
 def worker(
     host: Host = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 50052,
     threads: Threads = None,
+    show_key: Annotated[
+        bool, typer.Option("--show-key", help="Only print the key of this machine's worker.")
+    ] = False,
+    add_key: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT", help="Only store that worker's key, from standard input."
+        ),
+    ] = None,
 ) -> None:
     """Lend this machine's devices to another's --rpc."""
-    from localspec.backend import lending
-    from localspec.loading import hardware
-    from localspec.server.guard import is_loopback
+    from localspec.backend import rpc_keys
 
-    if not is_loopback(host):
+    if show_key and add_key is not None:
+        raise typer.BadParameter("Give --show-key on the worker, and --add-key on its client.")
+    if show_key:
+        say(rpc_keys.own_key())
+    elif add_key is not None:
+        with usage_errors():
+            rpc_keys.parse_endpoint(add_key)
+        text = getpass.getpass("Paste the key: ") if sys.stdin.isatty() else sys.stdin.read(1024)
+        tell(f"Stored the key of {add_key} in {rpc_keys.add_key(add_key, text)}")
+    else:
+        _lend(host, port, threads)
+
+
+def _lend(host: str, port: int, threads: int | None) -> None:
+    from localspec.backend import lending, rpc_keys
+    from localspec.loading import hardware
+
+    def ready(devices: list[str]) -> None:
+        name = socket.gethostname() if host in ("0.0.0.0", "") else host
+        # The key itself is not printed, as this may go to a log.
         tell(
-            "Warning: the protocol has no authentication or encryption. Anyone who can reach "
-            f"{host}:{port} can use, and may take over, this machine. An SSH tunnel is safer."
+            f"Lending {', '.join(devices)} at {host}:{port} to clients with the key in "
+            f"{rpc_keys.own_key_path()}\n"
+            "To pass it on, run `localspec worker --show-key` here, and paste that into "
+            f"`localspec worker --add-key {name}:{port}` on the client."
         )
-    names = ", ".join(device.name for device in lending.lent_devices())
-    threads = threads or hardware.default_threads()
-    lending.serve(host, port, threads, lambda: tell(f"Lending {names} at {host}:{port}"))
+
+    lending.serve(host, port, threads or hardware.default_threads(), ready)
