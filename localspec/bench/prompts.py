@@ -1,11 +1,10 @@
 """Benchmark prompts in Spec-Bench's format: JSON lines with `category` and `turns`."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
 from localspec.errors import OptionError
-from localspec.text.files import Notify, read_text
+from localspec.text.jsonl import read_lines
 
 OWN = Path(__file__).with_name("prompts.jsonl")
 
@@ -17,16 +16,14 @@ class BenchPrompt:
     text: str
 
 
-def read_prompts(path: Path = OWN, notify: Notify = None) -> list[BenchPrompt]:
+def read_prompts(path: Path = OWN) -> list[BenchPrompt]:
     """The first turn of each line."""
     prompts = []
-    for number, line in enumerate(read_text(path, notify).split("\n"), start=1):
-        if not line.strip():
-            continue
+    for line in read_lines(path):
         try:
-            row = json.loads(line)
-        except (ValueError, RecursionError):
-            row = None
+            number, row = line.number, line.parsed()
+        except OptionError as error:
+            raise OptionError(f"Line {line.number} of {path}: {error}") from error
         match row:
             case {"turns": [str(text), *_]}:
                 kind = str(row.get("category", "other"))

@@ -1,5 +1,6 @@
-"""Reads text files as people really save them."""
+"""Reads text files and piped input, in the encoding that chardet finds."""
 
+import mimetypes
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -8,41 +9,39 @@ from typing import BinaryIO
 from localspec.errors import OptionError
 
 MAX_BYTES = 4_000_000
-_TEXT_CONTROLS = "\t\n\r\f\v\b\a\x1a\x1b"
-# What editors and shells save. Of those that fit equally well, the first is taken.
-_ENCODINGS = [
-    "cp1252", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1251", "cp1250", "cp1253", "cp1254",
-    "cp1255", "cp1256", "cp932", "gb18030", "cp949", "cp950",
-]  # fmt: skip
+# These give ASCII's bytes other meanings, and would garble valid UTF-8.
+_EXCLUDED = ("iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext", "shift_jis_2004")
+# The signatures of the documents that chardet does not know.
+_DOCUMENTS = {
+    b"{\\rtf1": "RTF",
+    b"%!PS-Adobe": "PostScript",
+    b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1": "Microsoft Office (DOC, XLS or PPT)",
+}
 
 Notify = Callable[[str], object] | None
 """Is told of a text that is not UTF-8, since its encoding is then a guess."""
 
 
 def read_text(path: Path, notify: Notify = None, limit: int = MAX_BYTES) -> str:
+    return _text_of(read_bytes(path, limit), str(path), notify, limit)
+
+
+def read_stream(stream: BinaryIO, label: str, notify: Notify = None, limit: int = MAX_BYTES) -> str:
+    return _text_of(stream.read(limit + 1), label, notify, limit)
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    """The start of a file: at most one byte more than `limit`."""
     try:
         with open(os.path.expanduser(path), "rb") as file:
-            return read_stream(file, str(path), notify, limit)
+            return file.read(limit + 1)
     except OSError as error:
         raise OptionError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
 
-def read_stream(stream: BinaryIO, label: str, notify: Notify = None, limit: int = MAX_BYTES) -> str:
-    """With any BOM dropped, and line ends made `\\n`."""
-    data = stream.read(limit + 1)
+def require_within(data: bytes, label: str, limit: int) -> None:
     if len(data) > limit:
         raise OptionError(f"{label} is over the limit of {limit // 10**6} MB. Use a part of it.")
-    text, encoding = data.decode(errors="replace"), None
-    # The library takes some valid UTF-8 for other encodings, so it is asked only about the rest.
-    if text.encode() != data or "\0" in text:
-        text, encoding = _guessed(data)
-    if any(c < " " and c not in _TEXT_CONTROLS for c in set(text)):
-        raise OptionError(
-            f"{label} is binary, or text in an unknown encoding. Save it as UTF-8 text."
-        )
-    if encoding and notify:
-        notify(f"{label} was read as {encoding}. If that is wrong, save it as UTF-8.")
-    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def fenced(name: str, text: str) -> str:
@@ -53,19 +52,40 @@ def fenced(name: str, text: str) -> str:
     return f"{name}:\n{fence}\n{text.rstrip()}\n{fence}"
 
 
-def _guessed(data: bytes) -> tuple[str, str]:
-    """What no encoding fits is given as a NUL.
+def _text_of(data: bytes, label: str, notify: Notify, limit: int) -> str:
+    """The text, with any BOM dropped and line ends made `\\n`."""
+    import chardet
 
-    Among equal fits the library prefers Windows-1250, which garbles Spanish and French.
-    """
-    import charset_normalizer
+    found = chardet.detect(
+        data,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        exclude_encodings=_EXCLUDED,
+        max_bytes=limit,
+        prefer_superset=True,
+        no_match_encoding=None,
+    )
+    if name := _format_of(data, found["mime_type"] or ""):
+        raise OptionError(f"{label} is not text: its format is {name}. Convert it to plain text.")
+    require_within(data, label, limit)
+    if not found["encoding"] and b"\0" in data:
+        raise OptionError(f"{label} is binary: it has NUL bytes. Save it as UTF-8 text.")
+    # chardet names no encoding for ASCII with many control codes, such as a coloured log.
+    encoding = found["encoding"] or "utf-8"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise OptionError(
+            f"{label} is binary, or damaged text: it cannot be read as {encoding.upper()} at byte "
+            f"{error.start} ({error.reason}). Save it as UTF-8 text."
+        ) from error
+    if notify and not data.endswith(text.encode()):
+        notify(f"{label} was read as {encoding}. If that is wrong, save it as UTF-8.")
+    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
-    fits = [
-        (match.chaos, _ENCODINGS.index(name), str(match))
-        for match in charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS)
-        for name in match.could_be_from_charset
-        # Without a BOM, most binary data would pass for Chinese in UTF-16.
-        if not name.startswith("utf_16_") or data.count(0) > len(data) / 4
-    ]
-    _, rank, text = min(fits, default=(0, 0, "\0"))
-    return text, _ENCODINGS[rank].upper().replace("CP125", "Windows-125").replace("_", "-")
+
+def _format_of(data: bytes, mime_type: str) -> str | None:
+    """The name of a known format that is not plain text, such as PDF."""
+    if mime_type.partition("/")[0] not in ("", "text") and mime_type != "application/octet-stream":
+        extension = mimetypes.guess_extension(mime_type)
+        return extension[1:].upper() if extension else mime_type
+    return next((name for start, name in _DOCUMENTS.items() if data.startswith(start)), None)

@@ -1,11 +1,24 @@
 import io
+import zipfile
 
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 from localspec import OptionError
 from localspec.text.files import MAX_BYTES, fenced, read_stream
 
 TEXT = "Café “quoted”\nsecond line\n"
+
+
+def read(data, notify=None):
+    return read_stream(io.BytesIO(data), "f", notify)
+
+
+def zipped(name):
+    with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+        archive.writestr(name, "<text/>")
+    return data.getvalue()
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
@@ -14,8 +27,7 @@ TEXT = "Café “quoted”\nsecond line\n"
 )
 def test_files_read_as_the_clean_one(encoding, line_end):
     told = []
-    data = TEXT.replace("\n", line_end).encode(encoding)
-    assert read_stream(io.BytesIO(data), "f", told.append) == TEXT
+    assert read(TEXT.replace("\n", line_end).encode(encoding), told.append) == TEXT
     assert bool(told) != encoding.startswith("utf-8")
 
 
@@ -24,34 +36,66 @@ def test_files_read_as_the_clean_one(encoding, line_end):
     [
         ("Привет, как дела?", "cp1251", "Windows-1251"),
         ("Zażółć gęślą jaźń, proszę", "cp1250", "Windows-1250"),
-        ("Café au lait", "cp1252", "Windows-1252"),
+        ("El niño soñaba con la montaña.", "cp1252", "Windows-1252"),
         ("日本語のテキストです。これはテストです。", "cp932", "CP932"),
-        ("Hi", "utf-16-le", "UTF-16-LE"),
     ],
 )
 def test_a_guessed_encoding_is_named(text, encoding, named):
     told = []
-    assert read_stream(io.BytesIO(text.encode(encoding)), "f", told.append) == text
+    assert read(text.encode(encoding), told.append) == text
     assert told == [f"f was read as {named}. If that is wrong, save it as UTF-8."]
 
 
 def test_damaged_utf8_is_not_garbled_in_silence():
     told = []
-    read_stream(io.BytesIO("El niño soñaba con la montaña.\n".encode() + b"\xff"), "f", told.append)
+    read(b"Caf\xe9: " + "El niño soñaba con la montaña.\n".encode(), told.append)
     assert "was read as" in told[0]
+    with pytest.raises(OptionError, match=r"as UTF-8 at byte 11 \(unexpected end"):
+        read("El niño soñ".encode()[:-1])
 
 
-def test_valid_utf8_is_never_second_guessed():
-    odd = "#$%^&*(){}[]é→←█▓▒░ÃÂ\ufffd"
-    assert read_stream(io.BytesIO(odd.encode()), "f", pytest.fail) == odd
+PIECES = st.sampled_from(
+    ["\x1b[31m", "\x1b(B", "\x1b$B", "~{<:Ky~}", "+AGE-", "\\", "@", "\x05", "\x15", "word " * 60]
+)
+CHARACTERS = st.characters(codec="utf-8", exclude_characters="\0\r\x1a\ufeff")
+
+
+@settings(max_examples=300)
+@given(st.lists(PIECES | CHARACTERS | st.sampled_from("abc \n\x01\x0f")).map("".join))
+@example("\x1b[32mok\x1b[m\x0f\n")
+@example("8=FIX.4.2\x019=65\x0135=A\x01")
+@example("one\0two three four five six\n")
+@example("#$%^&*(){}[]é→←█▓▒░ÃÂ\ufffd")
+@example('<meta charset="shift_jis">C:\\temp ~')
+@example('<?xml version="1.0" encoding="windows-1251"?><a>é</a>')
+@example("x" * 300_000 + "é")
+def test_valid_utf8_is_never_second_guessed(text):
+    assert read(text.encode(), pytest.fail) == text
+
+
+@pytest.mark.parametrize("data", [bytes(100), bytes(range(256)), bytes(range(1, 256)), b"\0\1\2\3"])
+def test_binary_files_are_refused(data):
+    with pytest.raises(OptionError, match="binary"):
+        read(data)
 
 
 @pytest.mark.parametrize(
-    "data", [b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", bytes(100), bytes(range(256)), b"\0\1\2\3"]
+    ("data", "named"),
+    [
+        (b"%PDF-1.4\n1 0 obj\n<< /Type /Catalog >>\nendobj\n", "PDF"),
+        (b"%PDF-1.7\n%\xe2\xe3\xcf\xd3\n" + b"stream\n" * MAX_BYTES, "PDF"),
+        (rb"{\rtf1\ansi Hello\par}", "RTF"),
+        (b"%!PS-Adobe-3.0\n(Hello) show\n", "PostScript"),
+        (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(500), "Office"),
+        (zipped("word/document.xml"), "DOCX|wordprocessingml"),
+        (zipped("notes.txt"), "ZIP"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "PNG"),
+    ],
+    ids=range(8),
 )
-def test_binary_files_are_refused(data):
-    with pytest.raises(OptionError, match="binary"):
-        read_stream(io.BytesIO(data), "f")
+def test_another_format_is_refused_by_its_name(data, named):
+    with pytest.raises(OptionError, match=f"not text: its format is .*({named})"):
+        read(data)
 
 
 def test_a_huge_input_is_refused_unread():

@@ -13,7 +13,7 @@ from localspec.options import RequestOptions, request_options
 from localspec_registry.progress import size_text
 from localspec_tui import figures
 from localspec_tui.cli.loads import required, with_settings
-from localspec_tui.cli.output import print_json, print_table, say, tell
+from localspec_tui.cli.output import print_json, print_table, say
 from localspec_tui.cli.parameters import AsJson, Loading, OptionalModel, loads_a_model, usage_errors
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def bench(
         flag_sets = [[], list(peer.NO_DRAFT), *map(shlex.split, llama_server_flags or [])]
     except ValueError as error:
         raise typer.BadParameter(f"--llama-server-flags: {error}.") from error
-    questions = read_prompts(prompts or OWN, tell) * rounds
+    questions = read_prompts(prompts or OWN) * rounds
     model, loading = with_settings(model, loading)
     loading["disk_cache"] = 0  # A prompt from the disk would flatter whoever comes first.
     with contextlib.ExitStack() as stack:
@@ -66,7 +66,7 @@ def bench(
         if llama_server:
             options = request_options(engine_of(loaded).sampling | sampling)
             for flags in flag_sets:
-                server = peer.llama_server(llama_server, loaded, options, flags)
+                server = peer.llama_server(llama_server.expanduser(), loaded, options, flags)
                 contenders.append(stack.enter_context(server))
         # A bar that redrew itself would take time from the runs.
         with bars(refresh=False) as display:
