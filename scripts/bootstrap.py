@@ -19,7 +19,7 @@ if sys.version_info < (3, 11):  # noqa: UP036
 
 from scripts import builds, chat, kernels, wheels
 from scripts.builds import Build
-from scripts.source import ROOT, binding_version
+from scripts.source import ROOT
 from scripts.wheels import Unreachable, Unusable
 
 CONSTRAINTS = ROOT / "constraints.txt"
@@ -55,20 +55,14 @@ class Environment:
         self.has_project = False
 
     def state(self) -> State | None:
-        text = self._marker.read_text() if self._marker.exists() else ""
-        backend, _, inputs = text.partition(" ")
-        if backend in builds.FLAGS:  # Version 0 knew only compiled builds.
-            pinned = self.folder.glob(f"lib/*/*/llama_cpp_python-{binding_version()}.dist-info")
-            wheel = wheels.folder(Build(backend)).name if any(pinned) else ""
-            return State(Build(backend), wheel, inputs)
         try:
-            saved = json.loads(text)
+            saved = json.loads(self._marker.read_bytes())
             return State(Build(**saved["build"]), saved["wheel"], saved["inputs"])
-        except (ValueError, LookupError, TypeError):
+        except (FileNotFoundError, ValueError, LookupError, TypeError):
             return None
 
     def record(self, state: State) -> None:
-        self._marker.write_text(json.dumps({"version": 1, **asdict(state)}))
+        self._marker.write_text(json.dumps({"version": 1, **asdict(state)}), "utf-8")
 
     def create(self) -> None:
         has_pip = shutil.which(self.python) and self._pip("--version", quiet=True)
@@ -213,7 +207,7 @@ def _stale_parts() -> dict[str, ModuleType]:
 
 def _state(build: Build) -> State:
     folder = wheels.folder(build)
-    pins = (ROOT / "pyproject.toml").read_text(), CONSTRAINTS.read_text()
+    pins = (ROOT / "pyproject.toml").read_text("utf-8"), CONSTRAINTS.read_text("utf-8")
     return State(build, folder.name, wheels.digest(str(ROOT), str(folder), *pins))
 
 

@@ -49,7 +49,7 @@ def tools() -> Path:
     shutil.rmtree(prefix, ignore_errors=True)
     channel = ("--override-channels", "-c", "conda-forge")
     llama.run(["micromamba", "create", "--yes", "--quiet", "-p", prefix, *channel, *PACKAGES])
-    wrapper.write_text(_GLSLC.format(glslc=shlex.quote(str(prefix / "bin/glslc"))))
+    wrapper.write_text(_GLSLC.format(glslc=shlex.quote(str(prefix / "bin/glslc"))), "utf-8")
     wrapper.chmod(0o755)
     return prefix
 

@@ -36,7 +36,7 @@ class BuildError(Exception):
 
 
 def binding_version() -> str:
-    pin = re.search(r'"llama-cpp-python==(.+?)"', (ROOT / "pyproject.toml").read_text())
+    pin = re.search(r'"llama-cpp-python==(.+?)"', (ROOT / "pyproject.toml").read_text("utf-8"))
     assert pin
     return pin[1]
 

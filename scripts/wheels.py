@@ -89,7 +89,7 @@ def _download(build: Build, python: str, scratch: Path) -> None:
     if not done.returncode:
         return
     # Only its log tells a page that cannot be had from one that lacks the wheel.
-    log = (scratch / "log").read_text(errors="replace") if (scratch / "log").exists() else ""
+    log = (scratch / "log").read_text("utf-8", "replace") if (scratch / "log").exists() else ""
     if failure := re.search(r"Could not fetch URL \S+ (?!404)(.*) - skipping", log):
         cause = re.findall(r"\[Errno -?\d+\] ([\w ]+)|(timed out)", failure[1])
         words = "".join(cause[-1]) if cause else failure[1]
@@ -124,5 +124,5 @@ def _processor() -> str:
         command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
         return subprocess.run(command, capture_output=True, text=True).stdout
     cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    lines = cpuinfo.read_text("utf-8").splitlines() if cpuinfo.exists() else []
     return next((line for line in lines if line.startswith(("flags", "Features"))), "")

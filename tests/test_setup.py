@@ -1,6 +1,7 @@
 """Setting up and starting on machines that are not as they should be."""
 
 import ast
+import dataclasses
 import io
 import os
 import runpy
@@ -89,6 +90,15 @@ def test_an_old_python_is_told_which_it_needs(monkeypatch):
     monkeypatch.setattr(sys, "version_info", (3, 9, 6))
     with pytest.raises(SystemExit, match=r"Python 3\.11 or later"):
         runpy.run_path(bootstrap.__file__)
+
+
+def test_the_set_up_reads_its_files_whatever_the_systems_code_page():
+    """An ASCII locale fails on pyproject.toml as the code pages of East Asian Windows do."""
+    assert not (source.ROOT / "pyproject.toml").read_bytes().isascii()
+    code = "from scripts import bootstrap as b; print(b._state(b.Build('cpu')).inputs)"
+    settings = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    said = subprocess.check_output([sys.executable, "-c", code], cwd=source.ROOT, env=settings)
+    assert said.decode().strip() == bootstrap._state(Build("cpu")).inputs
 
 
 @pytest.mark.parametrize(
@@ -237,9 +247,8 @@ def test_a_failing_driver_is_quoted_and_an_earlier_cuda_build_kept(
     venv, index, machine, monkeypatch, capsys, pins_changed
 ):
     machine(nvidia=MISMATCH)
-    inputs = "other" if pins_changed else bootstrap._state(Build("cuda")).inputs
-    (venv.folder / "localspec-setup").write_text(f"cuda {inputs}")
-    (venv.binding.parent.parent / f"{NAME}.dist-info").mkdir()
+    state = bootstrap._state(Build("cuda"))
+    venv.record(dataclasses.replace(state, inputs="other") if pins_changed else state)
     installs = []
     monkeypatch.setattr(venv, "install_project", lambda: installs.append(1))
     bootstrap.set_up(venv, Wish())

@@ -109,7 +109,7 @@ def serving(
         port = spare.getsockname()[1]
     program, *arguments = map(str, [*command, "--host", "127.0.0.1", "--port", port])
     with contextlib.ExitStack() as stack:
-        log = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
+        log = stack.enter_context(tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace"))
         try:
             process = subprocess.Popen(
                 [program, *arguments], stdout=log, stderr=log, env=environment

@@ -34,7 +34,7 @@ def prepare() -> None:
             # The next file to be opened would otherwise get its number. Writing to this one fails.
             os.dup2(os.open(os.devnull, os.O_RDONLY), number)
         if number == 0:
-            sys.stdin = stream or open(0, closefd=False)  # noqa: SIM115
+            sys.stdin = stream or open(0, encoding="utf-8", closefd=False)  # noqa: SIM115
         elif stream and stream.isatty():
             stream.reconfigure(errors="replace")
         else:
