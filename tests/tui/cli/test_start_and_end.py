@@ -1,10 +1,13 @@
 import os
 import subprocess
 import sys
+import types
 
 import pytest
 from typer.testing import CliRunner
 
+import localspec
+from localspec_tui.cli import main
 from localspec_tui.cli.commands import make_app
 from localspec_tui.cli.table import HELP
 from tests.support import tiny
@@ -43,6 +46,13 @@ def test_a_quick_command_imports_little(files, words, spared):
 def test_the_first_screen_needs_neither_the_runtime_nor_the_parser():
     modules = "localspec_tui.cli.main, localspec_tui.cli.opening, localspec_tui.chat.app"
     assert imported("-c", f"import {modules}") & (RUNTIME | PARSER) == set()
+
+
+def test_windows_leaves_the_arguments_as_they_were_typed(monkeypatch):
+    monkeypatch.setattr("typer.core.os", types.SimpleNamespace(**vars(os) | {"name": "nt"}))
+    monkeypatch.setenv("SECRET", "its value")
+    with pytest.raises(localspec.LocalspecError, match=r"called \$SECRET\."):
+        main._start(["pair", "$SECRET"])
 
 
 def test_the_quick_help_is_the_parsers():

@@ -46,9 +46,9 @@ def _start(words: list[str]) -> None:
         case _:
             from localspec_tui.cli.commands import make_app
 
-            make_app([word for word in words[:1] if word in COMMANDS] or COMMANDS)(
-                prog_name="localspec"
-            )
+            app = make_app([word for word in words[:1] if word in COMMANDS] or COMMANDS)
+            # Left to find the arguments, Typer on Windows expands $NAME, %NAME% and * in them.
+            app(words, prog_name="localspec")
 
 
 def _chat(model: str | None, resume: bool) -> None:
