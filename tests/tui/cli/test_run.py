@@ -1,33 +1,15 @@
-"""`run`, in this process."""
+"""`run`, for one reply."""
 
 import json
 
 import pytest
-from typer.testing import CliRunner
 
 import localspec
-from localspec_tui.cli.commands import make_app
+from localspec.options import RequestOptions, declared
 from localspec_tui.settings.values import settings_path
 from tests.support import tiny
 from tests.support.calling import calling_model
-from tests.support.processes import started, wait_until
-from tests.support.terminal import terminal
-
-APP = make_app(["run"])
-EXACT = ["--kv-type", "f32", "--no-flash-attention", "--threads", 1, "--draft", "none"]
-
-
-def run(*arguments):
-    return CliRunner().invoke(APP, ["run", *map(str, arguments)], catch_exceptions=False)
-
-
-def write_lines(path, lines):
-    path.write_text("".join(f"{x if isinstance(x, str) else json.dumps(x)}\n" for x in lines))
-    return path
-
-
-def records(text):
-    return [json.loads(line) for line in text.splitlines()]
+from tests.support.running import EXACT, records, run
 
 
 @pytest.mark.parametrize(
@@ -70,11 +52,65 @@ def test_a_call_is_a_line_of_json(files):
     assert (call["name"], type(call["arguments"]["on"])) == ("lamp", bool)
 
 
-def test_a_fault_of_the_reply_is_told_every_time(tmp_path):
-    tools = json.dumps([{"name": "add", "parameters": {"properties": {"a": {"multipleOf": 7}}}}])
-    model = calling_model(tmp_path / "m.gguf", arguments={"a": 2})
-    for _ in range(2):
-        assert "2 is not a multiple of 7" in run(model, "Add", "--tools", tools, *EXACT).stderr
+def test_an_invalid_call_is_a_failure_and_never_a_call(tmp_path):
+    tools = json.dumps([{"name": "add", "parameters": {"properties": {"a": {"not": {}}}}}])
+    arguments = calling_model(tmp_path / "m.gguf", arguments={"a": 2}), "Add", "--tools", tools
+    done = run(*arguments, *EXACT)
+    assert (done.exit_code, done.stdout, done.stderr.count("'add'")) == (1, "", 1)
+    assert '{"a": 2}' in done.stderr
+    done = run(*arguments, *EXACT, "--json")
+    result = json.loads(done.stdout)
+    assert (done.exit_code, result["tool_calls"]) == (1, [])
+    assert [json.loads(call["arguments"]) for call in result["invalid_tool_calls"]] == [{"a": 2}]
+
+
+@pytest.mark.parametrize(
+    ("pieces", "flags", "status"),
+    [
+        ("[1]", ["--json-schema", "{}", "--max-tokens", 2], 1),
+        ("[1]", ["--json-schema", "{}", "--max-tokens", 2, "--json"], 1),
+        ("[1]", ["--json-schema", "{}", "--stop", "]"], 1),
+        ("[1]", ["--json-schema", "{}", "--max-tokens", 3], 0),
+        ("123", ["--json-schema", "{}", "--max-tokens", 2], 1),
+        ("123", ["--json-schema", "{}"], 0),
+        ("123", ["--grammar", 'root ::= "123"', "--max-tokens", 2], 1),
+        ("123", ["--tools", '[{"name": "f"}]', "--tool-choice", "f", "--max-tokens", 2], 1),
+    ],
+)
+def test_a_format_that_is_cut_off_is_a_failure(tmp_path, pieces, flags, status):
+    model = tiny.scripted_model(tmp_path / "m.gguf", list(pieces), context=2048)
+    assert run(model, "Hi", *flags, *EXACT).exit_code == status
+
+
+def test_a_prompt_that_cannot_fit_names_the_flag(files):
+    with pytest.raises(localspec.ContextError, match=r"is 64 tokens.* larger --context\.$"):
+        run(files["target"], "x" * 100, "--context", 64, *EXACT)
+
+
+def test_each_flag_reaches_the_request(files, monkeypatch):
+    asked, chat = {}, localspec.Model.chat
+
+    def noting(model, prompt, system, **options):
+        asked.update(options)
+        return chat(model, prompt, system, **options)
+
+    monkeypatch.setattr(localspec.Model, "chat", noting)
+    flags, expected = [], {"max_tokens": 1, "dry_sequence_breakers": [";", "."]}
+    for name, option in declared(RequestOptions).items():
+        flag = name.replace("_", "-")
+        if option.values.flag is bool:
+            expected[name] = not option.default
+            flags.append(f"--no-{flag}" if option.default else f"--{flag}")
+        elif option.values.flag in (int, float):
+            flags += [f"--{flag}", expected.setdefault(name, 1)]
+    breakers = ["--dry-sequence-breakers", ";", "--dry-sequence-breakers", "."]
+    assert run(files["target"], "Hi", *flags, *breakers, *EXACT).exit_code == 0
+    assert asked == expected
+
+
+def test_the_help_has_sections():
+    own, request, loading = run("--help").stdout.partition("Options:")[2].split("\n\n")
+    assert ("--batch" in own, "--top-k" in request, "--draft" in loading) == (True, True, True)
 
 
 def test_figures_say_who_guessed(tmp_path):
@@ -85,78 +121,6 @@ def test_figures_say_who_guessed(tmp_path):
     assert result["sources"] == {"draft": len("two three "), "target": len("One four")}
     assert "text guessed: 56% draft" in done.stderr
     assert [entry["top"][0]["text"] for entry in result["logprobs"]][:2] == ["One ", "two "]
-
-
-@pytest.mark.slow
-def test_a_terminal_shows_loading_and_a_batchs_progress(files, tmp_path):
-    source = write_lines(tmp_path / "in.jsonl", ['"Hi"', '"Ho"'])
-    flags = ["--batch", source, "-o", tmp_path / "out", "--max-tokens", 2]
-    with terminal("run", files["target"], *flags) as window:
-        window.until("Answered 2 of 2")
-    assert all(words in window.raw for words in (b"Measuring", b"Answering", b"2/2"))
-
-
-def test_a_bad_line_does_not_stop_the_rest(files, tmp_path, load):
-    lines = [
-        {"id": "a", "prompt": "One", "note": 1},
-        "{broken",
-        "",
-        {"prompt": "Two", "top_p": 7},
-        {"prompt": "x" * 600},
-        "[]",
-        {"text": "Hi"},
-        {"prompt": 5},
-        {"messages": [{"role": "user", "content": "Two"}], "system": "Sir", "max_tokens": 3},
-        {"prompt": "Hi", "logit_bias": {str(len(tiny.CONTROLS) + ord("q")): 100}},
-    ]
-    source = write_lines(tmp_path / "in.jsonl", lines)
-    done = run(files["target"], "--batch", source, "--max-tokens", 6, "--seed", 1, *EXACT)
-    results, model = records(done.stdout), load(files["target"])
-    assert [result["line"] for result in results if "error" in result] == [2, 4, 5, 6, 7, 8]
-    assert [(r["line"], r.get("id"), r["text"]) for r in results if "error" not in r] == [
-        (1, "a", model.chat("One", max_tokens=6, seed=1).text()),
-        (9, None, model.chat("Two", "Sir", max_tokens=3, seed=1).text()),
-        (10, None, "qqqqqq"),
-    ]
-    assert done.exit_code == 1
-    assert all(words in done.stderr for words in ("line 4: top_p", "'note'", "Answered 3 of 9"))
-
-
-@pytest.mark.slow
-def test_a_killed_batch_resumes(files, tmp_path):
-    source = write_lines(tmp_path / "in.jsonl", [{"prompt": f"{n % 50}"} for n in range(60)])
-    output = tmp_path / "out.jsonl"
-    arguments = [files["target"], "--batch", source, "--max-tokens", 20, "--seed", 1, *EXACT]
-    with started("run", *arguments, "-o", output):
-        wait_until(lambda: output.exists() and output.read_text().count("\n") > 2)
-    first, second, third = output.read_text().splitlines(keepends=True)[:3]
-    output.write_text(first + second + third[:50])
-    assert "60 of 60 lines, 2 of them earlier" in run(*arguments, "-o", output).stderr
-    assert output.read_text().startswith(first + second)
-    resumed, whole = records(output.read_text()), records(run(*arguments).stdout)
-    assert [(r["line"], r["text"]) for r in resumed] == [(r["line"], r["text"]) for r in whole]
-
-
-def test_a_corrected_line_is_answered_and_no_file_is_lost(files, tmp_path):
-    source, output = write_lines(tmp_path / "in.jsonl", ['"Hi"', "{"]), tmp_path / "out.jsonl"
-    arguments = [files["target"], "--batch", source, "--max-tokens", 2, *EXACT, "-o"]
-    assert run(*arguments, output).exit_code == 1
-    write_lines(source, ['"Hi"', '"Ho"'])
-    assert "1 of them earlier" in run(*arguments, output).stderr
-    assert ["text" in record for record in records(output.read_text())] == [True, True]
-    (notes := tmp_path / "notes").write_text("One unfinished line")
-    for path, more in ((source, []), (notes, []), (output, ["--seed", 1])):
-        before = path.read_bytes()
-        with pytest.raises(localspec.OptionError, match="another --output"):
-            run(*arguments, path, *more)
-        assert path.read_bytes() == before
-
-
-@pytest.mark.parametrize("text", ["", '[\n{"prompt": "Hi"}\n]', '{\n"prompt": "Hi"\n}', "a,b\n1,2"])
-def test_another_format_is_refused_before_loading(tmp_path, text):
-    (tmp_path / "in").write_text(text)
-    with pytest.raises(localspec.OptionError, match="not JSONL"):
-        run("absent", "--batch", tmp_path / "in")
 
 
 def test_each_file_that_is_not_utf8_is_named(tmp_path):

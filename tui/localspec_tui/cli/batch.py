@@ -7,7 +7,6 @@ import hashlib
 import json
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,27 +14,17 @@ import rich.progress
 
 import localspec
 from localspec.options import LoadOptions, RequestOptions, declared
-from localspec.text.files import read_text
+from localspec.text.jsonl import Line
 from localspec_tui.cli import replies
+from localspec_tui.cli.batch_lines import read_batch, request_of, unused_keys
+from localspec_tui.cli.fingerprint import fingerprint
 from localspec_tui.cli.loads import load_showing_progress
 from localspec_tui.cli.output import tell
 from localspec_tui.cli.progress import bars
 from localspec_tui.cli.results import Record, results
 
-MAX_BYTES = 200_000_000
 # Results come in the lines' order, so up to this many wait behind a long reply.
 _AHEAD = 32
-_OWN_KEYS = {"id", "prompt", "messages", "system"}
-
-
-@dataclass(frozen=True)
-class Line:
-    number: int
-    text: str
-
-    @property
-    def key(self) -> str:
-        return _digest(self.text)
 
 
 class Batch:
@@ -56,10 +45,15 @@ class Batch:
 
     def run(self, source: Path, output: Path | None) -> int:
         """Gives the exit status."""
-        lines = _lines(source)
+        lines = read_batch(source)
         settings = [self._model, self._loading.get("lora"), self._system, self._options, self._raw]
-        with results(output, _digest(json.dumps(settings, sort_keys=True, default=str))) as sink:
-            pending = [line for line in lines if not sink.claim(line.key)]
+        made_with = {
+            "settings": _digest(json.dumps(settings, sort_keys=True, default=str)),
+            "files": fingerprint(self._model, self._loading, self._options.get("images", ())),
+        }
+        keys = {line.number: _digest(line.text) for line in lines}
+        with results(output, made_with, keys) as sink:
+            pending = [line for line in lines if line.number not in sink.answered]
             earlier = len(lines) - len(pending)
             if pending:
                 display = bars(rich.progress.MofNCompleteColumn())
@@ -68,7 +62,7 @@ class Batch:
 
                 def finish(record: Record) -> None:
                     sink.write(record)
-                    self._endings[record.get("finish_reason", "error")] += 1
+                    self._endings["error" if "error" in record else record["finish_reason"]] += 1
                     if "error" in record:
                         tell(f"{source}, line {record['line']}: {record['error']}")
                     display.advance(task)
@@ -97,57 +91,42 @@ class Batch:
     async def _answer(
         self, model: localspec.Model, line: Line, places: asyncio.Semaphore
     ) -> Record:
-        record: Record = {"line": line.number, "key": line.key}
+        record: Record = {"line": line.number, "key": _digest(line.text)}
         try:
             async with places:
-                asked = _parsed(line.text)
+                asked = request_of(line)
                 record |= {"id": asked["id"]} if "id" in asked else {}
-                reply = self._ask(model, asked)
+                given = {key: value for key, value in asked.items() if value is not None}
+                options = self._options_of(given)
+                reply = self._ask(model, given, options)
                 await reply.atext()
-            return record | replies.as_dict(reply)
+            fault = replies.fault(reply, options, model.context)
+            return record | replies.as_dict(reply) | ({"error": fault} if fault else {})
         except localspec.LocalspecError as error:
             return record | {"error": str(error)}
 
-    def _ask(self, model: localspec.Model, asked: dict[str, Any]) -> localspec.Reply:
+    def _options_of(self, given: dict[str, Any]) -> dict[str, Any]:
+        for key in unused_keys(given, self._model):
+            if key not in self._ignored:
+                self._ignored.add(key)
+                tell(f"The key {key!r:.60} is no option, and is ignored.")
         known = declared(RequestOptions)
-        for key in sorted(asked.keys() - known.keys() - _OWN_KEYS - self._ignored):
-            self._ignored.add(key)
-            tell(f"The key {key!r:.60} is no option, and is ignored.")
-        given = {key: value for key, value in asked.items() if value is not None}
         options = self._options | {key: value for key, value in given.items() if key in known}
         # JSON's keys are always text.
         with contextlib.suppress(KeyError, AttributeError, ValueError):
             options["logit_bias"] = {int(t): bias for t, bias in options["logit_bias"].items()}
+        return options
+
+    def _ask(
+        self, model: localspec.Model, given: dict[str, Any], options: dict[str, Any]
+    ) -> localspec.Reply:
         if ("prompt" in given) == ("messages" in given):
             raise localspec.OptionError('Give the line either "prompt" or "messages".')
         prompt = given["prompt" if "prompt" in given else "messages"]
-        if self._raw:
-            return model.complete(prompt, **options)
-        return model.chat(prompt, given.get("system", self._system), **options)
-
-
-def _lines(source: Path) -> list[Line]:
-    text = read_text(source, tell, MAX_BYTES).split("\n")
-    lines = [Line(number, each.strip()) for number, each in enumerate(text, 1) if each.strip()]
-    if not any(line.text[0] + line.text[-1] in ("{}", '""') for line in lines) or (
-        lines[0].text in "[{"
-    ):
-        raise localspec.OptionError(
-            f'{source} is not JSONL. Write each request on one line, as in {{"prompt": "Hi"}}.'
-        )
-    return lines
-
-
-def _parsed(text: str) -> dict[str, Any]:
-    try:
-        asked = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        reason = str(error).replace("line 1 ", "")
-        raise localspec.OptionError(f"It is not valid JSON: {reason}. Correct it.") from error
-    if not isinstance(asked, dict | str):
-        raise localspec.OptionError('It must be an object, such as {"prompt": "Hi"}, or a string.')
-    return asked if isinstance(asked, dict) else {"prompt": asked}
+        if self._raw and given.get("system"):
+            raise localspec.OptionError('--raw takes no "system". Put it in the prompt.')
+        return replies.ask(model, prompt, given.get("system", self._system), self._raw, options)
 
 
 def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]

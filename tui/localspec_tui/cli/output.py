@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from localspec_tui.safe import safe
 
@@ -16,8 +17,14 @@ def tell(text: object) -> None:
     print(safe(text), file=sys.stderr, flush=True)
 
 
+def json_text(value: object, **layout: Any) -> str:
+    """Strict JSON, which has null in the place of NaN and the infinities."""
+    finite = json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
+    return json.dumps(finite, **layout)
+
+
 def print_json(value: object) -> None:
-    print(json.dumps(value, indent=2, default=str), flush=True)
+    print(json_text(value, indent=2), flush=True)
 
 
 def print_table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import localspec
-from localspec.options import LoadOptions, Option, declared, load_options
+from localspec.options import LoadOptions, Option, RequestOptions, declared, load_options
 
 Loading = dict[str, Any]
 """The keywords for `localspec.load` that the user gave."""
@@ -32,9 +32,13 @@ Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads. [default: the cores]")]
 
 
+_SECTIONS: dict[type, str] = {RequestOptions: "Request options", LoadOptions: "Load options"}
 _Drafts = Annotated[
     list[str] | None,
-    typer.Option(help="A draft model, a head, auto or none. Repeat to use several, largest first."),
+    typer.Option(
+        help="A draft model, a head, auto or none. Repeat to use several, largest first.",
+        rich_help_panel=_SECTIONS[LoadOptions],
+    ),
 ]
 Command = Callable[..., None]
 
@@ -48,7 +52,8 @@ def with_flags(parameter: str, kind: type) -> Callable[[Command], Command]:
             values = {name: _value(option, given.pop(name)) for name, option in options.items()}
             command(**given, **{parameter: {n: v for n, v in values.items() if v is not None}})
 
-        return _with_parameters(wrapper, parameter, {n: _flag(o) for n, o in options.items()})
+        flags = {name: _flag(option, _SECTIONS[kind]) for name, option in options.items()}
+        return _with_parameters(wrapper, parameter, flags)
 
     options = {name: option for name, option in declared(kind).items() if option.values.flag}
     return decorate
@@ -59,6 +64,8 @@ def loads_a_model(command: Command) -> Command:
 
     @functools.wraps(command)
     def wrapper(loading: Loading, draft: list[str] | None, **given: Any) -> None:
+        # An empty value takes back a list that the settings give.
+        loading |= {name: None for name, value in loading.items() if value == [""]}
         with usage_errors():
             load_options(loading)
         if draft:
@@ -79,9 +86,15 @@ def _with_parameters(wrapper: Command, without: str, more: dict[str, Any]) -> Co
     return wrapper
 
 
-def _flag(option: Option) -> Any:
-    default = "" if option.default is None else f" [default: {option.default}]"
-    return Annotated[option.values.flag | None, typer.Option(help=option.help + default)]
+def _flag(option: Option, section: str) -> Any:
+    value = option.default
+    if isinstance(value, tuple):
+        value = " ".join(map(repr, value))
+    elif isinstance(value, bool):
+        value = "on" if value else "off"
+    default = "" if value is None else f" [default: {value}]"
+    flag = typer.Option(help=option.help + default, rich_help_panel=section)
+    return Annotated[option.values.flag | None, flag]
 
 
 def _value(option: Option, typed: Any) -> Any:

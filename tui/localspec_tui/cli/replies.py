@@ -12,6 +12,20 @@ from localspec_tui.cli.output import tell
 from localspec_tui.safe import safe
 
 
+def ask(
+    model: "localspec.Model", prompt: Any, system: str | None, raw: bool, options: dict[str, Any]
+) -> "localspec.Reply":
+    """The reply. The error for a prompt that does not fit names the flags that help."""
+    try:
+        return model.complete(prompt, **options) if raw else model.chat(prompt, system, **options)
+    except localspec.ContextError as error:
+        advice = "Shorten the prompt, or set a larger --context."
+        if isinstance(prompt, list) and len(prompt) > 1 and not (raw or options.get("truncate")):
+            advice += " --truncate drops the oldest turns."
+        bound = "at least" in str(error)
+        raise localspec.ContextError.of(error.tokens, error.context, advice, bound) from error
+
+
 def stream(reply: "localspec.Reply") -> None:
     """The text as it comes, and then a line of JSON for each call of a tool."""
     shown = safe if sys.stdout.isatty() else str
@@ -40,6 +54,7 @@ def as_dict(reply: "localspec.Reply") -> dict[str, Any]:
         "text": reply.text(),
         "reasoning": reply.reasoning,
         "tool_calls": [dataclasses.asdict(call) for call in reply.tool_calls],
+        "invalid_tool_calls": [dataclasses.asdict(call) for call in reply.invalid_tool_calls],
         "finish_reason": reply.finish_reason,
         "notices": reply.notices,
         "stats": reply.stats.as_dict(),
@@ -55,11 +70,40 @@ def usage(reply: "localspec.Reply") -> str:
     return figures.usage(reply.stats) + guessed
 
 
+def fault(reply: "localspec.Reply", options: dict[str, Any], context: int) -> str | None:
+    """Why a program cannot use the reply: a call is invalid, or the format asked for is cut off."""
+    faults = [
+        f"The call of {call.name!r:.100} is invalid, as {call.reason}. "
+        f"Its arguments were {call.arguments!r:.2000}."
+        for call in reply.invalid_tool_calls
+    ]
+    cut = reply.finish_reason == "length"
+    if not (faults or reply.tool_calls):
+        if options.get("json_schema") is not None and not _is_whole_json(reply.text(), cut):
+            faults.append("The JSON is unfinished.")
+        elif cut and options.get("grammar") is not None:
+            faults.append("The text may be unfinished by its grammar.")
+        elif cut and options.get("tool_choice", "auto") not in ("auto", "none"):
+            faults.append("The call that is required is missing.")
+    if cut and faults:
+        faults.append(cut_short(reply, options.get("max_tokens"), context))
+    return " ".join(faults) or None
+
+
 def cut_short(reply: "localspec.Reply", max_tokens: int | None, context: int) -> str:
     """Which limit ended a reply of `length`."""
     if reply.stats.tokens == max_tokens:
         return f"The reply was cut off by --max-tokens {max_tokens}."
     return f"The reply was cut off by the context of {context} tokens. --context sets a larger one."
+
+
+def _is_whole_json(text: str, cut: bool) -> bool:
+    try:
+        json.loads(text, parse_int=str)
+    except (ValueError, RecursionError):
+        return False
+    # Of all that can be cut off, only a number still reads as JSON.
+    return not (cut and text[-1].isdigit())
 
 
 def _sources(reply: "localspec.Reply") -> dict[str, int]:

@@ -1,6 +1,7 @@
 """`localspec run`: one reply, fit for a pipeline, or a file of them."""
 
 import json
+import re
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,8 +11,10 @@ import typer
 import localspec
 from localspec.options import RequestOptions, request_options
 from localspec.text.files import fenced, read_stream, read_text
+from localspec_registry import catalog, library
+from localspec_registry.errors import ModelNotFoundError
 from localspec_tui.cli import replies
-from localspec_tui.cli.loads import load_showing_progress
+from localspec_tui.cli.loads import load_showing_progress, required, with_settings
 from localspec_tui.cli.output import print_json, tell
 from localspec_tui.cli.parameters import (
     AsJson,
@@ -41,6 +44,9 @@ def run(
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, untemplated.")] = False,
     tools: Annotated[str | None, typer.Option(help="A file of tools' schemas, or JSON.")] = None,
     tool_choice: Annotated[str | None, typer.Option(help="auto, none, required or a name.")] = None,
+    chat_template_kwargs: Annotated[
+        str | None, typer.Option(help="A file of the template's variables, or JSON.")
+    ] = None,
     logprobs: Annotated[int | None, typer.Option(help="Alternatives a token, in JSON.")] = None,
     batch: Annotated[Path | None, typer.Option(help="Answer each line of a JSONL file.")] = None,
     output: Annotated[
@@ -50,12 +56,14 @@ def run(
     stats: Annotated[bool | None, typer.Option(help="Figures. [default: on a terminal]")] = None,
 ) -> None:
     """Print one reply, or answer a file of prompts. Piped input and files may have 4 MB each."""
+    settings = read_defaults(notify=tell)
     with usage_errors():
-        chosen = Preset() if preset is None else read_defaults(notify=tell).preset(preset)
-    if chosen.model and prompt is None and not (batch and model):
-        model, prompt = chosen.model, model
+        chosen = Preset() if preset is None else settings.preset(preset)
+    if chosen.model and prompt is None and not batch:
+        model, prompt = None, model
+    required(model or chosen.model or settings.model)
     for wrong, advice in (
-        (not model, "There is no model. Name one, or a --preset that does."),
+        (raw and chat_template_kwargs, "--raw uses no template, and so none of its variables."),
         (raw and (system or image or tools), "--raw takes no --system, --image or --tools."),
         (batch and (prompt or file), "--batch takes its prompts from its file. Give no other."),
         (output and not batch, "--output is for --batch. Redirect a single reply with >."),
@@ -63,11 +71,11 @@ def run(
     ):
         if wrong:
             raise typer.BadParameter(advice)
-    assert model
     more = {
         "images": image or None,
         "tools": tools,
         "tool_choice": tool_choice,
+        "chat_template_kwargs": chat_template_kwargs,
         "logprobs": logprobs,
     }
     options = chosen.chat.options | options | {k: v for k, v in more.items() if v is not None}
@@ -75,31 +83,52 @@ def run(
         if given := options.pop(name, None):
             options[name] = read(given)
     with usage_errors():
-        checked = request_options(options)
-    loading = chosen.load | loading
+        request_options(options)
     system = (chosen.chat.system if system is None and not raw else system) or None
+    inputs = [] if batch else [read_text(path, tell) for path in file or ()]
+    if not (batch or sys.stdin.isatty()):
+        inputs.append(read_stream(sys.stdin.buffer, "The piped input", tell))
+    alone = model and prompt is None and not batch
+    if settings.model and model and alone and not _is_model(model, any(inputs)):
+        model, prompt = None, model
+    model, loading = with_settings(model, loading, chosen, settings)
     if batch:
         from localspec_tui.cli.batch import Batch
 
-        raise typer.Exit(Batch(model, loading, system, options, raw).run(batch, output))
+        raise typer.Exit(Batch(required(model), loading, system, options, raw).run(batch, output))
 
-    text = _gather(prompt, file or [], raw)
-    with load_showing_progress(model, loading) as loaded:
-        reply = loaded.complete(text, **options) if raw else loaded.chat(text, system, **options)
+    text = _joined(prompt, file or [], inputs, raw)
+    with load_showing_progress(required(model), loading) as loaded:
+        reply = replies.ask(loaded, text, system, raw, options)
         print_json(replies.as_dict(reply)) if as_json else replies.stream(reply)
-        if reply.finish_reason == "length":
-            tell(replies.cut_short(reply, checked["max_tokens"], loaded.context))
+        if fault := replies.fault(reply, options, loaded.context):
+            tell(f"localspec: {fault}")
+        elif reply.finish_reason == "length":
+            tell(replies.cut_short(reply, options.get("max_tokens"), loaded.context))
     if sys.stderr.isatty() if stats is None else stats:
         tell(replies.usage(reply))
+    raise typer.Exit(1 if fault else 0)
 
 
-def _gather(prompt: str | None, files: list[Path], raw: bool) -> str:
-    parts = [read_text(path, tell) for path in files]
+def _is_model(argument: str, has_input: bool) -> bool:
+    """Whether a lone argument names the model, where it could be the prompt for the default one.
+
+    Beside other input a single word does, so that a mistyped name is an error and not a prompt.
+    """
+    if re.fullmatch(r"[!-~]+", argument) and (has_input or catalog.find(argument)):
+        return True
+    try:
+        library.resolve(argument)
+    except ModelNotFoundError:
+        return argument.lower().endswith(".gguf")
+    return True
+
+
+def _joined(prompt: str | None, files: list[Path], inputs: list[str], raw: bool) -> str:
+    """`inputs` has the text of each file, and then any that was piped."""
+    parts = [*inputs, prompt or ""]
     if prompt and not raw:
-        parts = [fenced(path.name, text) for path, text in zip(files, parts, strict=True)]
-    if not sys.stdin.isatty():
-        parts.append(read_stream(sys.stdin.buffer, "The piped input", tell))
-    parts.append(prompt or "")
+        parts[: len(files)] = map(fenced, (path.name for path in files), inputs)
     text = "".join(parts) if raw else "\n\n".join(p.strip("\n") for p in parts if p.strip())
     if not text:
         raise typer.BadParameter("There is no prompt. Give one, pipe one in, or use --file.")
@@ -121,6 +150,7 @@ def _json(given: str, what: str) -> object:
 _READERS: dict[str, Any] = {
     "json_schema": lambda given: _json(given, "The schema"),
     "tools": lambda given: _json(given, "The list of tools"),
+    "chat_template_kwargs": lambda given: _json(given, "--chat-template-kwargs"),
     "grammar": lambda given: given if "::=" in given else read_text(Path(given), tell),
     "prediction": lambda given: read_text(given, tell),
 }

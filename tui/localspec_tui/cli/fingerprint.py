@@ -1,0 +1,47 @@
+"""Tells the files that a batch is answered with from any others, by their content."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from localspec.options import load_options
+from localspec.text import images
+from localspec_registry import library, modelfile
+from localspec_registry.storage import Cache
+from localspec_tui.cli.progress import bars
+
+_DIGESTS = Cache("digests", version=1)
+
+
+def fingerprint(model: str, loading: dict[str, Any], pictures: Sequence[Path]) -> str:
+    """A digest of the target, its adapters and projector, and the pictures; not of any draft."""
+    from localspec.loading.additions import Additions
+
+    target = library.resolve(model)
+    added = Additions.of(target, load_options({k: v for k, v in loading.items() if k != "draft"}))
+    paths = [*modelfile.parts(target.path), *added.adapters, *filter(None, [added.projector])]
+    digests = [
+        *map(_digest, paths),
+        *(hashlib.sha256(images.read(p)).hexdigest() for p in pictures),
+    ]
+    return hashlib.sha256(" ".join(digests).encode()).hexdigest()[:16]
+
+
+def _digest(path: Path) -> str:
+    """The file's SHA-256, which is remembered until the file is written or replaced."""
+    with path.open("rb") as file:
+        facts = os.fstat(file.fileno())
+        stamp = [facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns]
+        match _DIGESTS.read().get(str(path)):
+            case [known, str(digest)] if known == stamp:
+                return digest
+        hashed = hashlib.sha256()
+        with bars() as display:
+            task = display.add_task("Checking the model's files", total=facts.st_size)
+            while block := file.read(1 << 22):
+                hashed.update(block)
+                display.advance(task, len(block))
+    _DIGESTS.update({str(path): [stamp, hashed.hexdigest()]})
+    return hashed.hexdigest()
