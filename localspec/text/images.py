@@ -37,10 +37,9 @@ def read(source: object) -> bytes:
 def pixels(data: bytes, scale: float = 1.0) -> tuple[int, int, bytes]:
     """Width, height and RGB, as a viewer shows them: upright, and on white where they are clear."""
     import PIL.Image
-    import PIL.ImageOps
 
     with _opened(data, "The image") as stored:
-        picture = PIL.ImageOps.exif_transpose(stored)
+        picture = _upright(stored)
         if picture.mode.startswith("I;16"):
             picture = picture.point(lambda value: value / 256)
         picture = picture.convert("RGBA")
@@ -51,6 +50,21 @@ def pixels(data: bytes, scale: float = 1.0) -> tuple[int, int, bytes]:
     sheet = PIL.Image.new("RGB", (width, height), "white")
     sheet.paste(picture, mask=picture)
     return width, height, sheet.tobytes()
+
+
+def _upright(picture: "PIL.Image.Image") -> "PIL.Image.Image":
+    """Like a viewer, it takes metadata that cannot be read to say nothing."""
+    import PIL.ExifTags
+    import PIL.Image
+
+    picture.load()
+    # By EXIF's orientation. Pillow's `exif_transpose` would fail to write damaged tags back.
+    turn = PIL.Image.Transpose
+    turns = {2: turn.FLIP_LEFT_RIGHT, 3: turn.ROTATE_180, 4: turn.FLIP_TOP_BOTTOM}
+    turns |= {5: turn.TRANSPOSE, 6: turn.ROTATE_270, 7: turn.TRANSVERSE, 8: turn.ROTATE_90}
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
+        return picture.transpose(turns[picture.getexif()[PIL.ExifTags.Base.Orientation]])
+    return picture
 
 
 def _content(path: str) -> bytes:

@@ -7,6 +7,7 @@ import zlib
 
 import numpy as np
 import PIL.Image
+import PIL.ImageOps
 import pytest
 
 from localspec import OptionError
@@ -15,6 +16,8 @@ from tests.support.vision import picture
 
 # Dark on the left, and white on the right.
 SHOWN = np.repeat([[[64] * 3] * 32 + [[255] * 3] * 32], 40, axis=0).astype(np.uint8)
+# Orientation 6, and a resolution that is text.
+MISTYPED = b"II*\0" + struct.pack("<IHHHIIHHI4sI", 8, 2, 0x0112, 3, 1, 6, 0x011A, 2, 4, b"abc", 0)
 
 
 def saved(image, kind, **options):
@@ -30,6 +33,13 @@ def as_users_save_it():
         **{kind: saved(plain, kind) for kind in ("PNG", "JPEG", "GIF", "BMP")},
         "WebP": saved(plain, "WEBP", lossless=True),
         "by a phone held upright": saved(plain.rotate(90, expand=True), "JPEG", exif=turned),
+        **{
+            f"{kind} with text for EXIF": saved(plain, kind, exif=b"edited on a phone")
+            for kind in ("PNG", "JPEG")
+        },
+        "WebP with text for EXIF": saved(plain, "WEBP", lossless=True, exif=b"edited on a phone"),
+        "with EXIF that is cut": saved(plain, "PNG", exif=turned.tobytes()[:12]),
+        "with a tag of the wrong type": saved(plain.rotate(90, expand=True), "PNG", exif=MISTYPED),
         "for print": saved(plain.convert("CMYK"), "JPEG"),
         "transparent": saved(PIL.Image.fromarray(clear), "PNG"),
         "16 bits": saved(PIL.Image.fromarray(SHOWN[..., 0].astype(np.uint16) * 257), "PNG"),
@@ -42,6 +52,15 @@ def test_a_file_gives_the_pixels_that_a_viewer_shows(way):
     width, height, rgb = images.pixels(images.read(as_users_save_it()[way]))
     assert (width, height) == (64, 40)
     assert np.abs(np.frombuffer(rgb, np.uint8) - SHOWN.ravel().astype(int)).max() <= 3
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_each_orientation_is_turned_as_pillow_turns_it(orientation):
+    exif = PIL.Image.Exif()
+    exif[0x0112] = orientation
+    data = saved(PIL.Image.open(io.BytesIO(picture(0))), "PNG", exif=exif)
+    shown = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(data)))
+    assert images.pixels(data) == (*shown.size, shown.tobytes())
 
 
 @pytest.mark.parametrize(
