@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "cancelled", "tool_calls"]
+Part = Literal["text", "reasoning", "call", "markup"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,14 +113,16 @@ class ToolCall:
 class Logprob:
     """A token's log probability by the model's own logits, and the likeliest in its place.
 
-    `part` says what the token belongs to. Only those of `text` spell the answer.
+    `part` says what the token belongs to. `markup` is a tag, a control token that is left out, a
+    stop string, or blank space that is trimmed. The pieces of the `text` entries spell exactly the
+    answer, so a token that is only partly in it has only that part as its `piece`.
     """
 
     token: int
     piece: bytes
     logprob: float
     top: tuple["Logprob", ...] = ()
-    part: Literal["text", "reasoning", "call"] = "text"
+    part: Part = "text"
 
     @property
     def text(self) -> str:
@@ -131,8 +134,8 @@ class Step:
     """One pass of the target, after the text that it gave.
 
     `rejected` is the text of the guesses that failed where the last token stands, and `asleep`
-    says why the draft model is not being used, if it is not. `logprobs` has an entry for each of
-    `tokens`, if the request asked for them.
+    says why the draft model is not being used, if it is not. `logprobs` has the tokens' entries, if
+    the request asked for them. Those of text that is held back come in the step that releases it.
     """
 
     tokens: tuple[int, ...]

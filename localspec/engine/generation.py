@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 
+from localspec.backend.filters import History
 from localspec.decoding.lane import ContextFull, Read, Verified
 from localspec.engine.engine import Engine
 from localspec.engine.session import Session
@@ -12,6 +13,7 @@ from localspec.options import RequestOptions
 from localspec.sampling.constraint import constraint_for
 from localspec.sampling.request import Request
 from localspec.sampling.sampler import Sampler
+from localspec.sampling.thinking_budget import with_thinking_budget
 from localspec.text.encoded import EncodedPrompt
 from localspec.text.stream import TextStream
 
@@ -34,14 +36,19 @@ class Generation:
                 f"speculation={mode} needs a draft model or a head. Name one as the draft, "
                 'or set speculation to "auto" or "lookup".'
             )
-        grammar = constraint_for(options, engine.tokenizer, prompt) if writes else None
+        tokenizer = engine.tokenizer
+        constraint = constraint_for(options, tokenizer, prompt) if writes else None
+        constraint = with_thinking_budget(constraint, options["thinking_budget"], tokenizer, prompt)
         context = engine.context
         self._most = min(context - length, options["max_tokens"] or context) * writes
+        history = History(prompt.tokens, length + self._most, tokenizer)
         request = Request(
             text=list(prompt.tokens),
             limit=length + self._most,
             options=options,
-            sampler=Sampler(options, target.vocabulary_size, grammar, engine.tokenizer.suppressed),
+            sampler=Sampler(
+                options, target.vocabulary_size, constraint, tokenizer.suppressed, history
+            ),
             prediction=engine.prompts.tokenize((options["prediction"] or "")[: 8 * context]),
             label=engine.label,
         )
@@ -50,7 +57,14 @@ class Generation:
         self.stats = Stats(prompt_tokens=length)
         self._engine = engine
         self._notices = prompt.notices
-        self._stream = TextStream(engine.tokenizer, prompt, options["stop"] or ())
+        self._stream = TextStream(
+            tokenizer,
+            prompt,
+            options["stop"] or (),
+            options["skip_special_tokens"],
+            track_parts=options["logprobs"] is not None,
+        )
+        self._logprobs_given = 0
         self._started = self._seated = False
         self._decoded = 0
         self._plain_seconds = 0.0
@@ -111,10 +125,12 @@ class Generation:
             if token in tokenizer.end_tokens or self._stream.stopped:
                 reason = "stop"
                 break
-        logprobs = self._logprobs(tokens)
         self._count(step, len(tokens), decoded, guesses)
         if not reason and self.stats.tokens == self._most:
             reason = "length"
+        if reason:
+            self.session.interrupt.set()
+            events += self._stream.flush(whole=reason == "stop")
         rejected = (tokenizer.piece(token).decode(errors="replace") for token in step.rejected)
         summary = Step(
             tokens=tuple(tokens),
@@ -124,27 +140,50 @@ class Generation:
             seconds=step.seconds,
             asleep=step.asleep,
             stats=self.stats,
-            logprobs=logprobs,
+            logprobs=self._logprobs(ended=bool(reason)),
         )
-        return [*events, summary, *(self._finish(reason) if reason else ())]
+        return [*events, summary, *([self._end(reason)] if reason else ())]
 
-    def _logprobs(self, tokens: list[int]) -> tuple[Logprob, ...]:
-        piece, done = self._engine.tokenizer.piece, self.stats.tokens
-        scores = self.session.request.sampler.scores[done : done + len(tokens)]
-        return tuple(
-            Logprob(token, piece(token), own, tuple(Logprob(t, piece(t), p) for t, p in best))
-            for token, (own, best) in zip(tokens, scores, strict=False)
-        )
+    def _logprobs(self, ended: bool) -> tuple[Logprob, ...]:
+        """The next entries, as far as it is known which part of the reply their tokens are in."""
+        if not self._stream.parts:
+            return ()
+        request, piece = self.session.request, self._engine.tokenizer.piece
+        entries = []
+        for part, shown in self._stream.parts.take(ended):
+            token = request.text[request.prompt_length + self._logprobs_given]
+            own, best = request.sampler.scores[self._logprobs_given]
+            top = tuple(Logprob(other, piece(other), p, part=part) for other, p in best)
+            entries.append(Logprob(token, shown, own, top, part))
+            self._logprobs_given += 1
+        return tuple(entries)
 
     def _finish(self, reason: FinishReason) -> list[Event]:
+        """Ends the reply between steps. Entries that were held back get a step of no tokens."""
         self.session.interrupt.set()
+        events: list[Event] = [*self._stream.flush(whole=False)]
+        if logprobs := self._logprobs(ended=True):
+            events.append(
+                Step(
+                    tokens=(),
+                    drafted=0,
+                    accepted=0,
+                    rejected=(),
+                    seconds=0.0,
+                    asleep=None,
+                    stats=self.stats,
+                    logprobs=logprobs,
+                )
+            )
+        return [*events, self._end(reason)]
+
+    def _end(self, reason: FinishReason) -> Finish:
         stream = self._stream
-        rest = stream.flush(whole=reason == "stop")
         if stream.stop and reason == "length":  # It was in text that the parser held back.
             reason = "stop"
         elif reason == "stop" and stream.called and not stream.stop:
             reason = "tool_calls"
-        return [*rest, Finish(reason, self.stats, stream.stop)]
+        return Finish(reason, self.stats, stream.stop)
 
     def _count(
         self, step: Verified, tokens: int, decoded: int, guesses: collections.Counter[str]

@@ -29,6 +29,8 @@ def top(row: Row, count: int) -> tuple[Ids, Logits]:
         peaks = logits[: len(logits) // _LANES * _LANES].reshape(-1, _LANES).max(axis=0)
         peaks.sort()
         floor = max(floor, peaks[-count])
+    elif count < len(logits):
+        floor = max(floor, np.partition(logits, -count)[-count])
     found = (logits >= floor).nonzero()[0]
     found = found[(-logits[found]).argsort(kind="stable")[:count]]
     return found, logits[found]

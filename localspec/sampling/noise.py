@@ -1,4 +1,4 @@
-"""Gumbel noise that is a hash of a counter and the token, by SplitMix64's mixing steps."""
+"""Noise that is a hash of a counter and the token, by SplitMix64's mixing steps."""
 
 import math
 from typing import Any
@@ -19,6 +19,11 @@ def gumbel(ids: Ids, counter: int) -> list[float] | NDArray[np.float64]:
     uniform = _uniform(ids.astype(np.uint64) + np.uint64(counter & _MASK))
     noise: NDArray[np.float64] = -np.log(-np.log(uniform))
     return noise
+
+
+def coin(counter: int) -> float:
+    """A uniform number that is independent of every token's noise, as no token has its id."""
+    return float(_uniform(counter + 2**32 - 1))
 
 
 def _uniform(bits: Any) -> Any:

@@ -6,18 +6,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from localspec.backend.filters import History
 from localspec.options import RequestOptions
 from localspec.passes.context import Ids, Logits, Row
 from localspec.sampling.candidates import Candidates, Constraint
 from localspec.sampling.logits import Score, score, softmax
-from localspec.sampling.noise import gumbel
+from localspec.sampling.noise import coin, gumbel
 
 
 class Sampler:
     """Samples by adding Gumbel noise to the filtered logits and taking the largest.
 
     The noise is a hash of the seed, the position and the token. So a seed gives the same text
-    however the steps fall, and a drafter can see the noise that the target will get.
+    however the steps fall, and a drafter can see the noise that the target will get. Whether XTC
+    acts is a hash of the seed and the position too.
 
     With `logprobs`, `scores` has one for each output token, from the model's own logits.
     """
@@ -28,12 +30,15 @@ class Sampler:
         vocabulary_size: int,
         constraint: Constraint | None = None,
         suppressed: Sequence[int] = (),
+        history: History | None = None,
     ) -> None:
         seed = secrets.randbits(64) if options["seed"] is None else options["seed"] % 2**64
         self.random = np.random.default_rng(seed)
         self._key = int(self.random.integers(2**63))
         self._options = options
-        self._candidates = Candidates(options, vocabulary_size, constraint, suppressed)
+        self._candidates = Candidates(
+            options, vocabulary_size, constraint, suppressed, history or History()
+        )
         self.scores: list[Score] = []
         self._row: Row | None = None
         self._position = 0
@@ -41,17 +46,15 @@ class Sampler:
         self._reach = -math.log(max(options["min_p"], 1e-9))
 
     def draw(self, logits: Row) -> int:
-        self._row = logits
-        ids, kept = self._candidates.of(logits)
+        ids, kept = self._kept(logits)
         if len(ids) == 1:
             return int(ids[0])
         noise = np.multiply(gumbel(ids, self._counter(0)), self._options["temperature"])
         return int(ids[(kept + noise).argmax()])
 
     def distribution(self, logits: Row) -> dict[int, float]:
-        """The probabilities that `draw` follows."""
-        self._row = logits
-        return self._normalised(*self._candidates.of(logits))
+        """The probabilities that `draw` follows, given whether XTC acts here."""
+        return self._normalised(*self._kept(logits))
 
     def accept(self, token: int) -> None:
         """Moves on past the output token of the last row. A rejected guess never comes here."""
@@ -80,6 +83,11 @@ class Sampler:
         """A draw that is independent of the noise."""
         bounds = np.cumsum(list(weights.values()))
         return list(weights)[int(bounds.searchsorted(self.random.random() * bounds[-1]))]
+
+    def _kept(self, logits: Row) -> tuple[Ids, Logits]:
+        self._row = logits
+        chance = self._options["xtc_probability"]
+        return self._candidates.of(logits, chance > 0 and coin(self._counter(0)) < chance)
 
     def _normalised(self, ids: Ids, logits: Logits) -> dict[int, float]:
         if not (temperature := self._options["temperature"]):

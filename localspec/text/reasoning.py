@@ -18,6 +18,12 @@ _KNOWN = (
     Tags("[THINK]", "[/THINK]"),
 )
 
+# Where the answer has a channel too, by the reasoning's opening: what starts another message, the
+# marker that every channel begins with, and the rest of the answer's opening.
+ANSWER_CHANNELS = {
+    "<|channel|>analysis<|message|>": ("<|start|>assistant", "<|channel|>", "final<|message|>"),
+}
+
 
 def find_tags(template: str, spellings: Collection[str]) -> Tags | None:
     known = (t for t in _KNOWN if t.opening in template or t.closing in template)

@@ -6,11 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import localspec
-from localspec.backend.filters import Filters
+from localspec.backend.filters import History
 from localspec.options import request_options
 from localspec.passes.context import Leaders
 from localspec.sampling.candidates import Candidates
+from tests.support import templates, tiny
 from tests.support.planning import as_on_a_gpu
+from tests.support.samplers import whole_row
 from tests.support.slots import target_slot
 
 SIZE = 3000
@@ -36,41 +38,84 @@ def leaders(row, whole):
     return Leaders(ids, row[ids], whole)
 
 
-@settings(max_examples=400)
+@pytest.fixture(scope="module")
+def vocabulary(tmp_path_factory):
+    path = tmp_path_factory.mktemp("vocabulary") / "v.gguf"
+    with templates.tokenizer(tiny.write(path, "llama", {}, {}, tiny.large_vocabulary(SIZE))) as own:
+        yield own
+
+
+@settings(max_examples=600)
 @given(
     seed=st.integers(0, 2**32),
     spread=st.sampled_from([0.5, 3, 10]),
     share=st.sampled_from([0.001, 0.05, 0.5, 1]),
     shift=st.sampled_from([0, -100, -2, 8]),
     on_device=st.booleans(),
+    xtc=st.booleans(),
     given=st.fixed_dictionaries(
         {
             "temperature": st.sampled_from([0, 0.8, 0.8]),
             "top_k": st.sampled_from([0, 1, 5, 40, 300]),
             "top_p": st.sampled_from([0.5, 0.95, 1]),
             "min_p": st.sampled_from([0, 0.05]),
-            "presence_penalty": st.sampled_from([0, 3, -6]),
+            "typical_p": st.sampled_from([1, 1, 0.2, 0.9]),
+            "top_n_sigma": st.sampled_from([-1, -1, 0.3, 2]),
+            "xtc_threshold": st.sampled_from([0.02, 0.1, 0.6]),
+            "repeat_penalty": st.sampled_from([1, 1, 0.3, 2]),
+            "repeat_last_n": st.sampled_from([64, 0, 5, -1]),
+            "presence_penalty": st.sampled_from([0, 0, 3, -6]),
+            "frequency_penalty": st.sampled_from([0, 0, 1, -1]),
+            "dry_multiplier": st.sampled_from([0, 3]),
+            "dry_allowed_length": st.sampled_from([0, 2]),
+            "dry_penalty_last_n": st.sampled_from([64, -1]),
+            "ignore_eos": st.booleans(),
         }
     ),
 )
-def test_few_tokens_give_what_the_whole_row_would(seed, spread, share, shift, on_device, given):
+def test_few_tokens_give_what_the_whole_row_would(
+    vocabulary, seed, spread, share, shift, on_device, xtc, given
+):
     random = np.random.default_rng(seed)
     row = random.normal(0, spread, SIZE).astype(np.float32)
+    row[tiny.EOS] = 3 * spread
     allowed = random.random(SIZE) < share
     allowed[7] = True
     likely = np.argsort(-row)[:100]
     bias = dict.fromkeys(random.choice(likely, 10).tolist(), shift) if shift else {}
-    options = request_options(given | {"logit_bias": bias})
-    candidates = Candidates(options, SIZE, Mask(allowed) if share < 1 else None, ())
-    filters = Filters(options, SIZE)
-    for token in random.choice(likely, 20).tolist():
+    options = request_options(given | {"logit_bias": bias, "xtc_probability": int(xtc)})
+    prompt = [*random.choice(likely, 30).tolist(), *random.choice(SIZE, 30).tolist()]
+    reply = [*random.choice(likely, random.choice([3, 150])).tolist(), *prompt[:4]]
+    history = History(prompt, 500, vocabulary)
+    candidates = Candidates(options, SIZE, Mask(allowed) if share < 1 else None, (), history)
+    for token in reply:
         candidates.accept(token)
-        filters.accept(token)
-    biased = row.copy()
-    biased[list(bias)] += shift
-    expected = filters.apply(allowed.nonzero()[0], biased[allowed])
-    found = candidates.of(leaders(row, lambda: row) if on_device else row)
-    assert dict(zip(*found, strict=True)) == dict(zip(*expected, strict=True))
+    expected = whole_row(row, allowed, options, vocabulary, prompt, reply)
+    ids, logits = candidates.of(leaders(row, lambda: row) if on_device else row, xtc)
+    found = dict(zip(ids.tolist(), logits.tolist(), strict=True))
+    if options["temperature"]:
+        assert found == expected
+    else:
+        assert max(found, key=found.get) == max(expected, key=expected.get)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"presence_penalty": 1.5},
+        {"repeat_penalty": 1.1, "repeat_last_n": -1},
+        {"dry_multiplier": 0.8},
+        {"typical_p": 0.5, "xtc_probability": 1, "ignore_eos": True},
+    ],
+    ids=str,
+)
+def test_a_long_reply_under_a_penalty_needs_no_whole_row(vocabulary, given):
+    row = np.random.default_rng(0).normal(0, 2, SIZE).astype(np.float32)
+    row[[50, 60]] = 20, 19
+    candidates = Candidates(request_options(given), SIZE, None, (), History((), 2000, vocabulary))
+    for token in range(100, 1100):
+        candidates.accept(token)
+    assert set(candidates.of(leaders(row, pytest.fail))[0].tolist()) <= {50, 60}
 
 
 @pytest.mark.parametrize("temperature", [0, 0.8])
@@ -79,7 +124,8 @@ def test_a_confident_model_needs_few_tests_and_no_whole_row(temperature, allowed
     row = np.random.default_rng(0).normal(0, 2, SIZE).astype(np.float32)
     row[[5, 6]] = 20, 15
     mask = Mask(np.arange(SIZE) == allowed)
-    candidates = Candidates(request_options({"temperature": temperature}), SIZE, mask, ())
+    options = request_options({"temperature": temperature})
+    candidates = Candidates(options, SIZE, mask, (), History())
     assert candidates.of(leaders(row, pytest.fail))[0].tolist() == [allowed]
     assert mask.asked == tests
 
