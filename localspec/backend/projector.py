@@ -3,6 +3,7 @@
 import ctypes
 import os
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from localspec.interrupt import Interrupt, Interrupted
 _TEXT, _ABORTED = 0, 2
 # What a GPU needs beside the file's weights, to work on one tile.
 _COMPUTE_BYTES = 1 << 30
+_PLACEHOLDER_SIDE = 64
 
 
 class Parts:
@@ -36,6 +38,14 @@ class Parts:
                 self.layout.append(tokens[: size.value])
             else:
                 self.layout.append((size.value, library.mtmd_input_chunk_get_n_pos(chunk)))
+
+    def remove_prefix(self, prefix: "Parts") -> None:
+        """mtmd joins the text that ends one image to the text that starts the next."""
+        count, last = len(prefix.layout), prefix.layout[-1]
+        if isinstance(last, list) and (own := self.layout[count - 1][len(last) :]):
+            count -= 1
+            self.layout[count] = list(own)
+        del self.layout[:count], self.chunks[:count]
 
 
 class Projector:
@@ -63,22 +73,16 @@ class Projector:
             raise self._misfit("it is for sound alone")
         self.two_way: bool = library.mtmd_decode_use_non_causal(self._handle, None)
 
-    def split(self, width: int, height: int, rgb: bytes) -> Parts:
-        """The image is given alone, so that mtmd looks for its marker in no text."""
-        library = self._mtmd
-        data = ctypes.cast(ctypes.c_char_p(rgb), ctypes.POINTER(ctypes.c_uint8))
-        bitmap = library.mtmd_bitmap_init(width, height, data)
-        given = ctypes.pointer(ctypes.pointer(library.mtmd_input_part(None, bitmap)))
-        chunks = library.mtmd_input_chunks_init()
-        with native.logged() as log:
-            status = library.mtmd_tokenize_from_parts(self._handle, chunks, given, 1, False)
-        library.mtmd_bitmap_free(bitmap)
-        parts = Parts(library, chunks)
-        if status:
-            raise OptionError(
-                f"{self._path.name} cannot read an image of {width}×{height} pixels: "
-                f"{native.complaint(log)}. Try another size."
-            )
+    def split(self, width: int, height: int, rgb: bytes, images_before: int = 0) -> Parts:
+        """The image is given without the prompt, so that mtmd looks for its marker in no text.
+
+        MiniCPM-V and Hunyuan are told each image's index, which mtmd finds only by counting. So
+        placeholders, which have no pixels, stand for the images before it.
+        """
+        placeholders = [(_PLACEHOLDER_SIDE, _PLACEHOLDER_SIDE, None)] * images_before
+        parts = self._tokenize([*placeholders, (width, height, rgb)])
+        if placeholders:
+            parts.remove_prefix(self._tokenize(placeholders))
         # mtmd gives -1 for a token that it wants and the vocabulary lacks.
         if any(min(part, default=0) < 0 for part in parts.layout):
             raise self._misfit("the model lacks its tokens")
@@ -111,6 +115,28 @@ class Projector:
 
     def close(self) -> None:
         self._mtmd.mtmd_free(self._handle)
+
+    def _tokenize(self, images: Sequence[tuple[int, int, bytes | None]]) -> Parts:
+        library, bitmaps = self._mtmd, []
+        for width, height, rgb in images:
+            data = ctypes.cast(ctypes.c_char_p(rgb), ctypes.POINTER(ctypes.c_uint8))
+            bitmaps.append(library.mtmd_bitmap_init(width, height, data))
+        inputs = [ctypes.pointer(library.mtmd_input_part(None, bitmap)) for bitmap in bitmaps]
+        given = (ctypes.POINTER(library.mtmd_input_part) * len(inputs))(*inputs)
+        chunks = library.mtmd_input_chunks_init()
+        with native.logged() as log:
+            status = library.mtmd_tokenize_from_parts(
+                self._handle, chunks, given, len(inputs), False
+            )
+        for bitmap in bitmaps:
+            library.mtmd_bitmap_free(bitmap)
+        parts = Parts(library, chunks)
+        if status:
+            raise OptionError(
+                f"{self._path.name} cannot read an image of {width}×{height} pixels: "
+                f"{native.complaint(log)}. Try another size."
+            )
+        return parts
 
     def _misfit(self, cause: str) -> LoadError:
         return LoadError(

@@ -88,7 +88,7 @@ def test_speculation_goes_on_with_the_text_alone(models, tmp_path, load, archite
 
 @cases("architecture", "qwen2vl", "qwen35", "gemma3")
 def test_a_prompt_is_kept_for_the_same_image_alone(models, load, architecture):
-    model, text = load(models[architecture]), noise(300)
+    model, text = load(models[architecture], disk_cache=100), noise(300)
     replies = [finished(model.chat(text, images=[each], **GREEDY)) for each in (ONE, OTHER, ONE)]
     assert [said(replies[0]), said(replies[2])] == [expected(model, f"@{text}", ONE)] * 2
     assert said(replies[1]) == expected(model, f"@{text}", OTHER) != said(replies[0])
@@ -96,7 +96,7 @@ def test_a_prompt_is_kept_for_the_same_image_alone(models, load, architecture):
     assert replies[2].stats.cached_tokens >= replies[2].stats.prompt_tokens - 12
     model.close()
 
-    model = load(models[architecture])
+    model = load(models[architecture], disk_cache=100)
     changed = finished(model.chat(text[:-20] + "?", images=[OTHER], **GREEDY))
     assert said(changed) == expected(model, f"@{text[:-20]}?", OTHER)
     assert changed.stats.cached_tokens > 250
@@ -106,7 +106,7 @@ def test_a_prompt_is_kept_for_the_same_image_alone(models, load, architecture):
 def test_another_projector_shares_no_kept_image(models, tmp_path, load):
     other = vision.write_projector(tmp_path / "other.gguf", "qwen2vl", seed=1)
     for projector in (None, other):
-        with load(models["qwen2vl"], projector=projector) as model:
+        with load(models["qwen2vl"], projector=projector, disk_cache=100) as model:
             reply = finished(model.chat(noise(300), images=[ONE], **GREEDY))
         assert reply.stats.cached_tokens < 10
 
