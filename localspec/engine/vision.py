@@ -56,18 +56,19 @@ class Vision:
             self._projector = Projector(self._path, weights, threads, interrupt)
         return self._projector
 
-    def see(self, image: bytes) -> list[int]:
-        digest = hashlib.sha256(image).hexdigest()
+    def see(self, image: bytes, before: int = 0) -> list[int]:
+        """`before` counts the prompt's earlier images, which some projectors are told."""
+        digest = f"{hashlib.sha256(image).hexdigest()}-{before}"
         with self._lock:
             seen = self._seen.pop(digest, None) or apart(
-                functools.partial(self._fit, image, digest)
+                functools.partial(self._fit, image, digest, before)
             )
             _remember(self._seen, digest, seen, _KEPT_LAYOUTS)
         ids: list[int] = []
         for index, part in enumerate(seen.layout):
             if isinstance(part, tuple):
                 key = hashlib.sha256(repr((self._identity, digest, seen.scale, index)).encode())
-                read = functools.partial(self._read, image, digest, seen.scale, index)
+                read = functools.partial(self._read, image, digest, before, seen.scale, index)
                 part = tiles.ids_of(key.digest()[:16], *part, read)
             ids += part
         return ids
@@ -79,13 +80,13 @@ class Vision:
             if self._projector:
                 self._projector.close()
 
-    def _fit(self, image: bytes, digest: str, interrupt: Interrupt) -> _Seen:
+    def _fit(self, image: bytes, digest: str, before: int, interrupt: Interrupt) -> _Seen:
         """Scales it down while it takes over half the context, if that gives fewer cells."""
         projector, context = self.open(interrupt), self._context
         most = context.batch if projector.two_way else context.size
         best: tuple[int, float, Parts] | None = None
         for scale in (_SHRINKING**times for times in range(_MOST_SHRINKS + 1)):
-            parts = projector.split(*images.pixels(image, scale))
+            parts = projector.split(*images.pixels(image, scale), before)
             sizes = [part[0] for part in parts.layout if isinstance(part, tuple)]
             if not best or sum(sizes) < best[0]:
                 best = sum(sizes), scale, parts
@@ -95,11 +96,13 @@ class Vision:
         _remember(self._parts, digest, best[2], _KEPT_PARTS)
         return _Seen(best[1], best[2].layout)
 
-    def _read(self, image: bytes, digest: str, scale: float, index: int, *where: Any) -> None:
+    def _read(
+        self, image: bytes, digest: str, before: int, scale: float, index: int, *where: Any
+    ) -> None:
         """On the model's own thread."""
         assert self._projector
         if not (parts := self._parts.get(digest)):
-            parts = self._projector.split(*images.pixels(image, scale))
+            parts = self._projector.split(*images.pixels(image, scale), before)
             with self._lock:
                 _remember(self._parts, digest, parts, _KEPT_PARTS)
         self._projector.read(parts, index, *where)

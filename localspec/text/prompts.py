@@ -36,7 +36,7 @@ class Prompts:
             name = "ChatML" if chatml else "a plain User/Assistant transcript"
             self._notices = (f"This model has no chat template, so {name} is used.",)
         self.source = source
-        self.images: Callable[[bytes], list[int]] = _blind
+        self.images: Callable[[bytes, int], list[int]] = _blind
         self._markup = Markup(tokenizer.specials, source, tokenizer.encode)
 
     @property
@@ -170,9 +170,9 @@ class Prompts:
         if len(parts) != len(pictures) + 1:
             raise TemplateError("The model's chat template loses an image. Send it as the user.")
         tokens = self._markup.encode(parts[0])
-        for picture, part in zip(pictures, parts[1:], strict=True):
+        for index, (picture, part) in enumerate(zip(pictures, parts[1:], strict=True)):
             self._require_room(len(tokens), at_least=True)
-            tokens += self.images(picture) + self._markup.encode(part)
+            tokens += self.images(picture, index) + self._markup.encode(part)
         return self._with_bos(tokens)
 
     def _bounded(self, text: str, special: bool = False) -> list[int]:
@@ -231,7 +231,7 @@ def _characters(messages: list[Message]) -> int:
     return sum(len(message.content) for message in messages)
 
 
-def _blind(image: bytes) -> list[int]:
+def _blind(image: bytes, index: int) -> list[int]:
     raise OptionError("This model cannot see images. Use one that has a projector.")
 
 

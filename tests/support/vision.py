@@ -16,6 +16,8 @@ from localspec.interrupt import Interrupt
 from tests.support import tiny
 
 MARKS = ["<|vision_start|>", "<|vision_end|>", "<start_of_image>", "<end_of_image>"]
+MINICPM_MARKS = ["<image>", "</image>", "<slice>", "</slice>"]
+_PROJECTORS = {"gemma3": "gemma3", "minicpm": "minicpmv4_6", "hunyuan": "hunyuanvl"}
 _WIDTH, _HIDDEN, _PATCH = 32, 48, 4
 # Gemma's has 144 cells, which is more than the rows of a usual pass.
 _SIDE = 96
@@ -39,6 +41,17 @@ def write_projector(path, kind, width=64, seed=0, changes=()):
         shapes["v.position_embd.weight"] = ((_SIDE // _PATCH) ** 2, _WIDTH)
         shapes["mm.input_projection.weight"] = (_WIDTH, width)
         shapes["mm.soft_emb_norm.weight"] = (_WIDTH,)
+    elif kind == "minicpm":
+        shapes["v.position_embd.weight"] = (70 * 70, _WIDTH)
+        modules |= {"mm.input_norm": (4 * _WIDTH,), "mm.up": (_WIDTH, 4 * _WIDTH)}
+        modules["mm.down"] = (width, _WIDTH)
+    elif kind == "hunyuan":
+        shapes["v.position_embd.weight"] = (16, _WIDTH)
+        modules |= {"mm.0": (_WIDTH, _WIDTH, 2, 2), "mm.2": (_WIDTH, _WIDTH, 1, 1)}
+        modules["mm.model.fc"] = (width, _WIDTH)
+        shapes |= {"mm.pre_norm.weight": (_WIDTH,), "mm.post_norm.weight": (width,)}
+        shapes |= dict.fromkeys(("mm.image_begin", "mm.image_end"), (1, width))
+        shapes["v.image_newline"] = (1, _WIDTH)
     else:
         shapes["v.patch_embd.weight.1"] = shapes["v.patch_embd.weight"]
         modules |= {"mm.0": (4 * _WIDTH, 4 * _WIDTH), "mm.2": (width, 4 * _WIDTH)}
@@ -46,9 +59,11 @@ def write_projector(path, kind, width=64, seed=0, changes=()):
         shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
     writer, random = gguf.GGUFWriter(path, "clip"), np.random.default_rng(seed)
     writer.add_clip_has_vision_encoder(True)
-    writer.add_clip_projector_type("gemma3" if kind == "gemma3" else "qwen2vl_merger")
+    writer.add_clip_projector_type(_PROJECTORS.get(kind, "qwen2vl_merger"))
     sizes = {"embedding_length": _WIDTH, "feed_forward_length": _HIDDEN, "block_count": 1}
     sizes |= {"attention.head_count": 2, "image_size": _SIDE, "patch_size": _PATCH}
+    if kind == "hunyuan":
+        sizes["image_min_pixels"] = 64
     for key, value in (sizes | {"projection_dim": width, "projector.scale_factor": 2}).items():
         writer.add_uint32(f"clip.vision.{key}", value)
     writer.add_vision_attention_layernorm_eps(1e-6)
