@@ -143,6 +143,12 @@ def test_a_number_that_json_lacks_becomes_null(answer):
     assert [result["id"] for result in results] == [None, [None, None], 1290384756102938476]
 
 
+def test_no_id_is_so_deep_that_it_stops_the_batch(answer):
+    lines = (f'{{"prompt": "Hi", "id": {"[" * depth}{"]" * depth}}}' for depth in range(800, 1000))
+    *deep, last = answer("\n".join([*lines, '{"prompt": "Hi", "id": {"a": [1]}}']).encode())
+    assert (["error" in result for result in deep], last["id"]) == ([True] * 200, {"a": [1]})
+
+
 def test_a_key_that_could_change_the_reply_fails_its_line(answer, files):
     refused = {
         "max_completion_tokens": "Use max_tokens",

@@ -49,7 +49,7 @@ def test_a_lone_argument_is_the_prompt_unless_it_names_a_model(tmp_path):
     assert run("Sum this up", stdin="text").stdout == run("long " * 80).stdout == "usual\n"
     assert run(other, stdin="text").stdout == run(other, "Hi").stdout == "other\n"
     assert "no prompt" in run(other).stderr
-    with pytest.raises(localspec.LocalspecError, match="Did you mean smollm2"):
+    with pytest.raises(localspec.LocalspecError, match=r"Did you mean smollm2.* is the prompt"):
         run("smolm2", stdin="text")
 
 

@@ -1,6 +1,7 @@
 """What the lines of a batch's file may be."""
 
 import difflib
+from collections.abc import ValuesView
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from localspec.options import LoadOptions, RequestOptions, declared
 from localspec.text.jsonl import Line, read_lines
 
 MAX_BYTES = 200_000_000
+_DEEPEST_ID = 32
 _EXAMPLE = '{"prompt": "Hi"}'
 _CSV_HEADERS = {'"prompt"', '"prompts"', '"question"', '"questions"', '"text"', '"input"'}
 # Fields by which other programs shape a reply, and the keys that do so here.
@@ -55,7 +57,16 @@ def request_of(line: Line) -> dict[str, Any]:
     asked = line.parsed()
     if not isinstance(asked, dict | str):
         raise OptionError(f"It must be an object, such as {_EXAMPLE}, or a string.")
-    return asked if isinstance(asked, dict) else {"prompt": asked}
+    if isinstance(asked, str):
+        return {"prompt": asked}
+    # Python reads JSON a little deeper than it can write it back.
+    level = [asked.get("id")]
+    for _ in range(_DEEPEST_ID):
+        lists = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [x for each in lists if isinstance(each, list | ValuesView) for x in each]
+    if level:
+        raise OptionError(f"Its id is nested more than {_DEEPEST_ID} deep. Use a simpler one.")
+    return asked
 
 
 def unused_keys(given: dict[str, Any], model: str) -> list[str]:

@@ -115,12 +115,15 @@ def _is_model(argument: str, has_input: bool) -> bool:
 
     Beside other input a single word does, so that a mistyped name is an error and not a prompt.
     """
-    if re.fullmatch(r"[!-~]+", argument) and (has_input or catalog.find(argument)):
-        return True
     try:
         library.resolve(argument)
-    except ModelNotFoundError:
-        return argument.lower().endswith(".gguf")
+    except ModelNotFoundError as error:
+        if catalog.find(argument) or argument.lower().endswith(".gguf"):
+            raise
+        if has_input and re.fullmatch(r"[!-~]+", argument):
+            advice = "If that word is the prompt, name a model before it."
+            raise ModelNotFoundError(f"{error} {advice}") from error
+        return False
     return True
 
 
