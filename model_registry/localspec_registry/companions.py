@@ -62,7 +62,7 @@ class Companions:
             if own and (model.path == target.path or install.intact(model.name, self._report)):
                 return model
         for entry in [head for listed in catalog.find(target.name)[:1] for head in listed.heads]:
-            source = HubReference(str(entry.repo), file=entry.file)
+            source = HubReference(str(entry.repo), None, entry.revision or "main", entry.file)
             if head := self._seek(
                 entry.name, functools.partial(self._fetch_head, entry.name, source)
             ):

@@ -1,14 +1,16 @@
 """Downloads that resume, are verified, and appear under their name only when whole."""
 
+import contextlib
 import hashlib
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 import httpx2
 
-from localspec_registry import hub
-from localspec_registry.errors import DownloadError
+from localspec_registry import hub, storage
+from localspec_registry.errors import DownloadError, ModelFileError
 from localspec_registry.hub import RemoteFile
 from localspec_registry.progress import Progress, Report, size_text
 from localspec_registry.references import safe_name
@@ -30,8 +32,17 @@ def require_space(folder: Path, size: int) -> None:
         )
 
 
-def download(files: list[RemoteFile], folder: Path, report: Report, extra: int = 0) -> list[Path]:
-    """Fetches files into a folder, if the disk has room for them and for `extra` bytes."""
+def download(
+    files: list[RemoteFile],
+    folder: Path,
+    report: Report,
+    extra: int = 0,
+    check: Callable[[list[Path]], object] | None = None,
+) -> list[Path]:
+    """Fetches files into a folder, if the disk has room for them and for `extra` bytes.
+
+    Nothing there is replaced until all have come, and `check` has raised no `ModelFileError`.
+    """
     paths = [destination(file, folder) for file in files]
     missing = [
         (file, path)
@@ -40,24 +51,34 @@ def download(files: list[RemoteFile], folder: Path, report: Report, extra: int =
     ]
     needed = sum(file.size - _size(_partial(file, path)) for file, path in missing)
     require_space(folder, needed + extra)
-    for file, path in missing:
-        _download(file, path, report)
+    fetched = {path: _download(file, path, report) for file, path in missing}
+    try:
+        if check:
+            check([fetched.get(path, path) for path in paths])
+    except ModelFileError:
+        for partial in fetched.values():
+            storage.delete(partial)
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+        raise
+    for path, partial in fetched.items():
+        storage.replace(partial, path)
     return paths
 
 
-def _download(file: RemoteFile, path: Path, report: Report) -> None:
+def _download(file: RemoteFile, path: Path, report: Report) -> Path:
+    """The whole file, under a scratch name."""
     partial = _partial(file, path)
     for stale in path.parent.glob(f"{path.name}.*.part"):
         if stale != partial:
-            stale.unlink()
+            storage.delete(stale)
     for _ in range(2):
         hub.retrying(
             file.repo, lambda: _fetch_rest(file, partial, report), report, lambda: _size(partial)
         )
         if _is_intact(partial, file, report):
-            partial.replace(path)
-            return
-        partial.unlink()
+            return partial
+        storage.delete(partial)
         report(Progress("note", f"{path.name} arrived damaged and was discarded."))
     raise DownloadError(
         f"{file.name} failed its SHA-256 check twice. Check any proxy or mirror, and pull again."

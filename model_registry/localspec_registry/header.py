@@ -73,12 +73,14 @@ class Header:
         return [int(each) for each in values if isinstance(each, int)]
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path, label: str = "") -> Header:
+    """`label` stands for the path in the message about a bad file."""
     try:
         if path.exists() and not path.is_file():
             raise ModelFileError(f"{path} is not a file. Name a .gguf file.")
         with path.open("rb") as file:
-            return parse_header(lambda _, count: file.read(count), path.stat().st_size, str(path))
+            size = path.stat().st_size
+            return parse_header(lambda _, count: file.read(count), size, label or str(path))
     except OSError as error:
         raise ModelFileError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 

@@ -1,6 +1,7 @@
 """Requests to the Hugging Face hub, retried with back-off, with its refusals put in plain words."""
 
 import contextlib
+import functools
 import math
 import os
 import re
@@ -8,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
+from urllib.parse import quote, urlsplit
 
 import httpx2
 import huggingface_hub
@@ -50,8 +52,30 @@ class RemoteFile:
 
 
 def list_files(repo: str, revision: str, report: Report) -> list[str]:
-    api = huggingface_hub.HfApi(endpoint=_endpoint())
-    return retrying(repo, lambda: api.list_repo_files(repo, revision=revision), report)
+    """The client's own listing has no time-out, and retries unseen."""
+    tree = f"{_endpoint()}/api/models/{repo}/tree/{quote(revision, safe='')}"
+
+    def page(query: str) -> tuple[list[str], str]:
+        response = huggingface_hub.get_session().get(
+            f"{tree}?{query}",
+            headers=build_hf_headers(library_name="localspec"),
+            timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+        )
+        hf_raise_for_status(response)
+        try:
+            names = [str(each["path"]) for each in response.json() if each["type"] == "file"]
+        except (ValueError, KeyError, TypeError) as error:
+            raise DownloadError(
+                f"{_endpoint()} gave no list of files for {repo}. Check HF_ENDPOINT and any "
+                "proxy, and whether the network wants you to sign in."
+            ) from error
+        # Only the query is followed, as the token must not go to another host.
+        return names, urlsplit(response.links.get("next", {}).get("url", "")).query
+
+    pages, query = dict[str, list[str]](), "recursive=true"
+    while query and query not in pages:
+        pages[query], query = retrying(repo, functools.partial(page, query), report)
+    return [name for names in pages.values() for name in names]
 
 
 def locate(repo: str, name: str, revision: str, report: Report) -> RemoteFile:
@@ -180,18 +204,32 @@ def _set(*variables: str) -> str:
     )
 
 
-def _refusal(repo: str, error: errors.HfHubHTTPError) -> UnavailableError:
-    status = error.response.status_code
+def _refusal(repo: str, error: errors.HfHubHTTPError) -> DownloadError:
+    """Only after an `UnavailableError` is another file worth trying."""
+    response, status = error.response, error.response.status_code
     if isinstance(error, errors.GatedRepoError):
         return UnavailableError(
             f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, "
             "then set HF_TOKEN to a token of that account."
         )
-    if status in (401, 403):
-        return UnavailableError(
-            f"The hub refuses {repo} ({status}). Check the name; a private repo needs HF_TOKEN."
+    words = " ".join((error.server_message or "").split()).rstrip(".")
+    said = f"{status}: {words:.300}" if words else str(status)
+    if status == 402:
+        return DownloadError(
+            f"The hub refuses {repo}, as your allowance for downloads is used up ({said}). "
+            "Pull again when it is renewed; what has arrived is kept."
         )
-    return UnavailableError(f"The hub has no such file or repo: {repo} ({status}). Check the name.")
+    about_repo = "X-Error-Code" in response.headers
+    if status == 401 and "Authorization" in response.request.headers and not about_repo:
+        remedy = "Renew or unset HF_TOKEN" if _set("HF_TOKEN") else "Run `hf auth login` again"
+        return DownloadError(f"The hub does not accept your token ({said}). {remedy}.")
+    if status in (404, 410):
+        return UnavailableError(
+            f"The hub has no such file or repo: {repo} ({said}). Check the name."
+        )
+    explained = words and status != 401
+    advice = "" if explained else " Check the name; a private repo needs HF_TOKEN."
+    return UnavailableError(f"The hub refuses {repo} ({said}).{advice}")
 
 
 def _endpoint() -> str:

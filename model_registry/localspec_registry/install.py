@@ -8,6 +8,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from urllib.parse import quote
 
 from filelock import FileLock, Timeout
 
@@ -21,14 +22,16 @@ from localspec_registry import (
     library,
     modelfile,
     projectors,
+    storage,
 )
 from localspec_registry.download import digest, download, require_space
 from localspec_registry.errors import (
     ConversionError,
-    ModelFileError,
+    DownloadError,
     StorageError,
     UnavailableError,
 )
+from localspec_registry.header import read_header
 from localspec_registry.hub import RemoteFile
 from localspec_registry.library import LocalModel
 from localspec_registry.progress import Progress, Report
@@ -79,13 +82,10 @@ def install_published(
     """Fetches only what is missing or damaged."""
     with _installing(name, report) as folder:
         remote = locate_parts(repo, file, revision, report)
-        paths = download(remote, folder, report)
-        try:
-            modelfile.describe(paths[0])
-        except ModelFileError:
-            shutil.rmtree(folder)
-            raise
         entry, old = catalog.published_as(repo, file), index.read().get(name)
+        if entry and entry.sha256 and revision == entry.revision:
+            remote[0] = _as_pinned(remote[0], entry)
+        paths = _download_gguf(remote, folder, report)
         pinned = "" if entry and revision == entry.revision else revision or "main"
         hashes, superseded = _hashes(remote, paths), set(old.own_files if old else ()) - set(paths)
         if old and old.location == paths[0]:
@@ -95,7 +95,7 @@ def install_published(
             hashes = {n: known for n, known in old.hashes.items() if n not in gone} | hashes
         index.add(name, paths[0], "downloaded", repo, file=file, revision=pinned, hashes=hashes)
         for path in superseded:
-            path.unlink(missing_ok=True)
+            storage.delete(path)
     return library.resolve(name)
 
 
@@ -103,8 +103,29 @@ def install_projector(model: LocalModel, file: str, revision: str, report: Repor
     """It goes into the model's own folder."""
     with _installing(model.name, report):
         remote = locate_parts(model.repo, file, revision, report)
-        paths = download(remote, model.path.parent, report)
+        paths = _download_gguf(remote, model.path.parent, report)
         index.change(model.name, hashes=index.read()[model.name].hashes | _hashes(remote, paths))
+
+
+def _as_pinned(file: RemoteFile, entry: catalog.Entry) -> RemoteFile:
+    """The file with the catalog's hash, to which its download is held whatever the hub says."""
+    assert entry.sha256
+    if file.etag != entry.sha256 and (len(file.etag) == 64 or file.size != entry.size):
+        # This is no `UnavailableError`, after which another file would be taken unasked.
+        raise DownloadError(
+            f"{file.name} in {file.repo} is not the file that the catalog has for {entry.name}: "
+            "its publisher or a mirror has replaced it. If you trust the new one, run: "
+            f"localspec pull https://huggingface.co/{file.repo}/blob/main/{quote(file.name)}"
+        )
+    return dataclasses.replace(file, etag=entry.sha256)
+
+
+def _download_gguf(remote: list[RemoteFile], folder: Path, report: Report) -> list[Path]:
+    def check(paths: list[Path]) -> None:
+        labels = (f"{file.repo}/{file.name}" for file in remote)
+        modelfile.Facts.of(list(map(read_header, paths, labels)), 0)
+
+    return download(remote, folder, report, check=check)
 
 
 def _matches(path: Path, record: index.Record, report: Report) -> bool:
@@ -117,7 +138,7 @@ def _hashes(remote: list[RemoteFile], paths: list[Path]) -> dict[str, str]:
 
 
 def locate_parts(repo: str, file: str, revision: str | None, report: Report) -> list[RemoteFile]:
-    """A file's parts at one commit. A catalog pin that has gone stale falls back to `main`."""
+    """A file's parts at one commit. Where the catalog's commit is gone, `main` may have them."""
     names = modelfile.part_names(file)
     entry = catalog.published_as(repo, file)
     try:
@@ -126,8 +147,6 @@ def locate_parts(repo: str, file: str, revision: str | None, report: Report) -> 
         if not (entry and revision and revision == entry.revision):
             raise
         first = hub.locate(repo, names[0], "main", report)
-    if entry and entry.sha256 not in (None, first.etag):
-        report(Progress("note", f"The publisher has replaced {file}; taking the current one."))
     return [first, *(hub.locate(repo, name, first.commit, report) for name in names[1:])]
 
 
@@ -178,7 +197,7 @@ def _build(name: str, source: Path, quant: str, folder: Path, repo: str, report:
     index.add(name, path, "built", repo, hashes=hashes)
     shutil.rmtree(folder / "source", ignore_errors=True)
     for superseded in set(folder.iterdir()) - set(written):
-        superseded.unlink()
+        storage.delete(superseded)
 
 
 def _room_to_build(weights: int, quant: str) -> int:
@@ -224,7 +243,11 @@ def _installing(name: str, report: Report) -> Iterator[Path]:
         finally:
             lock.release()
     except OSError as error:
+        advice = (
+            "If it is loaded, close it first"
+            if storage.in_use(error)
+            else "Check the disk's free space and permissions"
+        )
         raise StorageError(
-            f"Cannot store {name} in {folder}: {error.strerror or error}. "
-            "Check the disk's free space and permissions, then try again."
+            f"Cannot store {name} in {folder}: {error.strerror or error}. {advice}, then try again."
         ) from error

@@ -3,8 +3,8 @@
 import contextlib
 from dataclasses import dataclass
 
-from localspec_registry import index, library, pairing
-from localspec_registry.errors import LocalspecError
+from localspec_registry import index, library, pairing, storage
+from localspec_registry.errors import LocalspecError, StorageError
 
 
 @dataclass(frozen=True)
@@ -54,14 +54,29 @@ def plan_removal(text: str) -> Removal:
 
 
 def remove(removal: Removal) -> None:
-    with index.editing() as records:
-        for name in removal.forget + removal.delete:
+    """Each model leaves the index as its files go, so a failure leaves the index true."""
+    names = removal.forget + removal.delete
+    for done, name in enumerate(names):
+        with index.editing() as records:
             record = records.pop(name, None)
-            if record and name in removal.delete and (files := record.own_files):
+            if not (record and name in removal.delete and (files := record.own_files)):
+                continue
+            try:
                 for file in files:
-                    file.unlink(missing_ok=True)
-                with contextlib.suppress(OSError):
-                    files[0].parent.rmdir()
+                    storage.delete(file)
+            except OSError as error:
+                gone = f"Removed {' and '.join(names[:done])}. " if done else ""
+                advice = (
+                    "If it is loaded, close it first"
+                    if storage.in_use(error)
+                    else "Check its permissions"
+                )
+                raise StorageError(
+                    f"{gone}Cannot delete {error.filename}: {error.strerror}. {advice}, "
+                    f"then run: localspec rm {name}"
+                ) from error
+            with contextlib.suppress(OSError):
+                files[0].parent.rmdir()
 
 
 def remove_if_unwanted(draft: str) -> None:

@@ -3,13 +3,45 @@
 import contextlib
 import json
 import os
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from localspec_registry import folders
 from localspec_registry.errors import StorageError
+
+# Windows's errors for a file that another program has open or mapped. Scanners open new files.
+_IN_USE = (5, 32, 1224)
+_RETRIES, _RETRY_SECONDS = 20, 0.1
+
+T = TypeVar("T")
+
+
+def in_use(error: OSError) -> bool:
+    return getattr(error, "winerror", None) in _IN_USE
+
+
+def replace(source: Path, path: Path) -> Path:
+    """`Path.replace`, which on Windows waits two seconds for other programs to close the files."""
+    return _retrying(lambda: source.replace(path))
+
+
+def delete(path: Path) -> None:
+    """Deletes a file if it exists, and waits as `replace` does."""
+    _retrying(lambda: path.unlink(missing_ok=True))
+
+
+def _retrying(action: Callable[[], T]) -> T:
+    for _ in range(_RETRIES):
+        try:
+            return action()
+        except OSError as error:
+            if not in_use(error):
+                raise
+        time.sleep(_RETRY_SECONDS)
+    return action()
 
 
 def read(path: Path, version: int) -> dict[str, Any]:
@@ -38,7 +70,7 @@ def replacing(path: Path, scratch: Path, binary: bool = False) -> Iterator[IO[An
         yield file
         file.flush()
         os.fsync(file.fileno())
-    scratch.replace(path)
+    replace(scratch, path)
 
 
 def write(path: Path, version: int, entries: dict[str, Any]) -> None:
@@ -50,7 +82,8 @@ def write(path: Path, version: int, entries: dict[str, Any]) -> None:
     except OSError as error:
         with contextlib.suppress(OSError):
             scratch.unlink()
-        raise StorageError(f"Cannot write {path}: {error.strerror}. Check its folder.") from error
+        advice = "Close the program that has it open" if in_use(error) else "Check its folder"
+        raise StorageError(f"Cannot write {path}: {error.strerror}. {advice}.") from error
 
 
 class Cache:

@@ -2,6 +2,8 @@
 
 import contextlib
 import shutil
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +13,7 @@ import localspec
 from localspec_registry import catalog, index, library, removal
 from tests.support import tiny
 from tests.support.hub import Hub
-from tests.support.processes import localspec_command, started, wait_until
+from tests.support.processes import localspec_command, wait_until
 
 TARGET, DRAFT = catalog.find("qwen3:8b")[0], catalog.find("qwen3:0.6b-q4_0")[0]
 
@@ -31,7 +33,7 @@ def installed():
     return [model.name for model in library.scan().models]
 
 
-def test_a_pair_is_pulled_despite_a_stale_pin_and_then_needs_no_network(hub, big):
+def test_a_pair_is_pulled_from_main_if_its_commit_is_gone_and_then_needs_no_network(hub, big):
     reports = []
     pair = localspec.pull("Qwen3", reports.append)
     assert (pair.target.name, pair.draft.name) == (TARGET.name, DRAFT.name)
@@ -46,6 +48,39 @@ def test_a_pair_is_pulled_despite_a_stale_pin_and_then_needs_no_network(hub, big
     assert hub.requests == []
 
 
+@pytest.mark.parametrize("commit_is_gone", [True, False])
+@pytest.mark.parametrize("name", ["qwen3:8b", "smollm2:360m-q8_0"])
+def test_a_replaced_catalog_file_is_taken_only_by_its_link(hub, files, home, name, commit_is_gone):
+    entry, new = catalog.find(name)[0], files["fair"].read_bytes()
+    hub.put(entry.repo, entry.file, files["target"])
+    hub.repos[entry.repo][entry.file] = new
+    hub.revisions |= set() if commit_is_gone else {entry.revision}
+    with pytest.raises(localspec.DownloadError, match="replaced it") as raised:
+        localspec.pull(name)
+    assert {(method, entry.repo in path) for method, path, _ in hub.requests} == {("HEAD", True)}
+    assert (installed(), list(home.rglob("*.gguf*"))) == ([], [])
+    localspec.pull(str(raised.value).rpartition("localspec pull ")[2], draft=False)
+    assert library.resolve(name).path.read_bytes() == new
+
+
+def test_a_replaced_draft_is_not_taken_either(hub, files):
+    hub.repos[DRAFT.repo][DRAFT.file] = files["fair"].read_bytes()
+    with pytest.raises(localspec.DownloadError, match=f"installed and usable.*main/{DRAFT.file}"):
+        localspec.pull("qwen3")
+    assert installed() == [TARGET.name]
+
+
+def test_the_catalogs_hash_holds_where_the_hub_gives_none(hub, big, monkeypatch):
+    data, hub.etag = big.read_bytes(), lambda data: "opaque"
+    monkeypatch.setitem(vars(TARGET), "size", len(data))
+    for other, told in [(data + b"x", "replaced it"), (data[:-1] + b"x", "SHA-256")]:
+        hub.repos[TARGET.repo][TARGET.file] = other
+        with pytest.raises(localspec.DownloadError, match=told):
+            localspec.pull("qwen3", draft=False)
+    hub.repos[TARGET.repo][TARGET.file] = data
+    assert localspec.pull("qwen3", draft=False).target.name == TARGET.name
+
+
 def test_pulling_again_keeps_a_draft_that_the_catalog_no_longer_prefers(hub, files):
     localspec.pull("qwen3", draft=False)
     index.add("qwen3:0.6b-q8_0", files["fair"], "imported")
@@ -58,8 +93,15 @@ def test_pulling_again_keeps_a_draft_that_the_catalog_no_longer_prefers(hub, fil
 def test_a_killed_download_resumes_or_restarts(hub, big, home, ignores_ranges):
     hub.faults[TARGET.file], hub.ignores_ranges = ["stall"], ignores_ranges
     size = big.stat().st_size
-    with started("pull", "qwen3"):
-        wait_until(lambda: any(p.stat().st_size > size / 2 for p in home.rglob("*.part")))
+    program = (
+        "import localspec; from localspec_registry import catalog;"
+        f"vars(catalog.find('qwen3')[0])['sha256'] = {TARGET.sha256!r}; localspec.pull('qwen3')"
+    )
+    with subprocess.Popen([sys.executable, "-c", program]) as pulling:
+        try:
+            wait_until(lambda: any(p.stat().st_size > size / 2 for p in home.rglob("*.part")))
+        finally:
+            pulling.kill()
     assert installed() == []
     assert localspec.pull("qwen3").target.path.read_bytes() == big.read_bytes()
     assert int(hub.gets(TARGET.file)[-1]["Range"][6:-1]) > size / 2

@@ -2,19 +2,20 @@
 
 import os
 import time
+from pathlib import Path
 
 import huggingface_hub
 import numpy as np
 import pytest
 
 import localspec
-from localspec_registry import catalog, library, projectors, removal
+from localspec_registry import catalog, index, install, library, projectors, removal
 from localspec_registry.importing import import_path
 from localspec_registry.progress import ignore
 from tests.support import tiny
 from tests.support.heads import random_file
 from tests.support.hub import COMMIT
-from tests.support.processes import localspec_command
+from tests.support.processes import localspec_command, wait_until
 
 LINK = "https://huggingface.co/a/b/blob/main/"
 
@@ -174,6 +175,20 @@ def test_pulling_again_fetches_just_what_has_changed(hub, publish, tmp_path, fil
     assert (whole, len(library.scan().everything)) == ([file], 1)
 
 
+@pytest.mark.parametrize("file", ["tiny-Q8_0.gguf", "new-Q8_0.gguf", "new-00001-of-00002.gguf"])
+def test_a_download_that_is_no_model_leaves_the_earlier_files(hub, publish, tmp_path, file):
+    publish("tiny-Q8_0.gguf", "new-00001-of-00002.gguf")
+    hub.put("a/b", "mmproj-F16.gguf", projector(tmp_path / "p.gguf"))
+    model = pulled("a/b:q8_0")
+    before = {each: each.read_bytes() for each in model.path.parent.iterdir()}, index.read()
+    assert len(before[0]) == 2
+    hub.put("a/b", bad := file.replace("00001", "00002"), b"<html>")
+    with pytest.raises(localspec.LocalspecError, match=f"^a/b/{bad} is an HTML"):
+        install.install_published(model.name, "a/b", file, ignore)
+    after = {each: each.read_bytes() for each in model.path.parent.iterdir()}, index.read()
+    assert after == before
+
+
 def test_a_file_that_was_only_touched_is_cleared_without_the_network(hub, publish):
     publish("tiny-Q8_0.gguf")
     os.utime(pulled("a/b").path, (1, 1))
@@ -252,6 +267,100 @@ def test_a_rate_limit_is_waited_out(hub, publish, monkeypatch, headers, seconds)
     localspec.pull("a/b", lambda progress: notes.append(progress.message), draft=False)
     assert (sum(slept), max(slept) <= 1) == (seconds, True)
     assert f"rate limit is reached; trying again in {seconds} s" in notes[0]
+
+
+def test_a_listing_is_read_to_its_last_page_from_the_one_host(hub, publish):
+    hub.page_size = 2
+    publish("a-F16.gguf", "b-Q8_0.gguf", "c-Q2_K.gguf", "d-Q6_K.gguf", "e-Q4_K_M.gguf")
+    assert holds(pulled("a/b"), hub, "e-Q4_K_M.gguf")
+    assert {f"http://{headers['Host']}" for *_, headers in hub.requests} == {hub.url}
+
+
+@pytest.mark.parametrize(
+    ("fault", "told", "requests"),
+    [
+        (429, "rate limit", 4),
+        (503, "answered 503", 4),
+        ("stall", "connection failed", 4),
+        (b"<html>", "no list of files", 1),
+        (b'{"error": 1}', "no list of files", 1),
+    ],
+)
+def test_a_failing_listing_is_given_up(hub, publish, monkeypatch, fault, told, requests):
+    publish("tiny-Q8_0.gguf")
+    hub.faults["tree"] = [fault] * 50
+    if fault == "stall":
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.1)
+    with pytest.raises(localspec.DownloadError, match=told):
+        pulled("a/b")
+    assert wait_until(lambda: len(hub.requests) >= requests)
+    assert len(hub.requests) == requests
+
+
+@pytest.mark.parametrize("name", ["a/b", "smollm2:360m-q8_0"])
+@pytest.mark.parametrize(
+    ("status", "said", "told"),
+    [
+        (402, "You used 9 of 9 TB.", "allowance.*9 of 9 TB"),
+        (401, "Invalid credentials in Authorization header", "your token.*credentials.*HF_TOKEN"),
+    ],
+)
+def test_a_refusal_of_the_account_ends_the_pull(hub, monkeypatch, name, status, said, told):
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    hub.refusal = status, {"X-Error-Message": said}
+    with pytest.raises(localspec.DownloadError, match=told) as raised:
+        pulled(name)
+    assert len(hub.requests) == 1
+    assert "Check the name" not in str(raised.value)
+
+
+def test_the_hubs_reason_for_a_403_is_quoted(hub):
+    hub.refusal = 403, {"X-Error-Message": "Access to this resource is disabled."}
+    with pytest.raises(localspec.DownloadError, match=r"403: Access to .* is disabled\)\.$"):
+        pulled("a/b")
+
+
+@pytest.fixture
+def held_open(monkeypatch):
+    """For each file's name, how often it will refuse to be replaced or deleted, as on Windows."""
+
+    def refusing(action):
+        def act(*paths, **options):
+            if counts.get(name := paths[-1].name):
+                counts[name] -= 1
+                error = PermissionError(13, "The file is in use", str(paths[-1]))
+                error.winerror = 32
+                raise error
+            return action(*paths, **options)
+
+        return act
+
+    counts = {}
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    for method in ("replace", "unlink"):
+        monkeypatch.setattr(Path, method, refusing(getattr(Path, method)))
+    return counts
+
+
+def test_files_that_are_open_for_a_moment_are_waited_for(publish, held_open):
+    publish("tiny-Q8_0.gguf")
+    held_open |= {"tiny-Q8_0.gguf": 3, "library.json": 3}
+    path = pulled("a/b").path
+    assert not any(held_open.values())
+    held_open["tiny-Q8_0.gguf"] = 3
+    removal.remove(removal.plan_removal("a/b"))
+    assert (path.exists(), index.read()) == (False, {})
+
+
+def test_removing_with_a_loaded_draft_records_what_went(hub, files, tmp_path, held_open):
+    target, draft = catalog.find("qwen3:14b")[0], catalog.find("qwen3:0.6b-q4_0")[0]
+    hub.put(target.repo, target.file, tiny.random_model(tmp_path / "big.gguf", layers=8))
+    hub.put(draft.repo, draft.file, files["good"])
+    localspec.pull(target.name)
+    held_open[draft.file] = 1000
+    with pytest.raises(localspec.LocalspecError, match=f"close it first.*rm {draft.name}"):
+        removal.remove(removal.plan_removal(target.name))
+    assert (list(index.read()), library.scan().broken) == ([draft.name], [])
 
 
 @pytest.mark.parametrize(

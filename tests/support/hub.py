@@ -5,18 +5,26 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
+
+from localspec_registry import catalog
 
 COMMIT = "c0ffee" + "0" * 34
 
 
 class Hub:
-    """`faults[file]` lists what goes wrong with its next GETs: a status, or a named fault."""
+    """`faults[file]` lists what goes wrong with its next GETs: a status, or a named fault.
+
+    `faults["tree"]` is for listings. `refusal` is a status and headers for every request.
+    """
 
     def __init__(self):
         self.repos, self.faults, self.gated = {}, {}, set()
         self.requests, self.sent, self.refusal_headers = [], {}, {}
         self.ignores_ranges, self.redirect_to = False, None
+        self.refusal, self.revisions, self.page_size = None, {"main", COMMIT}, 1000
+        self.etag = lambda data: hashlib.sha256(data).hexdigest()
+        self._pins = []
         self.stalled, self.released = threading.Event(), threading.Event()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.hub = self
@@ -24,14 +32,19 @@ class Hub:
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
 
     def put(self, repo, name, data):
-        self.repos.setdefault(repo, {})[name] = (
-            data if isinstance(data, bytes) else data.read_bytes()
-        )
+        """Until `close`, this process's catalog expects this content of a file that it pins."""
+        data = data if isinstance(data, bytes) else data.read_bytes()
+        self.repos.setdefault(repo, {})[name] = data
+        if (entry := catalog.published_as(repo, name)) and entry.sha256:
+            self._pins.append((entry, entry.sha256))
+            vars(entry)["sha256"] = hashlib.sha256(data).hexdigest()
 
     def gets(self, name):
         return [h for method, path, h in self.requests if method == "GET" and path.endswith(name)]
 
     def close(self):
+        for entry, sha256 in reversed(self._pins):
+            vars(entry)["sha256"] = sha256
         self.released.set()
         self._server.shutdown()
         self._server.server_close()
@@ -47,14 +60,15 @@ class _Handler(BaseHTTPRequestHandler):
         listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)/tree/.*", path)
         file = re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.*)", path)
         repo = (listing or file or [None, path])[1]
-        if repo in hub.gated:
+        if hub.refusal:
+            self._send(*hub.refusal)
+        elif repo in hub.gated:
             self._send(403, {"X-Error-Code": "GatedRepo"})
         elif repo not in hub.repos:
             self._send(403)
         elif listing:
-            files = [{"type": "file", "path": n, "size": 1, "oid": "0"} for n in hub.repos[repo]]
-            self._send(200, body=json.dumps(files).encode())
-        elif file[2] not in ("main", COMMIT):
+            self._listing(hub, list(hub.repos[repo]))
+        elif file[2] not in hub.revisions:
             self._send(404, {"X-Error-Code": "RevisionNotFound"})
         elif file[3] not in hub.repos[repo]:
             self._send(404, {"X-Error-Code": "EntryNotFound"})
@@ -63,8 +77,25 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def _listing(self, hub, names):
+        fault = hub.faults["tree"].pop(0) if hub.faults.get("tree") else None
+        if fault == "stall":
+            hub.released.wait(60)
+        elif isinstance(fault, int):
+            self._send(fault)
+        elif fault:
+            self._send(200, body=fault)
+        else:
+            start = int(parse_qs(urlsplit(self.path).query).get("cursor", [0])[0])
+            end = start + hub.page_size
+            files = [{"type": "file", "path": name} for name in names[start:end]]
+            # As from a mirror, the link names another origin.
+            origin = hub.url.replace("127.0.0.1", "localhost")
+            link = {"Link": f'<{origin}{urlsplit(self.path).path}?cursor={end}>; rel="next"'}
+            self._send(200, link if names[end:] else {}, json.dumps(files).encode())
+
     def _file(self, hub, name, data):
-        etag = hashlib.sha256(data).hexdigest()
+        etag = hub.etag(data)
         headers = {"X-Repo-Commit": COMMIT, "X-Linked-Etag": etag, "X-Linked-Size": len(data)}
         if hub.redirect_to:
             self._send(302, headers | {"Location": hub.redirect_to + self.path})

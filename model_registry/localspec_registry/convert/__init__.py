@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from localspec_registry import storage
 from localspec_registry.convert import bert, llama, smolvlm
 from localspec_registry.convert.checkpoint import read_json
 from localspec_registry.convert.quantise import quantise, require_quant
@@ -61,11 +62,11 @@ def build(source: Path, path: Path, quant: str, title: str, report: Report) -> l
             source = unquantised
         if quant != "f16":
             quantise(source, quantised, quant, title, report)
-        others = [unfinished.replace(projector)] if unfinished.exists() else []
-        return [(unquantised if quant == "f16" else quantised).replace(path), *others]
+        others = [storage.replace(unfinished, projector)] if unfinished.exists() else []
+        return [storage.replace(unquantised if quant == "f16" else quantised, path), *others]
     finally:
         for scratch in (unquantised, quantised, unfinished):
-            scratch.unlink(missing_ok=True)
+            storage.delete(scratch)
 
 
 def _sees(config: dict[str, Any]) -> bool:
