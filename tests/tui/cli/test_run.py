@@ -83,8 +83,14 @@ def test_a_format_that_is_cut_off_is_a_failure(tmp_path, pieces, flags, status):
 
 
 def test_a_prompt_that_cannot_fit_names_the_flag(files):
-    with pytest.raises(localspec.ContextError, match=r"is 64 tokens.* larger --context\.$"):
+    with pytest.raises(localspec.ContextError, match=r"is 64 tokens.* larger --context"):
         run(files["target"], "x" * 100, "--context", 64, *EXACT)
+
+
+def test_a_notice_about_the_prompt_is_told_every_time(tmp_path):
+    model = tiny.random_model(tmp_path / "m.gguf", template=None)
+    for _ in range(2):
+        assert "no chat template" in run(model, "Hi", "--max-tokens", 1, *EXACT).stderr
 
 
 def test_each_flag_reaches_the_request(files, monkeypatch):

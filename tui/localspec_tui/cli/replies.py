@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import json
 import sys
+from collections.abc import Container
 from typing import Any
 
 import localspec
@@ -19,17 +20,20 @@ def ask(
     try:
         return model.complete(prompt, **options) if raw else model.chat(prompt, system, **options)
     except localspec.ContextError as error:
-        advice = "Shorten the prompt, or set a larger --context."
+        message = str(error).replace("a larger context", "a larger --context")
         if isinstance(prompt, list) and len(prompt) > 1 and not (raw or options.get("truncate")):
-            advice += " --truncate drops the oldest turns."
-        bound = "at least" in str(error)
-        raise localspec.ContextError.of(error.tokens, error.context, advice, bound) from error
+            message += " --truncate drops the oldest turns."
+        error.args = (message,)
+        raise
 
 
-def stream(reply: "localspec.Reply") -> None:
-    """The text as it comes, and then a line of JSON for each call of a tool."""
+def stream(reply: "localspec.Reply", about_the_load: Container[str]) -> None:
+    """The text as it comes, and then a line of JSON for each call of a tool.
+
+    Where nobody watches, a notice `about_the_load` is given only the first time.
+    """
     shown = safe if sys.stdout.isatty() else str
-    watched, begun = sys.stderr.isatty(), False
+    watched = sys.stderr.isatty()
     try:
         for event in reply.events():
             match event:
@@ -37,10 +41,9 @@ def stream(reply: "localspec.Reply") -> None:
                     print(shown(text), end="", flush=True)
                 case localspec.Reasoning(text) if watched:
                     print(safe(text), end="", file=sys.stderr, flush=True)
-                case localspec.Prefill():
-                    begun = True  # Later notices are about this reply, and not about the model.
-                case localspec.Notice(message) if watched or begun or hints.is_new(message):
-                    tell(message)
+                case localspec.Notice(message):
+                    if watched or message not in about_the_load or hints.is_new(message):
+                        tell(message)
     finally:
         if reply.partial_text and not reply.partial_text.endswith("\n"):
             print(flush=True)

@@ -97,10 +97,13 @@ def run(
 
         raise typer.Exit(Batch(required(model), loading, system, options, raw).run(batch, output))
 
+    from localspec.api.model import engine_of
+
     text = _joined(prompt, file or [], inputs, raw)
     with load_showing_progress(required(model), loading) as loaded:
+        about_the_load = set(engine_of(loaded).notices)
         reply = replies.ask(loaded, text, system, raw, options)
-        print_json(replies.as_dict(reply)) if as_json else replies.stream(reply)
+        print_json(replies.as_dict(reply)) if as_json else replies.stream(reply, about_the_load)
         if fault := replies.fault(reply, options, loaded.context):
             tell(f"localspec: {fault}")
         elif reply.finish_reason == "length":
