@@ -245,7 +245,7 @@ async def test_the_settings_form_and_completion(says):
         await user.until("Settings of this chat")
         await user.press("tab", *"-1", "ctrl+s")
         await user.until("temperature must be")
-        await user.press("home", "delete", *["tab"] * 7, "2", "enter")
+        await user.press("home", "delete", *["tab"] * 17, "2", "enter")
         await user.until(lambda: user.screen.chat.settings.options)
         await user.ask("Hi")
         assert user.thread[1] == "a b "
