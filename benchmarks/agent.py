@@ -16,7 +16,6 @@ from pathlib import Path
 
 import localspec
 from benchmarks.servers import PEER, Server, our_command, peer_command, started
-from localspec.api.model import engine_of
 from localspec.bench.summary import OURS
 from localspec.passes.context import shared_length
 from localspec_registry import library
@@ -175,16 +174,14 @@ def main() -> None:
     arguments = parser.parse_args()
     installed = library.scan()
     target, draft = (library.resolve(n, installed).path for n in (arguments.model, arguments.draft))
-    with localspec.load(target, draft, context=CONTEXT, disk_cache=0) as model:
+    with localspec.load(target, draft, context=CONTEXT) as model:
         functions = functions_for(model, arguments.system_tokens)
-        ends = engine_of(model).tokenizer.end_tokens
         grammar_cost(model, functions[0], 2 * arguments.max_tokens, arguments.rounds)
     commands = {OURS: [*our_command(target, draft), "--context", CONTEXT]}
     for flags in arguments.flags or SETTINGS:
         command = peer_command(arguments.llama_server, target, draft, flags, 1)
         commands[f"{PEER} {flags}"] = [*command, "-c", CONTEXT]
-    fields = {"temperature": 0, "max_tokens": arguments.max_tokens}
-    fields["logit_bias"] = dict.fromkeys(map(str, ends), -100)
+    fields = {"temperature": 0, "max_tokens": arguments.max_tokens, "ignore_eos": True}
     with contextlib.ExitStack() as stack:
         servers = [stack.enter_context(started(*each)) for each in commands.items()]
         report(exchange(servers, functions, arguments.turns, fields))

@@ -51,7 +51,7 @@ class StandIn:
 
         def start(process, timeout_seconds=0):
             origins = [o.strip() for o in (process.cors_origins or "").split(",") if "://" in o]
-            running = serving(self._pool(process), process.api_key, origins=origins, truncate=False)
+            running = serving(self._pool(process), process.api_key, origins=origins)
             process.server_host = "127.0.0.1"
             process.server_port = stack.enter_context(running).base_url.port
             self._ports = {process.server_port}
@@ -77,9 +77,7 @@ class StandIn:
         if key not in self._models:
             while len(self._models) > 5:
                 self._models.pop(next(iter(self._models))).close()
-            self._models[key] = localspec.load(
-                name, None, context=key[1], parallel=key[2], disk_cache=0
-            )
+            self._models[key] = localspec.load(name, None, context=key[1], parallel=key[2])
         model, limit = self._models[key], process.n_predict or -1
         options = {"seed": process.seed, "temperature": process.temperature}
         options["max_tokens"] = limit if limit > 0 else None

@@ -20,6 +20,7 @@ from localspec.events import (
     ToolCallPiece,
 )
 from localspec.server.bodies import Json
+from localspec.server.calls import CallFilter
 from localspec.server.refusal import Refusal
 
 Kind = Literal["reasoning", "text", "call"]
@@ -54,6 +55,7 @@ class Answer:
     index: int
     reply: Reply
     stats: Stats
+    filter: CallFilter
     blocks: list[Block] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     reason: FinishReason | None = None
@@ -77,6 +79,8 @@ class Writer:
     media_type: ClassVar[str] = "text/event-stream"
     # What follows the last frame.
     last_line: ClassVar[str] = ""
+    # Whether a stream gives a call's arguments as they come.
+    calls_in_pieces: ClassVar[bool] = True
     model: str
     answers: Sequence[Answer] = ()
 
@@ -102,7 +106,7 @@ class Writer:
     def ended(self, answer: Answer) -> Frames:
         raise NotImplementedError
 
-    def failed(self, refusal: Refusal) -> Json:
+    def failed(self, refusal: Refusal) -> Frames:
         raise NotImplementedError
 
     def streams(self, refusal: Refusal) -> bool:
@@ -122,7 +126,7 @@ class Writer:
         pieces: list[tuple[Block, str]] = []
         for event in events:
             if isinstance(event, Step):
-                answer.logprobs += event.logprobs
+                answer.logprobs += [entry for entry in event.logprobs if entry.part == "text"]
             if isinstance(event, Step | Finish):
                 answer.stats = event.stats
             if piece := _piece(event):
@@ -137,7 +141,7 @@ class Writer:
                 yield from self.opened(answer, block) if stream else ()
             answer.blocks[-1].text += text
             yield from self.grew(answer, answer.blocks[-1], text) if stream and text else ()
-        if isinstance(last := events[-1], Finish):
+        if events and isinstance(last := events[-1], Finish):
             answer.reason, answer.stop = last.reason, last.stop
             yield from self._close(answer, stream)
             yield from self.ended(answer) if stream else ()

@@ -14,6 +14,7 @@ from starlette.routing import Route
 from localspec.api.model import Model
 from localspec.errors import OptionError
 from localspec.server.bodies import Json
+from localspec.server.connection import Connection
 from localspec.server.dialects import (
     anthropic,
     llama_cpp,
@@ -30,11 +31,17 @@ from localspec.server.refusal import GONE, Refusal
 
 Handler = Callable[[Exchange], Awaitable[Response | Json]]
 GRACE_SECONDS = 2
+# By the status. The official clients would repeat a request that fails, and its load, twice.
+_HEADERS = {
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+    500: {"x-should-retry": "false"},
+}
 
 
 async def _health(exchange: Exchange) -> Response:
     pool = exchange.pool
-    lost = pool.names.only and pool.loaded[0].residence.has_lost_worker()
+    lost = pool.names.only and pool.loaded[0].has_lost_worker()
     status, code = ("worker lost", 503) if lost else ("ok", 200)
     return json_response({"status": status, "requests": exchange.service.requests}, code)
 
@@ -101,7 +108,7 @@ def make_server(
     queue_size: int,
     *,
     origins: Sequence[str] = (),
-    truncate: bool = True,
+    truncate: bool | None = None,
 ) -> uvicorn.Server:
     pool = models if isinstance(models, Pool) else Pool.of(models)
     service = Service(pool, queue_size, truncate)
@@ -111,6 +118,7 @@ def make_server(
     )
     config = uvicorn.Config(
         guarded(app, is_loopback(host), api_key, origins, _refuse),
+        http=Connection,
         log_level="warning",
         lifespan="off",
         ws="none",
@@ -150,7 +158,7 @@ def _refuse(request: Request, refusal: Refusal) -> Response:
     shapes = (
         shape for starts, shape in _ERRORS.items() if request.scope["path"].startswith(starts)
     )
-    headers = {"Retry-After": "1"} if refusal.status == 429 else None
+    headers = _HEADERS.get(refusal.status)
     return json_response(next(shapes, openai.error)(refusal), refusal.status, headers)
 
 

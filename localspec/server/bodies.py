@@ -1,5 +1,6 @@
 """Request bodies: read within limits, and checked only as far as the first error."""
 
+import asyncio
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +20,9 @@ from localspec.server.refusal import Refusal
 
 MAX_BYTES, MAX_BYTES_WITH_IMAGES = 4_000_000, 32_000_000
 MAX_NESTING, MAX_CONTAINERS = 48, 200_000
-_LARGE = 1_000_000
+# A client gets so long to send each further `_PROGRESS` bytes, or to read anything.
+TIMEOUT_SECONDS = 30.0
+_LARGE, _PROGRESS = 1_000_000, 64_000
 _TOO_LARGE = (
     f"The body is over {MAX_BYTES // 10**6} MB, or {MAX_BYTES_WITH_IMAGES // 10**6} MB with its "
     "images. Send less."
@@ -42,9 +45,15 @@ Parts = Annotated[list[_Item], Field(fail_fast=True), BeforeValidator(_as_parts)
 
 
 class Shape(BaseModel):
-    """An object in a body. Null stands for a field that is left out."""
+    """An object in a body. Null stands for a field that is left out.
 
-    model_config = ConfigDict(strict=True, defer_build=True)
+    Of the fields that it does not declare, those in `neutral` are served only with a value that
+    asks for nothing, those in `passed` go to the model, and the others are named in the log.
+    """
+
+    model_config = ConfigDict(strict=True, defer_build=True, extra="allow")
+    neutral: ClassVar[dict[str, tuple[object, ...]]] = {}
+    passed: ClassVar[frozenset[str]] = frozenset()
 
     @model_validator(mode="before")
     @classmethod
@@ -53,31 +62,23 @@ class Shape(BaseModel):
             return given
         return {name: value for name, value in given.items() if value is not None}
 
-
-class Fields(Shape):
-    """An object whose unknown fields are named in the log.
-
-    Those in `neutral` are served only with a value that asks for nothing, and those in `passed`
-    go to the model, which checks them.
-    """
-
-    model_config = ConfigDict(extra="allow")
-    neutral: ClassVar[dict[str, tuple[object, ...]]] = {}
-    passed: ClassVar[frozenset[str]] = frozenset()
-
     def model_post_init(self, context: object) -> None:
         given = self.model_extra or {}
         for name, harmless in self.neutral.items():
             if name in given and not any(_same(given[name], value) for value in harmless):
-                raise Refusal(400, f"This server does not support `{name}`. Leave it out.", name)
+                raise unsupported(name)
 
     def ignored(self) -> Iterator[str]:
         for name in self.model_extra or {}:
             if name not in self.neutral and name not in self.passed:
                 yield name
+        for name, value in vars(self).items():
+            for inner in value if isinstance(value, list) else [value]:
+                if isinstance(inner, Shape):
+                    yield from (f"{name}.{each}" for each in inner.ignored())
 
 
-class Body(Fields):
+class Body(Shape):
     model: str = ""
 
     @classmethod
@@ -91,14 +92,25 @@ class Body(Fields):
             raise Refusal(400, f"`{where}`: {deepest['msg']:.300}.", where) from None
 
 
+def unsupported(name: str, detail: str = "") -> Refusal:
+    return Refusal(400, f"This server does not support `{name}`{detail:.200}. Leave it out.", name)
+
+
 async def read(request: Request, when_large: Callable[[], object]) -> bytes:
-    data = bytearray()
-    async for chunk in request.stream():
-        data += chunk
-        if len(data) > MAX_BYTES_WITH_IMAGES:
-            raise Refusal(413, _TOO_LARGE)
-        if len(data) > _LARGE:
-            when_large()
+    data, due, clock = bytearray(), _PROGRESS, asyncio.get_running_loop().time
+    try:
+        async with asyncio.timeout(TIMEOUT_SECONDS) as deadline:
+            async for chunk in request.stream():
+                data += chunk
+                if len(data) > MAX_BYTES_WITH_IMAGES:
+                    raise Refusal(413, _TOO_LARGE)
+                if len(data) > _LARGE:
+                    when_large()
+                if len(data) >= due:
+                    due = len(data) + _PROGRESS
+                    deadline.reschedule(clock() + TIMEOUT_SECONDS)
+    except TimeoutError:
+        raise Refusal(408, "The body stopped coming. Send the request again.") from None
     if (excess := len(data) - MAX_BYTES) > 0:
         images = (found.end() - found.start() for found in _IMAGE.finditer(data))
         if sum(images) < excess:

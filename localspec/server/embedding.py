@@ -1,13 +1,17 @@
 """Embeddings, as every dialect asks for them."""
 
+import logging
 import math
 from collections.abc import Sequence
 
+from localspec.api.embeddings import Embeddings
 from localspec.api.model import Model
+from localspec.errors import ContextError
 from localspec.server.exchange import Exchange
 from localspec.server.names import Named
-from localspec.server.refusal import Refusal
+from localspec.server.refusal import OVERFLOW, Refusal
 
+log = logging.getLogger(__name__)
 MAX_INPUTS = 2048
 # A client that has left is noticed after so many texts.
 _TOGETHER = 32
@@ -16,7 +20,7 @@ _TOGETHER = 32
 async def embedded(
     exchange: Exchange,
     name: str,
-    texts: Sequence[str | Sequence[int]],
+    texts: Sequence[str],
     dimensions: int | None = None,
     truncate: bool = False,
     keep_alive: float | None = None,
@@ -30,12 +34,29 @@ async def embedded(
         for start in range(0, len(texts), _TOGETHER):
             if exchange.abandoned:
                 break
-            some = model.embed(texts[start : start + _TOGETHER], truncate=truncate)
+            some = _embed(model, texts[start : start + _TOGETHER], truncate)
             vectors += [_shortened(vector, dimensions) for vector in some]
             tokens += sum(some.token_counts)
         return named.name, vectors, tokens
 
     return await exchange.call(name, work, keep_alive)
+
+
+def _embed(model: Model, texts: Sequence[str], truncate: bool) -> Embeddings:
+    """All the texts are measured before any work is spent on one."""
+    try:
+        return model.embed(texts)
+    except ContextError:
+        if not truncate:
+            raise Refusal(
+                400,
+                f"This model's maximum context length is {model.context} tokens. However, a text "
+                "in `input` is longer. Split it, or send `truncate: true` to embed its start.",
+                "input",
+                OVERFLOW,
+            ) from None
+    log.info(f"A text was cut to fit the context of {model.context} tokens.")
+    return model.embed(texts, truncate=True)
 
 
 def _shortened(vector: list[float], dimensions: int | None) -> list[float]:

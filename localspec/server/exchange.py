@@ -6,7 +6,7 @@ import itertools
 import logging
 import re
 from collections.abc import AsyncIterator, Callable, Coroutine
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from starlette.requests import Request
@@ -14,15 +14,17 @@ from starlette.responses import Response, StreamingResponse
 
 from localspec.api.model import Model
 from localspec.api.reply import Reply
-from localspec.events import Event, Finish, Prefill, Step
+from localspec.events import Event, Finish, Notice, Prefill, Step
 from localspec.server import bodies
 from localspec.server.answer import Answer, Writer, dumped
 from localspec.server.ask import Ask
 from localspec.server.bodies import Body
+from localspec.server.calls import CallFilter, InvalidCallRefusal
 from localspec.server.guard import DROPPED_HEADER
 from localspec.server.names import Named
 from localspec.server.patience import in_thread
-from localspec.server.pool import Pool
+from localspec.server.pool import Loaded, Pool
+from localspec.server.recent import RecentItems
 from localspec.server.refusal import GONE, Refusal
 
 log = logging.getLogger(__name__)
@@ -35,12 +37,16 @@ _Batch = tuple[Answer, list[Event]]
 
 @dataclass
 class Service:
-    """Beside those that decode together, up to `queue` may wait. `requests` are in hand."""
+    """Beside those that decode together, up to `queue` may wait. `requests` are in hand.
+
+    `truncate` is None where the server leaves that to each request.
+    """
 
     pool: Pool
     queue: int
-    may_truncate: bool
+    truncate: bool | None
     requests: int = 0
+    recent: RecentItems = field(default_factory=RecentItems)
     # A parsed body can take thirty times its size.
     parsing: asyncio.Lock = field(default_factory=asyncio.Lock)
     stopped: asyncio.Event = field(default_factory=asyncio.Event)
@@ -62,6 +68,7 @@ class Exchange:
         self._failure: Refusal | None = None
         self._model = ""
         self._replies: list[Reply] = []
+        self._answers: list[Answer] = []
         self._ignored: list[str] = []
 
     @property
@@ -75,8 +82,7 @@ class Exchange:
         data = await bodies.read(self.request, when_large=self._sit)
         self._sit()
         async with self.service.parsing:
-            body = await in_thread(kind.parse, data)
-        self._ignored = list(itertools.islice(body.ignored(), _MOST_NAMES_LOGGED))
+            body, self._ignored = await in_thread(lambda: _parsed(kind, data))
         return body
 
     async def call(
@@ -170,26 +176,37 @@ class Exchange:
         named = await self._find(ask.model)
         async with self.pool.use(named, ask.keep_alive) as loaded:
             async with loaded.preparing:
-                replies = ask.start(loaded.model, named.preset, self.service.may_truncate)
+                replies = ask.start(loaded.model, named.preset, self.service.truncate)
                 wanted = itertools.takewhile(lambda _: not self.abandoned, replies)
                 self._replies = await in_thread(list, wanted)
             writer.model = named.name
-            writer.answers = [
-                Answer(i, reply, reply.stats) for i, reply in enumerate(self._replies)
+            in_pieces = ask.stream and writer.calls_in_pieces
+            writer.answers = self._answers = [
+                Answer(index, reply, reply.stats, CallFilter(in_pieces))
+                for index, reply in enumerate(self._replies)
             ]
             try:
-                await asyncio.gather(*map(self._read, writer.answers))
+                await asyncio.gather(*(self._read(each, ask, loaded) for each in self._answers))
             finally:
                 for reply in self._replies:
                     reply.cancel()
 
-    async def _read(self, answer: Answer) -> None:
+    async def _read(self, answer: Answer, ask: Ask, loaded: Loaded) -> None:
         batch: list[Event] = []
         async with contextlib.aclosing(answer.reply.aevents()) as events:
             async for event in events:
-                batch.append(event)
+                if isinstance(event, Notice) and event.message not in loaded.notices:
+                    log.info(event.message)
                 if isinstance(event, Prefill) and not answer.stats.tokens:
                     answer.stats = answer.reply.stats
+                if isinstance(event, Finish) and ask.prefill_only:
+                    batch.append(Finish("length", replace(event.stats, tokens=0)))
+                elif not ask.prefill_only:
+                    try:
+                        batch += answer.filter.passed(event)
+                    except InvalidCallRefusal:
+                        self._batches.put_nowait((answer, batch))
+                        raise
                 if isinstance(event, Prefill | Step | Finish):
                     self._batches.put_nowait((answer, batch))
                     batch = []
@@ -215,7 +232,7 @@ class Exchange:
                 yield lines or writer.ping()
                 due = clock() + PING_SECONDS
             batch = await self._next(max(due - clock(), PING_SECONDS / 10))
-        yield writer.line(writer.failed(batch))
+        yield "".join(map(writer.line, writer.failed(batch)))
 
     def _summary(self, status: int) -> str:
         """Holds nothing that a client wrote but its route and the names of fields."""
@@ -232,6 +249,8 @@ class Exchange:
             ]
         if dropped := max((reply.dropped for reply in self._replies), default=0):
             words.append(f"dropped={dropped}")
+        if invalid := sum(len(answer.filter.invalid) for answer in self._answers):
+            words.append(f"invalid_calls={invalid}")
         if self._ignored:
             words.append(f"ignored={','.join(map(_printable, self._ignored))}")
         return " ".join(words)
@@ -239,6 +258,12 @@ class Exchange:
 
 def json_response(value: object, status: int = 200, headers: Any = None) -> Response:
     return Response(dumped(value), status, headers, "application/json")
+
+
+def _parsed(kind: type[_Body], data: bytes) -> tuple[_Body, list[str]]:
+    """With the names of the fields that are ignored."""
+    body = kind.parse(data)
+    return body, list(dict.fromkeys(body.ignored()))[:_MOST_NAMES_LOGGED]
 
 
 async def _has_ended(work: asyncio.Task[None], writer: Writer) -> bool:

@@ -4,21 +4,25 @@ import asyncio
 import contextlib
 import logging
 import math
+import os
 import re
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator
 
 from localspec.api.entry import load
 from localspec.api.model import Model
-from localspec.api.residence import Residence, fits_beside, residence_of
+from localspec.api.residence import fits_beside, residence_of
 from localspec.errors import DecodeError, LoadError, OptionError
 from localspec.options import LoadOptions, declared
 from localspec.server.names import Named, Names, Preset
 from localspec.server.patience import in_thread, to_the_end
+from localspec_registry import modelfile
+from localspec_registry.library import LocalModel
 
 log = logging.getLogger(__name__)
 _UNITS = {"ms": 1e-3, "s": 1, "m": 60, "h": 3600}
@@ -47,18 +51,25 @@ def _as_seconds(given: object) -> object:
 
 
 KeepAlive = Annotated[float | None, BeforeValidator(_as_seconds)]
+# A file's inode, size and time of change, or None if it is not there.
+Stamp = tuple[int, int, int] | None
 
 
 @dataclass(eq=False)
 class Loaded:
     """It stays for `keep_alive` seconds after it was last `used`. One that is `leaving` takes no
     new requests. Its prompts are made one at a time, under `preparing`.
+
+    `stamps` are those that its files had before the load, and `notices` what the load had to say.
     """
 
     model: Model
-    residence: Residence
+    file: LocalModel
     loading: Mapping[str, Any]
     keep_alive: float
+    stamps: Mapping[Path, Stamp]
+    notices: Sequence[str]
+    has_lost_worker: Callable[[], bool]
     used: float = field(default_factory=time.time)
     users: int = 0
     leaving: bool = False
@@ -66,15 +77,37 @@ class Loaded:
     preparing: asyncio.Lock = field(default_factory=asyncio.Lock)
     expiry: asyncio.Task[None] | None = None
 
+    @classmethod
+    def of(
+        cls,
+        model: Model,
+        loading: Mapping[str, Any],
+        keep_alive: float,
+        stamps: Mapping[Path, Stamp],
+    ) -> Self:
+        residence = residence_of(model)
+        file, notices = residence.file, tuple(residence.notices)
+        return cls(model, file, loading, keep_alive, stamps, notices, residence.has_lost_worker)
+
 
 class Pool:
-    """Belongs to the event loop. Models are loaded and unloaded one at a time, in order."""
+    """Belongs to the event loop. Models are loaded and unloaded one at a time, in order.
 
-    def __init__(self, names: Names, loading: Mapping[str, Any], keep_alive: float) -> None:
+    The keywords in `loading` win over a preset's, and those over the `defaults`.
+    """
+
+    def __init__(
+        self,
+        names: Names,
+        loading: Mapping[str, Any],
+        keep_alive: float,
+        defaults: Mapping[str, Any] = {},
+    ) -> None:
         self.names = names
-        self.parallel: int = loading.get("parallel", declared(LoadOptions)["parallel"].default)
+        usual = declared(LoadOptions)["parallel"].default
+        self.parallel: int = {**defaults, **loading}.get("parallel", usual)
         self.loaded: list[Loaded] = []
-        self._loading, self._keep_alive = loading, keep_alive
+        self._loading, self._keep_alive, self._defaults = loading, keep_alive, defaults
         self._changing = asyncio.Lock()
 
     @classmethod
@@ -83,15 +116,16 @@ class Pool:
         residence = residence_of(model)
         only = Named(model.name, residence.file, presets.get(preset, Preset()))
         pool = cls(Names(presets, only=only), {"parallel": residence.parallel}, math.inf)
-        pool.loaded.append(Loaded(model, residence, {}, math.inf))
+        pool.loaded.append(Loaded.of(model, {}, math.inf, {}))
         return pool
 
     async def find(self, name: str) -> Named:
         """Editors that name no model get the one that was used last."""
+        self._retire_changed()
         if not (name or self.names.only or self.names.default):
-            writers = [each for each in self.loaded if not each.residence.file.facts.unfit]
+            writers = [each for each in self.loaded if not each.file.facts.unfit]
             if last := max(writers, key=lambda each: each.used, default=None):
-                return Named(last.model.name, last.residence.file, Preset(load=last.loading))
+                return Named(last.model.name, last.file, Preset(load=last.loading))
         return await in_thread(self.names.find, name)
 
     @contextlib.asynccontextmanager
@@ -143,29 +177,35 @@ class Pool:
             return self.loaded[0]
         wanted = named.file.path, named.file.facts, self._loading_of(named)
         for each in self.loaded:
-            file = each.residence.file
-            if (file.path, file.facts, each.loading) == wanted and not each.leaving:
+            if (each.file.path, each.file.facts, each.loading) == wanted and not each.leaving:
                 return each
         return None
 
     def _loading_of(self, named: Named) -> dict[str, Any]:
-        """The server's flags win over a preset's."""
-        return {**named.preset.load, **self._loading}
+        return {**self._defaults, **named.preset.load, **self._loading}
+
+    def _retire_changed(self) -> None:
+        """A model whose files are replaced or removed ends its replies, and is then unloaded."""
+        for loaded in self.loaded:
+            if not loaded.leaving and any(_stamp(p) != s for p, s in loaded.stamps.items()):
+                loaded.leaving = True
+                self._rest(loaded)
 
     async def _load(self, named: Named) -> Loaded:
         file, loading = named.file, self._loading_of(named)
         while self.loaded:
-            others = [each.residence for each in self.loaded]
+            others = [residence_of(each.model) for each in self.loaded]
             if await in_thread(fits_beside, file, loading, others):
                 break
             await self._unload(min(self.loaded, key=lambda each: (each.users > 0, each.used)))
 
         async def add() -> Loaded:
             name = file.path if file.origin == "path" else file.name
+            stamps = {path: _stamp(path) for path in _files(file, loading)}
             model = await in_thread(lambda: load(name, **loading))
-            loaded = Loaded(model, residence_of(model), loading, self._keep_alive)
+            loaded = Loaded.of(model, loading, self._keep_alive, stamps)
             log.info(f"Loaded {model.name} on {model.device}, for {model.context} tokens.")
-            for notice in loaded.residence.notices:
+            for notice in loaded.notices:
                 log.info(notice)
             self.loaded.append(loaded)
             self._rest(loaded)  # Its client may have left.
@@ -201,3 +241,19 @@ class Pool:
         self.loaded.remove(loaded)
         await in_thread(loaded.model.close)
         log.info(f"Unloaded {loaded.model.name}.")
+
+
+def _files(file: LocalModel, loading: Mapping[str, Any]) -> list[Path]:
+    """Those that decide the model's answers. A draft's does not."""
+    adapters = loading.get("lora")
+    named = [*adapters] if isinstance(adapters, list | tuple) else [adapters]
+    named.append(loading.get("projector"))
+    return [*modelfile.parts(file.path), *(Path(os.path.expanduser(n)) for n in named if n)]
+
+
+def _stamp(path: Path) -> Stamp:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -11,6 +11,10 @@ GONE = 499
 
 
 class Refusal(Exception):
+    """An overflow has the prompt's `tokens` and the model's `context`."""
+
+    tokens = context = 0
+
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
@@ -25,7 +29,9 @@ class Refusal(Exception):
             logging.getLogger(__name__).error("A request failed.", exc_info=error)
             return cls(500, f"localspec failed with {type(error).__name__}. See the server's log.")
         if isinstance(error, ContextError):
-            return cls(400, str(error), "messages", OVERFLOW)
+            overflow = cls(400, str(error), "messages", OVERFLOW)
+            overflow.tokens, overflow.context = error.tokens, error.context
+            return overflow
         if isinstance(error, ModelNotFoundError):
             return cls(404, str(error), "model", "model_not_found")
         if isinstance(error, GrammarError):

@@ -1,8 +1,7 @@
 """Anthropic's Messages API."""
 
-import itertools
-from collections.abc import Iterator, Sequence
-from typing import Annotated, Literal
+import re
+from typing import Literal
 
 from pydantic import Field
 from starlette.responses import Response
@@ -13,6 +12,14 @@ from localspec.server import ask
 from localspec.server.answer import Answer, Block, Frames, Writer
 from localspec.server.ask import Ask, Generating
 from localspec.server.bodies import Items, Json, Parts, Shape
+from localspec.server.calls import InvalidCallRefusal
+from localspec.server.dialects.anthropic_messages import (
+    Message,
+    TextBlock,
+    Tool,
+    offered,
+    signature_of,
+)
 from localspec.server.dialects.openai import Format
 from localspec.server.exchange import Exchange
 from localspec.server.names import Named
@@ -32,86 +39,8 @@ _DELTAS = {
     "call": ("input_json_delta", "partial_json"),
 }
 # Claude Code starts its system prompt with a line that differs each time, which no cache survives.
-_BILLING = "x-anthropic-billing-header"
-
-
-class _Text(Shape):
-    type: Literal["text"]
-    text: str
-
-
-class _Source(Shape):
-    type: Literal["base64"]
-    data: str
-
-
-class _Image(Shape):
-    type: Literal["image"]
-    source: _Source
-
-
-class _Reference(_Text):
-    """What a search for tools has found. Every tool is offered anyway, so its name will do."""
-
-    type: Literal["tool_reference"]  # type: ignore[assignment]
-    text: str = Field(alias="tool_name")
-
-
-class _Thinking(Shape):
-    type: Literal["thinking", "redacted_thinking"]
-    thinking: str = ""
-
-
-class _Use(Shape):
-    type: Literal["tool_use"]
-    id: str
-    name: str
-    input: Json = Field(default_factory=dict)
-
-
-class _Result(Shape):
-    type: Literal["tool_result"]
-    tool_use_id: str
-    content: Parts[Annotated[_Text | _Reference | _Image, Field(discriminator="type")]] = Field(
-        default_factory=list
-    )
-
-
-class _Message(Shape):
-    role: Literal["user", "assistant", "system"]
-    content: Parts[
-        Annotated[_Text | _Image | _Thinking | _Use | _Result, Field(discriminator="type")]
-    ]
-
-    def translated(self) -> Iterator[Json]:
-        """Results of calls are parts of a user's turn here, and messages of their own for us."""
-        blocks = self.content
-        results = [block for block in blocks if isinstance(block, _Result)]
-        for result in results:
-            content = _content(result.content)
-            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
-        if results and len(results) == len(blocks):
-            return
-        uses = [block for block in blocks if isinstance(block, _Use)]
-        yield {
-            "role": self.role,
-            "content": _content([block for block in blocks if isinstance(block, _Text | _Image)]),
-            "reasoning_content": "".join(b.thinking for b in blocks if isinstance(b, _Thinking)),
-            "tool_calls": [ask.call(use.id, use.name, use.input) for use in uses],
-        }
-
-
-def _content(blocks: Sequence[_Text | _Image]) -> str | list[Json]:
-    return ask.content_of(
-        b.text if isinstance(b, _Text) else ask.inline(b.source.data) for b in blocks
-    )
-
-
-class _Tool(Shape):
-    type: str = "custom"
-    name: str
-    description: str = ""
-    input_schema: Json | None = None
+# Some of its versions end the line's last field with the instructions, and no line break.
+_BILLING = re.compile(r"(?m)^x-anthropic-billing-header:(?: *[\w-]+=[^;\s]*;?)* *\r?\n?")
 
 
 class _Choice(Shape):
@@ -121,53 +50,88 @@ class _Choice(Shape):
 
 
 class _ThinkingSettings(Shape):
-    type: str
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
+    budget_tokens: int | None = Field(default=None, ge=0)
+    display: str = "summarized"
 
 
 class _Output(Shape):
+    neutral = Shape.neutral | {"task_budget": ()}
     effort: str | None = None
     format: Format | None = None
 
 
+class _KeptTurns(Shape):
+    type: Literal["thinking_turns", "all"]
+    value: int = Field(default=1, ge=1)
+
+
+class _Edit(Shape):
+    type: Literal["clear_thinking_20251015"]
+    keep: _KeptTurns | Literal["all"] = _KeptTurns(type="thinking_turns")
+
+
+class _ContextManagement(Shape):
+    edits: Items[_Edit] = Field(default_factory=list)
+
+
 class _Body(Generating):
-    messages: Items[_Message] = Field(min_length=1)
-    system: Parts[_Text] = Field(default_factory=list)
+    neutral = Generating.neutral | {
+        "compaction": (),
+        "container": (),
+        "mcp_servers": ([],),
+        "resumption": ({"type": "disabled"},),
+        "thread": (),
+    }
+    messages: Items[Message] = Field(min_length=1)
+    system: Parts[TextBlock] = Field(default_factory=list)
     stop_sequences: Items[str] | None = None
-    tools: Items[_Tool] = Field(default_factory=list)
+    tools: Items[Tool] = Field(default_factory=list)
     tool_choice: _Choice = _Choice(type="auto")
     thinking: _ThinkingSettings | None = None
     output_config: _Output = _Output()
     output_format: Format | None = None
-
-    def ignored(self) -> Iterator[str]:
-        yield from (f"tools.{tool.type}" for tool in self.tools if tool.type != "custom")
-        yield from super().ignored()
+    context_management: _ContextManagement = _ContextManagement()
 
     def ask(self) -> Ask:
-        system = "\n".join(part.text for part in self.system if not part.text.startswith(_BILLING))
-        messages = [{"role": "system", "content": system}] if system else []
-        messages += itertools.chain.from_iterable(each.translated() for each in self.messages)
-        # Those of any other type are run or defined by Anthropic.
-        tools = [t for t in self.tools if t.type == "custom"]
-        choice, output = self.tool_choice, self.output_config
+        choice, thinking = self.tool_choice, self.thinking
         choices = {"any": "required", "tool": ask.forced(choice.name)}
-        wanted = output.format or self.output_format
+        wanted = self.output_config.format or self.output_format
+        efforts = [self.output_config.effort, *(m.output_config.effort for m in self.messages)]
+        thinks = thinking and thinking.type in ("enabled", "adaptive")
         options = self.sampling(
             stop=self.stop_sequences,
-            tools=[ask.tool(t.name, t.description, t.input_schema) for t in tools] or None,
+            tools=[tool.translated() for tool in offered(self.tools, self.messages)] or None,
             tool_choice=choices.get(choice.type, choice.type),
             parallel_tool_calls=not choice.disable_parallel_tool_use,
-            think=self.thinking and self.thinking.type != "disabled" and (output.effort or True),
+            think=thinks and next(filter(None, reversed(efforts)), True),
+            thinking_budget=thinking and thinking.budget_tokens,
             json_schema=wanted and wanted.wanted(),
-            truncate=False,
         )
         # As at Anthropic, a model thinks only when it is asked to.
-        return Ask(self.model, [messages], options, self.stream, defaults={"think": False})
+        return Ask(self.model, [self._messages()], options, self.stream, defaults={"think": False})
+
+    def _messages(self) -> list[Json]:
+        texts = (_BILLING.sub("", part.text) for part in self.system)
+        system = "\n".join(filter(None, texts))
+        messages: list[Json] = [{"role": "system", "content": system}] if system else []
+        asked = max((at for at, m in enumerate(self.messages) if m.role == "user"), default=0)
+        for at, message in enumerate(self.messages):
+            if message.clear_at == "never" or at >= asked:
+                messages += message.translated()
+        for edit in self.context_management.edits:
+            if edit.keep != "all" and edit.keep.type != "all":
+                # After a tool's result, the assistant's last turn is the one under way.
+                starts_turn = bool(messages) and messages[-1]["role"] != "tool"
+                ask.forget_reasoning(messages, after=edit.keep.value + starts_turn)
+        return messages
 
 
 async def messages(exchange: Exchange) -> Response:
     body = await exchange.body(_Body)
-    return await exchange.answer(body.ask(), _Writer(body.model))
+    asked = body.ask()
+    omits = bool(body.thinking and body.thinking.display == "omitted")
+    return await exchange.answer(asked, _Writer(asked, omits))
 
 
 async def count_tokens(exchange: Exchange) -> Json:
@@ -183,41 +147,60 @@ async def count_tokens(exchange: Exchange) -> Json:
 
 
 def error(refusal: Refusal) -> Json:
-    # Claude Code shortens its history when it reads these words.
-    message = f"prompt is too long. {refusal}" if refusal.code == OVERFLOW else str(refusal)
+    message = str(refusal)
+    if refusal.code == OVERFLOW:
+        # Claude Code shortens its history when it reads these words, and by their difference.
+        most = refusal.context - 1
+        message = f"prompt is too long: {refusal.tokens} tokens > {most} maximum. {message}"
     kind = _ERROR_TYPES.get(refusal.status, "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 class _Writer(Writer):
+    """With `omits_thinking` the reasoning goes in its block's signature, and comes back there."""
+
+    def __init__(self, asked: Ask, omits_thinking: bool) -> None:
+        super().__init__(asked.model)
+        functions = (tool["function"] for tool in asked.options.get("tools", ()))
+        self._strict = {function["name"] for function in functions if function.get("strict")}
+        self._limit, self._omits_thinking = asked.options.get("max_tokens"), omits_thinking
+
     def whole(self) -> Json:
         [answer] = self.answers
         blocks = [b for b in answer.blocks if b.kind != "call" or b.arguments is not None]
-        return self._message(answer) | {"content": list(map(_block, blocks))} | _stop(answer)
+        content = {"content": list(map(self._block, blocks))}
+        return self._message(answer) | content | self._stop(answer)
 
     def opening(self) -> Frames:
         return [{"type": "message_start", "message": self._message(self.answers[0])}]
 
     def opened(self, answer: Answer, block: Block) -> Frames:
-        yield {"type": "content_block_start", "index": block.index, "content_block": _block(block)}
+        empty = self._block(block)
+        yield {"type": "content_block_start", "index": block.index, "content_block": empty}
 
     def grew(self, answer: Answer, block: Block, piece: str) -> Frames:
+        if block.kind == "reasoning" and self._omits_thinking:
+            return
         kind, key = _DELTAS[block.kind]
         delta = {"type": kind, key: piece}
         yield {"type": "content_block_delta", "index": block.index, "delta": delta}
 
     def closed(self, answer: Answer, block: Block) -> Frames:
         if block.kind == "reasoning":
-            delta = {"type": "signature_delta", "signature": ""}
+            delta = {"type": "signature_delta", "signature": self._block(block)["signature"]}
             yield {"type": "content_block_delta", "index": block.index, "delta": delta}
         yield {"type": "content_block_stop", "index": block.index}
 
     def ended(self, answer: Answer) -> Frames:
-        yield {"type": "message_delta", "delta": _stop(answer), "usage": _usage(answer)}
+        yield {"type": "message_delta", "delta": self._stop(answer), "usage": _usage(answer)}
         yield {"type": "message_stop"}
 
-    def failed(self, refusal: Refusal) -> Json:
-        return error(refusal)
+    def failed(self, refusal: Refusal) -> Frames:
+        """Only a strict tool has a stop reason for a call that does not fit it."""
+        if isinstance(refusal, InvalidCallRefusal) and self._broke_schema(self.answers[0]):
+            [answer] = self.answers
+            return [*self.closed(answer, answer.blocks[-1]), *self.ended(answer)]
+        return [error(refusal)]
 
     def ping(self) -> str:
         return self.line({"type": "ping"})
@@ -227,19 +210,30 @@ class _Writer(Writer):
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
         return head | empty | {"usage": _usage(answer)}
 
-
-def _block(block: Block) -> Json:
-    if block.kind == "text":
-        return {"type": "text", "text": block.text}
-    if block.kind == "reasoning":
+    def _block(self, block: Block) -> Json:
+        if block.kind == "text":
+            return {"type": "text", "text": block.text}
+        if block.kind == "call":
+            arguments = block.arguments or {}
+            return {"type": "tool_use", "id": block.id, "name": block.name, "input": arguments}
+        if self._omits_thinking and block.text:
+            return {"type": "thinking", "thinking": "", "signature": signature_of(block.text)}
         return {"type": "thinking", "thinking": block.text, "signature": ""}
-    return {"type": "tool_use", "id": block.id, "name": block.name, "input": block.arguments or {}}
 
+    def _stop(self, answer: Answer) -> Json:
+        if answer.reason == "length":
+            within_limit = self._limit is not None and answer.stats.tokens < self._limit
+            reason = "model_context_window_exceeded" if within_limit else "max_tokens"
+        elif self._broke_schema(answer):
+            reason = "schema_enforcement_failed"
+        elif answer.reason == "tool_calls":
+            reason = "tool_use"
+        else:
+            reason = "stop_sequence" if answer.stop else "end_turn"
+        return {"stop_reason": reason, "stop_sequence": answer.stop}
 
-def _stop(answer: Answer) -> Json:
-    ending = "stop_sequence" if answer.stop else "end_turn"
-    reasons = {"tool_calls": "tool_use", "length": "max_tokens"}
-    return {"stop_reason": reasons.get(answer.reason or "", ending), "stop_sequence": answer.stop}
+    def _broke_schema(self, answer: Answer) -> bool:
+        return any(call.name in self._strict for call in answer.filter.invalid)
 
 
 def _usage(answer: Answer) -> Json:

@@ -1,17 +1,19 @@
 """llama.cpp's own routes, which editors use to fill in the middle of a file."""
 
+import contextlib
+import functools
+import operator
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 from starlette.responses import Response
 
 from localspec.api.model import Model, engine_of
 from localspec.api.residence import residence_of
 from localspec.events import Event, Finish, Text
 from localspec.server.answer import Answer, Block, Frames, Writer, timings
-from localspec.server.ask import Ask, Generating, Raw, bias_of
+from localspec.server.ask import Ask, Generating, Raw
 from localspec.server.bodies import Body, Items, Json, Shape
 from localspec.server.capabilities import capabilities_of
 from localspec.server.dialects import openai
@@ -21,21 +23,17 @@ from localspec.server.refusal import OVERFLOW, Refusal
 
 
 class _Body(Generating):
-    neutral = Generating.neutral | {"n": (1,), "n_cmpl": (1,), "post_sampling_probs": (False,)}
-    logit_bias: Json | Items[Items[Any]] = Field(default_factory=dict)
-    n_predict: int | None = None
-    n_probs: int = 0
+    n_probs: int = Field(
+        default=0, ge=0, le=20, validation_alias=AliasChoices("n_probs", "logprobs")
+    )
     n_indent: int = 0
     t_max_predict_ms: float = 0
     return_tokens: bool = False
+    response_fields: Items[str] = Field(default_factory=list)
 
-    def ask(self, prompt: Raw) -> Ask:
-        # A reply of no tokens is asked for only to have its prompt read.
-        limit = 1 if self.n_predict == 0 else self.n_predict and max(self.n_predict, -1)
-        options = self.sampling(
-            max_tokens=limit, logprobs=self.n_probs or None, logit_bias=bias_of(self.logit_bias)
-        )
-        return Ask(self.model, [prompt], options, self.stream)
+    def ask(self, prompt: Raw, **defaults: object) -> Ask:
+        options = self.sampling(logprobs=self.n_probs or None)
+        return Ask(self.model, [prompt], options, self.stream, defaults=defaults)
 
 
 class _CompletionBody(_Body):
@@ -77,7 +75,8 @@ async def infill(exchange: Exchange) -> Response:
         files.setdefault(extra.filename, []).append(extra.text)
     others = {name: "\n".join(chunks) for name, chunks in files.items()}
     prompt = Raw(body.input_prefix + body.prompt, body.input_suffix, others)
-    return await exchange.answer(body.ask(prompt), _Writer(body))
+    # An editor sends all that might help, and this route is defined to use what fits of it.
+    return await exchange.answer(body.ask(prompt, truncate=True), _Writer(body))
 
 
 async def tokenize(exchange: Exchange) -> Json:
@@ -122,8 +121,12 @@ async def props(exchange: Exchange) -> Json:
 
 def error(refusal: Refusal) -> Json:
     kind = openai.error(refusal)["error"]["type"]
-    kind = "exceed_context_size_error" if refusal.code == OVERFLOW else kind
-    return {"error": {"code": refusal.status, "message": str(refusal), "type": kind}}
+    details = {"code": refusal.status, "message": str(refusal), "type": kind}
+    if refusal.code == OVERFLOW:
+        sizes = {"n_prompt_tokens": refusal.tokens, "n_ctx": refusal.context}
+        details |= sizes | {"type": "exceed_context_size_error"}
+        details["message"] = f"The request exceeds the available context size. {refusal}"
+    return {"error": details}
 
 
 def _piece(data: bytes) -> str | list[int]:
@@ -147,7 +150,7 @@ class _Writer(Writer):
             answer.reply.cancel()
             rest = [event for event in rest if not isinstance(event, Finish)]
             rest.append(Finish("length", answer.reply.stats))
-        elif self._body.n_indent and not isinstance(events[-1], Finish):
+        elif self._body.n_indent and not any(isinstance(event, Finish) for event in events):
             # A line's indentation is known only at its first character.
             end = (blank := re.search(r"\n[ \t]*\Z", text)) and blank.start()
         self._held = "" if end is None else text[end:]
@@ -155,22 +158,19 @@ class _Writer(Writer):
 
     def whole(self) -> Json:
         [answer] = self.answers
-        tokens = answer.reply.tokens if self._body.return_tokens else []
-        return self._frame(answer, answer.said("text")) | self._ending(answer) | {"tokens": tokens}
+        return self._last(answer, answer.said("text"))
 
     def grew(self, answer: Answer, block: Block, piece: str) -> Frames:
         return [self._frame(answer, piece)]
 
     def ended(self, answer: Answer) -> Frames:
-        return [self._frame(answer, "") | self._ending(answer)]
+        return [self._last(answer, "")]
 
-    def failed(self, refusal: Refusal) -> Json:
-        return error(refusal)
+    def failed(self, refusal: Refusal) -> Frames:
+        return [error(refusal)]
 
     def _end(self, text: str, answer: Answer) -> int | None:
         body = self._body
-        if body.n_predict == 0 and text:
-            return 0
         late = 0 < body.t_max_predict_ms < 1000 * answer.reply.stats.decode_seconds
         for line in re.finditer(r"\n([ \t]*)([^\r\n])?", text):
             if late or (line[2] and len(line[1]) < body.n_indent):
@@ -182,6 +182,16 @@ class _Writer(Writer):
         frame = {"index": 0, "content": text, "stop": False}
         return frame | ({"completion_probabilities": entries} if entries else {})
 
+    def _last(self, answer: Answer, text: str) -> Json:
+        """`response_fields` chooses fields by paths such as `timings/prompt_n`."""
+        tokens = answer.reply.tokens[: answer.stats.tokens] if self._body.return_tokens else []
+        frame: Json = self._frame(answer, text) | self._ending(answer) | {"tokens": tokens}
+        chosen = {}
+        for path in self._body.response_fields:
+            with contextlib.suppress(LookupError, TypeError):
+                chosen[path] = functools.reduce(operator.getitem, path.split("/"), frame)
+        return chosen if self._body.response_fields else frame
+
     def _ending(self, answer: Answer) -> Json:
         stats, ending = answer.stats, "word" if answer.stop else "eos"
         return {
@@ -189,7 +199,7 @@ class _Writer(Writer):
             "stop": True,
             "stop_type": "limit" if answer.reason == "length" else ending,
             "stopping_word": answer.stop or "",
-            "truncated": False,
+            "truncated": any("was dropped" in notice for notice in answer.reply.notices),
             "tokens_predicted": stats.tokens,
             "tokens_evaluated": stats.prompt_tokens,
             "tokens_cached": stats.cached_tokens,

@@ -1,5 +1,6 @@
 """Ollama's chat and generate, which stream as lines of JSON."""
 
+import json
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -11,11 +12,14 @@ from starlette.responses import Response
 
 from localspec.server import ask
 from localspec.server.answer import Answer, Block, Frames, Writer, dumped
-from localspec.server.ask import Ask, Raw, Sampling
+from localspec.server.ask import Ask, Raw, Sampling, Switches
 from localspec.server.bodies import Body, Items, Json, Shape
+from localspec.server.dialects.openai_messages import Tool
 from localspec.server.exchange import Exchange, json_response
 from localspec.server.pool import KeepAlive
 from localspec.server.refusal import Refusal
+
+_LOST_IMAGE = "[An image was shown here.]\n"
 
 
 class _Function(Shape):
@@ -39,39 +43,50 @@ class _Message(Shape):
 
 
 class _Options(Sampling):
-    num_predict: int | None = None
+    neutral = Sampling.neutral | {"penalize_newline": (True,)}
+    num_ctx: int | None = None
 
 
 class _Body(Body):
+    neutral = Body.neutral | {"shift": (False,), "_debug_render_only": (False,)}
     stream: bool = True
     options: _Options = _Options()
     format: Literal["", "json"] | Json = ""
     think: bool | str | None = None
     logprobs: bool = False
-    top_logprobs: int = 0
+    top_logprobs: int = Field(default=0, ge=0, le=20)
     truncate: bool | None = None
+    cache_salt: str | None = None
+    chat_template_kwargs: Switches | None = None
     keep_alive: KeepAlive = None
 
-    def ignored(self) -> Iterator[str]:
-        yield from super().ignored()
-        yield from (f"options.{name}" for name in self.options.ignored())
-
-    def ask(self, prompt: list[Json] | Raw, tools: list[Json] | None = None) -> Ask:
-        limit = self.options.num_predict
-        options = self.options.sampling(
-            max_tokens=limit and max(limit, -1),  # -2 means until the context is full.
+    def ask(self, prompt: list[Json] | Raw, tools: Sequence[Tool] = ()) -> Ask:
+        sampling = self.options
+        if self.chat_template_kwargs:
+            sampling = sampling.model_copy(
+                update={"chat_template_kwargs": self.chat_template_kwargs}
+            )
+        options = sampling.sampling(
             json_schema={"type": "object"} if self.format == "json" else self.format or None,
             think=self.think,
-            tools=tools or None,
-            logprobs=self.top_logprobs if self.logprobs else None,
+            tools=[tool.translated() for tool in tools] or None,
+            logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
             truncate=self.truncate,
+            cache_salt=self.cache_salt,
         )
-        return Ask(self.model, [prompt], options, self.stream, 1, self.keep_alive)
+        return Ask(
+            self.model,
+            [prompt],
+            options,
+            self.stream,
+            keep_alive=self.keep_alive,
+            context=sampling.num_ctx,
+        )
 
 
 class _ChatBody(_Body):
     messages: Items[_Message] = Field(default_factory=list)
-    tools: Items[Json] | None = None
+    tools: Items[Tool] = Field(default_factory=list)
 
     def translated(self) -> Iterator[Json]:
         """Calls may have no ids, so a result answers the first open call of its tool."""
@@ -96,12 +111,24 @@ class _ChatBody(_Body):
 
 
 class _GenerateBody(_Body):
-    neutral = Body.neutral | {"template": ("",), "context": ([],)}
+    neutral = _Body.neutral | {"template": ("",), "width": (0,), "height": (0,), "steps": (0,)}
     prompt: str = ""
     suffix: str = ""
     system: str = ""
     raw: bool = False
     images: Items[str] = Field(default_factory=list)
+    context: Items[int] = Field(default_factory=list)
+
+    def history(self) -> list[Json]:
+        """The system prompt and the turns before this one. `context` is the bytes of their JSON."""
+        try:
+            earlier = _ChatBody.parse(bytes(self.context) or b"{}").messages
+        except (ValueError, Refusal):
+            advice = "Send back the one that the last reply gave, or use /api/chat."
+            raise Refusal(400, f"`context` is not this server's. {advice}", "context") from None
+        kept = [each for each in earlier if not (self.system and each.role == "system")]
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        return system + [{"role": each.role, "content": each.content} for each in kept]
 
 
 async def chat(exchange: Exchange) -> Response:
@@ -114,17 +141,19 @@ async def chat(exchange: Exchange) -> Response:
 
 async def generate(exchange: Exchange) -> Response:
     body = await exchange.body(_GenerateBody)
-    writer = _Lines(body.model)
     if not (body.prompt or body.suffix or body.images):
-        return await _load(exchange, body, writer)
+        return await _load(exchange, body, _Lines(body.model))
     if body.raw or body.suffix:
-        if body.images:
-            raise Refusal(400, "`images` need the chat template. Leave out `raw` and `suffix`.")
-        return await exchange.answer(body.ask(Raw(body.prompt, body.suffix or None)), writer)
-    messages: list[Json] = [{"role": "system", "content": body.system}] if body.system else []
-    content = ask.content_of([*map(ask.inline, body.images), body.prompt])
-    messages.append({"role": "user", "content": content})
-    return await exchange.answer(body.ask(messages), writer)
+        for name in "images", "system", "context":
+            if getattr(body, name):
+                advice = "Leave it out, or `raw` and `suffix`."
+                raise Refusal(400, f"`{name}` needs the chat template. {advice}", name)
+        asked = body.ask(Raw(body.prompt, body.suffix or None))
+        return await exchange.answer(asked, _Lines(body.model))
+    history, content = body.history(), ask.content_of([*map(ask.inline, body.images), body.prompt])
+    asked = body.ask([*history, {"role": "user", "content": content}])
+    history.append({"role": "user", "content": _LOST_IMAGE * len(body.images) + body.prompt})
+    return await exchange.answer(asked, _Generated(body.model, history))
 
 
 def error(refusal: Refusal) -> Json:
@@ -143,6 +172,7 @@ async def _load(exchange: Exchange, body: _Body, writer: "_Lines") -> Response:
 
 class _Lines(Writer):
     media_type = "application/x-ndjson"
+    calls_in_pieces = False
 
     def whole(self) -> Json:
         [answer] = self.answers
@@ -161,8 +191,8 @@ class _Lines(Writer):
     def ended(self, answer: Answer) -> Frames:
         return [self.frame() | self._ending(answer)]
 
-    def failed(self, refusal: Refusal) -> Json:
-        return error(refusal)
+    def failed(self, refusal: Refusal) -> Frames:
+        return [error(refusal)]
 
     def line(self, frame: Json) -> str:
         return dumped(frame) + "\n"
@@ -193,6 +223,19 @@ class _Lines(Writer):
             **{name: max(1, int(value * 1e9)) for name, value in seconds.items()},
             **_logprobs(answer),
         }
+
+
+class _Generated(_Lines):
+    """Ends with a `context`, which Ollama defines only as an encoding of the conversation."""
+
+    def __init__(self, model: str, history: list[Json]) -> None:
+        super().__init__(model)
+        self._history = history
+
+    def _ending(self, answer: Answer) -> Json:
+        messages = [*self._history, {"role": "assistant", "content": answer.said("text")}]
+        encoded = json.dumps({"messages": messages}, ensure_ascii=False).encode(errors="replace")
+        return super()._ending(answer) | {"context": list(encoded)}
 
 
 class _Chat(_Lines):

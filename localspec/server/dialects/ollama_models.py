@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 
 from pydantic import Field
 
+from localspec.api.residence import residence_of
 from localspec.server.bodies import Body, Items, Json
 from localspec.server.capabilities import capabilities_of
 from localspec.server.embedding import embedded
@@ -37,6 +38,7 @@ class _EmbedBody(Body):
 
 class _EmbedOneBody(Body):
     prompt: str
+    truncate: bool = True
     keep_alive: KeepAlive = None
 
 
@@ -78,7 +80,7 @@ async def embed(exchange: Exchange) -> Json:
 async def embed_one(exchange: Exchange) -> Json:
     body = await exchange.body(_EmbedOneBody)
     _, [vector], _ = await embedded(
-        exchange, body.model, [body.prompt], None, True, body.keep_alive
+        exchange, body.model, [body.prompt], None, body.truncate, body.keep_alive
     )
     return {"embedding": vector}
 
@@ -103,7 +105,7 @@ def _details(file: LocalModel) -> Json:
 
 
 def _running(loaded: Loaded) -> Json:
-    model, residence = loaded.model, loaded.residence
+    model, residence = loaded.model, residence_of(loaded.model)
     stays = loaded.keep_alive == math.inf
     since = time.time() if loaded.users else loaded.used
     expiry = _NEVER if stays else datetime.fromtimestamp(since + loaded.keep_alive, UTC)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 from starlette.responses import Response
@@ -11,7 +11,8 @@ from localspec.events import Stats
 from localspec.server import ask
 from localspec.server.answer import Answer, Block, Frames, Writer, timings
 from localspec.server.ask import Ask, Generating, Raw
-from localspec.server.bodies import Items, Json, Parts, Shape
+from localspec.server.bodies import Items, Json, Parts, Shape, unsupported
+from localspec.server.dialects.openai_messages import Message, TextPart, Tool
 from localspec.server.exchange import Exchange
 from localspec.server.pool import KeepAlive
 from localspec.server.refusal import Refusal
@@ -20,117 +21,144 @@ _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate
 _DELTAS = {"text": "content", "reasoning": "reasoning_content"}
 
 
-class _Text(Shape):
-    type: Literal["text"]
-    text: str
-
-
-class _Url(Shape):
-    url: str
-
-
-class _Image(Shape):
-    type: Literal["image_url"]
-    image_url: _Url | str
-
-
-class _Message(Shape):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Parts[Annotated[_Text | _Image, Field(discriminator="type")]] | None = None
-    reasoning_content: str = ""
-    reasoning: str = ""
-    tool_calls: Items[Json] = Field(default_factory=list)
-    tool_call_id: str = ""
-
-    def translated(self) -> Json:
-        parts = (
-            part.text if isinstance(part, _Text) else part.model_dump()
-            for part in self.content or ()
-        )
-        # A function that returns nothing is often sent as null.
-        missing = self.content is None and self.role != "tool"
-        return {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": None if missing else ask.content_of(parts),
-            "reasoning_content": self.reasoning_content or self.reasoning,
-            "tool_calls": self.tool_calls,
-            "tool_call_id": self.tool_call_id,
-        }
-
-
 class _Prediction(Shape):
     type: Literal["content"]
-    content: Parts[_Text]
+    content: Parts[TextPart]
 
 
-class Format(Shape):
-    """The schema lies under `json_schema` in chats, and beside `type` in responses."""
+class _Schema(Shape):
+    definition: Json | bool | None = Field(default=None, alias="schema")
+    name: str = ""
+    description: str = ""
+    strict: bool = False
+
+
+class Format(_Schema):
+    """The schema lies under `json_schema` in chats, and beside `type` in responses.
+
+    It is enforced whatever `strict` says.
+    """
 
     type: Literal["text", "json_object", "json_schema"]
-    definition: Json | None = Field(default=None, alias="schema")
-    json_schema: Json = Field(default_factory=dict)
+    json_schema: _Schema = _Schema()
 
     def wanted(self) -> Any:
-        schema = self.json_schema.get("schema", self.definition)
+        inner = self.json_schema.definition
+        schema = self.definition if inner is None else inner
         if self.type == "json_schema" and schema is None:
             raise Refusal(400, "A format of `json_schema` needs its `schema`.", "response_format")
         if self.type == "json_object":
             return schema or {"type": "object"}
         return None if self.type == "text" else schema
 
+    @property
+    def instructions(self) -> str:
+        return self.json_schema.description or self.description
+
 
 class _StreamOptions(Shape):
     include_usage: bool = False
 
 
-class _Switches(Shape):
-    enable_thinking: bool | None = None
-    reasoning_effort: str | None = None
+class OpenAIBody(Generating):
+    """What chats, completions and responses share."""
 
-
-class _Body(Generating):
-    neutral = Generating.neutral | {
-        "audio": (),
-        "best_of": (1,),
-        "echo": (False,),
-        "functions": ([],),
-        "function_call": ("none", "auto"),
-        "modalities": (["text"],),
-    }
-    n: int = 1
-    stream_options: _StreamOptions = _StreamOptions()
-    max_completion_tokens: int | None = None
-    response_format: Format = Format(type="text")
-    prediction: _Prediction | None = None
-    logit_bias: Json = Field(default_factory=dict)
+    neutral = Generating.neutral | {"moderation": ()}
     truncation: Literal["auto", "disabled"] | None = None
     keep_alive: KeepAlive = None
 
-    def ask(self, prompts: Sequence[list[Json] | Raw], defaults: Json, **own: object) -> Ask:
+    def sampling(self, **translated: object) -> Json:
+        truncate = self.truncation and self.truncation == "auto"
+        return super().sampling(truncate=truncate, **translated)
+
+
+class _Body(OpenAIBody):
+    neutral = OpenAIBody.neutral | {
+        "audio": (),
+        "best_of": (1,),
+        "functions": ([],),
+        "function_call": ("none", "auto"),
+        "modalities": (["text"],),
+        "verbosity": ("medium",),
+        "web_search_options": (),
+    }
+    defaults: ClassVar[Json] = {}
+    n: int = 1
+    stream_options: _StreamOptions = _StreamOptions()
+    response_format: Format = Format(type="text")
+    prediction: _Prediction | None = None
+
+    def ask(self, prompts: Sequence[list[Json] | Raw], **own: object) -> Ask:
         options = self.sampling(
-            max_tokens=self.max_completion_tokens,
             json_schema=self.response_format.wanted(),
             prediction=self.prediction and "".join(part.text for part in self.prediction.content),
-            logit_bias=ask.bias_of(self.logit_bias),
-            truncate=self.truncation and self.truncation == "auto",
             **own,
         )
-        return Ask(self.model, prompts, options, self.stream, self.n, self.keep_alive, defaults)
+        return Ask(
+            self.model,
+            prompts,
+            options,
+            self.stream,
+            self.n,
+            self.keep_alive,
+            self.defaults,
+            self.response_format.instructions,
+        )
+
+
+class _Named(Shape):
+    name: str
+
+
+class _ForcedTool(Shape):
+    type: Literal["function"] = "function"
+    function: _Named
+
+
+class _AllowedTools(Shape):
+    mode: Literal["auto", "required"]
+    tools: Items[_ForcedTool]
+
+
+class _Choice(Shape):
+    type: Literal["function", "allowed_tools"] = "function"
+    function: _Named | None = None
+    name: str = ""
+    allowed_tools: _AllowedTools | None = None
 
 
 class _ChatBody(_Body):
-    messages: Items[_Message] = Field(min_length=1)
-    tools: Items[Json] | None = None
-    tool_choice: str | Json | None = None
+    messages: Items[Message] = Field(min_length=1)
+    tools: Items[Tool] = Field(default_factory=list)
+    tool_choice: _Choice | str | None = None
     parallel_tool_calls: bool | None = None
     logprobs: bool = False
-    top_logprobs: int = 0
+    top_logprobs: int = Field(default=0, ge=0, le=20)
     reasoning_effort: str | None = None
-    chat_template_kwargs: _Switches = _Switches()
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+    def offer(self) -> Json:
+        tools, choice = [tool.translated() for tool in self.tools], self.tool_choice
+        if not isinstance(choice, _Choice):
+            return {"tools": tools or None, "tool_choice": choice}
+        if allowed := choice.allowed_tools:
+            tools = ask.among(tools, [each.function.name for each in allowed.tools])
+            return {"tools": tools or None, "tool_choice": allowed.mode}
+        return {"tools": tools or None, "tool_choice": ask.forced((choice.function or choice).name)}
+
+    def require_usual_ending(self) -> None:
+        """An assistant's message at the end is continued, and any other is answered."""
+        last = self.messages[-1]
+        continued = last.role == "assistant" and not last.tool_calls
+        if self.continue_final_message not in (None, continued):
+            raise unsupported("continue_final_message", " with that value and this last message")
+        if self.add_generation_prompt is False and not continued:
+            raise unsupported("add_generation_prompt", " as false, unless a message is continued")
 
 
 class _CompletionBody(_Body):
-    neutral = _Body.neutral | {"tools": ([],)}
+    defaults: ClassVar[Json] = {"max_tokens": 16}  # OpenAI's default for this route.
     prompt: str | Items[str] | Items[int] | Items[Items[int]]
     suffix: str = ""
     logprobs: int | Literal[False] = False
@@ -138,18 +166,13 @@ class _CompletionBody(_Body):
 
 async def chat(exchange: Exchange) -> Response:
     body = await exchange.body(_ChatBody)
-    switches = body.chat_template_kwargs
-    think = ask.effort_of(body.reasoning_effort or switches.reasoning_effort)
-    if think is None or switches.enable_thinking is False:
-        think = switches.enable_thinking
+    body.require_usual_ending()
     asked = body.ask(
         [[message.translated() for message in body.messages]],
-        {},
-        tools=body.tools or None,
-        tool_choice=body.tool_choice,
+        **body.offer(),
         parallel_tool_calls=body.parallel_tool_calls,
         logprobs=body.top_logprobs if body.logprobs or body.top_logprobs else None,
-        think=think,
+        think=ask.effort_of(body.reasoning_effort),
     )
     return await exchange.answer(asked, _Chat(body))
 
@@ -160,7 +183,6 @@ async def complete(exchange: Exchange) -> Response:
     prompts = [given] if isinstance(given, str) or not given or type(given[0]) is int else given
     asked = body.ask(
         [Raw(prompt, body.suffix or None) for prompt in prompts],
-        {"max_tokens": 16},  # OpenAI's default for this route.
         logprobs=None if body.logprobs is False else body.logprobs,
     )
     return await exchange.answer(asked, _Completion(body))
@@ -181,8 +203,8 @@ class _Choices(Writer):
         super().__init__(body.model)
         self._n, self._with_usage = body.n, body.stream_options.include_usage
 
-    def failed(self, refusal: Refusal) -> Json:
-        return error(refusal)
+    def failed(self, refusal: Refusal) -> Frames:
+        return [error(refusal)]
 
     def ended(self, answer: Answer) -> Frames:
         yield self._chunk(answer, {}, answer.reason)

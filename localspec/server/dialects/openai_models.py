@@ -2,7 +2,7 @@
 
 import base64
 import struct
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field
 
@@ -11,13 +11,17 @@ from localspec.server.embedding import embedded
 from localspec.server.exchange import Exchange
 from localspec.server.names import Named
 from localspec.server.patience import in_thread
+from localspec.server.pool import KeepAlive
 from localspec.server.refusal import Refusal
 
 
 class _EmbeddingBody(Body):
+    neutral = Body.neutral | {"embd_normalize": (2,), "truncate_prompt_tokens": ()}
     input: str | Items[str] | Items[int] | Items[Items[int]] = Field(min_length=1)
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
+    truncate: bool = False
+    keep_alive: KeepAlive = None
 
 
 async def listing(exchange: Exchange) -> Json:
@@ -35,9 +39,19 @@ async def entry(exchange: Exchange) -> Json:
 
 async def embed(exchange: Exchange) -> Json:
     body = await exchange.body(_EmbeddingBody)
-    given: Any = body.input
-    texts = [given] if isinstance(given, str) or type(given[0]) is int else given
-    name, vectors, tokens = await embedded(exchange, body.model, texts, body.dimensions)
+    given = [body.input] if isinstance(body.input, str) else body.input
+    texts = [text for text in given if isinstance(text, str)]
+    if len(texts) < len(given):
+        # They are valid ids of any large vocabulary, and would give vectors of scrambled text.
+        raise Refusal(
+            400,
+            "`input` must be text, since OpenAI's token ids are not this model's. With "
+            "LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False.",
+            "input",
+        )
+    name, vectors, tokens = await embedded(
+        exchange, body.model, texts, body.dimensions, body.truncate, body.keep_alive
+    )
     encode = _base64 if body.encoding_format == "base64" else list
     data = [
         {"object": "embedding", "index": index, "embedding": encode(vector)}
@@ -56,6 +70,7 @@ def _card(named: Named) -> Json:
     card = {"id": named.name, "object": "model", "created": int(modified.timestamp())}
     for_anthropic = {
         "type": "model",
+        "lifecycle": "active",
         "display_name": named.name,
         "created_at": modified.isoformat(),
     }

@@ -1,18 +1,27 @@
-"""OpenAI's Responses API, without stored state: a client sends the whole history each time."""
+"""OpenAI's Responses API, without conversations: a client sends the whole history each time."""
 
 import itertools
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 from starlette.responses import Response
 
 from localspec.server import ask
 from localspec.server.answer import Answer, Block, Frames, Writer
-from localspec.server.ask import Ask, Generating
-from localspec.server.bodies import Items, Json, Parts, Shape
-from localspec.server.dialects.openai import Format
+from localspec.server.ask import Ask
+from localspec.server.bodies import Items, Json, Shape
+from localspec.server.dialects.openai import Format, OpenAIBody
+from localspec.server.dialects.responses_items import (
+    Input,
+    Item,
+    Reference,
+    Tool,
+    flat,
+    messages_of,
+)
 from localspec.server.exchange import Exchange
+from localspec.server.recent import RecentItems
 from localspec.server.refusal import OVERFLOW, Refusal
 
 _LOGPROBS = "message.output_text.logprobs"
@@ -20,192 +29,152 @@ _PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
 _STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
 
 
-class _Text(Shape):
-    type: Literal["text", "input_text", "output_text", "reasoning_text", "summary_text"]
-    text: str
-
-
-class _Image(Shape):
-    type: Literal["input_image"]
-    image_url: str
-
-
-_Content = Parts[Annotated[_Text | _Image, Field(discriminator="type")]]
-
-
-class _Message(Shape):
-    type: Literal["message"]
-    role: Literal["system", "developer", "user", "assistant"]
-    content: _Content
-
-
-class _Reasoning(Shape):
-    type: Literal["reasoning"]
-    content: Parts[_Text] = Field(default_factory=list)
-    summary: Parts[_Text] = Field(default_factory=list)
-
-
-class _Call(Shape):
-    type: Literal["function_call"]
-    call_id: str
+class _NamedTool(Shape):
+    type: Literal["function", "custom"]
     name: str
     namespace: str = ""
-    arguments: str = "{}"
 
 
-class _Output(Shape):
-    type: Literal["function_call_output"]
-    call_id: str
-    output: _Content
-
-
-def _as_items(given: object) -> object:
-    """A string is a user's message, and an item without a type is a message too."""
-    items = [{"role": "user", "content": given}] if isinstance(given, str) else given
-    if not isinstance(items, list):
-        return items
-    return [{"type": "message"} | item if isinstance(item, dict) else item for item in items]
-
-
-_Item = Annotated[_Message | _Reasoning | _Call | _Output, Field(discriminator="type")]
-
-
-class _Tool(Shape):
-    type: str
-    name: str = ""
-    description: str = ""
-    parameters: Json | None = None
-    tools: "Items[_Tool]" = Field(default_factory=list)
-
-
-class _Choice(Shape):
-    type: Literal["function"]
-    name: str
+class _AllowedTools(Shape):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: Items[_NamedTool]
 
 
 class _TextSettings(Shape):
+    neutral = Shape.neutral | {"verbosity": ("medium",)}
     format: Format = Format(type="text")
 
 
 class _ReasoningSettings(Shape):
+    neutral = Shape.neutral | {"mode": ("standard",), "experimental": ({},)}
     effort: str | None = None
+    context: Literal["auto", "current_turn", "all_turns"] = "auto"
 
 
-class _Body(Generating):
-    neutral = Generating.neutral | {
+class _CacheOptions(Shape):
+    prewarm: bool = False
+
+
+class _Body(OpenAIBody):
+    neutral = OpenAIBody.neutral | {
         "previous_response_id": (),
         "conversation": (),
         "prompt": (),
         "background": (False,),
+        "context_management": ([],),
     }
-    input: Annotated[Items[_Item], BeforeValidator(_as_items)]
+    input: Input
     instructions: str = ""
-    tools: Items[_Tool] = Field(default_factory=list)
-    tool_choice: _Choice | Literal["auto", "none", "required"] = "auto"
+    tools: Items[Tool] = Field(default_factory=list)
+    tool_choice: (
+        Annotated[_NamedTool | _AllowedTools, Field(discriminator="type")]
+        | Literal["auto", "none", "required"]
+    ) = "auto"
     parallel_tool_calls: bool = True
-    max_output_tokens: int | None = None
-    top_logprobs: int | None = None
+    max_output_tokens: int | None = Field(default=None, ge=-1)
+    top_logprobs: int | None = Field(default=None, ge=0, le=20)
     include: Items[str] = Field(default_factory=list)
     text: _TextSettings = _TextSettings()
     reasoning: _ReasoningSettings = _ReasoningSettings()
-    truncation: Literal["auto", "disabled"] = "disabled"
+    prompt_cache_options: _CacheOptions = _CacheOptions()
+    store: bool = True
 
     def ignored(self) -> Iterator[str]:
-        yield from (
-            f"tools.{t.type}" for t in self.tools if t.type not in ("function", "namespace")
-        )
         yield from ["include"] if set(self.include) - {_LOGPROBS} else ()
         yield from super().ignored()
 
-    def functions(self) -> Iterator[tuple[str, _Tool]]:
-        """Each with its namespace. Tools that OpenAI runs itself, such as searches, are skipped."""
-        for outer in self.tools:
-            space, inner = (outer.name, outer.tools) if outer.type == "namespace" else ("", [outer])
-            yield from ((space, tool) for tool in inner if tool.type == "function")
+    def members(self) -> Iterator[tuple[Tool | None, Tool]]:
+        return (member for tool in self.tools for member in tool.members())
 
-    def messages(self) -> list[Json]:
-        """The reasoning, text and calls of one reply come as items, and make one message."""
-        messages: list[Json] = []
-        if self.instructions:
-            messages.append({"role": "system", "content": self.instructions})
-        for ours, items in itertools.groupby(self.input, _is_ours):
-            if ours:
-                messages.append(_reply(list(items)))
-                continue
-            for item in items:
-                if isinstance(item, _Output):
-                    head, parts = {"role": "tool", "tool_call_id": item.call_id}, item.output
-                elif isinstance(item, _Message):
-                    head, parts = {"role": item.role.replace("developer", "system")}, item.content
-                messages.append(head | {"content": _content(parts)})
-        return messages
+    def offer(self) -> Json:
+        tools, choice = [tool.translated(space) for space, tool in self.members()], self.tool_choice
+        if isinstance(choice, _AllowedTools):
+            tools = ask.among(tools, [flat(each.namespace, each.name) for each in choice.tools])
+            return {"tools": tools or None, "tool_choice": choice.mode}
+        chosen = (
+            choice if isinstance(choice, str) else ask.forced(flat(choice.namespace, choice.name))
+        )
+        return {"tools": tools or None, "tool_choice": chosen}
+
+    def messages(self, recent: RecentItems) -> list[Json]:
+        messages = list(messages_of(_resolved(item, recent) for item in self.input))
+        if self.reasoning.context == "current_turn":
+            ask.forget_reasoning(messages, after=1)
+        return [{"role": "system", "content": self.instructions}] * bool(
+            self.instructions
+        ) + messages
 
 
-def _is_ours(item: _Item) -> bool:
-    return item.role == "assistant" if isinstance(item, _Message) else not isinstance(item, _Output)
-
-
-def _reply(items: list[_Item]) -> Json:
-    thoughts = (p.text for i in items if isinstance(i, _Reasoning) for p in i.content or i.summary)
-    calls = [item for item in items if isinstance(item, _Call)]
-    return {
-        "role": "assistant",
-        "content": _content([p for i in items if isinstance(i, _Message) for p in i.content]),
-        "reasoning_content": "\n".join(thoughts),
-        "tool_calls": [ask.call(c.call_id, _flat(c.namespace, c.name), c.arguments) for c in calls],
-    }
-
-
-def _content(parts: list[_Text | _Image]) -> str | list[Json]:
-    return ask.content_of(p.text if isinstance(p, _Text) else ask.image(p.image_url) for p in parts)
-
-
-def _flat(namespace: str, name: str) -> str:
-    return f"{namespace.rstrip('_')}__{name}" if namespace else name
+def _resolved(item: Item | Reference, recent: RecentItems) -> Item:
+    if not isinstance(item, Reference):
+        return item
+    if not (found := recent.get(item.id)):
+        raise Refusal(
+            400,
+            f"The `item_reference` {item.id!r:.80} is not among the server's recent items. Send "
+            "`store: false`, and the items themselves.",
+            "input",
+        )
+    return _resolved(_Body.model_validate({"input": [found]}).input[0], recent)
 
 
 async def respond(exchange: Exchange) -> Response:
-    body = await exchange.body(_Body)
-    tools = [ask.tool(_flat(n, t.name), t.description, t.parameters) for n, t in body.functions()]
-    choice = body.tool_choice
+    body, recent = await exchange.body(_Body), exchange.service.recent
     options = body.sampling(
-        max_tokens=body.max_output_tokens,
+        max_tokens=0 if body.prompt_cache_options.prewarm else body.max_output_tokens,
         json_schema=body.text.format.wanted(),
         think=ask.effort_of(body.reasoning.effort),
-        tools=tools or None,
-        tool_choice=choice if isinstance(choice, str) else ask.forced(choice.name),
+        **body.offer(),
         parallel_tool_calls=body.parallel_tool_calls,
         logprobs=(body.top_logprobs or 0) if _LOGPROBS in body.include else body.top_logprobs,
-        truncate=body.truncation == "auto",
     )
-    asked = Ask(body.model, [body.messages()], options, body.stream)
-    return await exchange.answer(asked, _Writer(body))
+    asked = Ask(
+        body.model,
+        [body.messages(recent)],
+        options,
+        body.stream,
+        keep_alive=body.keep_alive,
+        instructions=body.text.format.instructions,
+    )
+    return await exchange.answer(asked, _Writer(body, recent if body.store else None))
 
 
 class _Writer(Writer):
-    def __init__(self, body: _Body) -> None:
+    def __init__(self, body: _Body, recent: RecentItems | None) -> None:
         super().__init__(body.model)
-        self._numbers = itertools.count()
-        self._spaced = {_flat(n, t.name): (n, t.name) for n, t in body.functions() if n}
+        self._numbers, self._recent = itertools.count(), recent
+        self._prewarms = body.prompt_cache_options.prewarm
+        self._tools = {
+            flat(space.name if space else "", tool.name): (space, tool)
+            for space, tool in body.members()
+        }
         self._settings = body.model_dump(
-            include={"instructions", "tool_choice", "parallel_tool_calls", "truncation"}
-        ) | {"tools": [tool.model_dump(exclude_unset=True) for tool in body.tools]}
+            include={"instructions", "tool_choice", "parallel_tool_calls", "store"}
+        ) | {
+            "truncation": body.truncation or "disabled",
+            "tools": [tool.model_dump(exclude_unset=True) for tool in body.tools],
+        }
         self._logprobs: list[Json] = []
 
     def whole(self) -> Json:
         [answer] = self.answers
         self._fresh_logprobs(answer)
-        stats, cut = answer.stats, answer.reason == "length"
+        stats, cut = answer.stats, answer.reason == "length" and not self._prewarms
+        output = [self._item(answer, block) for block in answer.blocks]
+        if self._recent:
+            for item in output:
+                self._recent.add(item)
         usage = {
             "input_tokens": stats.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": stats.cached_tokens},
+            "input_tokens_details": {"cached_tokens": stats.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": stats.tokens,
             "output_tokens_details": {"reasoning_tokens": 0},
             "total_tokens": stats.prompt_tokens + stats.tokens,
         }
         return self._response("incomplete" if cut else "completed") | {
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
-            "output": [self._item(answer, block) for block in answer.blocks],
+            "output": output,
             "usage": usage,
         }
 
@@ -221,26 +190,32 @@ class _Writer(Writer):
             yield self._about(block, "content_part.added", part=self._part(block))
 
     def grew(self, answer: Answer, block: Block, piece: str) -> Frames:
+        if self._is_custom(block):
+            return ()  # Its text is known only once its JSON is whole.
         more = {"logprobs": self._fresh_logprobs(answer)} if block.kind == "text" else {}
         return [self._about(block, f"{_STREAMS[block.kind]}.delta", delta=piece, **more)]
 
     def closed(self, answer: Answer, block: Block) -> Frames:
         done = f"{_STREAMS[block.kind]}.done"
-        if block.kind == "call":
+        item = self._item(answer, block)
+        if self._is_custom(block):
+            yield self._about(block, "custom_tool_call_input.delta", delta=item["input"])
+            yield self._about(block, "custom_tool_call_input.done", input=item["input"])
+        elif block.kind == "call":
             yield self._about(block, done, arguments=block.text, name=block.name)
         else:
             yield self._about(block, done, text=block.text, logprobs=self._logprobs)
             yield self._about(block, "content_part.done", part=self._part(block))
-        item = self._item(answer, block)
         yield self._frame("output_item.done", output_index=block.index, item=item)
 
     def ended(self, answer: Answer) -> Frames:
         response = self.whole()
         return [self._frame(response["status"], response=response)]
 
-    def failed(self, refusal: Refusal) -> Json:
-        error = {"code": refusal.code or "server_error", "message": str(refusal)}
-        return self._frame("failed", response=self._response("failed") | {"error": error})
+    def failed(self, refusal: Refusal) -> Frames:
+        code = OVERFLOW if refusal.code == OVERFLOW else "server_error"
+        error = {"code": code, "message": str(refusal)}
+        return [self._frame("failed", response=self._response("failed") | {"error": error})]
 
     def streams(self, refusal: Refusal) -> bool:
         """That is where Codex learns that it must shorten its history."""
@@ -263,9 +238,16 @@ class _Writer(Writer):
             return item | {"type": "message", "role": "assistant", "content": [self._part(block)]}
         if block.kind == "reasoning":
             return item | {"type": "reasoning", "summary": [], "content": [self._part(block)]}
-        namespace, name = self._spaced.get(block.name, ("", block.name))
-        item |= {"type": "function_call", "call_id": block.id, "name": name}
-        return item | {"arguments": block.text} | ({"namespace": namespace} if namespace else {})
+        space, tool = self._tools.get(block.name, (None, None))
+        item |= {"call_id": block.id, "name": tool.name if tool else block.name}
+        item |= {"namespace": space.name} if space else {}
+        if self._is_custom(block):
+            text = (block.arguments or {}).get("input", block.text)
+            return item | {"type": "custom_tool_call", "input": text}
+        return item | {"type": "function_call", "arguments": block.text}
+
+    def _is_custom(self, block: Block) -> bool:
+        return block.name in self._tools and self._tools[block.name][1].type == "custom"
 
     def _part(self, block: Block) -> Json:
         more = {"annotations": [], "logprobs": list(self._logprobs)} if block.kind == "text" else {}

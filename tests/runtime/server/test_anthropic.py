@@ -11,7 +11,8 @@ both = pytest.mark.parametrize("stream", [False, True])
 
 
 def client_of(http):
-    return anthropic.Anthropic(base_url=http.base_url, api_key="k", max_retries=0, http_client=http)
+    settings = {"api_key": "k", "max_retries": 0, "_strict_response_validation": True}
+    return anthropic.Anthropic(base_url=http.base_url, http_client=http, **settings)
 
 
 def send(http, stream, **fields):
@@ -73,9 +74,11 @@ def test_what_claude_code_sends_keeps_its_cache(letters):
         system = [
             {"type": "text", "text": t, "cache_control": {"type": "ephemeral"}} for t in texts
         ]
-        body = {"model": "any", "max_tokens": 32000, "system": system, "context_management": {}}
+        body = {"model": "any", "max_tokens": 32000, "system": system, "metadata": {"a": "b"}}
+        body["context_management"] = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
         body |= {"messages": [*HI, {"role": "system", "content": "Later."}]}
-        body |= {"thinking": {"type": "adaptive"}, "output_config": {"effort": "high"}}
+        body |= {"thinking": {"type": "adaptive", "display": "omitted"}}
+        body |= {"output_config": {"effort": "high"}}
         return letters.post("/v1/messages?beta=true", json=body).json()["usage"]
 
     assert usage(1)["input_tokens"] > 140
@@ -86,10 +89,110 @@ def test_an_overflow_is_told_in_the_words_that_claude_code_knows(letters):
     turns = [{"role": role, "content": "x" * 200} for role in ("user", "assistant", "user")]
     with pytest.raises(anthropic.BadRequestError) as refusal:
         send(letters, True, messages=turns)
-    assert refusal.value.body["error"]["message"].startswith("prompt is too long")
     count = client_of(letters).messages.count_tokens
     assert count(model="any", messages=HI).input_tokens == 21
-    assert count(model="any", messages=turns).input_tokens > 600
+    tokens = count(model="any", messages=turns).input_tokens
+    said = refusal.value.body["error"]["message"]
+    assert said.startswith(f"prompt is too long: {tokens} tokens > 511 maximum")
+
+
+@both
+def test_a_full_context_is_told_from_the_limit(load, serve, files, stream):
+    http = serve(load(files["target"], context=32))
+    reasons = [send(http, stream, max_tokens=limit).stop_reason for limit in (11, 12)]
+    assert reasons == ["max_tokens", "model_context_window_exceeded"]
+
+
+@both
+def test_no_tokens_warm_the_cache(letters, stream):
+    system = f"Rules for {stream}. " * 10
+    warm = send(letters, stream, system=system, max_tokens=0)
+    assert (warm.content, warm.stop_reason, warm.usage.output_tokens) == ([], "max_tokens", 0)
+    assert warm.usage.input_tokens > 100
+    assert send(letters, stream, system=system).usage.input_tokens == 1
+
+
+@pytest.mark.parametrize("between", ["\n", "\r\n", ""])
+def test_only_the_billing_line_is_left_out(letters, asked, between):
+    line = "x-anthropic-billing-header: cc_version=2.1.e51; cc_entrypoint=cli; cch=a5145;"
+    send(letters, False, system=f"{line}{between}Be brief.\nBe kind.")
+    assert asked[0]["prompt"][0] == {"role": "system", "content": "Be brief.\nBe kind."}
+
+
+def after_a_call(*blocks):
+    use = {"type": "tool_use", "id": "1", "name": "weather", "input": {}}
+    return [*HI, {"role": "assistant", "content": [use]}, {"role": "user", "content": list(blocks)}]
+
+
+def result_of(content, **fields):
+    return {"type": "tool_result", "tool_use_id": "1", "content": content, **fields}
+
+
+def test_the_model_can_tell_that_a_tool_failed(agent, asked):
+    for fields in {}, {"is_error": False}, {"is_error": True}, {"status": "failed"}:
+        send(agent, False, messages=after_a_call(result_of("42", **fields)))
+    told = [call["prompt"][-1]["content"] for call in asked]
+    assert told == ["42"] * 2 + ["Error: the tool failed.\n42"] * 2
+
+
+def test_documents_are_read_and_a_tool_s_pdf_is_noted(agent, asked):
+    text = {"type": "document", "title": "Memo", "source": {"type": "text", "data": "Buy milk."}}
+    found = {"type": "search_result", "title": "Cats", "source": "cats.md"}
+    found["content"] = [{"type": "text", "text": "They purr."}]
+    pdf = {"type": "document", "source": {"type": "base64", "data": "JVBERi0="}}
+    read = "Memo\nBuy milk.\nCats\ncats.md\nThey purr."
+    note = "[The tool gave a document, which this model cannot read.]"
+    send(agent, False, messages=[{"role": "user", "content": [text, found]}])
+    send(agent, False, messages=after_a_call(result_of([text, found, pdf])))
+    send(agent, False, messages=after_a_call(result_of("Read."), pdf))
+    assert [call["prompt"][-1]["content"] for call in asked] == [read, f"{read}\n{note}", note]
+    with pytest.raises(anthropic.BadRequestError, match="base64 for a document"):
+        send(agent, False, messages=[{"role": "user", "content": [pdf]}])
+
+
+@pytest.mark.parametrize(
+    ("thinking", "think", "budget"),
+    [
+        ({"type": "enabled", "budget_tokens": 1024}, True, 1024),
+        ({"type": "between_tools"}, False, None),
+        ({"type": "disabled"}, False, None),
+    ],
+)
+def test_thinking(agent, asked, thinking, think, budget):
+    send(agent, False, tools=TOOLS, thinking=thinking)
+    assert (asked[0]["think"], asked[0].get("thinking_budget")) == (think, budget)
+
+
+@both
+def test_omitted_thinking_comes_back_in_its_signature(agent, stream, asked):
+    thinking = {"type": "adaptive", "display": "omitted"}
+    thought, use = blocks = send(agent, stream, tools=TOOLS, thinking=thinking).content
+    assert thought.thinking == ""
+    turns = [{"role": "assistant", "content": blocks}]
+    turns.append({"role": "user", "content": [result_of("Sun", tool_use_id=use.id)]})
+    send(agent, stream, messages=HI + turns, tools=TOOLS)
+    assert asked[-1]["prompt"][1]["reasoning_content"] == "Hmm"
+
+
+def test_old_thinking_and_reminders_are_cleared_as_asked(agent, asked):
+    said = [{"type": "thinking", "thinking": "Hmm", "signature": ""}, {"type": "text", "text": "A"}]
+    reminder = {"role": "system", "content": "Mind.", "clear_at": "next_user_message"}
+    turn = [*HI, reminder, {"role": "assistant", "content": said}]
+    edit = {"type": "clear_thinking_20251015", "keep": {"type": "thinking_turns", "value": 1}}
+    body = {"messages": [*turn, *turn, *HI, reminder], "context_management": {"edits": [edit]}}
+    assert agent.post("/v1/messages", json=body).is_success
+    told = [(message["content"], message["reasoning_content"]) for message in asked[0]["prompt"]]
+    assert told == [("hi", ""), ("A", ""), ("hi", ""), ("A", "Hmm"), ("hi", ""), ("Mind.", "")]
+
+
+def test_a_deferred_tool_waits_until_it_is_found(agent, asked):
+    tools = [*TOOLS, {"name": "time", "input_schema": {}, "defer_loading": True}]
+    found = after_a_call(result_of([{"type": "tool_reference", "tool_name": "time"}]))
+    search = {"type": "tool_search_tool_regex", "name": "tool_search_tool_regex"}
+    for fields in {}, {"messages": found}, {"tools": [*tools, search]}:
+        send(agent, False, **{"tools": tools} | fields)
+    offered = [[tool["function"]["name"] for tool in call["tools"]] for call in asked]
+    assert offered == [["weather"], ["weather", "time"], ["weather", "time"]]
 
 
 def test_a_silent_stream_is_pinged(load, serve, files, monkeypatch):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
@@ -13,6 +14,7 @@ import localspec
 from localspec.api.model import Model
 from localspec.server.app import ROUTES, listen, make_server
 from localspec.server.guard import origin_of
+from tests.support import tiny
 from tests.support.processes import wait_until
 from tests.support.serving import HI, Gate, in_hand
 
@@ -154,6 +156,57 @@ def test_clients_that_leave_keep_a_place_while_their_work_runs(load, serve, file
     go.set()
     wait_until(lambda: in_hand(http) == 0)
     assert begun == [1]
+
+
+def connected(http):
+    client = socket.socket()
+    client.settimeout(60)
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    client.connect((http.base_url.host, http.base_url.port))
+    return client
+
+
+def head(size):
+    return f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {size}\r\n\r\n".encode()
+
+
+@pytest.mark.parametrize(
+    ("sent", "answer"),
+    [
+        (b"", b""),
+        (head(9)[:30], b""),
+        (head(9), b"408"),
+        (head(3 << 20) + b" " * (2 << 20), b"408"),
+    ],
+    ids=["nothing", "half a head", "no body", "half a body"],
+)
+def test_a_client_that_falls_silent_is_dropped(load, serve, files, monkeypatch, sent, answer):
+    monkeypatch.setattr("localspec.server.bodies.TIMEOUT_SECONDS", 1)
+    http = serve(load(files["target"], parallel=1), queue=0)
+    with connected(http) as client, client.makefile("rb") as received:
+        client.sendall(sent)
+        assert received.read()[9:12] == answer
+    monkeypatch.setattr("localspec.server.bodies.TIMEOUT_SECONDS", 60)
+    assert http.post(CHAT, json={"messages": HI, "max_tokens": 1}).status_code == 200
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_never_reads_is_dropped(load, tmp_path, monkeypatch, stream):
+    monkeypatch.setattr("localspec.server.bodies.TIMEOUT_SECONDS", 1)
+    model = load(tiny.scripted_model(tmp_path / "long.gguf", ["a" * 200, "b" * 200], loop=True))
+    server = make_server(model, "127.0.0.1", None, 0)
+    body = json.dumps({"messages": HI, "stream": stream, "top_logprobs": 2}).encode()
+    with listen("127.0.0.1", 0, None) as listener, ThreadPoolExecutor() as threads:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        threads.submit(server.run, [listener])
+        state, url = server.server_state, f"http://127.0.0.1:{listener.getsockname()[1]}"
+        try:
+            with httpx2.Client(base_url=url) as http, connected(http) as client:
+                client.sendall(head(len(body)) + body)
+                assert client.recv(12) == b"HTTP/1.1 200"
+                wait_until(lambda: not (state.connections or state.tasks))
+        finally:
+            server.should_exit = server.force_exit = True
 
 
 @pytest.mark.parametrize("stream", [False, True])

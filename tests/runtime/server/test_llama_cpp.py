@@ -43,6 +43,29 @@ def test_an_infill_ends(coder, asked, stream, fields, text, ending):
     assert (asked[0]["prompt"], asked[0]["files"]) == ("def f():\n    ", {"a.py": "A\nB"})
 
 
+def test_an_infill_takes_what_fits_and_says_so(coder):
+    long = EDITOR | {"input_extra": [{"text": "x" * 3000}]}
+    cut = [coder.post("/infill", json=body).json()["truncated"] for body in (EDITOR, long)]
+    assert cut == [False, True]
+    error = coder.post("/infill", json=long | {"truncate": False}).json()["error"]
+    assert (error["type"], error["n_ctx"]) == ("exceed_context_size_error", 2048)
+
+
+def test_response_fields(coder):
+    body = EDITOR | {"response_fields": ["content", "timings/predicted_n", "content/x", "absent"]}
+    chosen = coder.post("/infill", json=body | {"n_predict": 1}).json()
+    assert chosen == {"content": "x = 1", "timings/predicted_n": 1}
+
+
+def test_samplers_that_are_not_named_are_off(letters, asked):
+    body = {"prompt": "x", "n_predict": 1, "top_k": 3, "top_p": 0.5, "temperature": 0.1}
+    assert letters.post(
+        "/completion", json=body | {"samplers": ["top_k", "temperature"]}
+    ).is_success
+    given = [asked[0][name] for name in ("top_k", "top_p", "min_p", "temperature")]
+    assert given == [3, 1, 0, 0.1]
+
+
 def test_a_model_that_cannot_infill_says_so(letters):
     error = letters.post("/infill", json=EDITOR).json()["error"]
     assert (error["code"], error["type"]) == (400, "invalid_request_error")

@@ -54,6 +54,26 @@ def test_an_inline_image_is_seen_in_every_dialect(load, serve, tmp_path, asked):
         assert http.post(path, json=body | limits).status_code == 400
 
 
+def test_an_image_from_a_tool_is_seen_or_noted(load, serve, letters, tmp_path, asked):
+    picture = vision.picture(1)
+    data = base64.b64encode(picture).decode()
+    seer = serve(load(vision.write_model(tmp_path / "seer", "gemma3", context=2048)))
+    use = {"type": "tool_use", "id": "1", "name": "look"}
+    source = {"type": "base64", "data": data}
+    result = {"type": "tool_result", "tool_use_id": "1"}
+    result["content"] = [{"type": "image", "source": source}]
+    turns = [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+    output = {"type": "function_call_output", "call_id": "1"}
+    output["output"] = [{"type": "input_image", "image_url": f"data:image/png;base64,{data}"}]
+    items = [{"type": "function_call", "call_id": "1", "name": "look"}, output]
+    for path, body in ("messages", {"messages": HI + turns}), ("responses", {"input": HI + items}):
+        for http in seer, letters:
+            assert http.post(f"/v1/{path}", json=body | {"max_tokens": 1}).status_code == 200
+        seen, noted = (messages_of(call["prompt"], None)[-1] for call in asked[-2:])
+        assert (seen.images, noted.images) == ((picture,), ())
+        assert noted.content == "[The tool gave an image, which this model cannot read.]"
+
+
 def test_no_image_is_fetched_or_read_from_a_file(load, serve, tmp_path):
     http = serve(load(vision.write_model(tmp_path / "seer", "gemma3")))
     (tmp_path / "a.png").write_bytes(vision.picture(1))
@@ -79,7 +99,7 @@ def test_embeddings(serve, tmp_path, request):
     )
 
     client = openai.OpenAI(base_url=http.base_url.join("/v1"), api_key="k", http_client=http)
-    for fields in {}, {"encoding_format": "float"}, {"input": ids}:
+    for fields in {}, {"encoding_format": "float"}:
         reply = client.embeddings.create(**{"model": "bert:f16", "input": TEXTS} | fields)
         assert ([each.embedding for each in reply.data], reply.usage.total_tokens) == (
             expected,
@@ -87,8 +107,13 @@ def test_embeddings(serve, tmp_path, request):
         )
     [short] = client.embeddings.create(model="bert:f16", input=TEXTS[0], dimensions=3).data
     assert (len(short.embedding), math.hypot(*short.embedding)) == (3, pytest.approx(1))
-    with pytest.raises(openai.BadRequestError, match="at most 64 tokens"):
-        client.embeddings.create(model="bert:f16", input="a " * 100)
+    long = {"model": "bert:f16", "input": "a " * 100}
+    with pytest.raises(openai.BadRequestError, match="maximum context length is 64 tokens"):
+        client.embeddings.create(**long)
+    assert client.embeddings.create(**long, extra_body={"truncate": True}).usage.total_tokens == 64
+    for given in ids, ids[0]:
+        with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+            client.embeddings.create(model="bert:f16", input=given)
     with pytest.raises(openai.BadRequestError, match="embedding model"):
         client.chat.completions.create(model="bert:f16", messages=HI)
 
@@ -96,6 +121,8 @@ def test_embeddings(serve, tmp_path, request):
     assert client.embed("bert:f16", TEXTS).embeddings == expected
     assert client.embeddings("bert:f16", TEXTS[0]).embedding == expected[0]
     assert client.embed("bert:f16", "a " * 100).prompt_eval_count == 64
+    with pytest.raises(ollama.ResponseError, match="maximum context length is 64 tokens"):
+        client.embed(**long, truncate=False)
     assert client.show("bert:f16").capabilities == ["embedding"]
     assert [model.context_length for model in client.ps().models] == [64]
     assert http.post("/tokenize", json={"model": "bert:f16", "content": TEXTS[0]}).json() == {

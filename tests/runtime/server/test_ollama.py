@@ -61,6 +61,26 @@ def test_a_call_and_its_result(agent, stream, asked):
     assert asked[-1]["think"] is False
 
 
+@both
+def test_generate_goes_on_from_its_context(letters, stream, asked):
+    client, context = client_of(letters), None
+    for prompt, system in ("one", "Bé brief."), ("two", None), ("three", "Ramble."):
+        context = parts(client.generate, stream, prompt=prompt, system=system, context=context)[
+            -1
+        ].context
+    second, third = ([message["content"] for message in call["prompt"]] for call in asked[1:])
+    assert second == ["Bé brief.", "one", TEXT, "two"]
+    assert third == ["Ramble.", "one", TEXT, "two", TEXT, "three"]
+    for fields in {"context": [1, 2]}, {"context": [9000]}, {"context": context, "raw": True}:
+        with pytest.raises(ollama.ResponseError, match="`context`"):
+            client.generate("any", "four", **fields)
+
+
+def test_a_reply_may_have_no_tokens(letters):
+    reply = client_of(letters).generate("any", "hi", options={"num_predict": 0})
+    assert (reply.response, reply.done_reason, reply.eval_count) == ("", "length", 0)
+
+
 def test_a_format(letters):
     reply = client_of(letters).generate("any", "hi", format={"enum": [41, 42]})
     assert reply.response in ("41", "42")

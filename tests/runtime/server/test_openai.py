@@ -16,9 +16,10 @@ TOOLS = [{"type": "function", "function": WEATHER}]
 TURNS = [{"role": r, "content": "x" * 50} for r in ("user", "assistant") * 6][:-1]
 
 
-def client_of(http):
-    url = http.base_url.join("/v1")
-    return openai.OpenAI(base_url=url, api_key="k", max_retries=0, http_client=http)
+def client_of(http, strict=True):
+    """OpenAI's own streams break its types with a null `finish_reason` and with an overflow."""
+    settings = {"api_key": "k", "max_retries": 0, "_strict_response_validation": strict}
+    return openai.OpenAI(base_url=http.base_url.join("/v1"), http_client=http, **settings)
 
 
 @pytest.fixture
@@ -139,7 +140,8 @@ def test_minus_one_means_random_endless_and_off(client, asked):
     assert [call["seed"] for call in asked] == [-1] * 5
 
 
-def test_completions_with_stops_and_limits(client):
+def test_completions_with_stops_and_limits(letters):
+    client = client_of(letters, strict=False)
     whole = client.completions.create(model="any", prompt="x", stop=["TY"])
     assert (whole.choices[0].text, whole.choices[0].finish_reason) == ("QWER", "stop")
     chunks = list(client.completions.create(model="any", prompt=["x"], max_tokens=3, stream=True))
@@ -178,25 +180,6 @@ def test_a_suffix(coder):
     assert (reply.choices[0].text, reply.usage.prompt_tokens) == ("x = 1", 5)
 
 
-@both
-def test_dropped_messages_are_counted_or_refused(letters, stream):
-    def post(**fields):
-        body = {"messages": TURNS, "stream": stream, **fields}
-        return letters.post("/v1/chat/completions", json=body)
-
-    assert post().headers["x-localspec-dropped-messages"] in ("6", "8")
-    assert "x-localspec-dropped-messages" not in post(messages=HI).headers
-    for refused in post(truncation="disabled"), post(truncate=False), post(tools=TOOLS):
-        assert refused.status_code == 400
-        assert refused.json()["error"]["code"] == "context_length_exceeded"
-
-
-def test_a_server_may_never_truncate(load, serve, files):
-    http = serve(load(files["target"]), truncate=False)
-    response = http.post("/v1/chat/completions", json={"messages": TURNS, "truncation": "auto"})
-    assert response.json()["error"]["code"] == "context_length_exceeded"
-
-
 def test_the_model_is_listed_and_found(client):
     [listed] = client.models.list()
     assert (listed.id, client.models.retrieve("letters")) == ("letters", listed)
@@ -219,14 +202,14 @@ def test_response_format(client):
 
 
 def test_harmless_fields_are_served_and_the_log_has_no_prompt(client, caplog):
-    harmless = {"store": True, "cache_prompt": True, "samplers": ["top_k"], "a\x1b[2J\nb": 1}
+    harmless = {"store": True, "cache_prompt": True, "a\x1b[2J\nb": 1}
     harmless |= {"typical_p": 1.0, "dry_multiplier": 0, "keep_alive": "1m", "images": ["/a.png"]}
     with caplog.at_level("INFO", "localspec.server"):
         secret = [{"role": "user", "content": "a secret"}]
         assert chat(client, False, messages=secret, extra_body=harmless).usage.total_tokens == 53
     [line] = [record.message for record in caplog.records if "localspec" in record.name]
     assert line.startswith("POST /v1/chat/completions 200 model=letters prompt=27 cached=")
-    assert line.endswith(" ignored=store,cache_prompt,samplers,a??2J?b,images")
+    assert line.endswith(" ignored=store,cache_prompt,a??2J?b,images")
     assert all(word in line for word in (" tokens=26 ", " speed=", " accepted="))
     assert "secret" not in line
 
@@ -237,7 +220,12 @@ def test_harmless_fields_are_served_and_the_log_has_no_prompt(client, caplog):
         ({"n": 17}, "`n`"),
         ({"n": 0}, "`n`"),
         ({"audio": {}}, "`audio`"),
-        ({"typical_p": 0.5}, "`typical_p`"),
+        ({"mirostat": 2}, "`mirostat`"),
+        ({"samplers": ["temperature", "top_k"]}, "`samplers`"),
+        ({"n_indent": 2}, "`n_indent`"),
+        ({"cache_salt": 1}, "`cache_salt`"),
+        ({"continue_final_message": True}, "`continue_final_message`"),
+        ({"add_generation_prompt": False}, "`add_generation_prompt`"),
         ({"logit_bias": {"one": 1}}, "logit_bias"),
         ({"temperature": "hot"}, "temperature"),
         ({"keep_alive": "long"}, "keep_alive"),
@@ -245,7 +233,7 @@ def test_harmless_fields_are_served_and_the_log_has_no_prompt(client, caplog):
         ({"messages": []}, "`messages`"),
         ({"messages": [{"role": "robot", "content": "x"}]}, "`messages.0.role`"),
         ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "content.0.text`"),
-        ({"messages": [{"role": "user", "content": "x" * 600}], "stream": True}, "context holds"),
+        ({"messages": [{"role": "user", "content": "x" * 600}], "stream": True}, "context length"),
         ({"response_format": {"type": "json_schema", "schema": {"not": {}}}}, "not"),
     ],
 )
@@ -305,7 +293,8 @@ def test_a_response_includes_logprobs_if_asked(client, stream):
 
 @both
 def test_a_response_with_a_call_and_its_result(agent, stream, asked):
-    client, tools = client_of(agent), [{"type": "function", **WEATHER}, {"type": "web_search"}]
+    search = {"type": "web_search", "external_web_access": False}
+    client, tools = client_of(agent), [{"type": "function", **WEATHER}, search]
     thought, call = respond(client, stream, tools=tools, instructions="Be brief.").output
     assert (thought.content[0].text, call.name) == ("Hmm", "weather")
     assert json.loads(call.arguments) == {"city": "Oslo"}
@@ -317,6 +306,54 @@ def test_a_response_with_a_call_and_its_result(agent, stream, asked):
     assert (answer["role"], answer["tool_call_id"]) == ("tool", call.call_id)
 
 
+@both
+def test_a_response_may_name_recent_items(agent, stream, asked, monkeypatch):
+    client, tools = client_of(agent), [{"type": "function", **WEATHER}]
+
+    def go_on(first):
+        thought, call = first.output
+        result = {"type": "function_call_output", "call_id": call.call_id, "output": "Sun"}
+        named = [{"type": "item_reference", "id": thought.id}, {"id": call.id}]
+        return respond(client, stream, input=[*HI, *named, result], tools=tools)
+
+    first = respond(client, stream, tools=tools)
+    assert go_on(first).output_text == "Sunny."
+    reply = asked[-1]["prompt"][1]
+    assert (reply["reasoning_content"], len(reply["tool_calls"])) == ("Hmm", 1)
+    monkeypatch.setattr("localspec.server.recent.MAX_ITEMS", 2)
+    respond(client, stream, tools=tools)
+    for lost in first, respond(client, stream, tools=tools, store=False):
+        with pytest.raises(openai.BadRequestError, match="store: false"):
+            go_on(lost)
+
+
+@both
+def test_a_custom_tool_takes_one_text(load, serve, tmp_path, stream, asked):
+    model = load(caller(tmp_path / "caller.gguf", "patch", ('{"input": ', '"a\\nb"}')))
+    client, tools = client_of(serve(model)), [{"type": "custom", "name": "patch"}]
+    call = respond(client, stream, tools=tools).output[-1]
+    assert (call.type, call.name, call.input) == ("custom_tool_call", "patch", "a\nb")
+    result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "Done"}
+    history = [*HI, call.to_dict(), result]
+    assert respond(client, stream, input=history, tools=tools).output_text == "Sunny."
+    _, reply, answer = asked[-1]["prompt"]
+    assert reply["tool_calls"][0]["function"] == {"name": "patch", "arguments": {"input": "a\nb"}}
+    assert (answer["tool_call_id"], answer["content"]) == (call.call_id, "Done")
+
+
+def test_only_allowed_tools_are_offered(agent, asked):
+    client, functions = client_of(agent), [WEATHER, {"name": "time"}]
+    tools = [{"type": "function", "function": function} for function in functions]
+    allowed = {"mode": "required", "tools": tools[:1]}
+    chat(
+        client, False, tools=tools, tool_choice={"type": "allowed_tools", "allowed_tools": allowed}
+    )
+    tools = [{"type": "function", **function} for function in functions]
+    choice = {"type": "allowed_tools", "mode": "required", "tools": tools[:1]}
+    respond(client, False, tools=tools, tool_choice=choice)
+    assert [(call["tools"], call["tool_choice"]) for call in asked] == [(TOOLS, "required")] * 2
+
+
 def test_only_a_call_that_was_cut_short_is_incomplete(agent):
     tools = [{"type": "function", **WEATHER}]
     replies = [respond(client_of(agent), False, tools=tools, max_output_tokens=n) for n in (6, 9)]
@@ -326,12 +363,14 @@ def test_only_a_call_that_was_cut_short_is_incomplete(agent):
 def test_a_tool_in_a_namespace_is_called_by_both_names(load, serve, tmp_path):
     client = client_of(serve(load(caller(tmp_path / "caller.gguf", "mcp__sky__weather"))))
     space = {"type": "namespace", "name": "mcp__sky__", "tools": [{"type": "function", **WEATHER}]}
+    space["description"] = "The sky."
     call = respond(client, False, tools=[space]).output[-1]
     assert (call.namespace, call.name) == ("mcp__sky__", "weather")
 
 
-def test_a_response_that_overflows_fails_as_codex_expects(client):
-    with pytest.raises(openai.BadRequestError, match="context holds"):
+def test_a_response_that_overflows_fails_as_codex_expects(letters):
+    client = client_of(letters, strict=False)
+    with pytest.raises(openai.BadRequestError, match="context length"):
         respond(client, False, input=TURNS)
     *_, last = client.responses.create(model="any", input=TURNS, stream=True)
     assert (last.type, last.response.error.code) == ("response.failed", "context_length_exceeded")

@@ -1,14 +1,17 @@
 """One server for all installed models."""
 
+import functools
 import json
 import logging
 import math
+import os
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import ollama
+import openai
 import pytest
 
 import localspec
@@ -18,6 +21,7 @@ from localspec.server import pool as pools
 from localspec.server.names import Names, Preset
 from localspec.server.pool import Pool, seconds_of
 from localspec_registry import index
+from localspec_tui.cli import serve as serve_command
 from tests.support import tiny
 from tests.support.planning import EXACT
 from tests.support.processes import localspec_command, started, wait_until
@@ -116,7 +120,72 @@ def test_a_model_whose_file_has_changed_is_loaded_anew(start, tmp_path):
     http = start()
     assert say(http, "a:f32") == "ABC"
     (tmp_path / "ABC.gguf").write_bytes((tmp_path / "XYZ.gguf").read_bytes())
-    assert "XYZ" in (say(http, "a:f32"), say(http, "a:f32"))
+    assert say(http, "a:f32") == "XYZ"
+
+
+@pytest.mark.parametrize("name", ["a:f32", ""])
+def test_other_weights_of_the_same_shape_and_age_are_noticed(start, tmp_path, name):
+    http, old = start(), tmp_path / "ABC.gguf"
+    assert say(http, "a:f32") == "ABC"
+    (tmp_path / "new").mkdir()
+    new = tiny.scripted_model(tmp_path / "new/ABC.gguf", list("CBA"))
+    os.utime(new, ns=(0, old.stat().st_mtime_ns))
+    new.replace(old)
+    for other in "b:f32", "acme/c:f32":
+        (tmp_path / f"{TEXTS[other]}.gguf").unlink()
+    assert say(http, name) == "CBA"
+    wait_until(lambda: loaded(http) == ["a:f32"])
+
+
+def test_a_model_that_cannot_load_is_not_tried_again(start, monkeypatch):
+    tries = []
+
+    def fail(*given, **options):
+        tries.append(given)
+        raise localspec.LoadError("It does not fit.")
+
+    monkeypatch.setattr(pools, "load", fail)
+    http = start()
+    client = openai.OpenAI(base_url=http.base_url.join("/v1"), api_key="k", http_client=http)
+    with pytest.raises(openai.InternalServerError, match="does not fit"):
+        client.chat.completions.create(model="a:f32", messages=HI)
+    assert len(tries) == 1
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "contexts"),
+    [
+        (None, {}, {"a:f32": 100, "small": 64}),
+        (None, {"context": 200}, {"a:f32": 200, "small": 200}),
+        ("a:f32", {}, {"a:f32": 100}),
+        ("small", {}, {"small": 64}),
+        ("small", {"context": 200}, {"small": 200}),
+    ],
+)
+def test_flags_win_over_presets_and_those_over_the_settings(
+    serve, home, request, model, flags, contexts
+):
+    settings = '[load]\ncontext = 100\nparallel = 2\ndraft = "none"\n'
+    (home / "settings.toml").write_text(f'{settings}[presets.small]\nmodel = "a:f32"\ncontext = 64')
+    pool = serve_command._pool(model, flags, math.inf)
+    request.addfinalizer(pool.close)
+    http = serve(pool)
+    for name, context in contexts.items():
+        props = http.get("/props", params={"model": name}).json()
+        assert (props["default_generation_settings"]["n_ctx"], props["total_slots"]) == (context, 2)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows cannot send these signals")
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
+def test_a_signal_closes_the_server(home, name):
+    number = getattr(signal, name)
+    heeding = functools.partial(signal.signal, number, signal.SIG_DFL)
+    with started("serve", "--port", 0, preexec_fn=heeding) as server:
+        url = server.stderr.readline().split()[-1].decode().removesuffix("/v1")
+        assert httpx2.get(f"{url}/health", timeout=120, trust_env=False).is_success
+        [note] = home.glob("cache/servers.v1/*")
+        server.send_signal(number)
+        assert (server.stderr.read(), server.wait(), note.exists()) == (b"", 0, False)
 
 
 def test_what_fits_counts_the_models_in_memory(load, files, monkeypatch):
@@ -136,7 +205,7 @@ def test_a_preset_is_a_model_with_defaults(start, asked):
     assert [m["name"] for m in http.get("/api/tags").json()["models"]][3:] == ["brief", "small"]
     own = [{"role": "developer", "content": "Ramble."}, *HI]
     assert (say(http, "brief"), say(http, "brief", messages=own, max_tokens=2)) == ("A", "AB")
-    assert [call["system"] for call in asked] == ["Be brief.", None]
+    assert [call["prompt"][0]["content"] for call in asked] == ["Be brief.", "Ramble."]
     assert (say(http, "a:f32"), loaded(http)) == ("ABC", ["a:f32"])
     assert http.get("/props?model=small").json()["default_generation_settings"]["n_ctx"] == 64
 

@@ -2,16 +2,18 @@
 
 import contextlib
 import logging
+import signal
+import sys
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-import localspec
-from localspec_tui.cli.loads import load_showing_progress
+from localspec_tui.cli.loads import load_showing_progress, with_settings
 from localspec_tui.cli.output import tell
 from localspec_tui.cli.parameters import Host, Loading, OptionalModel, loads_a_model, usage_errors
+from localspec_tui.settings.reading import read_defaults
 
 if TYPE_CHECKING:
     from localspec.server.pool import Pool
@@ -34,8 +36,12 @@ def serve(
         list[str] | None, typer.Option(help="A web page's origin, such as http://localhost:5173.")
     ] = None,
     truncate: Annotated[
-        bool, typer.Option(help="Drop the oldest turns of a chat that does not fit.")
-    ] = True,
+        bool | None,
+        typer.Option(
+            help="Drop the oldest turns of a chat that does not fit, or never. "
+            "[default: if the request asks]"
+        ),
+    ] = None,
 ) -> None:
     """Serve all installed models, or one, to OpenAI, Anthropic, Ollama and llama.cpp clients."""
     from localspec.server import running
@@ -45,6 +51,7 @@ def serve(
 
     with usage_errors():
         origins, seconds = list(map(origin_of, allow_origin or ())), seconds_of(keep_alive)
+    _exit_on_signals()
     with (
         listen(host, port, api_key) as listener,
         contextlib.closing(_pool(model, loading, seconds)) as pool,
@@ -58,29 +65,38 @@ def serve(
             server.run([listener])
 
 
+def _exit_on_signals() -> None:
+    """Each ends the server as Ctrl+C does, where Python would die with nothing closed.
+
+    uvicorn takes SIGTERM and SIGBREAK while it runs, and raises them again when it has stopped.
+    """
+    handlers = {
+        "SIGTERM": lambda *_: sys.exit(),
+        "SIGBREAK": lambda *_: sys.exit(),
+        "SIGHUP": lambda *_: signal.raise_signal(signal.SIGTERM),
+    }
+    for name, handler in handlers.items():
+        # One that is ignored, as under nohup, stays so.
+        if (number := getattr(signal, name, None)) and signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, handler)
+
+
 def _pool(name: str | None, loading: Loading, keep_alive: float) -> "Pool":
     from localspec.server.names import Names, Preset
     from localspec.server.pool import Pool
-    from localspec_tui.settings.reading import read_defaults
-    from localspec_tui.settings.values import Defaults
 
-    try:
-        settings = read_defaults(notify=tell)
-    except localspec.LocalspecError as error:
-        tell(f"Presets are left out. {error}")
-        settings = Defaults()
+    settings = read_defaults(notify=tell)
     presets = {
         key: Preset(each.model, each.chat.system, each.chat.options, each.load)
         for key, each in settings.presets.items()
     }
     if name is None:
-        return Pool(Names(presets, settings.model), loading, keep_alive)
-    preset = presets.get(name, Preset(name))
-    model = load_showing_progress(
-        preset.model or settings.model or name, {**preset.load, **loading}
-    )
+        return Pool(Names(presets, settings.model), loading, keep_alive, settings.load)
+    preset = settings.presets.get(name)
+    chosen, loading = with_settings(None if preset else name, loading, preset, settings)
+    model = load_showing_progress(chosen or name, loading)
     pool = Pool.of(model, presets, name)
-    for notice in pool.loaded[0].residence.notices:
+    for notice in pool.loaded[0].notices:
         tell(notice)
     return pool
 
