@@ -66,6 +66,31 @@ def test_saving_keeps_the_rest_of_the_file():
         defaults.preset("absent")
 
 
+@pytest.mark.parametrize(
+    ("encoding", "system"),
+    [
+        *(("cp1252", text) for text in ("Sois bref, s'il te plaît", "Señor", "½ cup", "Grüße")),
+        ("cp1250", "Odpowiadaj krótko i zwięźle."),
+        ("cp1251", "Привет"),
+        ("cp932", "簡潔に答えてください。"),
+        *((encoding, "é") for encoding in ("utf-16", "utf-16-le", "utf-8-sig")),
+    ],
+)
+def test_a_file_in_any_encoding_opens_and_is_never_garbled(home, encoding, system):
+    home.mkdir()
+    settings_path().write_text(f'[chat]\nsystem = "{system}"\n', encoding, newline="\r\n")
+    before = settings_path().read_bytes()
+    if encoding == "utf-8-sig":
+        assert save_preset("coder", CODER).presets == {"coder": CODER}
+    else:
+        with pytest.raises(localspec.OptionError, match="Save it as UTF-8"):
+            save_preset("coder", CODER)
+        assert settings_path().read_bytes() == before
+    told = []
+    assert read_defaults(notify=told.append).chat.system == system
+    assert len(told) == (encoding != "utf-8-sig")
+
+
 def test_a_preset_can_be_saved_before_there_is_a_file():
     assert save_preset("coder", CODER).presets == {"coder": CODER} == read_defaults().presets
 

@@ -13,7 +13,8 @@ from localspec import OptionError
 from localspec.options import (
     refuse_unknown,
 )
-from localspec.text.files import Notify, read_text
+from localspec.text.files import Notify
+from localspec_tui.settings.migration import stored_text
 from localspec_tui.settings.values import (
     CHAT_OPTIONS,
     LOAD_NAMES,
@@ -36,7 +37,15 @@ Key = tuple[str, ...]
 
 def read_defaults(path: Path | None = None, notify: Notify = None) -> Defaults:
     path = path or settings_path()
-    return parsed(read_text(path, notify), path) if path.exists() else Defaults()
+    return parsed(_text(path, notify), path) if path.exists() else Defaults()
+
+
+def _text(path: Path, notify: Notify) -> str:
+    """TOML is UTF-8. A file that was stored in another encoding opens too."""
+    with contextlib.suppress(OSError, UnicodeDecodeError, tomllib.TOMLDecodeError):
+        tomllib.loads(text := path.read_text("utf-8-sig"))
+        return text
+    return stored_text(path, notify)
 
 
 def parsed(text: str, path: Path) -> Defaults:

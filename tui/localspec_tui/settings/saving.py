@@ -5,7 +5,6 @@ import shutil
 from typing import Any
 
 from localspec import OptionError
-from localspec.text.files import read_text
 from localspec_registry.storage import replacing
 from localspec_tui.settings.reading import VERSION, Key, parsed, read_defaults
 from localspec_tui.settings.values import Defaults, Preset, ToolServer, settings_path
@@ -46,7 +45,7 @@ def _save(key: Key, value: object) -> Defaults:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(path.with_name(f".{path.name}.lock"), timeout=5):
-            text = read_text(path) if path.exists() else ""
+            text = path.read_text("utf-8-sig") if path.exists() else ""
             parsed(text, path)
             table: Any = (document := tomlkit.parse(text))
             document["version"] = VERSION
@@ -55,10 +54,18 @@ def _save(key: Key, value: object) -> Defaults:
             table[key[-1]] = value
             defaults = parsed(text := tomlkit.dumps(document), path)
             scratch.touch(mode=0o600)
-            with replacing(path, scratch) as file:
-                file.write(text)
-                if path.exists():
-                    shutil.copymode(path, scratch)
+            try:
+                with replacing(path, scratch) as file:
+                    file.write(text)
+                    if path.exists():
+                        shutil.copymode(path, scratch)
+            finally:
+                scratch.unlink(missing_ok=True)
+    except UnicodeDecodeError as error:
+        # Writing back a guess at its encoding could garble it for good.
+        raise OptionError(
+            f"{path} is not UTF-8, so it was not changed. Save it as UTF-8, and try again."
+        ) from error
     except OSError as error:
         raise OptionError(f"Cannot write {path}: {error.strerror}. Check its folder.") from error
     return defaults
