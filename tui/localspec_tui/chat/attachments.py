@@ -53,25 +53,20 @@ def attach(path: Path) -> Attachment:
 
 
 def walk(folder: Path) -> Iterator[Path]:
-    """The nearest first, without links, hidden names and what a .gitignore in it names."""
-    from pathspec import GitIgnoreSpec
+    """The nearest first, without links, hidden names and what Git's ignore rules name."""
+    from localspec_tui.chat.ignoring import IgnoreRules
 
-    waiting = deque[tuple[Path, list[tuple[Path, GitIgnoreSpec]]]]([(folder, [])])
+    top = Path(os.path.realpath(folder))
+    waiting = deque([(top, IgnoreRules.of(top))])
     while waiting:
-        here, ignores = waiting.popleft()
+        here, rules = waiting.popleft()
         with contextlib.suppress(OSError):
-            if (listed := here / ".gitignore").is_file():
-                with contextlib.suppress(OptionError, ValueError):
-                    lines = files.read_text(listed).splitlines()
-                    ignores = [*ignores, (here, GitIgnoreSpec.from_lines(lines))]
             for path in sorted(here.iterdir()):
-                end = "/" * path.is_dir()
-                names = ((spec, path.relative_to(top).as_posix() + end) for top, spec in ignores)
-                hidden = path.name.startswith(".") or path.is_symlink()
-                if not (hidden or any(spec.match_file(name) for spec, name in names)):
-                    yield path
-                    if end:
-                        waiting.append((path, ignores))
+                hidden, is_folder = path.name.startswith(".") or path.is_symlink(), path.is_dir()
+                if not (hidden or rules.ignores(path, is_folder)):
+                    yield folder / path.relative_to(top)
+                    if is_folder:
+                        waiting.append((path, rules.inside(path)))
 
 
 def _folder(folder: Path) -> Attachment:
@@ -89,7 +84,10 @@ def _folder(folder: Path) -> Attachment:
         limit = f"{MOST_FILES} files or {size_text(files.MAX_BYTES)}"
         raise OptionError(f"{folder} holds more than {limit}. Attach a part of it.")
     if not texts:
-        raise OptionError(f"{folder} holds no text files. Attach another folder, or one file.")
+        raise OptionError(
+            f"{folder} holds no text files, apart from hidden and ignored ones. "
+            "Attach another folder, or one file."
+        )
     left_out = len(found) - len(texts)
     summary = _count(len(texts), "file") + f", without {left_out} not read as text" * bool(left_out)
     return Attachment(f"{name}/", summary, texts, notices=notices)

@@ -47,6 +47,7 @@ COMMANDS = {
         Command("tools", "tools", "List the tools, or turn them on or off", "[on|off]"),
         Command("system", "system", "Set the system prompt", "[TEXT]"),
         Command("set", "set_option", "Set any option", "NAME VALUE"),
+        Command("clear", "clear", "Start a new chat with these settings"),
         Command("regenerate", "regenerate", "Answer again", key="ctrl+r"),
         Command("edit", "edit", "Edit an earlier message", key="ctrl+g"),
         Command("versions", "versions", "Go back to another version"),
@@ -62,6 +63,8 @@ COMMANDS = {
         Command("quit", "leave", "Quit", key="ctrl+q"),
     )
 }
+# Other names, which Ollama's users type.
+ALIASES = {"?": "help", "bye": "quit", "exit": "quit", "load": "model"}
 
 
 def bindings() -> list[Binding]:
@@ -74,12 +77,13 @@ def bindings() -> list[Binding]:
 
 def parse(text: str) -> tuple[str, str] | None:
     """A command's name and argument. A path such as /usr/bin is a message, not a command."""
-    typed = re.fullmatch(r"/([a-z]+)(?:\s+(.*))?", text.rstrip(), re.DOTALL | re.IGNORECASE)
+    typed = re.fullmatch(r"/([a-z]+|\?)(?:\s+(.*))?", text.rstrip(), re.DOTALL | re.IGNORECASE)
     return (typed[1].lower(), typed[2] or "") if typed else None
 
 
 def find(name: str) -> Command:
-    """By its name, or by a start that only one has."""
+    """By its name or an alias, or by a start that only one name has."""
+    name = ALIASES.get(name, name)
     matches = [name] if name in COMMANDS else [each for each in COMMANDS if each.startswith(name)]
     if len(matches) == 1:
         return COMMANDS[matches[0]]

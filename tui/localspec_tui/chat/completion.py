@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from localspec import OptionError
 from localspec_tui.chat import attachments
-from localspec_tui.chat.commands import COMMANDS
+from localspec_tui.chat.commands import ALIASES, COMMANDS
 
 _MOST_OFFERS = 200
 _MOST_SEARCHED = 2000
@@ -35,7 +36,7 @@ def offers(typed: str, arguments: Arguments) -> list[Offer]:
     if found := re.fullmatch(r"/(attach|export|lora) +(.*)", typed):
         return _paths(found[2], found.start(2), runs=found[1] != "export")
     if found := re.fullmatch(r"/(\w+) +(\S*)", typed):
-        words = arguments(found[1])
+        words = arguments(ALIASES.get(found[1], found[1]))
         return [
             Offer(found.start(2), f"{word} ", word, words[word], runs=found[1] != "set")
             for word in _matching(found[2], words)
@@ -52,9 +53,11 @@ def forget_files() -> None:
 
 def _commands(typed: str) -> list[Offer]:
     about = [n for n, c in COMMANDS.items() if f" {typed}" in f" {c.summary.lower()}"]
+    aliased = [name for alias, name in ALIASES.items() if alias.startswith(typed)]
+    names = dict.fromkeys(_matching(typed, COMMANDS) + aliased + about)
     return [
         Offer(0, f"/{c.name} ", c.usage, c.summary, c.key.title(), c.argument[:1] in ("", "["))
-        for c in map(COMMANDS.__getitem__, dict.fromkeys(_matching(typed, COMMANDS) + about))
+        for c in map(COMMANDS.__getitem__, names)
     ]
 
 
@@ -84,4 +87,7 @@ def _paths(typed: str, start: int, runs: bool) -> list[Offer]:
 @functools.lru_cache(maxsize=8)
 def _below(folder: Path) -> list[str]:
     paths = itertools.islice(attachments.walk(folder), _MOST_SEARCHED)
-    return [path.relative_to(folder).as_posix() + "/" * os.path.isdir(path) for path in paths]
+    try:
+        return [path.relative_to(folder).as_posix() + "/" * os.path.isdir(path) for path in paths]
+    except OptionError:  # Attaching the folder reports it.
+        return []
