@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import resource
 import shutil
 import sqlite3
 from pathlib import Path
@@ -100,10 +101,47 @@ def test_export(history, tmp_path):
     export(chat, tmp_path / "c.json")
     export(chat, tmp_path / "c.md")
     exported = json.loads((tmp_path / "c.json").read_text())
-    assert (exported["version"], exported["messages"][1]["content"]) == (1, "Héllo")
+    assert (exported["version"], exported["messages"][1]["content"]) == (2, "Héllo")
     assert (tmp_path / "c.md").read_text().endswith("## User\n\nHi\n\n## Assistant\n\nHéllo\n")
     with pytest.raises(localspec.OptionError, match="exists"):
         export(chat, tmp_path / "c.md")
+
+
+@pytest.mark.parametrize("name", ["c.md", "c.json"])
+@pytest.mark.parametrize("length", [200, 200_000])
+def test_an_export_is_private_and_leaves_no_cut_file(history, tmp_path, name, length):
+    chat, limits = chat_of(history, "x" * length), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        with pytest.raises(localspec.OptionError, match="Cannot write"):
+            export(chat, tmp_path / name)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not (tmp_path / name).exists()
+    export(chat, tmp_path / name)
+    assert (tmp_path / name).stat().st_mode & 0o777 == 0o600
+
+
+def test_a_copy_of_the_file_holds_every_chat_while_windows_are_open(history, tmp_path):
+    with contextlib.closing(History(tmp_path / "chats.sqlite")) as other:
+        chat_of(history, "one"), chat_of(other, "two")
+        copy = shutil.copy(tmp_path / "chats.sqlite", tmp_path / "copy")
+    with contextlib.closing(History(copy)) as copied:
+        assert copied.recent_prompts() == ["one", "two"]
+
+
+def test_chats_that_a_release_left_in_its_log_move_into_the_file(tmp_path):
+    with contextlib.closing(History(tmp_path / "open")) as history:
+        chat_of(history, "one")
+    with contextlib.closing(sqlite3.connect(tmp_path / "open", isolation_level=None)) as db:
+        db.executescript("PRAGMA journal_mode = WAL; UPDATE messages SET content = 'logged'")
+        for end in ("", "-wal"):
+            shutil.copy(tmp_path / f"open{end}", tmp_path / f"left{end}")
+    with contextlib.closing(History(tmp_path / "left")):
+        assert [path.name for path in tmp_path.glob("left*")] == ["left"]
+        copy = shutil.copy(tmp_path / "left", tmp_path / "copy")
+    with contextlib.closing(History(copy)) as copied:
+        assert copied.recent_prompts() == ["logged"]
 
 
 @pytest.mark.parametrize(
@@ -166,7 +204,7 @@ def test_a_kill_at_any_statement_of_the_migration_loses_nothing(tmp_path):
     old = Path(__file__).parents[2] / "releases/1/home/chats.sqlite"
     whole, versions = everything(shutil.copy(old, tmp_path / "whole")), set()
     assert len(whole[0]) == 5
-    for statement in range(100):
+    for statement in range(500):
         path = shutil.copy(old, tmp_path / f"killed{statement}")
         if not killed_at(statement, path):
             break

@@ -1,6 +1,9 @@
 """A chat as a Markdown or JSON file."""
 
+import contextlib
+import functools
 import json
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,25 +14,35 @@ from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.markdown.dialect import closed
 from localspec_tui.chat.message import Message
 
+VERSION = 2
+
 
 def export(chat: Chat, path: Path) -> None:
-    """As JSON if the name ends in `.json`, else as Markdown. Never overwrites."""
+    """As JSON if the name ends in `.json`, else as Markdown. Never overwrites.
+
+    The file is as private as the history, and one that cannot be finished is removed.
+    """
     text = _json(chat) if path.suffix.lower() == ".json" else _markdown(chat)
+    private = functools.partial(os.open, mode=0o600)
     try:
-        with path.open("x", encoding="utf-8", errors="replace") as file:
-            file.write(text + "\n")
+        with contextlib.ExitStack() as on_failure:
+            with open(path, "x", encoding="utf-8", errors="replace", opener=private) as file:
+                on_failure.callback(path.unlink)
+                file.write(text + "\n")
+                file.flush()
+                os.fsync(file.fileno())
+            on_failure.pop_all()
     except OSError as error:
-        raise OptionError(f"Cannot write {path}: {error.strerror}. Choose another name.") from error
+        raise OptionError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
 
 
 def _json(chat: Chat) -> str:
-    """Version 2 adds `attachments` and `calls`, and is used only by a chat that has some."""
+    """A message has `attachments` and `calls` only where there are some."""
     messages = [
         {"role": m.role, "content": m.content, "reasoning": m.reasoning} | _additions(m)
         for m in chat.thread
     ]
-    version = 2 if any(m.attachments or m.calls for m in chat.thread) else 1
-    head = {"version": version, "title": chat.title, "model": chat.model}
+    head = {"version": VERSION, "title": chat.title, "model": chat.model}
     whole = head | vars(chat.settings) | {"messages": messages}
     return json.dumps(whole, indent=2, ensure_ascii=False)
 

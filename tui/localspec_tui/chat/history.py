@@ -1,4 +1,8 @@
-"""Chats in SQLite. Every change is committed at once, and other windows may make their own."""
+"""Chats in SQLite. Every change is committed at once, and other windows may make their own.
+
+The database has a rollback journal and no write-ahead log. So between commits its one file holds
+every chat, however a window ends, and no log keeps old text.
+"""
 
 import contextlib
 import json
@@ -18,6 +22,9 @@ VERSION = 2
 _APPLICATION_ID = 0x4C535043
 _LISTED = 200
 _WAIT_SECONDS = 5
+_CHATS_EVER = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'chats'"
+# The preference that holds the count of deleted chats at the last vacuum. Without it one is due.
+_VACUUMED = "vacuumed"
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,18 @@ class StoredChat:
 
 def history_path() -> Path:
     return folders.data() / "chats.sqlite"
+
+
+def deleted_chats(path: Path) -> set[int]:
+    """The ids of all deleted chats, which are never used again. Any thread may call this."""
+    try:
+        with contextlib.closing(
+            sqlite3.connect(f"{path.absolute().as_uri()}?mode=rw", _WAIT_SECONDS, uri=True)
+        ) as db:
+            [(last,)] = db.execute(_CHATS_EVER)
+            return set(range(1, last + 1)) - {id for (id,) in db.execute("SELECT id FROM chats")}
+    except sqlite3.Error as error:
+        raise StorageError(f"Cannot read {path}: {error}. Check the file.") from error
 
 
 class History:
@@ -110,16 +129,50 @@ class History:
 
     def configure(self, chat: int, model: str, settings: ChatSettings) -> None:
         stored = json.dumps(asdict(settings))
-        self._run("UPDATE chats SET model = ?, settings = ? WHERE id = ?", (model, stored, chat))
+        with self._transaction():
+            self._db.execute("BEGIN IMMEDIATE")
+            rows = self._db.execute("SELECT settings FROM chats WHERE id = ?", (chat,)).fetchall()
+            if any(
+                json.loads(old).get("system", "") not in ("", settings.system) for (old,) in rows
+            ):
+                self._require_vacuum()
+            self._db.execute(
+                "UPDATE chats SET model = ?, settings = ? WHERE id = ?", (model, stored, chat)
+            )
+        self.erase_removed()
 
     def set_leaf(self, chat: int, leaf: int) -> None:
         self._run("UPDATE chats SET leaf = ? WHERE id = ?", (leaf, chat))
 
     def rename(self, chat: int, title: str) -> None:
-        self._run("UPDATE chats SET title = ? WHERE id = ?", (title, chat))
+        with self._transaction():
+            self._db.execute("UPDATE chats SET title = ? WHERE id = ?", (title, chat))
+            self._require_vacuum()
+        self.erase_removed()
 
     def delete(self, chat: int) -> None:
         self._run("DELETE FROM chats WHERE id = ?", (chat,))
+        self.erase_removed()
+
+    def erase_removed(self) -> None:
+        """Rewrites the search index and the file, if text has been removed since the last time.
+
+        `secure_delete` is not enough: FTS5 keeps a deleted row's words until it merges their
+        segments, and a page may hold stale copies of the cells that have moved to another.
+        """
+        [(deleted,)] = self._run(f"SELECT ({_CHATS_EVER}) - count(*) FROM chats")
+        if self.preference(_VACUUMED) == str(deleted):
+            return
+        try:
+            self._run("INSERT INTO search (search) VALUES ('rebuild')")
+            self._run("VACUUM")
+            self.prefer(_VACUUMED, str(deleted))
+            self._run("PRAGMA wal_checkpoint(TRUNCATE)")
+        except StorageError as error:
+            raise StorageError(
+                f"The text is removed, but the file may hold traces until the chat ends or starts "
+                f"again. {error}"
+            ) from error
 
     def exists(self, chat: int) -> bool:
         return bool(self._run("SELECT 1 FROM chats WHERE id = ?", (chat,)))
@@ -170,7 +223,11 @@ class History:
         self._run("INSERT OR REPLACE INTO preferences VALUES (?, ?)", (name, value))
 
     def close(self) -> None:
-        self._db.close()
+        """Makes a last try at what is unsaved, and at erasing."""
+        with contextlib.closing(self._db), contextlib.suppress(StorageError):
+            if self.unsaved:
+                self.flush(wait=True)
+            self.erase_removed()
 
     def _prepare(self) -> None:
         """Writes nothing until the file has proved to be empty, or ours and not newer."""
@@ -186,11 +243,16 @@ class History:
             self.search()
         if version < VERSION:
             self._migrate()
-        # Another window that is starting too may hold the lock; it then makes the same change.
-        with contextlib.suppress(StorageError):
-            self._run("PRAGMA journal_mode = WAL")
-        for pragma in ("synchronous = NORMAL", "foreign_keys = ON", "secure_delete = ON"):
+        for pragma in ("foreign_keys = ON", "secure_delete = ON"):
             self._run(f"PRAGMA {pragma}")
+        # A file with a write-ahead log keeps it for as long as another program has it open.
+        with contextlib.suppress(StorageError):
+            self._run("PRAGMA journal_mode = DELETE")
+        with contextlib.suppress(StorageError):
+            self.erase_removed()
+
+    def _require_vacuum(self) -> None:
+        self._db.execute("DELETE FROM preferences WHERE name = ?", (_VACUUMED,))
 
     def _migrate(self) -> None:
         """In one transaction, so that a kill leaves the old version whole."""
