@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import threading
 import time
 
 from localspec_tui.chat.app import ChatApp
@@ -36,6 +37,33 @@ class User:
         earlier = self.screen.stream
         await self.enter(text)
         await self.until(lambda: self.screen.stream is not earlier and not self.screen.busy)
+
+    async def pause_after_typing(self, text):
+        self.screen.composer.put(text)
+        await self.pilot.pause()
+        self.screen.read_ahead()
+        await self.settled()
+
+    async def delete(self):
+        deleted = self.screen.chat
+        await self.enter("/delete")
+        await self.until("for good")
+        await self.press("down", "enter")
+        await self.until(lambda: self.screen.chat is not deleted)
+        await self.settled()
+
+    async def settled(self):
+        """Waits for all that the model has been asked to do, and for the screen to show it."""
+        runner, done = self.app.runner, threading.Event()
+
+        def finish():
+            if runner._engine:
+                runner._engine.worker.call(done.is_set)
+            done.set()
+
+        await self.pilot.pause()
+        runner._tasks.put(finish)
+        await self.until(done.is_set)
 
 
 @contextlib.asynccontextmanager

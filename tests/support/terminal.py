@@ -4,6 +4,7 @@ import contextlib
 import os
 import pty
 import select
+import signal
 import termios
 
 import pyte
@@ -20,6 +21,12 @@ class Terminal:
 
     def type(self, text):
         os.write(self._descriptor, text.encode())
+
+    def hang_up(self):
+        """What closing the terminal's window does."""
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), self._descriptor)
+        self.process.send_signal(signal.SIGHUP)
 
     def read(self, seconds=0.0):
         """What the program has written, unparsed."""

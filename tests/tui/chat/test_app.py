@@ -1,7 +1,5 @@
 """The chat, driven by Pilot, on real generated models."""
 
-import contextlib
-
 import pytest
 from textual import events
 
@@ -11,7 +9,7 @@ from localspec.text.template import CHATML
 from localspec_registry import catalog
 from localspec_registry.importing import import_path
 from localspec_registry.progress import ignore
-from localspec_tui.chat.history import History, history_path
+from localspec_tui.chat.history import history_path
 from localspec_tui.settings.values import Defaults
 from tests.support import tiny
 from tests.support.chatting import chatting
@@ -41,8 +39,21 @@ async def test_a_download_can_fail_and_be_cancelled(hub, files):
         await user.press("enter")
         await user.until("Downloading")
         await user.press("escape")
-        await user.until("qwen2.5:7b")
+        await user.until("No model is loaded. F4")
         assert user.app.loaded is None
+
+
+async def test_escape_at_the_download_question_goes_back_to_the_chat(says):
+    async with chatting(says("ok")) as user:
+        await user.ask("Hi")
+        await user.enter("/model qwen3:8b")
+        await user.until("Enter download")
+        await user.press("escape", *"and", "enter")
+        await user.until(lambda: user.thread == ["Hi", "ok", "and", "ok"])
+        await user.enter("/model qwen3:8b")
+        await user.until("F4 other models")
+        await user.press("f4")
+        await user.until("qwen2.5:7b")
 
 
 async def test_figures_sources_and_the_race(says):
@@ -207,15 +218,6 @@ async def test_a_long_chat_is_not_read_again_and_deleting_it_deletes_that(says):
     assert tiny.byte_token("g") not in kept.tokens
 
 
-async def test_a_chat_that_another_window_deletes_is_not_kept(says):
-    async with chatting(says("ok", context=2048)) as user:
-        await user.ask("otters " * 60)
-        with contextlib.closing(History(history_path())) as other:
-            other.delete(user.screen.chat.id)
-        await user.press("ctrl+q")
-    assert disk.sizes() == []
-
-
 async def test_a_long_chat_is_drawn_as_it_is_scrolled(says):
     async with chatting(says("ok")) as user:
         for number in range(100):
@@ -293,13 +295,6 @@ async def test_reading_ahead(says, tmp_path, on):
         assert (user.screen.stream.stats.cached_tokens > 200) == on
         assert "notes.txt · 1 line" in user.sees
         assert user.screen.chat.thread[0].text() == f"notes.txt:\n```\n{'é' * 100}\n```\n\nSum up"
-
-
-async def test_dropped_turns_are_reported(says):
-    async with chatting(says("ok"), context=128) as user:
-        await user.ask("x" * 60)
-        await user.ask("y" * 60)
-        assert "oldest turn was dropped" in user.sees
 
 
 async def test_an_unused_gpu_is_mentioned_once(says, monkeypatch):

@@ -10,6 +10,8 @@ import threading
 import pytest
 
 import localspec
+from localspec_registry.importing import import_path
+from localspec_registry.progress import ignore
 from localspec_tui.chat import attachments
 from localspec_tui.chat.entries import ASKING
 from localspec_tui.chat.history import history_path
@@ -112,11 +114,68 @@ async def test_an_image_goes_to_a_model_that_sees_and_later_by_name(says, tmp_pa
         [[image, _]] = contents(asked[0])
         assert base64.b64decode(image["image_url"]["url"].split(",")[1]) == vision.picture(1)
         assert user.screen.chat.thread[1].finish in ("length", "stop")
+        await user.enter(f"/attach {tmp_path}/a.png")
         await user.enter(f"/model {says('ok')}")
-        await user.ask(f"@{tmp_path}/a.png")
-        assert user.screen.chat.thread[-1].refused
+        await user.until("This model cannot see a.png")
+        await user.press("escape")
         await user.ask("And?")
         assert contents(asked[-1])[::2] == ["[Image: a.png]\n\nWhat?", "And?"]
+
+
+async def test_an_image_for_a_text_model_is_refused_before_it_is_sent(says, tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.png").write_bytes(vision.picture(1))
+    async with chatting(says("ok")) as user:
+        await user.until(lambda: user.app.loaded)
+        await user.enter(f"/attach {tmp_path}/a.png")
+        await user.until("cannot see images such as a.png")
+        await user.enter(typed := f"@{tmp_path}/b.png What?")
+        await user.until("cannot see images such as b.png")
+        assert (user.screen.composer.text, user.screen.attachments, user.thread) == (typed, [], [])
+
+
+async def test_an_attachment_does_not_follow_into_another_chat(says, project, asked):
+    async with chatting(says("ok")) as user:
+        await user.enter("/attach src/deep/otter.py")
+        await user.until("Attached")
+        await user.enter("/new")
+        await user.ask("Hi")
+    assert contents(asked[0]) == ["Hi"]
+
+
+@pytest.mark.parametrize("typed", ["/exit", "/bye", "ctrl+d"])
+async def test_it_quits_as_ollama_does(says, typed):
+    async with chatting(says("ok")) as user:
+        await user.press("x", "left", "ctrl+d")
+        assert (user.screen.composer.text, user.app.return_code) == ("", None)
+        await user.press(*([*typed, "enter"] if "/" in typed else [typed]))
+        assert user.app.return_code == 0
+
+
+async def test_clear_forgets_the_turns_and_keeps_the_settings(says, asked):
+    async with chatting(says("ok")) as user:
+        await user.enter("/system Be brief")
+        await user.ask("one")
+        await user.press(*"/clear", "enter")
+        await user.ask("two")
+        assert contents(asked[-1]) == ["Be brief", "two"]
+        assert user.app.history.recent_prompts() == ["one", "two"]
+
+
+async def test_a_part_of_a_name_is_enough_where_one_name_has_it(tmp_path):
+    for name in ("fox-135m", "fox-360m"):
+        tiny.scripted_model(tmp_path / f"{name}.gguf", ["ok"])
+    import_path(tmp_path, "q8_0", ignore)
+    save_preset("terse", Preset(chat=ChatSettings("Be brief")))
+    async with chatting("fox-135m") as user:
+        await user.enter("/model fox")
+        await user.until("fox could mean fox-135m or fox-360m")
+        await user.enter("/model 360M")
+        await user.until(lambda: user.app.loaded and user.app.loaded.name == "fox-360m")
+        await user.enter("/draft 135m")
+        await user.until(lambda: user.app.load_options.get("draft") == "fox-135m")
+        await user.enter("/preset ters")
+        await user.until(lambda: user.screen.chat.settings.system == "Be brief")
 
 
 @pytest.mark.slow

@@ -1,12 +1,14 @@
 import contextlib
 import re
+import shutil
+import signal
 
 import pytest
 
 from localspec_tui.chat.entries import ASKING
 from localspec_tui.chat.history import History, history_path
 from localspec_tui.settings.saving import save_preset
-from localspec_tui.settings.values import ChatSettings, Preset
+from localspec_tui.settings.values import ChatSettings, Preset, settings_path
 from tests.support import tiny
 from tests.support.processes import wait_until
 from tests.support.terminal import terminal
@@ -34,6 +36,37 @@ def test_a_kill_in_mid_reply_loses_next_to_nothing(smollm2):
         wait_until(lambda: second.text() and second.process.poll() == 0)
 
 
+@pytest.mark.parametrize(
+    ("ending", "status", "finish"),
+    [
+        pytest.param("\x04", 0, "cancelled", marks=pytest.mark.slow, id="Ctrl+D"),
+        pytest.param(signal.SIGINT, 130, "cancelled", marks=pytest.mark.slow),
+        (signal.SIGTERM, 143, "cancelled"),
+        (signal.SIGHUP, 129, ""),
+    ],
+)
+def test_a_copy_of_the_history_holds_the_chat_however_it_ends(tmp_path, ending, status, finish):
+    path = tiny.scripted_model(tmp_path / "m.gguf", ["word "], loop=True, context=60000)
+    with terminal("chat", path, "--context", 60000, "--threads", 1) as shown:
+        shown.until("Ask anything")
+        shown.type("Hi\r")
+        shown.until("word word")
+        if ending == signal.SIGHUP:
+            shown.hang_up()
+        else:
+            (shown.type if isinstance(ending, str) else shown.process.send_signal)(ending)
+        wait_until(
+            lambda: (ending == signal.SIGHUP or shown.text()) and shown.process.poll() is not None
+        )
+    assert shown.process.returncode == status
+    with contextlib.closing(History(shutil.copy(history_path(), tmp_path / "copy"))) as history:
+        question, answer = history.load(history.search()[0].id).messages
+    assert (question.content, answer.finish) == ("Hi", finish)
+    if finish:
+        assert "word word" in answer.content
+        assert b"\x1b[?1049l" in shown.raw  # The terminal is given back.
+
+
 @pytest.mark.parametrize("command", ["chat", "run"])
 def test_escape_sequences_never_reach_the_terminal(tmp_path, command):
     pieces = ["\x1b]0;owned\x07", "\x9b31m", " [a](http://x\x1b]8) ", "done"]
@@ -49,8 +82,10 @@ def test_escape_sequences_never_reach_the_terminal(tmp_path, command):
 def test_a_preset_starts_and_what_is_typed_before_the_screen_is_in_the_box(tmp_path):
     path = tiny.scripted_model(tmp_path / "m.gguf", ["one ", "two ", "three"])
     save_preset("short", Preset(str(path), ChatSettings(options={"max_tokens": 2})))
+    settings_path().write_text(settings_path().read_text(), "utf-16")
     with terminal("chat", "--preset", "short") as shown:
         shown.type("Typed straight after the command")
         shown.until(f"{ASKING} Typed straight after the command")
+        shown.until("UTF-16")
         shown.type("\r")
         shown.until("reached the length limit · 2 tokens")

@@ -1,6 +1,7 @@
 """Tools of a real MCP server, over stdio."""
 
 import json
+import os
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -105,6 +106,59 @@ async def test_a_models_own_call_runs_and_it_answers_from_the_result(defaults, t
         assert results(user) == [("done", "5")]
 
 
+@pytest.mark.parametrize("ending", ["tool_calls", "stop"])
+@pytest.mark.parametrize("name", ["add", "echo", ""])
+async def test_an_invalid_call_is_shown_and_never_run(says, asked, monkeypatch, ending, name):
+    events, ran = localspec.Reply.events, []
+
+    def with_invalid_call(reply):
+        for event in events(reply):
+            if isinstance(event, localspec.Finish) and event.stats.tokens and len(asked) == 1:
+                if name:
+                    yield localspec.ToolCallPiece(0, "c", name, '{"a": "x"}')
+                yield localspec.InvalidToolCall(0, "c", name, '{"a": "x"}', "a is no integer")
+                event = replace(event, reason=ending)
+            yield event
+
+    monkeypatch.setattr(localspec.Reply, "events", with_invalid_call)
+    monkeypatch.setattr(tools.Server, "call", lambda *given: ran.append(given))
+    async with chatting(says("ok", context=4096)) as user:
+        user.app.toolbox.servers.append(server := tools.Server("mine", ToolServer(allow=["echo"])))
+        server.tools = [tools.Tool(server, n, "", {"type": "object"}) for n in ("add", "echo")]
+        await user.enter("Add")
+        await user.until(lambda: user.thread == ["Add", "ok", "ok"] and not user.screen.busy)
+        assert "a is no integer" in user.sees
+        assert [state for state, _ in results(user)] == ["failed"]
+    assert ran == []
+    assert asked[1][0][-1]["content"].startswith(
+        "Error: The call was not run, because a is no integer."
+    )
+
+
+async def test_a_models_own_invalid_call_is_answered_with_the_reason(tmp_path, asked):
+    schema = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
+    async with chatting(calling_model(tmp_path / "m.gguf", arguments={"a": [1, 1]})) as user:
+        user.app.toolbox.servers.append(server := tools.Server("mine", ToolServer()))
+        server.tools = [tools.Tool(server, "add", "", schema)]
+        await user.enter("Add")
+        await user.until("It is five.")
+        assert "The call was not run" in user.sees
+    assert "non-unique" in asked[1][0][-1]["content"]
+
+
+async def test_a_result_that_breaks_its_schema_or_the_protocol_stops_no_server():
+    server = tools.Server(
+        "mail", ToolServer(sys.executable, [str(SERVER.with_name("careless_server.py"))])
+    )
+    try:
+        assert await server.call("send", {}) == ("Sent 1.", False)
+        text, failed = await server.call("garble", {})
+        assert (text.startswith("The tool may have run"), failed) == (True, True)
+        assert await server.call("send", {}) == ("Sent 2.", False)
+    finally:
+        await server.close()
+
+
 @pytest.mark.slow
 async def test_the_chat_goes_on_after_a_server_dies_or_hangs(says, defaults, calls, home):
     async with chatting(says("ok", context=32768), defaults=defaults) as user:
@@ -143,6 +197,7 @@ async def test_the_chat_goes_on_after_a_server_dies_or_hangs(says, defaults, cal
 )
 async def test_a_server_that_does_not_start_is_reported(settings, told, capfd, monkeypatch):
     monkeypatch.setattr(tools, "_START_WAIT_SECONDS", None)
+    monkeypatch.delattr(os, "pread")  # Windows has none.
     heard = []
     toolbox = tools.Toolbox({"bad": settings}, heard.append)
     toolbox.start()

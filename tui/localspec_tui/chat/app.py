@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -15,9 +15,9 @@ from textual.message import Message
 from textual.screen import Screen
 
 import localspec
-from localspec_tui.chat import commands, themes
+from localspec_tui.chat import commands, prompt_cache, themes
 from localspec_tui.chat.chat import Chat
-from localspec_tui.chat.history import History, Summary, history_path
+from localspec_tui.chat.history import History, Summary, deleted_chats, history_path
 from localspec_tui.chat.runner import Loaded, Runner
 from localspec_tui.chat.screens.conversation import Conversation
 from localspec_tui.chat.tools import Toolbox
@@ -32,6 +32,20 @@ class LoadEnded(Message):
     earlier: tuple[str, dict[str, Any]] | None
 
 
+@dataclass
+class ModelUpdated(Message):
+    """The model's state after a request, which may have grown its context and moved its layers."""
+
+    loaded: Loaded
+
+
+@dataclass
+class Noticed(Message):
+    """A notice that the model gave while it read ahead."""
+
+    text: str
+
+
 class ChatApp(App[None]):
     CSS_PATH = "chat.tcss"
     TITLE = "localspec"
@@ -44,25 +58,35 @@ class ChatApp(App[None]):
         resume: bool = False,
         load_options: dict[str, Any] | None = None,
         preset: Preset | None = None,
+        notices: Iterable[str] = (),
     ) -> None:
         super().__init__()
         self.defaults, self._flags = defaults, load_options or {}
         self._preset = preset or Preset()
         self.reads_ahead = defaults.read_ahead
-        self.runner = Runner()
         self.loaded: Loaded | None = None
-        self.toolbox = Toolbox(defaults.mcp, lambda text: self.conversation.note(text, error=True))
+        self.toolbox = Toolbox(
+            defaults.mcp,
+            told=lambda text: self.conversation.note(text, error=True),
+            started=lambda: self.conversation.prompt_changed(),
+        )
         self.load_options = defaults.load | self._preset.load | self._flags
         self._name = self._asked_for = model or self._preset.model
         self._begun, self._choosing = asyncio.Event(), asyncio.Lock()
-        self._problem = ""
+        self._problem, self._notices = "", notices
+        deleted: Callable[[], set[int]] | None = functools.partial(deleted_chats, history_path())
         try:
             self.history = History(history_path())
             chat = self._first_chat(resume)
         except localspec.LocalspecError as error:
             self._problem = f"{error} The file is untouched, and this window's chats are not saved."
-            self.history, self.runner.saves = History(None), False
+            self.history, deleted = History(None), None
             chat = self._first_chat(resume=False)
+        self.runner = Runner(
+            prompt_cache.PromptCache(deleted),
+            updated=lambda loaded: self.post_message(ModelUpdated(loaded)),
+            noticed=lambda text: self.post_message(Noticed(text)),
+        )
         if preset:
             chat.configure(preset.chat.over(defaults.chat))
         self.conversation = Conversation(self, chat)
@@ -139,6 +163,8 @@ class ChatApp(App[None]):
 
     def begin(self) -> None:
         """Called once the first screen is drawn, which loading would otherwise hold up."""
+        for notice in self._notices:
+            self.conversation.note(notice)
         if self._problem:
             self.conversation.note(self._problem, error=True)
         if self.defaults.theme and self.defaults.theme != self.theme:
@@ -155,7 +181,7 @@ class ChatApp(App[None]):
 
     async def use_preset(self, preset: Preset) -> None:
         """Nothing is left of the last preset, or of what has been set since the start."""
-        self.conversation.chat.configure(preset.chat.over(self.defaults.chat))
+        self.conversation.configure(preset.chat.over(self.defaults.chat))
         await self.begun()
         options = self.defaults.load | _for_any_model(self._flags) | preset.load
         if preset.model and preset.model != (self.loaded and self.loaded.reference):
@@ -179,7 +205,11 @@ class ChatApp(App[None]):
 
                 if not (listed := catalog.find(name)):
                     raise
-                installed = bool(await self.push_screen_wait(Download(listed[0], title)))
+                if (answer := await self.push_screen_wait(Download(listed[0], title))) is None:
+                    if not (self.loaded or self.runner.loading):
+                        self.conversation.note("No model is loaded. F4 lists the models.")
+                    return
+                installed = bool(answer)
             if installed:
                 if running is self.conversation.stream:
                     self.conversation.stop()
@@ -195,12 +225,6 @@ class ChatApp(App[None]):
         self._load(self._name, options, (self._name, self.load_options) if self.loaded else None)
 
     async def on_unmount(self) -> None:
-        with contextlib.suppress(localspec.LocalspecError):
-            if self.history.unsaved:
-                self.history.flush(wait=True)
-            for chat in list(self.runner.chats):
-                if not self.history.exists(chat):  # Another window has deleted it.
-                    self.runner.discard(chat)
         await self.toolbox.close()
 
     async def choose_model(self) -> None:
@@ -231,6 +255,8 @@ class ChatApp(App[None]):
         self, name: str, options: dict[str, Any], earlier: tuple[str, dict[str, Any]] | None = None
     ) -> None:
         self.loaded, self._name, self.load_options = None, name, options
+        usual = (self.defaults.load | self._flags).get("disk_cache", prompt_cache.DEFAULT_MEGABYTES)
+        options = {"disk_cache": usual} | options
         self.runner.load(name, options, lambda end: self.post_message(LoadEnded(end, earlier)))
         self.conversation.show_status()
 
@@ -250,6 +276,16 @@ class ChatApp(App[None]):
         else:
             screen.note(f"{event.outcome}\nF4 lists the models.", error=True)
         screen.model_changed()
+
+    @on(ModelUpdated)
+    def _model_updated(self, event: ModelUpdated) -> None:
+        if self.loaded:  # Otherwise it is of the model that a load is replacing.
+            self.loaded = event.loaded
+            self.conversation.show_status()
+
+    @on(Noticed)
+    def _noticed(self, event: Noticed) -> None:
+        self.conversation.note(event.text)
 
     @work
     async def _hint_at_gpu(self) -> None:

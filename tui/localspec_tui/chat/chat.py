@@ -83,6 +83,13 @@ class Chat:
                 del kept[asked:]
         return kept
 
+    def last_prompt(self) -> list[Message]:
+        """The prompt of the latest reply; empty if nothing has been asked."""
+        prompt = self.prompt()
+        if prompt and prompt[-1].role == "assistant":
+            del prompt[-1]
+        return prompt if any(message.role == "user" for message in prompt) else []
+
     def last_position(self, role: str) -> int | None:
         positions = reversed(range(len(self.thread)))
         return next((at for at in positions if self.thread[at].role == role), None)

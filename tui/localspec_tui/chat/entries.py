@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 ASKING = "❯"  # noqa: RUF001
 _FOLDED_PROMPT_LINES = 12
 _FOLDED_PROMPT_CHARACTERS = 2000
+_FOLDED_FAILURE_LINES = 2
 _ENDINGS = {
     "": "cut off",
     "cancelled": "stopped",
@@ -74,6 +75,17 @@ class Note:
         colour = view.look.error if self.error else view.look.muted
         mark = ("!" if self.error else "·", f"bold {colour}")
         return [Run(wrap(Text(safe(self.text), colour), view.width), mark)]
+
+
+class MemoryMark:
+    """The line above which the messages are left out of the model's prompt."""
+
+    def runs(self, view: View) -> list[Run]:
+        look = view.look
+        text = Text("The model's memory starts here ", f"bold {look.lookup}")
+        text.append("· its context has no room for the above ", f"not bold {look.muted}")
+        text.append("─" * (view.width - text.cell_len), f"not bold {look.muted}")
+        return [Run(wrap(text, view.width), ("↓", f"bold {look.lookup}"))]
 
 
 class Welcome:
@@ -198,6 +210,9 @@ class Turn:
         label.append(") ", look.muted)
         label.append(safe(state), look.error if call.state == "failed" else look.muted)
         runs = [self._fold(label, view)]
+        if call.state == "failed" and not self.unfolded:
+            why = wrap(Text(safe(call.result[:400]), look.muted), view.width)
+            runs.append(Run(why[:_FOLDED_FAILURE_LINES]))
         if self.unfolded and not self.streaming:
             result = f"\n{safe(call.result)}" * (call.state not in ("", "running"))
             text = Text.assemble((safe(call.arguments), look.accent), (result, look.muted))

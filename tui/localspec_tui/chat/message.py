@@ -32,6 +32,13 @@ class Call:
     state: str = ""
     result: str = ""
 
+    @property
+    def answer(self) -> str:
+        """What the model is told of it."""
+        if self.state == "failed" and not self.result.startswith("Error"):
+            return f"Error: {self.result}"
+        return self.result or _NOT_RUN
+
 
 @dataclass(eq=False)
 class Message:
@@ -72,12 +79,10 @@ class Message:
                 {
                     "id": c.id,
                     "type": "function",
-                    "function": {"name": c.name, "arguments": c.arguments},
+                    # An invalid call may lack the name that a prompt's call must have.
+                    "function": {"name": c.name or "unnamed", "arguments": c.arguments},
                 }
                 for c in self.calls
             ]
-        results = [
-            {"role": "tool", "tool_call_id": c.id, "content": c.result or _NOT_RUN}
-            for c in self.calls
-        ]
+        results = [{"role": "tool", "tool_call_id": c.id, "content": c.answer} for c in self.calls]
         return [own, *results]

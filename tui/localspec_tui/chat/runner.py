@@ -4,13 +4,15 @@ import collections
 import contextlib
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import localspec
 from localspec_tui import figures
+from localspec_tui.chat import prompting
 from localspec_tui.chat.message import Message
+from localspec_tui.chat.prompt_cache import PromptCache
 
 if TYPE_CHECKING:
     from localspec.engine.engine import Engine
@@ -43,13 +45,26 @@ class Loaded:
     device: str
     context: int
     sampling: dict[str, object]
+    sees: bool
 
     @classmethod
     def of(cls, model: "localspec.Model") -> "Loaded":
-        file = _engine(model).plan.target.model
+        file = _engine_of(model).plan.target.model
         reference = str(file.path) if file.origin == "path" else file.name
-        sampling = dict(_engine(model).sampling)
-        return cls(model.name, reference, model.drafts, model.device, model.context, sampling)
+        sampling, sees = dict(_engine_of(model).sampling), "images" in model.capabilities
+        return cls(model.name, reference, model.drafts, model.device, model.context, sampling, sees)
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """How a prompt fits the context. `last_dropped` is the latest of its messages left out."""
+
+    tokens: int
+    last_dropped: Message | None
+
+    @classmethod
+    def of(cls, reply: "localspec.Reply", messages: list[Message]) -> "Fitted":
+        return cls(reply.stats.prompt_tokens, prompting.last_dropped(messages, reply.dropped))
 
 
 class Job:
@@ -69,24 +84,29 @@ class Job:
         if self._reply:
             self._reply.cancel()
 
-    def run(self, reply: "localspec.Reply") -> None:
+    def run(self, reply: "localspec.Reply") -> Iterator[localspec.Event]:
+        """The reply's events, for as long as the job is not cancelled."""
         self._reply = reply
         if self.cancelled:
             reply.cancel()
-        for event in reply.events():
-            self.events.append(event)
+        return (event for event in reply.events() if not prompting.is_about_dropping(event))
 
 
 class Runner:
     """Tasks run in order, so a message that is sent during a load simply waits for it.
 
-    The model may have kept the text of any of `chats`.
+    Every callback is called on the runner's thread. `updated` gets the model's state whenever a
+    request may have changed it, and `noticed` the notices that belong to no reply.
     """
 
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        cache: PromptCache,
+        updated: Callable[[Loaded], object],
+        noticed: Callable[[str], object],
+    ) -> None:
         self._tasks = queue.SimpleQueue[Callable[[], None] | None]()
-        self.saves = True
-        self.chats: set[int] = set()
+        self._cache, self._updated, self._noticed = cache, updated, noticed
         self._model: localspec.Model | None = None
         self._reading_ahead = Job()
         self.loading: Loading | None = None
@@ -99,7 +119,7 @@ class Runner:
     def load(
         self, name: str, options: dict[str, Any], done: Callable[[Loaded | Exception], object]
     ) -> None:
-        """Frees the old model first, since two may not fit. `done` is called on this thread."""
+        """Frees the old model first, since two may not fit."""
         self._cancel_load()
         loading = self.loading = Loading(name)
 
@@ -120,16 +140,28 @@ class Runner:
         self._submit(task)
 
     def reply(
-        self, chat: int | None, messages: list[Message], options: dict[str, Any], job: Job
+        self,
+        chat: int | None,
+        messages: list[Message],
+        options: dict[str, Any],
+        job: Job,
+        fitted: Callable[[Fitted], object] | None = None,
     ) -> Job:
         def task() -> None:
             try:
-                model = self._model_for(chat)
-                reply, notices = _ask(model, _prompt(model, messages), options)
+                model = self._labelled(self._cache.label(chat))
+                prompt = prompting.prompt_for(model, messages)
+                reply, notices = prompting.ask(model, prompt, options)
                 job.model = Loaded.of(model).reference
                 job.events.extend(notices)
-                job.run(reply)
-                self.curve = model.cost_curve()
+                if fitted:
+                    fitted(Fitted.of(reply, messages))
+                for event in job.run(reply):
+                    job.events.append(event)
+                    if isinstance(event, localspec.Notice):
+                        self._update(model)
+                self._cache.discard_unsent(self._engine)
+                self._update(model)
             except Exception as error:
                 job.events.append(error)
             finally:
@@ -144,37 +176,54 @@ class Runner:
         chat: int | None,
         messages: list[Message],
         options: dict[str, Any],
-        counted: Callable[[int], object],
+        fitted: Callable[[Fitted], object],
     ) -> None:
-        """`counted` is told the prompt's length, on this thread."""
+        """The last message is what the box holds."""
         job = Job()
 
         def task() -> None:
-            from localspec.api.model import read_ahead
-
             # A prompt that is too long is reported when it is sent.
             with contextlib.suppress(localspec.LocalspecError):
-                if not job.cancelled:
-                    model = self._model_for(chat)
-                    reply = read_ahead(model, _prompt(model, messages), **options)
-                    counted(reply.stats.prompt_tokens)
-                    job.run(reply)
+                if job.cancelled:
+                    return
+                model = self._labelled(self._cache.label(chat, unsent=bool(messages[-1].text())))
+                reply = prompting.prefill(model, prompting.prompt_for(model, messages), options)
+                fitted(Fitted.of(reply, messages))
+                for event in job.run(reply):
+                    if isinstance(event, localspec.Notice):
+                        self._noticed(event.message)
+                self._update(model)
 
         self._submit(task)
         self._reading_ahead = job
+
+    def fit(
+        self, messages: list[Message], options: dict[str, Any], fitted: Callable[[Fitted], object]
+    ) -> None:
+        """Works out how a prompt would fit, without running the model.
+
+        If not even its last turn fits, the next prompt will leave out all of it.
+        """
+
+        def task() -> None:
+            with contextlib.suppress(localspec.LocalspecError):
+                model = self._labelled(None)
+                prompt = prompting.prompt_for(model, messages, sending=False)
+                try:
+                    fitted(Fitted.of(prompting.prefill(model, prompt, options), messages))
+                except localspec.ContextError:
+                    fitted(Fitted(0, messages[-1]))
+
+        self._submit(task)
 
     def stop_reading_ahead(self) -> None:
         self._reading_ahead.cancel()
 
     def discard(self, chat: int) -> None:
-        """Drops what is kept of a deleted chat's text."""
-        from localspec.engine import disk
-
-        disk.clear(label := _label(chat))
-        # A model that is being closed may still write it, so it is dropped once more in turn.
-        self._submit(
-            lambda: _engine(self._model).discard(label) if self._model else disk.clear(label)
-        )
+        """Deletes a chat's cached prompts."""
+        self._cache.delete_files(chat)
+        # The task in progress may still write some, so it is done once more in turn.
+        self._submit(lambda: self._cache.discard(chat, self._engine))
 
     def stop(self, seconds: float) -> bool:
         """Frees the model, and tells whether that was done. A load is awaited for `seconds`."""
@@ -187,6 +236,12 @@ class Runner:
             self._thread.join(seconds)  # Long chats are being written to disk.
         return not self._thread.is_alive()
 
+    @property
+    def _engine(self) -> "Engine | None":
+        with contextlib.suppress(localspec.LocalspecError):  # A failure has closed the model.
+            return _engine_of(self._model) if self._model else None
+        return None
+
     def _cancel_load(self) -> None:
         if loading := self.loading:
             loading.cancelled = True
@@ -197,54 +252,33 @@ class Runner:
 
     def _work(self) -> None:
         while task := self._tasks.get():
+            self._cache.clean(self._engine)
             task()
+            self._cache.clean(self._engine)
         self._free()
 
-    def _model_for(self, chat: int | None) -> "localspec.Model":
-        """What is typed into a chat that is not in the history never goes to disk."""
+    def _labelled(self, label: str | None) -> "localspec.Model":
+        """The model, set to cache its next prompt under this label."""
         if self._model is None:
             raise localspec.LoadError("No model is loaded. Press F4 to choose one, then Ctrl+R.")
-        _engine(self._model).label = None
-        if chat and self.saves:
-            _engine(self._model).label = _label(chat)
-            self.chats.add(chat)
+        _engine_of(self._model).label = label
         return self._model
 
+    def _update(self, model: "localspec.Model") -> None:
+        self.curve = model.cost_curve()
+        self._updated(Loaded.of(model))
+
     def _free(self) -> None:
+        """Closing writes the cached prompts, and a chat may be deleted meanwhile."""
         if self._model:
+            self._cache.clean(self._engine)
+            self._cache.discard_unsent(self._engine)
             self._model.close()
-        self._model = None
+            self._model = None
+            self._cache.clean(None)
 
 
-def _ask(
-    model: "localspec.Model", prompt: list[dict[str, Any]], options: dict[str, Any]
-) -> tuple["localspec.Reply", list["localspec.Notice"]]:
-    """A tool's schema is its server's to correct, so one that cannot be enforced is left out."""
-    with contextlib.suppress(localspec.GrammarError):
-        return model.chat(prompt, **options), []
-    usable, notices = [], []
-    for tool in options.get("tools") or ():
-        try:
-            model.chat("Hi", tools=[tool]).cancel()
-        except localspec.GrammarError as error:
-            notices.append(localspec.Notice(f"The tool {tool['name']} is left out. {error}"))
-        else:
-            usable.append(tool)
-    fewer: dict[str, Any] = options | {"tools": usable or None}
-    return model.chat(prompt, **fewer), notices
-
-
-def _label(chat: int) -> str:
-    return f"chat {chat}"
-
-
-def _engine(model: "localspec.Model") -> "Engine":
+def _engine_of(model: "localspec.Model") -> "Engine":
     from localspec.api.model import engine_of
 
     return engine_of(model)
-
-
-def _prompt(model: "localspec.Model", messages: list[Message]) -> list[dict[str, Any]]:
-    """A model that cannot see is told the names of earlier images, and refuses a new one."""
-    sees = "images" in model.capabilities
-    return [part for m in messages for part in m.for_prompt(sees or m is messages[-1])]

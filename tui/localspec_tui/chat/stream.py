@@ -69,6 +69,9 @@ class Stream:
                 if index >= len(message.calls):
                     message.calls.append(Call(id, name))
                 message.calls[-1].arguments += arguments
+            case localspec.InvalidToolCall(index, id, name, arguments, reason):
+                result = f"The call was not run, because {reason}. Correct it and call again."
+                message.calls[index:] = [Call(id, name, arguments, "failed", result)]
             case localspec.Step():
                 self._step(event)
             case localspec.Notice(text):

@@ -49,7 +49,7 @@ class Server:
         self._client: asyncio.Future[Client] | None = None
         self._ending = asyncio.Event()
         self._lives: set[asyncio.Task[None]] = set()
-        self._log: IO[str] | None = None
+        self._log: IO[bytes] | None = None
 
     async def connect(self) -> "Client":
         if self._client is None:
@@ -63,15 +63,20 @@ class Server:
     async def call(self, tool: str, arguments: dict[str, Any]) -> tuple[str, bool]:
         """The result's text, and whether the tool says that it failed."""
         client = await self.connect()
+        import anyio
         from mcp import MCPError, types
 
         try:
             async with asyncio.timeout(self.settings.timeout):
                 result = await client.call_tool(tool, arguments)
-        except Exception as error:
-            if isinstance(error, MCPError) and error.code != types.CONNECTION_CLOSED:
-                return _cut(str(error)), True
+        except (TimeoutError, anyio.BrokenResourceError, anyio.ClosedResourceError) as error:
             raise self._failed(error) from error
+        except MCPError as error:
+            if error.code == types.CONNECTION_CLOSED:
+                raise self._failed(error) from error
+            return _cut(str(error)), True
+        except Exception as error:
+            return _cut(f"The tool may have run, but its answer cannot be read: {error}"), True
         return _cut(_text(result)), bool(result.is_error)
 
     async def close(self) -> None:
@@ -92,15 +97,17 @@ class Server:
             cwd=given.cwd and os.path.expanduser(given.cwd),
         )
 
-        async def hold(log: IO[str]) -> None:
+        async def hold(log: IO[bytes]) -> None:
+            transport = stdio_client(program, log)  # type: ignore[arg-type]
             with anyio.fail_after(given.timeout) as starting:
-                async with Client(stdio_client(program, log)) as client:  # type: ignore[arg-type]
+                # Only a result's text is used, so its output schema does not matter.
+                async with Client(transport, validate_tool_results=False) as client:
                     self.tools = await self._listed(client)
                     starting.deadline, self.state = float("inf"), "running"
                     connected.set_result(client)
                     await anyio.sleep_forever()
 
-        with tempfile.TemporaryFile("a+", errors="replace") as log:
+        with tempfile.TemporaryFile("a+b", buffering=0) as log:
             self._log = log
             try:
                 async with anyio.create_task_group() as group:
@@ -137,18 +144,22 @@ class Server:
     def _last_words(self) -> str:
         if not self._log or self._log.closed:
             return ""
-        end = os.fstat(self._log.fileno()).st_size
-        tail = os.pread(self._log.fileno(), 300, max(0, end - 300)).decode(errors="replace")
-        return tail.strip().rpartition("\n")[2]
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 300))
+        return self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
 
 
 class Toolbox:
-    """`told` hears of a server that fails to start."""
+    """The tools of all servers. `told` hears of one that fails to start, `started` of the rest."""
 
-    def __init__(self, servers: dict[str, ToolServer], told: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        servers: dict[str, ToolServer],
+        told: Callable[[str], None],
+        started: Callable[[], None] = lambda: None,
+    ) -> None:
         self.servers = [Server(name, settings) for name, settings in servers.items()]
         self.on = True
-        self._told = told
+        self._told, self._started = told, started
         self._starting: list[asyncio.Task[None]] = []
 
     @property
@@ -171,6 +182,8 @@ class Toolbox:
                 self._told(
                     f"{error} Check [mcp.{server.name}] in settings.toml. /tools on tries again."
                 )
+            else:
+                self._started()
 
         self._starting = [asyncio.create_task(start(server)) for server in self.servers]
 

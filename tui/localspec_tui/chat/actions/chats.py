@@ -27,6 +27,10 @@ async def new(screen: Conversation, _: str) -> None:
     screen.open(screen.owner.new_chat())
 
 
+async def clear(screen: Conversation, _: str) -> None:
+    screen.open(Chat(screen.owner.history, screen.chat.settings))
+
+
 async def chats(screen: Conversation, words: str) -> None:
     if (sidebar := screen.sidebar) and not words:
         screen.sidebar = None
@@ -60,8 +64,11 @@ async def delete_chat(screen: Conversation, chosen: Summary) -> None:
     if await screen.app.push_screen_wait(question):
         if chosen.id == screen.chat.id:
             await new(screen, "")
-        screen.owner.history.delete(chosen.id)
+        history = screen.owner.history
+        with screen.owner.reporting():
+            history.delete(chosen.id)
         screen.owner.runner.discard(chosen.id)
+        screen.composer.recall_only(history.recent_prompts())
         if screen.sidebar:
             screen.sidebar.list_chats()
 
@@ -109,6 +116,7 @@ async def versions(screen: Conversation, _: str) -> None:
         screen.editing = None
         chat.show_version(others[picked][0], others[picked][2])
         screen.show_thread()
+        screen.prompt_changed()
 
 
 async def copy(screen: Conversation, _: str) -> None:
@@ -134,7 +142,9 @@ async def copy_code(screen: Conversation, number: str) -> None:
 
 async def attach(screen: Conversation, path: str) -> None:
     if answer := await _given_or_asked(screen, path, Ask("Attach which file or folder?")):
-        screen.attachments.append(attachments.attach(attachments.path_of(answer)))
+        attached = attachments.attach(attachments.path_of(answer))
+        screen.require_sight([attached])
+        screen.attachments.append(attached)
         screen.read_ahead()
 
 

@@ -1,13 +1,15 @@
 """The commands that change how the model is loaded and asked."""
 
+import asyncio
 import contextlib
 import dataclasses
 import re
+from collections.abc import Collection
 from typing import Any
 
-from localspec import LocalspecError, OptionError
+from localspec import LocalspecError, ModelNotFoundError, OptionError
 from localspec.options import EFFORTS, LoadOptions, declared, refuse_unknown
-from localspec_registry import library
+from localspec_registry import catalog, library
 from localspec_tui.chat import attachments
 from localspec_tui.chat.owner import Owner
 from localspec_tui.chat.screens.conversation import Conversation
@@ -53,15 +55,14 @@ async def settings(screen: Conversation, _: str) -> None:
     loaded = screen.owner.loaded
     form = SettingsForm(screen.chat.settings, loaded.sampling if loaded else {})
     if changed := await screen.app.push_screen_wait(form):
-        screen.chat.configure(changed)
-        screen.read_ahead()
+        screen.configure(changed)
 
 
 async def system(screen: Conversation, text: str) -> None:
     if not text:
         await settings(screen, "")
         return
-    screen.chat.configure(dataclasses.replace(screen.chat.settings, system=text))
+    screen.configure(dataclasses.replace(screen.chat.settings, system=text))
     screen.note("The system prompt of this chat is set.")
 
 
@@ -75,23 +76,26 @@ async def set_option(screen: Conversation, words: str) -> None:
     if name in LOAD_NAMES:
         await _reload(screen, name, typed_value(value))
         return
-    screen.chat.configure(screen.chat.settings.with_typed(name, value))
+    screen.configure(screen.chat.settings.with_typed(name, value))
     screen.note(f"{name} is now {value or 'the default'} in this chat.")
 
 
 async def think(screen: Conversation, word: str) -> None:
     now = screen.chat.settings.options.get("think", True)
     wanted = {"on": True, "off": False, "": not now}.get(word, word)
-    screen.chat.configure(screen.chat.settings.with_option("think", wanted))
+    screen.configure(screen.chat.settings.with_option("think", wanted))
     screen.note(f"Thinking is {word or ('on' if wanted else 'off')} in this chat.")
 
 
 async def models(screen: Conversation, name: str) -> None:
-    await (screen.owner.use(name) if name else screen.owner.choose_model())
+    if name:
+        await screen.owner.use(await asyncio.to_thread(_model_meant, name))
+    else:
+        await screen.owner.choose_model()
 
 
 async def context(screen: Conversation, size: str) -> None:
-    now = f" It is {loaded.context} now." if (loaded := screen.owner.loaded) else ""
+    now = f" It holds up to {loaded.context}." if (loaded := screen.owner.loaded) else ""
     question = f"How many tokens of context?{now}"
     if size := size or await pick(screen.app, question, dict.fromkeys(_SIZES, "")):
         thousands = re.fullmatch(r"(\d{1,5})k", size.lower())
@@ -101,6 +105,8 @@ async def context(screen: Conversation, size: str) -> None:
 
 async def draft(screen: Conversation, name: str) -> None:
     if name := name or await pick(screen.app, "Which draft?", _drafts(screen.owner)):
+        if name not in ("auto", "none"):
+            name = await asyncio.to_thread(_model_meant, name)
         await _reload(screen, "draft", name)
 
 
@@ -129,6 +135,7 @@ async def preset(screen: Conversation, words: str) -> None:
     if not owner.defaults.presets:
         raise OptionError("There are no presets yet. /preset save NAME makes one from this chat.")
     if name := words or await pick(screen.app, "Which preset?", arguments(owner, "preset")):
+        name = _meant(name, owner.defaults.presets)
         chosen = owner.defaults.preset(name)
         screen.note(f"This chat now uses the preset {name}.")
         await owner.use_preset(chosen)
@@ -147,6 +154,7 @@ async def tools(screen: Conversation, word: str) -> None:
         names = (t.name + " (allowed)" * (t.name in server.settings.allow) for t in server.tools)
         lines.append(f"{server.name}, {server.state}: {', '.join(names) or 'no tools'}")
     screen.note("\n".join(lines))
+    screen.prompt_changed()
 
 
 async def read_ahead(screen: Conversation, word: str) -> None:
@@ -162,6 +170,30 @@ async def _reload(screen: Conversation, name: str, value: Any) -> None:
     options = {key: each for key, each in screen.owner.load_options.items() if key != name}
     screen.owner.reload(options if value is None else with_load_option(options, name, value))
     screen.note(f"Reloading with {name} {'as by default' if value is None else value}.")
+
+
+def _model_meant(typed: str) -> str:
+    """A model's own name or path, or else the installed model whose name contains it."""
+    if catalog.find(typed):
+        return typed
+    installed = library.scan()
+    try:
+        library.resolve(typed, installed)
+    except ModelNotFoundError:
+        return _meant(typed, [model.name for model in installed.models])
+    except LocalspecError:  # The load reports it.
+        pass
+    return typed
+
+
+def _meant(typed: str, names: Collection[str]) -> str:
+    """The one name that contains what was typed, as the menu offers it."""
+    matches = [name for name in names if typed.lower() in name.lower()]
+    if typed in names or not matches:
+        return typed
+    if len(matches) > 1:
+        raise OptionError(f"{typed} could mean {' or '.join(matches)}. Type more of the name.")
+    return matches[0]
 
 
 def _drafts(owner: Owner) -> dict[str, str]:

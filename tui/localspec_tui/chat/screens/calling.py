@@ -14,6 +14,8 @@ from localspec_tui.settings.saving import allow_tool
 
 async def run_call(call: Call, owner: Owner, app: App[None], changed: Callable[[], None]) -> bool:
     """Fills in its state and result, and tells whether the model should go on."""
+    if call.state == "failed":  # It does not fit its tool, as its result says.
+        return True
     tool = owner.toolbox.tools.get(call.name) if owner.toolbox.on else None
     try:
         arguments = json.loads(call.arguments or "{}")

@@ -5,7 +5,7 @@ import contextlib
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from textual import events, on
 from textual.app import ComposeResult
@@ -22,15 +22,17 @@ import localspec
 from localspec_tui.chat import attachments, commands
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.entries import ASKING, Entry, Note, Turn, Welcome
+from localspec_tui.chat.memory import Memory
 from localspec_tui.chat.message import Attachment, Message
 from localspec_tui.chat.owner import Owner
 from localspec_tui.chat.pace import FRAME_SECONDS, Pace
-from localspec_tui.chat.runner import Job
+from localspec_tui.chat.runner import Fitted, Job
 from localspec_tui.chat.stream import Stream
 from localspec_tui.chat.widgets import status
 from localspec_tui.chat.widgets.composer import Composer
 from localspec_tui.chat.widgets.status import Line
 from localspec_tui.chat.widgets.transcript import Transcript
+from localspec_tui.settings.values import ChatSettings
 
 if TYPE_CHECKING:
     from localspec_tui.chat.widgets.panel import Panel
@@ -46,6 +48,14 @@ class Counted(TextualMessage):
     """The length of the prompt that is being read ahead."""
 
     tokens: int
+
+
+@dataclass
+class MemoryMoved(TextualMessage):
+    """How the prompt of the thread that ends with `last` fits the context."""
+
+    last: Message
+    fitted: Fitted
 
 
 class Conversation(Screen[None]):
@@ -64,6 +74,7 @@ class Conversation(Screen[None]):
         self.editing: int | None = None
         self.attachments: list[Attachment] = []
         self.transcript = Transcript("transcript")
+        self.memory = Memory(self.transcript)
         self.composer = Composer(self._submit, owner.arguments)
         self.takes_keys = asyncio.Event()
         self.sidebar: Sidebar | None = None
@@ -112,10 +123,16 @@ class Conversation(Screen[None]):
     def busy(self) -> bool:
         return bool(self._calling or (self.stream and self.stream.turn.streaming))
 
+    @property
+    def _options(self) -> dict[str, Any]:
+        return self.chat.settings.options | {"tools": self.owner.toolbox.listed() or None}
+
     def open(self, chat: Chat) -> None:
         self.stop()
+        if self.editing is not None:
+            self.composer.sent()
         self.chat, self.stream, self.editing, self._turns = chat, None, None, {}
-        self._used = 0
+        self.attachments, self._used = [], 0
         self._errors.clear()
         self.show_thread()
         self.model_changed()
@@ -127,6 +144,25 @@ class Conversation(Screen[None]):
             was = f"This chat was with {PurePath(earlier).name}"
             self.note(f"{was}, and {loaded.name} answers now. /model {earlier} goes back.")
         self.show_status()
+        self.prompt_changed()
+
+    def configure(self, settings: ChatSettings) -> None:
+        """A system prompt that is replaced leaves the cached prompts too."""
+        chat, replaced = self.chat, self.chat.settings.system not in ("", settings.system)
+        try:
+            chat.configure(settings)
+        finally:
+            if replaced and chat.id:
+                self.owner.runner.discard(chat.id)
+        self.prompt_changed()
+
+    def prompt_changed(self) -> None:
+        """Finds where the model's memory starts, and reads ahead."""
+        if self.owner.loaded and (prompt := self.chat.last_prompt()):
+            last = self.chat.thread[-1]
+            self.owner.runner.fit(
+                prompt, self._options, lambda fitted: self.post_message(MemoryMoved(last, fitted))
+            )
         self.read_ahead()
 
     def show_thread(self) -> None:
@@ -140,6 +176,7 @@ class Conversation(Screen[None]):
             model = message.model or model
             turns += [turn, *self._errors.get(message, ())]
         self.transcript.show(turns if self.chat.thread else [Welcome(), *turns])
+        self.memory.show()
         self.show_status()
 
     def note(self, text: object, error: bool = False) -> None:
@@ -151,8 +188,8 @@ class Conversation(Screen[None]):
     def answer(self, position: int | None = None) -> None:
         """Starts a reply to the thread before `position`. Both sides are saved before it runs."""
         chat, job = self.chat, Job()
-        prompt, options = chat.prompt(position), chat.settings.options
         message = chat.add("assistant", "", position)
+        prompt, options = chat.prompt(len(chat.thread) - 1), chat.settings.options
         self._turns[message] = Turn(message)
         self.stream = Stream(job, self._turns[message], self.owner.history)
         self.show_thread()
@@ -161,7 +198,13 @@ class Conversation(Screen[None]):
         async def ask() -> None:
             await self.owner.begun()
             tools = await self.owner.toolbox.schemas()
-            self.owner.runner.reply(chat.id, prompt, options | {"tools": tools or None}, job)
+            self.owner.runner.reply(
+                chat.id,
+                prompt,
+                options | {"tools": tools or None},
+                job,
+                lambda fitted: self.post_message(MemoryMoved(message, fitted)),
+            )
 
         self.run_worker(ask())
 
@@ -182,8 +225,15 @@ class Conversation(Screen[None]):
             owner.runner.read_ahead(
                 self.chat.id,
                 [*self.chat.prompt(self.editing), unsent],
-                self.chat.settings.options | {"tools": owner.toolbox.listed() or None},
-                lambda tokens: self.post_message(Counted(tokens)),
+                self._options,
+                lambda fitted: self.post_message(Counted(fitted.tokens)),
+            )
+
+    def require_sight(self, attached: list[Attachment]) -> None:
+        """Refuses an image for a model that cannot see."""
+        if image := self._unseen(attached):
+            raise localspec.OptionError(
+                f"This model cannot see images such as {image.name}. F4 lists the models."
             )
 
     def show_status(self) -> None:
@@ -192,8 +242,11 @@ class Conversation(Screen[None]):
         self._lines["heading"].set(self.chat.title, load.name if load else names or "no model")
         self._lines["activity"].set(self._activity())
         gauge = f"{loaded.device} · context {self._used / loaded.context:.0%}" if loaded else ""
+        left_out = self.memory.left_out if loaded else 0
+        gauge += f" · {left_out} message{'s' * (left_out > 1)} left out" if left_out else ""
         keys = [("Esc", "stops"), *_KEYS[1:2]] if self.busy else _KEYS
-        narrow = self.app.size.width < 80 + 30 * (bool(self.panel) + bool(self.sidebar))
+        crowding = bool(self.panel) + bool(self.sidebar) + bool(left_out)
+        narrow = self.app.size.width < 80 + 30 * crowding
         self._lines["status"].set(status.keys_text(*keys[: 2 if narrow else None]), gauge)
         if self.panel:
             self.panel.show(self.stream, self.owner.runner.curve)
@@ -242,6 +295,7 @@ class Conversation(Screen[None]):
         elif text.strip() or self.attachments:
             with self.owner.reporting():
                 content, attached = self._message(text)
+                self.require_sight(attached)
                 self.chat.add("user", content, self.editing, attached)
                 self.composer.sent()
                 self.editing, self.attachments = None, []
@@ -262,6 +316,13 @@ class Conversation(Screen[None]):
     def _counted(self, event: Counted) -> None:
         self._used = event.tokens
         self.show_status()
+
+    @on(MemoryMoved)
+    def _memory_moved(self, event: MemoryMoved) -> None:
+        if event.last in self.chat.thread[-1:]:
+            self.memory.start_after(event.fitted.last_dropped)
+            self._used = self._used or event.fitted.tokens
+            self.show_status()
 
     def _frame(self) -> None:
         stream, history = self.stream, self.owner.history
@@ -290,8 +351,11 @@ class Conversation(Screen[None]):
         self._used = stream.stats.prompt_tokens + stream.stats.tokens or self._used
         self.chat.model = turn.message.model or self.chat.model
         if not turn.streaming:
-            if goes_on and turn.message.finish == "tool_calls":
+            # A reply whose calls are all invalid may end as an answer does.
+            if goes_on and turn.message.calls and turn.message.finish in ("tool_calls", "stop"):
                 self._calling = self.run_worker(self._run_calls(turn))
+            elif turn.message.refused:
+                self.prompt_changed()
             elif self.composer.text:
                 self.read_ahead()
         self.show_status()
@@ -328,10 +392,16 @@ class Conversation(Screen[None]):
             return status.prefill_text(stream.prefill)
         if problem := self.owner.history.unsaved:
             return f"Not saved yet, still trying: {problem}"
+        if image := self._unseen(self.attachments):
+            return f"This model cannot see {image.name} · F4 lists the models · Esc removes"
         names = ", ".join(f"{each.name} ({each.summary})" for each in self.attachments)
         if self.editing is not None:
             return f"Editing: Enter sends a new version, Esc gives up. {names}"
         return f"Attached: {names} · Esc removes" if names else ""
+
+    def _unseen(self, attached: list[Attachment]) -> Attachment | None:
+        blind = self.owner.loaded and not self.owner.loaded.sees
+        return next((each for each in attached if each.image and blind), None)
 
     def _message(self, typed: str) -> tuple[str, list[Attachment]]:
         typed = typed[1:] if typed.startswith("//") and commands.parse(typed[1:]) else typed

@@ -22,9 +22,15 @@ class _Cancelled(Exception):
 
 
 class Download(Dialog[str]):
-    """Answers with the installed target's name. The pull's thread only sets fields."""
+    """Answers with the installed target's name, or with an empty one to ask for other models.
 
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "start", "Download")]
+    The pull's thread only sets fields.
+    """
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "start", "Download"),
+        Binding("f4", "dismiss('')", "Other models"),
+    ]
 
     def __init__(self, entry: catalog.Entry, title: str) -> None:
         super().__init__()
@@ -47,7 +53,7 @@ class Download(Dialog[str]):
             yield Static(id="note", markup=False)
             yield Static(id="stage", markup=False)
             yield ProgressBar(total=1)
-            yield Static("Enter download · Esc other models", classes="hint")
+            yield Static("Enter download · F4 other models · Esc back", classes="hint")
 
     def on_mount(self) -> None:
         self.query_one(ProgressBar).display = False
@@ -91,7 +97,7 @@ class Download(Dialog[str]):
             self._pulling, self._progress, bar.display = False, None, False
             note.add_class("error").update(safe(self._outcome))
             self.query_one("#stage", Static).update("")
-            self.query_one(".hint", Static).update("Enter try again · Esc other models")
+            self.query_one(".hint", Static).update("Enter try again · F4 other models · Esc back")
         elif self._pulling:
             note.update(safe("\n".join(self._notes) or "Asking the hub…"))
             if progress := self._progress:

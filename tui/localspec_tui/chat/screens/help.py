@@ -19,6 +19,7 @@ _TYPING = (
     ("/ and @", "A menu of commands, or of files to attach"),
     ("Esc", "Stop the reply and keep it; or give up an edit"),
     ("Ctrl+C", "Stop the reply; or copy the selection"),
+    ("Ctrl+D", "Quit, if the box is empty"),
     ("Ctrl+P", "Command palette"),
 )
 

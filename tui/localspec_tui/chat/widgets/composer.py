@@ -38,6 +38,13 @@ class Composer(TextArea):
         self._steps_back = 0
         self.clear()
 
+    def recall_only(self, earlier: list[str]) -> None:
+        """Forgets all other texts that Up or undo could bring back."""
+        if self._steps_back:
+            self.put(self._unsent)
+        self.earlier, self._steps_back, self._unsent = earlier, 0, ""
+        self.history.clear()
+
     def take(self, offer: completion.Offer, run: bool) -> None:
         before = self._before_cursor[: offer.start]
         start = before.count("\n"), len(before.rpartition("\n")[2])
@@ -57,6 +64,8 @@ class Composer(TextArea):
             pass
         elif event.key == "enter":
             self._submit(self.text)
+        elif event.key == "ctrl+d" and not self.text:
+            self.app.exit()
         elif event.key in ("ctrl+j", "shift+enter", "newline"):
             self.insert("\n")
         elif event.key == "up" and self.navigator.is_first_wrapped_line(self.cursor_location):

@@ -56,7 +56,14 @@ class Transcript(ScrollView, can_focus=False):
     def add(self, entry: Entry, before: Entry | None = None) -> None:
         at = self.entries.index(before) if before in self.entries else len(self.entries)
         self.entries.insert(at, entry)
+        self._first += at < self._first
         self._lay_out()
+
+    def take_out(self, entry: Entry) -> None:
+        if entry in self.entries:
+            self._first -= self.entries.index(entry) < self._first
+            self.entries.remove(entry)
+            self._lay_out()
 
     def redraw(self, entry: Entry) -> None:
         self._drawn.pop(entry, None)

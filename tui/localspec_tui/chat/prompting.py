@@ -1,0 +1,60 @@
+"""How the chat's messages are put to a model, and which of them the context has no room for."""
+
+import contextlib
+from typing import Any
+
+import localspec
+from localspec_tui.chat.message import Message
+
+Prompt = list[dict[str, Any]]
+
+
+def prompt_for(model: "localspec.Model", messages: list[Message], sending: bool = True) -> Prompt:
+    """A model that cannot see is told the names of earlier images, and refuses one being sent."""
+    sees = "images" in model.capabilities
+    new = messages[-1] if sending else None
+    return [part for message in messages for part in message.for_prompt(sees or message is new)]
+
+
+def ask(
+    model: "localspec.Model", prompt: Prompt, options: dict[str, Any]
+) -> tuple["localspec.Reply", list["localspec.Notice"]]:
+    """A tool's schema is its server's to correct, so one that cannot be enforced is left out."""
+    options = options | {"truncate": True}
+    with contextlib.suppress(localspec.GrammarError):
+        return model.chat(prompt, **options), []
+    usable, notices = [], []
+    for tool in options.get("tools") or ():
+        try:
+            model.chat("Hi", tools=[tool]).cancel()
+        except localspec.GrammarError as error:
+            notices.append(localspec.Notice(f"The tool {tool['name']} is left out. {error}"))
+        else:
+            usable.append(tool)
+    fewer: dict[str, Any] = options | {"tools": usable or None}
+    return model.chat(prompt, **fewer), notices
+
+
+def prefill(model: "localspec.Model", prompt: Prompt, options: dict[str, Any]) -> "localspec.Reply":
+    """A reply without tokens. Its prompt is fitted to the context at once, and read with it."""
+    from localspec.api.model import read_ahead
+
+    return read_ahead(model, prompt, **options | {"truncate": True})
+
+
+def last_dropped(messages: list[Message], dropped: int) -> Message | None:
+    """The latest message that a reply's prompt lacks.
+
+    `Reply.dropped` counts the prompt's messages, where each result of a call is one of its own.
+    """
+    last = None
+    for message in messages:
+        if dropped > 0 and message.role != "system":
+            last = message
+            dropped -= 1 + len(message.calls)
+    return last
+
+
+def is_about_dropping(event: "localspec.Event") -> bool:
+    """Whether it is the notice for which the transcript has its mark."""
+    return isinstance(event, localspec.Notice) and event.message.startswith("The oldest ")
