@@ -23,14 +23,16 @@ from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.commands import COMMANDS
 from localspec_tui.chat.export import export
 from localspec_tui.chat.history import History, history_path
+from localspec_tui.chat.message import Attachment, Call
 from localspec_tui.cli.commands import make_app
-from localspec_tui.settings.values import ChatSettings
+from localspec_tui.settings.saving import allow_tool, save_preset
+from localspec_tui.settings.values import ChatSettings, Preset
 from tests.support import tiny
 from tests.support.processes import localspec_command, started
 
 HOME_MARK = "{home}"
 SETTINGS = """\
-version = 1
+version = 2
 model = "fox:f32"
 read_ahead = false
 
@@ -43,7 +45,14 @@ kv_type = "f32"
 system = "Sois bref, s'il te plaît"
 temperature = 0.5
 speculation = "lookup"
+
+[mcp.notes]
+command = "notes"
+args = ["--quiet"]
 """
+# The release answers the first two, and later code the rest.
+BATCH = ['{"id": 7, "prompt": "Un"}', '"Deux"', '{"prompt": "Trois", "seed": 3}', '"Deux"']
+BATCH_FLAGS = ["--max-tokens", 6, "--temperature", 0, "--system", "Be brief"]
 
 
 def make_models(home):
@@ -146,6 +155,24 @@ def store_chat(home):
         history.prefer("theme", "nord")
         for name in ("exported.json", "exported.md"):
             export(chat, home / name)
+        chat = Chat(history, ChatSettings(), "fox:f32")
+        chat.add("user", "Sum it", attached=[Attachment("a.txt", "1 line", {"a.txt": "2 + 3"})])
+        answer = chat.add("assistant", "")
+        answer.calls, answer.model = [Call("c1", "add", '{"a": 2, "b": 3}', "done", "5")], "fox:f32"
+        history.update(answer)
+        export(chat, home / "exported with calls.json")
+
+
+def store_settings(home):
+    (home / "settings.toml").write_text(SETTINGS, "utf-8")
+    save_preset("terse", Preset("cub:f32", ChatSettings("Terse", {"top_k": 3}), {"parallel": 2}))
+    allow_tool("notes", "search")
+
+
+def run_batch(home, lines):
+    source, results = home / "batch.jsonl", home / "results.jsonl"
+    source.write_text("".join(f"{line}\n" for line in lines))
+    return localspec_command("run", "fox:f32", "--batch", source, "--output", results, *BATCH_FLAGS)
 
 
 def main(folder):
@@ -159,10 +186,12 @@ def main(folder):
             model.chat("Hi", max_tokens=300, speculation=3, temperature=0).text()
         hints.is_new("A hint")
         store_chat(home)
-        (home / "settings.toml").write_text(SETTINGS, "utf-8")
+        assert run_batch(home, BATCH[:2]).returncode == 0
+        store_settings(home)
         for path in home.glob("cache/*.json"):
             path.write_text(path.read_text().replace(str(home), HOME_MARK))
-        shutil.copytree(home, folder / "home", ignore=shutil.ignore_patterns("models", "*.lock"))
+        left_out = shutil.ignore_patterns("models", "*.lock", "*.v1", "batch.jsonl")
+        shutil.copytree(home, folder / "home", ignore=left_out)
     (folder / "interface.txt").write_text("".join(f"{fact}\n" for fact in sorted(facts)))
 
 

@@ -15,12 +15,13 @@ from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.export import export
 from localspec_tui.chat.history import History, history_path
 from localspec_tui.settings.reading import read_defaults
-from localspec_tui.settings.values import ChatSettings
+from localspec_tui.settings.values import ChatSettings, Preset, ToolServer
 from tests.releases import record
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.txt"))
-# Defaults that the docs declare to have changed. The old values can still be given.
-BETTER_DEFAULTS = {"context": (None, "auto"), "kv_type": ("f16", "auto")}
+# Defaults of `load` that have changed, as old and new values. The old ones can still be given.
+CHANGED_DEFAULTS = {"context": (None, "auto"), "kv_type": ("f16", "auto"), "disk_cache": (4096, 0)}
+since_version_2 = pytest.mark.parametrize("release", RELEASES[1:], indirect=True, ids=lambda p: p.name)
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)
@@ -36,8 +37,9 @@ def release(request, home):
 def test_names_signatures_flags_and_json_keys(release, tmp_path):
     offered = {*record.python_facts(), *record.command_facts(), *record.json_facts(tmp_path)}
     promised = (release / "interface.txt").read_text().splitlines()
-    for name, (old, new) in BETTER_DEFAULTS.items():
-        promised[promised.index(f"load({name}={old!r})")] = f"load({name}={new!r})"
+    for name, (old, new) in CHANGED_DEFAULTS.items():
+        before, now = (f"load({name}={value!r})" for value in (old, new))
+        promised = [now if fact == before else fact for fact in promised]
         assert load_options({name: old})[name] == old
     assert len(promised) > 400
     assert [fact for fact in promised if fact not in offered] == []
@@ -77,6 +79,44 @@ def test_the_chats_and_their_exports(release, home, tmp_path):
             "Badgers?",
         ]
         assert (chat.thread[3].finish, chat.thread[3].usage) == ("stop", "3 tokens")
-        for name in ("exported.json", "exported.md"):
-            export(chat, tmp_path / name)
-            assert (tmp_path / name).read_bytes() == (home / name).read_bytes()
+        export(chat, tmp_path / "exported.md")
+        assert (tmp_path / "exported.md").read_bytes() == (home / "exported.md").read_bytes()
+        assert_exported_alike(chat, home / "exported.json", tmp_path)
+
+
+@since_version_2
+def test_a_chat_with_an_attachment_and_a_call(release, home, tmp_path):
+    with contextlib.closing(History(history_path())) as history:
+        [found] = history.search("Sum")
+        chat = Chat.reopen(history, found.id)
+        assert chat.thread[0].attachments[0].texts == {"a.txt": "2 + 3"}
+        assert (chat.thread[1].calls[0].result, chat.thread[1].model) == ("5", "fox:f32")
+        assert_exported_alike(chat, home / "exported with calls.json", tmp_path)
+
+
+def assert_exported_alike(chat, recorded, folder):
+    export(chat, folder / "exported.json")
+    ours, theirs = (json.loads(path.read_bytes()) for path in (folder / "exported.json", recorded))
+    assert ours == theirs | {"version": ours["version"]}
+
+
+@since_version_2
+def test_presets_and_tool_servers(release):
+    defaults = read_defaults()
+    terse = Preset("cub:f32", ChatSettings("Terse", {"top_k": 3}), {"parallel": 2})
+    assert defaults.presets == {"terse": terse}
+    assert defaults.mcp == {"notes": ToolServer("notes", ["--quiet"], allow=["search"])}
+
+
+@since_version_2
+def test_a_batch_that_it_began_goes_on(release, home):
+    def results():
+        return [json.loads(line) for line in (home / "results.jsonl").read_text().splitlines()]
+
+    begun = results()
+    done = record.run_batch(home, record.BATCH)
+    assert (done.returncode, "2 of them earlier" in done.stderr) == (0, True), done.stderr
+    assert [each["line"] for each in results()] == [1, 2, 3, 4]
+    # Their timings show that the earlier answers were kept, and not written again.
+    assert [each["stats"] for each in results()[:2]] == [each["stats"] for each in begun]
+    assert results()[3]["text"] == begun[1]["text"]
