@@ -20,7 +20,7 @@ from tests.support.slots import logits_along, target_slot
 def answered(name: str, prompts: list[BenchPrompt], limit: int) -> list[tuple[list, list]]:
     """Each chat prompt's tokens, with those of this model's greedy reply."""
     chats = []
-    with localspec.load(name, disk_cache=0) as model:
+    with localspec.load(name) as model:
         for prompt in prompts:
             encoded = engine_of(model).prompts.chat(messages_of(prompt.text, None), None)
             reply = model.chat(prompt.text, temperature=0, max_tokens=limit)

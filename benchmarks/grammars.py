@@ -52,7 +52,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     print("grammar     temperature  tokens/s  µs a draw  share of time  whole rows")
-    with localspec.load(arguments.model, disk_cache=0) as model:
+    with localspec.load(arguments.model) as model:
         for temperature in (0, 0.8):
             for name, case in CASES.items():
                 options = case | {"temperature": temperature, "max_tokens": arguments.tokens}

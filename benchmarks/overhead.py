@@ -88,7 +88,7 @@ def report(label: str, steps: list[Timed]) -> None:
 
 def real(name: str) -> None:
     prompts = [prompt.text for prompt in read_prompts()[::3]]
-    with localspec.load(name, disk_cache=0) as model:
+    with localspec.load(name) as model:
         for mode, options in MODES.items():
             engine_of(model).forget()
             report(mode, timed_steps(model.chat(p, max_tokens=64, **options) for p in prompts))
@@ -109,7 +109,7 @@ def generated(folder: Path, vocabulary: int, prompt_length: int) -> None:
         path = tiny.random_model(folder / "draft.gguf", **draft, **shape)
         with (
             as_on_a_gpu(),
-            localspec.load(target, path, context=size, threads=1, disk_cache=0) as model,
+            localspec.load(target, path, context=size, threads=1) as model,
         ):
             speculator, (costs, _, draft_costs) = (
                 engine_of(model).speculator,

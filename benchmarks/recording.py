@@ -52,7 +52,7 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=96)
     arguments = parser.parse_args()
     recordings = []
-    with localspec.load(arguments.model, arguments.draft, disk_cache=0) as model:
+    with localspec.load(arguments.model, arguments.draft) as model:
         engine = engine_of(model)
         target, heat = engine.target, arguments.temperature
         for seed, prompt in enumerate(read_prompts(arguments.prompts)):

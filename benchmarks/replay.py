@@ -94,7 +94,9 @@ class Recorded:
         """The share of the passes that had the shape of the one before."""
         return sum(map(operator.eq, self.shapes, [None, *self.shapes])) / max(1, len(self.shapes))
 
-    def take(self, text: Sequence[int], label: str | None) -> "RecordedSlot":
+    def take(
+        self, text: Sequence[int], label: str | None, salt: str | None = None
+    ) -> "RecordedSlot":
         prompt = next(prompt for prompt in self.playing if prompt == tuple(text[: len(prompt)]))
         return RecordedSlot(self, *self.playing[prompt])
 

@@ -34,10 +34,10 @@ def main() -> None:
     parser.add_argument("--every", type=int, default=1, help="use every n-th prompt")
     arguments = parser.parse_args()
     with contextlib.ExitStack() as stack:
-        model = stack.enter_context(localspec.load(arguments.model, disk_cache=0))
+        model = stack.enter_context(localspec.load(arguments.model))
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         shuffled = spoil(engine_of(model).plan.drafts[0].model.path, folder)
-        spoiled = stack.enter_context(localspec.load(arguments.model, shuffled, disk_cache=0))
+        spoiled = stack.enter_context(localspec.load(arguments.model, shuffled))
         plain = Ours(PLAIN, model, {"temperature": 0, "speculation": "off"})
         others = [
             dataclasses.replace(plain, name=CONTROL),

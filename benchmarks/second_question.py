@@ -19,7 +19,8 @@ QUESTIONS = ("What is this text about?", "Name one command that it mentions.")
 def seconds(*arguments: object) -> tuple[float, float]:
     """From the command to the first text, and to the end of the process."""
     began = time.perf_counter()
-    with started("run", *arguments, "--max-tokens", 16, "--temperature", 0) as process:
+    flags = ["--max-tokens", 16, "--temperature", 0, "--disk-cache", 4096]
+    with started("run", *arguments, *flags) as process:
         assert process.stdout.read(1), process.stderr.read()
         first = time.perf_counter() - began
         process.communicate()

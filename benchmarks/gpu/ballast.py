@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import localspec
 from benchmarks.gpu import internals, pairs, replaying
 from benchmarks.gpu.workplace import Workplace
+from localspec.api.model import engine_of
 
 FREE = 6 * 10**9
 # Vulkan refuses a much larger buffer.
@@ -34,14 +35,14 @@ def ballast(small: bool) -> Iterator[int]:
 def try_out(target, draft: str | None, takes, **options: int) -> tuple[int, list[str]]:
     """Prints a row, and gives the target's layers on the GPU and what the user is told."""
     player = replaying.Player(drafts=True)
-    with player.installed(), localspec.load(target, draft, disk_cache=0, **options) as model:
+    with player.installed(), localspec.load(target, draft, **options) as model:
         internals.warm_up(model)
         speeds = []
         for mode in ("off", "auto"):
             tallies = [player.play(model, t, temperature=0, speculation=mode) for t in takes]
             tally = replaying.total(tallies[1:])
             speeds.append(f"{tally.tokens / tally.seconds:.1f}")
-        context = f"{model.context}{'' if options else ' (default)'}"
+        context = f"{engine_of(model).target.size}{'' if options else ' (default)'}"
         cells = context, draft or "none", *[*internals.places(model), ""][:2], free() >> 20, *speeds
         print("|", *(f"{cell} |" for cell in cells))
         return internals.target_share(model), internals.notes(model)

@@ -39,7 +39,7 @@ def run(place: Workplace, pair: str) -> None:
         with (
             pairs.new_home(),
             player.installed(),
-            localspec.load(target, draft, context=4096, disk_cache=0) as model,
+            localspec.load(target, draft, context=4096) as model,
         ):
             internals.warm_up(model)
             player.play(model, takes[-1], **options)  # Not counted: the planner has just begun.

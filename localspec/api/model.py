@@ -16,6 +16,7 @@ from localspec.text.messages import Prompt, messages_of, with_images
 if TYPE_CHECKING:
     from localspec.engine.engine import Engine
     from localspec.text.encoded import EncodedPrompt
+    from localspec.text.prompts import Prompts
 
 
 class Model:
@@ -37,8 +38,8 @@ class Model:
 
     @property
     def context(self) -> int:
-        """The most tokens that a prompt and its reply can have together."""
-        return self._engine.context
+        """The most tokens that a prompt and its reply can have together, once it has grown."""
+        return self._engine.review_context()
 
     @property
     def device(self) -> str:
@@ -73,7 +74,7 @@ class Model:
         what goes between the two, having read `files`, which maps other files' names to their text.
         """
         checked = request_options(self._engine.sampling | options)
-        prompts = self._open().prompts
+        prompts = self._prompts()
         if checked["tools"] or checked["images"]:
             raise OptionError("Tools and images need the chat template. Use chat.")
         if suffix is None and not files:
@@ -131,11 +132,16 @@ class Model:
             raise ClosedError
         return self._engine
 
+    def _prompts(self) -> "Prompts":
+        engine = self._open()
+        engine.review_context()
+        return engine.prompts
+
     def _encoded(
         self, prompt: Prompt, system: str | None, options: RequestOptions
     ) -> "EncodedPrompt":
         messages = with_images(messages_of(prompt, system), options["images"])
-        return self._open().prompts.chat(messages, options["max_tokens"], options)
+        return self._prompts().chat(messages, options["max_tokens"], options)
 
     def _reply(self, prompt: "EncodedPrompt", options: RequestOptions) -> Reply:
         from localspec.engine.generation import Generation
@@ -146,6 +152,11 @@ class Model:
 def engine_of(model: Model) -> "Engine":
     """For localspec's own front ends and benchmarks; not part of the public interface."""
     return model._open()
+
+
+def grow_context(model: Model, tokens: int) -> None:
+    """Grows an automatic context to this size, or as near to it as it can. Not public either."""
+    model._open().reserve(tokens)
 
 
 def read_ahead(

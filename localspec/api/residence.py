@@ -1,7 +1,6 @@
 """What a loaded model occupies, and whether another fits beside it. Not public."""
 
 import dataclasses
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,9 +8,9 @@ from typing import Any
 from localspec.api.embedding_model import EmbeddingModel
 from localspec.api.model import Model, engine_of
 from localspec.backend.tokenizer import Tokenizer
-from localspec.engine.encoder import memory_for
-from localspec.loading import hardware
-from localspec.loading.placement import HOST_SHARE, Plan
+from localspec.engine.encoder import longest_text, memory_for
+from localspec.loading import capacity, hardware
+from localspec.loading.placement import HOST_SHARE
 from localspec.loading.survey import Survey
 from localspec.options import load_options
 from localspec_registry.library import LocalModel
@@ -47,11 +46,19 @@ def residence_of(model: Model) -> Residence:
         file,
         engine.tokenizer,
         plan.host,
-        _on_devices(plan),
+        plan.on_devices(),
         engine.parallel,
         engine.plan.notes,
-        lambda: bool(engine.links.loss),
+        lambda: bool(engine.target.weights.links.loss),
     )
+
+
+def expected_context(file: LocalModel, loading: Mapping[str, Any]) -> int:
+    """What `Model.context` is likely to be once it is loaded, from the file's header alone."""
+    asked = loading.get("context")
+    if file.facts.unfit:
+        return longest_text(file, asked)
+    return asked if isinstance(asked, int) else capacity.likely_context(file)
 
 
 def fits_beside(file: LocalModel, loading: Mapping[str, Any], others: Sequence[Residence]) -> bool:
@@ -75,11 +82,4 @@ def fits_beside(file: LocalModel, loading: Mapping[str, Any], others: Sequence[R
     alone = dataclasses.replace(machine, devices=emptied, free=machine.free + held)
     plan = dataclasses.replace(survey, machine=alone).placed().plans[0]
     free = {device.name: device.free - machine.reserve for device in machine.devices}
-    return plan.host <= room and all(n <= free[name] for name, n in _on_devices(plan).items())
-
-
-def _on_devices(plan: Plan) -> Counter[str]:
-    taken = Counter[str]()
-    for seat in (plan.target, *plan.drafts):
-        taken.update({device.name: size for device, size in seat.memory().items() if device})
-    return taken
+    return plan.host <= room and all(n <= free[name] for name, n in plan.on_devices().items())

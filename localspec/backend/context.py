@@ -74,8 +74,9 @@ class LlamaContext:
         self.cells: int = llama_cpp.llama_n_ctx(handle)
         self.vocabulary_size = weights.vocabulary_size
         window = 0 if self.recurrent else weights.window
+        links, layout = weights.links, dimensions.layout
         self.slots = [
-            LlamaSlot(handle, n, self.run, self._spares, self.cuttable, window, weights.links)
+            LlamaSlot(handle, n, self.run, self._spares, self.cuttable, window, links, layout)
             for n in range(dimensions.slots)
         ]
 

@@ -108,7 +108,8 @@ class HeadContext:
         self._batch = StateBatch(BATCH, self._width)
         self._features = StateBatch(_ENCODED if wiring.encodes else 0, tap.width)
         self.trails = [
-            Trail(handle, s.sequence, wiring, tap.width, self.feed) for s in target.slots
+            Trail(handle, slot.sequence, wiring, tap.width, self.feed, dimensions.layout)
+            for slot in target.slots
         ]
         for slot, trail in zip(target.slots, self.trails, strict=True):
             slot.trail = trail

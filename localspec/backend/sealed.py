@@ -34,6 +34,10 @@ class SealedFile:
                 )
             self._stamps = stamps
 
+    def is_at_its_path(self) -> bool:
+        """Whether these weights could be loaded again."""
+        return identity_of(self._path) == self.identity
+
     def close(self) -> None:
         for file in self._files:
             file.close()
@@ -50,3 +54,12 @@ class SealedFile:
                 file.seek(size * sample // _SAMPLES)
                 digest.update(file.read(_SAMPLE_BYTES))
         return digest.hexdigest()
+
+
+def identity_of(path: Path) -> str | None:
+    """None if the file cannot be read."""
+    try:
+        (file := SealedFile(path)).close()
+    except LoadError:
+        return None
+    return file.identity

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from localspec.backend import kernels
 from localspec.backend.binding import llama_cpp
+from localspec.backend.state_layout import GGML_TYPES, StateLayout
 from localspec.backend.weights import Weights
 from localspec.passes.context import MAX_BRANCHES, MAX_ROWS
 
@@ -12,7 +13,7 @@ _UNDOABLE_ROWS = 5
 # Slots for finished texts, beside those of the replies in progress.
 _IDLE_SLOTS = 8
 _TWO_WAY_ROWS = 512
-_GGML_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "bf16": 30}
+_MROPES = (llama_cpp.LLAMA_ROPE_TYPE_MROPE, llama_cpp.LLAMA_ROPE_TYPE_IMROPE)
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,13 @@ class Dimensions:
         forks = settings.verifies and not (weights.recurrent or settings.windowed)
         branches = MAX_BRANCHES if forks else 0
         self.spare = range(self.slots, self.slots + branches)
+        self.layout = StateLayout(
+            settings.kv_type,
+            transposed=self.flash_attention is False,
+            head_size=weights.head_sizes()[0],
+            sliding_window=weights.window > 0,
+            mrope=llama_cpp.llama_model_rope_type(weights.handle) in _MROPES,
+        )
 
     def params(self) -> llama_cpp.llama_context_params:
         settings = self._settings
@@ -61,7 +69,7 @@ class Dimensions:
         params.n_seq_max = self.spare.stop
         params.n_rs_seq = _UNDOABLE_ROWS if settings.verifies and self._recurrent else 0
         params.n_threads = params.n_threads_batch = settings.threads
-        params.type_k = params.type_v = _GGML_TYPES[settings.kv_type]
+        params.type_k = params.type_v = GGML_TYPES[settings.kv_type]
         params.flash_attn_type = {None: -1, False: 0, True: 1}[self.flash_attention]
         params.kv_unified = True
         params.swa_full = not settings.windowed

@@ -7,6 +7,7 @@ from localspec.backend import states
 from localspec.backend.cells import Cells
 from localspec.backend.rpc import Links
 from localspec.backend.spares import Spares
+from localspec.backend.state_layout import StateLayout
 from localspec.backend.states import Snapshot, State
 from localspec.backend.trail import Trail
 from localspec.passes.context import Outputs, Rows
@@ -32,8 +33,9 @@ class LlamaSlot:
         cuttable: bool,
         window: int,
         links: Links,
+        layout: StateLayout,
     ) -> None:
-        self.sequence, self._links = sequence, links
+        self.sequence, self._links, self._layout = sequence, links, layout
         self.tokens: list[int] = []
         self.shared: dict[LlamaSlot, int] = {}
         self.trail: Trail | None = None
@@ -103,7 +105,7 @@ class LlamaSlot:
             # A checkpoint restores only what cannot be cut, so the rest must still be.
             held = max((saved for saved in self._checkpoints if saved <= length), default=0)
             state = self._checkpoints.get(held, b"")
-            if not (states.copy_in(self._context, self.sequence, state, False) and self._cut(held)):
+            if not (self._copy_in(state, whole=False) and self._cut(held)):
                 held = 0
                 self._cut(0)
         lost = self.tokens[held:length]
@@ -135,9 +137,7 @@ class LlamaSlot:
         self.tokens, self._unplaced = source.tokens[:length], length - source._position(length)
         if self.trail and source.trail:
             self.trail.share(source.trail, length)
-        for other, count in (source.shared | {source: length}).items():
-            if other is not self:
-                other.shared[self] = self.shared[other] = min(count, length)
+        self._note_sharing(source, length)
 
     def save(self) -> Snapshot:
         state = states.copy_out(self._context, self.sequence, True)
@@ -145,15 +145,40 @@ class LlamaSlot:
         state = b"" if self._links.loss else state
         return Snapshot(list(self.tokens), state, dict(self._checkpoints), trail)
 
-    def restore(self, snapshot: Snapshot) -> None:
-        """Fills this empty slot, or leaves it empty if llama.cpp refuses the state."""
-        if states.copy_in(self._context, self.sequence, snapshot.state, True):
+    def save_tail(self, source: "LlamaSlot", length: int) -> Snapshot:
+        """Leaves out the first cells, which it shares with `source`. The slot is spoilt by that."""
+        self._cells.remove(self.sequence, 0, self._position(length))
+        if self.trail and source.trail:
+            self.trail.drop_shared(source.trail, length)
+        return self.save()
+
+    def restore(
+        self, snapshot: Snapshot, source: "LlamaSlot | None" = None, length: int = 0
+    ) -> None:
+        """Fills this empty slot, or leaves it empty if llama.cpp refuses the state.
+
+        A snapshot from `save_tail` needs its `source` and `length` again.
+        """
+        if self._copy_in(snapshot.state, whole=True):
             self.tokens, self._checkpoints = list(snapshot.tokens), dict(snapshot.checkpoints)
             self._unplaced = self.tokens.count(UNPLACED)
             if self.trail:
                 self.trail.restore(snapshot.trail)
+            if source:
+                self._cells.copy(source.sequence, self.sequence, 0, self._position(length))
+                if self.trail and source.trail:
+                    self.trail.regain_shared(source.trail, length)
+                self._note_sharing(source, length)
         self._passing = 0
         self.truncate(len(self.tokens))
+
+    def _copy_in(self, state: State, whole: bool) -> bool:
+        return states.copy_in(self._context, self.sequence, state, whole, self._layout)
+
+    def _note_sharing(self, source: "LlamaSlot", length: int) -> None:
+        for other, count in (source.shared | {source: length}).items():
+            if other is not self:
+                other.shared[self] = self.shared[other] = min(count, length)
 
     def _position(self, length: int) -> int:
         """Of the token that follows the first `length`. Only an image makes the two differ."""

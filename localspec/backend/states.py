@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from localspec.backend.binding import llama_cpp
+from localspec.backend.state_layout import StateLayout
 from localspec.passes.context import shared_length
 
 State = bytes | bytearray
@@ -64,7 +65,14 @@ def copy_out(context: Any, sequence: int, whole: bool) -> State:
     return state if done else b""
 
 
-def copy_in(context: Any, sequence: int, state: State, whole: bool) -> bool:
+def copy_in(context: Any, sequence: int, state: State, whole: bool, layout: StateLayout) -> bool:
+    """A state that was saved before the context grew may have to be converted to its `layout`."""
+    return _set(context, sequence, state, whole) or _set(
+        context, sequence, layout.convert(state, whole), whole
+    )
+
+
+def _set(context: Any, sequence: int, state: State, whole: bool) -> bool:
     return bool(state) and bool(
         llama_cpp.llama_state_seq_set_data_ext(
             context, _address(state), len(state), sequence, _flags(whole)

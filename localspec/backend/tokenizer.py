@@ -1,13 +1,14 @@
 """Text to ids and back, with a vocabulary that is safe to use from any thread."""
 
 import ctypes
+import os
 import threading
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from localspec.backend.binding import llama_cpp
-from localspec.errors import ClosedError
+from localspec.errors import ClosedError, LoadError
 
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 _SPECIAL = _CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
@@ -40,6 +41,7 @@ class Tokenizer:
 
     def __init__(self, vocabulary: Any, path: Path) -> None:
         self._vocabulary, self.path = vocabulary, path
+        self._own_model: Any = None
         self.lock = threading.RLock()
         self._pieces: dict[int, bytes] = {}
         self.size: int = llama_cpp.llama_vocab_n_tokens(vocabulary)
@@ -99,9 +101,22 @@ class Tokenizer:
                     return self._pieces.setdefault(token, buffer.raw[:count])
                 room = -count
 
+    def detach(self) -> None:
+        """Loads a vocabulary of its own from `path`, so that it can outlive the model's weights."""
+        if self._own_model:
+            return
+        params, no_devices = llama_cpp.llama_model_default_params(), (ctypes.c_void_p * 1)()
+        params.vocab_only, params.devices = True, ctypes.addressof(no_devices)
+        if not (model := llama_cpp.llama_model_load_from_file(os.fsencode(self.path), params)):
+            raise LoadError(f"Cannot read {self.path} again. Load the model anew.")
+        with self.lock:
+            self._own_model, self._vocabulary = model, llama_cpp.llama_model_get_vocab(model)
+
     def close(self) -> None:
         with self.lock:
-            self._vocabulary = None
+            if self._own_model:
+                llama_cpp.llama_model_free(self._own_model)
+            self._own_model = self._vocabulary = None
 
     def require_open(self) -> Any:
         """Gives the vocabulary."""

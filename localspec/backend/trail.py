@@ -12,6 +12,7 @@ import numpy as np
 
 from localspec.backend import states
 from localspec.backend.cells import Cells
+from localspec.backend.state_layout import StateLayout
 from localspec.backend.tap import States
 from localspec.backend.wiring import Wiring
 
@@ -35,7 +36,9 @@ class Trail:
         wiring: Wiring,
         width: int,
         feed: Callable[[Sequence["Trail"]], None],
+        layout: StateLayout,
     ) -> None:
+        self._layout = layout
         self.sequence, self._wiring, self._width = sequence, wiring, width
         self._context, self._cells, self._feed = context, Cells(context), feed
         self.states: list[States] = []
@@ -115,4 +118,19 @@ class Trail:
             self.end, self.fed, count = _HEADER.unpack_from(saved)
             rows = np.frombuffer(saved, np.float32, count * self._width, _HEADER.size)
             self.states, self._held = list(rows.reshape(count, self._width).copy()), self.fed
-            states.copy_in(self._context, self.sequence, saved[_HEADER.size + rows.nbytes :], True)
+            cache = saved[_HEADER.size + rows.nbytes :]
+            states.copy_in(self._context, self.sequence, cache, True, self._layout)
+
+    def drop_shared(self, source: "Trail", length: int) -> None:
+        """Before `save`, for a text whose first `length` tokens are saved with `source`."""
+        if self._wiring.cached:
+            self._cells.remove(self.sequence, 0, self._rows_shared(source, length))
+
+    def regain_shared(self, source: "Trail", length: int) -> None:
+        """Undoes `drop_shared` after `restore`."""
+        if self._wiring.cached:
+            self._cells.copy(source.sequence, self.sequence, 0, self._rows_shared(source, length))
+
+    def _rows_shared(self, source: "Trail", length: int) -> int:
+        """A row of the head may depend on the token after its own."""
+        return max(0, min(length - 1, self.fed, source.fed))

@@ -73,7 +73,7 @@ def llama_server(
 ) -> Iterator[LlamaServer]:
     """It gets our head or else our largest draft, unless `flags` name another `--spec-type`."""
     plan = engine_of(model).plan
-    command = [program, "-m", plan.target.model.path, "-c", model.context]
+    command = [program, "-m", plan.target.model.path, "-c", plan.target.settings.size]
     command += ["-t", plan.target.settings.threads, "-np", 1, "--cache-ram", 0]
     command += _drafting(plan, flags)
     with serving([*command, *flags]) as (client, pid):

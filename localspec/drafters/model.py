@@ -85,7 +85,7 @@ class ModelFollower(Follower):
 
     def __init__(self, model: DraftModel, request: Request) -> None:
         self._model, self._request, self._text = model, request, request.text
-        self.slot = model.lender.take(request.text, request.label)
+        self.slot = model.lender.take(request.text, request.label, request.options["cache_salt"])
         self._settled = self._read = 0
         self._gap: int | None = None
         self._tops: dict[int, Best] = {}

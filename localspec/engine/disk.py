@@ -1,7 +1,8 @@
 """Long texts' states on disk, for later processes. Losing one is never an error.
 
 A file is a zip archive, whose checksums keep a damaged state from reaching llama.cpp. Its name is
-the model's key, a hash of its label, and a random part. It gets that name only once it is whole.
+the model's key, a hash of its salt if it has one, a hash of its label, and a random part. It gets
+that name only once it is whole.
 """
 
 import contextlib
@@ -55,15 +56,17 @@ class Disk:
         self._key, self._limit, self._folder = key, limit, folder()
         self._known: dict[Path, Stored] = {}
 
-    def listed(self) -> list[Stored]:
-        known, self._known = self._known, {}
-        for path in _files(self._folder, f"{self._key}-*-*.zip"):
+    def listed(self, salt: str | None = None) -> list[Stored]:
+        paths = _files(self._folder, f"{self._key}[.-]*.zip")
+        self._known = {path: self._known[path] for path in paths if path in self._known}
+        paths = [path for path in paths if path.match(f"{self._prefix(salt)}-*")]
+        for path in paths:
             with _discarding_if_unsound(path):
-                self._known[path] = known.get(path) or _describe(path)
-        return list(self._known.values())
+                self._known[path] = self._known.get(path) or _describe(path)
+        return [self._known[path] for path in paths if path in self._known]
 
-    def store(self, snapshot: Snapshot, label: str) -> bool:
-        path = self._folder / f"{self._key}-{_hashed(label)}-{uuid.uuid4().hex}.zip"
+    def store(self, snapshot: Snapshot, label: str, salt: str | None = None) -> bool:
+        path = self._folder / f"{self._prefix(salt)}-{_hashed(label)}-{uuid.uuid4().hex}.zip"
         scratch = path.with_suffix(".part")
         about = {"tokens": snapshot.tokens, "checkpoints": list(snapshot.checkpoints)}
         members = {"about.json": json.dumps(about).encode(), "state": snapshot.state}
@@ -90,6 +93,9 @@ class Disk:
         for path, facts in sorted(_facts(self._folder), key=lambda each: -each[1].st_mtime_ns):
             if (total := total + facts.st_size) > self._limit:
                 _remove(path)
+
+    def _prefix(self, salt: str | None) -> str:
+        return self._key if salt is None else f"{self._key}.{_hashed(salt, 32)}"
 
 
 def folder() -> Path:
@@ -124,8 +130,8 @@ def _facts(place: Path) -> Iterator[tuple[Path, os.stat_result]]:
             yield path, path.stat()
 
 
-def _hashed(label: str) -> str:
-    return hashlib.sha256(label.encode()).hexdigest()[:12]
+def _hashed(text: str, digits: int = 12) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:digits]
 
 
 def _remove(path: Path) -> None:

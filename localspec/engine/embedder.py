@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -18,11 +18,14 @@ _KEPT_SIZE = 512
 
 
 class Embedder:
-    """Any thread may call `encode` and `embed`. `limit` is the longest text, in tokens."""
+    """Any thread may call `encode` and `embed`. `limit` is the longest text, in tokens.
+
+    It must be closed before the model's `weights` are replaced.
+    """
 
     def __init__(
         self,
-        weights: Weights,
+        weights: Callable[[], Weights],
         tokenizer: Tokenizer,
         worker: Worker,
         threads: int,
@@ -30,8 +33,8 @@ class Embedder:
         writes: bool,
     ) -> None:
         self.limit, self._tokenizer, self._worker = limit, tokenizer, worker
-        self._open = functools.partial(EmbeddingContext, weights, threads, writes=writes)
-        self._before, self._after = frame(weights)
+        self._weights, self._threads, self._writes = weights, threads, writes
+        self._before, self._after = frame(weights())
         self._context: EmbeddingContext | None = None
         self._turn = threading.Lock()
 
@@ -55,7 +58,8 @@ class Embedder:
         """A context for at least so many tokens. Like `close`, it is for the worker's thread."""
         if not self._context or self._context.size < size:
             self.close()
-            self._context = self._open(max(size, min(_KEPT_SIZE, self.limit)))
+            size = max(size, min(_KEPT_SIZE, self.limit))
+            self._context = EmbeddingContext(self._weights(), self._threads, size, self._writes)
         return self._context
 
     def close(self) -> None:
@@ -64,13 +68,16 @@ class Embedder:
             self._context = None
 
     def _embed(self, tokens: list[int], size: int) -> list[float]:
-        def read(start: int) -> Vector:
-            return self.prepare(size).read(tokens, start)
+        def read(start: int) -> tuple[Vector, int]:
+            """Gives the next slice's start too. A text whose context was closed starts again."""
+            start = start if self._context else 0
+            context = self.prepare(size)
+            return context.read(tokens, start), start + context.rows
 
         with self._turn:
-            rows = self._worker.call(lambda: self.prepare(size).rows)
-            for start in range(0, len(tokens), rows):
-                vector = self._worker.call(functools.partial(read, start))
+            start = 0
+            while start < len(tokens):
+                vector, start = self._worker.call(functools.partial(read, start))
         if not np.isfinite(length := np.linalg.norm(vector)):
             raise DecodeError("The model gave no usable embedding. Its file may be damaged.")
         unit: list[float] = (vector / (length or 1)).astype(np.float32).tolist()

@@ -25,6 +25,12 @@ def memory_for(model: LocalModel) -> int:
     return 2 * model.facts.size
 
 
+def longest_text(model: LocalModel, context: object) -> int:
+    """Beyond its training a BERT has no positions, and llama.cpp aborts."""
+    trained = model.facts.trained_context or _LONGEST
+    return min(trained, context if isinstance(context, int) else _LONGEST)
+
+
 class Encoder:
     """It is small, so it goes to one GPU whole, or stays on the CPU."""
 
@@ -38,10 +44,8 @@ class Encoder:
         self.model, self.device = model, gpu.name if gpu else "CPU"
         started = kernels.start() if options["kernels"] == "auto" and not gpu else None
         ours = started if isinstance(started, kernels.Kernels) else None
-        threads, asked = options["threads"] or hardware.default_threads(), options["context"]
-        # Beyond its training a BERT has no positions, and llama.cpp aborts.
-        trained = model.facts.trained_context or _LONGEST
-        limit = min(trained, asked if isinstance(asked, int) else _LONGEST)
+        threads = options["threads"] or hardware.default_threads()
+        limit = longest_text(model, options["context"])
         offload = Offload(((gpu, ALL_LAYERS),) if gpu else ())
         with contextlib.ExitStack() as resources:
             weights = Weights(model.path, offload, ours, threads, interrupt)
@@ -52,7 +56,9 @@ class Encoder:
             self.prompts = Prompts(self.tokenizer, None, limit)
             lasting = contextlib.ExitStack()
             self.worker = Worker(bool, lasting.close)
-            self.embedder = Embedder(weights, self.tokenizer, self.worker, threads, limit, False)
+            self.embedder = Embedder(
+                lambda: weights, self.tokenizer, self.worker, threads, limit, False
+            )
             resources.callback(self.embedder.close)
             self.embedder.prepare()
             lasting.push(resources.pop_all())

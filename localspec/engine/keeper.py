@@ -1,11 +1,29 @@
 """Lends a context's slots, and keeps finished texts in them until their cells are needed."""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from localspec.backend.context import LlamaContext
 from localspec.backend.slot import LlamaSlot
-from localspec.engine.shelf import TRIFLE, Shelf, is_covered
+from localspec.backend.states import Snapshot
+from localspec.engine.shelf import TRIFLE, Owner, Shelf, is_covered
 from localspec.passes.context import Slot
+
+
+class SavedText(NamedTuple):
+    """Its first `shared` cells are left out, and are those of the text at the index `source`."""
+
+    snapshot: Snapshot
+    owner: Owner
+    source: int
+    shared: int
+
+
+class Handover(NamedTuple):
+    """What a context and its shelf held, for the larger context that replaces it."""
+
+    texts: list[SavedText]
+    shelved: dict[Snapshot, Owner]
 
 
 class Keeper:
@@ -15,29 +33,40 @@ class Keeper:
         self._context, self._shelf = context, shelf
         self._idle = list(context.slots)
         self._busy: list[LlamaSlot] = []
-        self._labels: dict[LlamaSlot, str | None] = dict.fromkeys(context.slots)
+        self._owners = dict.fromkeys(context.slots, Owner())
+
+    @property
+    def cells_in_use(self) -> int:
+        """By running and by cached texts."""
+        return _cells(self._context.slots)
 
     @property
     def spare(self) -> int:
         """The cells that no slot in use holds."""
         return self._context.cells - _cells(self._busy)
 
-    def fits(self, text: Sequence[int], more: int, beside: Sequence[Slot]) -> bool:
+    def fits(
+        self, text: Sequence[int], salt: str | None, more: int, beside: Sequence[Slot]
+    ) -> bool:
         """Whether the text and `more` cells would fit, if only these slots were in use."""
         busy = [slot for slot in self._busy if slot in beside]
-        shared = max((slot.reach(text) for slot in busy if self._context.cuttable), default=0)
+        sources = self._with_salt(busy, salt) if self._context.cuttable else []
+        shared = max((slot.reach(text) for slot in sources), default=0)
         return _cells(busy) + len(text) - shared + more <= self._context.cells
 
-    def take(self, text: Sequence[int], label: str | None, promised: int = 0) -> LlamaSlot:
+    def take(
+        self, text: Sequence[int], label: str | None, salt: str | None = None, promised: int = 0
+    ) -> LlamaSlot:
         """`promised` cells are for other texts, though those do not hold them yet."""
         spare, cuttable = self.spare - promised, self._context.cuttable
         # Where cells are short, only those that are in use anyway can be shared.
         roomy = len(text) <= spare
         usable = [slot for slot in self._busy if cuttable or len(slot.tokens) <= spare]
-        reaches = {slot: slot.reach(text) for slot in [*self._idle[::-1] * roomy, *usable]}
+        sources = self._with_salt([*self._idle[::-1] * roomy, *usable], salt)
+        reaches = {slot: slot.reach(text) for slot in sources}
         source = max(reaches, key=reaches.__getitem__, default=None)
         reach = reaches[source] if source else 0
-        snapshot = self._shelf.find(text, reach, spare) if roomy else None
+        snapshot = self._shelf.find(text, salt, reach, spare) if roomy else None
         if snapshot or not (source and reach):
             slot = self._vacant()
         elif source in self._idle and len(source.tokens) - reach <= TRIFLE:
@@ -51,7 +80,7 @@ class Keeper:
             slot, snapshot = self._vacant(), source.save()
         self._idle.remove(slot)
         self._busy.append(slot)
-        self._labels[slot] = label
+        self._owners[slot] = Owner(label, salt)
         for other in () if self._context.ignores_idle else self._idle:
             self._evict(other)
         if snapshot and self.make_room(len(snapshot.tokens)):
@@ -79,9 +108,9 @@ class Keeper:
     def discard(self, label: str | None = None) -> None:
         """Forgets the texts with this label, or all. One that is in use will not go to disk."""
         self._shelf.discard(label)
-        for slot, own in self._labels.items():
-            if label in (own, None):
-                self._labels[slot] = None
+        for slot, owner in self._owners.items():
+            if label in (owner.label, None):
+                self._owners[slot] = Owner(None, owner.salt)
                 if slot in self._idle:
                     slot.truncate(0)
 
@@ -89,9 +118,39 @@ class Keeper:
         """Writes all that is worth it to disk, one text at a time."""
         self._shelf.flush()
         for slot in self._idle:
-            if not self._is_covered(slot) and self._shelf.wants(slot.tokens, self._labels[slot]):
-                self._shelf.store(slot.save(), self._labels[slot])
+            if not self._is_covered(slot) and self._shelf.wants(slot.tokens, self._owners[slot]):
+                self._shelf.store(slot.save(), self._owners[slot])
             slot.truncate(0)
+
+    def hand_over(self, with_cache: bool) -> Handover:
+        """Copies out all texts, none of which may be in use. The context is spoilt by that."""
+        slots, texts = [slot for slot in self._idle if slot.tokens and with_cache], []
+        for index, slot in enumerate(slots):
+            shared, source = max(
+                ((slot.shared.get(other, 0), n) for n, other in enumerate(slots[:index])),
+                default=(0, 0),
+            )
+            snapshot = slot.save_tail(slots[source], shared) if shared else slot.save()
+            texts.append(SavedText(snapshot, self._owners[slot], source, shared))
+        return Handover(texts, self._shelf.hand_over())
+
+    def take_over(self, handover: Handover) -> None:
+        """Fills a new context. Texts that shared cells do so again."""
+        for slot, (snapshot, owner, source, shared) in zip(
+            self._idle, handover.texts, strict=False
+        ):
+            self._owners[slot] = owner
+            fits = _cells(self._idle) + len(snapshot.tokens) - shared <= self._context.cells
+            if fits and not shared:
+                slot.restore(snapshot)
+            elif fits and self._idle[source].tokens:
+                slot.restore(snapshot, self._idle[source], shared)
+        handover.texts.clear()
+        for snapshot, owner in handover.shelved.items():
+            self._shelf.put(snapshot, owner)
+
+    def _with_salt(self, slots: Iterable[LlamaSlot], salt: str | None) -> list[LlamaSlot]:
+        return [slot for slot in slots if self._owners[slot].salt == salt]
 
     def _vacant(self, but: LlamaSlot | None = None) -> LlamaSlot:
         others = [slot for slot in self._idle if slot is not but]
@@ -106,11 +165,11 @@ class Keeper:
 
     def _shelve(self, slot: LlamaSlot) -> None:
         if not self._is_covered(slot):
-            self._shelf.put(slot.save(), self._labels[slot])
+            self._shelf.put(slot.save(), self._owners[slot])
 
     def _is_covered(self, slot: LlamaSlot) -> bool:
-        label = self._labels[slot]
-        alike = (n for other, n in slot.shared.items() if self._labels[other] == label)
+        owner = self._owners[slot]
+        alike = (n for other, n in slot.shared.items() if self._owners[other] == owner)
         return is_covered(len(slot.tokens), max(alike, default=0))
 
 

@@ -3,10 +3,13 @@
 import time
 from collections.abc import Callable, Sequence
 
-from localspec.decoding.lane import Lane, Read, Result, Verified
+from localspec.decoding.lane import ContextFull, Lane, Read, Result, Verified
 from localspec.decoding.loop import Decoder
 from localspec.engine.keeper import Keeper
+from localspec.engine.pipeline import Pipeline
 from localspec.engine.session import Session
+from localspec.errors import ContextError
+from localspec.events import Notice
 from localspec.interrupt import Interrupt, Interrupted
 from localspec.passes.context import shared_length
 
@@ -15,19 +18,39 @@ from localspec.passes.context import shared_length
 _TURN = 32
 # Reading so many tokens of a prompt takes about as long as a step.
 _TOKENS_A_STEP = 8
+# A context that grows for a prompt gets room for so much of its reply too.
+_REPLY_ROOM = 256
+_NO_MEMORY = "The reply ends here, as memory does not let the context grow beyond {:,} tokens."
 
 
 class Scheduler:
-    """`watch` names the flag that may stop the next passes."""
+    """`pipeline` gives the one that is in use.
+
+    `grow` is given the tokens that a request needs and those that it is likely to need soon. It
+    makes the context hold at least the former, or raises.
+    """
 
     def __init__(
-        self, decoder: Decoder, keeper: Keeper, parallel: int, watch: Callable[[Interrupt], None]
+        self, pipeline: Callable[[], Pipeline], parallel: int, grow: Callable[[int, int], None]
     ) -> None:
         self.sessions: list[Session] = []
         self.length = 0
-        self._decoder, self._keeper, self._parallel, self._watch = decoder, keeper, parallel, watch
+        self._pipeline, self._parallel, self._grow = pipeline, parallel, grow
         self._seated: dict[Session, Lane] = {}
         self._watched = Interrupt()
+
+    @property
+    def _decoder(self) -> Decoder:
+        return self._pipeline().decoder
+
+    @property
+    def _keeper(self) -> Keeper:
+        return self._pipeline().keepers[0]
+
+    def preempt_all(self) -> None:
+        """Their texts stay cached, and they are admitted again in the next step."""
+        for session in list(self._seated):
+            self._unseat(session)
 
     def step(self) -> bool:
         """Runs one pass, unless no reader is waiting for one."""
@@ -51,6 +74,8 @@ class Scheduler:
     def _step(self) -> bool:
         for session in [session for session in self.sessions if session.over]:
             self._end(session)
+        for session in list(self.sessions):
+            self._require_context(session)
         # Readers go on meanwhile, so who is wanted is settled once.
         wanted = [session for session in self.sessions if session.wanted]
         for session in sorted(wanted, key=lambda session: -session.passes):
@@ -66,10 +91,26 @@ class Scheduler:
                 session.passes += 1
         return bool(running)
 
+    def _require_context(self, session: Session) -> None:
+        """Grows the context if it has no room for the session's next token, or ends the session."""
+        request = session.request
+        needed = len(request.text) + (request.remaining > 0)
+        if needed <= self._decoder.target.size:
+            return
+        try:
+            self._grow(needed, max(needed, min(request.limit, needed + _REPLY_ROOM)))
+        except ContextError as error:
+            if len(request.text) > request.prompt_length:
+                session.post(Notice(_NO_MEMORY.format(error.context)))
+                session.post(ContextFull())
+            else:
+                session.post(error)
+            self._end(session)
+
     def _run(self, running: dict[Lane, Session], spare_cells: int) -> None:
         # A pass is stopped midway only where that harms no other reply.
         self._watched = next(iter(running.values())).interrupt if len(running) == 1 else Interrupt()
-        self._watch(self._watched)
+        self._pipeline().watch(self._watched)
         try:
             results = self._decoder.step(list(running), spare_cells)
         except Interrupted:
@@ -107,7 +148,7 @@ class Scheduler:
             slots = [lane.slot for lane in staying.values()]
             if not staying or (
                 len(staying) < self._parallel
-                and self._keeper.fits(session.request.text, more, slots)
+                and self._keeper.fits(session.request.text, _salt(session), more, slots)
             ):
                 for leaver in leavers[:count]:
                     self._unseat(leaver, wanted)
@@ -117,7 +158,7 @@ class Scheduler:
     def _seat(self, session: Session, promised: int) -> None:
         request, began = session.request, time.perf_counter()
         # The last token is always read, for its logits.
-        slot = self._keeper.take(request.text[:-1], request.label, promised)
+        slot = self._keeper.take(request.text[:-1], request.label, _salt(session), promised)
         self._seated[session] = Lane(request, slot)
         held = len(slot.tokens)
         # What it has to read again does not count towards its turn, or it might never get further.
@@ -131,7 +172,7 @@ class Scheduler:
         return self._decoder.target.cuttable and any(
             shared_length(lane.request.text, session.request.text) - len(lane.slot.tokens) > _TURN
             for other, lane in self._seated.items()
-            if other in wanted and not lane.writing
+            if other in wanted and not lane.writing and _salt(other) == _salt(session)
         )
 
     def _promised(self, wanted: Sequence[Session]) -> int:
@@ -147,6 +188,10 @@ class Scheduler:
     def _end(self, session: Session) -> None:
         self.sessions.remove(session)
         self._unseat(session)
+
+
+def _salt(session: Session) -> str | None:
+    return session.request.options["cache_salt"]
 
 
 def _makes_way(seated: Session, waiting: Session, came_later: bool) -> bool:

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,16 +31,26 @@ class _Seen:
 
 
 class Vision:
-    """Any thread may `see`. The projector is loaded for the first image, or by `open`."""
+    """Any thread may `see`. The projector is loaded for the first image, or by `open`.
 
-    def __init__(self, path: Path | None, name: str, context: LlamaContext) -> None:
+    `context` gives the target's present context, and `limit` the size that it can grow to. Holding
+    `lock` keeps other threads off the target's weights.
+    """
+
+    def __init__(
+        self,
+        path: Path | None,
+        name: str,
+        context: Callable[[], LlamaContext],
+        limit: Callable[[], int],
+    ) -> None:
         self.available = path is not None
-        self._path, self._name, self._context = path, name, context
+        self._path, self._name, self._context, self._limit = path, name, context, limit
         self._projector: Projector | None = None
         self._identity, self._closed = "", False
         self._seen: dict[str, _Seen] = {}
         self._parts: dict[str, Parts] = {}
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()
 
     def open(self, interrupt: Interrupt) -> Projector:
         if self._closed:
@@ -51,7 +62,7 @@ class Vision:
             )
         if not self._projector:
             (file := SealedFile(self._path)).close()
-            weights, threads = self._context.weights, self._context.settings.threads
+            weights, threads = self._context().weights, self._context().settings.threads
             self._identity = file.identity
             self._projector = Projector(self._path, weights, threads, interrupt)
         return self._projector
@@ -59,7 +70,7 @@ class Vision:
     def see(self, image: bytes, before: int = 0) -> list[int]:
         """`before` counts the prompt's earlier images, which some projectors are told."""
         digest = f"{hashlib.sha256(image).hexdigest()}-{before}"
-        with self._lock:
+        with self.lock:
             seen = self._seen.pop(digest, None) or apart(
                 functools.partial(self._fit, image, digest, before)
             )
@@ -74,23 +85,28 @@ class Vision:
         return ids
 
     def close(self) -> None:
-        with self._lock:
+        with self.lock:
             self._closed = True
             self._parts.clear()
-            if self._projector:
-                self._projector.close()
+            self.unload()
+
+    def unload(self) -> None:
+        """With the lock held, before the target's weights are freed."""
+        if self._projector:
+            self._projector.close()
+            self._projector = None
 
     def _fit(self, image: bytes, digest: str, before: int, interrupt: Interrupt) -> _Seen:
         """Scales it down while it takes over half the context, if that gives fewer cells."""
-        projector, context = self.open(interrupt), self._context
-        most = context.batch if projector.two_way else context.size
+        projector, limit = self.open(interrupt), self._limit()
+        most = self._context().batch if projector.two_way else limit
         best: tuple[int, float, Parts] | None = None
         for scale in (_SHRINKING**times for times in range(_MOST_SHRINKS + 1)):
             parts = projector.split(*images.pixels(image, scale), before)
             sizes = [part[0] for part in parts.layout if isinstance(part, tuple)]
             if not best or sum(sizes) < best[0]:
                 best = sum(sizes), scale, parts
-            if interrupt.is_set() or (2 * sum(sizes) <= context.size and max(sizes) <= most):
+            if interrupt.is_set() or (2 * sum(sizes) <= limit and max(sizes) <= most):
                 break
         assert best
         _remember(self._parts, digest, best[2], _KEPT_PARTS)
@@ -100,10 +116,13 @@ class Vision:
         self, image: bytes, digest: str, before: int, scale: float, index: int, *where: Any
     ) -> None:
         """On the model's own thread."""
+        if not self._projector:
+            with self.lock:
+                self.open(Interrupt())
         assert self._projector
         if not (parts := self._parts.get(digest)):
             parts = self._projector.split(*images.pixels(image, scale), before)
-            with self._lock:
+            with self.lock:
                 _remember(self._parts, digest, parts, _KEPT_PARTS)
         self._projector.read(parts, index, *where)
 

@@ -1,11 +1,18 @@
-"""A rough guide to what fits this machine, for models that are not here to be measured."""
+"""A rough guide to what fits this machine, for models that have not been measured."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
+from localspec.backend.layout import VALUE_BYTES
 from localspec.loading import hardware
-from localspec.loading.placement import HOST_SHARE
-from localspec_registry import catalog
+from localspec.loading.placement import CONTEXTS, HOST_SHARE, context_sizes
+from localspec_registry import catalog, modelfile
+from localspec_registry.header import read_header
+from localspec_registry.library import LocalModel
+from localspec_registry.storage import Cache
+
+_KV_SHAPES = Cache("kv_shapes", version=1)
 
 # Caches and buffers at the shortest automatic context, beside a tenth of the files' size.
 _WORKING_MEMORY = 1.0e9
@@ -42,3 +49,32 @@ class Capacity:
             or (self.fit(entry.pair_size) != "no" and entry.size < _LARGEST_FOR_A_CPU)
         ]
         return max(suitable, key=lambda entry: entry.size, default=catalog.find(catalog.STARTER)[0])
+
+
+def likely_context(model: LocalModel) -> int:
+    """About how far an automatic context could grow, if the model had the machine to itself."""
+    trained = model.facts.trained_context if model.facts.trained_context > 1 else CONTEXTS[0]
+    [shape] = modelfile.remembered(_KV_SHAPES, _KVShape, _KVShape.of, [model.path])
+    a_token = shape.values * VALUE_BYTES["q8_0"] if isinstance(shape, _KVShape) else 0
+    room = Capacity.here().overall - 1.1 * model.facts.size - _WORKING_MEMORY
+    fitting = (size for size in context_sizes(0, trained) if size * a_token <= room)
+    return max([min(trained, CONTEXTS[0]), *fitting])
+
+
+@dataclass(frozen=True)
+class _KVShape:
+    """The numbers that a token adds to the KV cache. Sliding windows are counted whole."""
+
+    values: int
+
+    @classmethod
+    def of(cls, path: Path) -> "_KVShape":
+        header = read_header(path)
+        prefix = header.text("general.architecture")
+        heads = header.numbers(f"{prefix}.attention.head_count") or [0]
+        kv_heads = header.numbers(f"{prefix}.attention.head_count_kv") or heads
+        usual = header.number(f"{prefix}.embedding_length") // max(1, *heads)
+        lengths = (header.number(f"{prefix}.attention.{p}_length", usual) for p in ("key", "value"))
+        interval = max(1, header.number(f"{prefix}.full_attention_interval"))
+        layers = header.number(f"{prefix}.block_count") // interval if len(kv_heads) == 1 else 1
+        return cls(layers * sum(kv_heads) * sum(lengths))

@@ -1,62 +1,41 @@
-"""Opens a target and its drafts where the survey has placed them, or lower if that fails."""
+"""Opens a target and its drafts where a plan has placed them, and again when the plan changes."""
 
 import contextlib
 import dataclasses
 import hashlib
 import time
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
-from localspec.backend import native, trial
+from localspec.backend import native, sealed, trial
 from localspec.backend.context import LlamaContext
 from localspec.backend.head import HeadContext
-from localspec.backend.layout import ALL_LAYERS, Offload
 from localspec.backend.tokenizer import Tokenizer
 from localspec.backend.weights import Weights
 from localspec.errors import DecodeError, LoadError, WorkerError
 from localspec.interrupt import Interrupt, Interrupted
 from localspec.loading import hardware
+from localspec.loading.loaded_weights import LoadedWeights, specs_of
 from localspec.loading.profile import Profile, timer_of
-from localspec.loading.survey import Member, Survey
-from localspec_registry import outline
-from localspec_registry.library import LocalModel
-from localspec_registry.progress import Progress, Report, ignore
+from localspec.loading.survey import Head, Member, Survey
+from localspec_registry.progress import Report, ignore
 
-# The shares of the free memory to plan with, in turn, while allocation fails.
-_STEPS_DOWN = (1.0, 0.85, 0.7, 0.5, 0.25, 0.0)
-
-
-@dataclass(frozen=True)
-class Opening:
-    """What the models of one load share. Closing `resources` frees them."""
-
-    interrupt: Interrupt
-    report: Report
-    resources: contextlib.ExitStack
-
-    def weights(self, model: LocalModel, offload: Offload, like: Member, mtp: bool) -> Weights:
-        def advance(share: float) -> None:
-            self.report(Progress("load", model.name, int(share * size), size))
-
-        size, threads = model.facts.size, like.settings.threads
-        self.report(Progress("check", model.name))
-        weights = Weights(
-            model.path, offload, like.kernels, threads, self.interrupt, mtp=mtp, advance=advance
-        )
-        self.resources.callback(weights.close)
-        self.report(Progress("measure", model.name))
-        return weights
+_Result = TypeVar("_Result")
 
 
 class Opened:
-    """One model in memory. Its saved states fit any other with the same `key`."""
+    """One model's context. Its saved states fit any other with the same `key`.
 
-    def __init__(self, member: Member, opening: Opening, mtp: bool = False) -> None:
-        settings, model = member.settings, member.model
-        self.weights = opening.weights(model, member.offload, member, mtp)
-        member.additions.adapt(self.weights, model.name, settings.threads, opening.interrupt)
-        self.context = context = LlamaContext(self.weights, settings)
-        opening.resources.callback(context.close)
-        context.watch(opening.interrupt)
+    With LongRoPE they are of no use to a context whose `long_rope` differs.
+    """
+
+    def __init__(
+        self, member: Member, weights: Weights, interrupt: Interrupt, contexts: contextlib.ExitStack
+    ) -> None:
+        settings, model, self.weights = member.settings, member.model, weights
+        self.context = context = LlamaContext(weights, settings)
+        contexts.callback(context.close)
+        context.watch(interrupt)
         arithmetic = (
             native.VERSION,
             member.kernels and member.kernels.build,
@@ -78,21 +57,19 @@ class Opened:
         size = settings.size if member.demand.footprint.long_rope else None
         whole = arithmetic, self.weights.file.identity, size, settings.verifies
         self.key = _digest(whole)
+        short = weights.metadata(f"{weights.architecture}.rope.scaling.original_context_length")
+        self.long_rope = bool(size) and context.cells > int(short or model.facts.trained_context)
 
 
 class OpenedHead:
-    """A trained head in memory, on the device of the target's output layer."""
+    """A trained head's context."""
 
-    def __init__(self, model: LocalModel, member: Member, target: Opened, opening: Opening) -> None:
-        self.name = model.name
-        own, weights, settings = outline.describe(model.path), target.weights, member.settings
-        trial.require_sound(weights.path, settings.threads, opening.interrupt, True, model.path)
-        if model.path != weights.path:
-            last = member.offload.shares[-1:]
-            offload = Offload(tuple((device, ALL_LAYERS) for device, _ in last))
-            weights = opening.weights(model, offload, member, own.kind == "mtp")
+    def __init__(
+        self, head: Head, weights: Weights, target: Opened, contexts: contextlib.ExitStack
+    ) -> None:
+        self.name, own, settings = head.model.name, head.outline, target.context.settings
         self.context = HeadContext(target.context, weights, settings, own.kind, own.rates_itself)
-        opening.resources.callback(self.context.close)
+        contexts.callback(self.context.close)
         self.key = _digest((target.key, weights.file.identity))
         circumstances = self.key, hardware.processor(), min(settings.size, 64), settings.threads
         self.profile = Profile(self.context, self.context.timer, circumstances)
@@ -103,60 +80,97 @@ def _digest(facts: object) -> str:
 
 
 class Ensemble:
-    """`plan` is the survey as it has turned out. Closing `resources` frees everything."""
+    """The models of one load. `plan` is the `survey` as it has turned out.
 
-    def __init__(self, plan: Survey, interrupt: Interrupt, report: Report) -> None:
+    Closing `resources` frees everything.
+    """
+
+    def __init__(self, survey: Survey, plan: Survey, interrupt: Interrupt, report: Report) -> None:
+        self.survey = survey
+        self._weights, self._contexts = LoadedWeights(), contextlib.ExitStack()
         with contextlib.ExitStack() as resources:
-            opening = Opening(interrupt, report, resources)
-            built_in = bool(plan.head and plan.head.model.path == plan.target.model.path)
-            self.target = Opened(plan.target, opening, mtp=built_in)
+            resources.callback(self._weights.keep_only, ())
+            resources.callback(self._contexts.close)
+            self._open(plan, interrupt, report, first=True)
             self.tokenizer = Tokenizer(self.target.weights.vocabulary, self.target.weights.path)
             resources.callback(self.tokenizer.close)
-            if self.target.context.max_rows == 1:
-                notes = (
-                    *(note for note in plan.notes if "lookup" not in note),
-                    f"{plan.target.model.name} has a recurrent state that llama.cpp cannot roll "
-                    "back, so it decodes without speculation.",
-                )
-                plan = dataclasses.replace(plan, drafts=(), notes=notes, head=None)
-            self.head: OpenedHead | None = None
-            if plan.head:
-                try:
-                    with contextlib.ExitStack() as own:
-                        apart = Opening(interrupt, report, own)
-                        self.head = OpenedHead(plan.head.model, plan.target, self.target, apart)
-                        resources.enter_context(own.pop_all())
-                except (LoadError, DecodeError) as error:
-                    if plan.head.required:
-                        raise
-                    plan = plan.without_head(str(error))
-            self.plan = plan
-            self.drafts = [Opened(member, opening) for member in plan.drafts]
-            if interrupt.is_set():
-                raise Interrupted
             self.resources = resources.pop_all()
+
+    def can_reopen(self, plan: Survey) -> bool:
+        """Weights can move between devices only while their files are where they were."""
+        if all(spec in self._weights for spec in specs_of(plan)):
+            return True
+        adapters = list(map(sealed.identity_of, plan.target.additions.adapters))
+        in_place = all(weights.file.is_at_its_path() for weights in self._weights)
+        return in_place and adapters == self.target.weights.adapters.identity
+
+    def reopen(
+        self, plans: Iterable[Survey], interrupt: Interrupt, unloading: Callable[[], None]
+    ) -> None:
+        """Frees all contexts, and makes those of the first plan that works.
+
+        Weights that keep their place stay loaded. `unloading` is called before the target's go.
+        """
+
+        def attempt(plan: Survey) -> None:
+            self._contexts.close()
+            specs = specs_of(plan)
+            if specs[0] not in self._weights:
+                self.tokenizer.detach()
+                unloading()
+            self._weights.keep_only(specs)
+            self._open(plan, interrupt, ignore, first=False)
+
+        _first_that_works(plans, attempt)
+
+    def _open(self, plan: Survey, interrupt: Interrupt, report: Report, first: bool) -> None:
+        def weights(index: int) -> Weights:
+            return self._weights.get(specs[index], interrupt, report)
+
+        specs = specs_of(plan)
+        self.target = Opened(plan.target, weights(0), interrupt, self._contexts)
+        if self.target.context.max_rows == 1:
+            notes = (
+                *(note for note in plan.notes if "lookup" not in note),
+                f"{plan.target.model.name} has a recurrent state that llama.cpp cannot roll "
+                "back, so it decodes without speculation.",
+            )
+            plan = dataclasses.replace(plan, drafts=(), notes=notes, head=None)
+        self.head: OpenedHead | None = None
+        if head := plan.head:
+            try:
+                if first:
+                    threads, path = plan.target.settings.threads, plan.target.model.path
+                    trial.require_sound(path, threads, interrupt, True, head.model.path)
+                with contextlib.ExitStack() as own:
+                    its_weights = self.target.weights if specs[0].mtp else weights(-1)
+                    self.head = OpenedHead(head, its_weights, self.target, own)
+                    self._contexts.enter_context(own.pop_all())
+            except (LoadError, DecodeError) as error:
+                if head.required:
+                    raise
+                self._weights.keep_only(specs[: 1 + len(plan.drafts)])
+                plan = plan.without_head(str(error))
+        self.plan = plan
+        self.drafts = [
+            Opened(member, weights(index), interrupt, self._contexts)
+            for index, member in enumerate(plan.drafts, 1)
+        ]
+        if interrupt.is_set():
+            raise Interrupted
 
 
 def open_models(survey: Survey, interrupt: Interrupt, report: Report = ignore) -> Ensemble:
     """`report` must not raise, as llama.cpp calls it."""
-    tried: list[object] = []
-    for share in _STEPS_DOWN:
-        plan = survey.placed(share)
-        attempt = (
-            [(member.where, member.settings) for member in (plan.target, *plan.drafts)],
-            plan.head,
-        )
-        if attempt in tried:
-            continue
-        if tried:
-            note = (
-                f"Allocation failed for the first plan, so the target runs on {plan.target.where}, "
-                f"with a context of {plan.target.settings.size:,} tokens."
-            )
-            plan = dataclasses.replace(plan, notes=(*plan.notes, note))
-        tried.append(attempt)
+    return _first_that_works(
+        survey.attempts(), lambda plan: Ensemble(survey, plan, interrupt, report)
+    )
+
+
+def _first_that_works(plans: Iterable[Survey], attempt: Callable[[Survey], _Result]) -> _Result:
+    for plan in plans:
         try:
-            return Ensemble(plan, interrupt, report)
+            return attempt(plan)
         except WorkerError:
             raise
         except (LoadError, DecodeError) as error:

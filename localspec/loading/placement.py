@@ -90,6 +90,19 @@ class Plan:
     excess: int
     objection: Objection
 
+    def on_devices(self) -> Counter[str]:
+        """The bytes on each device, by its name."""
+        taken = Counter[str]()
+        for seat in (self.target, *self.drafts):
+            taken.update({device.name: size for device, size in seat.memory().items() if device})
+        return taken
+
+
+def context_sizes(smallest: int, largest: int) -> list[int]:
+    """The sizes that a growing context may have: four for each doubling, and the largest."""
+    steps = (quarters << power for power in range(6, 23) for quarters in range(4, 8))
+    return [size for size in steps if smallest < size < largest] + [largest]
+
 
 def place(target: Demand, drafts: Sequence[Demand], machine: Machine) -> list[Plan]:
     """All plans that were weighed, the chosen one first."""

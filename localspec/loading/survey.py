@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from localspec.backend import devices, footprint, kernels, rpc
@@ -12,29 +12,40 @@ from localspec.backend.settings import ContextSettings
 from localspec.errors import LoadError, OptionError
 from localspec.loading import hardware, placement, reasons
 from localspec.loading.additions import Additions
+from localspec.loading.fitting import Seat
 from localspec.loading.placement import CONTEXTS, Demand, Machine, Plan
 from localspec.options import LoadOptions
-from localspec_registry import library, pairing
+from localspec_registry import library, outline, pairing
 from localspec_registry.library import LocalModel, ModelName
+from localspec_registry.outline import Outline
 from localspec_registry.progress import Progress, Report, ignore
 
 Draft = ModelName | Sequence[ModelName] | None
+# Buffers are measured for the first context and for this one, and grow in a line beyond it.
+_MEASURED_CONTEXT = 32768
+# The shares of the free memory to plan with, in turn, while allocation fails.
+_STEPS_DOWN = (1.0, 0.85, 0.7, 0.5, 0.25, 0.0)
 
 
 @dataclass(frozen=True)
 class Member:
-    """One model of the pair or cascade."""
+    """One model of the pair or cascade. Its context may grow to `longest` tokens."""
 
     model: LocalModel
     settings: ContextSettings
     demand: Demand
     kernels: Kernels | None
+    longest: int
     offload: Offload = dataclasses.field(default_factory=Offload)
     additions: Additions = dataclasses.field(default_factory=Additions)
 
     @property
     def where(self) -> str:
         return self.offload.describe(self.demand.footprint)
+
+    @property
+    def seat(self) -> Seat:
+        return Seat(self.demand.footprint, self.offload)
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,7 @@ class Head:
 
     model: LocalModel
     required: bool
+    outline: Outline
 
 
 @dataclass(frozen=True)
@@ -85,6 +97,8 @@ class Survey:
         trained, asked = _trained(target, CONTEXTS[0]), options["context"]
         automatic = sorted({min(size, trained) for size in CONTEXTS})
         sizes = [asked] if isinstance(asked, int) else automatic
+        longest = asked if isinstance(asked, int) else trained
+        largest = max(sizes[-1], min(longest, _MEASURED_CONTEXT))
         notes = []
         if sizes[0] > trained:
             notes.append(f"{target.name} was trained on {trained} tokens, and may ramble beyond.")
@@ -95,7 +109,7 @@ class Survey:
         ours = started if isinstance(started, Kernels) else None
 
         def member(model: LocalModel, verifies: bool) -> Member:
-            limit = sizes[-1] if verifies else _trained(model, sizes[-1])
+            limit = longest if verifies else _trained(model, longest)
             own = tuple(min(size, limit) for size in sizes)
             layers = options["gpu_layers"] if verifies else options["draft_gpu_layers"]
             may_round = options["kv_type"] == "auto"
@@ -104,24 +118,25 @@ class Survey:
             additions = Additions.of(model, options) if verifies else Additions()
             settings = dataclasses.replace(settings, sees=bool(additions.projector))
             for_gpu = bool(found) and layers != 0
-            needs = footprint.measure(model.path, settings, own[-1], ours, for_gpu)
+            needs = footprint.measure(model.path, settings, min(largest, limit), ours, for_gpu)
             experts, required = options["cpu_experts"], draft != "auto"
             demand = Demand(model.name, needs, own, may_round, layers, experts, required)
-            return Member(model, settings, demand, ours, additions=additions)
+            return Member(model, settings, demand, ours, limit, additions=additions)
 
         def with_head(alone: Member, model: LocalModel) -> Member:
             if options["rpc"]:
                 raise LoadError("A head cannot run beside a worker. Choose a draft model.")
             for_gpu = bool(found) and options["gpu_layers"] != 0
             paths = target.path, model.path
-            needs = footprint.measure_head(*paths, alone.settings, sizes[-1], ours, for_gpu)
+            needs = footprint.measure_head(*paths, alone.settings, largest, ours, for_gpu)
             return _with_head(alone, needs)
 
         verifier, members, head = member(target, True), [], None
         for model in drafts:
             try:
                 if pairing.is_head(model):
-                    verifier, head = with_head(verifier, model), Head(model, draft != "auto")
+                    verifier = with_head(verifier, model)
+                    head = Head(model, draft != "auto", outline.describe(model.path))
                 else:
                     members.append(member(model, False))
             except LoadError as error:
@@ -172,10 +187,29 @@ class Survey:
             settings = dataclasses.replace(member.settings, **vars(seat.footprint.cache))
             demand = dataclasses.replace(member.demand, footprint=seat.footprint)
             members.append(
-                Member(member.model, settings, demand, ours, seat.offload, member.additions)
+                dataclasses.replace(
+                    member, settings=settings, demand=demand, kernels=ours, offload=seat.offload
+                )
             )
         drafts = tuple(members[1:])
         return Survey(members[0], drafts, self.machine, tuple(notes), tuple(plans), self.head)
+
+    def attempts(self) -> Iterator["Survey"]:
+        """The placed survey, and then ever smaller ones for when allocation fails."""
+        tried: list[object] = []
+        for share in _STEPS_DOWN:
+            plan = self.placed(share)
+            members = [(member.where, member.settings) for member in (plan.target, *plan.drafts)]
+            if (members, plan.head) in tried:
+                continue
+            if tried:
+                note = (
+                    f"Allocation failed for the first plan, so the target runs on "
+                    f"{plan.target.where}, with a context of {plan.target.settings.size:,} tokens."
+                )
+                plan = dataclasses.replace(plan, notes=(*plan.notes, note))
+            tried.append((members, plan.head))
+            yield plan
 
 
 def _with_head(target: Member, head: Footprint | None) -> Member:

@@ -93,8 +93,8 @@ class Context(Protocol):
 class Lender(Protocol):
     """Shares out a context's slots and cells."""
 
-    def take(self, text: Sequence[int], label: str | None) -> Slot:
-        """A slot that holds as much of the text's start as can be had without reading it."""
+    def take(self, text: Sequence[int], label: str | None, salt: str | None = None) -> Slot:
+        """A slot that holds as much of the text's start as texts with this salt have left."""
 
     def make_room(self, cells: int) -> bool:
         """Frees so many cells, if texts that are not in use hold them."""

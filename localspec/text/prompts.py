@@ -1,10 +1,8 @@
 """Turns messages or raw text into a prompt that fits the context."""
 
-import bisect
 import contextlib
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -12,7 +10,7 @@ from localspec.backend.guarded import Failure
 from localspec.backend.tokenizer import Tokenizer
 from localspec.errors import ContextError, OptionError, TemplateError
 from localspec.options import RequestOptions, request_options
-from localspec.text import template
+from localspec.text import template, truncation
 from localspec.text.encoded import EncodedPrompt
 from localspec.text.messages import IMAGE, Message
 from localspec.text.specials import Markup
@@ -24,11 +22,15 @@ MOST_CHARACTERS_A_TOKEN = 32
 
 
 class Prompts:
-    """`images` gives the ids that stand for a picture."""
+    """`images` gives the ids that stand for a picture. `context` follows what memory allows.
+
+    `advice` ends the error for a prompt that does not fit.
+    """
 
     def __init__(self, tokenizer: Tokenizer, source: str | None, context: int) -> None:
         self._tokenizer = tokenizer
-        self._context = context
+        self.context = context
+        self.advice = "Shorten it, or load the model with a larger context."
         self._notices: tuple[str, ...] = ()
         if not source:
             chatml = any(special.spelling == "<|im_start|>" for special in tokenizer.specials)
@@ -89,13 +91,13 @@ class Prompts:
             )
         if not isinstance(files, Mapping):
             raise OptionError(f"files must map names to texts, unlike {files!r:.60}.")
-        room = self._room(options["max_tokens"]) if options["truncate"] else self._context
+        room = self.context - min(options["max_tokens"] or self.context, self.context // 4)
 
         def read(text: str, keep: slice = slice(None)) -> list[int]:
             cut = options["truncate"] and isinstance(text, str)
             return self.tokenize(text[keep]) if cut else self._bounded(text)
 
-        most = self._context * MOST_CHARACTERS_A_TOKEN
+        most = self.context * MOST_CHARACTERS_A_TOKEN
         before = (
             read(prefix, slice(-most, None))
             if isinstance(prefix, str)
@@ -119,7 +121,7 @@ class Prompts:
             while others and sum(map(len, (head, foot, before, after, *others))) > room:
                 del others[0]
             if whole != (len(others), len(before), len(after)):
-                notices = (f"Text was dropped to fit the context of {self._context} tokens.",)
+                notices = (f"Text was dropped to fit the context of {self.context} tokens.",)
         earlier = [*head, *itertools.chain(*others), *foot] if others else []
         middle = [marks.prefix, *before, marks.suffix, *after, marks.middle]
         tokens = self._with_bos(earlier + middle)
@@ -139,23 +141,27 @@ class Prompts:
             turn = Turn(self._style, self._markup, options, messages[-1].role, begun)
 
             def encode(kept: list[Message]) -> EncodedPrompt:
-                self._require_room(_characters(kept) // MOST_CHARACTERS_A_TOKEN, at_least=True)
+                self._require_room(
+                    truncation.characters(kept) // MOST_CHARACTERS_A_TOKEN, at_least=True
+                )
                 text, prompt = turn.prompt(kept, self._tokenizer)
                 return replace(prompt, tokens=self._encode(text, kept))
 
-            room = self._room(max_tokens)
-            prompt = _fitted(messages, room, encode) if options["truncate"] else encode(messages)
+            if options["truncate"]:
+                prompt = truncation.fit(messages, self.context, max_tokens, encode, self.tokenize)
+            else:
+                prompt = encode(messages)
         if not prompt.tokens:
             raise OptionError("The chat template made an empty prompt. Send a user message.")
         self._require_room(len(prompt.tokens))
         notices = self._notices
         if prompt.dropped:
-            system = _leading_system(messages)
+            system = truncation.leading_system(messages)
             turns = 1 + sum(
                 m.role == "user" for m in messages[system + 1 : system + prompt.dropped]
             )
             what = "turn was" if turns == 1 else f"{turns} turns were"
-            notices += (f"The oldest {what} dropped to fit the context of {self._context} tokens.",)
+            notices += (f"The oldest {what} dropped to fit the context of {self.context} tokens.",)
         stops = (template.TRANSCRIPT_STOP,) if self.source == template.TRANSCRIPT else ()
         return replace(prompt, notices=notices, stops=prompt.stops + stops)
 
@@ -184,51 +190,9 @@ class Prompts:
         bos = [self._tokenizer.bos]
         return bos + tokens if self._tokenizer.wants_bos and tokens[:1] != bos else tokens
 
-    def _room(self, max_tokens: int | None) -> int:
-        """For a prompt that can be shortened."""
-        return self._context - min(max_tokens or self._context, self._context // 4)
-
     def _require_room(self, count: int, at_least: bool = False) -> None:
-        if count >= self._context:
-            advice = "Shorten it, or load the model with a larger context."
-            raise ContextError.of(count, self._context, advice, at_least)
-
-
-def _fitted(
-    messages: list[Message], room: int, encode: Callable[[list[Message]], EncodedPrompt]
-) -> EncodedPrompt:
-    """Drops the oldest turns until `room` is kept. The system prompt and the last turn stay."""
-    system = messages[: _leading_system(messages)]
-    starts = [at for at, m in enumerate(messages) if m.role == "user" and at > len(system)]
-    starts.insert(0, len(system))
-
-    @functools.cache
-    def last(turns: int) -> EncodedPrompt:
-        return encode(system + messages[starts[-turns] :])
-
-    def overflows(turns: int) -> bool:
-        try:
-            return len(last(turns).tokens) > room
-        except ContextError:
-            return True
-
-    # The search starts from the end, so that its work follows what fits and not the history.
-    fitting, tried = 1, len(starts) if _characters(messages) < 4 * room else 2
-    while fitting < len(starts) and not overflows(tried := min(tried, len(starts))):
-        fitting, tried = tried, 2 * tried
-    fitting += bisect.bisect_left(range(fitting + 1, min(tried, len(starts))), 1, key=overflows)
-    # Several turns go at once, so that the next few prompts keep their prefix.
-    together = 1 << max(0, (2 * fitting // 5).bit_length() - 1)
-    dropped = math.ceil((len(starts) - fitting) / together) * together
-    return replace(last(len(starts) - dropped), dropped=starts[dropped] - len(system))
-
-
-def _leading_system(messages: list[Message]) -> int:
-    return next((at for at, m in enumerate(messages) if m.role != "system"), len(messages))
-
-
-def _characters(messages: list[Message]) -> int:
-    return sum(len(message.content) for message in messages)
+        if count >= self.context:
+            raise ContextError.of(count, self.context, self.advice, at_least)
 
 
 def _blind(image: bytes, index: int) -> list[int]:

@@ -21,7 +21,9 @@ from tests.releases import record
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.txt"))
 # Defaults of `load` that have changed, as old and new values. The old ones can still be given.
 CHANGED_DEFAULTS = {"context": (None, "auto"), "kv_type": ("f16", "auto"), "disk_cache": (4096, 0)}
-since_version_2 = pytest.mark.parametrize("release", RELEASES[1:], indirect=True, ids=lambda p: p.name)
+since_version_2 = pytest.mark.parametrize(
+    "release", RELEASES[1:], indirect=True, ids=lambda p: p.name
+)
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)
@@ -41,6 +43,8 @@ def test_names_signatures_flags_and_json_keys(release, tmp_path):
         before, now = (f"load({name}={value!r})" for value in (old, new))
         promised = [now if fact == before else fact for fact in promised]
         assert load_options({name: old})[name] == old
+    # Which drafters have a count under `sources` depends on the clock.
+    promised = [fact for fact in promised if ".sources." not in fact]
     assert len(promised) > 400
     assert [fact for fact in promised if fact not in offered] == []
 

@@ -71,7 +71,7 @@ def test_an_adapter_is_right_on_packed_weights(quantised, tmp_path, load, kernel
 
 def test_kept_prompts_on_disk_belong_to_one_adapter(files, tmp_path, load):
     def cached(lora):
-        with load(files["target"], lora=lora) as model:
+        with load(files["target"], lora=lora, disk_cache=99) as model:
             return finished(model.complete(noise(300), max_tokens=1)).stats.cached_tokens
 
     write_adapter(path := tmp_path / "adapter.gguf")

@@ -1,5 +1,8 @@
 import asyncio
+import copy
 import gc
+import json
+import pickle
 import subprocess
 import sys
 import threading
@@ -115,6 +118,36 @@ def test_a_conversation_reuses_its_prefix_in_both_contexts(load, tmp_path):
     assert second.stats.cached_tokens >= first.stats.prompt_tokens + 4
     assert 0 < len(fed) < second.stats.prompt_tokens - first.stats.prompt_tokens + 8
     assert [m["role"] for m in talk.messages] == ["system", *["user", "assistant"] * 2]
+
+
+def test_a_conversation_goes_on_from_saved_messages(load, files):
+    model, options = load(files["target"]), {"max_tokens": 5, "seed": 1}
+    talk = model.conversation(system="Be brief", **options)
+    talk.send("One").text()
+    restored = model.conversation(messages=json.loads(json.dumps(talk.messages)), **options)
+    assert restored.send("Two").text() == talk.send("Two").text()
+    assert restored.messages == talk.messages
+    assert len(talk.messages) == 5
+    with pytest.raises(localspec.OptionError, match="system prompt once"):
+        model.conversation("Be long", messages=talk.messages)
+    with pytest.raises(localspec.OptionError, match="list of messages"):
+        model.conversation(messages="Hi")
+
+
+def test_a_change_to_a_conversations_messages_is_refused(load, files):
+    talk = load(files["target"]).conversation(system="Be brief")
+    for change in (
+        lambda: talk.messages.extend([{"role": "user", "content": "Hi"}]),
+        lambda: talk.messages.clear(),
+        lambda: talk.messages.__delitem__(0),
+        lambda: talk.messages[0].update(content="Be long"),
+    ):
+        with pytest.raises(localspec.OptionError, match=r"conversation\(messages="):
+            change()
+    for copied in (copy.deepcopy(talk.messages), pickle.loads(pickle.dumps(talk.messages))):
+        copied[0]["content"] = "Be long"
+        copied.append(copied[0])
+    assert talk.messages == [{"role": "system", "content": "Be brief"}]
 
 
 def test_threads_share_a_model(load, files):

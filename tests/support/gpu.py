@@ -39,7 +39,7 @@ def on_gpu(target, draft=None, **options):
 
 
 def on_cpu(target, **options):
-    return localspec.load(target, None, gpu_layers=0, threads=1, disk_cache=0, **options)
+    return localspec.load(target, None, gpu_layers=0, threads=1, **options)
 
 
 def assert_greedy(target, replies):

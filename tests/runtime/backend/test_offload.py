@@ -9,7 +9,7 @@ from localspec.api import entry
 from localspec.api.model import engine_of
 from localspec.backend import native, rpc
 from localspec.interrupt import Interrupt
-from localspec.loading import opening
+from localspec.loading import loaded_weights
 from tests.support import tiny
 from tests.support.processes import free_port, localspec_command, worker
 from tests.support.workers import needs_rpc
@@ -53,14 +53,14 @@ def test_offload_gives_the_tokens_of_the_cpu(
 
 
 def test_a_failed_allocation_steps_down(load, files, workers, monkeypatch):
-    real = opening.Weights
+    real = loaded_weights.Weights
 
     def short_of_memory(path, offload, *rest, **named):
         if offload.layers:
             raise localspec.LoadError("out of memory")
         return real(path, offload, *rest, **named)
 
-    monkeypatch.setattr(opening, "Weights", short_of_memory)
+    monkeypatch.setattr(loaded_weights, "Weights", short_of_memory)
     model = load(files["target"], rpc=workers[:1])
     reply = model.complete("x", max_tokens=2)
     reply.text()

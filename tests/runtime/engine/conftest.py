@@ -24,13 +24,34 @@ def roomy(tmp_path_factory):
 def fresh():
     """The tokens that a newly loaded model writes, alone and without speculation."""
 
-    def tokens(path, prompt, ask="complete", **options):
-        with localspec.load(path, None, disk_cache=0, **EXACT) as model:
+    def tokens(path, prompt, ask="complete", context="auto", **options):
+        with localspec.load(path, None, context=context, **EXACT) as model:
             reply = getattr(model, ask)(prompt, **options | {"speculation": "off"})
             reply.text()
             return reply.tokens
 
     return tokens
+
+
+@pytest.fixture
+def small_start(monkeypatch):
+    """An automatic context starts with 256 tokens."""
+    monkeypatch.setattr("localspec.loading.survey.CONTEXTS", (256,))
+
+
+@pytest.fixture
+def prefilled(monkeypatch):
+    """The lengths of all slices of prompts that targets run from now on."""
+    lengths, run = [], LlamaContext.run
+
+    def counting(context, parts):
+        if context.settings.verifies:
+            # A load times passes that have logits for every row.
+            lengths.extend(len(p) for p in parts if not p.parents and p.outputs < len(p))
+        return run(context, parts)
+
+    monkeypatch.setattr(LlamaContext, "run", counting)
+    return lengths
 
 
 @pytest.fixture

@@ -92,7 +92,7 @@ def machine(target, draft, reference):
                     self.check(number, whole=True)
                 engine = engine_of(self.model)
                 wait_until(lambda: engine.worker.submit() or not engine.scheduler.sessions, 10)
-                assert {keeper.spare for keeper in engine.keepers} == {256}
+                assert {keeper.spare for keeper in engine.pipeline.keepers} == {256}
 
     return Replies
 
@@ -102,7 +102,7 @@ def test_each_reply_is_a_fresh_models(load, tmp_path, kind):
     target = tiny.random_model(tmp_path / "target.gguf", kind)
     draft = tiny.random_model(tmp_path / "draft.gguf", kind, noise=0.4)
     stateful.run_state_machine_as_test(
-        machine(target, draft, load(target, disk_cache=0)),
+        machine(target, draft, load(target)),
         settings=settings(max_examples=12, stateful_step_count=30),
     )
 
@@ -118,7 +118,7 @@ def test_a_head_keeps_up_with_every_reply(load, tmp_path, monkeypatch, kind):
     monkeypatch.setattr(Trail, "restart", restarting)
     target, head = heads.random_pair(tmp_path, kind)
     stateful.run_state_machine_as_test(
-        machine(target, head or "built-in", load(target, disk_cache=0)),
+        machine(target, head or "built-in", load(target)),
         settings=settings(max_examples=3, stateful_step_count=30),
     )
     assert lost == []

@@ -13,7 +13,7 @@ import pytest
 
 import localspec
 from localspec.api.model import engine_of
-from localspec.engine import disk, engine
+from localspec.engine import disk, pipeline
 from tests.support import tiny
 from tests.support.planning import EXACT
 from tests.support.processes import localspec_command
@@ -21,13 +21,14 @@ from tests.support.texts import finished, noise
 
 BRIEF = {"max_tokens": 12, "seed": 1}
 LONG = noise(600)
+ON_DISK = {"disk_cache": 4096}
 
 
-def ask(path, prompt=LONG, label="", **options):
+def ask(path, prompt=LONG, label="", salt=None, **options):
     """One request to a model that is loaded for it alone."""
-    with localspec.load(path, None, **EXACT | options) as model:
+    with localspec.load(path, None, **EXACT | ON_DISK | options) as model:
         engine_of(model).label = label
-        return finished(model.complete(prompt, **BRIEF))
+        return finished(model.complete(prompt, cache_salt=salt, **BRIEF))
 
 
 def stored():
@@ -42,8 +43,8 @@ def test_a_second_question_about_a_file(roomy, tmp_path):
         given = [roomy["llama"], question, "--file", tmp_path / "notes.txt", *exact, *flags]
         return json.loads(localspec_command("run", *given, "--json").stdout)
 
-    assert run("Who?")["stats"]["cached_tokens"] == 0
-    second, without = run("And where?"), run("And where?", "--disk-cache", 0)
+    assert run("Who?", "--disk-cache", 99)["stats"]["cached_tokens"] == 0
+    second, without = run("And where?", "--disk-cache", 99), run("And where?")
     assert second["stats"]["cached_tokens"] >= 1400
     assert (without["stats"]["cached_tokens"], without["text"]) == (0, second["text"])
     assert localspec_command("cache").stdout.startswith("1 file, ")
@@ -61,7 +62,7 @@ def test_every_kind_of_model_comes_back(fresh, roomy, kind):
 
 def test_a_draft_keeps_its_prompt_too(load, roomy):
     for expected in (0, 600):
-        model = load(roomy["llama"], roomy["llama"])
+        model = load(roomy["llama"], roomy["llama"], **ON_DISK)
         [draft], read = engine_of(model).drafts, []
         decode = draft.context._decode
         draft.context._decode = lambda parts, read=read, decode=decode: (
@@ -122,6 +123,12 @@ def test_what_is_never_written(roomy):
     assert stored() == []
 
 
+def test_only_the_same_salt_finds_it(roomy):
+    salts = [None, "", "a", "b-*", "\ud800", "\ud801"]
+    for expected in (0, 599):
+        assert [ask(roomy["llama"], salt=s).stats.cached_tokens for s in salts] == [expected] * 6
+
+
 def test_a_longer_text_replaces_its_start(roomy):
     ask(roomy["llama"])
     [first] = stored()
@@ -141,8 +148,8 @@ def test_it_is_bounded_by_last_use(roomy):
 
 
 def test_a_text_that_leaves_memory_goes_to_disk(load, roomy, monkeypatch):
-    monkeypatch.setattr(engine, "_TARGET_SHELF", 0)
-    model = load(roomy["llama"], context=1024)
+    monkeypatch.setattr(pipeline, "_TARGET_SHELF", 0)
+    model = load(roomy["llama"], context=1024, **ON_DISK)
     for seed in (1, 2):
         finished(model.complete(noise(600, seed), **BRIEF))
     assert len(stored()) == 1
@@ -152,7 +159,7 @@ def test_a_text_that_leaves_memory_goes_to_disk(load, roomy, monkeypatch):
 def test_discarding_a_label_spares_the_others(load, roomy):
     ask(roomy["llama"], noise(600, 1), label="kept")
     ask(roomy["llama"], noise(600, 2), label="gone")
-    model = load(roomy["llama"])
+    model = load(roomy["llama"], **ON_DISK)
     engine_of(model).label = "gone"
     finished(model.complete(noise(600, 3), **BRIEF))
     engine_of(model).discard("gone")
@@ -194,7 +201,7 @@ def test_a_kill_while_writing(fresh, roomy):
     dies = f"""
 import os, zipfile, localspec
 zipfile.ZipFile.close = lambda archive: os._exit(9)
-with localspec.load({str(roomy["llama"])!r}, None, **{EXACT}) as model:
+with localspec.load({str(roomy["llama"])!r}, None, **{EXACT | ON_DISK}) as model:
     model.complete({LONG!r}, max_tokens=3).text()
 """
     assert subprocess.run([sys.executable, "-c", dies]).returncode == 9

@@ -26,7 +26,7 @@ def test_replies_that_share_passes_are_each_the_targets_own(tmp_path, together, 
 @pytest.mark.parametrize("context", [2048, 512], ids=["in the context", "in main memory"])
 def test_kept_prompts_are_not_read_again(tmp_path, context, layers):
     target, replies = model_file(tmp_path / "target.gguf"), {}
-    with on_gpu(target, context=context, gpu_layers=layers, disk_cache=0) as model:
+    with on_gpu(target, context=context, gpu_layers=layers) as model:
         for turn, seed in enumerate((1, 2, 1, 2)):
             prompt = noise(300, seed) + noise(8, 10 + turn)
             replies[prompt] = finished(model.complete(prompt, **GREEDY))
@@ -48,7 +48,7 @@ def test_a_model_that_cannot_be_cut_goes_back_to_a_checkpoint(tmp_path, kind):
     target = model_file(tmp_path / "target.gguf", kind)
     draft = model_file(tmp_path / "draft.gguf", kind, noise=0.3)
     prompts = [noise(200) + noise(30, seed) for seed in (1, 2)]
-    with on_gpu(target, draft, disk_cache=0) as model:
+    with on_gpu(target, draft) as model:
         replies = {prompt: finished(model.complete(prompt, **GREEDY)) for prompt in prompts}
     assert replies[prompts[1]].stats.cached_tokens > 100
     assert_greedy(target, replies)

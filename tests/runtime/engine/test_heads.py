@@ -123,7 +123,7 @@ def test_a_head_drafts_after_a_reply_without_speculation(load, pairs, kind):
 @kinds(WIRINGS, "assistant", "eagle3")
 @pytest.mark.parametrize("flash", [True, False], ids=["in shared cells", "in main memory"])
 def test_a_head_drafts_after_a_reused_prompt(load, pairs, kind, flash):
-    model = load(*pairs[kind], flash_attention=flash, disk_cache=0)
+    model = load(*pairs[kind], flash_attention=flash)
     for start in (0, 400):
         count(model, start, 200)
     for start, length in ((0, 250), (400, 195), (0, 197), (400, 240)):
@@ -132,11 +132,11 @@ def test_a_head_drafts_after_a_reused_prompt(load, pairs, kind, flash):
 
 @kinds(WIRINGS, "mtp")
 def test_a_head_drafts_after_a_prompt_from_the_disk(load, pairs, kind):
-    with load(pairs[kind][0], None) as alone:
+    with load(pairs[kind][0], None, disk_cache=99) as alone:
         finished(alone.complete(rules.text(0, 300), max_tokens=1))
-    with load(*pairs[kind]) as model:
+    with load(*pairs[kind], disk_cache=99) as model:
         assert count(model, 0, 300).stats.cached_tokens == 0
-    assert count(load(*pairs[kind]), 0, 346).stats.cached_tokens > 340
+    assert count(load(*pairs[kind], disk_cache=99), 0, 346).stats.cached_tokens > 340
 
 
 @kinds(KINDS, "assistant", "dspark")
@@ -302,7 +302,7 @@ def test_a_head_holds_its_shape_as_on_a_gpu(load, pairs, kind):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("layers", ["all", 3], ids=["all layers", "some layers"])
 def test_a_head_drafts_on_a_gpu(pairs, together, kind, layers):
-    with gpu.on_gpu(*pairs[kind], gpu_layers=layers, context=512, disk_cache=0) as model:
+    with gpu.on_gpu(*pairs[kind], gpu_layers=layers, context=512) as model:
         count(model, 0, 150, speculation="auto")
         count(model, 300, 400)
         assert count(model, 0, 196).stats.cached_tokens > 190

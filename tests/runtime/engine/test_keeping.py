@@ -3,7 +3,7 @@
 import pytest
 
 from localspec.api.model import engine_of
-from localspec.engine import engine
+from localspec.engine import pipeline
 from tests.support.texts import finished, noise
 
 BRIEF = {"max_tokens": 12, "seed": 1}
@@ -12,7 +12,7 @@ BRIEF = {"max_tokens": 12, "seed": 1}
 @pytest.mark.parametrize("flash", [True, False])
 @pytest.mark.parametrize("context", [4096, 1400], ids=["in the context", "in main memory"])
 def test_chats_that_take_turns_keep_their_prompts(load, fresh, roomy, context, flash):
-    model = load(roomy["llama"], context=context, flash_attention=flash, disk_cache=0)
+    model = load(roomy["llama"], context=context, flash_attention=flash)
     talks = [model.conversation(system=noise(900, seed), **BRIEF) for seed in range(3)]
     last = [finished(talk.send("One")) for talk in talks]
     for question in ("Two", "Three"):
@@ -25,7 +25,7 @@ def test_chats_that_take_turns_keep_their_prompts(load, fresh, roomy, context, f
 
 @pytest.mark.parametrize("kind", ["qwen35", "gemma3", "mamba"])
 def test_a_model_that_cannot_be_cut_goes_back_to_a_checkpoint(load, fresh, roomy, kind):
-    model, shared = load(roomy[kind], disk_cache=0), noise(2000)
+    model, shared = load(roomy[kind]), noise(2000)
     first, second = (shared + noise(50, seed) for seed in (1, 2))
     third = shared[:1800] + noise(300, 3)
     finished(model.complete(first, **BRIEF))
@@ -36,7 +36,7 @@ def test_a_model_that_cannot_be_cut_goes_back_to_a_checkpoint(load, fresh, roomy
 
 
 def test_texts_with_a_common_start_share_its_cells(load, fresh, together, roomy):
-    model = load(roomy["llama"], context=768, disk_cache=0)
+    model = load(roomy["llama"], context=768)
     prompts = [noise(500) + noise(20, seed) for seed in range(1, 5)]
     replies = [model.complete(prompt, speculation="off", **BRIEF) for prompt in prompts]
     passes = together(model, replies)
@@ -46,8 +46,8 @@ def test_texts_with_a_common_start_share_its_cells(load, fresh, together, roomy)
 
 
 def test_the_least_recently_used_text_goes_first(load, roomy, monkeypatch):
-    monkeypatch.setattr(engine, "_TARGET_SHELF", 0)
-    model = load(roomy["llama"], context=1024, flash_attention=True, disk_cache=0)
+    monkeypatch.setattr(pipeline, "_TARGET_SHELF", 0)
+    model = load(roomy["llama"], context=1024, flash_attention=True)
 
     def reused(seed):
         return finished(model.complete(noise(300, seed), **BRIEF)).stats.cached_tokens > 290
@@ -57,8 +57,32 @@ def test_the_least_recently_used_text_goes_first(load, roomy, monkeypatch):
 
 
 def test_forgetting_drops_every_text(load, roomy):
-    model = load(roomy["llama"], disk_cache=0)
+    model = load(roomy["llama"])
     for seed in (1, 2):
         finished(model.complete(noise(300, seed), **BRIEF))
     engine_of(model).forget()
     assert finished(model.complete(noise(300, 1), **BRIEF)).stats.cached_tokens == 0
+
+
+@pytest.mark.parametrize("context", [4096, 512], ids=["in the context", "in main memory"])
+@pytest.mark.parametrize("kind", ["llama", "qwen35"])
+def test_only_the_same_salt_reuses_a_prompt(load, roomy, kind, context):
+    model = load(roomy[kind], roomy[kind], context=context, flash_attention=True)
+
+    def cached(salt):
+        reply = finished(model.complete(noise(300), cache_salt=salt, speculation=2, **BRIEF))
+        return reply.stats.cached_tokens
+
+    salts = (None, "", "a")
+    assert list(map(cached, salts)) == [0, 0, 0]
+    draft = engine_of(model).drafts[0].context
+    assert not any(count for slot in draft.slots for count in slot.shared.values())
+    assert min(map(cached, salts)) > 280
+
+
+def test_requests_with_other_salts_share_nothing_while_they_run(load, together, roomy):
+    model = load(roomy["llama"], flash_attention=True)
+    replies = [model.complete(noise(300), cache_salt=salt, **BRIEF) for salt in "aab"]
+    together(model, replies)
+    assert [reply.stats.cached_tokens > 250 for reply in replies] == [False, True, False]
+    assert replies[2].stats.cached_tokens == 0

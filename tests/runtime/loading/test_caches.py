@@ -97,7 +97,8 @@ def test_an_idle_text_goes_on_after_another_has_taken_all_but_its_window(load, s
 
 @pytest.mark.parametrize("windowed_first", [True, False])
 def test_a_kept_prompt_passes_between_the_kinds_of_cache(load, squeezed, gemma, windowed_first):
-    loads = [lambda: squeezed(gemma[0], kernels="off")[0], lambda: load(gemma[0], kernels="off")]
+    options = {"kernels": "off", "disk_cache": 99}
+    loads = [lambda: squeezed(gemma[0], **options)[0], lambda: load(gemma[0], **options)]
     replies = []
     for opened in loads if windowed_first else loads[::-1]:
         with opened() as model:

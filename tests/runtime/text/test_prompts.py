@@ -1,4 +1,5 @@
 import itertools
+import random
 import re
 
 import pytest
@@ -14,8 +15,9 @@ from localspec.text.template import CHATML
 from tests.support import tiny
 
 
-def encoded(model, prompt, system=None):
-    return engine_of(model).prompts.chat(messages_of(prompt, system), None)
+def encoded(model, prompt, system=None, **options):
+    options = request_options(options)
+    return engine_of(model).prompts.chat(messages_of(prompt, system), None, options)
 
 
 def decoded(model, tokens):
@@ -88,27 +90,40 @@ def test_a_template_without_a_system_role_still_gets_the_text(load, tmp_path):
 
 def test_old_turns_go_and_the_system_prompt_stays(load, files):
     model = load(files["target"], context=400)
-    reply = model.chat(turns(12), system="Be brief", max_tokens=100)
+    reply = model.chat(turns(12), system="Be brief", max_tokens=100, truncate=True)
     reply.text()
     assert "dropped" in reply.notices[0]
     assert len(reply.tokens) == 100
-    text = decoded(model, encoded(model, turns(12), "Be brief").tokens)
+    text = decoded(model, encoded(model, turns(12), "Be brief", truncate=True).tokens)
     assert text.startswith("<|im_start|>system\nBe brief<|im_end|>\n<|im_start|>user\nuser ")
     assert "user 0" not in text
     assert "assistant 11" in text
 
 
-def test_dropping_turns_usually_keeps_the_prefix(load, files):
-    model = load(files["target"], context=2000)
-    starts = {tuple(encoded(model, turns(count)).tokens[:30]) for count in range(25, 45)}
-    assert 1 < len(starts) < 20 / 3
+@pytest.mark.parametrize("system", [None, "x" * 900])
+def test_turns_are_dropped_late_and_in_large_steps(load, files, system):
+    model, chance, chat = load(files["target"], context=2048), random.Random(0), []
+    prompts = []
+    for number in range(150):
+        chat.append({"role": "user", "content": f"{number} " + "." * chance.randrange(60)})
+        prompts.append(encoded(model, chat, system, truncate=True))
+        chat.append({"role": "assistant", "content": "," * chance.randrange(60)})
+    dropped, lengths = [p.dropped for p in prompts], [len(p.tokens) for p in prompts]
+    assert dropped == sorted(dropped)
+    assert 2048 * 0.85 < lengths[dropped.count(0) - 1] < max(lengths) + 1 <= 2048 - 100
+    assert min(lengths[dropped.count(0) :]) > 2048 * 0.35
+    # Each drop has the rest prefilled again. All that is about as much as the chat itself.
+    again = sum(b for a, b in itertools.pairwise(lengths) if b < a) - len(system or "") * len(
+        {*dropped}
+    )
+    assert again < 1.2 * sum(len(message["content"]) + 8 for message in chat)
 
 
 @pytest.mark.parametrize(("size", "told"), [(500, "5\\d\\d tokens"), (5_000_000, "at least")])
 def test_an_oversized_message_is_refused_with_both_sizes(load, files, size, told):
     model = load(files["target"], context=128)
     for ask in (model.chat, model.complete):
-        with pytest.raises(localspec.ContextError, match=f"{told}.* 128"):
+        with pytest.raises(localspec.ContextError, match=f"length is 128 tokens.* {told}"):
             ask("x" * size)
 
 
@@ -118,7 +133,7 @@ def test_the_work_follows_what_fits_and_not_the_history(load, files, monkeypatch
     monkeypatch.setattr(
         Template, "render", lambda t, ms, *r: rendered.extend(ms) or render(t, ms, *r)
     )
-    assert "assistant 3999" in decoded(model, encoded(model, turns(4000)).tokens)
+    assert "assistant 3999" in decoded(model, encoded(model, turns(4000), truncate=True).tokens)
     assert len(rendered) < 100
 
 
@@ -152,7 +167,7 @@ def test_infill(load, tmp_path, files):
     assert "infill" in model.capabilities
 
     def infill(prefix, suffix, others, **options):
-        options = request_options({"max_tokens": 12} | options)
+        options = request_options({"max_tokens": 12, "truncate": True} | options)
         return engine_of(model).prompts.infill(prefix, suffix, others, options)
 
     assert model.detokenize(infill("a", "b", {"x.py": "c"}).tokens) == (
@@ -245,10 +260,10 @@ def test_tools_say_why_they_cannot_be_used_without_the_shim(load, files, monkeyp
         model.chat("Hi", tools=[{"name": "f"}])
 
 
-def test_a_chat_that_may_not_be_cut_is_refused(load, files):
+def test_no_turn_is_dropped_unless_that_is_asked_for(load, files):
     model = load(files["target"], context=400)
-    assert model.chat(turns(12), system="Be brief").dropped in range(2, 24, 2)
-    assert model.chat(turns(4), truncate=False, max_tokens=10**6).dropped == 0
+    assert model.chat(turns(12), system="Be brief", truncate=True).dropped in range(2, 24, 2)
+    assert model.chat(turns(4), max_tokens=10**6).dropped == 0
     with pytest.raises(localspec.ContextError) as raised:
-        model.chat(turns(12), truncate=False)
+        model.chat(turns(12))
     assert raised.value.tokens > raised.value.context == 400

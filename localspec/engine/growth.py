@@ -1,0 +1,87 @@
+"""Grows the context. llama.cpp cannot resize one, so each is saved, freed, made anew and filled."""
+
+from collections.abc import Callable, Sequence
+
+from localspec.backend.context import LlamaContext
+from localspec.engine.pipeline import Pipeline
+from localspec.errors import ContextError, LoadError
+from localspec.interrupt import Interrupt
+from localspec.loading.growth import GrowthPlanner
+from localspec.loading.opening import Ensemble
+from localspec.loading.survey import Survey
+
+
+class ContextGrowth:
+    """Holds the `pipeline` of the present contexts. `grow` is for the engine's thread.
+
+    If not even the old contexts can be made again, `failure` says why, and nothing more can run.
+    Setting `closing` stops the loading of weights.
+    """
+
+    def __init__(self, models: Ensemble, make_pipeline: Callable[[], Pipeline]) -> None:
+        self._models, self._make_pipeline = models, make_pipeline
+        self.pipeline = make_pipeline()
+        self.planner = GrowthPlanner(models.survey, models.plan)
+        self.closing = Interrupt()
+        self.failure: LoadError | None = None
+
+    def loaded_target(self) -> LlamaContext:
+        if self.failure:
+            raise self.failure
+        return self.pipeline.target
+
+    def grow(
+        self, needed: int, wanted: int, preempt: Callable[[], None], unloading: Callable[[], None]
+    ) -> str:
+        """Makes room for `wanted` tokens, or at least `needed`, and says what that has cost.
+
+        `preempt` is called to take all requests off the contexts, and `unloading` before the
+        target's weights are freed to be placed anew.
+        """
+        weights, before = self.loaded_target().weights, self.pipeline.plan
+        weights.file.require_unchanged()
+        weights.links.require_alive()
+        if needed > (limit := self.planner.limit(before)):
+            raise self._overflow(needed)
+        tokens = min(wanted, limit)
+        with_cache = bool(plans := self.planner.plans(before, tokens, self._bytes_in_use()))
+        plans = plans or self.planner.plans(before, tokens, 0)
+        held = self.pipeline.keepers[0].cells_in_use
+        if plans := list(filter(self._models.can_reopen, plans)):
+            preempt()
+            self._replace([*plans, before], with_cache, unloading)
+        if (size := self.pipeline.target.size) < needed:
+            self.planner.give_up(self.pipeline.plan, needed)
+            raise self._overflow(needed)
+        costs = [note for note in self.pipeline.plan.notes if note not in before.notes]
+        if self.pipeline.keepers[0].cells_in_use < held:
+            costs.append("Its cache could not be kept, so the text is prefilled again.")
+        return " ".join([f"The context has grown to {size:,} tokens.", *costs]) if costs else ""
+
+    def _bytes_in_use(self) -> int:
+        """What a copy of the cached texts would take."""
+        plan, keepers = self.pipeline.plan, self.pipeline.keepers
+        return sum(
+            member.demand.footprint.cache_bytes * keeper.cells_in_use // member.settings.size
+            for keeper, member in zip(keepers, (plan.target, *plan.drafts), strict=True)
+        )
+
+    def _replace(
+        self, plans: Sequence[Survey], with_cache: bool, unloading: Callable[[], None]
+    ) -> None:
+        old = self.pipeline
+        old.save_measurements()
+        try:
+            handovers = [keeper.hand_over(with_cache) for keeper in old.keepers]
+            self._models.reopen(plans, self.closing, unloading)
+        except Exception as error:
+            self.failure = LoadError(f"The context failed to grow. Load the model again. {error}")
+            raise self.failure from error
+        self.pipeline = new = self._make_pipeline()
+        for index, keeper in enumerate(new.keepers):
+            if new.models[index].long_rope == old.models[index].long_rope:
+                keeper.take_over(handovers[index])
+
+    def _overflow(self, needed: int) -> ContextError:
+        limit = self.planner.limit(self.pipeline.plan)
+        return ContextError.of(needed - 1, limit, self.planner.advice(limit))

@@ -1,0 +1,149 @@
+"""Plans a larger context for loaded models, and says how large memory lets it become.
+
+`docs/placement.md` states the rules.
+"""
+
+import bisect
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator
+
+from localspec.backend import devices
+from localspec.backend.layout import Cache, Device, Growth
+from localspec.errors import LoadError
+from localspec.loading import hardware, placement
+from localspec.loading.placement import HOST_SHARE, Machine, Objection, context_sizes
+from localspec.loading.survey import Member, Survey
+
+# Main memory that a growing context leaves to the rest of the system.
+KEPT_FREE = 512 << 20
+
+
+class GrowthPlanner:
+    """`survey` is the load's, before it was placed, and `first` is how it turned out.
+
+    The context never passes `longest`. Any thread may ask for the `limit`.
+    """
+
+    def __init__(self, survey: Survey, first: Survey) -> None:
+        self._survey, self._excess = survey, first.plans[0].excess
+        self.longest = survey.target.longest
+        self._least_host: dict[int, float] = {}
+
+    def limit(self, current: Survey) -> int:
+        """The size that the context could have, with the memory that is free at this moment."""
+        if (size := current.target.settings.size) >= self.longest:
+            return size
+        sizes, budget = context_sizes(size, self.longest), _budget(current)
+
+        def is_too_large(tokens: int) -> bool:
+            return self._least_main_memory(current, tokens) > budget
+
+        if not is_too_large(sizes[-1]):
+            return sizes[-1]
+        return [size, *sizes][bisect.bisect_left(sizes, True, key=is_too_large)]
+
+    def plans(self, current: Survey, tokens: int, aside: int) -> list[Survey]:
+        """Those to try in turn for at least so many tokens, with `aside` bytes of main memory out.
+
+        The context doubles where that costs nothing, and otherwise takes the smallest step.
+        """
+        size, budget = current.target.settings.size, _budget(current) - aside
+        # A copy of the cache is made while the old context is still there.
+        if aside and budget < current.plans[0].host:
+            return []
+        sizes = [each for each in context_sizes(size, self.longest) if each >= tokens]
+        doubled = next((each for each in sizes if each >= 2 * size), sizes[-1])
+        machine = dataclasses.replace(
+            self._survey.machine,
+            devices=tuple(self._devices(current)),
+            memory=math.ceil((budget + 1) / HOST_SHARE),
+            free=budget,
+        )
+        survey = self._resized(current, sorted({sizes[0], doubled}), machine)
+        plans = []
+        with contextlib.suppress(LoadError):
+            for plan in survey.attempts():
+                plans.append(plan)
+        return [plan for plan in plans if plan.plans[0].excess <= self._excess]
+
+    def give_up(self, current: Survey, tokens: int) -> None:
+        """No plan for so many tokens could be carried out, so later requests are held to fewer."""
+        size = current.target.settings.size
+        smaller = (each for each in context_sizes(size, self.longest) if each < tokens)
+        self.longest = max(smaller, default=size)
+
+    def advice(self, limit: int) -> str:
+        """What to do about a prompt that is over the limit."""
+        target = self._survey.target
+        if limit < target.longest:
+            return "Shorten it, or free some memory for more, or use a smaller model."
+        if limit < target.model.facts.trained_context:
+            return "Shorten it, or load the model with a larger context, or with context auto."
+        return "Shorten it, or use a model that was trained on longer texts."
+
+    def _least_main_memory(self, current: Survey, tokens: int) -> float:
+        """Without the drafts and the head that nobody asked for, as those would make way."""
+        if tokens not in self._least_host:
+            survey = self._resized(current, [tokens], self._survey.machine)
+            if survey.head and not survey.head.required:
+                survey = survey.without_head("")
+            drafts = [draft.demand for draft in survey.drafts if draft.demand.required]
+            try:
+                plans = placement.place(survey.target.demand, drafts, survey.machine)
+            except LoadError:
+                plans = []
+            possible = (p for p in plans if p.objection == Objection.NONE)
+            hosts = (plan.host for plan in possible if plan.excess <= self._excess)
+            self._least_host[tokens] = min(hosts, default=math.inf)
+        return self._least_host[tokens]
+
+    def _resized(self, current: Survey, sizes: list[int], machine: Machine) -> Survey:
+        """The load's survey for other sizes. What has been left out or rounded stays so."""
+        survey = self._survey
+        if survey.head and not current.head:
+            survey = survey.without_head("")
+        drafts = zip(survey.drafts, current.drafts, strict=False)
+        return dataclasses.replace(
+            survey,
+            target=_resized(survey.target, current.target, sizes),
+            drafts=tuple(_resized(first, now, sizes) for first, now in drafts),
+            machine=machine,
+            notes=(),
+        )
+
+    def _devices(self, current: Survey) -> Iterator[Device]:
+        """Each with what it would have free without our models. Others may have taken some."""
+        free = {gpu.name: gpu.free for gpu in devices.gpus()}
+        held = current.plans[0].on_devices()
+        for device in self._survey.devices:
+            now = free.get(device.name, device.free) + held[device.name]
+            yield dataclasses.replace(device, free=min(device.free, now))
+
+
+def _resized(first: Member, now: Member, sizes: list[int]) -> Member:
+    own = tuple(min(size, first.longest) for size in sizes)
+    demand = dataclasses.replace(first.demand, sizes=own)
+    if (kv_type := now.settings.kv_type) != first.settings.kv_type:
+        rounded = demand.with_cache(Cache(own[0], kv_type))
+        demand = dataclasses.replace(demand, footprint=rounded, may_round=False)
+    # Where memory was short for repacking the weights, it has not become more.
+    unpacked = not now.kernels and not now.seat.is_off_cpu
+    return dataclasses.replace(first, demand=demand, kernels=None if unpacked else first.kernels)
+
+
+def mapped_bytes(plan: Survey) -> int:
+    """The weights that the CPU reads from their files' pages, which the system counts as free."""
+    mapped = 0.0
+    for member in (plan.target, *plan.drafts):
+        footprint = dataclasses.replace(member.demand.footprint, growth=Growth(0, 0))
+        weights = dataclasses.replace(member.seat, footprint=footprint).memory()[None]
+        mapped += weights * (1 - footprint.served if member.kernels else 1)
+    return int(mapped)
+
+
+def _budget(current: Survey) -> int:
+    """The main memory that the models may take in all."""
+    spare = max(0, hardware.available_memory() - mapped_bytes(current) - KEPT_FREE)
+    return int(min(current.plans[0].host + spare, HOST_SHARE * hardware.total_memory()))

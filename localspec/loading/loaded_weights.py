@@ -1,0 +1,89 @@
+"""The weights that one load has in memory, which outlast its contexts."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from localspec.backend.layout import ALL_LAYERS, Offload
+from localspec.backend.weights import Weights
+from localspec.interrupt import Interrupt
+from localspec.loading.additions import Additions
+from localspec.loading.survey import Member, Survey
+from localspec_registry.library import LocalModel
+from localspec_registry.progress import Progress, Report
+
+
+@dataclass(frozen=True)
+class WeightsSpec:
+    """How one model's weights are to be loaded. Two with an equal `key` give the same weights."""
+
+    key: tuple[object, ...]
+    model: LocalModel
+    member: Member
+    offload: Offload
+    additions: Additions
+    mtp: bool
+
+
+def specs_of(plan: Survey) -> list[WeightsSpec]:
+    """Those of the target, of each draft model, and last of a head that has a file of its own."""
+
+    def spec(
+        role: object, model: LocalModel, like: Member, offload: Offload, mtp: bool
+    ) -> WeightsSpec:
+        shares = tuple((device.name, layers) for device, layers in offload.shares)
+        key = role, shares, offload.cpu_experts, bool(like.kernels), mtp
+        additions = like.additions if role == "target" else Additions()
+        return WeightsSpec(key, model, like, offload, additions, mtp)
+
+    target, head = plan.target, plan.head
+    built_in = bool(head and head.model.path == target.model.path)
+    specs = [spec("target", target.model, target, target.offload, built_in)]
+    specs += [spec(n, each.model, each, each.offload, False) for n, each in enumerate(plan.drafts)]
+    if head and not built_in:
+        # A head goes with the target's output layer.
+        last = Offload(tuple((device, ALL_LAYERS) for device, _ in target.offload.shares[-1:]))
+        specs.append(spec("head", head.model, target, last, head.outline.kind == "mtp"))
+    return specs
+
+
+class LoadedWeights:
+    def __init__(self) -> None:
+        self._loaded: dict[object, Weights] = {}
+
+    def __contains__(self, spec: WeightsSpec) -> bool:
+        return spec.key in self._loaded
+
+    def __iter__(self) -> Iterator[Weights]:
+        return iter(self._loaded.values())
+
+    def get(self, spec: WeightsSpec, interrupt: Interrupt, report: Report) -> Weights:
+        """Loads them unless they are loaded. `report` must not raise, as llama.cpp calls it."""
+        if spec not in self:
+            self._loaded[spec.key] = _load(spec, interrupt, report)
+        return self._loaded[spec.key]
+
+    def keep_only(self, specs: Collection[WeightsSpec]) -> None:
+        """Frees the others, which no context may be using."""
+        kept = {spec.key for spec in specs}
+        for key in reversed(list(self._loaded)):
+            if key not in kept:
+                self._loaded.pop(key).close()
+
+
+def _load(spec: WeightsSpec, interrupt: Interrupt, report: Report) -> Weights:
+    def advance(share: float) -> None:
+        report(Progress("load", model.name, int(share * size), size))
+
+    model, kernels, threads = spec.model, spec.member.kernels, spec.member.settings.threads
+    size = model.facts.size
+    report(Progress("check", model.name))
+    weights = Weights(
+        model.path, spec.offload, kernels, threads, interrupt, mtp=spec.mtp, advance=advance
+    )
+    try:
+        report(Progress("measure", model.name))
+        spec.additions.adapt(weights, model.name, threads, interrupt)
+    except BaseException:
+        weights.close()
+        raise
+    return weights
