@@ -89,7 +89,8 @@ async def test_what_a_release_left_of_a_deleted_chat_goes_at_the_next_start(mode
     async with chatting(model) as user:
         await user.ask(LONG)
     with contextlib.closing(sqlite3.connect(history_path())) as db:
-        db.executescript("PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON; DELETE FROM chats")
+        db.executescript("PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON")
+        db.executescript("PRAGMA secure_delete = OFF; DELETE FROM chats")
     assert holding_it(home) == {".sqlite", ".zip"}
     async with chatting(model) as user:
         await user.until(lambda: user.app.loaded)

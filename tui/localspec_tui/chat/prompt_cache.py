@@ -68,5 +68,5 @@ def _discard(label: str, engine: "Engine | None") -> None:
     from localspec.engine import disk
 
     if engine:
-        engine._discard(label)
+        engine.discard(label)
     disk.clear(label)
