@@ -31,11 +31,14 @@ class GrowthPlanner:
         self.longest = survey.target.longest
         self._least_host: dict[int, float] = {}
 
-    def limit(self, current: Survey) -> int:
-        """The size that the context could have, with the memory that is free at this moment."""
+    def limit(self, current: Survey, loaded: bool = True) -> int:
+        """The size that the context could have, with the memory that is free at this moment.
+
+        Unless the plan is `loaded`, its own memory is still among what is free.
+        """
         if (size := current.target.settings.size) >= self.longest:
             return size
-        sizes, budget = context_sizes(size, self.longest), _budget(current)
+        sizes, budget = context_sizes(size, self.longest), _budget(current, loaded)
 
         def is_too_large(tokens: int) -> bool:
             return self._least_main_memory(current, tokens) > budget
@@ -143,7 +146,9 @@ def mapped_bytes(plan: Survey) -> int:
     return int(mapped)
 
 
-def _budget(current: Survey) -> int:
+def _budget(current: Survey, loaded: bool = True) -> int:
     """The main memory that the models may take in all."""
-    spare = max(0, hardware.available_memory() - mapped_bytes(current) - KEPT_FREE)
-    return int(min(current.plans[0].host + spare, HOST_SHARE * hardware.total_memory()))
+    held = current.plans[0].host
+    counted_as_free = mapped_bytes(current) if loaded else held
+    spare = max(0, hardware.available_memory() - counted_as_free - KEPT_FREE)
+    return int(min(held + spare, HOST_SHARE * hardware.total_memory()))

@@ -96,7 +96,9 @@ def test_show_explains_a_model_that_has_no_weights_to_load(tmp_path):
     path = hollow_model(tmp_path / "m\x1b[1m.gguf", shape, tiny.vocabulary())
     text = localspec_command("show", path, "--gpu-layers", 0).stdout
     assert all(words in text for words in ("target  m␛[1m", "a cache of q8_0", "a context of"))
+    assert "The context grows as needed, up to " in text
     done = localspec_command("show", path, "--context", 1024, "--kv-type", "f32", "--json")
+    assert json.loads(done.stdout)["context_limit"] == 1024
     [target] = json.loads(done.stdout)["models"]
     # Keys and values of 1,024 floats in each of 28 layers.
     assert (target["context"], target["cache_bytes"]) == (1024, 1024 * 28 * 2 * 1024 * 4)

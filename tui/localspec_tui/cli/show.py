@@ -40,6 +40,8 @@ def print_plan(model: str, loading: Loading) -> None:
             for each in report["models"]
         ),
     )
+    if report["context_limit"] > report["models"][0]["context"]:
+        say(f"\nThe context grows as needed, up to {report['context_limit']:,} tokens.")
     if report["head"]:
         say(f"\nThe head is {report['head']}.")
     if report["projector"]:
@@ -63,11 +65,13 @@ def print_plan(model: str, loading: Loading) -> None:
 
 
 def _report(model: str, loading: Loading) -> dict[str, Any]:
+    from localspec.loading.growth import GrowthPlanner
     from localspec.loading.reasons import rivals
     from localspec.loading.survey import Survey
 
     draft = loading.pop("draft", "auto")
-    survey = Survey.of(model, draft, load_options(loading)).placed()
+    unplaced = Survey.of(model, draft, load_options(loading))
+    survey = unplaced.placed()
     return {
         "version": 1,
         "models": [
@@ -75,6 +79,7 @@ def _report(model: str, loading: Loading) -> dict[str, Any]:
             *_head(survey),
             *(_member(member, "draft") for member in survey.drafts),
         ],
+        "context_limit": GrowthPlanner(unplaced, survey).limit(survey, loaded=False),
         "head": survey.head and pairing.judge(survey.target.model, survey.head.model).reason,
         "projector": survey.target.additions.projector,
         "memory": _memory(survey),
