@@ -1,32 +1,44 @@
-"""The files that are loaded with a target: its LoRA adapters and its projector."""
+"""What is loaded with a target: LoRA adapters, a projector, and the rest of Ollama's layers."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from localspec.backend import trial
 from localspec.backend.weights import Weights
 from localspec.errors import LoadError
 from localspec.interrupt import Interrupt
+from localspec.loading import ollama
 from localspec.options import LoadOptions
+from localspec.text.chat_defaults import ChatDefaults
 from localspec_registry import modelfile, projectors
 from localspec_registry.library import LocalModel, ModelName
 
 
 @dataclass(frozen=True)
 class Additions:
+    """`notes` say what of the model's manifest is not honoured."""
+
     adapters: tuple[Path, ...] = ()
     projector: Path | None = None
+    defaults: ChatDefaults = field(default_factory=ChatDefaults)
+    notes: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, target: LocalModel, options: LoadOptions) -> "Additions":
         lora, named = options["lora"], options["projector"]
         adapters = [lora] if isinstance(lora, str | os.PathLike) else lora or ()
+        defaults, notes = ChatDefaults(), list[str]()
+        if manifest := target.found.manifest:
+            adapters = [*manifest.files("adapter"), *adapters]
+            defaults, notes = ollama.read_defaults(target.name, manifest)
         return cls(
             tuple(_checked(each, "an adapter", "convert_lora_to_gguf.py") for each in adapters),
             projectors.find(target)
             if named is None
             else _checked(named, modelfile.PROJECTOR, "convert_hf_to_gguf.py --mmproj"),
+            defaults,
+            tuple(notes),
         )
 
     def adapt(self, weights: Weights, name: str, threads: int, interrupt: Interrupt) -> None:

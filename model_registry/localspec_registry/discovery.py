@@ -1,9 +1,7 @@
 """GGUF files that other programs keep, to be used where they lie."""
 
 import contextlib
-import json
 import os
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +9,7 @@ from typing import NamedTuple
 import platformdirs
 
 from localspec_registry import modelfile
+from localspec_registry.ollama import Manifest
 from localspec_registry.references import HubReference, names_for, safe_name
 
 # Where Ollama's service keeps its models on Linux: from its own installer, and from distributions.
@@ -34,7 +33,7 @@ class Found(NamedTuple):
     repo: str = ""
     file: str = ""
     revisions: tuple[str, ...] = ()
-    projector: Path | None = None
+    manifest: Manifest | None = None
 
     def is_from(self, link: HubReference) -> bool:
         """Where the `file` is not recorded, ours has the name that it had in the repo."""
@@ -126,22 +125,18 @@ def _hub_cache(refused: Refused) -> Iterator[Found]:
 
 def _ollama(root: Path, refused: Refused) -> Iterator[Found]:
     manifests = sorted(_files(root / "manifests", refused))
-    for manifest in sorted(manifests, key=lambda path: path.parent.parent.name != "library"):
+    for path in sorted(manifests, key=lambda path: path.parent.parent.name != "library"):
         try:
-            blobs = {
-                layer["mediaType"].rpartition(".")[2]: root / "blobs" / f"sha256-{digest[1]}"
-                for layer in json.loads(manifest.read_bytes())["layers"]
-                if (digest := re.fullmatch(r"sha256:([0-9a-f]+)", layer["digest"]))
-            }
+            manifest = Manifest.read(path, root / "blobs")
         except PermissionError as error:
             refused(error)
             continue
-        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        except OSError:
             continue
-        owner, model, tag = (part.lower() for part in manifest.parts[-3:])
+        owner, model, tag = (part.lower() for part in path.parts[-3:])
         names = [f"ollama/{model}:{tag}", f"ollama/{owner}/{model}:{tag}"]
-        if "model" in blobs:
-            yield Found(names, blobs["model"], "Ollama", projector=blobs.get("projector"))
+        if manifest:
+            yield Found(names, manifest.model, "Ollama", manifest=manifest)
 
 
 def _setting(variable: str, default: Path) -> Path:

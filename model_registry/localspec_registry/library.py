@@ -3,13 +3,14 @@
 import itertools
 import os
 from collections.abc import Container
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from localspec_registry import catalog, discovery, index, modelfile, references
 from localspec_registry.discovery import Found
 from localspec_registry.errors import ModelFileError, ModelNotFoundError
 from localspec_registry.modelfile import EMBEDDER, HEAD, Facts
+from localspec_registry.ollama import VariantFacts
 
 ModelName = str | os.PathLike[str]
 
@@ -42,7 +43,7 @@ class Broken:
 class Library:
     """`others` are whole files that cannot generate text, such as heads and projectors.
 
-    `aliases` are further names of listed files, as where two of Ollama's tags share one.
+    `aliases` are further names of listed models, as where two of Ollama's tags are the same.
     """
 
     models: list[LocalModel]
@@ -76,10 +77,11 @@ def scan() -> Library:
     listed = [found_at(name, record) for name, record in records.items()]
     listed += discovery.discover(refusals.append)
     library = Library([], [], list(dict.fromkeys(map(unreadable, refusals))))
-    taken, name_of = set(records), dict[str, str]()
+    taken, name_of = set(records), dict[tuple[str, str], str]()
     described = modelfile.describe_all(found.path for found in listed)
     for number, (found, facts) in enumerate(zip(listed, described, strict=True)):
-        real, record = os.path.realpath(found.path), None
+        variant = found.manifest.variant if found.manifest else ""
+        real, record = (os.path.realpath(found.path), variant), None
         if number < len(records):
             name, record = found.names[0], records[found.names[0]]
         elif real in name_of:
@@ -96,6 +98,8 @@ def scan() -> Library:
         if isinstance(facts, ModelFileError):
             library.broken.append(Broken(name, found.path, str(facts)))
             continue
+        if variant:
+            facts = VariantFacts(**vars(facts), variant=variant)
         changed = bool(record and record.stamp != modelfile.stamp(found.path))
         model = LocalModel(name, found.path, facts, found.origin, found.repo, changed, found)
         (library.others if facts.unfit else library.models).append(model)
@@ -186,8 +190,15 @@ def _at_path(path: Path, library: Library) -> LocalModel:
             f"{path} is a folder. Name a .gguf file, or run: localspec import {path}"
         )
     path = modelfile.parts(path)[0]
-    known = next((model for model in library.everything if model.path == path), None)
-    return known or LocalModel(modelfile.stem(path.name), path, modelfile.describe(path))
+    known = [model for model in library.everything if model.path == path]
+    if plain := [model for model in known if not isinstance(model.facts, VariantFacts)]:
+        return plain[0]
+    # Several of Ollama's models may share these weights, so a path brings only their projector.
+    found = Found([], path, "")
+    if known and (manifest := known[0].found.manifest):
+        projectors = tuple(("projector", file) for file in manifest.files("projector"))
+        found = found._replace(manifest=replace(manifest, layers=projectors, config=None))
+    return LocalModel(modelfile.stem(path.name), path, modelfile.describe(path), found=found)
 
 
 def _not_found(text: str, library: Library) -> ModelNotFoundError:

@@ -16,8 +16,10 @@ _PREFERRED = ("f16", "bf16", "q8_0", "f32")
 
 def find(model: LocalModel) -> Path | None:
     """The one that Ollama names for the model, or else one that lies beside it and is for it."""
-    if model.found.projector or model.facts.unfit:
-        return model.found.projector
+    if manifest := model.found.manifest:
+        return next(iter(manifest.files("projector")), None)
+    if model.facts.unfit:
+        return None
     # A repo may have its models in folders, and their projector above those.
     for folder in model.path.parents[: 1 if model.owned else 1 + model.found.file.count("/")]:
         try:
