@@ -24,7 +24,7 @@ from localspec.loading.survey import Survey
 from localspec.options import LoadOptions
 from localspec.planning.record import Record
 from localspec.planning.speculator import Speculator
-from localspec.text.prompts import Prompts
+from localspec.text.chat_defaults import PromptsWithDefaults
 
 
 class Engine:
@@ -39,7 +39,6 @@ class Engine:
         self.label: str | None = ""
         self.parallel = options["parallel"]
         member, target = models.plan.target, models.target.context
-        self.sampling = models.target.weights.sampling()
         self._models, self._freed = models, False
         custom = [Custom(each, target.vocabulary_size) for each in drafters]
         free = [Record(source) for source in (Lookup(), Prediction(), *custom)]
@@ -47,7 +46,9 @@ class Engine:
         self._growth = ContextGrowth(models, make)
         self.scheduler = Scheduler(lambda: self.pipeline, self.parallel, self._grow)
         self.worker = Worker(self._step, self._shut_down)
-        self.prompts = Prompts(self.tokenizer, target.weights.chat_template, target.size)
+        template, defaults = target.weights.chat_template, member.additions.defaults
+        self.prompts = PromptsWithDefaults(self.tokenizer, template, target.size, defaults)
+        self.sampling = target.weights.sampling() | self.prompts.options
         self.review_context()
         loaded, threads = self._growth.loaded_target, member.settings.threads
         self.embedder = Embedder(

@@ -132,6 +132,7 @@ class Survey:
             return _with_head(alone, needs)
 
         verifier, members, head = member(target, True), [], None
+        notes += verifier.additions.notes
         for model in drafts:
             try:
                 if pairing.is_head(model):
