@@ -8,7 +8,7 @@ import sqlite3
 import pytest
 
 import localspec
-from localspec.engine import disk, engine
+from localspec.engine import disk, pipeline
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.history import History, history_path
 from localspec_tui.settings.values import ChatSettings, Defaults
@@ -34,7 +34,7 @@ def model(says):
 @pytest.fixture
 def spilling(monkeypatch):
     """Cached prompts go straight to the disk when they leave the context."""
-    monkeypatch.setattr(engine, "_TARGET_SHELF", 0)
+    monkeypatch.setattr(pipeline, "_TARGET_SHELF", 0)
 
 
 @pytest.fixture

@@ -49,14 +49,14 @@ async def test_the_mark_moves_as_turns_are_dropped_and_follows_the_thread(says, 
     async with chatting(says("ok"), context=400) as user:
         await user.enter("/system Be brief")
         starts = set()
-        for number in range(8):
+        for number in range(10):
             await user.ask(question(number))
             assert await remembered(user) == given(prompts)
             assert "dropped" not in user.screen.transcript.text
             starts.add(given(prompts)[0])
-        assert (len(starts) > 2, user.thread[1::2]) == (True, ["ok"] * 8)
+        assert (len(starts) > 2, user.thread[1::2]) == (True, ["ok"] * 10)
         assert "memory starts here" in user.screen.transcript.text
-        assert f"{16 - 2 * len(given(prompts))} messages left out" in user.sees
+        assert f"{20 - 2 * len(given(prompts))} messages left out" in user.sees
         long_thread = given(prompts)
 
         await user.press("ctrl+g")
@@ -97,6 +97,7 @@ async def test_tool_results_and_refused_messages_do_not_shift_the_mark(says, pro
             chat.add("assistant", "").calls = [Call(id, "add", "{}", "done", "5") for id in "abc"]
             chat.add("assistant", "Five.")
         user.screen.open(chat)
+        await user.enter("/context 2047")  # So that the load ends after the message is sent.
         await user.ask(question(8))
         assert await remembered(user) == given(prompts)
         assert 1 < len(given(prompts)) < 8
@@ -130,4 +131,17 @@ async def test_growth_is_told_and_the_status_line_follows_it(says, monkeypatch, 
         growing.append("GPU, 1 of 2 layers")
         await (user.ask("Hi") if by == "a reply" else user.press("H"))
         await user.until("GPU, 1 of 2 layers")
-        await user.until("Some layers moved")
+        assert ("Some layers moved" in user.sees) == (by == "a reply")
+
+
+async def test_with_no_flag_the_context_grows_and_no_turn_is_dropped(says, prompts, monkeypatch):
+    monkeypatch.setattr("localspec.loading.survey.CONTEXTS", (512,))
+    async with chatting(says("ok", context=4096)) as user:
+        await user.until(lambda: user.app.loaded)
+        first_size = user.app.runner._engine.target.size
+        for number in range(3):
+            await user.ask(question(number) + "x" * (first_size // 4))
+        assert await remembered(user) == given(prompts) == ["Q0", "Q1", "Q2"]
+        stats = user.screen.stream.stats
+        assert stats.prompt_tokens > first_size > stats.cached_tokens > first_size // 2
+        assert f"context {(stats.prompt_tokens + stats.tokens) / 4096:.0%}" in user.sees

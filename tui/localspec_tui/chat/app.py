@@ -39,13 +39,6 @@ class ModelUpdated(Message):
     loaded: Loaded
 
 
-@dataclass
-class Noticed(Message):
-    """A notice that the model gave while it read ahead."""
-
-    text: str
-
-
 class ChatApp(App[None]):
     CSS_PATH = "chat.tcss"
     TITLE = "localspec"
@@ -85,7 +78,6 @@ class ChatApp(App[None]):
         self.runner = Runner(
             prompt_cache.PromptCache(deleted),
             updated=lambda loaded: self.post_message(ModelUpdated(loaded)),
-            noticed=lambda text: self.post_message(Noticed(text)),
         )
         if preset:
             chat.configure(preset.chat.over(defaults.chat))
@@ -282,10 +274,6 @@ class ChatApp(App[None]):
         if self.loaded:  # Otherwise it is of the model that a load is replacing.
             self.loaded = event.loaded
             self.conversation.show_status()
-
-    @on(Noticed)
-    def _noticed(self, event: Noticed) -> None:
-        self.conversation.note(event.text)
 
     @work
     async def _hint_at_gpu(self) -> None:

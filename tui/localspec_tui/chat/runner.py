@@ -96,17 +96,12 @@ class Runner:
     """Tasks run in order, so a message that is sent during a load simply waits for it.
 
     Every callback is called on the runner's thread. `updated` gets the model's state whenever a
-    request may have changed it, and `noticed` the notices that belong to no reply.
+    request may have changed it.
     """
 
-    def __init__(
-        self,
-        cache: PromptCache,
-        updated: Callable[[Loaded], object],
-        noticed: Callable[[str], object],
-    ) -> None:
+    def __init__(self, cache: PromptCache, updated: Callable[[Loaded], object]) -> None:
         self._tasks = queue.SimpleQueue[Callable[[], None] | None]()
-        self._cache, self._updated, self._noticed = cache, updated, noticed
+        self._cache, self._updated = cache, updated
         self._model: localspec.Model | None = None
         self._reading_ahead = Job()
         self.loading: Loading | None = None
@@ -159,13 +154,12 @@ class Runner:
                 for event in job.run(reply):
                     job.events.append(event)
                     if isinstance(event, localspec.Notice):
-                        self._update(model)
+                        self._update()
                 self._cache.discard_unsent(self._engine)
-                self._update(model)
             except Exception as error:
                 job.events.append(error)
-            finally:
-                self._jobs.discard(job)
+            self._jobs.discard(job)
+            self._update()
 
         self._jobs.add(job)
         self._submit(task)
@@ -189,10 +183,10 @@ class Runner:
                 model = self._labelled(self._cache.label(chat, unsent=bool(messages[-1].text())))
                 reply = prompting.prefill(model, prompting.prompt_for(model, messages), options)
                 fitted(Fitted.of(reply, messages))
-                for event in job.run(reply):
-                    if isinstance(event, localspec.Notice):
-                        self._noticed(event.message)
-                self._update(model)
+                # What growing the context has cost is told with the next reply.
+                for _ in job.run(reply):
+                    pass
+            self._update()
 
         self._submit(task)
         self._reading_ahead = job
@@ -264,9 +258,11 @@ class Runner:
         _engine_of(self._model).label = label
         return self._model
 
-    def _update(self, model: "localspec.Model") -> None:
-        self.curve = model.cost_curve()
-        self._updated(Loaded.of(model))
+    def _update(self) -> None:
+        with contextlib.suppress(localspec.LocalspecError):  # The next request reports it.
+            if self._model:
+                self.curve = self._model.cost_curve()
+                self._updated(Loaded.of(self._model))
 
     def _free(self) -> None:
         """Closing writes the cached prompts, and a chat may be deleted meanwhile."""

@@ -157,8 +157,8 @@ class Conversation(Screen[None]):
         self.prompt_changed()
 
     def prompt_changed(self) -> None:
-        """Finds where the model's memory starts, and reads ahead."""
-        if self.owner.loaded and (prompt := self.chat.last_prompt()):
+        """Finds where the model's memory starts, unless a reply is about to, and reads ahead."""
+        if self.owner.loaded and not self.busy and (prompt := self.chat.last_prompt()):
             last = self.chat.thread[-1]
             self.owner.runner.fit(
                 prompt, self._options, lambda fitted: self.post_message(MemoryMoved(last, fitted))
