@@ -22,6 +22,8 @@ VERSION = 2
 _APPLICATION_ID = 0x4C535043
 _LISTED = 200
 _WAIT_SECONDS = 5
+# Enough for another window's read or commit, and too short to hold up the screen.
+_MOMENT_MILLISECONDS = 25
 _CHATS_EVER = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'chats'"
 # The preference that holds the count of deleted chats at the last vacuum. Without it one is due.
 _VACUUMED = "vacuumed"
@@ -103,12 +105,13 @@ class History:
         return Message(added, parent, role, content, attachments=list(attached))
 
     def update(self, message: Message) -> None:
-        """Never waits or fails: what cannot be written now is kept for `flush`."""
+        """Waits only a moment, and never fails: what cannot be written now is kept for `flush`."""
         self._waiting[message.id] = message
         self.flush()
 
     def flush(self, wait: bool = False) -> None:
-        self._run(f"PRAGMA busy_timeout = {_WAIT_SECONDS * 1000 * wait}")
+        milliseconds = _WAIT_SECONDS * 1000 if wait else _MOMENT_MILLISECONDS
+        self._run(f"PRAGMA busy_timeout = {milliseconds}")
         try:
             with self._transaction():
                 for m in self._waiting.values():
@@ -167,7 +170,7 @@ class History:
             self._run("INSERT INTO search (search) VALUES ('rebuild')")
             self._run("VACUUM")
             self.prefer(_VACUUMED, str(deleted))
-            self._run("PRAGMA wal_checkpoint(TRUNCATE)")
+            self._run("PRAGMA wal_checkpoint(TRUNCATE)")  # Another program may have set a log.
         except StorageError as error:
             raise StorageError(
                 f"The text is removed, but the file may hold traces until the chat ends or starts "
