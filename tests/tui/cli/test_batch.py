@@ -8,6 +8,7 @@ import sys
 import pytest
 
 import localspec
+from tests.runtime.test_ollama_models import create  # noqa: F401
 from tests.support import tiny
 from tests.support.calling import calling_model
 from tests.support.processes import COMMAND, started, wait_until
@@ -202,6 +203,15 @@ def test_other_weights_at_the_same_path_do_not_go_on(tmp_path):
     assert output.read_bytes() == before
     model.write_bytes(weights)
     assert "2 of 2 lines, 1 of them earlier" in run(*arguments).stderr
+
+
+def test_an_ollama_model_is_all_its_layers(create, tmp_path):  # noqa: F811
+    source = write_lines(tmp_path / "in.jsonl", [{"prompt": "Hi", "json_schema": {"const": "x"}}])
+    arguments = ["--batch", source, *EXACT, "-o", tmp_path / "out.jsonl"]
+    assert "--max-tokens 1" in run(create("m", params={"num_predict": 1}), *arguments).stderr
+    assert run(create("m", system="Be brief."), *arguments).exit_code == 0
+    with pytest.raises(localspec.OptionError, match="another model"):
+        run(create("m", system="Be kind."), *arguments)
 
 
 def test_results_follow_their_lines(files, tmp_path):

@@ -100,7 +100,7 @@ class Batch:
                 options = self._options_of(given)
                 reply = self._ask(model, given, options)
                 await reply.atext()
-            fault = replies.fault(reply, options, model.context)
+            fault = replies.fault(reply, options, model)
             return record | replies.as_dict(reply) | ({"error": fault} if fault else {})
         except localspec.LocalspecError as error:
             return record | {"error": str(error)}

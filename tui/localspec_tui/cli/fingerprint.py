@@ -13,15 +13,18 @@ from localspec_registry.storage import Cache
 from localspec_tui.cli.progress import bars
 
 _DIGESTS = Cache("digests", version=1)
+_OLLAMA_LAYERS = ("system", "messages", "template", "prompt", "params")
 
 
 def fingerprint(model: str, loading: dict[str, Any], pictures: Sequence[Path]) -> str:
-    """A digest of the target, its adapters and projector, and the pictures; not of any draft."""
+    """A digest of the target, of all that is loaded with it but drafts, and of the pictures."""
     from localspec.loading.additions import Additions
 
     target = library.resolve(model)
     added = Additions.of(target, load_options({k: v for k, v in loading.items() if k != "draft"}))
     paths = [*modelfile.parts(target.path), *added.adapters, *filter(None, [added.projector])]
+    if manifest := target.found.manifest:
+        paths += [path for kind in _OLLAMA_LAYERS for path in manifest.files(kind)]
     digests = [
         *map(_digest, paths),
         *(hashlib.sha256(images.read(p)).hexdigest() for p in pictures),

@@ -73,7 +73,9 @@ def usage(reply: "localspec.Reply") -> str:
     return figures.usage(reply.stats) + guessed
 
 
-def fault(reply: "localspec.Reply", options: dict[str, Any], context: int) -> str | None:
+def fault(
+    reply: "localspec.Reply", options: dict[str, Any], model: "localspec.Model"
+) -> str | None:
     """Why a program cannot use the reply: a call is invalid, or the format asked for is cut off."""
     faults = [
         f"The call of {call.name!r:.100} is invalid, as {call.reason}. "
@@ -89,15 +91,19 @@ def fault(reply: "localspec.Reply", options: dict[str, Any], context: int) -> st
         elif cut and options.get("tool_choice", "auto") not in ("auto", "none"):
             faults.append("The call that is required is missing.")
     if cut and faults:
-        faults.append(cut_short(reply, options.get("max_tokens"), context))
+        faults.append(cut_short(reply, options, model))
     return " ".join(faults) or None
 
 
-def cut_short(reply: "localspec.Reply", max_tokens: int | None, context: int) -> str:
+def cut_short(reply: "localspec.Reply", options: dict[str, Any], model: "localspec.Model") -> str:
     """Which limit ended a reply of `length`."""
+    from localspec.api.model import engine_of
+
+    max_tokens = options.get("max_tokens", engine_of(model).sampling.get("max_tokens"))
     if reply.stats.tokens == max_tokens:
         return f"The reply was cut off by --max-tokens {max_tokens}."
-    return f"The reply was cut off by the context of {context} tokens. --context sets a larger one."
+    limit = f"the context of {model.context} tokens"
+    return f"The reply was cut off by {limit}. --context sets a larger one."
 
 
 def _is_whole_json(text: str, cut: bool) -> bool:

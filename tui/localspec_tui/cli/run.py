@@ -104,10 +104,10 @@ def run(
         about_the_load = set(engine_of(loaded).notices)
         reply = replies.ask(loaded, text, system, raw, options)
         print_json(replies.as_dict(reply)) if as_json else replies.stream(reply, about_the_load)
-        if fault := replies.fault(reply, options, loaded.context):
+        if fault := replies.fault(reply, options, loaded):
             tell(f"localspec: {fault}")
         elif reply.finish_reason == "length":
-            tell(replies.cut_short(reply, options.get("max_tokens"), loaded.context))
+            tell(replies.cut_short(reply, options, loaded))
     if sys.stderr.isatty() if stats is None else stats:
         tell(replies.usage(reply))
     raise typer.Exit(1 if fault else 0)
