@@ -12,7 +12,7 @@ SAMPLINGS = [
     {"temperature": 0},
     {"seed": 7},
     {"seed": 8, "temperature": 1.3, "top_k": 0, "top_p": 1, "min_p": 0},
-    {"seed": 9, "repeat_penalty": 1.3, "presence_penalty": 0.4, "frequency_penalty": -0.1},
+    {"seed": 17, "repeat_penalty": 1.3, "presence_penalty": 0.4, "frequency_penalty": -0.1},
 ]
 KINDS = ["llama", "gemma3", "qwen3moe", "qwen35", "mamba"]
 
