@@ -16,6 +16,8 @@ from localspec.errors import LoadError
 
 # For a handshake, and then for the client before to leave.
 _WAIT_SECONDS = 10.0
+# A llama.cpp that accepts without the line in its log would serve anyone.
+_ADMISSION_SECONDS = 30.0
 # One more closes the oldest, so that silent strangers keep nobody out. macOS allows 256 files.
 _MOST_HANDSHAKES = 128
 
@@ -171,7 +173,13 @@ async def _connect(process: asyncio.subprocess.Process) -> _Server | None:
             await asyncio.sleep(0.002)
             continue
         process.stdin.write(f"{json.dumps(writer.get_extra_info('sockname'))}\n".encode())
-        if await _message(process):
+        try:
+            admitted = await asyncio.wait_for(_message(process), _ADMISSION_SECONDS)
+        except TimeoutError:
+            raise LoadError(
+                "llama.cpp's server did not check its connection. Run `localspec doctor`."
+            ) from None
+        if admitted:
             return _Server(process, reader, writer, started["devices"])
         writer.close()
         break

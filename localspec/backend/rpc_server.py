@@ -6,9 +6,9 @@ socket, and returns only if the connection is the parent's. Otherwise the proces
 
 The child prints JSON: `devices` and `port` before it listens, then `admitted` or an `error`. It
 ends without either if someone else came first. The parent writes the address of its own end.
+No thread waits on standard input otherwise: on Windows that holds up the loading of libraries.
 """
 
-import concurrent.futures
 import contextlib
 import json
 import os
@@ -26,7 +26,8 @@ _HOST = "127.0.0.1"
 _ACCEPTED = b"Accepted client connection"
 # Failures that another program can cause, by taking the port or resetting its connection.
 _CONTESTED = ("Failed to create server socket", "Failed to accept client", "TCP_NODELAY")
-_PARENT_SECONDS, _ACCEPT_SECONDS = 2.0, 10.0
+# For the parent to give its address, and to connect at all: it may have been killed.
+_ADDRESS_SECONDS, _CONNECT_SECONDS = 2.0, 300.0
 # A new process has few of them. On Windows they are multiples of four.
 _DESCRIPTORS = range(4, 1 << 16, 4) if os.name == "nt" else range(1 << 10)
 
@@ -34,8 +35,7 @@ _DESCRIPTORS = range(4, 1 << 16, 4) if os.name == "nt" else range(1 << 10)
 class RpcServer:
     def __init__(self, output: TextIO) -> None:
         self._output = output
-        self._parent = concurrent.futures.Future[tuple[str, int]]()
-        self._admitted = threading.Event()
+        self._admitted = False
         with socket.create_server((_HOST, 0)) as spare:
             self._port: int = spare.getsockname()[1]
 
@@ -45,16 +45,6 @@ class RpcServer:
             self._serve(threads)
         except LoadError as error:
             self._print(error=str(error))
-
-    def follow_parent(self) -> None:
-        """Returns when the parent has gone, or if llama.cpp accepts without the line in its log."""
-        if line := sys.stdin.readline():
-            host, port = json.loads(line)
-            self._parent.set_result((host, port))
-            if self._admitted.wait(_ACCEPT_SECONDS):
-                sys.stdin.read()
-            else:
-                self._print(error="This llama.cpp cannot keep others out. Install localspec again.")
 
     def _serve(self, threads: int) -> None:
         from localspec.backend import devices, native, rpc
@@ -69,7 +59,7 @@ class RpcServer:
                 self._admit()
             finally:
                 # ctypes would swallow an exception, and llama.cpp would go on to serve.
-                if not self._admitted.is_set():
+                if not self._admitted:
                     os._exit(0)
 
         start = rpc.procedure(
@@ -79,9 +69,10 @@ class RpcServer:
         handles = (c_void_p * len(lent))(*(device.handle for device in lent))
         llama_cpp.llama_log_set(log, None)
         self._print(devices=[device.name for device in lent], port=self._port)
+        self._exit_unless_admitted(_CONNECT_SECONDS)
         start(f"{_HOST}:{self._port}".encode(), None, threads, len(lent), handles)
         cause = native.complaint()
-        if not self._admitted.is_set() and not any(words in cause for words in _CONTESTED):
+        if not self._admitted and not any(words in cause for words in _CONTESTED):
             raise LoadError(f"The worker stopped: {cause}. Start it again.")
 
     def _admit(self) -> None:
@@ -90,10 +81,20 @@ class RpcServer:
         if len(sockets) == 2 and len(connected) == 1:
             [accepted], [listener] = connected, set(sockets) - set(connected)
             listener.close()
-            if self._parent.result(_PARENT_SECONDS) == _peer(accepted):
+            self._exit_unless_admitted(_ADDRESS_SECONDS)
+            if tuple(json.loads(sys.stdin.readline())) == _peer(accepted):
                 accepted.detach()
-                self._admitted.set()
+                self._admitted = True
                 self._print(admitted=True)
+
+    def _exit_unless_admitted(self, seconds: float) -> None:
+        def check() -> None:
+            if not self._admitted:
+                os._exit(0)
+
+        timer = threading.Timer(seconds, check)
+        timer.daemon = True
+        timer.start()
 
     def _print(self, **message: object) -> None:
         print(json.dumps(message), file=self._output, flush=True)
@@ -125,14 +126,6 @@ def main(threads: int) -> None:
     # A GPU's driver may print too.
     server = RpcServer(os.fdopen(os.dup(1), "w"))
     os.dup2(2, 1)
-
-    def follow_parent() -> None:
-        try:
-            server.follow_parent()
-        finally:
-            os._exit(0)
-
-    threading.Thread(target=follow_parent, daemon=True).start()
     server.run(threads)
     # llama.cpp leaves its back ends allocated, and Metal's destructors would abort over that.
     os._exit(0)
