@@ -152,9 +152,11 @@ def test_silent_strangers_keep_nobody_out(address, monkeypatch):
     """The client would give up before the worker drops them for their silence."""
     monkeypatch.setattr(rpc, "ANSWER_SECONDS", lending._WAIT_SECONDS / 2)
     with contextlib.ExitStack() as stack:
-        for _ in range(2 * lending._MOST_HANDSHAKES):
-            stack.enter_context(connection_to(address))
+        count = 2 * lending._MOST_HANDSHAKES
+        oldest, *_ = [stack.enter_context(connection_to(address)) for _ in range(count)]
         assert rpc.connect(address)
+        oldest.setblocking(False)
+        assert answer(oldest, b"") == b""
 
 
 def test_the_link_is_secret_and_notices_a_changed_bit(load, files, address):
