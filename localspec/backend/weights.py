@@ -5,7 +5,6 @@ import ctypes
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import cast
 
 from localspec.backend import native, rpc, trial
 from localspec.backend.adapters import Adapters
@@ -15,17 +14,7 @@ from localspec.backend.layout import EXPERTS, Offload
 from localspec.backend.sealed import SealedFile
 from localspec.errors import LoadError
 from localspec.interrupt import Interrupt, Interrupted
-from localspec.options import RequestOptions, declared
 from localspec_registry import modelfile
-
-# Our options, by their names under `general.sampling`.
-_SAMPLING = {
-    "temp": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "penalty_repeat": "repeat_penalty",
-}
 
 
 class _Override(ctypes.Structure):
@@ -132,18 +121,6 @@ class Weights:
         usual = llama_cpp.llama_model_n_embd(self.handle) // heads if heads else 0
         prefix = f"{self.architecture}.attention"
         return [int(self.metadata(f"{prefix}.{p}_length") or usual) for p in ("key", "value")]
-
-    def sampling(self) -> RequestOptions:
-        """The options that the file recommends, less any that are out of range."""
-        advice: dict[str, float] = {}
-        for key, name in _SAMPLING.items():
-            values = declared(RequestOptions)[name].values
-            with contextlib.suppress(ValueError):
-                value = values.flag(self.metadata(f"general.sampling.{key}"))
-                # llama.cpp turns top-k off with any number below 1.
-                value = max(0, value) if name == "top_k" else value
-                advice |= {name: value} if values.allows(value) else {}
-        return cast(RequestOptions, advice)
 
     def metadata(self, key: str) -> str:
         text = ctypes.create_string_buffer(128)

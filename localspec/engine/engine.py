@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 
 from localspec.backend.context import LlamaContext
+from localspec.backend.sampling_defaults import sampling_defaults
 from localspec.drafters.custom import Custom
 from localspec.drafters.lookup import Lookup, Prediction
 from localspec.drafters.neural import Neural
@@ -44,11 +45,13 @@ class Engine:
         free = [Record(source) for source in (Lookup(), Prediction(), *custom)]
         make = functools.partial(Pipeline, models, free, options["disk_cache"] * 10**6)
         self._growth = ContextGrowth(models, make)
+        # The drafts may have to make way for a larger context, which must fail no request.
+        self.loaded_with_drafts = bool(self.drafts)
         self.scheduler = Scheduler(lambda: self.pipeline, self.parallel, self._grow)
         self.worker = Worker(self._step, self._shut_down)
         template, defaults = target.weights.chat_template, member.additions.defaults
         self.prompts = PromptsWithDefaults(self.tokenizer, template, target.size, defaults)
-        self.sampling = target.weights.sampling() | self.prompts.options
+        self.sampling = sampling_defaults(target.weights.metadata) | self.prompts.options
         self.review_context()
         loaded, threads = self._growth.loaded_target, member.settings.threads
         self.embedder = Embedder(

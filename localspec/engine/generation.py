@@ -31,7 +31,7 @@ class Generation:
         self, engine: Engine, prompt: EncodedPrompt, options: RequestOptions, writes: bool = True
     ) -> None:
         target, mode, length = engine.target, options["speculation"], len(prompt.tokens)
-        if isinstance(mode, int) and mode and not engine.drafts and target.max_rows > 1:
+        if isinstance(mode, int) and mode and not engine.loaded_with_drafts and target.max_rows > 1:
             raise OptionError(
                 f"speculation={mode} needs a draft model or a head. Name one as the draft, "
                 'or set speculation to "auto" or "lookup".'

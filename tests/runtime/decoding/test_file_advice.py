@@ -37,6 +37,7 @@ def test_suppressed_tokens_are_never_written(load, files, tmp_path, options):
         ("top_p", 0.25, {"top_p": 0.25}),
         ("min_p", 0.75, {"min_p": 0.75}),
         ("penalty_repeat", 3.0, {"repeat_penalty": 3}),
+        ("xtc_probability", 1.0, {"xtc_probability": 1}),
     ],
 )
 def test_the_file_replaces_a_default_and_the_caller_wins(

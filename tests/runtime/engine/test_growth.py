@@ -12,8 +12,8 @@ from localspec.api.residence import expected_context, residence_of
 from localspec.backend.context import LlamaContext
 from localspec.backend.embedding import EmbeddingContext
 from localspec.backend.weights import Weights
-from localspec.loading import hardware, opening
-from localspec_registry import library
+from localspec.loading import hardware, opening, speed
+from localspec_registry import library, pairing
 from tests.runtime.test_adapters import write_adapter
 from tests.support import rules, tiny, vision
 from tests.support.growing import least_memory, limit_devices, limit_main_memory, planned, size_of
@@ -386,3 +386,15 @@ def test_closing_stops_the_loading_of_weights(crowded, tmp_path, monkeypatch):
     model.close()
     with pytest.raises(localspec.ClosedError):
         reply.text()
+
+
+def test_a_draft_makes_way_and_fixed_chains_go_on_without_it(load, fresh, roomy, monkeypatch):
+    monkeypatch.setattr(pairing, "usable", lambda target, installed: [target])
+    monkeypatch.setattr(speed, "_drafted", lambda passes, guess: passes[0] / 2)
+    model = load(roomy["llama"], "auto")
+    assert model.drafts
+    limit_main_memory(monkeypatch, model, least_memory(model, 4096))
+    reply = finished(model.complete(noise(4000), speculation=3, **BRIEF))
+    assert (model.drafts, "is left out" in reply.notices[-1]) == ([], True)
+    again = finished(model.complete(noise(4000), speculation=3, **BRIEF))
+    assert reply.tokens == again.tokens == fresh(roomy["llama"], noise(4000), context=4096, **BRIEF)
