@@ -40,7 +40,8 @@ def batch(model, folder):
 
 def server(model, folder):
     with started("serve", model, "--port", 0) as process:
-        url = httpx2.URL(process.stderr.readline().split()[-1].decode())
+        serving = next(line for line in process.stderr if b"http://" in line)
+        url = httpx2.URL(serving.split()[-1].decode())
         body = {"messages": [{"role": "user", "content": PROMPT}], "max_tokens": 3}
         httpx2.post(url.join("/v1/chat/completions"), json=body, timeout=60).raise_for_status()
         process.send_signal(signal.SIGINT)

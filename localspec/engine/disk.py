@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from localspec.backend.states import Snapshot
-from localspec_registry import folders
+from localspec_registry import folders, storage
 
 VERSION = 1
 
@@ -80,7 +80,7 @@ class Disk:
             with zipfile.ZipFile(scratch, "w") as archive:
                 for name, data in members.items():
                     archive.writestr(name, data)
-            scratch.replace(path)
+            storage.replace(scratch, path)
         except OSError:
             return False
         finally:

@@ -50,7 +50,7 @@ def test_the_file_replaces_a_default_and_the_caller_wins(
     )
     assert tokens(model) == tokens(bare, **meaning) != tokens(bare)
     ours = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "repeat_penalty": 1}
-    assert tokens(model, **ours) == tokens(bare)
+    assert tokens(model, xtc_probability=0, **ours) == tokens(bare)
 
 
 def test_advice_that_is_out_of_range_is_ignored(load, files, tmp_path):
