@@ -15,13 +15,21 @@ from numpy.typing import NDArray
 from localspec.backend import guarded, matching
 from localspec.backend.grammars import Grammar
 from localspec.backend.tokenizer import Tokenizer
+from localspec.backend.vocabulary_copy import Pieces
 from localspec.errors import GrammarError
 from localspec.passes.context import Ids
 
 VOCABULARY_SECONDS, COMPILE_SECONDS, TOKEN_SECONDS = 60.0, 5.0, 2.0
+_NAMES = {"gbnf": "grammar", "schema": "JSON schema", "calls": "schema of a tool"}
 process = guarded.Guarded()
 _keys = itertools.count()
 _dropped = collections.deque[int]()
+_vocabulary_keys = weakref.WeakKeyDictionary[Tokenizer, int]()
+
+
+def compile_seconds(tools: str) -> float:
+    """The time limit for the text of some tools or of their grammar. An agent may have hundreds."""
+    return COMPILE_SECONDS * min(1 + len(tools) / 100_000, 6)
 
 
 class Matcher:
@@ -31,7 +39,7 @@ class Matcher:
 
     def __init__(self, grammar: Grammar, tokenizer: Tokenizer, lead: str = "") -> None:
         self._grammar, self._tokenizer, self._lead = grammar, tokenizer, lead
-        self._key, self._tokens, self._sent = next(_keys), list(grammar.after or ()), 0
+        self._key, self._tokens, self._sent = next(_keys), list[int](), 0
         self._life: object = self
         weakref.finalize(self, _dropped.append, self._key)
         self.allows(np.zeros(0, np.intp))
@@ -46,7 +54,7 @@ class Matcher:
                 accepted, self._sent = self._tokens[self._sent :], len(self._tokens)
                 verdicts = process.call(TOKEN_SECONDS, matching.allows, self._key, accepted, tested)
         except guarded.Failure as failure:
-            what = "JSON schema" if self._grammar.kind == "schema" else "grammar"
+            what = _NAMES[self._grammar.kind]
             raise GrammarError(
                 f"The {what} cannot be enforced: {failure.reason:.400}. Correct or simplify it."
             ) from None
@@ -57,16 +65,13 @@ class Matcher:
             self._tokens.append(token)
 
     def _start(self) -> None:
-        path, grammar = self._tokenizer.path, self._grammar
-        try:
-            source = str(path), path.stat().st_mtime_ns
-        except OSError as error:
-            raise guarded.Failure(f"{path} cannot be read again ({error.strerror})") from None
+        grammar, vocabulary = self._grammar, _vocabulary_keys.setdefault(self._tokenizer, self._key)
         dropped = [_dropped.popleft() for _ in range(len(_dropped))]
-        size = process.call(VOCABULARY_SECONDS, matching.prepare, source, grammar.kind, dropped)
-        if size != self._tokenizer.size:
-            raise guarded.Failure(f"{path} has changed since it was loaded")
+        while not process.call(VOCABULARY_SECONDS, matching.prepare, vocabulary, grammar, dropped):
+            pieces = Pieces.of(self._tokenizer)
+            process.call(VOCABULARY_SECONDS, matching.add_vocabulary, vocabulary, pieces)
+        seconds = compile_seconds(grammar.text) if grammar.kind == "calls" else COMPILE_SECONDS
         process.call(
-            COMPILE_SECONDS, matching.start, self._key, source, grammar, self._lead, self._tokens
+            seconds, matching.start, self._key, vocabulary, grammar, self._lead, self._tokens
         )
         self._life, self._sent = process.life, len(self._tokens)

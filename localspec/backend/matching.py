@@ -1,16 +1,10 @@
 """The guarded process's side of a `Matcher`: llama.cpp's grammar sampler, and llguidance."""
 
-import codecs
-import contextlib
 import ctypes
-import functools
-import os
+import json
 import re
-import warnings
 import weakref
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,65 +12,34 @@ from numpy.typing import NDArray
 from localspec.backend import guarded, native
 from localspec.backend.binding import llama_cpp
 from localspec.backend.grammars import Grammar
-from localspec.backend.tokenizer import Tokenizer
+from localspec.backend.vocabulary_copy import Pieces, VocabularyCopy, unfinished
 
 Mask = NDArray[np.bool_]
-Source = tuple[str, int]
-"""A model's file, and its date."""
 
 # Bounded, because a model that may write white space for ever sometimes does.
-_WHITE_SPACE = r"( |\n[ \t]{0,20})"
+_JSON_OPTIONS = {
+    "whitespace_pattern": r"( |\n[ \t]{0,20})",
+    "lenient": False,
+    "json_allow_general_unicode_escapes": True,
+}
 # llama.cpp reads a larger upper bound as none.
 _MOST_REPEATS = 2000
+_GBNF_TEXT = re.compile(r'"(?:[^"\\]|\\.)*"|\[(?:[^\]\\]|\\.)*\]|#[^\r\n]*', re.DOTALL)
+_MOST_VOCABULARIES = 2
 _CANDIDATE = np.dtype(llama_cpp.llama_token_data)
 
 
-class _Vocabulary:
-    def __init__(self, path: str) -> None:
-        native.start()
-        params, no_devices = llama_cpp.llama_model_default_params(), ctypes.c_void_p()
-        params.vocab_only, params.devices = True, ctypes.addressof(no_devices)
-        if not (model := llama_cpp.llama_model_load_from_file(os.fsencode(path), params)):
-            raise ValueError(f"the vocabulary of {path} cannot be read again")
-        weakref.finalize(self, llama_cpp.llama_model_free, model)
-        self.handle = llama_cpp.llama_model_get_vocab(model)
-        self.tokenizer = Tokenizer(self.handle, Path(path))
-        self._ragged = np.full(self.tokenizer.size, -1, np.int8)
-
-    @functools.cached_property
-    def for_llguidance(self) -> Any:
-        from llguidance.llamacpp import lltokenizer_from_vocab
-
-        warnings.simplefilter("ignore", DeprecationWarning)
-        return lltokenizer_from_vocab(self.handle, eos_token=sorted(self.tokenizer.end_tokens))
-
-    def ragged(self, ids: NDArray[np.int32]) -> Mask:
-        """Which tokens are not whole characters, or hold a NUL."""
-        for token in ids[self._ragged[ids] < 0].tolist():
-            self._ragged[token] = _unfinished(self.tokenizer.piece(token)) != b""
-        return self._ragged[ids] > 0
-
-
-def _unfinished(data: bytes) -> bytes | None:
-    """The start of a character at its end. None where llama.cpp would misread it as other text."""
-    try:
-        _, used = codecs.utf_8_decode(data, "strict", False)
-    except UnicodeDecodeError:
-        return None
-    # Python waits for the third byte before it refuses a surrogate.
-    return None if b"\0" in data or b"\xed\xa0" <= data[used:] < b"\xee" else data[used:]
-
-
 class _Gbnf:
-    def __init__(self, vocabulary: _Vocabulary, grammar: Grammar, lead: str) -> None:
+    def __init__(self, vocabulary: VocabularyCopy, grammar: Grammar, lead: str) -> None:
         # llama.cpp takes an empty text for a grammar that allows all.
         text, root = grammar.text + "\n", "root"
         if lead:
             root, spelled = "localspec-led", "".join(f"\\U{ord(c):08x}" for c in lead)
             text = f'{root} ::= "{spelled}" root\n{text}'
+        handle, lacking = vocabulary.for_llama_cpp
         with native.logged() as log:
             self._sampler = llama_cpp.llama_sampler_init_grammar(
-                vocabulary.handle, text.replace("\0", r"\x00").encode(), root.encode()
+                handle, text.replace("\0", r"\x00").encode(), root.encode()
             )
         if not self._sampler:
             stated = re.search(r"error parsing grammar: (.*)", guarded.printed())
@@ -84,20 +47,22 @@ class _Gbnf:
         weakref.finalize(self, llama_cpp.llama_sampler_free, self._sampler)
         self._vocabulary, self._begun = vocabulary, b""
         # llama.cpp lets a control token pass as its spelling, which the reply does not show.
-        tokenizer = vocabulary.tokenizer
         named = set(re.findall(r"<[^<>\s]*>", text))
         ranges = re.findall(r"(\d+)(?:-(\d+))?", " ".join(re.findall(r"(?<!!)<\[(.*?)\]>", text)))
         spans = {range(int(low), int(high or low) + 1) for low, high in ranges}
-        self._hidden = np.zeros(tokenizer.size, bool)
-        for special in tokenizer.specials:
+        self._hidden = np.zeros(vocabulary.size, bool)
+        for special in vocabulary.specials:
             wanted = special.spelling in named or any(special.token in span for span in spans)
             self._hidden[special.token] = special.control and not wanted
-        self._hidden[[*grammar.preserved, *tokenizer.end_tokens]] = False
+        self._hidden[list(grammar.preserved)] = False
+        self._hidden[lacking] = True
+        self._hidden[list(vocabulary.end_tokens)] = False
 
     def allows(self, ids: NDArray[np.int32]) -> Mask:
-        tokenizer = self._vocabulary.tokenizer
+        pieces, ends = self._vocabulary.pieces, sorted(self._vocabulary.end_tokens)
         candidates = np.zeros(len(ids), _CANDIDATE)
         candidates["id"] = ids
+        candidates["id"][np.isin(ids, ends)] = ends[:1]  # The copy may know only this one.
         data = ctypes.cast(candidates.ctypes.data, llama_cpp.llama_token_data_p)
         array = llama_cpp.llama_token_data_array(data, len(ids), -1, False)
         llama_cpp.llama_sampler_apply(self._sampler, array)
@@ -106,26 +71,35 @@ class _Gbnf:
         if not self._begun:
             doubtful = doubtful[self._vocabulary.ragged(ids[doubtful])]
         for at in doubtful.tolist():
-            allowed[at] = _unfinished(self._begun + tokenizer.piece(int(ids[at]))) is not None
+            allowed[at] = unfinished(self._begun + pieces[ids[at]]) is not None
         return allowed
 
     def accept(self, token: int) -> None:
         llama_cpp.llama_sampler_accept(self._sampler, token)
-        self._begun = _unfinished(self._begun + self._vocabulary.tokenizer.piece(token)) or b""
+        self._begun = unfinished(self._begun + self._vocabulary.pieces[token]) or b""
 
 
 class _Guided:
-    def __init__(self, vocabulary: _Vocabulary, grammar: Grammar) -> None:
+    def __init__(self, vocabulary: VocabularyCopy, grammar: Grammar, lead: str = "") -> None:
         import llguidance
 
         if grammar.kind == "schema":
-            compiled = llguidance.LLMatcher.grammar_from_json_schema(
-                grammar.text, overrides={"whitespace_pattern": _WHITE_SPACE, "lenient": False}
-            )
+            schema = json.loads(grammar.text)
+            schema["x-guidance"] = schema.get("x-guidance", {}) | _JSON_OPTIONS
+            lark = f"start: %json {json.dumps(schema)}"
+        elif grammar.kind == "calls":
+            lark = f"start: {json.dumps(lead, ensure_ascii=False)} calls\n{grammar.text}"
         else:
-            compiled = llguidance.grammar_from("gbnf", grammar.text)
-        self._vocabulary, self._bits = vocabulary, b""
-        self._matcher = llguidance.LLMatcher(vocabulary.for_llguidance, compiled, log_level=0)
+            lark = llguidance.grammar_from("gbnf", grammar.text)
+        # Otherwise it allows only its own way to cut fixed text into tokens.
+        lark += '\n%llguidance {"no_forcing": true}\n'
+        tokenizer = vocabulary.for_llguidance(_opaque(vocabulary, grammar))
+        self._bits = b""
+        # The process's own limits bound the work.
+        limits = llguidance.LLParserLimits(
+            initial_lexer_fuel=10**8, step_lexer_fuel=10**7, precompute_large_lexemes=False
+        )
+        self._matcher = llguidance.LLMatcher(tokenizer, lark, log_level=0, limits=limits)
         self.allows(np.zeros(0, np.int32))
 
     def allows(self, ids: NDArray[np.int32]) -> Mask:
@@ -140,26 +114,36 @@ class _Guided:
         self._bits = b""
 
 
-_vocabulary = functools.lru_cache(2)(lambda source: _Vocabulary(source[0]))
+_vocabularies: dict[int, VocabularyCopy] = {}
 _matchers: dict[int, tuple[_Gbnf | _Guided, int]] = {}
 
 
-def prepare(source: Source, kind: str, dropped: Iterable[int]) -> int:
-    """Does what takes long whatever the grammar. Gives the size of the vocabulary."""
+def add_vocabulary(key: int, pieces: Pieces) -> None:
+    if len(_vocabularies) == _MOST_VOCABULARIES:
+        del _vocabularies[next(iter(_vocabularies))]
+    _vocabularies[key] = VocabularyCopy(pieces)
+
+
+def prepare(vocabulary_key: int, grammar: Grammar, dropped: Iterable[int]) -> bool:
+    """Does what takes long whatever the grammar's text. False if the vocabulary is not here."""
     for key in dropped:
         _matchers.pop(key, None)
-    vocabulary = _vocabulary(source)
-    if kind == "schema":
-        _ = vocabulary.for_llguidance
-    return vocabulary.tokenizer.size
+    if not (vocabulary := _vocabularies.pop(vocabulary_key, None)):
+        return False
+    _vocabularies[vocabulary_key] = vocabulary
+    if grammar.kind == "gbnf":
+        _ = vocabulary.for_llama_cpp
+    else:
+        vocabulary.for_llguidance(_opaque(vocabulary, grammar))
+    return True
 
 
-def start(key: int, source: Source, grammar: Grammar, lead: str, tokens: list[int]) -> None:
-    vocabulary = _vocabulary(source)
+def start(key: int, vocabulary_key: int, grammar: Grammar, lead: str, tokens: list[int]) -> None:
+    vocabulary = _vocabularies[vocabulary_key]
     matcher = _compile(vocabulary, grammar, lead)
     for token in tokens:
         matcher.accept(token)
-    _matchers[key] = matcher, vocabulary.tokenizer.size
+    _matchers[key] = matcher, vocabulary.size
 
 
 def allows(key: int, accepted: list[int], ids: bytes | None) -> bytes:
@@ -171,15 +155,26 @@ def allows(key: int, accepted: list[int], ids: bytes | None) -> bytes:
     return matcher.allows(tested).tobytes()
 
 
-def _compile(vocabulary: _Vocabulary, grammar: Grammar, lead: str) -> _Gbnf | _Guided:
+def _opaque(vocabulary: VocabularyCopy, grammar: Grammar) -> frozenset[int]:
+    """The tokens that llguidance is not to match by their spelling."""
+    if grammar.kind == "calls":
+        controls = {special.token for special in vocabulary.specials if special.control}
+        return frozenset((controls - grammar.preserved | {grammar.delimiter}) - {-1})
+    return frozenset(
+        special.token
+        for special in vocabulary.specials
+        if special.control or (special.spelling[:1], special.spelling[-1:]) == ("<", ">")
+    )
+
+
+def _compile(vocabulary: VocabularyCopy, grammar: Grammar, lead: str) -> _Gbnf | _Guided:
     """llguidance takes what llama.cpp cannot: Lark, left recursion and long repetitions."""
-    if grammar.kind == "schema":
-        return _Guided(vocabulary, grammar)
+    if grammar.kind != "gbnf":
+        return _Guided(vocabulary, grammar, lead)
     plain = grammar == Grammar(grammar.text)
-    bounds = re.findall(r"\{\s*\d+\s*,\s*(\d{4,9})\s*\}", grammar.text)
-    if plain and any(int(bound) > _MOST_REPEATS for bound in bounds):
-        with contextlib.suppress(ValueError):
-            return _Guided(vocabulary, grammar)
+    bounds = re.findall(r"\{\s*\d+\s*,\s*(\d+)\s*\}", _GBNF_TEXT.sub(" ", grammar.text))
+    if any(int(bound) > _MOST_REPEATS for bound in bounds):
+        return _Guided(vocabulary, grammar)
     try:
         return _Gbnf(vocabulary, grammar, lead)
     except ValueError as refusal:

@@ -1,7 +1,9 @@
 """Decides where in a reply its grammar holds."""
 
 import bisect
+import collections
 import re
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,34 +16,96 @@ from localspec.passes.context import Ids
 from localspec.sampling import schema
 from localspec.sampling.candidates import Constraint
 from localspec.text.encoded import EncodedPrompt
+from localspec.text.reasoning import Tags
 
 # No trigger matches more bytes.
 _LONGEST_TRIGGER = 512
+_MOST_BREAKS = 2
 
 
 def constraint_for(
     options: RequestOptions, tokenizer: Tokenizer, prompt: EncodedPrompt
 ) -> Constraint | None:
-    """The prompt's own grammar, or else that of the options."""
-    grammar = prompt.grammar
-    if grammar is None and options["grammar"] is not None:
-        grammar = Grammar(options["grammar"])
-    elif grammar is None and options["json_schema"] is not None:
-        grammar = Grammar(schema.as_json(options["json_schema"]), "schema")
-    if grammar is None:
-        return None
-    answer: Constraint
-    if grammar.kind == "schema":
-        answer = schema.matcher(grammar, tokenizer)
-    elif grammar.trigger_tokens or grammar.trigger_patterns:
+    """The prompt's own grammar, that of the options, or a choice between the two."""
+    grammar, answer = prompt.grammar, None
+    if grammar is None or prompt.answer_opening is not None:
+        answer = _of_options(options, tokenizer)
+    if grammar and (grammar.trigger_tokens or grammar.trigger_patterns):
         answer = Triggered(grammar, tokenizer)
-    else:
+    elif grammar and answer:
+        opening = prompt.answer_opening or ()
+        breaks = _MOST_BREAKS if prompt.tags and not opening else 0
+        answer = CallOrAnswer(Matcher(grammar, tokenizer), answer, opening, breaks, tokenizer)
+    elif grammar:
         answer = Matcher(grammar, tokenizer)
-    if grammar.after is not None or not prompt.tags:
+    if not (answer and prompt.tags):
         return answer
-    return AfterReasoning(
-        answer, tokenizer, prompt.tags.opening, prompt.tags.closing, prompt.thinking
-    )
+    call_opening = grammar.ends_reasoning if grammar else ""
+    return AfterReasoning(answer, tokenizer, prompt.tags, prompt.thinking, call_opening)
+
+
+def _of_options(options: RequestOptions, tokenizer: Tokenizer) -> Constraint | None:
+    if options["grammar"] is not None:
+        return Matcher(Grammar(options["grammar"]), tokenizer)
+    if options["json_schema"] is not None:
+        return schema.matcher(Grammar(schema.as_json(options["json_schema"]), "schema"), tokenizer)
+    return None
+
+
+class CallOrAnswer:
+    """Allows `calls`, or the tokens of `opening` and then `answer`, until the reply has chosen.
+
+    Up to `breaks` tokens of line breaks may come first. A model writes them after its reasoning,
+    and they must not make its choice.
+    """
+
+    free = False
+
+    def __init__(
+        self,
+        calls: Constraint,
+        answer: Constraint,
+        opening: Sequence[int],
+        breaks: int,
+        tokenizer: Tokenizer,
+    ) -> None:
+        self._calls: Constraint | None = calls
+        self._answer: Constraint | None = answer
+        self._opening, self._breaks, self._size = list(opening), breaks, tokenizer.size
+        encoded = (tokenizer.encode(text) for text in ("\n", "\n\n"))
+        self._line_breaks = [
+            t for each in encoded for t in each if not tokenizer.piece(t).strip(b"\n")
+        ]
+
+    def allows(self, ids: Ids | None) -> NDArray[np.bool_]:
+        tested = np.arange(self._size) if ids is None else ids
+        allowed = self._answer_allows(tested) | np.isin(
+            tested, self._line_breaks if self._breaks else []
+        )
+        return allowed | self._calls.allows(ids) if self._calls else allowed
+
+    def accept(self, token: int) -> None:
+        one = np.array([token])
+        answers = self._answer_allows(one)[0]
+        if self._breaks and token in self._line_breaks and not answers:
+            self._breaks -= 1
+            return
+        self._breaks = 0
+        if self._calls and self._calls.allows(one)[0]:
+            self._calls.accept(token)
+        else:
+            self._calls = None
+        if not (self._answer and answers):
+            self._answer = None
+        elif self._opening:
+            del self._opening[0]
+        else:
+            self._answer.accept(token)
+
+    def _answer_allows(self, ids: Ids) -> NDArray[np.bool_]:
+        if self._answer and not self._opening:
+            return self._answer.allows(ids)
+        return np.isin(ids, self._opening[:1] if self._answer else [])
 
 
 class Triggered:
@@ -93,13 +157,26 @@ class Triggered:
 
 
 class AfterReasoning:
-    """Keeps `answer` out of the reasoning, which the prompt has opened or the reply may open."""
+    """Keeps `answer` out of the reasoning, which the prompt has opened or the reply may open.
+
+    The text `call_opening` ends the reasoning too, and is the start of the answer.
+    """
 
     def __init__(
-        self, answer: Constraint, tokenizer: Tokenizer, opening: str, closing: str, thinking: bool
+        self,
+        answer: Constraint,
+        tokenizer: Tokenizer,
+        tags: Tags,
+        thinking: bool,
+        call_opening: str,
     ) -> None:
+        opening, self._call_opening = tags.opening, call_opening.encode()
+        self._recent = collections.deque[int](maxlen=len(self._call_opening))
         self._answer, self._tokenizer, self._thinking = answer, tokenizer, thinking
-        self._opening, self._closing = opening.encode(), closing.encode()
+        self._opening, self._closing = opening.encode(), tags.closing.encode()
+        self._call_token = next(
+            (s.token for s in tokenizer.specials if s.spelling == call_opening), None
+        )
         self._thought = b""
         # The reply so far, for as long as it could be the start of the opening tag.
         self._start: bytes | None = None if thinking or not opening else b""
@@ -129,6 +206,8 @@ class AfterReasoning:
         if self._thinking:
             self._thought = self._thought[-len(self._closing) :] + piece
             self._thinking = self._closing not in self._thought
+            if self._thinking and self._call_opening:
+                self._look_for_call(token)
             return
         in_tag = self._tag[:1] == [token]
         self._tag = self._tag[1:] if in_tag else []
@@ -138,6 +217,22 @@ class AfterReasoning:
             self._start = start if self._opening.startswith(start) and not self._thinking else None
         if not in_tag:
             self._answer.accept(token)
+
+    def _look_for_call(self, token: int) -> None:
+        """Hands `answer` the fewest recent tokens that hold the opening of a call, if any do."""
+        self._recent.append(token)
+        tokens = list(self._recent)
+        for first in reversed(range(len(tokens))):
+            if self._call_opening in b"".join(map(self._tokenizer.piece, tokens[first:])):
+                break
+        else:
+            return
+        self._recent.clear()
+        # Where a special token opens a call, its spelling in other tokens is text.
+        if self._call_token in (None, token):
+            self._thinking = False
+            for each in tokens[first:]:
+                self._answer.accept(each)
 
     def _overshooting(self, ids: Ids) -> list[int]:
         """Tokens that would end a half-written closing tag and run on into the answer."""

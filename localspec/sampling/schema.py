@@ -1,41 +1,32 @@
 """Prepares a JSON schema for llguidance, refusing what it would silently ignore."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from localspec.backend.grammars import Grammar
 from localspec.backend.matcher import Matcher
 from localspec.backend.tokenizer import Tokenizer
 from localspec.errors import GrammarError
+from localspec.text.json_schema import (
+    ANNOTATIONS,
+    Schema,
+    close_objects,
+    is_known,
+    known_format,
+    subschemas,
+    wide_bounds,
+)
 
-_ONE_SCHEMA = {"items", "additionalItems", "additionalProperties"}
-_MANY_SCHEMAS = {"anyOf", "oneOf", "allOf", "prefixItems"}
-_NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
-_ENFORCED = {
-    "$ref", "const", "enum", "exclusiveMaximum", "exclusiveMinimum", "format", "maxItems",
-    "maxLength", "maxProperties", "maximum", "minItems", "minLength", "minProperties", "minimum",
-    "multipleOf", "pattern", "required", "type",
-}  # fmt: skip
-_ANNOTATIONS = {
-    "$anchor", "$comment", "$id", "$schema", "default", "deprecated", "description",
-    "discriminator", "examples", "readOnly", "title", "writeOnly",
-}  # fmt: skip
-_KNOWN = _ONE_SCHEMA | _MANY_SCHEMAS | _NAMED_SCHEMAS | _ENFORCED | _ANNOTATIONS
 # In looking for the pattern to blame, only so many are tried.
 _MOST_PATTERNS = 200
-
-Schema = dict[str, Any]
 
 
 def as_json(schema: Mapping[str, Any] | type) -> str:
     """A Pydantic model drops other keys, though its schema allows them. So it gets none."""
     export = getattr(schema, "model_json_schema", None)
     try:
-        plain = export() if export else schema
-        for part, _ in _parts(plain) if export else ():
-            if "properties" in part:
-                part.setdefault("additionalProperties", False)
+        plain = close_objects(export()) if export else schema
         return json.dumps(plain, default=dict, allow_nan=False)
     except (TypeError, ValueError, RuntimeError) as error:
         raise _invalid(error) from error
@@ -45,10 +36,11 @@ def matcher(grammar: Grammar, tokenizer: Tokenizer) -> Matcher:
     patterns: dict[str, str] = {}
     try:
         schema = json.loads(grammar.text)
-        for part, where in _parts(schema):
+        for part, where in subschemas(schema):
             _name_properties(part, where)
+            _drop_unenforceable_annotations(part)
             for keyword in part:
-                if keyword not in _KNOWN and not keyword.startswith("x-"):
+                if not is_known(keyword):
                     raise _unenforceable(keyword, where)
             for pattern in [part.get("pattern"), *(part.get("patternProperties") or ())]:
                 if isinstance(pattern, str):
@@ -68,27 +60,19 @@ def matcher(grammar: Grammar, tokenizer: Tokenizer) -> Matcher:
         raise
 
 
-def _parts(schema: object) -> Iterator[tuple[Schema, str]]:
-    """Each schema inside this one, with its place. What is changed in one is then followed."""
-    pending = [(schema, "#")]
-    while pending:
-        part, where = pending.pop()
-        if not isinstance(part, dict):
-            continue
-        yield part, where
-        for keyword, value in part.items():
-            if keyword in _NAMED_SCHEMAS and isinstance(value, dict):
-                pending += [(each, f"{where}/{keyword}/{n:.80}") for n, each in value.items()]
-            elif keyword in _ONE_SCHEMA or keyword in _MANY_SCHEMAS:
-                inner = value if isinstance(value, list) else [value]
-                pending += [(each, f"{where}/{keyword}") for each in inner]
+def _drop_unenforceable_annotations(schema: Schema) -> None:
+    """Generators write formats of their own, and the limits of machine numbers as bounds."""
+    if isinstance(schema.get("format"), str) and (known := known_format(schema.pop("format"))):
+        schema["format"] = known
+    for keyword in wide_bounds(schema):
+        del schema[keyword]
 
 
 def _name_properties(schema: Schema, where: str) -> None:
     """Says `propertyNames` in other keywords, if it is a list or a pattern, or limits nothing."""
     names = schema.pop("propertyNames", True)
     if isinstance(names, dict):
-        names = {k: v for k, v in names.items() if k not in _ANNOTATIONS}
+        names = {k: v for k, v in names.items() if k not in ANNOTATIONS}
         if names.get("type") == "string":
             del names["type"]
     if names is True or names == {}:

@@ -12,6 +12,8 @@ class EncodedPrompt:
     """`thinking` is set where the prompt has already opened the block that `tags` enclose.
 
     Control tokens in the reply are silent unless they are `preserved`. `dropped` counts messages.
+    With `answer_opening`, the reply follows either `grammar`, or those tokens and then the
+    request's own schema or grammar.
     """
 
     tokens: list[int]
@@ -23,3 +25,4 @@ class EncodedPrompt:
     grammar: Grammar | None = None
     reading: Reading | None = None
     preserved: frozenset[int] = frozenset()
+    answer_opening: tuple[int, ...] | None = None

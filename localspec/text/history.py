@@ -23,6 +23,10 @@ class Habits(Protocol):
     @property
     def takes_several_calls(self) -> bool: ...
     @property
+    def takes_text_beside_call(self) -> bool: ...
+    @property
+    def takes_text_before_call(self) -> bool: ...
+    @property
     def takes_lone_result(self) -> bool: ...
 
 
@@ -49,8 +53,17 @@ def tidied(messages: Iterable[Message], habits: Habits) -> list[Message]:
         if lone and not habits.takes_lone_result:
             raise OptionError("A tool's result must follow the message that calls it. Add that.")
     if any(len(message.calls) > 1 for message in chat) and not habits.takes_several_calls:
-        return list(_call_by_call(chat))
-    return chat
+        chat = list(_call_by_call(chat))
+    return [part for message in chat for part in _with_its_text(message, habits)]
+
+
+def _with_its_text(message: Message, habits: Habits) -> list[Message]:
+    """Text that the template would lose beside a call goes before it, as a message of its own."""
+    if not (message.calls and message.content.strip()) or habits.takes_text_beside_call:
+        return [message]
+    gap = [] if habits.takes_text_before_call else [Message("user", "")]
+    text = Message("assistant", message.content, images=message.images)
+    return [text, *gap, replace(message, content="", images=())]
 
 
 def _call_by_call(chat: Sequence[Message]) -> Iterator[Message]:

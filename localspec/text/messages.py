@@ -20,7 +20,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 @dataclass(frozen=True, slots=True)
 class Message:
-    """`call_id` names the call that a tool's message answers."""
+    """`call_id` names the call that a tool's message answers. `name` is the speaker's."""
 
     role: str
     content: str
@@ -28,12 +28,14 @@ class Message:
     calls: tuple[ToolCall, ...] = ()
     call_id: str = ""
     images: tuple[bytes, ...] = ()
+    name: str = ""
 
     def as_dict(self) -> dict[str, Any]:
         more = {
             "reasoning_content": self.reasoning,
             "tool_calls": [_call_as_dict(call) for call in self.calls],
             "tool_call_id": self.call_id,
+            "name": self.name,
         }
         content = self._parts() if self.images else self.content
         return {"role": self.role, "content": content} | {k: v for k, v in more.items() if v}
@@ -91,6 +93,9 @@ def _checked(message: object) -> Message:
         )
     if not (isinstance(reasoning or "", str) and isinstance(call_id or "", str)):
         raise OptionError("A message's reasoning_content and tool_call_id must be strings.")
+    # A tool's message names its function, which its call already says.
+    if not isinstance(name := (role != "tool" and message.get("name")) or "", str):
+        raise OptionError(f"A message's name must be a string, not {name!r:.60}.")
     if not isinstance(calls or [], list | tuple):
         raise OptionError(f"tool_calls must be a list, not {calls!r:.60}.")
     parts = [_part(part) for part in ([content] if isinstance(content, str) else content)]
@@ -101,6 +106,7 @@ def _checked(message: object) -> Message:
         tuple(map(_call, calls or ())),
         call_id or "",
         tuple(part for part in parts if isinstance(part, bytes)),
+        name,
     )
 
 

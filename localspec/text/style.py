@@ -1,9 +1,8 @@
 """What a chat template can do, learned by rendering small chats with it."""
 
-import contextlib
-import json
-import re
-from collections.abc import Sequence
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,8 +11,9 @@ from localspec.backend.chat.template import Rules, Template
 from localspec.backend.tokenizer import Tokenizer
 from localspec.events import ToolCall
 from localspec.options import EFFORTS
-from localspec.passes.context import shared_length
-from localspec.text import history
+from localspec.text import format_probe, history
+from localspec.text.call_format import CallFormat
+from localspec.text.json_schema import subschemas
 from localspec.text.messages import Message
 from localspec.text.reasoning import Tags, find_tags
 from localspec.text.specials import Markup
@@ -22,9 +22,9 @@ from localspec.text.template import PlainTemplate
 _SWITCH = "enable_thinking"
 _ASK = Message("user", "Qq1")
 _PARAMETERS = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
-_FUNCTION = {"name": "probe", "description": "Qq2", "parameters": _PARAMETERS}
+_FUNCTION = {"name": format_probe.PROBE, "description": "Qq2", "parameters": _PARAMETERS}
 _TOOLS = [{"type": "function", "function": _FUNCTION}]
-_CALLING = Message("assistant", "", calls=(ToolCall("", "probe", {"text": "Qq3"}),))
+_CALLING = Message("assistant", "", calls=(ToolCall("", format_probe.PROBE, {"text": "Qq3"}),))
 _RESULT = Message("tool", "Qq4")
 
 
@@ -37,9 +37,8 @@ class Style:
     """`absence` says why the shim is not used, if it is not. Members raise `guarded.Failure`."""
 
     def __init__(self, source: str, tokenizer: Tokenizer, markup: Markup) -> None:
-        # llama.cpp would put today's date over the template's own, and no prompt would last a day.
-        source = re.sub(r"\bdate_string\b", "own_date_string", source)
-        self._source, self._markup, self._specials = source, markup, tokenizer.specials
+        self._source, self._specials = source, tokenizer.specials
+        self._ends = [tokenizer.piece(t).decode(errors="replace") for t in tokenizer.end_tokens]
         self._bos, self._eos = (
             tokenizer.piece(token).decode(errors="replace")
             for token in (tokenizer.bos, tokenizer.eos)
@@ -59,10 +58,10 @@ class Style:
         if self.rules and self.rules.opening and self.rules.closings:
             self.tags = Tags(self.rules.opening, self.rules.closings[0].strip())
 
-    def effort(self, think: bool | str | None) -> bool | str:
-        """The nearest that the template knows."""
+    def effort(self, think: bool | str | None, variables: Mapping[str, Any]) -> bool | str:
+        """The nearest that the template knows. A variable may be a switch of the template's own."""
         if think is None:
-            return self._thinks_unasked
+            return self._thinks_unasked or self._opens_reasoning(variables)
         native = self.template if isinstance(self.template, Template) else None
         levels = native.abilities["reasoning_effort_levels"] if native else ()
         known = [effort for effort in EFFORTS if effort in levels]
@@ -86,11 +85,20 @@ class Style:
 
     @cached_property
     def takes_several_calls(self) -> bool:
-        calls = (*_CALLING.calls, ToolCall("", "probe", {"text": "Qq5"}))
+        calls = (*_CALLING.calls, ToolCall("", format_probe.PROBE, {"text": "Qq5"}))
         whole = self._render(
             [_ASK, Message("assistant", "", calls=calls), _RESULT, _RESULT], _TOOLS
         )
         return "Qq3" in whole and "Qq5" in whole
+
+    @cached_property
+    def takes_text_beside_call(self) -> bool:
+        return self._keeps_text([replace(_CALLING, content="Qq5", reasoning="Qq6")])
+
+    @cached_property
+    def takes_text_before_call(self) -> bool:
+        """Whether the text may be a message of its own, which the call's follows."""
+        return self._keeps_text([Message("assistant", "Qq5"), _CALLING])
 
     @cached_property
     def takes_lone_result(self) -> bool:
@@ -127,31 +135,49 @@ class Style:
         return opening if rest.strip() else ""
 
     @cached_property
-    def takes_tools(self) -> bool:
-        """Whether tools, calls and results all show, and llama.cpp reads its own call back."""
-        if not (self.rules and isinstance(self.template, Template)):
-            return False
+    def call_format(self) -> CallFormat | None:
+        """The template's own, if tools, calls and results all show, and it can be enforced."""
+        if not isinstance(self.template, Template):
+            return None
         whole = self._render([_ASK, _CALLING, _RESULT], _TOOLS)
         if not all(f"Qq{number}" in whole for number in range(1, 5)):
-            return False
-        prompt = self._render([_ASK], _TOOLS, think=False)
-        called = self._render([_ASK, _CALLING], _TOOLS, think=False, generate=False)
-        try:
-            rules = self.template.rules(sample_chat("user"), _TOOLS, think=False)
-        except Refused:
-            return False
-        start = shared_length(prompt.removesuffix(rules.lead), called)
-        # The template also writes the end of the turn, which a parser never sees.
-        ends = range(called.rfind("Qq3"), len(called) + 1)
-        return bool(rules.grammar) and any(self._reads(rules, called[start:end]) for end in ends)
+            return None
+        return format_probe.learn(
+            lambda message: self._render([_ASK, message], _TOOLS, think=False, generate=False),
+            [*self._ends, *(self.rules.stops if self.rules else ())],
+            self._specials,
+            self.tags,
+            channels=bool(self.answer_opening),
+        )
 
-    def _reads(self, rules: Rules, turn: str) -> bool:
-        with contextlib.suppress(Refused, ValueError):
-            calls = rules.parse(self._markup.runs(turn), whole=True).calls
-            return [(name, json.loads(text)) for name, text in calls] == [
-                ("probe", {"text": "Qq3"})
-            ]
-        return False
+    def shown(self, tools: Sequence[dict[str, Any]]) -> Sequence[dict[str, Any]] | None:
+        """The tools as the template's own format takes them, if it does."""
+        if not self.call_format:
+            return None
+        if self._render([_ASK], tools):
+            return tools
+        # Some templates fail on a list of types.
+        tools = copy.deepcopy(tools)
+        for tool in tools:
+            for part, _ in subschemas(tool["function"]["parameters"]):
+                if isinstance(part.get("type"), list):
+                    part["type"] = " | ".join(map(str, part["type"]))
+        return tools if self._render([_ASK], tools) else None
+
+    def _opens_reasoning(self, variables: Mapping[str, Any]) -> bool:
+        if not (variables and self.tags):
+            return False
+        prompt = self._render([_ASK], think=False, variables=variables)
+        return prompt != self._render([_ASK], think=False) and prompt.rstrip().endswith(
+            self.tags.opening
+        )
+
+    def _keeps_text(self, turn: Sequence[Message]) -> bool:
+        """Whether its text shows, in the latest turn and in an earlier one."""
+        chat = [_ASK, *turn, _RESULT]
+        later = [*chat, Message("assistant", "Qq7"), Message("user", "Qq8")]
+        shown = (self._render(each, _TOOLS) for each in (chat, later))
+        return all("Qq5" in text and "Qq3" in text for text in shown)
 
     def _keeps(self, *roles: str) -> bool:
         """Whether messages of these roles all show once, in order."""
@@ -166,8 +192,11 @@ class Style:
         tools: Sequence[dict[str, Any]] = (),
         think: bool = True,
         generate: bool = True,
+        variables: Mapping[str, Any] | None = None,
     ) -> str:
         try:
-            return self.template.render(history.as_json(messages), tools, think, generate)
+            return self.template.render(
+                history.as_json(messages), tools, think, generate, variables
+            )
         except Refused:
             return ""

@@ -47,10 +47,14 @@ class PlainTemplate:
         tools: Sequence[Mapping[str, Any]] = (),
         think: bool | str = True,
         generate: bool = True,
+        variables: Mapping[str, Any] | None = None,
     ) -> str:
         try:
             return self._template.render(
-                messages=messages, enable_thinking=bool(think), add_generation_prompt=generate
+                variables or {},
+                messages=messages,
+                enable_thinking=bool(think),
+                add_generation_prompt=generate,
             )
         except Exception as error:
             raise Refused(error) from error

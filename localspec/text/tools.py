@@ -10,8 +10,10 @@ from typing import Any
 
 from localspec.errors import OptionError
 from localspec.options import RequestOptions, Tool
+from localspec.text.call_format import NAME_CHARACTERS
+from localspec.text.json_schema import LOWER_BOUNDS, UPPER_BOUNDS, Schema, close_objects, subschemas
 
-_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
+_NAME = re.compile(f"[{NAME_CHARACTERS}]{{1,128}}")
 
 
 @dataclass(frozen=True)
@@ -80,30 +82,46 @@ def _schema(tool: Tool) -> dict[str, Any]:
     description, parameters = given.get("description") or "", given.get("parameters") or {}
     if not isinstance(description, str) or not isinstance(parameters, Mapping):
         raise OptionError(f"The tool {name} needs a string to describe it, and a parameter schema.")
+    if not isinstance(strict := given.get("strict"), bool | None):
+        raise OptionError(f"strict must be true or false for the tool {name}, not {strict!r:.60}.")
     try:
-        text = json.dumps(parameters, default=dict, allow_nan=False)
-        # llama.cpp follows no reference to the root, and takes no `true` for a schema.
-        moved = text.replace('"$ref": "#"', '"$ref": "#/$defs/Parameters"')
-        parameters = json.loads(moved, object_hook=_without_true)
-        if moved != text:
-            root = {key: value for key, value in parameters.items() if key != "$defs"}
-            parameters["$defs"] = parameters.get("$defs", {}) | {"Parameters": root}
+        parameters = json.loads(json.dumps(parameters, default=dict, allow_nan=False))
     except (TypeError, ValueError, RecursionError) as error:
         raise OptionError(f"The parameters of the tool {name} are not JSON: {error}.") from error
+    for part, _ in subschemas(parameters):
+        _normalize(part)
+    if not parameters:
+        parameters = {"type": "object", "properties": {}}
     if parameters.setdefault("type", "object") != "object":
         raise OptionError(f'The parameters of the tool {name} must have the type "object".')
     if not all(isinstance(parameters.get(key, {}), dict) for key in ("properties", "$defs")):
         raise OptionError(f"The properties and $defs of the tool {name} must be objects.")
-    if parameters.keys() == {"type"}:
-        parameters["properties"] = {}
+    if parameters.keys() == {"type"}:  # Templates expect the properties.
+        parameters |= {"properties": {}, "additionalProperties": True}
     function = {"name": name, "description": description, "parameters": parameters}
-    return {"type": "function", "function": function}
+    return {"type": "function", "function": function | ({"strict": True} if strict else {})}
 
 
-def _without_true(schema: dict[str, Any]) -> dict[str, Any]:
+def _normalize(schema: Schema) -> None:
+    """Respells what clients write for JSON Schema, and the `true` that templates cannot show."""
+    for keyword in [key for key, value in schema.items() if value is None]:
+        if keyword not in ("const", "default"):
+            del schema[keyword]
+    if isinstance(declared := schema.get("type"), str):  # Ollama's client joins a union by commas.
+        names = [name.strip().lower() for name in declared.split(",") if name.strip()]
+        schema["type"] = names[0] if len(names) == 1 else names
+        if not names:
+            del schema["type"]
+    for bound, exclusive in LOWER_BOUNDS, UPPER_BOUNDS:  # OpenAPI 3.0 has these as switches.
+        switch = isinstance(schema.get(exclusive), bool) and schema.pop(exclusive)
+        if switch and bound in schema:
+            schema[exclusive] = schema.pop(bound)
+    if isinstance(schema.get("required"), bool):
+        del schema["required"]
     if isinstance(named := schema.get("properties"), dict):
         schema["properties"] = {name: {} if s is True else s for name, s in named.items()}
-    return schema | {"items": {}} if schema.get("items") is True else schema
+    if schema.get("items") is True:
+        schema["items"] = {}
 
 
 def _describe(function: Callable[..., Any]) -> dict[str, Any]:
@@ -115,7 +133,7 @@ def _describe(function: Callable[..., Any]) -> dict[str, Any]:
             return False
 
     try:
-        parameters = _adapter(function).json_schema(schema_generator=Untitled)
+        parameters = close_objects(_adapter(function).json_schema(schema_generator=Untitled))
     except (pydantic.PydanticUserError, NameError, TypeError, ValueError) as error:
         reason = str(error).partition("\n")[0]
         raise OptionError(

@@ -1,24 +1,27 @@
 """One request's turn: how its prompt is written and ends, and what its reply may be."""
 
+import functools
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from localspec.backend import matcher
 from localspec.backend.chat.template import Rules, Template
 from localspec.backend.grammars import Grammar
 from localspec.backend.guarded import Failure
 from localspec.backend.tokenizer import Tokenizer
-from localspec.errors import GrammarError, OptionError, TemplateError
+from localspec.errors import GrammarError, TemplateError
 from localspec.options import RequestOptions
-from localspec.text import generic, history
+from localspec.text import generic, history, tool_grammar
+from localspec.text.call_format import SPACE, CallFormat, escaped, trigger_patterns
 from localspec.text.encoded import EncodedPrompt
 from localspec.text.messages import IMAGE, Message
-from localspec.text.parser import Reading
+from localspec.text.parser import OfferedTools, Reading
+from localspec.text.prose import NoRules
 from localspec.text.specials import Markup
 from localspec.text.style import Style, sample_chat
-from localspec.text.tightening import counted, tightened
 from localspec.text.tools import offer_of
+from localspec.text.variables import variables_of
 
 
 class Turn:
@@ -32,71 +35,76 @@ class Turn:
         if offer.schemas and style.absence:
             raise TemplateError(f"Tools need localspec's shim for llama.cpp. {style.absence}")
         structured = options["json_schema"] is not None or options["grammar"] is not None
-        if structured and offer.schemas and not offer.forced:
-            raise OptionError(
-                "A reply cannot both follow json_schema or grammar and be free to call tools. "
-                'Leave one out, or set tool_choice to "none" or "required".'
-            )
         self._begun, self._constrained = self._protect(begun), structured or offer.forced
         self._schemas = history.with_strings(offer.schemas, self._protect)
-        self._native = not offer.schemas or style.takes_tools
-        # Only the template's own grammar can lead the model from one channel to the next.
-        foreign = not self._native or (structured and not offer.forced)
+        think, variables = variables_of(options)
+        self._variables = history.with_strings(variables, self._protect)
+        shown = style.shown(self._schemas) if offer.schemas else None
+        self._native, self._schemas = not offer.schemas or bool(shown), shown or self._schemas
+        # Only the template's own format of calls can lead the model from one channel to the next.
+        foreign = not self._native or (structured and not offer.schemas)
         self._answers = bool(begun or (foreign and style.answer_opening))
-        self._think = not self._answers and style.effort(options["think"])
+        self._think = not self._answers and style.effort(think, self._variables)
         self._answers |= not (self._think or offer.schemas)
         self._rules = self._find_rules(last_role)
+
+    def prompt(self, chat: Sequence[Message], tokenizer: Tokenizer) -> tuple[str, EncodedPrompt]:
+        """The prompt's text, and all else but its tokens."""
+        style, rules = self._style, self._rules
+        rendered = self._render(chat)
+        ending, thinking = self._ending(rendered, rules.lead if rules else "")
+        # Given the tags, a grammar would let the model open another block.
+        settled = self._constrained or self._begun or (self._answers and style.answer_opening)
+        tags = style.tags if self._think or not settled else None
+        prompt = EncodedPrompt([], tags, thinking, tuple(rules.stops) if rules else ())
+        shown = [*prompt.stops, *((tags.opening, tags.closing) if tags else ())]
+        format = self._format
+        in_channels = bool(style.answer_opening) and not self._answers
+        if rules and (in_channels or self._opener):
+            lead = rules.lead + ending + self._begun
+            shown += rules.preserved
+            headers = [format.anchor, *format.triggers] if format else []
+            markup = " ".join([*shown, lead, style.answer_opening, *headers])
+            split = style.tags if rules.closings else None
+            reading = Reading(
+                rules, self._markup.runs(lead), markup, split, thinking and bool(split)
+            )
+            prompt = replace(prompt, reading=reading)
+        joined = "\0".join([*shown, *(format.texts if format else ())])
+        preserved = frozenset(s.token for s in tokenizer.specials if s.spelling in joined)
+        prompt = replace(prompt, preserved=preserved)
+        if format:
+            prompt = self._with_tools(prompt, format, ending, tokenizer)
+        return rendered + ending + self._begun, prompt
+
+    @property
+    def _format(self) -> CallFormat | None:
+        if not self._offer.schemas:
+            return None
+        return self._style.call_format if self._native else generic.FORMAT
+
+    @property
+    def _opener(self) -> str:
+        """The start of a call, if the model may write it without closing its reasoning."""
+        if not (self._rules and self._format and self._native) or self._constrained:
+            return ""
+        return next((each for each in self._format.triggers if each in self._rules.closings), "")
 
     def _render(self, messages: Sequence[Message]) -> str:
         style, schemas = self._style, self._schemas
         chat = [self._protected(message) for message in messages]
-        if (schemas or any(m.calls or m.role == "tool" for m in chat)) and not style.takes_tools:
+        has_calls = any(message.calls or message.role == "tool" for message in chat)
+        if not self._native or (has_calls and not style.call_format):
             chat, schemas = list(generic.rewritten(chat, schemas)), ()
         listed = history.as_json(history.tidied(chat, style))
-        return style.template.render(listed, schemas, self._think)
-
-    def prompt(self, chat: Sequence[Message], tokenizer: Tokenizer) -> tuple[str, EncodedPrompt]:
-        """The prompt's text, and all else but its tokens."""
-        style, offer, native, rules = self._style, self._offer, self._native, self._rules
-        rendered = self._render(chat)
-        ending, thinking = self._ending(rendered, rules.lead if rules and native else "")
-        # Given the tags, a grammar would let the model open another block.
-        settled = self._constrained or self._begun or (self._answers and style.answer_opening)
-        tags = style.tags if self._think or not settled else None
-        stops = tuple(rules.stops) if rules else ()
-        parsed = rules and (offer.schemas or (style.answer_opening and not self._answers))
-        shown = [*stops, *((tags.opening, tags.closing) if tags else ())]
-        shown += (*rules.preserved, *_literals(rules.grammar)) if rules and parsed else ()
-        joined = "\0".join(shown)
-        preserved = frozenset(s.token for s in tokenizer.specials if s.spelling in joined)
-        prompt = EncodedPrompt([], tags, thinking, stops, preserved=preserved)
-        if rules and parsed:
-            lead = rules.lead + (ending if native else "") + self._begun
-            functions = (tool["function"] for tool in offer.allowed)
-            schemas = {each["name"]: json.dumps(each["parameters"]) for each in functions}
-            prompt = replace(prompt, reading=Reading(rules, self._markup.runs(lead), schemas))
-            if offer.schemas:
-                grammar = replace(self._grammar(rules, lead), preserved=preserved)
-                prompt = replace(prompt, grammar=grammar)
-        return rendered + ending + self._begun, prompt
+        return style.template.render(listed, schemas, self._think, variables=self._variables)
 
     def _find_rules(self, last_role: str) -> Rules | None:
-        style, offer, native = self._style, self._offer, self._native
-        if not (style.rules and isinstance(style.template, Template)) and native:
+        style = self._style
+        if not (style.rules and isinstance(style.template, Template)):
             return None
-        template = style.template if native else generic.template()
-        assert isinstance(template, Template)
-        chat = sample_chat(last_role if offer.schemas else "user")
-        choice = "required" if offer.forced and native else "auto"
-        try:
-            return template.rules(chat, offer.allowed, self._think, choice, offer.parallel)
-        except Failure as failure:
-            if not offer.schemas:
-                raise
-            raise GrammarError(
-                f"The tools' schemas cannot be enforced: {failure.reason:.400}. "
-                "Correct or simplify them."
-            ) from None
+        chat = sample_chat(last_role if self._offer.schemas and self._native else "user")
+        return style.template.rules(chat, self._think, self._variables)
 
     def _ending(self, rendered: str, lead: str) -> tuple[str, bool]:
         """What opens or closes the reasoning, and whether the reply then starts inside it."""
@@ -109,7 +117,7 @@ class Turn:
         opened = rendered.rstrip().endswith(tags.opening) or tags.closing not in after
         gap = "\n" if tags.closing == "</think>" else ""
         if self._think:
-            opens = not opened and self._offer.forced and style.answer_opening
+            opens = not opened and self._constrained and style.answer_opening
             return (tags.opening, True) if opens else ("", opened)
         if opened:
             return f"{gap}{tags.closing}{gap}{gap}", False
@@ -117,21 +125,36 @@ class Turn:
             return "", False
         return f"{tags.opening}{gap}{gap}{tags.closing}{gap}{gap}", False
 
-    def _grammar(self, rules: Rules, lead: str) -> Grammar:
-        offer, text, triggers, calls = self._offer, rules.grammar, rules.triggers, rules.call_rules
-        if not self._native:
-            text = generic.grammar(text, len(offer.allowed), offer.parallel)
-            triggers, calls = (generic.OPENING,), [generic.CALLS]
-        text = counted(tightened(text, offer.allowed), offer.parallel)
-        defined = set(re.findall(r"(?m)^(\S+) ::=", text))
-        if offer.forced and (root := " | ".join(rule for rule in calls if rule in defined)):
-            # llama.cpp's own root lets the model write prose first, without end.
-            reasons = self._style.tags and not self._style.answer_opening
-            root = rf'"\n"{{0,2}} ({root})' if reasons else root
-            return Grammar(re.sub(r"(?m)^root ::=.*", lambda _: f"root ::= {root}", text))
-        if triggers:
-            return Grammar(text, trigger_patterns=triggers)
-        return Grammar(text, after=tuple(self._markup.encode(lead)))
+    def _with_tools(
+        self, prompt: EncodedPrompt, format: CallFormat, ending: str, tokenizer: Tokenizer
+    ) -> EncodedPrompt:
+        """Adds the grammar of the calls, and how to read them."""
+        offer, reading = self._offer, prompt.reading or Reading(NoRules())
+        # After a channel of reasoning, the model starts another message.
+        anchor = format.anchor if ending and not self._answers else ""
+        lead = escaped(anchor) + SPACE * bool(format.anchor) if self._constrained else ""
+        if offer.forced and not format.anchor and (prompt.tags or not format.exact):
+            lead = r"[ \n]{0,2}"
+        functions = [tool["function"] for tool in offer.allowed]
+        written = _grammar(format, json.dumps(functions), offer.parallel, lead, prompt.stops)
+        schemas = {each["name"]: json.dumps(each["parameters"]) for each in functions}
+        marks = "\0".join([*format.texts, *prompt.stops])
+        grammar = Grammar(
+            written.text,
+            "calls",
+            preserved=frozenset(s.token for s in tokenizer.specials if s.spelling in marks),
+            delimiter=format.syntax.delimiter_token,
+            ends_reasoning=self._opener,
+        )
+        if not self._constrained:
+            tokens = (format.trigger_token,) if format.trigger_token >= 0 else ()
+            patterns = trigger_patterns(format, list(schemas))
+            grammar = replace(grammar, trigger_tokens=tokens, trigger_patterns=patterns)
+        elif not offer.forced:
+            opening = "" if self._answers else anchor + self._style.answer_opening
+            prompt = replace(prompt, answer_opening=tuple(self._markup.encode(opening)))
+        tools = OfferedTools(format, schemas, written.types, self._constrained, bool(self._opener))
+        return replace(prompt, grammar=grammar, reading=replace(reading, tools=tools))
 
     def _protected(self, message: Message) -> Message:
         protect = self._protect
@@ -139,14 +162,29 @@ class Turn:
             replace(c, name=protect(c.name), arguments=history.with_strings(c.arguments, protect))
             for c in message.calls
         )
-        content, reasoning = self._markup.protect(message.content), protect(message.reasoning)
-        return replace(message, content=content, reasoning=reasoning, calls=calls)
+        # Hardly any template shows a speaker's name.
+        named = f"{message.name}: ".replace(IMAGE, "\ufffd") if message.name else ""
+        content = self._markup.protect(named + message.content)
+        return replace(
+            message, content=content, reasoning=protect(message.reasoning), calls=calls, name=""
+        )
 
     def _protect(self, text: str) -> str:
         return self._markup.protect(text.replace(IMAGE, "\ufffd"))
 
 
-def _literals(grammar: str) -> list[str]:
-    """Of those outside tools' own rules. Gemma 4's quotation mark is a token, and only there."""
-    own = (line for line in grammar.split("\n") if not line.startswith("tool-"))
-    return [found.replace('\\"', '"') for found in re.findall(r'"(<\S+>)"', "\n".join(own))]
+@functools.lru_cache(8)
+def _grammar(
+    format: CallFormat, functions: str, parallel: bool, lead: str, stops: tuple[str, ...]
+) -> tool_grammar.CallGrammar:
+    """An agent offers the same tools at every turn."""
+    arguments = format, functions, parallel, lead, stops
+    try:
+        return matcher.process.call(
+            matcher.compile_seconds(functions), tool_grammar.write, *arguments
+        )
+    except Failure as failure:
+        raise GrammarError(
+            f"The schema of a tool cannot be enforced: {failure.reason:.400}. "
+            "Correct or simplify it."
+        ) from None

@@ -15,6 +15,7 @@ from tests.support.toolchain import CACHE
 _MARKER = re.compile(
     r"<[|｜][^<>\s'\"]+>|<[\w:]+\|>|</?(?:\w+:)?(?:think|tool_call|tool_response)(?::\w+)?>|<(?:start|end)_of_turn>"  # noqa: RUF001
     r"|\[/?[A-Z_]{4,}\]|</s>|<seed:eos>|<SPECIAL_\d+>|\[e~\[|<sep>|<end_of_sentence>"
+    r'|<\|"\|>|</?arg_(?:key|value)>'
 )
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import json
 
 
 @functools.cache
@@ -23,13 +22,3 @@ def ask(folder: str, libraries: tuple[str, ...], request: bytes) -> bytes:
     entry = _shim(folder, libraries).localspec_chat
     entry.restype = ctypes.c_char_p
     return bytes(entry(request))
-
-
-def schema_fault(value: str, schema: str) -> str:
-    import jsonschema  # type: ignore[import-untyped]
-    import referencing
-
-    # With a registry of its own, it fetches no reference.
-    validator = jsonschema.Draft202012Validator(json.loads(schema), registry=referencing.Registry())
-    error = next(validator.iter_errors(json.loads(value)), None)
-    return f"at {error.json_path}, {error.message}" if error else ""

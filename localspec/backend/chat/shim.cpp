@@ -62,6 +62,9 @@ json apply(const json& request) {
     inputs.reasoning_format = COMMON_REASONING_FORMAT_DEEPSEEK;
     if (!request.at("effort").is_null())
         inputs.chat_template_kwargs["reasoning_effort"] = request.at("effort").dump();
+    if (request.contains("variables"))
+        for (const auto& [name, value] : request.at("variables").items())
+            inputs.chat_template_kwargs[name] = value.get<std::string>();
     auto made = common_chat_templates_apply(found->get(), inputs);
     if (!request.contains("key")) return {{"prompt", made.prompt.str()}};
 

@@ -14,16 +14,13 @@ Json = Mapping[str, Any]
 Run = tuple[str, int]
 """A text, and the special token that it spells, or -1."""
 
-_PATTERN, _WHOLE_PATTERN = 2, 3
-
 
 @dataclass(frozen=True)
 class Parsed:
-    """A reply so far. A call is a name and the JSON of its arguments, and may be unfinished."""
+    """A reply so far."""
 
     reasoning: str = ""
     text: str = ""
-    calls: Sequence[tuple[str, str]] = ()
 
 
 class Template:
@@ -32,7 +29,9 @@ class Template:
     def __init__(self, source: str, bos: str, eos: str, specials: Sequence[Special]) -> None:
         shim.require()
         listed = [{"token": s.token, "text": s.spelling, "control": s.control} for s in specials]
-        self._definition = _keyed("define", source=source, bos=bos, eos=eos, specials=listed)
+        self._definition = _keyed(
+            "define", source=_renamed(source), bos=bos, eos=eos, specials=listed
+        )
         self.abilities: Json = shim.ask(self._definition) or {}
         # llama.cpp can render some templates for which it finds no parser.
         self.bare = False
@@ -43,20 +42,15 @@ class Template:
         tools: Sequence[Json] = (),
         think: bool | str = True,
         generate: bool = True,
+        variables: Json | None = None,
     ) -> str:
-        request = self._request(messages, tools, think) | {"generate": generate}
+        request = self._request(messages, tools, think, variables) | {"generate": generate}
         return str(self.ask({"operation": "apply", **request})["prompt"])
 
     def rules(
-        self,
-        messages: Sequence[Json],
-        tools: Sequence[Json] = (),
-        think: bool | str = True,
-        choice: str = "auto",
-        parallel: bool = False,
+        self, messages: Sequence[Json], think: bool | str = True, variables: Json | None = None
     ) -> "Rules":
-        request = self._request(messages, tools, think) | {"choice": choice, "parallel": parallel}
-        return Rules(self, _keyed("apply", **request))
+        return Rules(self, _keyed("apply", **self._request(messages, (), think, variables)))
 
     def ask(self, request: Json, *needs: Json) -> Json:
         with shim.process.lock:
@@ -67,8 +61,14 @@ class Template:
         return answer
 
     def _request(
-        self, messages: Sequence[Json], tools: Sequence[Json], think: bool | str
+        self,
+        messages: Sequence[Json],
+        tools: Sequence[Json],
+        think: bool | str,
+        variables: Json | None,
     ) -> dict[str, Any]:
+        effort = {"reasoning_effort": think} if isinstance(think, str) else {}
+        named = {_renamed(name): value for name, value in (variables or {}).items()}
         return {
             "template": self._definition["key"],
             "messages": messages,
@@ -78,24 +78,21 @@ class Template:
             "generate": True,
             "think": bool(think),
             "effort": think if isinstance(think, str) else None,
+            "variables": {name: json.dumps(value) for name, value in (effort | named).items()},
             "bare": self.bare,
         }
 
 
 class Rules:
-    """The parser reads `lead`, the end of the prompt, and then the reply.
+    """The parser of a reply's reasoning and text. It reads `lead`, the end of the prompt, first.
 
-    So does `grammar` unless it has `triggers`, which are regular expressions. `call_rules` are its
-    rules that begin with a call. Control tokens that are `preserved` must reach the parser.
+    Control tokens that are `preserved` must reach it.
     """
 
     def __init__(self, template: Template, request: Json) -> None:
         self._template, self._request = template, request
         found = template.ask(request)
         self.lead: str = found["lead"]
-        self.grammar: str = found["grammar"]
-        self.triggers = tuple(_pattern(**each) for each in found["triggers"] if found["lazy"])
-        self.call_rules: list[str] = found["call_rules"]
         self.preserved: list[str] = found["preserved"]
         self.stops: list[str] = found["stops"]
         self.opening: str = found["opening"]
@@ -104,8 +101,7 @@ class Rules:
     def parse(self, runs: Sequence[Run], whole: bool) -> Parsed:
         request = {"operation": "parse", "parser": self._request["key"], "whole": whole}
         found = self._template.ask(request | {"runs": runs}, self._request)
-        calls = [(call["name"], call["arguments"]) for call in found["calls"]]
-        return Parsed(found["reasoning"], found["text"], calls)
+        return Parsed(found["reasoning"], found["text"])
 
 
 def _keyed(operation: str, **request: Any) -> Json:
@@ -113,5 +109,6 @@ def _keyed(operation: str, **request: Any) -> Json:
     return {"operation": operation, "key": key, **request}
 
 
-def _pattern(kind: int, text: str) -> str:
-    return {_PATTERN: text, _WHOLE_PATTERN: f"^(?:{text})$"}.get(kind, re.escape(text))
+def _renamed(text: str) -> str:
+    """llama.cpp would put today's date over the template's own, and no prompt would last a day."""
+    return re.sub(r"\bdate_string\b", "own_date_string", text)

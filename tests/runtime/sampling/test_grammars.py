@@ -5,6 +5,7 @@ import pytest
 
 import localspec
 from localspec.api.model import engine_of
+from localspec.backend import matcher
 from localspec.backend.grammars import Grammar
 from localspec.options import request_options
 from localspec.sampling.constraint import constraint_for
@@ -139,7 +140,50 @@ def test_a_token_or_a_group_may_be_the_trigger(tokenizer):
     assert next_after(constrain(tokenizer, by_group), tokenizer, tokens) == "c"
 
 
-def test_a_grammar_may_begin_in_the_prompt(tokenizer):
-    grammar = Grammar(CALL, after=tuple(tokenizer.encode("<call>")))
-    constraint = constrain(tokenizer, grammar, tags=Tags("<think>", "</think>"), thinking=True)
-    assert next_after(constraint, tokenizer, []) == "0123456789"
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        'root ::= "a"{1,3000} !<[9]>',
+        'root ::= "a"{1,12345678901} "b"',
+        'root ::= ("a" | <[9]>){ 0 , 2001 } !<[9]>',
+    ],
+)
+def test_a_long_repetition_is_never_read_as_endless(model, grammar):
+    with pytest.raises(localspec.GrammarError):
+        model.chat("Hi", grammar=grammar)
+
+
+def test_a_bound_inside_a_literal_is_no_bound(matches):
+    assert matches("{1,3000}b", grammar='root ::= "{1,3000}" !<[9]> # {1,3000}')
+
+
+@pytest.mark.parametrize("change", ["moved", "replaced"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"grammar": 'root ::= "Yes" "!"'},
+        {"json_schema": {"const": "Yes"}},
+        {"tools": [{"name": "Yes"}], "tool_choice": "required", "parallel_tool_calls": False},
+    ],
+    ids=["grammar", "schema", "tools"],
+)
+def test_a_grammar_does_not_read_the_models_file_again(load, tmp_path, change, options):
+    path, other = tmp_path / "m.gguf", tmp_path / "other.gguf"
+    model = load(tiny.scripted_model(path, ["No", "Yes"], context=2000))
+    if change == "moved":
+        path.rename(other)
+    else:
+        tiny.scripted_model(other, ["Yes", "No"], context=2000).replace(path)
+    matcher.process.stop()
+    reply = model.chat("Hi", **options)
+    assert (reply.text().strip('"!') or reply.tool_calls[0].name) == "Yes"
+
+
+@pytest.mark.parametrize("grammar", ['root ::= "A" <|im_start|>', 'start: "A" <|im_start|>'])
+def test_tokens_with_the_same_bytes_are_alike(load, tmp_path, grammar):
+    """As in SentencePiece's vocabularies, which have a token for each byte besides."""
+    tokens = tiny.vocabulary([("<0x41>", 6)], padding=1)
+    tokenizer = engine_of(load(tiny.random_model(tmp_path / "m.gguf", tokens=tokens))).tokenizer
+    constraint = constrain(tokenizer, Grammar(grammar))
+    assert constraint.allows(None).nonzero()[0].tolist() == [tiny.byte_token("A"), len(tokens) - 2]
+    assert next_after(constraint, tokenizer, [len(tokens) - 2]) == "<|im_start|>"

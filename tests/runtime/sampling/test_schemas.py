@@ -1,4 +1,6 @@
 import json
+import pathlib
+import sys
 from typing import Literal
 
 import jsonschema
@@ -50,7 +52,6 @@ def test_a_pydantic_model(load, files):
         ({"json_schema": {"type": "thing"}}, "thing"),
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json_schema": {"properties": {"a": {"minimun": 3}}}}, "minimun"),
-        ({"json_schema": {"type": "string", "format": "no-such"}}, "no-such"),
         ({"json_schema": {"$ref": "#/$defs/absent"}}, "absent"),
         ({"json_schema": {"type": "integer", "minimum": 5, "maximum": 1}}, "minimum"),
         ({"json_schema": {"const": {1, 2}}}, "not valid"),
@@ -85,6 +86,23 @@ def test_the_keys_of_a_record(matches, names, good, bad):
     schema = {"type": "object", "propertyNames": names, "additionalProperties": {"type": "integer"}}
     assert matches(good, json_schema=schema)
     assert not matches(bad, json_schema=schema)
+
+
+def test_pydantics_formats_and_the_limits_of_machine_numbers(matches):
+    class Job(pydantic.BaseModel):
+        path: pathlib.Path
+        data: bytes
+        id: pydantic.UUID4
+        secret: pydantic.SecretStr
+        count: int = pydantic.Field(ge=-(2**63), le=2**63 - 1)
+        size: float = pydantic.Field(ge=0, le=sys.float_info.max)
+        link: str = pydantic.Field(json_schema_extra={"format": "uri-reference"})
+
+    job = {"path": "a/b", "data": "x", "id": "1b4e28ba-2fa1-41d2-883f-0016d3cca427", "secret": "s"}
+    job |= {"count": 1290384756102938476, "size": 0.5, "link": "../c"}
+    assert matches(json.dumps(job), json_schema=Job)
+    assert not matches(json.dumps(job | {"id": "1b4e"}), json_schema=Job)
+    assert not matches(json.dumps(job | {"size": -1}), json_schema=Job)
 
 
 def test_a_pydantic_model_gets_only_its_own_keys(matches):

@@ -1,23 +1,23 @@
-"""What a template writes for a call must pass its grammar, and be read back as that call."""
+"""In every template, a call passes the grammar and is read back exactly if it fits its tool.
 
-import contextlib
-import itertools
-import json
+The calls are those that the template itself renders.
+"""
 
+import re
+
+import jsonschema
 import numpy as np
 import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from localspec import LocalspecError, Notice, Reasoning, Text, ToolCallPiece
-from localspec.options import request_options
-from localspec.passes.context import shared_length
-from localspec.sampling.constraint import constraint_for
+from localspec.text import generic
 from localspec.text.messages import messages_of
 from localspec.text.prompts import Prompts
-from localspec.text.stream import TextStream
 from localspec.text.template import CHATML
+from localspec.text.tool_parser import frame
 from localspec_registry import catalog
-from tests.support import templates
+from tests.support import replies, templates
+from tests.support.replies import ASK
 
 # llama.cpp's tree has no template of SmolLM2 or Gemma 3. Like these two, they know no tools.
 FAMILIES = {
@@ -33,133 +33,239 @@ FAMILIES = {
     "gpt-oss": "openai-gpt-oss-120b",
     "r1-distill-qwen": "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
 }
-KNOWN_TO_FAIL = {
-    "Apertus-8B-Instruct", "Apriel-1.6-15b-Thinker-fixed",
-    "CohereForAI-c4ai-command-r-plus-tool_use", "GigaChat3-10B-A1.8B", "Kimi-K2-Instruct",
-    "Kimi-K2-Thinking", "Kimi-K3", "LFM2-8B-A1B", "LFM2.5-VL", "MiniMaxAI-MiniMax-Music3-tts",
-    "Qwen3-ASR", "Reka-Edge", "Zyphra-ZONOS3-Mini-tts", "google-translategemma-4b-it",
-    "hexgrad-Kokoro-82M-tts", "llama-cpp-rwkv-world", "llm-jp-llm-jp-4.1-8b-thinking",
-    "moonshotai-Kimi-K2", "muse-glimmer", "muse-spark", "n4ze3m-tiny-voca-tts", "tencent-Hy3",
-    "thinkingmachines-Inkling", "thinkingmachines-Inkling-2-Small", "unsloth-Apriel-1.5",
-    "unsloth-mistral-Devstral-Small-2507",
+NOT_FOR_CHAT = {
+    "MiniMaxAI-MiniMax-Music3-tts", "Qwen3-ASR", "Zyphra-ZONOS3-Mini-tts",
+    "google-translategemma-4b-it", "hexgrad-Kokoro-82M-tts", "n4ze3m-tiny-voca-tts",
+}  # fmt: skip
+# These show no tools or no calls, or write calls in a way that cannot be enforced.
+GENERIC = {
+    "CohereForAI-c4ai-command-r-plus-tool_use", "GigaChat3-10B-A1.8B", "HuggingFaceTB-SmolLM3-3B",
+    "Kimi-K3", "LFM2-8B-A1B", "LFM2.5-Instruct", "MiniMax-M3", "chatml",
+    "deepseek-ai-DeepSeek-R1-Distill-Llama-8B", "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
+    "deepseek-ai-DeepSeek-V3.1", "fireworks-ai-llama-3-firefunction-v2", "google-gemma-2-2b-it",
+    "ibm-granite-granite-3.3-2B-Instruct", "llama-cpp-rwkv-world",
+    "meetkai-functionary-medium-v3.2", "microsoft-Phi-3.5-mini-instruct", "muse-glimmer",
+    "muse-spark", "openbmb-MiniCPM5-1B", "thinkingmachines-Inkling",
+    "thinkingmachines-Inkling-2-Small", "upstage-Solar-Open-100B",
 }  # fmt: skip
 PARAMETERS = {
     "type": "object",
     "properties": {
         "path": {"type": "string"},
+        "start": {"type": "integer"},
+        "count": {"type": "integer"},
+        "mode": {"type": "string", "enum": ["read", "write"]},
+        "dry": {"type": "boolean"},
+        "key": {"type": "integer, string"},
         "lines": {"type": "array", "items": {"type": "integer"}},
+        "headers": {"type": "object", "properties": {}},
+        "span": {
+            "type": "object",
+            "properties": {"from": {"type": "integer"}, "to": {"type": "integer"}},
+            "required": ["from", "to"],
+        },
     },
-    "required": ["path"],
+    "required": ["path", "start"],
 }
 TOOLS = [
     {"name": name, "description": "Edits.", "parameters": PARAMETERS}
     for name in ("edit", "edit_all")
 ]
-ARGUMENTS = {"path": 'a "é".py\nb', "lines": [1, 20]}
-ASK = [{"role": "user", "content": "Fix it."}]
+LEAST = {"path": "a", "start": 1}
+GOOD = [
+    {"count": 2, "start": 1, "mode": "write", "path": "é.py", "dry": False},
+    {"path": "a", "start": 1290384756102938476, "lines": [-(2**63), 2**63 - 1]},
+    LEAST | {"headers": {"Lang": "fi", "n": [1.5]}, "span": {"to": 2, "from": 1, "by": 3}},
+    LEAST | {"key": 7},
+    LEAST | {"key": "007"},
+    *({"start": 1, "path": text} for text in ("", "  a\n b\n", "123", "true", "[1]", "{}", "null")),
+]
+BAD = [
+    {"path": "a"},
+    {"start": 1, "count": 2},
+    {"path": "a", "start": "one"},
+    {"path": "a", "start": 1.5},
+    LEAST | {"mode": "erase"},
+    LEAST | {"dry": 1},
+    LEAST | {"lines": ["x"]},
+    LEAST | {"span": {"from": 1}},
+]
+STRICT = {
+    "type": "object",
+    "properties": {
+        "code": {"type": "string", "pattern": "^[a-c]{2}\\d$"},
+        "day": {"type": "string", "format": "date"},
+        "note": {"type": ["string", "null"], "minLength": 2, "maxLength": 5},
+        "id": {"type": "integer", "minimum": 2**62, "maximum": 2**62 + 9},
+        "share": {"type": "number", "exclusiveMinimum": 0, "maximum": 0.5},
+        "pets": {"type": "array", "items": {"$ref": "#/$defs/pet"}, "minItems": 1, "maxItems": 2},
+    },
+    "required": ["code", "day", "note", "id", "share", "pets"],
+    "additionalProperties": False,
+    "$defs": {
+        "pet": {
+            "type": "object",
+            "properties": {"kind": {"enum": ["cat", 3, None]}, "name": {"type": "string"}},
+            "required": ["kind"],
+            "additionalProperties": False,
+        }
+    },
+}
+QUICK = {"chatml", *(FAMILIES[family] for family in ("qwen3", "qwen3.5", "gemma4", "gpt-oss"))}
+NAMES = sorted({*templates.collection(), "chatml"} - NOT_FOR_CHAT)
 
 
-def written(prompts, tokenizer, prompt, options, turn):
-    """The tokens that the template gives the assistant's `turn`, as a reply to `prompt`."""
-    follows = {"role": "tool" if "tool_calls" in turn else "user", "content": "Done."}
-    chat = messages_of(
-        [*ASK, {"role": "assistant", "reasoning_content": "Hmm", **turn}, follows], None
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in NAMES],
+)
+def model(request, tmp_path_factory):
+    with replies.speaker(request.param, tmp_path_factory.mktemp("template")) as speaker:
+        speaker.name = request.param
+        yield speaker
+
+
+def calling(*arguments, name="edit_all", **message):
+    calls = [
+        {"id": f"call_{n}", "function": {"name": name, "arguments": each}}
+        for n, each in enumerate(arguments)
+    ]
+    results = [{"role": "tool", "tool_call_id": call["id"], "content": "Done."} for call in calls]
+    return [*ASK, {"role": "assistant", "tool_calls": calls, **message}, *results]
+
+
+def written(model, *arguments, name="edit_all", **options):
+    """What the template renders for these calls, after any reasoning that the prompt asks for."""
+    options = {"tools": TOOLS, "think": False} | options
+    prompt = model.prompt(**options)
+    format = prompt.reading.tools.format
+    text = model.rendered(calling(*arguments, name=name), **options).rpartition("Fix it.")[2]
+    heads = frame(*format.heads).whole.finditer(text)
+    text = text[next(found.start() for found in heads if name in found[0]) :].partition("Done.")[0]
+    if '"id"' not in format.closing:  # Apriel's template adds one once the call has a result.
+        text = re.sub(r', "id": "\w+"', "", text)
+    ends = [model.spelled([token]) for token in model.tokenizer.end_tokens]
+    text = re.split("|".join(map(re.escape, [*ends, *prompt.stops])), text)[0]
+    if closings := list(frame(format.closing or "}").whole.finditer(text)):
+        text = text[: closings[-1].end()]
+    tags = model.prompts._style.tags
+    closed = tags and model.spelled(prompt.tokens).endswith(tags.closing)
+    if prompt.thinking or (options["think"] and prompt.tags and model.reasons):
+        text = f"{'' if prompt.thinking else tags.opening}Hmm{tags.closing}{format.anchor}{text}"
+    elif closed:
+        text = format.anchor + text
+    return text
+
+
+def test_the_format_is_the_templates_own_where_that_can_be_enforced(model):
+    """docs/tools.md gives the counts."""
+    format = model.prompt(tools=TOOLS).reading.tools.format
+    assert (format == generic.FORMAT) == (model.name in GENERIC)
+
+
+@pytest.mark.parametrize("think", [False, True])
+@pytest.mark.parametrize("choice", ["auto", "required", "edit_all"])
+def test_a_call_under_each_choice(model, choice, think):
+    options = {"tools": TOOLS, "tool_choice": choice, "think": think}
+    prompt = model.prompt(**options)
+    assert think or not prompt.thinking
+    closed = prompt.tags and model.spelled(prompt.tokens).rstrip().endswith(prompt.tags.closing)
+    spellings = [special.spelling for special in model.tokenizer.specials]
+    model.reasons = prompt.tags and not closed and prompt.tags.opening.startswith(tuple(spellings))
+    reply = written(model, GOOD[0], **options)
+    read = model.read(reply, **options)
+    assert (read.calls, read.text.strip(), read.notices) == ([("edit_all", GOOD[0])], "", [])
+    assert read.reasoning.strip() == "Hmm" * ("Hmm" in reply)
+    if choice != "auto" and not prompt.thinking:
+        others = np.array([model.tokenizer.eos, *model.tokenizer.encode("W")])
+        assert not model.constraint(**options).allows(others).any()
+
+
+def test_arguments_arrive_exactly(model):
+    for arguments in GOOD:
+        read = model.read(written(model, arguments), tools=TOOLS, think=False)
+        [(name, found)] = read.calls
+        assert (name, found, read.text) == ("edit_all", arguments, "")
+        assert {key: type(value) for key, value in found.items()} == {
+            key: type(value) for key, value in arguments.items()
+        }
+
+
+def test_a_call_that_does_not_fit_cannot_be_written(model):
+    for reply in written(model, LEAST, name="erase"), *(written(model, each) for each in BAD):
+        assert not model.allows(reply, tools=TOOLS, think=False), reply
+        read = model.read(reply, tools=TOOLS, think=False, constrained=False)
+        assert not read.calls
+        assert read.invalid or "erase" in read.text
+    assert not model.allows(written(model, LEAST | {"other": 1}), tools=TOOLS, think=False)
+
+
+def test_several_calls_only_where_they_are_allowed(model):
+    reply = written(model, LEAST, GOOD[0])
+    several = "write" in reply
+    read = model.read(reply, tools=TOOLS, think=False)
+    assert [arguments for _, arguments in read.calls] == [LEAST, GOOD[0]][: 1 + several]
+    assert model.allows(reply, tools=TOOLS, think=False, parallel_tool_calls=False) != several
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_whatever_a_strict_grammar_allows_is_valid(model, seed):
+    tool = {"name": "adopt", "parameters": STRICT, "strict": True}
+    options = {"tools": [tool], "tool_choice": "adopt", "think": False}
+    read = model.read(model.wander(seed, **options), **options)
+    assert (read.invalid, read.text.strip()) == ([], "")
+    [(_, arguments)] = read.calls
+    jsonschema.validate(arguments, STRICT, format_checker=jsonschema.FormatChecker(["date"]))
+
+
+def test_a_call_that_is_cut_anywhere_is_invalid_or_whole(model):
+    tokens = model.tokenizer.encode(reply := written(model, LEAST), True)
+    named = len(model.tokenizer.encode(reply[: reply.rindex("path")], True))
+    for count in range(named, len(tokens), 3):
+        read = model.read(tokens[:count], tools=TOOLS, think=False, ends=False, constrained=False)
+        assert read.calls == [("edit_all", LEAST)] * (1 - len(read.invalid))
+        assert not read.text
+
+
+@pytest.mark.parametrize("think", [False, True])
+def test_a_reply_calls_or_follows_its_schema(model, think):
+    schema = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
+    options = {"tools": TOOLS, "json_schema": schema, "think": think}
+    model.reasons = False
+    reply = written(model, LEAST, **options)
+    assert model.read(reply, **options).calls == [("edit_all", LEAST)]
+    prompt = model.prompt(**options)
+    start = f"Hmm{prompt.tags.closing}" if prompt.thinking else ""
+    start = model.tokenizer.encode(start, True) + list(prompt.answer_opening)
+    answer = '{"name": "<tool_call>\\n{\\"name\\": \\"edit\\", \\"arguments\\": {}}"}'
+    read = model.read(start + model.prompts.tokenize(answer), **options)
+    assert (read.text.strip(), read.calls, read.invalid) == (answer, [], [])
+    for other in "Four", '{"name": 4}':
+        assert not model.allows(start + model.tokenizer.encode(other), **options)
+
+
+@pytest.mark.parametrize("reasoning", ["", "Hmm"])
+@pytest.mark.parametrize("count", [1, 2])
+def test_text_beside_a_call_reaches_the_model(model, reasoning, count):
+    chat = calling(*[LEAST] * count, content="Let me look.", reasoning_content=reasoning)
+    later = [{"role": "assistant", "content": "Fixed."}, {"role": "user", "content": "Why?"}]
+    for messages in chat, chat + later:
+        text = model.rendered(messages, tools=TOOLS)
+        assert (text.count("Let me look."), text.count("Done.")) == (1, count)
+
+
+def test_a_speakers_name_reaches_the_model(model):
+    roles = "system", "user", "user", "assistant", "user"
+    names = "Host", "Aino", "Bashir", "Critic", "Aino"
+    chat = [{"role": r, "name": n, "content": "Hi"} for r, n in zip(roles, names, strict=True)]
+    assert sorted(re.findall(r"(Host|Aino|Bashir|Critic): Hi", model.rendered(chat))) == sorted(
+        names
     )
-    later = prompts.chat(chat, None, options).tokens
-    shared = shared_length(prompt.tokens, later)
-    reply = itertools.takewhile(lambda token: token not in tokenizer.end_tokens, later[shared:])
-    text = b"".join(map(tokenizer.piece, reply)).decode()
-    text = "".join(text.partition("Four")[:2])
-    for stop in prompt.stops:
-        text = text.partition(stop)[0]
-    if not (tags := prompts._style.tags):
-        return tokenizer.encode(text, True)
-    if tags.closing in text:
-        text = text.partition(tags.closing)[2].lstrip("\n")
-    elif not prompt.thinking:
-        return tokenizer.encode(text, True)
-    opening = "" if prompt.thinking else tags.opening
-    # Apart, since a token that ends the tag and starts the answer is one that no grammar sees.
-    thought = tokenizer.encode(f"{opening}Hmm{tags.closing}" * options["think"], True)
-    return thought + tokenizer.encode(text, True)
-
-
-def read(tokenizer, prompt, options, tokens):
-    """The reply's reasoning, text and calls. Every token must pass the grammar, and the end."""
-    constraint, stream, events = (
-        constraint_for(options, tokenizer, prompt),
-        TextStream(tokenizer, prompt, ()),
-        [],
-    )
-    for at, token in enumerate([*tokens, tokenizer.eos]):
-        if constraint:
-            assert constraint.allows(np.array([token]))[0], b"".join(
-                map(tokenizer.piece, tokens[: at + 1])
-            )
-            constraint.accept(token)
-        events += stream.feed(token, "target") if at < len(tokens) else stream.flush(True)
-    assert not any(type(event) is Notice for event in events)
-    pieces = itertools.groupby(
-        (e for e in events if type(e) is ToolCallPiece), lambda e: (e.id, e.name)
-    )
-    calls = [(name, json.loads("".join(p.arguments for p in own))) for (_, name), own in pieces]
-    thought, text = (
-        "".join(e.text for e in events if type(e) is kind) for kind in (Reasoning, Text)
-    )
-    return thought.strip(), text.strip(), calls
-
-
-def passes_twice(tokenizer, prompt, options, tokens):
-    with contextlib.suppress(AssertionError):
-        return len(read(tokenizer, prompt, options, tokens)[2]) > 1
-    return False
-
-
-def round_trip(template, path):
-    with templates.tokenizer(path) as tokenizer:
-        prompts = Prompts(tokenizer, template, 100_000)
-        call = {"id": "call_1", "function": {"name": "edit_all", "arguments": ARGUMENTS}}
-        for choice, think in itertools.product(
-            ("auto", "required", "edit_all", "none"), (True, False)
-        ):
-            options = request_options({"tools": TOOLS, "tool_choice": choice, "think": think})
-            prompt = prompts.chat(messages_of(ASK, None), None, options)
-            assert think or not prompt.thinking
-            turn = {"content": "Four"} if choice == "none" else {"tool_calls": [call]}
-            tokens = written(prompts, tokenizer, prompt, options, turn)
-            thought = "Hmm" * (b"Hmm" in b"".join(map(tokenizer.piece, tokens)))
-            wanted = ("Four", []) if choice == "none" else ("", [("edit_all", ARGUMENTS)])
-            assert read(tokenizer, prompt, options, tokens) == (thought, *wanted), (choice, think)
-            if choice == "edit_all" and not think:
-                twice = {"tool_calls": [call, call | {"id": "call_2"}]}
-                with contextlib.suppress(LocalspecError):  # Some templates take only one.
-                    tokens = written(prompts, tokenizer, prompt, options, twice)
-                assert not passes_twice(tokenizer, prompt, options, tokens)
-            if choice in ("required", "edit_all") and not prompt.thinking:
-                others = np.array([tokenizer.eos, *tokenizer.encode("W")])
-                assert not constraint_for(options, tokenizer, prompt).allows(others).any()
 
 
 def test_every_family_of_the_catalog_is_tried():
     assert {entry.family for entry in catalog.entries()} <= FAMILIES.keys()
-
-
-@pytest.mark.parametrize("name", sorted(set(FAMILIES.values())))
-def test_a_family_of_the_catalog(name, tmp_path):
-    template = (templates.collection() | {"chatml": CHATML})[name]
-    round_trip(template, templates.vocabulary_file(tmp_path / "v.gguf", template))
-
-
-@pytest.mark.slow
-def test_the_whole_collection(tmp_path):
-    """docs/tools.md gives the count."""
-    failed = set()
-    for name, template in templates.collection().items():
-        try:
-            round_trip(template, templates.vocabulary_file(tmp_path / f"{name}.gguf", template))
-        except (AssertionError, LocalspecError):
-            failed.add(name)
-    assert failed == KNOWN_TO_FAIL
+    assert set(FAMILIES.values()) <= set(NAMES)
 
 
 @pytest.mark.parametrize("name", sorted(set(FAMILIES.values())))

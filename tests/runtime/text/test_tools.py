@@ -267,7 +267,7 @@ def test_a_result_without_its_call_is_not_lost_in_silence(load, tmp_path):
         ({"tools": [{"name": "f", "parameters": {"const": float("nan")}}]}, "not JSON"),
         ({"tools": [add], "tool_choice": "sub"}, "auto, none, required, add"),
         ({"tool_choice": "required"}, "no tools"),
-        ({"tools": [add], "json_schema": {}}, "Leave one out"),
+        ({"tools": [{"name": "f", "strict": "yes"}]}, "strict must be"),
     ],
 )
 def test_bad_tools_are_refused(load, files, options, told):

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from localspec.backend.chat import shim
+from localspec.backend import matcher
 from localspec.text.validity import fault
 
 SCHEMAS = {"f": json.dumps({"properties": {"a": {"pattern": "^(a+)+$"}}})}
@@ -12,17 +12,35 @@ SCHEMAS = {"f": json.dumps({"properties": {"a": {"pattern": "^(a+)+$"}}})}
     ("name", "arguments", "told"),
     [
         ("g", "{}", "there is no such tool"),
-        ("f", '{"a": ', "its arguments are not JSON"),
+        ("f", '{"a": ', "its arguments are not valid JSON"),
+        ("f", '{"b": NaN}', "NaN is not a finite number"),
+        ("f", '{"b": 1e999}', "1e999 is not a finite number"),
+        ("f", '{"b": 1, "b": 2}', "a key comes twice"),
         ("f", '{"a": "b"}', "at $.a, 'b' does not match '^(a+)+$'"),
-        ("f", '{"a": "aa"}', ""),
     ],
 )
 def test_a_fault_is_named(name, arguments, told):
-    assert fault(name, arguments, SCHEMAS) == told
+    assert told in fault(name, arguments, SCHEMAS)
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"multipleOf": 0.01}, 19.99, 19.995),
+        ({"maximum": 1290384756102938476}, 1290384756102938476, 1290384756102938477),
+        ({"pattern": r"^\p{L}+$"}, "Väinö", "V1"),
+        ({"pattern": "^(?!x)"}, "y", "x"),
+        ({"items": [{"type": "string"}], "additionalItems": False}, ["a"], ["a", "b"]),
+    ],
+)
+def test_schemas_as_their_authors_mean_them(schema, good, bad):
+    schemas = {"f": json.dumps({"properties": {"a": schema}})}
+    assert not fault("f", json.dumps({"a": good}), schemas)
+    assert "at $.a" in fault("f", json.dumps({"a": bad}), schemas)
 
 
 def test_a_pattern_that_never_ends_does_not_count_as_passed(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(shim, "SECONDS", 0.3)
+        patch.setattr(matcher, "COMPILE_SECONDS", 0.3)
         assert "cannot be checked" in fault("f", json.dumps({"a": "a" * 100 + "b"}), SCHEMAS)
     assert fault("f", '{"a": "b"}', SCHEMAS)

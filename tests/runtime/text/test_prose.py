@@ -1,0 +1,20 @@
+from localspec.backend.chat.template import Parsed, Rules
+from localspec.text.prose import ProseParser
+
+
+class Revising(Rules):
+    """Takes the start of a tag for text, until the tag is whole."""
+
+    def __init__(self):
+        pass
+
+    def parse(self, runs, whole):
+        return Parsed(text="".join(text for text, _ in runs).replace("<tag>", ""))
+
+
+def test_text_goes_on_after_the_parser_has_revised_it():
+    parser = ProseParser(Revising(), [], "")
+    pieces = [
+        piece for text in ("One <ta", "g>", "two", " three") for piece in parser.feed(text, -1, "")
+    ]
+    assert "".join(piece.text for piece in pieces + parser.finish(False)) == "One <tatwo three"
