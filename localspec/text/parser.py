@@ -159,7 +159,7 @@ class _CallFinder:
         begun = self._head.begun.search(held, first)
         count = len(held[: begun.start() if begun else None].rstrip())
         # `TokenParts` takes an event's text for the last such text that was written.
-        return self._release(0 if held[:count] in held[count:] else count), []
+        return self._release(0 if held[:count].strip() in held[count:] else count), []
 
     def finish(self) -> tuple[list[Run], list[Run]]:
         held = "".join(text for text, _ in self._held)
