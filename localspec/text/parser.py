@@ -146,6 +146,8 @@ class _CallFinder:
         thinking = self._splitter.thinking
         answer = self._splitter.feed(text)[1]
         self._answer_length += len(answer if self._answer_length else answer.lstrip())
+        if special == -1 and self._held and self._held[-1][1] == -1:
+            text = self._held.pop()[0] + text
         self._held.append((text, special))
         held = "".join(text for text, _ in self._held)
         if thinking and not (self._tools.ends_reasoning or answer):
