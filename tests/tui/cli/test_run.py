@@ -6,6 +6,7 @@ import pytest
 
 import localspec
 from localspec.options import RequestOptions, declared
+from localspec.text.template import CHATML
 from localspec_tui.settings.values import settings_path
 from tests.support import tiny
 from tests.support.calling import calling_model
@@ -91,6 +92,18 @@ def test_a_notice_about_the_prompt_is_told_every_time(tmp_path):
     model = tiny.random_model(tmp_path / "m.gguf", template=None)
     for _ in range(2):
         assert "no chat template" in run(model, "Hi", "--max-tokens", 1, *EXACT).stderr
+
+
+def test_the_templates_variables_are_json_or_a_file(tmp_path):
+    model = tiny.random_model(tmp_path / "m.gguf", template="{{ motto }}" + CHATML)
+    (tmp_path / "variables.json").write_text('{"motto": "abc"}')
+
+    def length(*flags):
+        done = run(model, "Hi", "--max-tokens", 1, "--json", *flags, *EXACT)
+        return json.loads(done.stdout)["stats"]["prompt_tokens"]
+
+    assert length("--chat-template-kwargs", '{"motto": "abcde"}') == length() + 5
+    assert length("--chat-template-kwargs", tmp_path / "variables.json") == length() + 3
 
 
 def test_each_flag_reaches_the_request(files, monkeypatch):
