@@ -1,4 +1,4 @@
-"""Compiles the shim for llama.cpp's chat templates and tool calls. Standard library only.
+"""Compiles the shim for llama.cpp's chat templates and parsers. Standard library only.
 
 `python -m scripts.chat` rebuilds it in the checkout, with warnings as errors.
 """

@@ -190,7 +190,7 @@ def _calls(events: Sequence[Event]) -> tuple[list[ToolCall], list[str]]:
     for (index, id, name), own in itertools.groupby(pieces, lambda p: (p.index, p.id, p.name)):
         arguments = "".join(piece.arguments for piece in own)
         if index in unsound:
-            others.append(f"{name}({arguments})")
+            others.append(f"{name}({arguments})" if name else arguments)
         else:
             calls.append(ToolCall(id, name, json.loads(arguments)))
     return calls, others

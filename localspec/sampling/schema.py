@@ -5,11 +5,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from localspec.backend.grammars import Grammar
-from localspec.backend.matcher import Matcher
+from localspec.backend.guarded import Failure
+from localspec.backend.matcher import Matcher, compile_seconds, process
 from localspec.backend.tokenizer import Tokenizer
 from localspec.errors import GrammarError
+from localspec.text import tool_grammar
 from localspec.text.json_schema import (
     ANNOTATIONS,
+    LARGEST_BOUND,
+    LOWER_BOUNDS,
+    UPPER_BOUNDS,
     Schema,
     close_objects,
     is_known,
@@ -48,6 +53,12 @@ def matcher(grammar: Grammar, tokenizer: Tokenizer) -> Matcher:
         text = json.dumps(schema)
     except (TypeError, ValueError, RecursionError) as error:
         raise _invalid(error) from error
+    if any(_has_large_integer(part) for part, _ in subschemas(schema)):
+        try:
+            lark = process.call(compile_seconds(text), tool_grammar.write_value, text)
+        except Failure as failure:
+            raise _invalid(failure) from None
+        return Matcher(Grammar(lark, "calls"), tokenizer)
     try:
         return Matcher(Grammar(text, "schema"), tokenizer)
     except GrammarError as error:
@@ -58,6 +69,13 @@ def matcher(grammar: Grammar, tokenizer: Tokenizer) -> Matcher:
         if "regex" in str(error):
             _blame(patterns, tokenizer)
         raise
+
+
+def _has_large_integer(schema: Schema) -> bool:
+    """llguidance would round it. The grammars of tools keep it."""
+    values = [schema.get(keyword) for keyword in ("const", *LOWER_BOUNDS, *UPPER_BOUNDS)]
+    values += schema["enum"] if isinstance(schema.get("enum"), list) else []
+    return any(isinstance(value, int) and abs(value) > LARGEST_BOUND for value in values)
 
 
 def _drop_unenforceable_annotations(schema: Schema) -> None:

@@ -23,7 +23,7 @@ _SAMPLES = {"string": _VALUE, "integer": 7351, "number": 7351.5, "boolean": True
 _MIXED = {"qa": "x y", "qb": [1, {"qc": "z"}], "qd": True, "qe": -2.5}
 _TAG = r"<[^<>\s]*>|\[/?[A-Z_]+\]"
 _UNITS = re.compile(rf"{_TAG}|\w+|\s|.")
-_HARMONY = "to=functions"
+_HARMONY, _MUSE = "to=functions", "<atem:function_calls>"
 
 
 def learn(
@@ -44,6 +44,10 @@ def learn(
         return None
     if learned.heads[0].startswith(_HARMONY):
         learned = _harmony(learned)
+    elif _MUSE in learned.heads[0]:
+        # The recipient may be the user too, so only this tag says that a call has begun.
+        [head] = learned.heads
+        learned = replace(learned, heads=(head, head[head.index(_MUSE) :]), triggers=(_MUSE,))
     elif channels:  # Nothing in such a head tells a call from another message before the name.
         return None
     else:
@@ -62,25 +66,30 @@ class _Turns:
     """Renders what the model itself would write for some calls."""
 
     def __init__(self, render: Render, ends: Sequence[str], tags: Tags | None) -> None:
-        self._render, self._ends, self._tags = render, ends, tags
+        self._render, self._tags = render, tags
+        self._ends = re.compile("|".join(map(re.escape, filter(None, ends))) or "(?!)")
         self._plain = render(Message("assistant", _ANSWER))
 
     def of(self, *arguments: dict[str, object]) -> str:
         calls = tuple(ToolCall(id, PROBE, each) for id, each in zip(_IDS, arguments, strict=False))
         whole = self._render(Message("assistant", "", calls=calls))
-        turn = whole.removeprefix(_shared_start(self._plain, whole)).lstrip()
+        # An answer may have a recipient too.
+        turn = whole.removeprefix(_shared_start(self._plain, whole).removesuffix("to=")).lstrip()
         if self._tags and turn.startswith(self._tags.opening):
             turn = turn.partition(self._tags.closing)[2]
-        cuts = [turn.index(end) for end in self._ends if end in turn]
-        turn = turn[: min(cuts)] if cuts else turn.removesuffix(self._plain.partition(_ANSWER)[2])
-        return turn.strip()
+        own, *later = self._ends.split(turn)
+        ending = self._plain.partition(_ANSWER)[2]
+        # Command R+ ends no turn after a call, and goes straight on to instructions of its own.
+        if any(text.strip() and text in own for text in self._ends.split(ending)[1:]):
+            return ""
+        return (own if later else own.removesuffix(ending)).strip()
 
 
 def _format(turns: _Turns) -> CallFormat:
     """Raises `ValueError` where the template leaves out a part of a call."""
     before, key_closing, after = _around(turns.of({_KEY: _VALUE}), _VALUE)
-    if before.endswith('{"') and re.fullmatch(r'":\s*"', key_closing):
-        syntax, head, closing = Syntax(), before[:-2], _without(after, '"}')
+    if re.search(r'\{\s*"\Z', before) and re.fullmatch(r'":\s*"', key_closing):
+        syntax, head, closing = Syntax(), before.rpartition("{")[0], after.partition("}")[2]
     elif before.endswith("(") and key_closing in ("='", '="'):
         syntax, head, closing = Syntax("python"), before[:-1], _without(after, key_closing[1] + ")")
     elif before.endswith("{") and re.fullmatch(f":({_TAG})", key_closing):

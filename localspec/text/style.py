@@ -1,6 +1,5 @@
 """What a chat template can do, learned by rendering small chats with it."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -13,11 +12,11 @@ from localspec.events import ToolCall
 from localspec.options import EFFORTS
 from localspec.text import format_probe, history
 from localspec.text.call_format import CallFormat
-from localspec.text.json_schema import subschemas
 from localspec.text.messages import Message
 from localspec.text.reasoning import Tags, find_tags
 from localspec.text.specials import Markup
 from localspec.text.template import PlainTemplate
+from localspec.text.tools import spellings
 
 _SWITCH = "enable_thinking"
 _ASK = Message("user", "Qq1")
@@ -154,15 +153,7 @@ class Style:
         """The tools as the template's own format takes them, if it does."""
         if not self.call_format:
             return None
-        if self._render([_ASK], tools):
-            return tools
-        # Some templates fail on a list of types.
-        tools = copy.deepcopy(tools)
-        for tool in tools:
-            for part, _ in subschemas(tool["function"]["parameters"]):
-                if isinstance(part.get("type"), list):
-                    part["type"] = " | ".join(map(str, part["type"]))
-        return tools if self._render([_ASK], tools) else None
+        return next((each for each in spellings(tools) if self._render([_ASK], each)), None)
 
     def _opens_reasoning(self, variables: Mapping[str, Any]) -> bool:
         if not (variables and self.tags):

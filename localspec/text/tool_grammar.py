@@ -60,6 +60,17 @@ def write(
     return CallGrammar("\n".join([calls, *rules.lines]), types)
 
 
+def write_value(schema: str) -> str:
+    """The grammar of one JSON value that fits all of a schema."""
+    rules = Rules()
+    with decimal.localcontext(prec=validity.DIGITS):
+        root = ToolSchema(json.loads(schema), strict=True)
+        value = Values(rules, root, CallFormat((), "", "")).of([root.root])
+    if not value:
+        raise ValueError("no value can fit it")
+    return "\n".join([f"calls: {value}", *rules.lines])
+
+
 def _gap(format: CallFormat) -> str:
     return "" if format.exact else SPACE
 

@@ -54,7 +54,8 @@ def frame(*frames: str, exact_end: bool = False) -> Frame:
 
 
 def name_in(found: re.Match[str]) -> str:
-    return next(filter(None, found.groups()), "")
+    """Where a head names its tool twice, the grammar holds the second."""
+    return next(filter(None, reversed(found.groups())), "")
 
 
 class _Mismatch(Exception):

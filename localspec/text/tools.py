@@ -1,10 +1,11 @@
 """The tools that a request offers: checked schemas, made from functions where need be."""
 
+import copy
 import functools
 import inspect
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +43,27 @@ def offer_of(options: RequestOptions) -> Offer:
             return Offer(schemas, (named[name],), forced=True)
     wanted = ", ".join(["auto", "none", "required", *named])
     raise OptionError(f"tool_choice must be one of {wanted:.300}, not {choice!r:.80}.")
+
+
+def spellings(tools: Sequence[dict[str, Any]]) -> Iterator[Sequence[dict[str, Any]]]:
+    """The tools, and then other ways to show them.
+
+    Some templates fail on a list of types, on an array without `items`, or where there is no type.
+    """
+    yield tools
+    for named in False, True:
+        respelled = copy.deepcopy(tools)
+        for part, _ in (
+            p for each in respelled for p in subschemas(each["function"]["parameters"])
+        ):
+            types = part.get("type")
+            if types == "array":
+                part.setdefault("items", {})
+            elif named and not isinstance(types, str):
+                part["type"] = " | ".join(map(str, types)) if isinstance(types, list) else "any"
+            elif isinstance(types, list):
+                part.setdefault("anyOf", [{"type": each} for each in part.pop("type")])
+        yield respelled
 
 
 def name_of(function: Callable[..., Any]) -> str:

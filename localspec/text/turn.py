@@ -19,6 +19,7 @@ from localspec.text.messages import IMAGE, Message
 from localspec.text.parser import OfferedTools, Reading
 from localspec.text.prose import NoRules
 from localspec.text.specials import Markup
+from localspec.text.stand_ins import StandIns
 from localspec.text.style import Style, sample_chat
 from localspec.text.tools import offer_of
 from localspec.text.variables import variables_of
@@ -96,8 +97,19 @@ class Turn:
         has_calls = any(message.calls or message.role == "tool" for message in chat)
         if not self._native or (has_calls and not style.call_format):
             chat, schemas = list(generic.rewritten(chat, schemas)), ()
-        listed = history.as_json(history.tidied(chat, style))
-        return style.template.render(listed, schemas, self._think, variables=self._variables)
+        stand_ins = StandIns()
+        for at, message in enumerate(chat):
+            if message.calls and style.call_format:
+                nulls = style.call_format.syntax.kind == "gemma"
+                calls = (
+                    replace(c, arguments=stand_ins.hide(c.arguments, True, nulls))
+                    for c in message.calls
+                )
+                chat[at] = replace(message, calls=tuple(calls))
+        listed, tools = history.as_json(history.tidied(chat, style)), stand_ins.hide(schemas)
+        return stand_ins.restore(
+            style.template.render(listed, tools, self._think, variables=self._variables)
+        )
 
     def _find_rules(self, last_role: str) -> Rules | None:
         style = self._style
@@ -132,8 +144,10 @@ class Turn:
         offer, reading = self._offer, prompt.reading or Reading(NoRules())
         # After a channel of reasoning, the model starts another message.
         anchor = format.anchor if ending and not self._answers else ""
-        lead = escaped(anchor) + SPACE * bool(format.anchor) if self._constrained else ""
-        if offer.forced and not format.anchor and (prompt.tags or not format.exact):
+        lead = ""
+        if self._constrained and self._native and self._style.answer_opening:
+            lead = escaped(anchor) + SPACE
+        elif offer.forced and (prompt.tags or not format.exact):
             lead = r"[ \n]{0,2}"
         functions = [tool["function"] for tool in offer.allowed]
         written = _grammar(format, json.dumps(functions), offer.parallel, lead, prompt.stops)
@@ -163,7 +177,8 @@ class Turn:
             for c in message.calls
         )
         # Hardly any template shows a speaker's name.
-        named = f"{message.name}: ".replace(IMAGE, "\ufffd") if message.name else ""
+        speaks = message.name and (message.content or not calls)
+        named = f"{message.name}: ".replace(IMAGE, "\ufffd") if speaks else ""
         content = self._markup.protect(named + message.content)
         return replace(
             message, content=content, reasoning=protect(message.reasoning), calls=calls, name=""

@@ -1,1 +1,1 @@
-"""llama.cpp's chat templates, with the grammars and parsers that it derives from them."""
+"""llama.cpp's chat templates, with the parsers that it derives from them."""

@@ -1,4 +1,4 @@
-// Gives llama.cpp's chat templates, grammars and parsers a C entry: JSON in, JSON out.
+// Gives llama.cpp's chat templates and parsers a C entry: JSON in, JSON out.
 
 #include <limits>
 #include <unordered_map>
@@ -53,35 +53,24 @@ json apply(const json& request) {
     common_chat_templates_inputs inputs;
     inputs.messages = common_chat_msgs_parse_oaicompat(request.at("messages"));
     inputs.tools = common_chat_tools_parse_oaicompat(request.at("tools"));
-    inputs.tool_choice =
-        common_chat_tool_choice_parse_oaicompat(request.at("choice").get<std::string>());
-    inputs.parallel_tool_calls = request.at("parallel").get<bool>();
+    // The grammar and the parser of calls are localspec's own.
+    inputs.tool_choice = COMMON_CHAT_TOOL_CHOICE_NONE;
     inputs.add_generation_prompt = request.at("generate").get<bool>();
     inputs.enable_thinking = request.at("think").get<bool>();
     inputs.force_pure_content = request.at("bare").get<bool>();
     inputs.reasoning_format = COMMON_REASONING_FORMAT_DEEPSEEK;
-    if (!request.at("effort").is_null())
-        inputs.chat_template_kwargs["reasoning_effort"] = request.at("effort").dump();
-    if (request.contains("variables"))
-        for (const auto& [name, value] : request.at("variables").items())
-            inputs.chat_template_kwargs[name] = value.get<std::string>();
+    for (const auto& [name, value] : request.at("variables").items())
+        inputs.chat_template_kwargs[name] = value.get<std::string>();
     auto made = common_chat_templates_apply(found->get(), inputs);
     if (!request.contains("key")) return {{"prompt", made.prompt.str()}};
 
-    auto triggers = json::array(), call_rules = json::array();
-    for (const auto& each : made.grammar_triggers)
-        triggers.push_back({{"kind", static_cast<int>(each.type)}, {"text", each.value}});
-    for (size_t id = 0; id < made.parser.size(); ++id) {
-        const auto* rule = std::get_if<common_peg_rule_parser>(&made.parser.get(id));
-        if (rule && rule->trigger) call_rules.push_back(rule->name);
-    }
     auto& parser = parsers.put(request.at("key"), {});
     parser.format = made.format;
     parser.parser = std::move(made.parser);
-    return {{"lead", made.generation_prompt},    {"grammar", made.grammar},
-            {"lazy", made.grammar_lazy},         {"triggers", triggers},
-            {"call_rules", call_rules},          {"preserved", made.preserved_tokens},
-            {"stops", made.additional_stops},    {"opening", made.thinking_start_tag},
+    return {{"lead", made.generation_prompt},
+            {"preserved", made.preserved_tokens},
+            {"stops", made.additional_stops},
+            {"opening", made.thinking_start_tag},
             {"closings", made.thinking_end_tags}};
 }
 
@@ -99,10 +88,7 @@ json parse(const json& request) {
         }
     }
     auto message = common_chat_parse(input, !request.at("whole").get<bool>(), *parser);
-    auto calls = json::array();
-    for (const auto& call : message.tool_calls)
-        calls.push_back({{"name", call.name}, {"arguments", call.arguments}});
-    return {{"reasoning", message.reasoning_content}, {"text", message.content}, {"calls", calls}};
+    return {{"reasoning", message.reasoning_content}, {"text", message.content}};
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
 """Finds the shim, and puts requests to it in a guarded process that all models share.
 
-llama.cpp recurses and loops on templates, schemas and replies that come from outside. In a child,
+llama.cpp recurses and loops on templates and replies that come from outside. In a child,
 a crash or a hang costs one request.
 """
 

@@ -73,11 +73,8 @@ class Template:
             "template": self._definition["key"],
             "messages": messages,
             "tools": tools,
-            "choice": "none",
-            "parallel": False,
             "generate": True,
             "think": bool(think),
-            "effort": think if isinstance(think, str) else None,
             "variables": {name: json.dumps(value) for name, value in (effort | named).items()},
             "bare": self.bare,
         }

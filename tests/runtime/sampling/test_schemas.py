@@ -105,6 +105,14 @@ def test_pydantics_formats_and_the_limits_of_machine_numbers(matches):
     assert not matches(json.dumps(job | {"size": -1}), json_schema=Job)
 
 
+@pytest.mark.parametrize("keyword", ["const", "enum", "minimum"])
+def test_an_integer_of_64_bits_is_kept(matches, keyword):
+    id = 1290384756102938476
+    schema = {"properties": {"id": {"type": "integer", keyword: [id] if keyword == "enum" else id}}}
+    assert matches(json.dumps({"id": id}), json_schema=schema)
+    assert not matches(json.dumps({"id": id - 1}), json_schema=schema)
+
+
 def test_a_pydantic_model_gets_only_its_own_keys(matches):
     class Open(pydantic.BaseModel, extra="allow"):
         pass

@@ -44,8 +44,8 @@ GENERIC = {
     "deepseek-ai-DeepSeek-R1-Distill-Llama-8B", "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
     "deepseek-ai-DeepSeek-V3.1", "fireworks-ai-llama-3-firefunction-v2", "google-gemma-2-2b-it",
     "ibm-granite-granite-3.3-2B-Instruct", "llama-cpp-rwkv-world",
-    "meetkai-functionary-medium-v3.2", "microsoft-Phi-3.5-mini-instruct", "muse-glimmer",
-    "muse-spark", "openbmb-MiniCPM5-1B", "thinkingmachines-Inkling",
+    "meetkai-functionary-medium-v3.2", "microsoft-Phi-3.5-mini-instruct",
+    "openbmb-MiniCPM5-1B", "thinkingmachines-Inkling",
     "thinkingmachines-Inkling-2-Small", "upstage-Solar-Open-100B",
 }  # fmt: skip
 PARAMETERS = {
@@ -76,6 +76,7 @@ GOOD = [
     {"count": 2, "start": 1, "mode": "write", "path": "é.py", "dry": False},
     {"path": "a", "start": 1290384756102938476, "lines": [-(2**63), 2**63 - 1]},
     LEAST | {"headers": {"Lang": "fi", "n": [1.5]}, "span": {"to": 2, "from": 1, "by": 3}},
+    {"path": "a", "start": 2**64 - 1, "headers": {"north": 60.123456789012, "none": None}},
     LEAST | {"key": 7},
     LEAST | {"key": "007"},
     *({"start": 1, "path": text} for text in ("", "  a\n b\n", "123", "true", "[1]", "{}", "null")),
@@ -159,8 +160,10 @@ def written(model, *arguments, name="edit_all", **options):
 
 def test_the_format_is_the_templates_own_where_that_can_be_enforced(model):
     """docs/tools.md gives the counts."""
-    format = model.prompt(tools=TOOLS).reading.tools.format
-    assert (format == generic.FORMAT) == (model.name in GENERIC)
+    awkward = {"a": {"type": "array"}, "b": {"anyOf": [{"type": "string"}, {"type": "null"}]}}
+    for tools in TOOLS, [{"name": "f"}], [{"name": "f", "parameters": {"properties": awkward}}]:
+        format = model.prompt(tools=tools).reading.tools.format
+        assert (format == generic.FORMAT) == (model.name in GENERIC)
 
 
 @pytest.mark.parametrize("think", [False, True])
