@@ -79,5 +79,7 @@ class EmbeddingContext:
     def _total(self, floats: "ctypes._Pointer[ctypes.c_float]", rows: int) -> Vector:
         if not floats:
             raise DecodeError(f"{self._weights.path.name} gives no embeddings. Choose another.")
-        total: Vector = np.ctypeslib.as_array(floats, (rows, self._width)).sum(0, np.float64)
+        # `np.ctypeslib.as_array` would make a pointer type for each shape, which is never freed.
+        values = np.frombuffer(ctypes.string_at(floats, 4 * rows * self._width), np.float32)
+        total: Vector = values.reshape(rows, self._width).sum(0, np.float64)
         return total

@@ -10,6 +10,7 @@ import struct
 from collections.abc import Iterator
 from ctypes import c_int, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
+from mmap import mmap
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,7 +41,7 @@ class StateLayout:
     sliding_window: bool
     mrope: bool
 
-    def convert(self, state: bytes | bytearray, whole: bool) -> bytearray:
+    def convert(self, state: bytes | bytearray | mmap, whole: bool) -> bytearray:
         """The state in this layout, or an empty one if it cannot be. See `states.copy_out`."""
         reader, converted = _Reader(state), bytearray()
         try:
@@ -84,7 +85,7 @@ class StateLayout:
 
 
 class _Reader:
-    def __init__(self, state: bytes | bytearray) -> None:
+    def __init__(self, state: bytes | bytearray | mmap) -> None:
         self._state, self.at = memoryview(state), 0
 
     def take(self, count: int) -> memoryview:

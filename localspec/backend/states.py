@@ -1,6 +1,8 @@
 """Copies of a sequence's state in main memory: whole texts, and checkpoints along them."""
 
 import ctypes
+import mmap
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +13,7 @@ from localspec.backend.binding import llama_cpp
 from localspec.backend.state_layout import StateLayout
 from localspec.passes.context import shared_length
 
-State = bytes | bytearray
+State = bytes | bytearray | mmap.mmap
 
 # What a text's checkpoints may take together. Beyond it they are thinned out.
 _CHECKPOINT_BYTES = 512 << 20
@@ -56,8 +58,9 @@ def copy_out(context: Any, sequence: int, whole: bool) -> State:
     """Empty on failure. What is not `whole` is the recurrent state or the sliding window."""
     flags = _flags(whole)
     try:
-        state = bytearray(llama_cpp.llama_state_seq_get_size_ext(context, sequence, flags))
-    except MemoryError:
+        size = llama_cpp.llama_state_seq_get_size_ext(context, sequence, flags)
+        state = _pages(size) if whole and size else bytearray(size)
+    except (MemoryError, OSError):
         return b""
     done = llama_cpp.llama_state_seq_get_data_ext(
         context, _address(state), len(state), sequence, flags
@@ -78,6 +81,16 @@ def _set(context: Any, sequence: int, state: State, whole: bool) -> bool:
             context, _address(state), len(state), sequence, _flags(whole)
         )
     )
+
+
+def _pages(size: int) -> mmap.mmap:
+    """Memory that goes back to the system when it is freed.
+
+    Kept texts come and go in all sizes, and would leave ever more holes in malloc's arenas.
+    """
+    if sys.platform == "win32":
+        return mmap.mmap(-1, size)
+    return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
 
 
 def _flags(whole: bool) -> int:

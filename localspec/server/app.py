@@ -122,6 +122,8 @@ def make_server(
         log_level="warning",
         lifespan="off",
         ws="none",
+        # Longer than clients keep an idle connection, or one may be closed just as it is reused.
+        timeout_keep_alive=30,
         timeout_graceful_shutdown=GRACE_SECONDS + 5,
     )
 

@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
 
-from localspec.api.model import Model
+from localspec.api.model import Model, grow_context
 from localspec.api.reply import Reply
 from localspec.events import Event, Finish, Notice, Prefill, Step
 from localspec.server import bodies
@@ -54,6 +55,13 @@ class Service:
     def require_place(self) -> None:
         if self.requests >= self.pool.parallel + self.queue:
             raise Refusal(429, f"{self.queue} requests are already waiting. Try again shortly.")
+
+
+class _Stream(StreamingResponse):
+    """The exchange sees its client leave. Starlette's own watch would keep the reply in a cycle."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.stream_response(send)
 
 
 class Exchange:
@@ -114,7 +122,7 @@ class Exchange:
         headers = {DROPPED_HEADER: str(dropped)} if dropped else {}
         if ask.stream:
             headers |= {"Content-Type": writer.media_type, "Cache-Control": "no-cache"}
-            return StreamingResponse(self._stream(work, first, writer), headers=headers)
+            return _Stream(self._stream(work, first, writer), headers=headers)
         batch = first
         while not isinstance(batch, Refusal):
             assert batch
@@ -132,6 +140,8 @@ class Exchange:
         self.service.requests -= self._seated
         if self._seated or status >= 400:
             log.info(self._summary(self._failure.status if self._failure else status))
+        # A cancelled task's traceback leads back here, and the cycle would keep the reply.
+        self._work = None
 
     def _sit(self) -> None:
         if not self._seated:
@@ -176,6 +186,8 @@ class Exchange:
         named = await self._find(ask.model)
         async with self.pool.use(named, ask.keep_alive) as loaded:
             async with loaded.preparing:
+                if ask.context:
+                    await in_thread(grow_context, loaded.model, ask.context)
                 replies = ask.start(loaded.model, named.preset, self.service.truncate)
                 wanted = itertools.takewhile(lambda _: not self.abandoned, replies)
                 self._replies = await in_thread(list, wanted)

@@ -23,10 +23,13 @@ class Refusal(Exception):
 
     @classmethod
     def of(cls, error: BaseException) -> "Refusal":
+        """Strips the error of its frames, whose cycles would keep the request and its reply."""
+        if not isinstance(error, Refusal | LocalspecError):
+            logging.getLogger(__name__).error("A request failed.", exc_info=error)
+        error.__traceback__ = error.__context__ = error.__cause__ = None
         if isinstance(error, Refusal):
             return error
         if not isinstance(error, LocalspecError):
-            logging.getLogger(__name__).error("A request failed.", exc_info=error)
             return cls(500, f"localspec failed with {type(error).__name__}. See the server's log.")
         if isinstance(error, ContextError):
             overflow = cls(400, str(error), "messages", OVERFLOW)
