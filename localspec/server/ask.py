@@ -54,7 +54,7 @@ class Ask:
     """Each of `prompts`, which are raw or messages in OpenAI's shape, gets `n` replies.
 
     `options` are the API's. They win over a preset's, and those over the route's `defaults`.
-    `instructions` follow the system prompt, and `context` is a size that the client asks for.
+    `instructions` follow the user's last message, and `context` is a size that the client asks for.
     """
 
     model: str
@@ -101,8 +101,9 @@ class Ask:
     def _messages(self, given: list[Json], system: str, model: Model) -> list[Json]:
         messages = [{"role": "system", "content": system}] * bool(system) + given
         if self.instructions:
-            leading = list(itertools.takewhile(lambda each: each["role"] == "system", messages))
-            messages.insert(len(leading), {"role": "system", "content": self.instructions})
+            asked = [at for at, message in enumerate(messages) if message["role"] == "user"]
+            at = asked[-1] + 1 if asked else len(messages)
+            messages.insert(at, {"role": "user", "content": self.instructions})
         return [_readable(each, model) if each["role"] == "tool" else each for each in messages]
 
 

@@ -146,8 +146,9 @@ def _json(data: bytes) -> Json:
 def _place(node: Any, steps: Sequence[int | str], missing: bool) -> str:
     """Pydantic's path also names the members of unions, which a client knows nothing of."""
     path, tag = [], None
-    for step in steps[: len(steps) - missing]:
-        if step == tag:
+    for at, step in enumerate(steps[: len(steps) - missing]):
+        # A field may be named as its object's type, and then the union's step is the first of two.
+        if step == tag and (step not in node or steps[at + 1 : at + 2] == (tag,)):
             tag = None
         elif (
             step in node if isinstance(node, dict) else isinstance(node, list) and type(step) is int

@@ -13,6 +13,11 @@ from localspec_registry.library import Library, LocalModel
 _LONGEST_NAME = 500
 
 
+def identity_of(file: LocalModel) -> object:
+    """Ollama's models may share their weights, and differ in an adapter or a system prompt."""
+    return file.path, file.facts, file.found.manifest
+
+
 @dataclass(frozen=True)
 class Preset:
     """Defaults for a request. `load` has keywords of `localspec.load`."""
@@ -78,7 +83,7 @@ class Names:
         if self.only and not preset.model:
             return replace(self.only, name=name, preset=preset)
         file = self._file(preset.model or "", installed, trusted=True)
-        if not file or (self.only and file.path != self.only.file.path):
+        if not file or (self.only and identity_of(file) != identity_of(self.only.file)):
             return None
         return Named(name, file, preset)
 

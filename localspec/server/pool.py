@@ -16,10 +16,10 @@ from pydantic import BeforeValidator
 
 from localspec.api.entry import load
 from localspec.api.model import Model
-from localspec.api.residence import fits_beside, residence_of
+from localspec.api.residence import expected_context, fits_beside, residence_of
 from localspec.errors import DecodeError, LoadError, OptionError
 from localspec.options import LoadOptions, declared
-from localspec.server.names import Named, Names, Preset
+from localspec.server.names import Named, Names, Preset, identity_of
 from localspec.server.patience import in_thread, to_the_end
 from localspec_registry import modelfile
 from localspec_registry.library import LocalModel
@@ -27,7 +27,6 @@ from localspec_registry.library import LocalModel
 log = logging.getLogger(__name__)
 _UNITS = {"ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _SPAN = r"(\d{1,12}(?:\.\d+)?)(ms|s|m|h)"
-_USUAL_CONTEXT = 8192
 _YEAR = 365 * 24 * 3600
 
 
@@ -159,13 +158,11 @@ class Pool:
             if loaded.expiry and not loaded.users:
                 await asyncio.wait([loaded.expiry])
 
-    def context_of(self, named: Named) -> int:
-        """What it has if it is loaded, and otherwise what it can be expected to get."""
+    async def context_of(self, named: Named) -> int:
+        """What it can grow to if it is loaded, and otherwise what that is likely to be."""
         if loaded := self.present(named):
             return loaded.model.context
-        asked = self._loading_of(named).get("context")
-        usual = min(named.file.facts.trained_context or _USUAL_CONTEXT, _USUAL_CONTEXT)
-        return asked if isinstance(asked, int) else usual
+        return await in_thread(expected_context, named.file, self._loading_of(named))
 
     def close(self) -> None:
         """For when the loop has ended."""
@@ -175,9 +172,9 @@ class Pool:
     def present(self, named: Named) -> Loaded | None:
         if self.names.only:
             return self.loaded[0]
-        wanted = named.file.path, named.file.facts, self._loading_of(named)
+        wanted = identity_of(named.file), self._loading_of(named)
         for each in self.loaded:
-            if (each.file.path, each.file.facts, each.loading) == wanted and not each.leaving:
+            if (identity_of(each.file), each.loading) == wanted and not each.leaving:
                 return each
         return None
 
@@ -204,7 +201,7 @@ class Pool:
             stamps = {path: _stamp(path) for path in _files(file, loading)}
             model = await in_thread(lambda: load(name, **loading))
             loaded = Loaded.of(model, loading, self._keep_alive, stamps)
-            log.info(f"Loaded {model.name} on {model.device}, for {model.context} tokens.")
+            log.info(f"Loaded {model.name} on {model.device}, for up to {model.context} tokens.")
             for notice in loaded.notices:
                 log.info(notice)
             self.loaded.append(loaded)

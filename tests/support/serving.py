@@ -20,7 +20,7 @@ WEATHER = {
     },
 }
 # A template of the Hermes kind. After a tool's result the last token differs, and so the script.
-_TEMPLATE = """\
+TEMPLATE = """\
 {%- if tools %}<|im_start|>system
 <tools>{% for tool in tools %}{{ tool | tojson }}{% endfor %}</tools><|im_end|>
 {% endif %}
@@ -48,7 +48,7 @@ def caller(path, name="weather", arguments=('{"city": ', '"Oslo"}'), context=204
     ]
     pieces = ["<think>", "Hmm", "</think>", *call, "<|eot_id|>", "~", "Sunny."]
     special = dict.fromkeys(markers, 4) | {"<|eot_id|>": 3}
-    return tiny.scripted_model(path, pieces, special=special, template=_TEMPLATE, context=context)
+    return tiny.scripted_model(path, pieces, special=special, template=TEMPLATE, context=context)
 
 
 @contextlib.contextmanager

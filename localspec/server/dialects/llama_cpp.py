@@ -5,8 +5,9 @@ import functools
 import operator
 import re
 from collections.abc import Iterator, Sequence
+from typing import Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import Field
 from starlette.responses import Response
 
 from localspec.api.model import Model, engine_of
@@ -23,16 +24,15 @@ from localspec.server.refusal import OVERFLOW, Refusal
 
 
 class _Body(Generating):
-    n_probs: int = Field(
-        default=0, ge=0, le=20, validation_alias=AliasChoices("n_probs", "logprobs")
-    )
+    n_probs: int = Field(default=0, ge=0, le=20)
+    logprobs: int | Literal[False] = False
     n_indent: int = 0
     t_max_predict_ms: float = 0
     return_tokens: bool = False
     response_fields: Items[str] = Field(default_factory=list)
 
     def ask(self, prompt: Raw, **defaults: object) -> Ask:
-        options = self.sampling(logprobs=self.n_probs or None)
+        options = self.sampling(logprobs=self.n_probs or self.logprobs or None)
         return Ask(self.model, [prompt], options, self.stream, defaults=defaults)
 
 

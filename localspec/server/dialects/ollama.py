@@ -10,12 +10,14 @@ from typing import Literal
 from pydantic import Field
 from starlette.responses import Response
 
+from localspec.api.model import Model, grow_context
 from localspec.server import ask
 from localspec.server.answer import Answer, Block, Frames, Writer, dumped
 from localspec.server.ask import Ask, Raw, Sampling, Switches
 from localspec.server.bodies import Body, Items, Json, Shape
 from localspec.server.dialects.openai_messages import Tool
 from localspec.server.exchange import Exchange, json_response
+from localspec.server.names import Named
 from localspec.server.pool import KeepAlive
 from localspec.server.refusal import Refusal
 
@@ -162,10 +164,15 @@ def error(refusal: Refusal) -> Json:
 
 async def _load(exchange: Exchange, body: _Body, writer: "_Lines") -> Response:
     """A request without a prompt only loads its model, or with a `keep_alive` of 0 unloads it."""
+
+    def grow(model: Model, named: Named) -> None:
+        if body.options.num_ctx and not named.file.facts.unfit:
+            grow_context(model, body.options.num_ctx)
+
     if (keep_alive := body.keep_alive) == 0:
         await exchange.pool.release(await exchange.pool.find(body.model))
     else:
-        await exchange.call(body.model, lambda model, named: None, keep_alive)
+        await exchange.call(body.model, grow, keep_alive)
     reason = "unload" if keep_alive == 0 else "load"
     return json_response(writer.frame() | {"done": True, "done_reason": reason})
 

@@ -12,7 +12,7 @@ from localspec.server.bodies import Body, Items, Json
 from localspec.server.capabilities import capabilities_of
 from localspec.server.embedding import embedded
 from localspec.server.exchange import Exchange
-from localspec.server.names import Named
+from localspec.server.names import Named, identity_of
 from localspec.server.patience import in_thread
 from localspec.server.pool import KeepAlive, Loaded
 from localspec_registry import modelfile
@@ -61,8 +61,8 @@ async def show(exchange: Exchange) -> Json:
     """Loads nothing, as clients ask about every model in turn."""
     body = await exchange.body(_ShowBody)
     named = await exchange.pool.find(body.model or body.name)
-    loaded, context = exchange.pool.present(named), exchange.pool.context_of(named)
-    if loaded:
+    context = await exchange.pool.context_of(named)
+    if loaded := exchange.pool.present(named):
         return _shown(named, capabilities_of(named.file, loaded.model), context)
     return _shown(named, await in_thread(capabilities_of, named.file, None), context)
 
@@ -87,7 +87,7 @@ async def embed_one(exchange: Exchange) -> Json:
 
 def _entry(name: str, file: LocalModel) -> Json:
     """The digest tells files apart, and is not that of the weights, which would take minutes."""
-    digest = hashlib.sha256(ascii((file.path, file.facts)).encode()).hexdigest()
+    digest = hashlib.sha256(ascii(identity_of(file)).encode()).hexdigest()
     entry = {"name": name, "model": name, "size": file.facts.size, "digest": digest}
     return entry | {"details": _details(file)}
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -95,6 +96,31 @@ def test_an_origin_is_one_scheme_and_host():
     for text in "*", "null", "localhost:5173", "http://*.example", "http://a.example/page":
         with pytest.raises(localspec.OptionError, match="not one origin"):
             origin_of(text)
+
+
+@pytest.mark.parametrize(
+    ("path", "limit"),
+    [
+        (CHAT, {"max_tokens": 1}),
+        ("/v1/responses", {"max_output_tokens": 1}),
+        ("/v1/messages", {"max_tokens": 1}),
+        ("/api/chat", {"options": {"num_predict": 1}, "stream": False}),
+        ("/completion", {"n_predict": 1}),
+    ],
+)
+def test_a_client_finds_only_prompts_of_its_own_salt(load, serve, files, caplog, path, limit):
+    caplog.set_level("INFO", "localspec.server")
+    model, secret = load(files["target"]), "My code is zanzibar. " * 5
+    http, messages = serve(model), [{"role": "user", "content": secret}]
+    model.chat(messages, max_tokens=1).text()
+    model.complete(secret, max_tokens=1).text()
+    prompt = {"/v1/responses": {"input": messages}, "/completion": {"prompt": secret}}
+    for salt in None, "a", "b", "a", "":
+        body = prompt.get(path, {"messages": messages}) | limit | {"cache_salt": salt}
+        assert http.post(path, json=body).is_success
+    cached = [int(count) for count in re.findall(r" cached=(\d+)", caplog.text)]
+    assert cached[:3] == [0, 0, 0]
+    assert min(cached[3:]) > 100
 
 
 def test_a_body_may_be_too_large_for_any_route(letters):

@@ -6,6 +6,8 @@ import re
 import ollama
 import pytest
 
+from tests.support import tiny
+from tests.support.growing import size_of
 from tests.support.serving import HI, TEXT, WEATHER
 
 TOOLS = [{"type": "function", "function": WEATHER}]
@@ -79,6 +81,17 @@ def test_generate_goes_on_from_its_context(letters, stream, asked):
 def test_a_reply_may_have_no_tokens(letters):
     reply = client_of(letters).generate("any", "hi", options={"num_predict": 0})
     assert (reply.response, reply.done_reason, reply.eval_count) == ("", "length", 0)
+
+
+def test_num_ctx_asks_for_a_size(load, serve, tmp_path, monkeypatch):
+    monkeypatch.setattr("localspec.loading.survey.CONTEXTS", (256,))
+    model = load(tiny.scripted_model(tmp_path / "m.gguf", ["a"], context=4096))
+    client, sizes = client_of(serve(model)), []
+    for prompt, size in ("hi", None), ("hi", 600), ("", 2000), ("hi", 10), ("hi", 10**9):
+        client.generate("any", prompt, options={"num_ctx": size})
+        sizes.append(size_of(model))
+        assert client.ps().models[0].context_length == 4096
+    assert sizes[0] == 256 < 600 <= sizes[1] < 2000 <= sizes[2] == sizes[3] < sizes[4] == 4096
 
 
 def test_a_format(letters):

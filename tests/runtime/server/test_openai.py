@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import tiny
 from tests.support.processes import wait_until
-from tests.support.serving import HI, TEXT, WEATHER, caller, in_hand
+from tests.support.serving import HI, TEMPLATE, TEXT, WEATHER, caller, in_hand
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 TOOLS = [{"type": "function", "function": WEATHER}]
@@ -124,6 +124,27 @@ def test_logprobs(client, stream):
     reply = client.completions.create(model="any", prompt="x", max_tokens=3, logprobs=1)
     logprobs = reply.choices[0].logprobs
     assert (logprobs.tokens, logprobs.text_offset) == (list("QWE"), [0, 1, 2])
+
+
+@both
+def test_logprobs_are_those_of_the_answer(load, serve, tmp_path, stream):
+    marks = {"<think>": 4, "</think>": 4}
+    pieces = ["<think>", "Hmm", "</think>", "Yes", "!"]
+    path = tiny.scripted_model(tmp_path / "m.gguf", pieces, special=marks, template=TEMPLATE)
+    [choice] = chat(client_of(serve(load(path))), stream, logprobs=True).choices
+    assert choice.message.reasoning_content == "Hmm"
+    assert [entry.token for entry in choice.logprobs.content] == ["Yes", "!"]
+
+
+def test_other_servers_names_for_options(letters, asked):
+    theirs = {"n_predict": 2, "repetition_penalty": 1.5, "thinking_budget_tokens": 3}
+    same = {"ignore_eos": True, "skip_special_tokens": False, "dry_multiplier": 0.5}
+    kwargs = {"chat_template_kwargs": {"preserve_thinking": True, "enable_thinking": True}}
+    body = {"messages": HI} | theirs | same | kwargs
+    assert letters.post("/v1/chat/completions", json=body).is_success
+    ours = {"max_tokens": 2, "repeat_penalty": 1.5, "thinking_budget": 3, "think": True}
+    ours["chat_template_kwargs"] = {"preserve_thinking": True}
+    assert {name: asked[0][name] for name in ours | same} == ours | same
 
 
 def test_logit_bias(client):

@@ -137,6 +137,28 @@ def test_other_weights_of_the_same_shape_and_age_are_noticed(start, tmp_path, na
     wait_until(lambda: loaded(http) == ["a:f32"])
 
 
+def test_ollama_s_models_that_share_their_weights_are_told_apart(start, tmp_path):
+    root = tmp_path / "user/.ollama/models"
+    (root / "blobs").mkdir(parents=True)
+    (root / "manifests/host/library/m").mkdir(parents=True)
+    tiny.scripted_model(root / "blobs/sha256-0", list("DEF"))
+
+    def create(tag, length):
+        (root / f"blobs/sha256-{length}").write_text(json.dumps({"num_predict": length}))
+        layers = [
+            {"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}"}
+            for kind, digest in (("model", 0), ("params", length))
+        ]
+        (root / "manifests/host/library/m" / tag).write_text(json.dumps({"layers": layers}))
+
+    create("one", 1)
+    create("two", 2)
+    http = start()
+    assert [say(http, f"ollama/m:{tag}") for tag in ("one", "two", "one")] == ["D", "DE", "D"]
+    create("one", 3)
+    assert say(http, "ollama/m:one") == "DEF"
+
+
 def test_a_model_that_cannot_load_is_not_tried_again(start, monkeypatch):
     tries = []
 
@@ -219,6 +241,26 @@ def test_a_header_tells_what_the_loaded_model_will_do(start, tmp_path):
         for route in "/api/show", "/api/generate", "/api/show":
             body = http.post(route, json={"model": name}).json()
             assert body.get("done") or body["capabilities"] == ["completion", "tools", own]
+
+
+def test_the_context_that_it_can_grow_to_is_told_before_and_after_the_load(start, tmp_path):
+    index.add("long", tiny.scripted_model(tmp_path / "l.gguf", ["a"], context=32768), "imported")
+    http = start()
+
+    def shown():
+        details = http.post("/api/show", json={"model": "long"}).json()
+        return details["model_info"]["llama.context_length"]
+
+    assert (shown(), loaded(http)) == (32768, [])
+    props = http.get("/props?model=long").json()["default_generation_settings"]
+    assert (props["n_ctx"], shown()) == (32768, 32768)
+
+
+def test_the_log_has_a_reply_s_notices(start, caplog):
+    caplog.set_level(logging.INFO, "localspec.server")
+    turns = [{"role": role, "content": "x" * 200} for role in ("user", "assistant", "user")]
+    assert say(start(), "a:f32", messages=turns, truncate=True) == "ABC"
+    assert "The oldest turn was dropped" in caplog.text
 
 
 def test_spans_of_time():
