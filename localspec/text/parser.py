@@ -178,8 +178,8 @@ class _CallFinder:
             return False
         if not (self._trigger and self._trigger.whole.match(held, at)):
             return not needs_trigger
-        # The spelling of a special token, in ordinary tokens, is text.
-        return format.trigger_token < 0 or self._run_at(at)[1] == format.trigger_token
+        # A special token's spelling in ordinary tokens is text, unless a grammar chose them.
+        return self._tools.at_start or format.trigger_token in (-1, self._run_at(at)[1])
 
     def _run_at(self, at: int) -> Run:
         for run in self._held:

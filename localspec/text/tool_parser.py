@@ -15,6 +15,7 @@ Reading = Generator[None, None, _Result]
 
 # Stands for the delimiter's token. No decoded text holds a surrogate, so its spelling stays text.
 DELIMITER_TOKEN = "\ud800"
+_SPACES = " \t\r\n"
 _WORDS = {"True": "true", "False": "false", "None": "null"}
 _ESCAPE = re.compile(r"""\\(u[0-9a-fA-F]{0,4}|.?)|["'\x00-\x1f]""", re.DOTALL)
 _WORD_END = re.compile(r"[\s,:<(){}\[\]\"'\ud800]")
@@ -140,7 +141,7 @@ class _Scanner:
             return (yield from self._quoted_string())
         if key_of and (key_of == "(" or self._kind == "gemma"):
             key = yield from self.until("=" if key_of == "(" else ":")
-            return self._emit(f"{_quoted(key.strip())}:")
+            return self._emit(f"{_quoted(key.strip(_SPACES))}:")
         while not (end := _WORD_END.search(self.text)):
             yield from self.more()
         if not (word := self.take(end.start())):
@@ -163,7 +164,7 @@ class _Scanner:
                 self._emit(part if len(part) > 1 else _quoted(part)[1:-1])
 
     def _spaces(self) -> int:
-        return len(self.text) - len(self.text.lstrip())
+        return len(self.text) - len(self.text.lstrip(_SPACES))
 
 
 class CallReader:

@@ -8,10 +8,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from localspec.text import validity
-from localspec.text.json_schema import Schema, is_known
+from localspec.text.json_schema import Schema, is_known, known_format
 
 TYPES = frozenset({"object", "array", "string", "integer", "number", "boolean", "null"})
 _MOST_ALTERNATIVES = 1000
+_PLAIN_FORMATS = {"date", "time", "date-time", "uuid"}
 
 
 class Unenforceable(Exception):
@@ -117,12 +118,18 @@ class ToolSchema:
         exact = validity.loads(json.dumps([value, {"allOf": list(schemas)}]))
         return bool(self._validator.evolve(schema=exact[1]).is_valid(exact[0]))
 
+    def formats(self, parts: Parts) -> list[str]:
+        """Those to enforce. A tool that is not strict may take `ä` in a `uri`, for one."""
+        known = filter(None, map(known_format, parts.each("format")))
+        return [name for name in known if self.strict or name in _PLAIN_FORMATS]
+
     def types(self, schemas: Sequence[Any]) -> frozenset[str]:
         return frozenset().union(*map(self._types, self.alternatives(schemas)))
 
     def _types(self, parts: Parts) -> frozenset[str]:
         values = self.values(parts)
-        return parts.types if values is None else frozenset(map(type_of, values))
+        types = parts.types if values is None else frozenset(map(type_of, values))
+        return types | {"integer"} if "number" in types else types
 
     def _alternatives(self, schema: Any) -> list[Sequence[Schema]]:
         if isinstance(schema, bool):

@@ -2,12 +2,12 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
 from localspec.text.call_format import escaped
-from localspec.text.json_schema import LOWER_BOUNDS, UPPER_BOUNDS, known_format
+from localspec.text.json_schema import LOWER_BOUNDS, UPPER_BOUNDS
 from localspec.text.tool_schema import Parts
 
 ANY_TEXT = "/(?s:.*)/"
@@ -98,12 +98,12 @@ def numbers(low: Bound | None, high: Bound | None, whole: bool) -> str | None:
     return " | ".join(filter(None, (positive, negative and f'"-" {negative}'))) or None
 
 
-def text_limits(parts: Parts) -> Iterator[tuple[str, str]]:
+def text_limits(parts: Parts, formats: Sequence[str]) -> Iterator[tuple[str, str]]:
     """For each limit on a string, its name and the terminal for the raw text that keeps to it."""
     least, most = parts.counts("Length")
     if least or most is not None:
         yield "its length", f"/(?s:.){{{least},{'' if most is None else most}}}/"
-    for name in filter(None, map(known_format, parts.each("format"))):
+    for name in formats:
         yield f"the format {name}", f"/{_FORMATS[name]}/"
     for pattern in parts.each("pattern"):
         yield f"the pattern {pattern!r:.80}", containing(pattern)

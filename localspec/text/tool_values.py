@@ -9,7 +9,7 @@ from typing import Any
 
 from localspec.text import tool_terminals
 from localspec.text.call_format import SPACE, CallFormat, escaped
-from localspec.text.json_schema import LARGEST_BOUND, Schema, known_format
+from localspec.text.json_schema import LARGEST_BOUND, Schema
 from localspec.text.tool_schema import TYPES, Parts, ToolSchema, type_of
 from localspec.text.tool_terminals import ANY_TEXT, literal
 
@@ -161,7 +161,7 @@ class Values:
             patterns, parts = {}, Parts([])
         limits = [any_key, *(f"~{literal(name)}" for name in dict.fromkeys(declared))]
         if named := parts.each("propertyNames"):
-            if not (keys := list(self._keys(named))):
+            if not (keys := list(self._keys(named, declared))):
                 return
             limits.append(f"({' | '.join(keys)})")
         for own in None, *patterns:
@@ -170,10 +170,10 @@ class Values:
             if body:
                 yield self._rules.rule(body)
 
-    def _keys(self, schemas: Sequence[Any]) -> Iterator[str]:
+    def _keys(self, schemas: Sequence[Any], declared: Sequence[str]) -> Iterator[str]:
         for parts in self._schema.alternatives(schemas):
             if (listed := self._schema.values(parts)) is not None:
-                yield from (literal(each) for each in listed if isinstance(each, str))
+                yield from (literal(k) for k in listed if isinstance(k, str) and k not in declared)
             elif "string" in parts.types:
                 yield f"({' & '.join(self._limits(parts)) or ANY_TEXT})"
 
@@ -276,7 +276,7 @@ class Values:
         least, most = parts.counts("Length")
         limits: list[Schema] = [{"minLength": least}] if least else []
         limits += [] if most is None else [{"maxLength": most}]
-        limits += [{"format": name} for name in map(known_format, parts.each("format")) if name]
+        limits += [{"format": name} for name in self._schema.formats(parts)]
         limits += [{"pattern": each} for each in parts.each("pattern")]
         plain = _PYTHON_STRING if self._python else _JSON_STRING
         return self._json("string", limits) or self._rules.terminal(plain)
@@ -293,6 +293,10 @@ class Values:
         )
         if not (numbers := tool_terminals.numbers(low, high, whole)):
             return None
+        if steps and (
+            (low and low.value > LARGEST_BOUND) or (high and high.value < -LARGEST_BOUND)
+        ):
+            self._schema.unenforced("multipleOf among such large numbers")
         multiples: Schema = {"allOf": [{"multipleOf": step} for step in parts.each("multipleOf")]}
         for keyword, bound in ("minimum", low), ("maximum", high):
             if bound:
@@ -313,7 +317,7 @@ class Values:
         return self._rules.rule(body(kept)) if kept else None
 
     def _limits(self, parts: Parts) -> list[str]:
-        limits = tool_terminals.text_limits(parts)
+        limits = tool_terminals.text_limits(parts, self._schema.formats(parts))
         return [terminal for what, terminal in limits if self._compiles(what, terminal)]
 
     def _compiles(self, what: str, body: str, name: str = "TERMINAL") -> bool:

@@ -71,6 +71,7 @@ MANY = [f"k{n}" for n in range(12)]
         (STRING | {"format": "path", "maxLength": 2}, ["é/"], ["abc"]),
         (STRING | {"minLength": 1, "maxLength": 10**6}, ["a\n</p\n\n</parameter>."], [""]),
         ({"enum": [1290384756102938476, "1a"]}, [1290384756102938476, "1a"], [1290384756102938477]),
+        ({"enum": [2.0, "x"]}, [2, 2.0], [3]),
         ({"const": {"x": [1, "y"], "z": None}}, [{"z": None, "x": [1, "y"]}], [{"x": [1, "y"]}]),
         (INTEGER | {"maximum": 2**63 - 1}, [2**63 - 1, -(2**64)], [2**63]),
         (INTEGER | {"multipleOf": 7, "exclusiveMinimum": 0}, [7, 70], [0, 15]),
@@ -183,6 +184,20 @@ def test_a_string_is_kept_exactly(model, parts):
     assert model.read(model.write({"a": text}), **offering(STRING)).calls == [("f", {"a": text})]
 
 
+@only("chatml")
+def test_no_comma_follows_the_last_key_that_can_come(model):
+    record = {"type": "object", "propertyNames": {"enum": ["x"]}, "required": ["x"]}
+    start = model.write({"a": {"x": 1, "y": 2}}).partition(' "y"')[0]
+    with pytest.raises(replies.Forbidden):
+        model.read(start, ends=False, **offering(record))
+
+
+def test_only_a_strict_tool_holds_a_uri_to_ascii(model):
+    reply, schema = model.write({"a": "https://example.org/Väinö"}), STRING | {"format": "uri"}
+    assert model.allows(reply, **offering(schema))
+    assert not model.allows(reply, **offering(schema, strict=True))
+
+
 def test_parameters_are_only_those_listed_unless_the_schema_says_otherwise(model):
     reply = model.write({"b": 1})
     for parameters, allowed in (
@@ -205,6 +220,9 @@ def test_the_spelling_of_a_marker_stays_text(model):
     assert model.read(tokens, **offering(STRING)).calls == [("f", {"a": text})]
     read = model.read(encode(reply := model.write({"a": 1})), **offering(INTEGER))
     assert (read.text, read.calls, read.invalid) == (reply, [], [])
+    assert model.read(encode(reply), tool_choice="f", **offering(INTEGER)).calls == [
+        ("f", {"a": 1})
+    ]
 
 
 OSS, CALL = "openai-gpt-oss-120b", '{"a":"x"}'
