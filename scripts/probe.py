@@ -3,6 +3,7 @@
 A build for another processor or card ends the process, so the set-up runs this in one of its own.
 """
 
+import contextlib
 import ctypes
 import sys
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
@@ -34,19 +35,26 @@ def multiplies(device: int) -> bool:
     rows = random.standard_normal((_ROWS, _WIDTH), np.float32)
     product = np.zeros((_ROWS, _OUTPUTS), np.float32)
 
-    backend = ggml("ggml_backend_dev_init", c_void_p, c_void_p, c_char_p)(device, None)
-    arena = ggml("ggml_init", c_void_p, _Arena)(_Arena(1 << 20, None, True))
-    matrix = ggml("ggml_new_tensor_2d", c_void_p, c_void_p, c_int, c_int64, c_int64)
-    left, right = matrix(arena, _Q8_0, _WIDTH, _OUTPUTS), matrix(arena, _F32, _WIDTH, _ROWS)
-    result, graph = call("ggml_mul_mat", arena, left, right), call("ggml_new_graph", arena)
-    call("ggml_build_forward_expand", graph, result)
-    if not (backend and call("ggml_backend_alloc_ctx_tensors", arena, backend)):
-        return False
-    copying = (None, c_void_p, c_void_p, c_size_t, c_size_t)
-    ggml("ggml_backend_tensor_set", *copying)(left, weights.ctypes.data, 0, weights.nbytes)
-    ggml("ggml_backend_tensor_set", *copying)(right, rows.ctypes.data, 0, rows.nbytes)
-    call("ggml_backend_graph_compute", backend, graph)
-    ggml("ggml_backend_tensor_get", *copying)(result, product.ctypes.data, 0, product.nbytes)
+    # On macOS 15 and later, Metal aborts the process at its exit if a buffer is left.
+    with contextlib.ExitStack() as resources:
+        backend = ggml("ggml_backend_dev_init", c_void_p, c_void_p, c_char_p)(device, None)
+        if not backend:
+            return False
+        resources.callback(call, "ggml_backend_free", backend)
+        arena = ggml("ggml_init", c_void_p, _Arena)(_Arena(1 << 20, None, True))
+        resources.callback(call, "ggml_free", arena)
+        matrix = ggml("ggml_new_tensor_2d", c_void_p, c_void_p, c_int, c_int64, c_int64)
+        left, right = matrix(arena, _Q8_0, _WIDTH, _OUTPUTS), matrix(arena, _F32, _WIDTH, _ROWS)
+        result, graph = call("ggml_mul_mat", arena, left, right), call("ggml_new_graph", arena)
+        call("ggml_build_forward_expand", graph, result)
+        if not (buffer := call("ggml_backend_alloc_ctx_tensors", arena, backend)):
+            return False
+        resources.callback(call, "ggml_backend_buffer_free", buffer)
+        copying = (None, c_void_p, c_void_p, c_size_t, c_size_t)
+        ggml("ggml_backend_tensor_set", *copying)(left, weights.ctypes.data, 0, weights.nbytes)
+        ggml("ggml_backend_tensor_set", *copying)(right, rows.ctypes.data, 0, rows.nbytes)
+        call("ggml_backend_graph_compute", backend, graph)
+        ggml("ggml_backend_tensor_get", *copying)(result, product.ctypes.data, 0, product.nbytes)
     expected = rows @ gguf.dequantize(weights, _Q8_0).T
     return bool(np.linalg.norm(product - expected) < 0.05 * np.linalg.norm(expected))
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from localspec.backend import devices
+from localspec.backend import devices, native
 from scripts import bootstrap, builds, probe, source, wheels
 from scripts.bootstrap import Wish
 from scripts.builds import Build
@@ -264,6 +264,25 @@ def test_the_check_notices_a_wrong_product(monkeypatch):
     real = probe.gguf.dequantize
     monkeypatch.setattr(probe.gguf, "dequantize", lambda *arguments: 1.2 * real(*arguments))
     assert not probe.multiplies(devices.cpu().handle)
+
+
+def test_the_probe_frees_what_metal_would_abort_on_at_exit(monkeypatch):
+    real, cpu, made, freed = native.ggml, devices.cpu().handle, [], []
+
+    def recording(name, *signature):
+        def call(*arguments):
+            result = real(name, *signature)(*arguments)
+            if name in ("ggml_backend_dev_init", "ggml_init", "ggml_backend_alloc_ctx_tensors"):
+                made.append(result)
+            if name.endswith("_free"):
+                freed.append(arguments[0])
+            return result
+
+        return call
+
+    monkeypatch.setattr(native, "ggml", recording)
+    assert probe.multiplies(cpu)
+    assert (len(made), freed) == (3, made[::-1])
 
 
 def test_the_source_is_used_without_unpacking_its_long_paths(index, tmp_path):
