@@ -21,7 +21,7 @@ BACKENDS = ("cuda", "vulkan", "cpu")
 _KEPT = re.compile(
     r"""LICENSE\.md | llama_cpp/[^/]+ | vendor/llama\.cpp/(
         CMakeLists\.txt | LICENSE | (cmake|common|include|licenses|src|vendor)/.+
-        | ggml/(CMakeLists\.txt | (cmake|include)/.+ | src/[^/]+ | src/ggml-(cpu|cuda|vulkan)/.+)
+        | ggml/(CMakeLists\.txt | (cmake|include)/.+ | src/([^/]+ | ggml-(cpu|cuda|rpc|vulkan)/.+))
         | tools/(?!.*(/tests/|\.(md|jpe?g|png|mp3|mp4|wav)$)).+
         | scripts/ui-assets\.cmake | ui/apps/chat/(CMakeLists\.txt|ui\.\w+\.in)
     )""",
