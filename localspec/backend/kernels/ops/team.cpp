@@ -1,35 +1,9 @@
 #include "team.h"
 
-#include <chrono>
-
 namespace localspec {
 namespace {
 
 constexpr int DISMISSED = -1;
-// Longer than the gaps within a pass, and short beside the time slice of a thread that lost its
-// core.
-constexpr std::chrono::microseconds SPIN(200);
-
-void relax() {
-#ifdef __x86_64__
-    __builtin_ia32_pause();
-#else
-    asm volatile("yield");
-#endif
-}
-
-// Spins briefly and then sleeps, until `value` is no longer `old`. Gives the new value.
-int await_change(const std::atomic<int>& value, int old) {
-    const auto deadline = std::chrono::steady_clock::now() + SPIN;
-    do {
-        for (int turn = 0; turn < 64; turn++) {
-            if (const int now = value.load(); now != old) return now;
-            relax();
-        }
-    } while (std::chrono::steady_clock::now() < deadline);
-    value.wait(old);
-    return value.load();
-}
 
 }  // namespace
 
@@ -38,25 +12,25 @@ void Team::lead(int count) {
         for (int index = 0; index < count; index++) call_(task_, index, 0);
         return;
     }
-    unfinished_ = count;
+    unfinished_.value = count;
     for (int member = 0; member < size(); member++) {
         const uint64_t first = uint64_t(count) * member / size();
         const uint64_t end = uint64_t(count) * (member + 1) / size();
         runs_[member].bounds.store(first | end << 32, std::memory_order_release);
     }
-    round_++;
-    round_.notify_all();
+    round_.value++;
+    round_.wake();
     work(0);
-    for (int left = unfinished_; left;) left = await_change(unfinished_, left);
+    for (int left = unfinished_.value; left;) left = unfinished_.await_change(left);
 }
 
 void Team::help(int member) {
-    for (int round = 0; (round = await_change(round_, round)) != DISMISSED;) work(member);
+    for (int round = 0; (round = round_.await_change(round)) != DISMISSED;) work(member);
 }
 
 void Team::dismiss() {
-    round_ = DISMISSED;
-    round_.notify_all();
+    round_.value = DISMISSED;
+    round_.wake();
 }
 
 void Team::work(int member) {
@@ -66,7 +40,7 @@ void Team::work(int member) {
             call_(task_, index, member);
         }
     }
-    if (done && unfinished_.fetch_sub(done) == done) unfinished_.notify_one();
+    if (done && unfinished_.value.fetch_sub(done) == done) unfinished_.wake();
 }
 
 // Gives -1 if the owner's run is used up.

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "counter.h"
+
 namespace localspec {
 
 // The leader, member 0, calls `each` while the others are in `help`. Each member starts on its own
@@ -45,8 +47,7 @@ class Team {
     // done.
     const void* task_ = nullptr;
     void (*call_)(const void*, int, int) = nullptr;
-    alignas(128) std::atomic<int> unfinished_ = 0;
-    alignas(128) std::atomic<int> round_ = 0;
+    Counter unfinished_, round_;
 };
 
 }  // namespace localspec
