@@ -53,7 +53,7 @@ def read_defaults(name: str, manifest: Manifest) -> tuple[ChatDefaults, list[str
 
 def _options(parameters: dict[str, Any]) -> tuple[RequestOptions, list[str]]:
     """Those that we have, and the others in words."""
-    options, unused = {}, []
+    options, unused = dict[str, Any](), []
     for name, value in parameters.items():
         if name in _WITHOUT_EFFECT or value is None or value == _OFF.get(name):
             continue
