@@ -2,6 +2,7 @@
 
 import mimetypes
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
@@ -11,11 +12,12 @@ from localspec.errors import OptionError
 MAX_BYTES = 4_000_000
 # These give ASCII's bytes other meanings, and would garble valid UTF-8.
 _EXCLUDED = ("iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext", "shift_jis_2004")
-# The signatures of the documents that chardet does not know.
+# The signatures of the documents that may be valid UTF-8, or that chardet does not know.
 _DOCUMENTS = {
-    b"{\\rtf1": "RTF",
-    b"%!PS-Adobe": "PostScript",
-    b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1": "Microsoft Office (DOC, XLS or PPT)",
+    rb"%PDF-\d\.\d": "PDF",
+    rb"\{\\rtf1": "RTF",
+    rb"%!PS-Adobe": "PostScript",
+    rb"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1": "Microsoft Office (DOC, XLS or PPT)",
 }
 
 Notify = Callable[[str], object] | None
@@ -85,7 +87,12 @@ def _text_of(data: bytes, label: str, notify: Notify, limit: int) -> str:
 
 def _format_of(data: bytes, mime_type: str) -> str | None:
     """The name of a known format that is not plain text, such as PDF."""
-    if mime_type.partition("/")[0] not in ("", "text") and mime_type != "application/octet-stream":
-        extension = mimetypes.guess_extension(mime_type)
-        return extension[1:].upper() if extension else mime_type
-    return next((name for start, name in _DOCUMENTS.items() if data.startswith(start)), None)
+    if document := next((name for sign, name in _DOCUMENTS.items() if re.match(sign, data)), None):
+        return document
+    if mime_type.partition("/")[0] in ("", "text") or mime_type == "application/octet-stream":
+        return None
+    # A text may start with the letters of a signature, such as GIF89a.
+    if b"\0" not in data and data.decode(errors="ignore").encode() == data:
+        return None
+    extension = mimetypes.guess_extension(mime_type)
+    return extension[1:].upper() if extension else mime_type

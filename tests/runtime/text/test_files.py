@@ -73,6 +73,16 @@ def test_valid_utf8_is_never_second_guessed(text):
     assert read(text.encode(), pytest.fail) == text
 
 
+@pytest.mark.parametrize("rest", [" sales rose.\n", " \x1b[1mrose\x1b[m\f é\n"])
+@pytest.mark.parametrize(
+    "start",
+    ["BMW", "MZ", "GIF89a", "ID3", "ARROW1", "RIFF to WAVE", "%PDF-", "x" * 257 + "ustar"],
+    ids=lambda start: start[-8:],
+)
+def test_a_text_may_start_like_another_format(start, rest):
+    assert read((start + rest).encode(), pytest.fail) == start + rest
+
+
 @pytest.mark.parametrize("data", [bytes(100), bytes(range(256)), bytes(range(1, 256)), b"\0\1\2\3"])
 def test_binary_files_are_refused(data):
     with pytest.raises(OptionError, match="binary"):
@@ -90,8 +100,9 @@ def test_binary_files_are_refused(data):
         (zipped("word/document.xml"), "DOCX|wordprocessingml"),
         (zipped("notes.txt"), "ZIP"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "PNG"),
+        (b"GIF89a\1\0\1\0\0\0\0;", "GIF"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_another_format_is_refused_by_its_name(data, named):
     with pytest.raises(OptionError, match=f"not text: its format is .*({named})"):
