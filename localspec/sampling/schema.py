@@ -25,6 +25,8 @@ from localspec.text.json_schema import (
 
 # In looking for the pattern to blame, only so many are tried.
 _MOST_PATTERNS = 200
+# A larger bound would move past an integer.
+_LARGEST_MOVED = 10**14 // 2
 
 
 def as_json(schema: Mapping[str, Any] | type) -> str:
@@ -44,6 +46,7 @@ def matcher(grammar: Grammar, tokenizer: Tokenizer) -> Matcher:
         for part, where in subschemas(schema):
             _name_properties(part, where)
             _drop_unenforceable_annotations(part)
+            _tighten_whole_bounds(part)
             for keyword in part:
                 if not is_known(keyword):
                     raise _unenforceable(keyword, where)
@@ -84,6 +87,17 @@ def _drop_unenforceable_annotations(schema: Schema) -> None:
         schema["format"] = known
     for keyword in wide_bounds(schema):
         del schema[keyword]
+
+
+def _tighten_whole_bounds(schema: Schema) -> None:
+    """llguidance lets a whole exclusive bound pass if the other bound has the same whole part.
+
+    That one may come from an `allOf`, so each moves inwards, just too far to be rounded back.
+    """
+    for keyword, sign in ("exclusiveMinimum", 1), ("exclusiveMaximum", -1):
+        bound: Any = schema.get(keyword)
+        if type(bound) in (int, float) and bound % 1 == 0 and 0 <= sign * bound < _LARGEST_MOVED:
+            schema[keyword] = bound * (1 + 1e-14) or sign * 1e-40
 
 
 def _name_properties(schema: Schema, where: str) -> None:

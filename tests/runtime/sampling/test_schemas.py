@@ -113,6 +113,19 @@ def test_an_integer_of_64_bits_is_kept(matches, keyword):
     assert not matches(json.dumps({"id": id - 1}), json_schema=schema)
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("whole", [0, 1, 1_000_000])
+def test_an_exclusive_bound_is_left_out(matches, whole, sign):
+    near, far = ("exclusiveMinimum", "maximum") if sign > 0 else ("exclusiveMaximum", "minimum")
+    bound, other = {near: sign * whole}, {far: sign * (whole + 0.5)}
+    number = "-" * (sign < 0) + str(whole)
+    for schema in bound | other, {"allOf": [bound, other]}:
+        texts = [number + fraction for fraction in ("", ".0", ".000001", ".5", ".6")]
+        verdicts = [matches(text, json_schema=schema | {"type": "number"}) for text in texts]
+        assert verdicts == [False, False, True, True, False]
+    assert matches(str(sign * (whole + 1)), json_schema=bound | {"type": "integer"})
+
+
 def test_a_pydantic_model_gets_only_its_own_keys(matches):
     class Open(pydantic.BaseModel, extra="allow"):
         pass
