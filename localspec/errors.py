@@ -36,7 +36,11 @@ class TemplateError(LocalspecError):
 
 
 class GrammarError(LocalspecError):
-    """A JSON schema or a grammar is broken or cannot be enforced."""
+    """A JSON schema or a grammar is broken or cannot be enforced. `option` names what has it."""
+
+    def __init__(self, message: str, option: str | None = "json_schema") -> None:
+        super().__init__(message)
+        self.option = option
 
 
 class DecodeError(LocalspecError):

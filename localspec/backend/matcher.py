@@ -20,7 +20,12 @@ from localspec.errors import GrammarError
 from localspec.passes.context import Ids
 
 VOCABULARY_SECONDS, COMPILE_SECONDS, TOKEN_SECONDS = 60.0, 5.0, 2.0
-_NAMES = {"gbnf": "grammar", "schema": "JSON schema", "calls": "schema of a tool"}
+# Each kind in words, and the option that gives it.
+_NAMES = {
+    "gbnf": ("grammar", "grammar"),
+    "schema": ("JSON schema", "json_schema"),
+    "calls": ("schema of a tool", "tools"),
+}
 process = guarded.Guarded()
 _keys = itertools.count()
 _dropped = collections.deque[int]()
@@ -54,9 +59,10 @@ class Matcher:
                 accepted, self._sent = self._tokens[self._sent :], len(self._tokens)
                 verdicts = process.call(TOKEN_SECONDS, matching.allows, self._key, accepted, tested)
         except guarded.Failure as failure:
-            what = _NAMES[self._grammar.kind]
+            what, option = _NAMES[self._grammar.kind]
             raise GrammarError(
-                f"The {what} cannot be enforced: {failure.reason:.400}. Correct or simplify it."
+                f"The {what} cannot be enforced: {failure.reason:.400}. Correct or simplify it.",
+                option,
             ) from None
         return np.frombuffer(verdicts, bool)
 

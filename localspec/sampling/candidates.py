@@ -115,7 +115,9 @@ class Candidates:
     def _end(self, mask: NDArray[np.bool_]) -> tuple[Ids, Logits]:
         """A grammar that is complete ends the reply even under `ignore_eos`."""
         if not (ends := [token for token in self._ignored_ends if mask[token]]):
-            raise GrammarError("The grammar allows no token that this model may write. Correct it.")
+            raise GrammarError(
+                "The grammar allows no token that this model may write. Correct it.", None
+            )
         return np.array(ends[:1]), np.zeros(1, np.float32)
 
     def _settled(self, ids: Ids, logits: Logits, floor: float) -> tuple[Ids, Logits] | None:

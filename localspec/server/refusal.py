@@ -38,7 +38,8 @@ class Refusal(Exception):
         if isinstance(error, ModelNotFoundError):
             return cls(404, str(error), "model", "model_not_found")
         if isinstance(error, GrammarError):
-            return cls(400, str(error), "response_format")
+            param = "response_format" if error.option == "json_schema" else error.option
+            return cls(400, str(error), param)
         return cls(400 if isinstance(error, OptionError | TemplateError) else 500, str(error))
 
 

@@ -201,5 +201,6 @@ def _grammar(
     except Failure as failure:
         raise GrammarError(
             f"The schema of a tool cannot be enforced: {failure.reason:.400}. "
-            "Correct or simplify it."
+            "Correct or simplify it.",
+            "tools",
         ) from None

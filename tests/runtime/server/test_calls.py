@@ -41,6 +41,20 @@ def test_strict_reaches_the_model_from_every_dialect(agent, asked):
     assert [call["tools"][0]["function"]["strict"] for call in asked] == [True] * 4
 
 
+@pytest.mark.parametrize(
+    ("param", "value"),
+    [
+        ("tools", [WEATHER | {"strict": True, "parameters": {"not": {}}}]),
+        ("response_format", {"type": "json_schema", "schema": {"not": {}}}),
+        ("grammar", "root ::= absent"),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused_by_its_field(agent, param, value):
+    body = {"messages": HI, "tools": [WEATHER], param: value}
+    response = agent.post("/v1/chat/completions", json=body)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+
+
 def test_a_whole_body_gives_it_as_text(agent, invalid, caplog):
     caplog.set_level("INFO", "localspec.server")
     chat, response, message, ollama = (
