@@ -54,7 +54,7 @@ class Ask:
     """Each of `prompts`, which are raw or messages in OpenAI's shape, gets `n` replies.
 
     `options` are the API's. They win over a preset's, and those over the route's `defaults`.
-    `instructions` follow the user's last message, and `context` is a size that the client asks for.
+    `instructions` end the user's last message, and `context` is a size that the client asks for.
     """
 
     model: str
@@ -100,10 +100,12 @@ class Ask:
 
     def _messages(self, given: list[Json], system: str, model: Model) -> list[Json]:
         messages = [{"role": "system", "content": system}] * bool(system) + given
-        if self.instructions:
-            asked = [at for at, message in enumerate(messages) if message["role"] == "user"]
-            at = asked[-1] + 1 if asked else len(messages)
-            messages.insert(at, {"role": "user", "content": self.instructions})
+        asked = [at for at, message in enumerate(messages) if message["role"] == "user"]
+        if self.instructions and asked:
+            # As a turn of their own they would stay when `truncate` drops the question.
+            messages[asked[-1]] = _followed_by(messages[asked[-1]], self.instructions)
+        elif self.instructions:
+            messages.append({"role": "user", "content": self.instructions})
         return [_readable(each, model) if each["role"] == "tool" else each for each in messages]
 
 
@@ -230,6 +232,13 @@ def _only(samplers: list[str]) -> Json:
 def unreadable(what: str) -> str:
     """Stands in a tool's result. An agent sends that with every later turn, and must go on."""
     return f"[The tool gave {what}, which this model cannot read.]"
+
+
+def _followed_by(message: Json, text: str) -> Json:
+    content = message["content"] or ""
+    if isinstance(content, list):
+        return message | {"content": [*content, {"type": "text", "text": f"\n\n{text}"}]}
+    return message | {"content": f"{content}\n\n{text}"}
 
 
 def _readable(result: Json, model: Model) -> Json:

@@ -208,3 +208,13 @@ async def test_every_front_end_gives_the_same_answer(create, load, files, adapte
         answers = [http.post("/v1/chat/completions", json=body).json() for body in bodies]
     base, tuned = (answer["choices"][0]["message"]["content"] for answer in answers)
     assert base != tuned == wanted
+
+
+def test_a_schema_s_description_leaves_the_system_prompt(create, load):
+    model = load(create("m", system="Be brief."))
+    schema = {"description": "A word.", "schema": {"type": "string"}}
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    body["response_format"] = {"type": "json_schema", "json_schema": schema}
+    with serving(model) as http:
+        usage = http.post("/v1/chat/completions", json=body).json()["usage"]
+    assert usage["prompt_tokens"] == model.chat("Hi\n\nA word.", "Be brief.").stats.prompt_tokens

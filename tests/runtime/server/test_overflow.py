@@ -25,6 +25,13 @@ def test_turns_are_dropped_only_if_the_request_asks(letters, path, stream):
     assert int(letters.post(path, json=body | {"truncate": True}).headers[DROPPED]) > 0
 
 
+def test_a_schema_s_description_never_outlasts_the_question(letters):
+    schema = {"description": "A word.", "schema": {"type": "string"}}
+    body = {"messages": [{"role": "user", "content": "x" * 600}], "truncate": True}
+    body["response_format"] = {"type": "json_schema", "json_schema": schema}
+    assert WORDS in letters.post("/v1/chat/completions", json=body).text
+
+
 @pytest.mark.parametrize("flag", [None, True, False])
 def test_the_server_s_flag_is_a_default_or_a_ban(load, serve, files, flag):
     http = serve(load(files["target"]), truncate=flag)
