@@ -245,9 +245,7 @@ class LoadOptions(TypedDict, total=False):
         Layers, Option("auto", _LAYERS, "Layers whose experts stay on the CPU, all or auto.")
     ]
     gpu_reserve: Annotated[int, Option(1024, _whole(0, _COUNT), "MiB to leave free on each GPU.")]
-    threads: Annotated[
-        int | None, Option(None, _whole(1, 512), "CPU threads. [default: the cores]")
-    ]
+    threads: Annotated[int | None, Option(None, _whole(1, 512), "CPU threads. [default: measured]")]
     kv_type: Annotated[str, Option("auto", _KV_TYPES, f"The cache's type: {_KV_TYPES.wanted}.")]
     flash_attention: Annotated[bool | None, Option(None, _SWITCH, "Force it on or off.")]
     rpc: Annotated[Sequence[str] | None, Option(None, _WORKERS, "A worker's HOST:PORT.")]

@@ -89,6 +89,10 @@ class LlamaContext:
             llama_cpp.llama_set_abort_callback(self.handle, _IS_INTERRUPTED, address)
         self._interrupt, self._runner.checked = interrupt, 0.0
 
+    def use_threads(self, threads: int) -> None:
+        """At most as many as its settings have."""
+        llama_cpp.llama_set_n_threads(self.handle, threads, threads)
+
     def run(self, parts: Sequence[Rows]) -> list[Outputs]:
         logits: list[Outputs] = []
         self._spares.begin_pass()

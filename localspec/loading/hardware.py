@@ -1,11 +1,14 @@
 """The cores and memory that this process may use, and the GPUs that the machine has."""
 
+import ctypes
 import math
 import os
 import platform
 import re
 import shutil
+import struct
 import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,11 +18,32 @@ from localspec.backend.layout import Device
 
 CGROUP, DEVICES, CARDS = Path("/sys/fs/cgroup"), Path("/sys/devices"), Path("/sys/class/drm")
 _PCI_VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}
+_MANY_CORES = 12
 
 
 def default_threads() -> int:
     """ggml's threads wait for each other, so one more than there are cores to run is ruinous."""
-    limits = [_fast_cores() or psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    return _within_limits(_fast_cores() or _physical_cores())
+
+
+def thread_choices() -> tuple[int, ...]:
+    """The default, and then the other numbers of threads that may suit this processor."""
+    physical = _physical_cores()
+    counts = [*_cores_by_speed(), physical, psutil.cpu_count(logical=True) or physical]
+    # A few cores can use up the memory's bandwidth, and then more only add waiting.
+    if physical >= _MANY_CORES and len(_cores_by_speed()) < 2 and not _fast_cores():
+        counts.append(physical // 2)
+    return tuple(dict.fromkeys([default_threads(), *map(_within_limits, counts)]))
+
+
+def is_busy() -> bool:
+    """Whether the cores have much to do already. Finding out takes a tenth of a second."""
+    loads = psutil.cpu_percent(0.1, percpu=True)
+    return sum(loads) / 100 > max(1.5, len(loads) / 5)
+
+
+def _within_limits(threads: int) -> int:
+    limits = [threads]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
     for quota, period in (
@@ -71,6 +95,30 @@ def gpu_vendors() -> list[str]:
         names = _output("powershell", "-Command", "(Get-CimInstance Win32_VideoController).Name")
         found |= {vendor for vendor in _PCI_VENDORS.values() if vendor in names}
     return [vendor for vendor in _PCI_VENDORS.values() if vendor in found]
+
+
+def _physical_cores() -> int:
+    return psutil.cpu_count(logical=False) or os.cpu_count() or 1
+
+
+def _cores_by_speed() -> list[int]:
+    """On Windows: how many cores are of the fastest kind, of the two fastest kinds, and so on."""
+    records, classes = _windows_cores(), []
+    while records:
+        # SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX: Size and EfficiencyClass.
+        size, speed = struct.unpack_from("<4xIxB", records)
+        classes.append(speed)
+        records = records[size:]
+    return [sum(each >= least for each in classes) for least in sorted(set(classes), reverse=True)]
+
+
+def _windows_cores() -> bytes:
+    """A record for each physical core, or none."""
+    if sys.platform != "win32":
+        return b""
+    records, size = ctypes.create_string_buffer(1 << 16), ctypes.c_uint32(1 << 16)
+    found = ctypes.windll.kernel32.GetLogicalProcessorInformationEx(0, records, ctypes.byref(size))
+    return records.raw[: size.value] if found else b""
 
 
 def _fast_cores() -> int:

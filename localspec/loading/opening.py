@@ -18,6 +18,7 @@ from localspec.loading import hardware
 from localspec.loading.loaded_weights import LoadedWeights, specs_of
 from localspec.loading.profile import Profile, timer_of
 from localspec.loading.survey import Head, Member, Survey
+from localspec.loading.threads import threads_for
 from localspec_registry.progress import Report, ignore
 
 _Result = TypeVar("_Result")
@@ -128,6 +129,9 @@ class Ensemble:
             return self._weights.get(specs[index], interrupt, report)
 
         specs = specs_of(plan)
+        if first:
+            self._threads = threads_for(plan.target, weights(0), interrupt)
+        plan = plan.with_threads(self._threads)
         self.target = Opened(plan.target, weights(0), interrupt, self._contexts)
         if self.target.context.max_rows == 1:
             notes = (

@@ -12,7 +12,7 @@ from localspec.planning.curve import SURPRISE, CostCurve
 from localspec.planning.shape import SETTLING
 from localspec_registry.storage import Cache
 
-_CURVES = Cache("curves", version=1)
+CURVES = Cache("curves", version=1)
 _TIMED_ROWS, _STEADY_ROWS, _MOST_ROWS = (1, 1, 4, 8), (1, 4, 8, 16), 32
 # The least that a row is taken to add beyond the timed sizes, over one row's time.
 _LEAST_SLOPE = 0.02
@@ -37,11 +37,11 @@ class Profile:
 
         A context with slow passes stops being `steady`.
         """
-        self._key = hashlib.sha256(repr(circumstances).encode(errors="replace")).hexdigest()[:16]
+        self._key = key_of(*circumstances)
         context.steady = context.steady and repeated(timer)(1) < _SLOW_PASS
         sizes = _STEADY_ROWS if context.steady else _TIMED_ROWS
         timer = repeated(timer) if context.steady else timer
-        state = _CURVES.read().get(self._key)
+        state = CURVES.read().get(self._key)
         if _is_sound(state):
             self.curve = spot_check(CostCurve(state), timer, sizes)
         else:
@@ -50,7 +50,11 @@ class Profile:
             self.save()
 
     def save(self) -> None:
-        _CURVES.update({self._key: self.curve.state.tolist()})
+        CURVES.update({self._key: self.curve.state.tolist()})
+
+
+def key_of(*circumstances: object) -> str:
+    return hashlib.sha256(repr(circumstances).encode(errors="replace")).hexdigest()[:16]
 
 
 def timer_of(slot: Slot, vocabulary_size: int, clock: Callable[[], float]) -> Timer:

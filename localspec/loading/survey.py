@@ -29,7 +29,10 @@ _STEPS_DOWN = (1.0, 0.85, 0.7, 0.5, 0.25, 0.0)
 
 @dataclass(frozen=True)
 class Member:
-    """One model of the pair or cascade. Its context may grow to `longest` tokens."""
+    """One model of the pair or cascade. Its context may grow to `longest` tokens.
+
+    `thread_choices` are the numbers of threads to try for it, the one in its settings first.
+    """
 
     model: LocalModel
     settings: ContextSettings
@@ -38,6 +41,7 @@ class Member:
     longest: int
     offload: Offload = dataclasses.field(default_factory=Offload)
     additions: Additions = dataclasses.field(default_factory=Additions)
+    thread_choices: tuple[int, ...] = ()
 
     @property
     def where(self) -> str:
@@ -104,7 +108,7 @@ class Survey:
             notes.append(f"{target.name} was trained on {trained} tokens, and may ramble beyond.")
         if draft == "auto" and not drafts:
             notes.append(_no_draft(target, installed))
-        threads = options["threads"] or hardware.default_threads()
+        choices = (options["threads"],) if options["threads"] else hardware.thread_choices()
         started = kernels.start() if options["kernels"] == "auto" else None
         ours = started if isinstance(started, Kernels) else None
 
@@ -114,14 +118,14 @@ class Survey:
             layers = options["gpu_layers"] if verifies else options["draft_gpu_layers"]
             may_round = options["kv_type"] == "auto"
             cache = "f16" if may_round else options["kv_type"], options["flash_attention"]
-            settings = ContextSettings(own[0], threads, *cache, verifies, options["parallel"])
+            settings = ContextSettings(own[0], choices[0], *cache, verifies, options["parallel"])
             additions = Additions.of(model, options) if verifies else Additions()
             settings = dataclasses.replace(settings, sees=bool(additions.projector))
             for_gpu = bool(found) and layers != 0
             needs = footprint.measure(model.path, settings, min(largest, limit), ours, for_gpu)
             experts, required = options["cpu_experts"], draft != "auto"
             demand = Demand(model.name, needs, own, may_round, layers, experts, required)
-            return Member(model, settings, demand, ours, limit, additions=additions)
+            return Member(model, settings, demand, ours, limit, Offload(), additions, choices)
 
         def with_head(alone: Member, model: LocalModel) -> Member:
             if options["rpc"]:
@@ -150,6 +154,14 @@ class Survey:
         reserve, carve_out = options["gpu_reserve"] << 20, hardware.carve_out(found)
         machine = Machine(tuple(found), memory, free, reserve, carve_out)
         return cls(verifier, tuple(members), machine, tuple(notes), head=head)
+
+    def with_threads(self, threads: int) -> "Survey":
+        """All models get the same number, since OpenMP ends and starts threads at each change."""
+        target, *drafts = (
+            dataclasses.replace(each, settings=dataclasses.replace(each.settings, threads=threads))
+            for each in (self.target, *self.drafts)
+        )
+        return dataclasses.replace(self, target=target, drafts=tuple(drafts))
 
     def without_head(self, reason: str) -> "Survey":
         assert self.head

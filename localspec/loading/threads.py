@@ -1,0 +1,75 @@
+"""Chooses the number of threads by timing a model's passes, once for each model and machine."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+
+from localspec.backend.context import LlamaContext
+from localspec.backend.weights import Weights
+from localspec.interrupt import Interrupt
+from localspec.loading import hardware
+from localspec.loading.profile import CURVES, key_of, timer_of
+from localspec.loading.survey import Member
+
+# A usual pass of speculation, in which both memory and arithmetic count.
+_ROWS = 4
+# Another number must take less than this share of the default's time, in all rounds but one.
+_CLEAR_WIN, _ROUNDS = 0.9, 5
+# A pass of fewer seconds is run twice, as starting threads would be much of its time.
+_QUICK_PASS = 0.05
+_MOST_SECONDS = 6.0
+
+
+def threads_for(member: Member, weights: Weights, interrupt: Interrupt) -> int:
+    """Only our kernels share work evenly among unequal cores, so others keep the default."""
+    choices = member.thread_choices
+    if len(choices) < 2 or not (weights.kernels and weights.served > 0.5):
+        return member.settings.threads
+    model = member.model.path.name, member.model.facts.size, weights.offloaded
+    key = key_of("threads", hardware.processor(), choices, weights.kernels.build, model)
+    if type(stored := CURVES.read().get(key)) is int and stored in choices:
+        return stored
+    # What is best beside another program's work is not worth keeping.
+    if hardware.is_busy():
+        return choices[0]
+    settings = dataclasses.replace(member.settings, size=64, threads=max(choices), parallel=1)
+    with contextlib.closing(LlamaContext(weights, settings)) as context:
+        context.watch(interrupt)
+        timer = timer_of(context.slots[0], context.vocabulary_size, time.perf_counter)
+
+        def seconds_on(threads: int) -> float:
+            context.use_threads(threads)
+            return timer(min(_ROWS, context.max_rows))
+
+        chosen = fastest(choices, seconds_on)
+    CURVES.update({key: chosen})
+    return chosen
+
+
+def fastest(choices: Sequence[int], seconds_on: Callable[[int], float]) -> int:
+    """The first of `choices`, unless another clearly wins within the time allowed.
+
+    They take turns, so that a change in the machine's speed affects them alike.
+    """
+    default, *rivals = choices
+    # The first pass also pages in the buffers.
+    spent = usual = seconds_on(default)
+
+    def timed(threads: int) -> float:
+        nonlocal spent
+        spent += (seconds := seconds_on(threads))
+        if seconds < _QUICK_PASS:
+            spent += (seconds := seconds_on(threads))
+        return seconds
+
+    shares: dict[int, list[float]] = {threads: [] for threads in rivals}
+    for _ in range(_ROUNDS):
+        if not shares or spent + (1 + len(shares)) * usual > _MOST_SECONDS:
+            return default
+        usual = timed(default)
+        for threads in list(shares):
+            shares[threads].append(timed(threads) / usual)
+            if sum(share >= _CLEAR_WIN for share in shares[threads]) > 1:
+                del shares[threads]
+    return min(shares, key=lambda threads: sorted(shares[threads])[_ROUNDS // 2], default=default)
