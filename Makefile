@@ -24,11 +24,11 @@ gpu-bundle: setup
 
 # Python frees little at its exit, so leaks are not looked for.
 test-sanitized: setup
-	$(BIN)/python -m scripts.kernels build/sanitized --sanitize
-	LOCALSPEC_KERNELS_FOLDER=$(CURDIR)/build/sanitized LOCALSPEC_TEST_SANITIZED=1 \
+	$(BIN)/python -m scripts.native --into build/sanitized --sanitize
+	LOCALSPEC_KERNELS_FOLDER=$(CURDIR)/build/sanitized/kernels LOCALSPEC_TEST_SANITIZED=1 \
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q -rN tests/runtime/kernels \
-	--ignore tests/runtime/kernels/test_absence.py --capture=sys $(ARGS)
+	--ignore tests/runtime/kernels/test_library.py --capture=sys $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -36,15 +36,13 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	@$(BIN)/clang-format --dry-run --Werror $(CPP)
-	$(BIN)/python -m scripts.kernels build/strict
-	$(BIN)/python -m scripts.chat build/strict/chat
+	$(BIN)/python -m scripts.native --into build/strict
 
 test-wheel: setup
 	$(BIN)/python -m scripts.check_wheel
 
-# The tests use RPC, which only a compiled llama.cpp has.
 setup:
-	@$(PYTHON) -m scripts.bootstrap $(if $(filter-out test-gpu,$(filter lint test%,$(MAKECMDGOALS))),--develop)
+	@$(PYTHON) -m scripts.bootstrap $(if $(filter-out chat setup,$(MAKECMDGOALS)),--develop)
 
 emulators:
 	@scripts/emulators.sh

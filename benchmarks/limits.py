@@ -11,7 +11,7 @@ import numpy as np
 
 from localspec.backend import kernels as device
 from localspec.loading import hardware
-from scripts import kernels
+from scripts import kernels, toolchain
 
 # Threads take the work in pieces, so that the slowest does not set the pace. A piece's size is no
 # power of two, or its streams would meet in the same banks of memory.
@@ -22,10 +22,10 @@ class Limits:
     def __init__(self) -> None:
         name = device.start().build.split()[0]
         flags = next(sets[name] for sets in kernels.SETS.values() if name in sets)
-        unit = kernels.Unit(Path(__file__).with_suffix(".cpp"), [f"-DSET_{name}", *flags])
+        unit = kernels.unit(Path(__file__).with_suffix(".cpp"), f"-DSET_{name}", *flags)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "limits.so")
-            kernels.link(["c++"], [unit], ["-shared", "-I", str(kernels.SOURCES)], path)
+            toolchain.find().link_library([unit], [], path)
             self._library = ctypes.CDLL(str(path))
         self._library.multiply_add.restype = ctypes.c_int64
         memory = mmap.mmap(-1, _PIECES * _PIECE_BYTES, mmap.MAP_PRIVATE)

@@ -4,27 +4,20 @@ A `.venv` keeps its build until another is asked for. `docs/install.md` has the 
 """
 
 import argparse
-import json
 import os
 import shutil
-import signal
-import subprocess
 import sys
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from types import ModuleType
+from dataclasses import dataclass
 
 if sys.version_info < (3, 11):  # noqa: UP036
     sys.exit("localspec needs Python 3.11 or later. Try: make PYTHON=python3.12 chat")
 
-from scripts import builds, chat, kernels, wheels
+from scripts import builds, native, source, wheels
 from scripts.builds import Build
+from scripts.environment import CONSTRAINTS, Environment, State
 from scripts.source import ROOT
-from scripts.wheels import Unreachable, Unusable
+from scripts.wheels import Unreachable, Unusable, WrongProcessor
 
-CONSTRAINTS = ROOT / "constraints.txt"
-# A driver may first have to compile the kernels for a new card.
-CHECK_SECONDS = 120
 _CHOICES = {"backend": ("auto", *builds.FLAGS), "build": ("prebuilt", "source")}
 
 
@@ -38,89 +31,9 @@ class Wish:
     develop: bool = False
 
 
-@dataclass(frozen=True)
-class State:
-    """What `.venv` holds. `wheel` names its cache folder, and is empty while that may change."""
-
-    build: Build
-    wheel: str = ""
-    inputs: str = ""
-
-
-class Environment:
-    def __init__(self, folder: Path = ROOT / ".venv") -> None:
-        self.folder = folder
-        self.python = str(folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
-        self._marker = folder / "localspec-setup"
-        self.has_project = False
-
-    def state(self) -> State | None:
-        try:
-            saved = json.loads(self._marker.read_bytes())
-            return State(Build(**saved["build"]), saved["wheel"], saved["inputs"])
-        except (FileNotFoundError, ValueError, LookupError, TypeError):
-            return None
-
-    def record(self, state: State) -> None:
-        self._marker.write_text(json.dumps({"version": 1, **asdict(state)}), "utf-8")
-
-    def create(self) -> None:
-        has_pip = shutil.which(self.python) and self._pip("--version", quiet=True)
-        if not has_pip and subprocess.run([sys.executable, "-m", "venv", self.folder]).returncode:
-            sys.exit("Cannot create .venv. On Debian or Ubuntu, install python3-venv first.")
-
-    def put(self, build: Build, wheel: Path) -> None:
-        if not self._pip("install", "--force-reinstall", "--no-deps", "--no-index", wheel):
-            raise Unusable(f"pip cannot install {wheel}")
-        if build.runtime:
-            print("Installing NVIDIA's libraries.", flush=True)
-            if not self._pip("install", *build.runtime):
-                raise Unusable("pip cannot install NVIDIA's libraries")
-
-    def install_project(self) -> None:
-        """Only once a binding is there, or pip would compile one."""
-        if self.has_project:
-            return
-        print("Installing the other packages, and compiling localspec's own code.", flush=True)
-        if not self._pip("install", "-c", CONSTRAINTS, "-e", f"{ROOT}[dev]"):
-            sys.exit("Set-up failed; see above. It needs a network connection.")
-        self.has_project = True
-
-    def check(self, gpu: bool) -> None:
-        settings = {name: os.environ[name] for name in os.environ if name != "LLAMA_CPP_LIB_PATH"}
-        try:
-            done = subprocess.run(
-                [self.python, "-m", "scripts.probe", *(["--gpu"] if gpu else [])],
-                cwd=ROOT,
-                env=settings,
-                capture_output=True,
-                text=True,
-                errors="replace",
-                timeout=CHECK_SECONDS,
-            )
-        except subprocess.TimeoutExpired:
-            raise Unusable(f"it gave no answer in {CHECK_SECONDS} seconds") from None
-        if done.returncode:
-            death = signal.strsignal(-done.returncode) if done.returncode < 0 else None
-            words = done.stderr.strip().rpartition("\n")[2].rstrip(".")
-            crash = f"it crashes ({death or f'status {done.returncode:#x}'}) {words}".strip()
-            raise Unusable(words if done.returncode == 1 and words else crash)
-        print(done.stdout, end="", flush=True)
-
-    def drop_runtime(self, build: Build) -> None:
-        if names := [pin.partition("==")[0] for pin in build.runtime]:
-            self._pip("uninstall", "--yes", *names, quiet=True)
-
-    def _pip(self, *arguments: object, quiet: bool = False) -> bool:
-        command = wheels.pip(self.python, "--quiet", *arguments)
-        return not subprocess.run(command, capture_output=quiet).returncode
-
-
 def choices(wish: Wish, present: Build | None) -> list[Build]:
     """The builds to try in turn."""
     backend, build = wish.backend, wish.build or ("source" if wish.flags else "")
-    if not (build or present) and wish.develop:
-        build = "source"
     if not backend and present:
         backend = present.backend
     found = builds.candidates("" if backend == "auto" else backend, wish.flags)
@@ -149,8 +62,15 @@ def set_up(venv: Environment, wish: Wish) -> None:
     if before and found[:1] == [before.build] and before.wheel == _state(before.build).wheel:
         _refresh(venv, before)
         return
+    if missing := builds.missing_windows_libraries():
+        sys.exit(
+            f"llama.cpp needs {' and '.join(missing)}, which come with Microsoft's Visual C++ "
+            "Redistributable. Install that with `winget install Microsoft.VCRedist.2015+.x64`, or "
+            "from https://aka.ms/vc14/vc_redist.x64.exe, and run this again."
+        )
     venv.create()
-    venv.has_project = bool(before and before == _state(before.build) and not _stale_parts())
+    is_current = before and before == _state(before.build)
+    venv.has_project = bool(is_current and not (venv.lacks_tools or native.stale()))
     if not _try_each(venv, found, before, insist_on_gpu=wish.backend in ("", "auto")):
         if before and venv.state() != before and (wheel := wheels.cached(before.build)):
             venv.put(before.build, wheel)
@@ -162,8 +82,9 @@ def set_up(venv: Environment, wish: Wish) -> None:
 def _try_each(
     venv: Environment, found: list[Build], before: State | None, insist_on_gpu: bool
 ) -> bool:
-    reachable = True
-    for build in found:
+    reachable, waiting = True, list(found)
+    while waiting:
+        build = waiting.pop(0)
         if build.variant and not (reachable or wheels.cached(build)):
             continue
         try:
@@ -177,6 +98,8 @@ def _try_each(
         except Unusable as error:
             print(f"Passing over the {build}: {error}.", flush=True)
             reachable &= not isinstance(error, Unreachable)
+            if isinstance(error, WrongProcessor) and build.neighbour:
+                waiting.insert(0, build.neighbour)
             if build.variant and not (before and before.build == build):
                 shutil.rmtree(wheels.folder(build), ignore_errors=True)
                 venv.drop_runtime(build)
@@ -190,25 +113,17 @@ def _try_each(
 
 
 def _refresh(venv: Environment, before: State) -> None:
-    if before != _state(before.build):
+    if before != _state(before.build) or venv.lacks_tools:
         venv.install_project()
         venv.record(_state(before.build))
-        return
-    for name, part in _stale_parts().items():
-        print(f"Compiling localspec's {name}.", flush=True)
-        if problem := part.build(part.SOURCES, python=venv.python):
-            print("That failed, as", problem)
-
-
-def _stale_parts() -> dict[str, ModuleType]:
-    parts = {"CPU kernels": kernels, "shim for tool calls": chat}
-    return {name: part for name, part in parts.items() if part.is_stale()}
+    elif native.stale():
+        venv.compile()
 
 
 def _state(build: Build) -> State:
     folder = wheels.folder(build)
     pins = (ROOT / "pyproject.toml").read_text("utf-8"), CONSTRAINTS.read_text("utf-8")
-    return State(build, folder.name, wheels.digest(str(ROOT), str(folder), *pins))
+    return State(build, folder.name, source.digest(str(ROOT), str(folder), *pins))
 
 
 def read_wish(arguments: list[str]) -> Wish:
@@ -218,12 +133,7 @@ def read_wish(arguments: list[str]) -> Wish:
         if (asked := os.environ.get(variable, "").lower()) and asked not in values:
             sys.exit(f"{variable} is {asked}. Choose from: {', '.join(values)}.")
         parser.add_argument(f"--{name}", choices=values, default=asked, help=f"or {variable}")
-    parser.add_argument(
-        "--develop",
-        action="store_true",
-        default=os.environ.get("CI", "").lower() not in ("", "0", "false"),
-        help="compile for a new .venv, as the tests use RPC; or CI=true",
-    )
+    parser.add_argument("--develop", action="store_true", help="add the tools for tests and lint")
     wish = Wish(flags=os.environ.get("CMAKE_ARGS", ""), **vars(parser.parse_args(arguments)))
     if wish.flags and wish.build == "prebuilt":
         sys.exit("CMAKE_ARGS cannot change a prebuilt llama.cpp. Unset it, or let it be compiled.")
@@ -231,4 +141,5 @@ def read_wish(arguments: list[str]) -> Wish:
 
 
 if __name__ == "__main__":
-    set_up(Environment(), read_wish(sys.argv[1:]))
+    wish = read_wish(sys.argv[1:])
+    set_up(Environment(develop=wish.develop), wish)

@@ -1,5 +1,6 @@
 """The builds of llama.cpp that may suit this machine, best first. Standard library only."""
 
+import ctypes
 import os
 import platform
 import re
@@ -20,12 +21,20 @@ _GPU_VENDORS = ("0x10de", "0x1002", "0x8086")  # NVIDIA, AMD and Intel
 # The CUDA wheels leave out these libraries. cuBLAS 12.8 is the first to know Blackwell cards.
 _RUNTIMES = {
     "cu130": ("nvidia-cuda-runtime==13.0.*", "nvidia-cublas==13.1.*", "nvidia-cuda-nvrtc"),
-    "cu125": (
-        "nvidia-cuda-runtime-cu12==12.8.*",
-        "nvidia-cublas-cu12==12.8.*",
-        "nvidia-cuda-nvrtc-cu12",
+    "cu132": ("nvidia-cuda-runtime==13.2.*", "nvidia-cublas==13.4.*", "nvidia-cuda-nvrtc"),
+    **dict.fromkeys(
+        ("cu125", "cu124"),
+        (
+            "nvidia-cuda-runtime-cu12==12.8.*",
+            "nvidia-cublas-cu12==12.8.*",
+            "nvidia-cuda-nvrtc-cu12",
+        ),
     ),
 }
+# A CUDA wheel has the instructions of whichever machine built it, and these were built apart.
+_NEIGHBOURS = {"cu130": "cu132", "cu125": "cu124"}
+# Microsoft's C++ and OpenMP libraries. No wheel for Windows brings them, and nor does Python.
+_WINDOWS_LIBRARIES = ("msvcp140.dll", "vcomp140.dll")
 # The least driver and compute capability of each.
 _CUDA_NEEDS = {"cu130": (580, 7.5), "cu125": (525, 6.0)}
 
@@ -45,6 +54,12 @@ class Build:
     @property
     def runtime(self) -> tuple[str, ...]:
         return _RUNTIMES.get(self.variant, ())
+
+    @property
+    def neighbour(self) -> "Build | None":
+        """What to try next, if this processor lacks instructions that the wheel uses."""
+        variant = _NEIGHBOURS.get(self.variant)
+        return Build(self.backend, variant) if variant else None
 
 
 def candidates(backend: str = "", flags: str = "") -> list[Build]:
@@ -76,6 +91,10 @@ def nvidia_complaint() -> str:
     return " ".join(words.split()) if failed else ""
 
 
+def missing_windows_libraries() -> list[str]:
+    return [name for name in _WINDOWS_LIBRARIES if platform.system() == "Windows" and _lacks(name)]
+
+
 def nvcc() -> str | None:
     return shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin:/opt/cuda/bin")
 
@@ -93,12 +112,23 @@ def _prebuilt(backend: str) -> list[Build]:
         return [Build(backend, "metal"), Build(backend, "cpu")]
     if backend == "rocm":
         return [Build(backend, "hip-radeon" if os.name == "nt" else "rocm72")]
+    if backend == "cpu" and platform.system() == "Windows":
+        # Its CPU wheel too has its builder's instructions. That for Vulkan needs only AVX2.
+        return [Build(backend, "cpu"), Build(backend, "vulkan")]
     return [Build(backend, backend)]
+
+
+def _lacks(library: str) -> bool:
+    try:
+        ctypes.CDLL(library, winmode=0)  # As the binding searches.
+    except OSError:
+        return True
+    return False
 
 
 def _has_card() -> bool:
     vendors = CARDS.glob("card*/device/vendor")
-    return any(vendor.read_text().strip() in _GPU_VENDORS for vendor in vendors)
+    return any(vendor.read_text("ascii").strip() in _GPU_VENDORS for vendor in vendors)
 
 
 def _nvidia_smi() -> tuple[bool, str]:

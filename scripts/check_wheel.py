@@ -6,7 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from scripts import bootstrap, wheels
+from scripts import wheels
+from scripts.environment import CONSTRAINTS, Environment
 from scripts.source import ROOT
 
 MAKE_MODEL = "from tests.support import tiny; tiny.scripted_model({path!r}, ['It ', 'works'])"
@@ -21,7 +22,7 @@ raise SystemExit(app.return_code)
 
 
 def main() -> None:
-    if not (state := bootstrap.Environment().state()):
+    if not (state := Environment().state()):
         sys.exit("Run `make setup` first.")
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {"LOCALSPEC_HOME": f"{folder}/home"}
@@ -35,7 +36,7 @@ def main() -> None:
         run(python, "-m", "pip", "wheel", "-q", "--no-deps", ROOT)
         binding = wheels.obtain(state.build, python), *state.build.runtime
         packages = [*Path(folder).glob("*.whl"), *binding]
-        run(python, "-m", "pip", "install", "-q", "-c", bootstrap.CONSTRAINTS, *packages)
+        run(python, "-m", "pip", "install", "-q", "-c", CONSTRAINTS, *packages)
         run(sys.executable, "-c", MAKE_MODEL.format(path=f"{folder}/m.gguf"), cwd=ROOT)
         reply = run(localspec, "run", "m.gguf", "Hi", "--draft", "m.gguf")
         if reply != "It works\n":

@@ -13,7 +13,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from scripts import builds, wheels
+from scripts import builds
+from scripts import source as package
 from scripts.source import BuildError, binding_version, cache_folder, download
 
 BACKENDS = ("cuda", "vulkan", "cpu")
@@ -32,7 +33,7 @@ _LEFT_OUT = ("BUILD_APP", "BUILD_EXAMPLES", "BUILD_TESTS", "OPENSSL", "USE_PREBU
 
 
 def digest(*parts: str) -> str:
-    return wheels.digest(_KEPT.pattern, *parts)
+    return package.digest(_KEPT.pattern, *parts)
 
 
 def source() -> Path:
@@ -43,10 +44,10 @@ def source() -> Path:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         try:
-            package = download(Path(scratch))
+            archive_path = download(Path(scratch))
         except BuildError as error:
             sys.exit(str(error))
-        with tarfile.open(package) as archive:
+        with tarfile.open(archive_path) as archive:
             for member in archive:
                 name = member.name.partition("/")[2]
                 if member.isfile() and _KEPT.fullmatch(name):

@@ -12,6 +12,7 @@ import gguf
 import numpy as np
 
 import localspec
+from scripts.environment import OWN_FAULT
 
 _WIDTH, _OUTPUTS, _ROWS = 256, 32, 2
 _F32, _Q8_0 = gguf.GGMLQuantizationType.F32, gguf.GGMLQuantizationType.Q8_0
@@ -61,6 +62,7 @@ def multiplies(device: int) -> bool:
 
 def main() -> None:
     from localspec.backend import devices, kernels, native
+    from localspec.backend.chat import shim
 
     gpus = devices.gpus()
     if "--gpu" in sys.argv and not gpus:
@@ -69,8 +71,12 @@ def main() -> None:
         if not multiplies(device.handle):
             sys.exit(f"it computes wrongly on {device.description}: {native.complaint()}")
     print("It computes on", " and ".join(gpu.description for gpu in gpus) or "the CPU", end=".\n")
-    if isinstance(ours := kernels.start(), kernels.Absent):
-        print("localspec's own CPU kernels are not in use.", ours.reason)
+    try:
+        kernels.start()
+        shim.require()
+    except localspec.LoadError as error:
+        print(error, file=sys.stderr)
+        sys.exit(OWN_FAULT)
 
 
 if __name__ == "__main__":

@@ -14,63 +14,35 @@ import ssl
 import subprocess
 import sys
 import tarfile
-import tempfile
 from pathlib import Path
 from urllib.parse import urljoin
 from urllib.request import urlopen
 
 ROOT = Path(__file__).resolve().parent.parent
-# What is kept of llama.cpp's tree. The group that matches is a file's name among the headers.
-_HEADERS = re.compile(
-    r"""(?:ggml/include|include|common)/(.+\.h) | ggml/src/(ggml-backend-impl\.h)
-    | models/(templates/.+\.jinja)""",
-    re.VERBOSE,
-)
-# A file here without a suffix could hide a header of C++'s own, such as <version>.
-GGML_VERSION = "ggml-version.txt"
 _LONG_PATHS = ("vendor/llama.cpp/ui/", "vendor/llama.cpp/examples/")
 
 
 class BuildError(Exception):
-    """Its message completes "it was not built, as ...", and says what to do."""
+    """Its message gives the cause, and says what to do."""
 
 
-def binding_version() -> str:
-    pin = re.search(r'"llama-cpp-python==(.+?)"', (ROOT / "pyproject.toml").read_text("utf-8"))
+def requirement(name: str = "llama-cpp-python") -> str:
+    """A package with its pin, as `pyproject.toml` has it."""
+    pin = re.search(rf'"({name}==.+?)"', (ROOT / "pyproject.toml").read_text("utf-8"))
     assert pin
     return pin[1]
 
 
-def requirement() -> str:
-    return f"llama-cpp-python=={binding_version()}"
+def binding_version() -> str:
+    return requirement().partition("==")[2]
+
+
+def digest(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:12]
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "localspec-build"
-
-
-def headers(python: str = sys.executable, cache: Path | None = None) -> Path:
-    """A folder with llama.cpp's headers, its `templates` for the tests, and `GGML_VERSION`."""
-    folder = (cache or cache_folder()) / f"headers-3-{binding_version()}"
-    if folder.exists():
-        return folder
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        found = Path(scratch, "headers")
-        found.mkdir()
-        with tarfile.open(download(Path(scratch), python)) as archive:
-            for member in archive:
-                within = member.name.partition("vendor/llama.cpp/")[2]
-                if (kept := _HEADERS.fullmatch(within)) and (file := archive.extractfile(member)):
-                    path = found / "".join(kept.groups(""))
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    path.write_bytes(file.read())
-                if within == "ggml/CMakeLists.txt" and (file := archive.extractfile(member)):
-                    parts = re.findall(rb"set\(GGML_VERSION_\w+ (\d+)\)", file.read())
-                    (found / GGML_VERSION).write_bytes(b".".join(parts))
-        if not folder.exists():
-            found.rename(folder)
-    return folder
 
 
 def unpack(folder: Path, python: str = sys.executable) -> Path:
@@ -95,8 +67,8 @@ def download(folder: Path, python: str = sys.executable) -> Path:
         done = _pip(python, "download", *source_only, "-d", str(folder), requirement())
         if done.returncode:
             raise BuildError(
-                f"pip could not download the source of {requirement()}. "
-                f"Fix that, then install localspec again.\n{done.stderr}"
+                f"{done.stderr}\npip could not download the source of {requirement()}, which "
+                "localspec's C++ is built with. Fix that, then install localspec again."
             ) from None
     return archive
 

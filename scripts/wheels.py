@@ -1,6 +1,5 @@
 """Downloads or compiles the wheel of a build, and caches it. Standard library only."""
 
-import hashlib
 import os
 import platform
 import re
@@ -30,20 +29,24 @@ class Unreachable(Unusable):
     """No other prebuilt wheel can be downloaded either."""
 
 
+class WrongProcessor(Unusable):
+    """The wheel was built for a newer processor."""
+
+
 def index() -> str:
     return (os.environ.get("LOCALSPEC_WHEEL_INDEX") or INDEX).rstrip("/")
 
 
 def cmake_args(build: Build) -> str:
-    return f"{builds.FLAGS[build.backend]} -DGGML_RPC=on {build.flags}".strip()
+    return f"{builds.FLAGS[build.backend]} -DLLAMA_OPENSSL=off {build.flags}".strip()
 
 
 def folder(build: Build) -> Path:
     """pip's own cache ignores build flags, so ours is keyed by version, flags and processor."""
     if build.variant:
-        key = digest(source.requirement(), platform.machine())
+        key = source.digest(source.requirement(), platform.machine())
         return source.cache_folder() / f"prebuilt-{build.variant}-{key}"
-    key = digest(source.requirement(), cmake_args(build), platform.machine(), _processor())
+    key = source.digest(source.requirement(), cmake_args(build), platform.machine(), _processor())
     return source.cache_folder() / f"{build.backend}-{key}"
 
 
@@ -61,10 +64,6 @@ def obtain(build: Build, python: str) -> Path:
         wheel = next(Path(scratch).glob("*.whl"))
         folder(build).mkdir(exist_ok=True)
         return wheel.replace(folder(build) / wheel.name)
-
-
-def digest(*parts: str) -> str:
-    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:12]
 
 
 def pip(python: str, *arguments: object) -> list[str]:

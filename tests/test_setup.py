@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 from localspec.backend import devices, native
-from scripts import bootstrap, builds, probe, source, wheels
+from scripts import bootstrap, builds, environment, probe, source, vendored, wheels
 from scripts.bootstrap import Wish
 from scripts.builds import Build
 from tests.support.processes import free_port, localspec_command
@@ -77,7 +77,7 @@ def venv(tmp_path, monkeypatch, index, machine):
 
     monkeypatch.setattr(wheels, "_compile", compile_)
     monkeypatch.setattr(venv, "install_project", lambda: None)
-    monkeypatch.setattr(bootstrap, "_stale_parts", dict)
+    monkeypatch.setattr(bootstrap.native, "stale", list)
     return venv
 
 
@@ -108,7 +108,7 @@ def test_the_set_up_reads_its_files_whatever_the_systems_code_page():
         ({"vendor": "0x1234"}, "cpu +cpu"),
         ({"vendor": "0x1002"}, "vulkan cpu +cpu"),
         ({"vendor": "0x8086"}, "vulkan cpu +cpu"),
-        ({"system": "Windows"}, "vulkan cpu +cpu"),
+        ({"system": "Windows"}, "vulkan cpu vulkan +cpu"),
         ({"system": "Darwin", "chip": "arm64"}, "metal cpu +metal cpu +cpu"),
         ({"system": "Darwin"}, "cpu +cpu"),
         ({"nvidia": "580.65.06, 8.9"}, "cu130 vulkan cpu +cpu"),
@@ -129,7 +129,7 @@ def test_the_builds_that_are_tried_follow_the_machine(machine, facts, expected):
 @pytest.mark.parametrize(
     ("wish", "present", "expected"),
     [
-        (Wish(develop=True), None, "+cuda +cpu"),
+        (Wish(build="source"), None, "+cuda +cpu"),
         (Wish(flags="-DX=1"), None, "+cuda +cpu"),
         (Wish(build="prebuilt", develop=True), None, "cu130 vulkan cpu"),
         (Wish(backend="rocm"), None, "rocm72 +rocm"),
@@ -162,9 +162,10 @@ def test_a_cached_compile_comes_before_a_download_but_not_before_the_gpu(machine
 
 
 def test_wishes_come_from_flags_and_the_environment(monkeypatch):
-    for name, value in {"CI": "true", "LOCALSPEC_BACKEND": "CUDA", "CMAKE_ARGS": "-DX"}.items():
+    for name, value in {"LOCALSPEC_BACKEND": "CUDA", "CMAKE_ARGS": "-DX"}.items():
         monkeypatch.setenv(name, value)
-    assert bootstrap.read_wish(["--build", "source"]) == Wish("cuda", "source", "-DX", True)
+    wish = bootstrap.read_wish(["--build", "source", "--develop"])
+    assert wish == Wish("cuda", "source", "-DX", True)
     with pytest.raises(SystemExit, match="CMAKE_ARGS cannot change a prebuilt"):
         bootstrap.read_wish(["--build", "prebuilt"])
     monkeypatch.setenv("LOCALSPEC_BUILD", "quick")
@@ -178,13 +179,78 @@ def test_a_crash_moves_on_to_the_next_wheel_which_then_stays(venv, index, machin
     index.offer("vulkan", ILLEGAL)
     index.offer("cpu", WORKS)
     bootstrap.set_up(venv, Wish())
-    assert "for Vulkan: it crashes (Illegal instruction" in capsys.readouterr().out
+    assert "for Vulkan: it uses instructions that this processor lacks" in capsys.readouterr().out
     assert (venv.state().build, venv.binding.read_text()) == (PREBUILT_CPU, WORKS)
     assert not wheels.cached(Build("vulkan", "vulkan"))
     index.asked.clear()
     for wish in (Wish(), Wish(develop=True), Wish(backend="cpu")):
         bootstrap.set_up(venv, wish)
     assert (capsys.readouterr().out, index.asked, venv.compiled) == ("", [], [])
+
+
+@pytest.mark.parametrize(
+    ("problem", "tried"),
+    [(wheels.WrongProcessor, "cu130 cu132 vulkan"), (wheels.Unusable, "cu130 vulkan")],
+)
+def test_a_cuda_wheel_for_a_newer_processor_gives_way_to_its_neighbour(
+    venv, machine, monkeypatch, problem, tried
+):
+    def check(gpu):
+        if put[-1].backend == "cuda":
+            raise problem("no")
+
+    machine(nvidia="580.65.06, 8.9")
+    put = []
+    monkeypatch.setattr(wheels, "obtain", lambda *_: None)
+    monkeypatch.setattr(venv, "put", lambda build, wheel: put.append(build))
+    monkeypatch.setattr(venv, "_pip", lambda *_, **__: True)
+    monkeypatch.setattr(venv, "check", check)
+    bootstrap.set_up(venv, Wish())
+    assert " ".join(build.variant for build in put) == tried
+    assert all(build.runtime for build in put[:-1])
+
+
+@pytest.mark.parametrize(
+    ("status", "stderr", "wrong_processor"),
+    [
+        (-4, "", True),
+        (0xC000001D, "", True),
+        (1, "Traceback\nOSError: [WinError -1073741795] Windows Error 0xc000001d\n", True),
+        (1, "it does not load: Failed to load 'llama.dll': [WinError -1073741795]", True),
+        (0xC0000005, "", False),
+        (1, "it finds no GPU", False),
+    ],
+)
+def test_an_illegal_instruction_is_known_on_every_system(status, stderr, wrong_processor):
+    assert isinstance(environment.failure(status, stderr), wheels.WrongProcessor) == wrong_processor
+
+
+def test_windows_without_microsofts_libraries_is_told_before_any_download(
+    venv, index, machine, monkeypatch
+):
+    machine(system="Windows")
+    monkeypatch.setattr(builds, "_WINDOWS_LIBRARIES", ("absent140.dll",))
+    with pytest.raises(SystemExit, match=r"absent140\.dll.*Visual C\+\+ Redistributable"):
+        bootstrap.set_up(venv, Wish())
+    assert index.asked == []
+
+
+@pytest.mark.parametrize("develop", [False, True])
+def test_other_versions_are_tried_if_the_pinned_ones_have_no_wheel(tmp_path, monkeypatch, develop):
+    venv, asked = environment.Environment(tmp_path, develop), []
+    monkeypatch.setattr(venv, "_pip", lambda *words: asked.append(words) or "-c" not in words)
+    venv.install_packages()
+    assert ["--only-binary" in words for words in asked] == [True, False]
+    assert all(("pytest" in words) == develop for words in asked)
+
+
+@pytest.mark.slow
+def test_a_fault_in_our_own_library_is_not_blamed_on_the_wheel(venv, index, monkeypatch, tmp_path):
+    index.offer("cpu", WORKS)
+    monkeypatch.setenv("LOCALSPEC_KERNELS_FOLDER", str(tmp_path))
+    with pytest.raises(SystemExit, match="has not been built"):
+        bootstrap.set_up(venv, Wish())
+    assert venv.compiled == []
 
 
 @pytest.mark.slow
@@ -212,7 +278,7 @@ def test_a_wish_that_fails_leaves_the_build_that_worked(
     if code == "damaged":
         wheel.write_bytes(wheel.read_bytes()[:-9])
     if code == HANGS:
-        monkeypatch.setattr(bootstrap, "CHECK_SECONDS", 10)
+        monkeypatch.setattr(environment, "CHECK_SECONDS", 10)
     with pytest.raises(SystemExit, match=r"The prebuilt llama\.cpp for CPU is kept"):
         bootstrap.set_up(venv, Wish("vulkan", "prebuilt"))
     assert reason in capsys.readouterr().out
@@ -236,9 +302,9 @@ def test_an_index_that_cannot_be_reached_is_tried_once(venv, machine, monkeypatc
 
 
 @pytest.mark.slow
-def test_development_compiles_without_asking_the_index(venv, index):
+def test_a_wish_to_compile_is_met_without_asking_the_index(venv, index):
     index.offer("cpu", WORKS)
-    bootstrap.set_up(venv, Wish(develop=True))
+    bootstrap.set_up(venv, Wish(build="source"))
     assert (venv.compiled, venv.state().build, index.asked) == ([Build("cpu")], Build("cpu"), [])
 
 
@@ -299,7 +365,7 @@ def test_the_source_is_used_without_unpacking_its_long_paths(index, tmp_path):
             member.size = len(data)
             archive.addfile(member, io.BytesIO(data))
     index.list("simple", Path(archive.name))
-    found = {path.name: path.read_text() for path in source.headers().iterdir()}
+    found = {path.name: path.read_text() for path in vendored.folder().iterdir()}
     assert found == {"ggml.h": "// ggml", "ggml-version.txt": "4.2"}
     assert os.listdir(source.unpack(tmp_path) / "vendor/llama.cpp") == ["ggml"]
 
@@ -310,7 +376,7 @@ def test_a_damaged_source_package_is_refused(index):
     (archive := index.folder / f"{NAME}.tar.gz").write_text("whole")
     index.list("simple", archive).write_text("cut")
     with pytest.raises(source.BuildError, match="DO NOT MATCH THE HASHES"):
-        source.headers()
+        vendored.folder()
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux's cc")

@@ -14,7 +14,7 @@ from pathlib import Path
 import localspec
 from benchmarks import recording
 from benchmarks.gpu.workplace import BUNDLE, ROOT, manifest
-from scripts import llama, source
+from scripts import llama, vendored
 
 LIMIT = 64 << 20
 # The binding needs the first of these.
@@ -81,7 +81,7 @@ def main() -> None:
         wheels(folder / "wheels", arguments.python, arguments.machine)
         with tarfile.open(folder / "source.tar.xz", "w:xz", preset=2) as archive:
             archive.add(llama.source(), "source")
-            archive.add(source.headers(), f"cache/localspec-build/{source.headers().name}")
+            archive.add(vendored.folder(), f"cache/localspec-build/{vendored.folder().name}")
         if arguments.recording:
             recorded = arguments.recording.name
             shutil.copyfile(arguments.recording, folder / "recording.json")

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from benchmarks.gpu import cuda
 from benchmarks.gpu.workplace import ROOT, Workplace, open_bundle
-from scripts import kernels, llama
+from scripts import llama, native
 
 # A stage is `run` of the module that its first word names, and the other word is its argument.
 # Nothing can go on without the first few, and a build that is stopped loses little.
@@ -144,8 +144,8 @@ def main() -> None:
     stages = [Stage(place, name) for name in STAGES]
     for name in arguments.again:
         Stage(place, name).write("waiting", 0.0)
-    record = place.folder / kernels.RECORD
-    if record.exists() and kernels.sources_digest() not in record.read_text():
+    record = place.folder / native.RECORD
+    if record.exists() and native.sources_digest("kernels") not in record.read_text():
         Stage(place, "build-kernels").write("waiting", 0.0)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):

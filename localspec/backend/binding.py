@@ -17,6 +17,8 @@ except (ImportError, OSError, RuntimeError, AttributeError) as error:
         else "Install the GPU driver that it was built for, or let `make setup` find a build that "
         "works, after deleting .venv. For pip, docs/install.md lists the prebuilt ones."
     )
+    if os.name == "nt":
+        remedy += " It also needs a recent Microsoft Visual C++ Redistributable."
     raise LoadError(f"llama.cpp does not load: {str(error).rstrip('.')}. {remedy}") from error
 
 __all__ = ["llama_cpp", "load_shared_library", "mtmd"]

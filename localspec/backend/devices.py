@@ -10,7 +10,7 @@ _BACKEND_NAMES = {"MTL": "Metal"}
 
 
 def backends() -> list[str]:
-    """The back ends of llama.cpp that were compiled in and started, such as CUDA and RPC."""
+    """The back ends of llama.cpp that were compiled in and started, such as CUDA."""
     count = ggml("ggml_backend_reg_count", c_size_t)
     get = ggml("ggml_backend_reg_get", c_void_p, c_size_t)
     names = (_backend_name(get(index)) for index in range(count()))

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from localspec.backend.binding import llama_cpp, load_shared_library
+from localspec.errors import LoadError
 
 VERSION: str = llama_cpp.__version__
 
@@ -52,24 +53,18 @@ def complaint(lines: list[str] | None = None) -> str:
     return "; ".join(line.strip()[:300] for line in causes[:2]) or "llama.cpp gave no reason"
 
 
-def share_symbols() -> None:
-    """Lets a library that is loaded next find llama.cpp's own copy of ggml."""
-    ctypes.CDLL(_libraries()[0]._name, ctypes.RTLD_GLOBAL)
+def address(name: str) -> int | None:
+    return ctypes.cast(ggml(name, None), ctypes.c_void_p).value  # type: ignore[arg-type]
 
 
 def ggml(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
     return ctypes.CFUNCTYPE(result, *arguments)(_symbol(name))
 
 
-def offered(backend: str, name: str, result: Any, *arguments: Any) -> Callable[..., Any] | None:
-    """A function of a back end's own library, which a look-up on Windows does not reach.
-
-    None if this build lacks the back end.
-    """
-    pointer, text = ctypes.c_void_p, ctypes.c_char_p
-    if not (registry := ggml("ggml_backend_reg_by_name", pointer, text)(backend.encode())):
-        return None
-    find = ggml("ggml_backend_reg_get_proc_address", pointer, pointer, text)
+def offered(registry: int, name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
+    """A function that a back end offers by name."""
+    pointer = ctypes.c_void_p
+    find = ggml("ggml_backend_reg_get_proc_address", pointer, pointer, ctypes.c_char_p)
     return ctypes.CFUNCTYPE(result, *arguments)(find(registry, name.encode()))
 
 
@@ -80,7 +75,10 @@ def brief(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
 
 
 def _symbol(name: str) -> tuple[str, ctypes.CDLL]:
-    return name, next(library for library in _libraries() if hasattr(library, name))
+    for library in _libraries():
+        if hasattr(library, name):
+            return name, library
+    raise LoadError(f"This build of llama.cpp lacks {name}. Install llama-cpp-python's own.")
 
 
 @functools.cache
@@ -90,6 +88,7 @@ def _libraries() -> list[ctypes.CDLL]:
     A look-up in libllama reaches the copy that it uses, except on Windows, which has only one.
     """
     start()
-    folder = Path(llama_cpp.__file__).parent / "lib"
-    names = ("ggml", "ggml-base") if os.name == "nt" else ()
+    folder = Path(llama_cpp.llama_cpp._lib._name).parent
+    linked = ("ggml", "ggml-base", "ggml-cpu") if os.name == "nt" else ()
+    names = [name for name in linked if any(folder.glob(f"*{name}.dll"))]
     return [llama_cpp.llama_cpp._lib, *(load_shared_library(name, folder) for name in names)]

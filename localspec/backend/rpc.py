@@ -14,9 +14,10 @@ from ctypes import c_char_p, c_size_t, c_void_p
 from typing import Any
 
 from localspec.backend import devices, relay, rpc_keys
+from localspec.backend.kernels import library
 from localspec.backend.layout import Device
 from localspec.backend.native import ggml, offered
-from localspec.errors import LoadError, WorkerError
+from localspec.errors import WorkerError
 
 ANSWER_SECONDS = 10.0
 
@@ -122,12 +123,7 @@ class _Link:
 
 
 def procedure(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
-    if not (function := offered("RPC", name, result, *arguments)):
-        raise LoadError(
-            "This build of llama.cpp has no RPC. `localspec doctor` prints the command that "
-            "rebuilds it."
-        )
-    return function
+    return offered(library.load().localspec_rpc(), name, result, *arguments)
 
 
 def _link_to(endpoint: str) -> _Link:

@@ -12,6 +12,7 @@ import numpy as np
 from localspec.backend import devices, kernels, native
 from localspec.backend.batch import Batch
 from localspec.backend.binding import llama_cpp
+from localspec.backend.kernels import library
 from localspec.backend.kernels.shortlist import Shortlist
 from localspec.backend.leaders import DeviceTop
 from localspec.backend.threads import ThreadPool
@@ -38,10 +39,9 @@ def _device_top(weights: Weights, params: Any, count: int) -> DeviceTop | None:
     """In unified memory a copy is cheap."""
     if not (count and weights.offloaded) or os.environ.get("LOCALSPEC_WHOLE_LOGITS"):
         return None
-    library = kernels.own_library()
-    if isinstance(library, kernels.Absent) or any(gpu.unified for gpu in devices.gpus()):
+    if any(gpu.unified for gpu in devices.gpus()):
         return None
-    return DeviceTop(library, params, min(count, weights.vocabulary_size), weights)
+    return DeviceTop(library.load(), params, min(count, weights.vocabulary_size), weights)
 
 
 class Runner:

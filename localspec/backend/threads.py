@@ -24,9 +24,8 @@ class _Params(ctypes.Structure):
 
 
 def _of_cpu(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
-    function = offered("CPU", name, result, *arguments)
-    assert function
-    return function
+    registry = ggml("ggml_backend_reg_by_name", c_void_p, ctypes.c_char_p)(b"CPU")
+    return offered(registry, name, result, *arguments)
 
 
 class ThreadPool:

@@ -42,8 +42,7 @@ class Encoder:
         gpu = devices.roomiest(needed if options["gpu_layers"] == "auto" else 0)
         gpu = gpu if options["gpu_layers"] != 0 else None
         self.model, self.device = model, gpu.name if gpu else "CPU"
-        started = kernels.start() if options["kernels"] == "auto" and not gpu else None
-        ours = started if isinstance(started, kernels.Kernels) else None
+        ours = kernels.start() if options["kernels"] == "auto" and not gpu else None
         threads = options["threads"] or hardware.default_threads()
         limit = longest_text(model, options["context"])
         offload = Offload(((gpu, ALL_LAYERS),) if gpu else ())

@@ -13,13 +13,6 @@ import psutil
 from localspec.loading import hardware
 
 INDEX = "https://abetlen.github.io/llama-cpp-python/whl"
-# Each back end's flag, and what compiling it needs besides a C++ compiler.
-_COMPILING = {
-    "CUDA": ("-DGGML_CUDA=on", "the CUDA toolkit"),
-    "Metal": ("-DGGML_METAL=on", "Xcode's command line tools"),
-    "Vulkan": ("-DGGML_VULKAN=on", "the Vulkan SDK"),
-    "ROCm": ("-DGGML_HIP=on", "ROCm with hipBLAS"),
-}
 
 
 @dataclass(frozen=True)
@@ -34,17 +27,6 @@ class Installation:
         if self.from_clone:
             return self._python("scripts.bootstrap --backend auto")
         return self._pip(f"--only-binary :all: --index-url {INDEX}/{variant}")
-
-    def compiled(self, flags: Sequence[str]) -> str:
-        if self.from_clone:
-            return self._python("scripts.bootstrap --build source")
-        arguments = " ".join([*flags, "-DGGML_RPC=on"])
-        install = self._pip("--no-binary llama-cpp-python")
-        if self.shell in ("powershell", "pwsh"):
-            return f'$env:CMAKE_ARGS = "{arguments}"; {install}'
-        if self.shell == "cmd":
-            return f'set "CMAKE_ARGS={arguments}" && {install}'
-        return f'env CMAKE_ARGS="{arguments}" {install}'
 
     def _pip(self, options: str) -> str:
         anew = "--force-reinstall --no-deps --no-cache-dir"
@@ -70,30 +52,20 @@ def examine() -> list[Finding]:
 
     here = Installation(_shell(), native.VERSION, Path(sys.prefix, "localspec-setup").exists())
     findings = diagnose(devices.backends(), bool(devices.gpus()), hardware.gpu_vendors(), here)
-    if isinstance(ours := kernels.start(), kernels.Absent):
-        problem = f"localspec's own CPU kernels, which are faster, are not in use. {ours.reason}"
+    shim.require()
+    if not kernels.start():
+        problem = (
+            "localspec's own CPU kernels, which are faster, are not in use. This processor has "
+            "neither AVX2 nor NEON with dot product."
+        )
         findings.append(Finding(problem, None, False))
-    try:
-        shim.require()
-    except shim.Absent as absent:
-        findings.append(Finding(f"Tools cannot be used without the shim. {absent}", None, False))
     return findings
 
 
 def diagnose(
     backends: Sequence[str], has_gpu: bool, vendors: Sequence[str], here: Installation
 ) -> list[Finding]:
-    for_gpu = [backend for backend in backends if backend in _COMPILING]
-    if vendors and not has_gpu:
-        return [_unused_gpu(vendors[0], for_gpu, here)]
-    if "RPC" in backends:
-        return []
-    tools = " and ".join(["a C++ compiler", *(_COMPILING[backend][1] for backend in for_gpu)])
-    problem = (
-        "This build has no RPC, which only `worker` and --rpc need. No prebuilt one has it; "
-        f"with {tools}, this compiles one:"
-    )
-    return [Finding(problem, here.compiled([_COMPILING[name][0] for name in for_gpu]), False)]
+    return [_unused_gpu(vendors[0], backends, here)] if vendors and not has_gpu else []
 
 
 def _unused_gpu(vendor: str, backends: Sequence[str], here: Installation) -> Finding:

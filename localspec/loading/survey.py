@@ -109,8 +109,7 @@ class Survey:
         if draft == "auto" and not drafts:
             notes.append(_no_draft(target, installed))
         choices = (options["threads"],) if options["threads"] else hardware.thread_choices()
-        started = kernels.start() if options["kernels"] == "auto" else None
-        ours = started if isinstance(started, Kernels) else None
+        ours = kernels.start() if options["kernels"] == "auto" else None
 
         def member(model: LocalModel, verifies: bool) -> Member:
             limit = longest if verifies else _trained(model, longest)

@@ -45,7 +45,7 @@ class Prompts:
     def capabilities(self) -> frozenset[str]:
         found = {"infill": self._tokenizer.infill is not None}
         with contextlib.suppress(Failure):
-            found |= {"tools": not self._style.absence, "thinking": bool(self._style.tags)}
+            found |= {"thinking": bool(self._style.tags), "tools": True}
         return frozenset(name for name, has in found.items() if has)
 
     def tokenize(self, text: str, special: bool = False) -> list[int]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from localspec.backend.chat.shim import Absent, Refused
+from localspec.backend.chat.shim import Refused
 from localspec.backend.chat.template import Rules, Template
 from localspec.backend.tokenizer import Tokenizer
 from localspec.events import ToolCall
@@ -15,7 +15,6 @@ from localspec.text.call_format import CallFormat
 from localspec.text.messages import Message
 from localspec.text.reasoning import Tags, find_tags
 from localspec.text.specials import Markup
-from localspec.text.template import PlainTemplate
 from localspec.text.tools import spellings
 
 _SWITCH = "enable_thinking"
@@ -33,7 +32,7 @@ def sample_chat(last_role: str) -> list[dict[str, Any]]:
 
 
 class Style:
-    """`absence` says why the shim is not used, if it is not. Members raise `guarded.Failure`."""
+    """Members raise `guarded.Failure`."""
 
     def __init__(self, source: str, tokenizer: Tokenizer, markup: Markup) -> None:
         self._source, self._specials = source, tokenizer.specials
@@ -42,17 +41,12 @@ class Style:
             tokenizer.piece(token).decode(errors="replace")
             for token in (tokenizer.bos, tokenizer.eos)
         )
-        self.absence = ""
         self.rules: Rules | None = None
-        self.template: Template | PlainTemplate
+        self.template = Template(source, self._bos, self._eos, self._specials)
         try:
-            self.template = Template(source, self._bos, self._eos, self._specials)
-            try:
-                self.rules = self.template.rules(sample_chat("user"))
-            except Refused:
-                self.template.bare = True
-        except Absent as absent:
-            self.template, self.absence = PlainTemplate(source, self._bos, self._eos), str(absent)
+            self.rules = self.template.rules(sample_chat("user"))
+        except Refused:
+            self.template.bare = True
         self.tags = find_tags(source, {special.spelling for special in tokenizer.specials})
         if self.rules and self.rules.opening and self.rules.closings:
             self.tags = Tags(self.rules.opening, self.rules.closings[0].strip())
@@ -61,8 +55,7 @@ class Style:
         """The nearest that the template knows. A variable may be a switch of the template's own."""
         if think is None:
             return self._thinks_unasked or self._opens_reasoning(variables)
-        native = self.template if isinstance(self.template, Template) else None
-        levels = native.abilities["reasoning_effort_levels"] if native else ()
+        levels = self.template.abilities["reasoning_effort_levels"]
         known = [effort for effort in EFFORTS if effort in levels]
         if not (isinstance(think, str) and known):
             return bool(think)
@@ -70,8 +63,7 @@ class Style:
 
     @cached_property
     def takes_system(self) -> bool:
-        native = self.template if isinstance(self.template, Template) else None
-        has_role = not native or native.abilities["supports_system_role"]
+        has_role = self.template.abilities["supports_system_role"]
         return bool(has_role) and self._keeps("system", "user")
 
     @cached_property
@@ -113,12 +105,8 @@ class Style:
         if _SWITCH not in self._source or not self.switches_thinking:
             return True
         source = self._source.replace(_SWITCH, "never_set")
-        unswitched: Template | PlainTemplate
-        if self.absence:
-            unswitched = PlainTemplate(source, self._bos, self._eos)
-        else:
-            unswitched = Template(source, self._bos, self._eos, self._specials)
-            unswitched.bare = True
+        unswitched = Template(source, self._bos, self._eos, self._specials)
+        unswitched.bare = True
         return unswitched.render(sample_chat("user")) != self._render([_ASK], think=False)
 
     @cached_property
@@ -136,8 +124,6 @@ class Style:
     @cached_property
     def call_format(self) -> CallFormat | None:
         """The template's own, if tools, calls and results all show, and it can be enforced."""
-        if not isinstance(self.template, Template):
-            return None
         whole = self._render([_ASK, _CALLING, _RESULT], _TOOLS)
         if not all(f"Qq{number}" in whole for number in range(1, 5)):
             return None

@@ -10,7 +10,7 @@ from localspec.backend.chat.template import Rules, Template
 from localspec.backend.grammars import Grammar
 from localspec.backend.guarded import Failure
 from localspec.backend.tokenizer import Tokenizer
-from localspec.errors import GrammarError, TemplateError
+from localspec.errors import GrammarError
 from localspec.options import RequestOptions
 from localspec.text import generic, history, tool_grammar
 from localspec.text.call_format import SPACE, CallFormat, escaped, trigger_patterns
@@ -33,8 +33,6 @@ class Turn:
     ) -> None:
         self._style, self._markup = style, markup
         self._offer = offer = offer_of(options)
-        if offer.schemas and style.absence:
-            raise TemplateError(f"Tools need localspec's shim for llama.cpp. {style.absence}")
         structured = options["json_schema"] is not None or options["grammar"] is not None
         self._begun, self._constrained = self._protect(begun), structured or offer.forced
         self._schemas = history.with_strings(offer.schemas, self._protect)

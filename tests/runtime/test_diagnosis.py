@@ -16,7 +16,7 @@ BY_PIP, CLONE = Installation("sh", "1.2.3", False), Installation("sh", "1.2.3", 
     ("vendor", "backends", "variant"),
     [
         ("NVIDIA", ["CPU"], "vulkan"),
-        ("Intel", ["CPU", "RPC"], "vulkan"),
+        ("Intel", ["CPU"], "vulkan"),
         ("AMD", ["CUDA", "CPU"], "vulkan"),
         ("Apple", ["CPU"], "metal"),
     ],
@@ -29,31 +29,15 @@ def test_an_unused_gpu_gets_a_prebuilt_wheel(monkeypatch, vendor, backends, vari
 
 
 def test_a_clone_is_sent_to_its_set_up(monkeypatch):
-    for name in ("LOCALSPEC_BACKEND", "LOCALSPEC_BUILD"):
+    for name in ("LOCALSPEC_BACKEND", "LOCALSPEC_BUILD", "CMAKE_ARGS"):
         monkeypatch.delenv(name, raising=False)
-    for vendors, expected in ((["AMD"], ("auto", "")), ([], ("", "source"))):
-        words = shlex.split(diagnose(["CPU"], False, vendors, CLONE)[0].command)
-        assert words[:3] == [sys.executable, "-m", bootstrap.__name__]
-        wish = bootstrap.read_wish(words[3:])
-        assert (wish.backend, wish.build) == expected
-
-
-@pytest.mark.parametrize(
-    ("shell", "start"),
-    [
-        ("fish", 'env CMAKE_ARGS="-DGGML_CUDA=on -DGGML_RPC=on'),
-        ("pwsh", '$env:CMAKE_ARGS = "-DGGML_CUDA=on -DGGML_RPC=on'),
-        ("cmd", 'set "CMAKE_ARGS=-DGGML_CUDA=on -DGGML_RPC=on'),
-    ],
-)
-def test_rpc_is_compiled_in_with_the_same_gpu(shell, start):
-    [finding] = diagnose(["CUDA", "CPU"], True, ["NVIDIA"], Installation(shell, "1.2.3", False))
-    assert "the CUDA toolkit" in finding.problem
-    assert finding.command.startswith(start)
+    words = shlex.split(diagnose(["CPU"], False, ["AMD"], CLONE)[0].command)
+    assert words[:3] == [sys.executable, "-m", bootstrap.__name__]
+    assert bootstrap.read_wish(words[3:]) == bootstrap.Wish("auto")
 
 
 def test_other_findings(monkeypatch):
-    assert diagnose(["CUDA", "RPC", "CPU"], True, ["NVIDIA"], BY_PIP) == []
+    assert diagnose(["CUDA", "CPU"], True, ["NVIDIA"], BY_PIP) == []
     for backend in ("CUDA", "Vulkan"):
         [finding] = diagnose([backend, "CPU"], False, ["NVIDIA"], BY_PIP)
         assert f"{backend} finds none. Update its driver" in finding.problem

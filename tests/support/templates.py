@@ -8,7 +8,7 @@ from localspec.backend.binding import llama_cpp
 from localspec.backend.chat.template import Template
 from localspec.backend.guarded import Failure
 from localspec.backend.tokenizer import Tokenizer
-from scripts import source
+from scripts import vendored
 from tests.support import tiny
 from tests.support.toolchain import CACHE
 
@@ -21,8 +21,8 @@ _MARKER = re.compile(
 
 def collection():
     return {
-        path.stem: path.read_text()
-        for path in source.headers(cache=CACHE).glob("templates/*.jinja")
+        path.stem: path.read_text("utf-8")
+        for path in vendored.folder(CACHE).glob("templates/*.jinja")
     }
 
 

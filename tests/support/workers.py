@@ -1,20 +1,11 @@
 """Real workers on loopback, and a link to one that can fail at any byte."""
 
 import contextlib
-import os
 import socket
 import threading
 
-import pytest
-
-from localspec.backend import devices
 from localspec.backend.relay import without_delay
 from tests.support.processes import started
-
-needs_rpc = pytest.mark.skipif(
-    "RPC" not in devices.backends() and not os.environ.get("CI"),
-    reason="this build of llama.cpp has no RPC",
-)
 
 
 @contextlib.contextmanager

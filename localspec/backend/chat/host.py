@@ -1,24 +1,16 @@
-"""The guarded child's side. It imports no binding, so that it can load the wheel's own libllama."""
+"""The guarded child's side. It loads no llama.cpp, as the library holds all that it needs."""
 
-import contextlib
 import ctypes
 import functools
 
-
-@functools.cache
-def _shim(folder: str, libraries: tuple[str, ...]) -> ctypes.CDLL:
-    for library in libraries:
-        ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
-    with contextlib.suppress(OSError):
-        return ctypes.CDLL(f"{folder}/libchat-old.so")
-    return ctypes.CDLL(f"{folder}/libchat.so")
+_library = functools.cache(ctypes.CDLL)
 
 
-def load(folder: str, libraries: tuple[str, ...]) -> None:
-    _shim(folder, libraries)
+def load(path: str) -> None:
+    _library(path)
 
 
-def ask(folder: str, libraries: tuple[str, ...], request: bytes) -> bytes:
-    entry = _shim(folder, libraries).localspec_chat
+def ask(path: str, request: bytes) -> bytes:
+    entry = _library(path).localspec_chat
     entry.restype = ctypes.c_char_p
     return bytes(entry(request))

@@ -3,8 +3,8 @@
 #include <limits>
 #include <unordered_map>
 
+#include "../kernels/device/exported.h"
 #include "chat.h"
-#include "log.h"
 
 namespace {
 
@@ -94,9 +94,8 @@ json parse(const json& request) {
 }  // namespace
 
 // The answer lasts until the next call.
-extern "C" __attribute__((visibility("default"))) const char* localspec_chat(const char* line) {
+EXPORTED const char* localspec_chat(const char* line) {
     static std::string answer;
-    common_log_set_verbosity_thold(-1);
     try {
         auto request = json::parse(line);
         auto operation = request.at("operation").get<std::string>();

@@ -24,7 +24,7 @@ class Parsed:
 
 
 class Template:
-    """Raises `shim.Absent`, or `guarded.Failure` as its methods do."""
+    """Raises `guarded.Failure`, as its methods do."""
 
     def __init__(self, source: str, bos: str, eos: str, specials: Sequence[Special]) -> None:
         shim.require()

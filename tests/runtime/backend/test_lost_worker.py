@@ -16,10 +16,9 @@ from localspec.backend import relay, rpc
 from localspec.engine import disk
 from tests.support import tiny
 from tests.support.processes import free_port, started, wait_until, worker
-from tests.support.workers import Cable, needs_rpc, worker_at
+from tests.support.workers import Cable, worker_at
 from tests.tui.chat.test_app import chatting
 
-pytestmark = needs_rpc
 slow = pytest.mark.slow
 
 LOST = r"Lost the worker at 127\.0\.0\.1:\d+ .* load the model again"

@@ -12,9 +12,6 @@ from localspec.interrupt import Interrupt
 from localspec.loading import loaded_weights
 from tests.support import tiny
 from tests.support.processes import free_port, localspec_command, worker
-from tests.support.workers import needs_rpc
-
-pytestmark = needs_rpc
 
 
 @pytest.fixture(scope="module")
@@ -87,12 +84,6 @@ def test_a_port_that_is_no_worker(files, monkeypatch):
 def test_a_malformed_endpoint(files, endpoint):
     with pytest.raises(localspec.OptionError, match="HOST:PORT"):
         localspec.load(files["target"], rpc=[endpoint])
-
-
-def test_a_build_without_rpc(files, monkeypatch):
-    monkeypatch.setattr(native, "ggml", lambda *signature: lambda name: None)
-    with pytest.raises(localspec.LoadError, match="no RPC"):
-        localspec.load(files["target"], rpc=[f"127.0.0.1:{free_port()}"])
 
 
 def test_a_worker_on_a_taken_port():

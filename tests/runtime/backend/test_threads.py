@@ -4,7 +4,7 @@ from localspec.backend import native
 
 
 class WithoutTheCpuBackEnd(ctypes.CDLL):
-    """On Windows, a look-up in one library does not reach those that it depends on."""
+    """A build that loads its back ends as it runs is not linked to them."""
 
     def __getattr__(self, name):
         if name.startswith("ggml_threadpool_"):

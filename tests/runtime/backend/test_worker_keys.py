@@ -16,9 +16,7 @@ import pytest
 import localspec
 from localspec.backend import lending, relay, rpc, rpc_keys
 from tests.support.processes import free_port, localspec_command, started, wait_until, worker
-from tests.support.workers import Cable, needs_rpc, worker_at
-
-pytestmark = needs_rpc
+from tests.support.workers import Cable, worker_at
 
 OTHER_KEY = "0123456789abcdef" * 4
 HELLO = relay.REQUEST.pack(14, 24) + bytes(24)

@@ -21,7 +21,6 @@ from tests.support.planning import EXACT, as_on_a_gpu
 from tests.support.processes import worker
 from tests.support.slots import fullest_slot, target_slot
 from tests.support.texts import finished, noise
-from tests.support.workers import needs_rpc
 
 pytestmark = pytest.mark.usefixtures("small_start")
 BRIEF = {"max_tokens": 12, "seed": 1}
@@ -293,9 +292,7 @@ def test_the_context_of_a_model_that_is_not_loaded(tmp_path, monkeypatch, memory
     assert (expected_context(file, {}), expected_context(file, {"context": 77})) == (expected, 77)
 
 
-@pytest.fixture(
-    params=[pytest.param("worker", marks=needs_rpc), pytest.param("GPU", marks=pytest.mark.gpu)]
-)
+@pytest.fixture(params=["worker", pytest.param("GPU", marks=pytest.mark.gpu)])
 def crowded(request, load, monkeypatch):
     """Loads a model whose layers just fit on a device with the first context."""
 

@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 from localspec.backend.chat.template import Template
 from localspec.text.go_template import UnsupportedTemplateError, to_jinja
-from localspec.text.template import PlainTemplate
 
 ROLES = {"S": "system", "u": "user", "a": "assistant"}
 CHAT = [{"role": ROLES[text[0]], "content": text} for text in ("S", "u1", "a1", "u2", "u3")]
@@ -31,11 +30,10 @@ CASES = {
 
 
 @pytest.mark.parametrize("source", CASES)
-def test_llama_cpp_and_jinja_render_what_go_does(source):
+def test_llama_cpp_renders_what_go_does(source):
     native = Template(to_jinja(source), "<s>", "</s>", [])
     native.bare = True
-    plain = PlainTemplate(to_jinja(source), "<s>", "</s>")
-    assert (native.render(CHAT), plain.render(CHAT)) == (CASES[source], CASES[source])
+    assert native.render(CHAT) == CASES[source]
 
 
 @pytest.mark.parametrize(

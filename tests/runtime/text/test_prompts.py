@@ -1,12 +1,13 @@
 import itertools
 import random
 import re
+import shutil
 
 import pytest
 
 import localspec
-import scripts.chat
 from localspec.api.model import engine_of
+from localspec.backend.built import library_in
 from localspec.backend.chat import shim
 from localspec.backend.chat.template import Template
 from localspec.options import request_options
@@ -207,13 +208,6 @@ ALTERNATES = CHATML.replace(
 )
 
 
-@pytest.fixture(params=["built", "absent"])
-def any_shim(request, monkeypatch, tmp_path):
-    if request.param == "absent":
-        monkeypatch.setattr(shim, "FOLDER", tmp_path)
-
-
-@pytest.mark.usefixtures("any_shim")
 @pytest.mark.parametrize("template", [ONE_SYSTEM, SKIPS_SYSTEM, ALTERNATES], ids=range(3))
 def test_each_message_reaches_the_model_once_and_in_order(load, tmp_path, template):
     model = with_template(load, tmp_path, template)
@@ -222,7 +216,6 @@ def test_each_message_reaches_the_model_once_and_in_order(load, tmp_path, templa
         assert re.findall(r"text(\d)", text) == list("0123"), roles
 
 
-@pytest.mark.usefixtures("any_shim")
 @pytest.mark.parametrize(
     ("ending", "on", "off"),
     [
@@ -241,7 +234,6 @@ def test_thinking_can_be_turned_off_for_one_request(load, tmp_path, ending, on, 
         assert prompt.thinking == wanted.endswith("<think>\n")
 
 
-@pytest.mark.usefixtures("any_shim")
 @pytest.mark.parametrize("usual", [True, False])
 def test_a_template_thinks_unasked_only_if_that_is_its_own_way(load, tmp_path, usual):
     ending = f"<think>{{{{ '</think>' if not enable_thinking | default({usual}) }}}}"
@@ -249,15 +241,15 @@ def test_a_template_thinks_unasked_only_if_that_is_its_own_way(load, tmp_path, u
     assert encoded(model, "Hi").thinking == usual
 
 
-def test_tools_say_why_they_cannot_be_used_without_the_shim(load, files, monkeypatch, tmp_path):
+@pytest.mark.parametrize("damaged", [False, True])
+def test_a_chat_without_the_chat_library_is_an_error(load, files, monkeypatch, tmp_path, damaged):
+    if damaged:
+        shutil.copy(shim.FOLDER / "build.json", tmp_path)
+        (tmp_path / library_in(tmp_path).path.name).write_bytes(b"damaged")
     monkeypatch.setattr(shim, "FOLDER", tmp_path)
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    assert scripts.chat.build(tmp_path)
-    model = load(files["target"])
-    assert model.chat("Hi", max_tokens=2).text()
-    assert "tools" not in model.capabilities
-    with pytest.raises(localspec.LocalspecError, match=r"Tools need .* no-such-compiler"):
-        model.chat("Hi", tools=[{"name": "f"}])
+    cause = "does not load" if damaged else "has not been built"
+    with pytest.raises(localspec.LoadError, match=f"{cause}.* Install localspec again"):
+        load(files["target"]).chat("Hi")
 
 
 def test_no_turn_is_dropped_unless_that_is_asked_for(load, files):

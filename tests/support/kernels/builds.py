@@ -1,15 +1,16 @@
 """Builds the test driver for any instruction set: natively, for QEMU, or on SIMDe."""
 
 import functools
-import hashlib
 import os
 import shutil
 from pathlib import Path
 
 from localspec.backend import kernels as device
-from scripts import kernels, source
-from scripts.kernels import SETS, SOURCES, Unit
-from tests.support.toolchain import CACHE, need
+from localspec.backend.kernels import library
+from scripts import kernels, native, source, toolchain
+from scripts.kernels import SETS, SOURCES
+from scripts.toolchain import Toolchain
+from tests.support.toolchain import CACHE, need, real_cache
 
 HERE = Path(__file__).parent
 ALL_SETS = [name for sets in SETS.values() for name in sets]
@@ -26,37 +27,37 @@ def is_emulated(name):
 
 def command_for(name):
     if not is_emulated(name):
-        own = next(sets for sets in SETS.values() if name in sets)
-        flags = kernels.SANITIZERS if _SANITIZED else ()
-        return [_driver("native", os.environ.get("CXX", "c++"), _units(own), flags), name]
+        return [_driver("native", toolchain.find(), kernels.SANITIZERS * _SANITIZED), name]
     if name in SETS["aarch64"]:
         need(shutil.which(_CROSS) and shutil.which(_QEMU), _MISSING)
-        driver = _driver(name, _CROSS, _units(SETS["aarch64"]), ["-static"])
+        driver = _driver(name, Toolchain([_CROSS], "linux", "aarch64"), ["-static"])
         return [_QEMU, "-cpu", "max", driver, name]
     need(Path("/usr/include/simde").exists(), _MISSING)
-    units = [kernels.set_unit(name, ["-O1"]), Unit(HERE / "emulated/sets.cpp", [f"-DSET={name}"])]
-    return [_driver(name, "c++", units, ["-isystem", f"{HERE}/emulated", "-Wno-psabi"]), name]
+    flags = ["-isystem", f"{HERE}/emulated", "-Wno-psabi"]
+    return [_driver(name, toolchain.find(), flags, on_simde=name), name]
 
 
 @functools.cache
 def _native_sets():
-    return device.usable_sets(device.start().library)
+    return device.usable_sets(library.load())
 
 
-def _units(sets):
-    return [Unit(SOURCES / "ops/sets.cpp"), *(kernels.set_unit(*each) for each in sets.items())]
-
-
-def _driver(label, compiler, units, flags):
-    own = b"".join(
-        path.read_bytes() for path in sorted(HERE.rglob("*")) if path.suffix in (".cpp", ".h")
-    )
-    key = hashlib.sha256(repr((kernels.sources_digest(), own, compiler, units, flags)).encode())
-    program = CACHE / "test-drivers" / f"{label}-{key.hexdigest()[:12]}"
-    if not program.exists():
-        program.parent.mkdir(parents=True, exist_ok=True)
-        shared = [Unit(path) for path in (SOURCES / "ops").glob("*.cpp") if path.stem != "sets"]
-        includes = ["-isystem", str(source.headers(cache=CACHE)), "-I", str(SOURCES)]
-        everything = [Unit(HERE / "driver.cpp"), *shared, *units]
-        kernels.link([compiler], everything, [*includes, *kernels.STRICT, *flags], program)
+def _driver(label, compiler, flags, on_simde=None):
+    own = [path for path in sorted(HERE.rglob("*")) if path.suffix in (".cpp", ".h")]
+    texts = [path.read_text("utf-8") for path in own]
+    key = source.digest(native.sources_digest("kernels"), compiler.identity(), *texts, *flags)
+    program = CACHE / "test-drivers" / f"{label}-{key}{'.exe' * (compiler.system == 'win32')}"
+    if program.exists():
+        return program
+    program.parent.mkdir(parents=True, exist_ok=True)
+    flags = [*toolchain.STRICT, *flags]
+    with real_cache():
+        ops = [path for path in SOURCES.glob("ops/*.cpp") if not (on_simde and path.stem == "sets")]
+        units = [kernels.unit(path, *flags) for path in (HERE / "driver.cpp", *ops)]
+        if on_simde:
+            units.append(kernels.set_unit(on_simde, "-O1", *flags))
+            units.append(kernels.unit(HERE / "emulated/sets.cpp", f"-DSET={on_simde}", *flags))
+        else:
+            units += kernels.set_units(compiler, *flags)
+        compiler.link(units, [*flags, *kernels.system_libraries(compiler)], program)
     return program

@@ -88,7 +88,7 @@ def test_import_list_pair_and_doctor(files, tmp_path):
     assert "uses good" in localspec_command("pair", large).stdout
     assert json.loads(localspec_command("pair", large, "good", "--json").stdout)["match"] == "exact"
     report = localspec_command("doctor", large).stdout
-    assert all(word in report for word in ("Back ends", "RPC", "draft   good"))
+    assert all(word in report for word in ("Back ends", "CPU", "draft   good"))
 
 
 def test_show_explains_a_model_that_has_no_weights_to_load(tmp_path):

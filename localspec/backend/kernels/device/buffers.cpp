@@ -1,8 +1,5 @@
 #include "buffers.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <cstring>
 #include <set>
 #include <string>
@@ -10,6 +7,7 @@
 #include "../ops/matrices.h"
 #include "ggml-backend-impl.h"
 #include "host.h"
+#include "pages.h"
 #include "settings.h"
 
 namespace localspec {
@@ -21,14 +19,6 @@ constexpr size_t HUGE_PAGE = 2 << 20, SLACK = 2 * HUGE_PAGE;
 thread_local std::set<std::string> from_file;
 
 uintptr_t round_up(uintptr_t x, size_t unit) { return (x + unit - 1) / unit * unit; }
-
-// Lets go of the file's pages once they are packed, so that the weights are in memory once.
-void release(const void* data, size_t size) {
-    const size_t page = sysconf(_SC_PAGESIZE);
-    const uintptr_t first = round_up(uintptr_t(data), page),
-                    end = (uintptr_t(data) + size) / page * page;
-    if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
-}
 
 void get_tensor(ggml_backend_buffer_t, const ggml_tensor* tensor, void* to, size_t offset,
                 size_t size) {
@@ -60,7 +50,8 @@ void set_tensor(ggml_backend_buffer_t buffer, ggml_tensor* tensor, const void* f
         matrices.pack(team, merged.empty() ? static_cast<const uint8_t*>(from) : merged.data(),
                       data);
     });
-    if (settings && settings->loading && from_file.erase(tensor->name)) release(from, size);
+    // The file's pages go once they are packed, so that the weights are in memory once.
+    if (settings && settings->loading && from_file.erase(tensor->name)) release_pages(from, size);
 }
 
 void* base(ggml_backend_buffer_t buffer) {
@@ -68,14 +59,10 @@ void* base(ggml_backend_buffer_t buffer) {
 }
 
 ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t size) {
-    void* memory =
-        mmap(nullptr, size + SLACK, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (memory == MAP_FAILED) return nullptr;
-#ifdef MADV_HUGEPAGE
-    madvise(memory, size + SLACK, MADV_HUGEPAGE);
-#endif
+    void* memory = map_pages(size + SLACK);
+    if (!memory) return nullptr;
     ggml_backend_buffer_i methods = {};
-    methods.free_buffer = [](ggml_backend_buffer_t b) { munmap(b->context, b->size + SLACK); };
+    methods.free_buffer = [](ggml_backend_buffer_t b) { unmap_pages(b->context, b->size + SLACK); };
     methods.get_base = base;
     methods.set_tensor = set_tensor;
     methods.get_tensor = get_tensor;

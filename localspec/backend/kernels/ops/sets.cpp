@@ -4,7 +4,7 @@
 #include <cpuid.h>
 #elif defined(_WIN32)
 #include <windows.h>
-#elif !defined(__APPLE__)
+#elif defined(__aarch64__) && !defined(__APPLE__)
 #include <sys/auxv.h>
 #endif
 
@@ -50,7 +50,7 @@ std::vector<NamedSet> usable_sets() {
     sets.push_back({"avx2", &avx2});
     return sets;
 }
-#else
+#elif defined(__aarch64__)
 extern const InstructionSet neon_dot;
 
 std::vector<NamedSet> usable_sets() {
@@ -66,6 +66,8 @@ std::vector<NamedSet> usable_sets() {
     if (!dot) return {};
     return {{"neon_dot", &neon_dot}};
 }
+#else
+std::vector<NamedSet> usable_sets() { return {}; }
 #endif
 
 }  // namespace localspec

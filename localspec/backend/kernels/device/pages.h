@@ -1,0 +1,15 @@
+// Memory by the page, from the system.
+#pragma once
+
+#include <cstddef>
+
+namespace localspec {
+
+// Gives null if there is not enough.
+void* map_pages(size_t size);
+void unmap_pages(void* memory, size_t size);
+
+// Takes the whole pages within a part of a file's mapping out of this process's memory.
+void release_pages(const void* data, size_t size);
+
+}  // namespace localspec

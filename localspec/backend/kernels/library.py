@@ -1,0 +1,45 @@
+"""Opens our library that works inside ggml, and connects it to the llama.cpp that is loaded."""
+
+import ctypes
+import functools
+import os
+from ctypes import POINTER, c_char_p, c_void_p
+from pathlib import Path
+
+from localspec.backend import native
+from localspec.backend.built import Built, library_in
+from localspec.errors import LoadError
+
+
+class _Import(ctypes.Structure):
+    """As in `device/imports.h`."""
+
+
+_Import._fields_ = (("name", c_char_p), ("address", c_void_p), ("next", POINTER(_Import)))
+
+
+def built() -> Built:
+    return library_in(Path(os.environ.get("LOCALSPEC_KERNELS_FOLDER") or Path(__file__).parent))
+
+
+@functools.cache
+def load() -> ctypes.CDLL:
+    """It uses ggml's internal interface, so it must meet the very version it was built for."""
+    ours, ggml = built(), native.ggml("ggml_version", c_char_p)().decode()
+    if (ours.binding, ours.ggml) != (native.VERSION, ggml):
+        or_unset = ", or unset LLAMA_CPP_LIB_PATH" * ("LLAMA_CPP_LIB_PATH" in os.environ)
+        raise LoadError(
+            f"localspec was built for llama-cpp-python {ours.binding} with ggml {ours.ggml}, and "
+            f"this is {native.VERSION} with ggml {ggml}. Install that version{or_unset}."
+        )
+    try:
+        library = ctypes.CDLL(str(ours.path))
+        library.localspec_imports.restype = POINTER(_Import)
+        library.localspec_rpc.restype = c_void_p
+    except (OSError, AttributeError) as error:
+        raise ours.failure(error) from error
+    link = library.localspec_imports()
+    while link:
+        wanted = link.contents
+        wanted.address, link = native.address(wanted.name.decode()), wanted.next
+    return library
