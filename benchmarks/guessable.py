@@ -17,10 +17,9 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from benchmarks import generated
-from benchmarks.generated import Shape
 from localspec.bench.prompts import BenchPrompt
-from tests.support import heads, tiny
+from localspec.generated import file, tokens, weights
+from localspec.generated.weights import Shape
 
 RIGHT = 0.75
 # The share of the text outside the lowest quarter of the ids, where tokenizers put common words.
@@ -39,7 +38,7 @@ def prompts(count: int, skip: int = 0) -> list[BenchPrompt]:
 
 def _following(vocabulary: int) -> np.ndarray:
     """The word after each token."""
-    random, first = np.random.default_rng(0), len(tiny.vocabulary())
+    random, first = np.random.default_rng(0), len(tokens.vocabulary())
     common = random.permutation(np.arange(first, vocabulary // 4))
     rare = random.permutation(np.arange(vocabulary // 4, vocabulary))
     mixed = round(len(common) * RARE / (1 - RARE))
@@ -47,7 +46,7 @@ def _following(vocabulary: int) -> np.ndarray:
     following = np.full(vocabulary, text[len(common) - 1])
     following[text] = np.roll(text, -1)
     for number, character in enumerate(_STARTS):
-        following[tiny.byte_token(character)] = text[number * (len(common) // (len(_STARTS) + 1))]
+        following[tokens.byte_token(character)] = text[number * (len(common) // (len(_STARTS) + 1))]
     return following
 
 
@@ -63,17 +62,16 @@ def _blurring_norm(shape: Shape, right: float) -> np.ndarray:
 
 def _write(path: Path, shape: Shape, own: dict[str, object]) -> Path:
     table = shape.vocabulary, shape.width
-    output, kind = generated.matrix(Type.Q6_K, *table)
-    output[: len(tiny.vocabulary())] = 0
-    loud = generated.matrix(kind, *table, scale=_LOUD * shape.width**0.5)[0]
+    output, kind = weights.matrix(Type.Q6_K, *table)
+    output[: len(tokens.vocabulary())] = 0
+    loud = weights.matrix(kind, *table, scale=_LOUD * shape.width**0.5)[0]
     tensors = {
         "token_embd.weight": (loud[_following(shape.vocabulary)], kind),
         "output.weight": (output, kind),
-        "output_norm.weight": np.ones(shape.width, np.float32),
     }
-    tensors |= generated.layers(shape) | own
-    tokens = tiny.large_vocabulary(shape.vocabulary)
-    return heads.write(path, shape.plan(), tensors, tokens, template=_TEMPLATE)
+    tensors |= weights.layers(shape) | own
+    plan, words = shape.plan(), tokens.large_vocabulary(shape.vocabulary)
+    return file.write(path, plan.architecture, plan.keys, tensors, words, _TEMPLATE)
 
 
 def target(path: Path, shape: Shape, right: float = RIGHT) -> Path:

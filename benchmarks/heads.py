@@ -13,11 +13,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from benchmarks import guessable
-from benchmarks.generated import Shape
 from benchmarks.servers import PEER, Server, our_command, peer_command, started
 from localspec.bench.prompts import BenchPrompt
 from localspec.bench.series import Trial, run_series
 from localspec.bench.summary import OURS, PLAIN, decoding, ratio, whole_request
+from localspec.generated.weights import Shape
 
 _QWEN35 = {"head": 256, "vocabulary": 248_320, "context": 262_144}
 SHAPES = {

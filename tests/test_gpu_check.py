@@ -10,7 +10,7 @@ from importlib import metadata
 import pytest
 from packaging.requirements import Requirement
 
-from benchmarks.gpu import ballast, bundle, check, curves, loop, pairs, tests, workplace
+from benchmarks.gpu import ballast, bundle, check, loop, pairs, tests, workplace
 from benchmarks.recording import Recording
 from tests.support.planning import as_on_a_gpu
 
@@ -70,10 +70,10 @@ def test_the_bundle_has_every_package_that_the_gpu_tests_import():
     ("scripted", "states"),
     [
         ({"pairs": "failed", "tests": "passed"}, ["failed", "waiting"]),
-        ({"tests": "failed", "machine": "passed"}, ["failed", "passed"]),
+        ({"tests": "failed", "doctor": "passed"}, ["failed", "passed"]),
         ({"build-server": "waiting", "tests": "passed"}, ["waiting", "waiting"]),
-        ({"machine": "passed", "tests": "waiting"}, ["passed", "waiting"]),
-        ({"tests": "waiting", "machine": "passed"}, ["failed", "waiting"]),
+        ({"doctor": "passed", "tests": "waiting"}, ["passed", "waiting"]),
+        ({"tests": "waiting", "doctor": "passed"}, ["failed", "waiting"]),
     ],
     ids=["needed", "not needed", "a long build", "out of time", "never in time"],
 )
@@ -104,13 +104,11 @@ def test_the_loop_follows_the_recording(place, capsys, device):
     with device():
         loop.run(place, "qwen3")
         steps = {row["Speculation"]: row["Tokens a step"] for row in table(capsys.readouterr().out)}
-        curves.run(place, "llama")
     assert [steps[mode] for mode in ("plain", "a chain of 3", loop.USELESS)] == [
         "1.00",
         "4.00",
         "1.00",
     ]
-    assert [row["Shape"] for row in table(capsys.readouterr().out)] == ["steady", "changing"] * 2
 
 
 @pytest.mark.gpu

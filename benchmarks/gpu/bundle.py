@@ -17,8 +17,16 @@ from benchmarks.gpu.workplace import BUNDLE, ROOT, manifest
 from scripts import llama, vendored
 
 LIMIT = 64 << 20
-# The binding needs the first of these.
-_ALSO = ("diskcache", "hypothesis", "pytest", "pytest-asyncio", "pytest-timeout", "tokenizers")
+# The binding needs the first two of these.
+_ALSO = (
+    "diskcache",
+    "jinja2",
+    "hypothesis",
+    "pytest",
+    "pytest-asyncio",
+    "pytest-timeout",
+    "tokenizers",
+)
 # The binding comes as source, and only the chat's tools need the other.
 _LEFT_OUT = ("llama-cpp-python", "mcp")
 # pip matches these exactly. llguidance needs 2.31.

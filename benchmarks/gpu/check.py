@@ -26,14 +26,12 @@ NEEDED = ("build-kernels", "build-libraries", "pairs")
 BUILDS = ("build-libraries", "build-server")
 STAGES = (
     *NEEDED,
-    "machine",
+    "doctor",
     "tests",
-    "curves-qwen3",
     "loop-qwen3",
     "ballast-qwen3",
     "build-server",
     "plain-qwen3",
-    "curves-llama",
     "loop-llama",
     "plain-llama",
     "guessing-models",

@@ -18,7 +18,7 @@ from localspec.options import request_options
 from localspec_registry import index
 from tests.support.slots import bare_slot
 
-gpus, cpu = devices.gpus, devices.cpu
+gpus = devices.gpus
 
 
 def install(path: Path) -> None:

@@ -7,9 +7,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks import generated
-from benchmarks.generated import Shape
 from benchmarks.gpu.workplace import Workplace
+from localspec.generated.weights import Shape, write
 
 _LLAMA = {"vocabulary": 128_256, "context": 131_072}
 # In the formats that the catalog gives them.
@@ -46,5 +45,5 @@ def run(place: Workplace) -> None:
         sizes = _SMALL_TARGET, _SMALL_DRAFT
         for path, shape, small in zip(paths(place, pair), shapes.values(), sizes, strict=True):
             shape = dataclasses.replace(shape, **_SMALL, **small) if place.small else shape
-            size = generated.write(path, shape).stat().st_size
+            size = write(path, shape).stat().st_size
             print(f"- {path.stem}: {shape.format.upper()}, {size >> 20} MiB")

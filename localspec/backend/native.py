@@ -17,12 +17,16 @@ VERSION: str = llama_cpp.__version__
 
 _tail = collections.deque[str](maxlen=20)
 _thread = threading.local()
+listeners: list[Callable[[int, str], object]] = []
+"""They hear the level and text of what llama.cpp logs on any thread."""
 
 
 @llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
 def log(level: int, text: bytes, data: object) -> None:
     line = text.decode(errors="replace")
     _tail.append(line)
+    for listener in listeners:
+        listener(level, line)
     if (lines := getattr(_thread, "lines", None)) is not None:
         lines.append(line)
 

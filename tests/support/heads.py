@@ -4,24 +4,21 @@ import zlib
 
 import numpy as np
 
+from localspec.generated.weights import floats
 from tests.support import tiny
 from tests.support.architectures import HEADS, KINDS, TARGETS, TINY
 
 
 def random_tensor(name, shape, size=TINY):
     """A tensor's name and shape decide its values, so a built-in head equals the file's."""
-    random = np.random.default_rng(zlib.crc32(name.encode()))
     if name == "d2t":
+        random = np.random.default_rng(zlib.crc32(name.encode()))
         return np.sort(random.permutation(size.vocabulary)[: shape[0]]).astype(np.int64)
-    values = random.standard_normal(shape, np.float32)
-    if name.endswith("ssm_a"):
-        return -0.1 * np.abs(values)
-    if len(shape) == 1:
-        return np.ones(shape, np.float32)
+    values = floats(name, shape)
     if name == "output.weight":
         values *= 4
         values[: len(tiny.CONTROLS)] = 0
-    return values if name == "token_embd.weight" else values * shape[-1] ** -0.5
+    return values * shape[-1] ** 0.5 if name == "token_embd.weight" else values
 
 
 def write(path, plan, values, tokens, *, keys=(), tensors=(), metadata=(), **options):

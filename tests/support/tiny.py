@@ -2,75 +2,29 @@
 
 from itertools import pairwise
 
-import gguf
 import numpy as np
 
-from localspec.text.template import CHATML
+from localspec.generated.file import write
+from localspec.generated.tokens import (
+    BOS,
+    CONTROLS,
+    EOS,
+    byte_token,
+    large_vocabulary,
+    spelled,
+    vocabulary,
+)
 
-CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<s>", "<pad>", "<sep>"]
-EOS, BOS = 2, 3
-_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
-_SPELLING = {b: chr(b) for b in _VISIBLE} | {b: chr(256 + i) for i, b in enumerate(_HIDDEN)}
-
-
-def spelled(data):
-    """Bytes as a byte-level BPE vocabulary writes them."""
-    return "".join(_SPELLING[byte] for byte in data)
-
-
-def vocabulary(extra=(), padding=0):
-    """(text, type) for each id: the controls, one token a byte, one merge, then the extras."""
-    tokens = [(text, 3) for text in CONTROLS] + [(_SPELLING[byte], 1) for byte in range(256)]
-    tokens += [("ĠĠ", 1), *extra]
-    return tokens + [(f"[PAD{len(tokens) + i}]", 5) for i in range(padding)]
-
-
-def large_vocabulary(size):
-    return vocabulary((f"Ġw{i}", 1) for i in range(size - len(vocabulary())))
-
-
-def byte_token(character):
-    return len(CONTROLS) + ord(character)
-
-
-def write(
-    path,
-    architecture,
-    keys,
-    tensors,
-    tokens,
-    template=CHATML,
-    add_bos=False,
-    metadata=(),
-    **options,
-):
-    """A tensor is an array, or its quantised bytes and their type. `metadata` has whole keys."""
-    writer = gguf.GGUFWriter(path, architecture, **options)
-    add = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}
-    add |= {str: writer.add_string, bool: writer.add_bool}
-    for key, value in (
-        {f"{architecture}.{k}": v for k, v in keys.items()} | dict(metadata)
-    ).items():
-        add[type(value)](key, value)
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list([text for text, _ in tokens])
-    writer.add_token_types([kind for _, kind in tokens])
-    writer.add_token_merges(["Ġ Ġ"])
-    writer.add_bos_token_id(BOS)
-    writer.add_eos_token_id(EOS)
-    writer.add_add_bos_token(add_bos)
-    if template:
-        writer.add_chat_template(template)
-    for name, values in tensors.items():
-        data, kind = values if isinstance(values, tuple) else (values, None)
-        writer.add_tensor(name, data, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
+__all__ = [
+    "BOS",
+    "CONTROLS",
+    "EOS",
+    "byte_token",
+    "large_vocabulary",
+    "spelled",
+    "vocabulary",
+    "write",
+]
 
 
 def _shape(width, layers, hidden, context, head=16):

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from benchmarks import generated
 from benchmarks.recording import score
 from localspec.api.model import engine_of
 from localspec.backend.context import LlamaContext
+from localspec.generated import weights
 from tests.support.gpu import ROUNDING, assert_greedy, model_file, on_cpu, on_gpu
 from tests.support.slots import target_slot
 from tests.support.texts import finished, noise
@@ -46,8 +46,8 @@ def test_logits_are_the_cpus(tmp_path, kind, options, where):
     ids=["all layers", "some layers", "a quantised cache"],
 )
 def test_a_quantised_models_logits_are_the_cpus(tmp_path, options):
-    shape = generated.Shape("qwen3", 2, 256, 512, heads=4, kv_heads=2, vocabulary=1024, tied=False)
-    target = generated.write(tmp_path / "target.gguf", shape)
+    shape = weights.Shape("qwen3", 2, 256, 512, heads=4, kv_heads=2, vocabulary=1024, tied=False)
+    target = weights.write(tmp_path / "target.gguf", shape)
     with on_gpu(target, context=512, **options) as model, on_cpu(target, context=512) as reference:
         # Its logits spread by only 1, but the CPU rounds the inputs of each product to 8 bits.
         assert np.abs(best_logits(model) - best_logits(reference)).max() < ROUNDING

@@ -6,7 +6,7 @@ tensor is its type (-1 for none), lengths, strides and size, and then its bytes.
 
 import struct
 import subprocess
-from ctypes import c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_int64, c_void_p
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +14,7 @@ from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
 from localspec.backend.native import ggml
+from localspec.generated.weights import quantised
 
 _MUL_MAT, _MUL_MAT_ID, _ATTENTION, _ROUND_TRIP = range(4)
 _ARRAY_TYPES = {"float32": Type.F32, "float16": Type.F16, "int32": Type.I32, "uint8": Type.I8}
@@ -32,13 +33,7 @@ class Tensor:
         values = np.ascontiguousarray(values)
         if kind is None:
             return cls(_ARRAY_TYPES[values.dtype.name], values.view(np.uint8), axes)
-        span, size = GGML_QUANT_SIZES[kind]
-        width, values = values.shape[-1], values.astype(np.float32)
-        data = np.empty((*values.shape[:-1], width // span * size), np.uint8)
-        signature = (c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p)
-        quantise = ggml("ggml_quantize_chunk", c_size_t, *signature)
-        quantise(kind, values.ctypes.data, data.ctypes.data, 0, values.size // width, width, None)
-        return cls(kind, data, axes)
+        return cls(kind, quantised(values, kind), axes)
 
     def values(self):
         """As ggml dequantises them, before `axes`."""

@@ -1,5 +1,9 @@
 """`localspec doctor`."""
 
+from typing import Annotated
+
+import typer
+
 import localspec
 from localspec_registry import folders
 from localspec_registry.progress import size_text
@@ -8,10 +12,26 @@ from localspec_tui.cli.output import print_table, say
 from localspec_tui.cli.parameters import Loading, OptionalModel, loads_a_model
 from localspec_tui.cli.show import print_plan
 
+_REPORT = typer.Option(
+    "--report",
+    help="Test and time this machine for about two minutes, and write a file for a bug report. "
+    "The argument then names that file. [default: localspec-report.md]",
+)
+
 
 @loads_a_model
-def doctor(loading: Loading, model: OptionalModel = None) -> None:
+def doctor(
+    loading: Loading, model: OptionalModel = None, report: Annotated[bool, _REPORT] = False
+) -> None:
     """Check the build and the machine, and show where a model would go."""
+    if report:
+        from localspec_tui.cli.doctor_report import write_report
+
+        if loading:
+            raise typer.BadParameter("--report tries each device, and takes no load options.")
+        write_report(model)
+        return
+
     from localspec.backend import devices, kernels, native
     from localspec.loading import diagnosis, hardware
 

@@ -1,0 +1,1 @@
+"""The checks of `doctor --report`. Start at `series.py`."""

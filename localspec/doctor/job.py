@@ -1,0 +1,75 @@
+"""The child's side of a check: it runs one, and tells the parent what happens."""
+
+import faulthandler
+import json
+import os
+import pkgutil
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from localspec.doctor.results import Failed, Skipped
+
+
+@dataclass(frozen=True)
+class Job:
+    """All checks share the `folder`. One that passes its `deadline` starts nothing optional."""
+
+    folder: Path
+    device: str
+    deadline: float
+    send: Callable[[str, str], None]
+
+    @property
+    def seconds_left(self) -> float:
+        return self.deadline - time.monotonic()
+
+    def step(self, doing: str) -> None:
+        """Shows progress. A check that takes no step for long is taken to hang."""
+        self.send("step", doing)
+
+    def write(self, *lines: str) -> None:
+        for line in lines:
+            self.send("line", line)
+
+    def note(self, words: str) -> None:
+        """For words that may hold anything, such as an error's."""
+        self.send("note", words)
+
+
+def main(function: str, folder: str, device: str, seconds: str) -> None:
+    """Messages go to stdout, a JSON pair on each line. All else goes to stderr, the log."""
+    messages = os.fdopen(os.dup(1), "w", encoding="ascii")
+    os.dup2(2, 1)
+    _crash_quietly()
+
+    def send(kind: str, text: str) -> None:
+        print(json.dumps([kind, text]), file=messages, flush=True)
+
+    job = Job(Path(folder), device, time.monotonic() + float(seconds), send)
+    try:
+        send("passed", pkgutil.resolve_name(function)(job))
+    except Skipped as reason:
+        send("skipped", str(reason))
+    except Failed as fault:
+        send("failed", str(fault))
+    except Exception as error:
+        traceback.print_exc()
+        send("failed", f"{type(error).__name__}: {error}")
+
+
+def _crash_quietly() -> None:
+    """With Python's stack in the log, and with no core file or dialog."""
+    faulthandler.enable(all_threads=True)
+    if sys.platform == "win32":
+        import ctypes
+
+        no_error_boxes = 0x8003
+        ctypes.windll.kernel32.SetErrorMode(no_error_boxes)
+    else:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -1,0 +1,48 @@
+"""Which checks run, in which order, and with how much of the time."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from localspec.doctor import process
+from localspec.doctor.results import GGML_KERNELS, OUR_KERNELS, Check, Result
+from localspec.doctor.scratch import scratch_folder
+
+SECONDS = 120.0
+MACHINE = Check("The machine", "localspec.doctor.machine:describe")
+TOOLS = Check("A tool call and a schema", "localspec.doctor.tools:check")
+
+
+def checks_for(gpus: Sequence[str]) -> list[Check]:
+    devices = [OUR_KERNELS, GGML_KERNELS, *gpus]
+    speculation, passes = "localspec.doctor.speculation:check", "localspec.doctor.passes:measure"
+    return [
+        TOOLS,
+        *(Check(f"Speculation on {device}", speculation, device) for device in devices),
+        *(Check(f"Passes on {device}", passes, device) for device in devices),
+    ]
+
+
+def run_checks(
+    results: list[Result],
+    seconds: float,
+    stepped: Callable[[Check, str], object] = lambda *_: None,
+    finished: Callable[[Result], object] = lambda _: None,
+) -> None:
+    """Appends each result as its check starts, so that Ctrl+C leaves the caller those so far."""
+
+    def run(check: Check, share: float) -> Result:
+        hung = any(each.state == "hung" and each.check.device == check.device for each in results)
+        results.append(result := Result(check))
+        if hung and check.device:
+            result.state, result.summary = "skipped", "An earlier check hung on this device."
+        else:
+            stepped(check, "starting")
+            process.run(result, folder, share, lambda doing: stepped(check, doing))
+        finished(result)
+        return result
+
+    deadline = time.monotonic() + seconds
+    with scratch_folder() as folder:
+        waiting = checks_for(run(MACHINE, seconds).gpus)
+        for done, check in enumerate(waiting):
+            run(check, (deadline - time.monotonic()) / (len(waiting) - done))

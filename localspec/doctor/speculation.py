@@ -1,0 +1,170 @@
+"""The check that speculation gives plain decoding's text on a device.
+
+Where our kernels do all the work, the logits must have the same bits. Elsewhere llama.cpp rounds a
+row otherwise in a larger pass, and two nearly tied tokens may change places, so the texts alone
+cannot tell rounding from a fault. There the logits behind each token must be near those of a pass
+of one row. A device that is always wrong in the same way would pass that, so they must also be
+near those of ggml's CPU kernels.
+"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from localspec.api.model import Model, engine_of
+from localspec.doctor import models
+from localspec.doctor.job import Job
+from localspec.doctor.planning import eager
+from localspec.doctor.results import GGML_KERNELS, OUR_KERNELS, Failed
+from localspec.doctor.watching import Watcher
+from localspec.events import Stats
+from localspec.generated import weights
+from localspec.generated.file import Tensor
+from localspec.generated.weights import Shape
+from localspec.options import Speculation
+from localspec.passes.context import Logits, shared_length
+
+_DENSE = Shape("qwen3", 2, 512, 512, heads=4, kv_heads=2, vocabulary=1024, tied=False)
+# The first is always checked, and the others while there is time.
+SHAPES = {
+    "dense": _DENSE,
+    # All of its experts are in use, so no rounding can choose another.
+    "mixture": replace(_DENSE, architecture="qwen3moe", hidden=256, experts=4),
+    "hybrid": replace(_DENSE, architecture="qwen35", interval=2, ssm_heads=2, ssm_groups=2),
+    "sliding-window": replace(_DENSE, architecture="gemma4", interval=2),
+}
+# The largest `distance` that passes. `docs/gpu.md` has what rounding and faults have given.
+ROUNDING = 0.15
+_WAYS: dict[str, Speculation] = {"chains": 4, "trees": "auto"}
+_PROMPT, _TOKENS = list(range(300, 312)), 48
+_SHARPNESS, _DRAFT_NOISE = 4.0, 0.25
+# The spreads of the embeddings and of attention's scores. With these one wrong cell of the cache
+# changes the reply and rounding hardly does, and a reply does not repeat one token.
+_EMBEDDING, _FOCUS = 0.4, 1.5
+
+
+@dataclass(frozen=True)
+class Run:
+    """A reply, with the row from which each token was chosen."""
+
+    tokens: list[int]
+    logits: Logits
+    stats: Stats
+
+
+def check(job: Job) -> str:
+    models.start(job)
+    models.require_device(job)
+    job.write(
+        "| Model | Guesses | Accepted | Rejected | Tokens as in plain decoding | Distance |",
+        "|---|---|--:|--:|--:|--:|",
+    )
+    gaps: dict[str, float] = {}
+    equal, took = True, 0.0
+    for name in SHAPES:
+        if gaps and took > job.seconds_left:
+            break
+        began = time.monotonic()
+        same, gaps[name] = _check_model(job, name)
+        equal, took = equal and same, time.monotonic() - began
+    if job.device != GGML_KERNELS:
+        figures = ", ".join(f"{name} {gap:.3f}" for name, gap in gaps.items())
+        job.write("", f"Distance from the logits of {GGML_KERNELS}: {figures}.")
+    how = "The same text" if equal else "The same text up to rounding"
+    cut = " There was no time for more." if len(gaps) < len(SHAPES) else ""
+    return f"{how} on {len(gaps)} of {len(SHAPES)} models.{cut}"
+
+
+def _check_model(job: Job, name: str) -> tuple[bool, float]:
+    """Whether all tokens are equal, and how far the logits are from the CPU's."""
+    target = models.written(job, name, lambda path: _write(path, SHAPES[name], 0.0))
+    draft = models.written(job, f"{name}-draft", lambda p: _write(p, SHAPES[name], _DRAFT_NOISE))
+    with eager(models.load(job, job.device, target, draft, context=256)) as model:
+        engine = engine_of(model)
+        if job.device == OUR_KERNELS and not engine.served:
+            raise Failed(f"Our kernels took none of the {name} model's weights.")
+        watcher = Watcher(engine.target)
+        plain = _decode(job, model, watcher, "off", f"decoding the {name} model plainly")
+        runs = {
+            way: _decode(job, model, watcher, mode, f"decoding the {name} model with {way}")
+            for way, mode in _WAYS.items()
+        }
+        for way, run in runs.items():
+            _judge(job, model, run, plain, name, way)
+        if engine.target.branches and not watcher.branched:
+            raise Failed(f"No tree on the {name} model had a branch.")
+    gap = 0.0
+    if job.device != GGML_KERNELS:
+        with models.load(job, GGML_KERNELS, target, context=256) as reference:
+            gap = distance(plain.logits, _logits_along(job, reference, plain.tokens))
+    if not gap <= ROUNDING:
+        raise Failed(f"The {name} model's logits are {gap:.2f} from the CPU's: more than rounding.")
+    return all(run.tokens == plain.tokens for run in runs.values()), gap
+
+
+def _judge(job: Job, model: Model, run: Run, plain: Run, name: str, way: str) -> None:
+    same, accepted = shared_length(run.tokens, plain.tokens), run.stats.accepted
+    expected = plain.logits if same == _TOKENS else _logits_along(job, model, run.tokens)
+    gap, rejected = distance(run.logits, expected), run.stats.drafted - accepted
+    job.write(f"| {name} | {way} | {accepted} | {rejected} | {same} of {_TOKENS} | {gap:.3f} |")
+    where = f"With {way} on the {name} model"
+    if not gap <= ROUNDING:
+        raise Failed(f"{where}, logits are {gap:.2f} from plain decoding's: more than rounding.")
+    if gap and job.device == OUR_KERNELS and not engine_of(model).target.recurrent:
+        raise Failed(f"{where}, the logits do not have the bits of plain decoding's.")
+    if not (accepted and rejected):
+        raise Failed(f"{where}, {accepted} of {run.stats.drafted} guesses were accepted.")
+
+
+def distance(logits: Logits, expected: Logits) -> float:
+    """The worst row's root mean square error, over the spread of its logits. NaN if any is."""
+    errors = np.sqrt(np.square(logits - expected).mean(axis=1))
+    return float((errors / expected.std(axis=1)).max())
+
+
+def _write(path: Path, shape: Shape, noise: float) -> None:
+    """A draft is its target with noise in the last norm."""
+    norm = _SHARPNESS * (1 + noise * np.random.default_rng(0).standard_normal(shape.width))
+    table, scale = (shape.vocabulary, shape.width), _EMBEDDING * shape.width**0.5
+    changed: dict[str, Tensor] = {
+        "output_norm.weight": norm.astype(np.float32),
+        "token_embd.weight": weights.matrix(Type.Q4_K, *table, seed=1, scale=scale),
+    }
+    focus = _FOCUS
+    if shape.architecture == "gemma4":
+        # Gemma scales up its embeddings, and does not scale down its attention's scores.
+        changed["token_embd.weight"] = weights.matrix(Type.Q4_K, *table, seed=1, scale=2.0)
+        focus *= shape.head**-0.5
+    for name in shape.plan().shapes:
+        if "attn_q_norm" in name:
+            changed[name] = np.full(shape.head, focus, np.float32)
+    weights.write(path, shape, changed)
+
+
+def _decode(job: Job, model: Model, watcher: Watcher, mode: Speculation, doing: str) -> Run:
+    engine_of(model).forget()
+    reply = model.complete(_PROMPT, temperature=0, max_tokens=_TOKENS, speculation=mode)
+    for _ in reply.events():
+        job.step(doing)
+    if len(tokens := reply.tokens) != _TOKENS:
+        raise Failed(f"While {doing}, a reply ended after {len(tokens)} of {_TOKENS} tokens.")
+    logits = watcher.take(_PROMPT, tokens)
+    if not np.isfinite(logits).all():
+        raise Failed(f"While {doing}, some logits were not finite.")
+    # On a GPU this tests its top-k, since the watcher has fetched whole rows.
+    if (logits[range(_TOKENS), tokens] < logits.max(axis=1)).any():
+        raise Failed(f"While {doing}, a token was not the best of its row.")
+    return Run(tokens, logits, reply.stats)
+
+
+def _logits_along(job: Job, model: Model, tokens: Sequence[int]) -> Logits:
+    """The row from which each token was chosen, by passes of one row."""
+    slot, rows = models.empty_slot(model), []
+    for fed in (_PROMPT, *([token] for token in tokens[:-1])):
+        job.step("scoring a reply again")
+        rows.append(np.array(slot.feed(fed)[0], np.float32))
+    return np.stack(rows)

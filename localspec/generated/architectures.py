@@ -1,0 +1,198 @@
+"""The keys and tensor shapes of several architectures, at any size."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from localspec.generated.tokens import vocabulary
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Size:
+    """`interval` makes every nth layer of qwen35 and gemma4 full attention."""
+
+    width: int = 64
+    layers: int = 4
+    hidden: int = 128
+    heads: int = 4
+    kv_heads: int = 2
+    head: int = 16
+    vocabulary: int = len(vocabulary())
+    context: int = 512
+    interval: int = 2
+    window: int = 32
+    ssm_heads: int = 4
+    ssm_groups: int = 4
+    ssm_state: int = 16
+    experts: int = 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Shapes are NumPy's. `keys` lack the architecture's name; `metadata` has whole keys."""
+
+    architecture: str
+    keys: dict[str, object]
+    shapes: Shapes
+    metadata: dict[str, object] = field(default_factory=dict)
+
+
+def common_keys(size: Size) -> dict[str, object]:
+    return {
+        "context_length": size.context,
+        "embedding_length": size.width,
+        "block_count": size.layers,
+        "feed_forward_length": size.hidden,
+        "attention.head_count": size.heads,
+        "attention.head_count_kv": size.kv_heads,
+        "attention.key_length": size.head,
+        "attention.value_length": size.head,
+        "attention.layer_norm_rms_epsilon": 1e-6,
+        "rope.dimension_count": size.head,
+    }
+
+
+def named(prefix: str, shapes: Shapes) -> Shapes:
+    """A name gets the usual suffix unless it has one, or ends in a dot to say that it has none."""
+    return {
+        prefix + (name.removesuffix(".") if name.endswith((".", ".bias")) else f"{name}.weight"): s
+        for name, s in shapes.items()
+    }
+
+
+def blocks(layers: Iterable[Shapes]) -> Shapes:
+    each = (named(f"blk.{index}.", layer) for index, layer in enumerate(layers))
+    return {name: shape for layer in each for name, shape in layer.items()}
+
+
+def without(shapes: Shapes, *names: str) -> Shapes:
+    return {name: shape for name, shape in shapes.items() if name not in names}
+
+
+def ends(size: Size) -> Shapes:
+    table = (size.vocabulary, size.width)
+    return named("", {"token_embd": table, "output": table, "output_norm": (size.width,)})
+
+
+def _feed_forward(size: Size) -> Shapes:
+    wide = (size.hidden, size.width)
+    return {"attn_norm": (size.width,), "ffn_gate": wide, "ffn_up": wide, "ffn_down": wide[::-1]}
+
+
+def llama_layer(size: Size, reads: int = 1) -> Shapes:
+    """Its attention reads that many rows of the model's width."""
+    queries, keys = size.heads * size.head, size.kv_heads * size.head
+    return _feed_forward(size) | {
+        "attn_q": (queries, reads * size.width),
+        "attn_k": (keys, reads * size.width),
+        "attn_v": (keys, reads * size.width),
+        "attn_output": (size.width, queries),
+        "ffn_norm": (size.width,),
+    }
+
+
+def qwen3_layer(size: Size) -> Shapes:
+    return llama_layer(size) | {"attn_q_norm": (size.head,), "attn_k_norm": (size.head,)}
+
+
+def _qwen35_layer(size: Size, full: bool) -> Shapes:
+    after = {"post_attention_norm": (size.width,)}
+    if full:
+        gated = {"attn_q": (2 * size.heads * size.head, size.width)}
+        return without(qwen3_layer(size), "ffn_norm") | gated | after
+    values = size.ssm_heads * size.ssm_state
+    mixed = values + 2 * size.ssm_groups * size.ssm_state
+    recurrent: Shapes = {
+        "attn_qkv": (mixed, size.width),
+        "attn_gate": (values, size.width),
+        "ssm_conv1d": (mixed, 4),
+        "ssm_dt.bias": (size.ssm_heads,),
+        "ssm_a.": (size.ssm_heads,),
+        "ssm_beta": (size.ssm_heads, size.width),
+        "ssm_alpha": (size.ssm_heads, size.width),
+        "ssm_norm": (size.ssm_state,),
+        "ssm_out": (size.width, values),
+    }
+    return _feed_forward(size) | recurrent | after
+
+
+def gemma4_layer(size: Size) -> Shapes:
+    after = dict.fromkeys(("post_attention_norm", "post_ffw_norm"), (size.width,))
+    return qwen3_layer(size) | after | {"layer_output_scale": (1,)}
+
+
+def _full(size: Size) -> list[bool]:
+    return [(index + 1) % size.interval == 0 for index in range(size.layers)]
+
+
+def llama(size: Size) -> Plan:
+    return Plan("llama", common_keys(size), ends(size) | blocks([llama_layer(size)] * size.layers))
+
+
+def qwen3(size: Size) -> Plan:
+    return Plan("qwen3", common_keys(size), ends(size) | blocks([qwen3_layer(size)] * size.layers))
+
+
+def qwen3moe(size: Size) -> Plan:
+    layer = qwen3_layer(size) | {"ffn_gate_inp": (size.experts, size.width)}
+    for name in ("ffn_gate", "ffn_up", "ffn_down"):
+        layer[f"{name}_exps"] = (size.experts, *layer.pop(name))
+    keys = common_keys(size) | {
+        "expert_count": size.experts,
+        "expert_feed_forward_length": size.hidden,
+    }
+    keys["expert_used_count"] = min(8, size.experts)
+    return Plan("qwen3moe", keys, ends(size) | blocks([layer] * size.layers))
+
+
+def qwen35(size: Size) -> Plan:
+    keys = common_keys(size) | {
+        "ssm.conv_kernel": 4,
+        "ssm.state_size": size.ssm_state,
+        "ssm.time_step_rank": size.ssm_heads,
+        "ssm.group_count": size.ssm_groups,
+        "ssm.inner_size": size.ssm_heads * size.ssm_state,
+        "full_attention_interval": size.interval,
+        "rope.dimension_sections": [size.head // 4, size.head // 8, size.head // 8, 0],
+    }
+    layers = [_qwen35_layer(size, full) for full in _full(size)]
+    return Plan("qwen35", keys, ends(size) | blocks(layers))
+
+
+def gemma4(size: Size) -> Plan:
+    keys = common_keys(size) | {
+        "attention.sliding_window": size.window,
+        "attention.sliding_window_pattern": [not full for full in _full(size)],
+        "attention.key_length_swa": size.head,
+        "attention.value_length_swa": size.head,
+        "rope.dimension_count_swa": size.head,
+        "embedding_length_per_layer_input": 0,
+    }
+    shapes = ends(size) | blocks([gemma4_layer(size)] * size.layers)
+    return Plan("gemma4", keys, shapes | {"rope_freqs.weight": (size.head // 2,)})
+
+
+def mtp_file(size: Size) -> Plan:
+    width = size.width
+    joining: Shapes = {"nextn.eh_proj": (width, 2 * width)}
+    joining |= dict.fromkeys(("nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm"), (width,))
+    block = named(f"blk.{size.layers}.", _qwen35_layer(size, full=True) | joining)
+    keys = qwen35(size).keys | {"block_count": size.layers + 1, "nextn_predict_layers": 1}
+    return Plan("qwen35", keys, ends(size) | block)
+
+
+def mtp(size: Size) -> Plan:
+    """The target with its head built in."""
+    head = mtp_file(size)
+    return replace(head, shapes=qwen35(size).shapes | head.shapes)
+
+
+TARGETS = {
+    "llama": llama,
+    "qwen3": qwen3,
+    "qwen3moe": qwen3moe,
+    "qwen35": qwen35,
+    "gemma4": gemma4,
+    "mtp": mtp,
+}

@@ -1,0 +1,108 @@
+"""Quantised models with random weights, in the shapes and formats of real ones."""
+
+import functools
+import zlib
+from ctypes import c_int, c_int64, c_size_t, c_void_p
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
+
+from localspec.backend.native import ggml
+from localspec.generated import file, tokens
+from localspec.generated.architectures import TARGETS, Plan, Size
+from localspec.generated.file import Quantised, Tensor
+from localspec.text.template import CHATML
+
+# The types of most matrices, and of those that get more bits.
+FORMATS = {"q4_k_m": (Type.Q4_K, Type.Q6_K), "q4_0": (Type.Q4_0, Type.Q4_0)}
+_FINER = ("attn_v", "attn_qkv", "ffn_down", "ffn_down_exps")
+_FLOATS = ("ffn_gate_inp", "ssm_conv1d")
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A `tied` model's output matrix is its embeddings."""
+
+    architecture: str
+    layers: int
+    width: int
+    hidden: int
+    heads: int = 32
+    kv_heads: int = 8
+    head: int = 128
+    vocabulary: int = 151_936
+    context: int = 40_960
+    tied: bool = True
+    experts: int = 0
+    format: str = "q4_k_m"
+    ssm_heads: int = 32
+    ssm_groups: int = 16
+    interval: int = 4
+
+    def plan(self) -> Plan:
+        """Recurrent layers are those of Qwen3.5. The architecture "mtp" is that with its head."""
+        own = {f.name: asdict(self)[f.name] for f in fields(Size) if hasattr(self, f.name)}
+        return TARGETS[self.architecture](Size(**own, ssm_state=128))
+
+
+def quantised(values: NDArray[Any], kind: Type) -> NDArray[np.uint8]:
+    """By ggml itself. The last axis has a row's bytes."""
+    span, size = GGML_QUANT_SIZES[kind]
+    width, values = values.shape[-1], np.ascontiguousarray(values, np.float32)
+    data = np.empty((*values.shape[:-1], width // span * size), np.uint8)
+    signature = (c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p)
+    quantise = ggml("ggml_quantize_chunk", c_size_t, *signature)
+    quantise(kind, values.ctypes.data, data.ctypes.data, 0, values.size // width, width, None)
+    return data
+
+
+def matrix(kind: Type, *shape: int, seed: int = 0, scale: float = 1.0) -> Quantised:
+    """Blocks drawn from a small pool, since quantising them all would take many minutes."""
+    random, span = np.random.default_rng([seed, *shape]), GGML_QUANT_SIZES[kind][0]
+    pool = quantised(random.normal(0, scale * shape[-1] ** -0.5, (1024, span)), kind)
+    chosen = random.integers(len(pool), size=(*shape[:-1], shape[-1] // span))
+    return pool.take(chosen, axis=0).reshape(*shape[:-1], -1), kind
+
+
+def floats(name: str, shape: tuple[int, ...]) -> NDArray[Any]:
+    """The name and the shape decide the values. A vector is taken for a norm."""
+    values = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, np.float32)
+    if name.endswith("ssm_a"):
+        return -0.1 * np.abs(values)
+    return np.ones_like(values) if len(shape) == 1 else values * np.float32(shape[-1] ** -0.5)
+
+
+def layers(shape: Shape) -> dict[str, Tensor]:
+    """All tensors but the embeddings and the output matrix."""
+    usual, fine = FORMATS[shape.format]
+    shared = functools.cache(matrix)  # Layers repeat, which spares time and memory.
+    tensors: dict[str, Tensor] = {}
+    for name, lengths in shape.plan().shapes.items():
+        if len(lengths) == 1 or any(part in name for part in _FLOATS):
+            tensors[name] = floats(name, lengths)
+        elif name.startswith("blk."):
+            _, index, part = name.split(".")[:3]
+            kind = fine if part in _FINER and int(index) % 2 else usual
+            tensors[name] = shared(kind, *lengths, seed=zlib.crc32(part.encode()))
+    return tensors
+
+
+def write(
+    path: Path, shape: Shape, changed: dict[str, Tensor] | None = None, template: str = CHATML
+) -> Path:
+    """Its replies never end, and are valid text. `changed` replaces some tensors."""
+    table = shape.vocabulary, shape.width
+    output = matrix(Type.Q6_K, *table)
+    output[0][: len(tokens.CONTROLS)] = output[0][tokens.byte_token("\x80") :][:128] = 0
+    tensors: dict[str, Tensor] = {"token_embd.weight": output}
+    if not shape.tied:
+        tensors["token_embd.weight"] = matrix(FORMATS[shape.format][0], *table, seed=1)
+        tensors["output.weight"] = output
+    tensors |= layers(shape) | (changed or {})
+    plan, words = shape.plan(), tokens.large_vocabulary(shape.vocabulary)
+    return file.write(path, plan.architecture, plan.keys, tensors, words, template)

@@ -1,0 +1,140 @@
+"""Each check passes on a sound device and on one that rounds, and fails on each kind of fault."""
+
+import math
+
+import numpy as np
+import pytest
+
+from localspec.backend import devices, native
+from localspec.backend.context import LlamaContext
+from localspec.backend.slot import LlamaSlot
+from localspec.doctor import passes, speculation, tools
+from localspec.doctor.job import Job
+from localspec.doctor.results import GGML_KERNELS, OUR_KERNELS, Failed
+from localspec.doctor.watching import Watcher
+
+
+def said(kind, text):
+    if kind != "step":
+        print(text)
+
+
+@pytest.fixture
+def job(tmp_path, monkeypatch):
+    """With no time left, a check does the least that it can."""
+    monkeypatch.setattr(native, "listeners", [])
+    return lambda device, deadline=0: Job(tmp_path, device, deadline, said)
+
+
+@pytest.fixture
+def noisy(monkeypatch):
+    """Adds noise of this size, in the logits' own spread, to the target's passes that are `hit`."""
+    run, random = LlamaContext.run, np.random.default_rng(0)
+
+    def arrange(size, hit):
+        def edited(context, parts):
+            results = run(context, parts)
+            for part, rows in zip(parts, results, strict=True):
+                if context.settings.verifies and len(rows) and hit(context, part):
+                    rows += size * rows.std() * random.uniform(-1, 1, rows.shape)
+            return results
+
+        monkeypatch.setattr(LlamaContext, "run", edited)
+
+    return arrange
+
+
+def with_guesses(context, part):
+    return part.outputs > 1
+
+
+@pytest.mark.slow
+def test_our_kernels_pass_on_every_model(job):
+    assert speculation.check(job(OUR_KERNELS, math.inf)).endswith("on 4 of 4 models.")
+
+
+def test_rounding_may_change_words_but_not_on_our_kernels(job, noisy):
+    noisy(0.15, with_guesses)
+    assert speculation.check(job(GGML_KERNELS)).startswith("The same text up to rounding")
+    with pytest.raises(Failed, match="do not have the bits"):
+        speculation.check(job(OUR_KERNELS))
+
+
+def test_wrong_passes_of_several_rows_are_a_fault(job, noisy):
+    noisy(0.4, with_guesses)
+    with pytest.raises(Failed, match="from plain decoding's: more than rounding"):
+        speculation.check(job(GGML_KERNELS))
+
+
+def test_one_wrong_cell_in_the_cache_is_a_fault(job, monkeypatch):
+    keep, spoilt = LlamaSlot.keep, []
+
+    def keeping_another_token(slot, path):
+        keep(slot, path)
+        if len(path) > 1 and not spoilt:
+            spoilt.append(slot.tokens[-1])
+            slot.truncate(len(slot.tokens) - 1)
+            slot.feed([400], 0)
+            slot.tokens[-1] = spoilt[0]
+
+    monkeypatch.setattr(LlamaSlot, "keep", keeping_another_token)
+    with pytest.raises(Failed, match="from plain decoding's: more than rounding"):
+        speculation.check(job(GGML_KERNELS))
+
+
+def test_a_wrong_choice_from_the_right_logits_is_a_fault(job, monkeypatch):
+    """As from a faulty top-k on a GPU."""
+    run = Watcher.run
+    monkeypatch.setattr(Watcher, "run", lambda *given: [np.roll(r, 1, 1) for r in run(*given)])
+    with pytest.raises(Failed, match="not the best of its row"):
+        speculation.check(job(GGML_KERNELS))
+
+
+def test_a_device_that_is_always_wrong_alike_is_a_fault(job, monkeypatch):
+    run = LlamaContext.run
+
+    def scaled(context, parts):
+        return [rows * (1.3 if context.weights.kernels else 1) for rows in run(context, parts)]
+
+    monkeypatch.setattr(LlamaContext, "run", scaled)
+    with pytest.raises(Failed, match="from the CPU's"):
+        speculation.check(job(OUR_KERNELS))
+
+
+def test_a_draft_that_is_never_rejected_shows_nothing(job, monkeypatch):
+    monkeypatch.setattr(speculation, "_DRAFT_NOISE", 0.0)
+    monkeypatch.setattr("localspec.drafters.lookup.Lookup.follow", lambda *_: None)
+    with pytest.raises(Failed, match=r"(\d+) of \1 guesses were accepted"):
+        speculation.check(job(OUR_KERNELS))
+
+
+def test_a_call_needs_the_templates_own_form(job, monkeypatch):
+    assert tools.check(job("")) == "Both are valid."
+    next(job("").folder.glob("*.gguf")).unlink()
+    monkeypatch.setattr(tools, "_TEMPLATE", "{% for m in messages %}{{ m.content }}{% endfor %}")
+    with pytest.raises(Failed, match="no call in the template's form"):
+        tools.check(job(""))
+
+
+@pytest.mark.parametrize(("seconds_a_row", "whole"), [(1e-5, True), (0.05, False)])
+def test_a_slow_device_does_less_in_its_time(job, monkeypatch, capsys, seconds_a_row, whole):
+    now = [0.0]
+
+    def feed(slot, tokens, outputs=1):
+        now[0] += seconds_a_row * len(tokens)
+
+    monkeypatch.setattr("localspec.loading.opening.timer_of", lambda *_: float)
+    monkeypatch.setattr(LlamaSlot, "feed", feed)
+    monkeypatch.setattr(passes, "time", type("Clock", (), {"perf_counter": lambda: now[0]}))
+    monkeypatch.setattr(Job, "seconds_left", property(lambda _: 10 - now[0]))
+    monkeypatch.setattr(passes, "_WHOLE", passes._SLICE)
+    monkeypatch.setattr(passes, "_WHOLE_BYTES", 0)
+    summary = passes.measure(job(GGML_KERNELS))
+    assert summary.startswith("One layer only: 50.0 ms for 1 row") != whole
+    assert ("| 17 | 24 | 32 |" in capsys.readouterr().out) == whole
+    assert now[0] <= 10
+
+
+@pytest.mark.gpu
+def test_a_gpu_passes(job):
+    assert speculation.check(job(devices.gpus()[0].name)).startswith("The same text")
