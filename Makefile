@@ -35,6 +35,7 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m scripts.check_workflows
 	@$(BIN)/clang-format --dry-run --Werror $(CPP)
 	$(BIN)/python -m scripts.native --into build/strict
 

@@ -1,5 +1,9 @@
-"""Builds the wheel, installs it in a new environment outside the checkout, and gets a reply."""
+"""Installs our wheel in a new environment outside the checkout, and uses it there.
 
+It takes llama.cpp from the set-up of this clone. Standard library only.
+"""
+
+import argparse
 import os
 import subprocess
 import sys
@@ -10,8 +14,17 @@ from scripts import wheels
 from scripts.environment import CONSTRAINTS, Environment
 from scripts.source import ROOT
 
-MAKE_MODEL = "from tests.support import tiny; tiny.scripted_model({path!r}, ['It ', 'works'])"
-OFFER_A_TOOL = "import localspec; localspec.load('m.gguf').chat('Hi', tools=[{'name': 'f'}]).text()"
+MAKE_MODEL = """
+import sys
+from tests.support import tiny
+tiny.scripted_model(sys.argv[1], ["It ", "works"])
+"""
+CALL_A_TOOL = """
+from pathlib import Path
+from localspec.doctor import process, results, series
+process.run(result := results.Result(series.TOOLS), Path.cwd(), 0, len)
+raise SystemExit(None if result.state == "passed" else result.log + result.summary)
+"""
 OPEN_CHAT = """
 from localspec_tui.chat.app import ChatApp, Defaults
 async def leave(pilot): pilot.app.exit()
@@ -21,32 +34,61 @@ raise SystemExit(app.return_code)
 """
 
 
+def only_wheel(path: Path) -> Path:
+    found = sorted(path.glob("*.whl")) if path.is_dir() else [path] * path.is_file()
+    if len(found) != 1:
+        sys.exit(f"{path} must be a wheel, or a folder with one wheel. It has {len(found)}.")
+    if "-py3-none-" not in found[0].name or found[0].name.endswith("-any.whl"):
+        sys.exit(f"{found[0].name} is not tagged for every Python 3 on one platform.")
+    return found[0].resolve()
+
+
+def check(wheel: Path | None, folder: Path) -> None:
+    clone, own = Environment(), Environment(folder / "env")
+    if not (state := clone.state()):
+        sys.exit("Run `python -m scripts.bootstrap` first.")
+    environment = os.environ | {"LOCALSPEC_HOME": str(folder / "home"), "PYTHONUTF8": "1"}
+    environment.pop("PYTHONPATH", None)
+
+    def run(*command: object, cwd: Path = folder) -> str:
+        arguments = [str(part) for part in command]
+        done = subprocess.run(
+            arguments, cwd=cwd, env=environment, input="", stdout=subprocess.PIPE, encoding="utf-8"
+        )
+        if done.returncode:
+            sys.exit(f"{done.stdout}This failed, for the reason above: {' '.join(arguments)}")
+        return done.stdout
+
+    # The clone's pip serves both environments, and only what runs is compiled. That saves time.
+    run(clone.python, "-m", "venv", "--without-pip", own.folder)
+    if not wheel:
+        run(*wheels.pip(clone.python, "wheel", "-q", "--no-deps", ROOT))
+        wheel = only_wheel(folder)
+    packages = wheel, wheels.obtain(state.build, clone.python), *state.build.runtime
+    install = "--python", own.python, "install", "-q", "--no-compile", "-c", CONSTRAINTS
+    run(*wheels.pip(clone.python, *install, *packages))
+    run(clone.python, "-c", MAKE_MODEL, folder / "m.gguf", cwd=ROOT)
+
+    localspec = Path(own.python).with_stem("localspec")
+    reply = run(localspec, "run", "m.gguf", "Hi", "--draft", "m.gguf")
+    if reply != "It works\n":
+        sys.exit(f"The installed wheel replied {reply!r}.")
+    report = run(localspec, "doctor", "m.gguf", "--gpu-layers", 0)
+    if "100% of the weights" not in " ".join(report.split()):
+        sys.exit(f"The installed wheel does not use its kernels:\n{report}")
+    run(localspec, "catalog")
+    run(own.python, "-c", CALL_A_TOOL)
+    run(own.python, "-c", OPEN_CHAT)
+    print(f"{wheel.name} installs outside the checkout, replies on its kernels and calls a tool.")
+
+
 def main() -> None:
-    if not (state := Environment().state()):
-        sys.exit("Run `make setup` first.")
-    with tempfile.TemporaryDirectory() as folder:
-        environment = os.environ | {"LOCALSPEC_HOME": f"{folder}/home"}
-
-        def run(*command: object, cwd: Path | str = folder) -> str:
-            arguments = [str(part) for part in command]
-            return subprocess.check_output(arguments, cwd=cwd, env=environment, input="", text=True)
-
-        python, localspec = f"{folder}/env/bin/python", f"{folder}/env/bin/localspec"
-        run(sys.executable, "-m", "venv", "env")
-        run(python, "-m", "pip", "wheel", "-q", "--no-deps", ROOT)
-        binding = wheels.obtain(state.build, python), *state.build.runtime
-        packages = [*Path(folder).glob("*.whl"), *binding]
-        run(python, "-m", "pip", "install", "-q", "-c", CONSTRAINTS, *packages)
-        run(sys.executable, "-c", MAKE_MODEL.format(path=f"{folder}/m.gguf"), cwd=ROOT)
-        reply = run(localspec, "run", "m.gguf", "Hi", "--draft", "m.gguf")
-        if reply != "It works\n":
-            sys.exit(f"The installed wheel replied {reply!r}.")
-        if "100% of the weights" not in " ".join(run(localspec, "doctor", "m.gguf").split()):
-            sys.exit(f"The installed wheel does not use its kernels:\n{run(localspec, 'doctor')}")
-        run(localspec, "catalog")
-        run(python, "-c", OFFER_A_TOOL)
-        run(python, "-c", OPEN_CHAT)
-    print("The wheel installs outside the checkout and replies on its kernels.")
+    parser = argparse.ArgumentParser(prog="python -m scripts.check_wheel", description=__doc__)
+    parser.add_argument("wheel", nargs="?", type=Path, help="or its folder; else one is built")
+    given = parser.parse_args().wheel
+    wheel = only_wheel(given) if given else None
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        check(wheel, Path(folder))
 
 
 if __name__ == "__main__":
