@@ -1,0 +1,120 @@
+"""A Windows machine that has Python and nothing else: a Wine prefix in the build cache."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from scripts import llama, source
+from scripts.wine.binding import COMPILER
+
+PACKAGES = ("wine", "wine64", "g++-mingw-w64-x86-64-posix", "cmake", "ninja-build")
+# Python 3.12 crashes in `platform.platform()` under Wine 8.
+PYTHON = "python=3.11"
+# Wheels that are written in Rust need this function, which Wine 8 lacks.
+_RANDOM = """#include <windows.h>
+BOOLEAN NTAPI SystemFunction036(PVOID, ULONG);
+__declspec(dllexport) BOOL WINAPI ProcessPrng(PBYTE data, SIZE_T size) {
+    return SystemFunction036(data, size);
+}
+"""
+# Windows's programs get no other variables of this machine than these, and the certificates.
+_PASSED_ON = ("PATH", "HOME", "USER", "CI", "PIP_INDEX_URL", "http_proxy", "https_proxy")
+_CERTIFICATES = ("PIP_CERT", "SSL_CERT_FILE")
+
+
+class Machine:
+    def __init__(self) -> None:
+        self._prefix = source.cache_folder() / f"wine-{llama.digest(PYTHON, _RANDOM)}"
+        self.drive = self._prefix / "drive_c"
+        self.python = self.drive / "Python/python.exe"
+        self._environment = {
+            **{name: os.environ[name] for name in _PASSED_ON if name in os.environ},
+            **{name: self.path(os.environ[name]) for name in _CERTIFICATES if name in os.environ},
+            "LANG": "C.UTF-8",
+            "NO_PROXY": "127.0.0.1",
+            "WINEPREFIX": str(self._prefix),
+            "WINEDEBUG": "-all",
+            # No .NET, browser, menus or debugger's window. NumPy crashes in Wine's own C runtime,
+            # so the one that comes with Python is used.
+            "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe,winedbg.exe=;ucrtbase=n,b",
+        }
+
+    def path(self, path: str | Path) -> str:
+        """What Windows calls a path of this machine."""
+        path = Path(path).absolute()
+        inside = path.is_relative_to(self.drive)
+        spelled = f"C:/{path.relative_to(self.drive)}" if inside else f"Z:{path}"
+        return spelled.replace("/", "\\")
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Starts Wine's services, which would otherwise hold on to the first program's pipes."""
+        install_packages()
+        self._prefix.mkdir(parents=True, exist_ok=True)
+        self._quietly("wineserver", "--persistent")
+        try:
+            self._quietly("wine", "winecfg", "-v", "win10")
+            if not self.python.exists():
+                self._install_python()
+            yield
+        finally:
+            self._quietly("wineserver", "--kill")
+
+    def start(
+        self, command: Sequence[str | Path], folder: Path, settings: Mapping[str, str], **pipes: Any
+    ) -> subprocess.Popen[bytes]:
+        """Its streams are pipes, as Python under Wine cannot use this machine's files as such."""
+        return subprocess.Popen(
+            ["wine", *(self.path(word) if isinstance(word, Path) else word for word in command)],
+            cwd=folder,
+            env=self._environment | dict(settings),
+            **{"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+            | pipes,
+        )
+
+    def run(self, command: Sequence[str | Path], folder: Path, settings: Mapping[str, str]) -> None:
+        """Shows the program's output, and exits if it fails."""
+        with self.start(command, folder, settings) as program:
+            assert program.stdin
+            assert program.stdout
+            program.stdin.close()
+            while output := os.read(program.stdout.fileno(), 1 << 16):
+                sys.stdout.buffer.write(output)
+                sys.stdout.flush()
+        if program.returncode:
+            sys.exit(f"This failed under Wine, for the reason above: {' '.join(map(str, command))}")
+
+    def _quietly(self, *command: str) -> None:
+        streams: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+        subprocess.run(command, env=self._environment, **streams)
+
+    def _install_python(self) -> None:
+        if not shutil.which("micromamba"):
+            sys.exit("Windows's Python comes from conda-forge. Put micromamba on the PATH.")
+        library = self.drive / "windows/system32/bcryptprimitives.dll"
+        compiler = [COMPILER.format("gcc"), "-shared", "-o", str(library), "-xc", "-", "-ladvapi32"]
+        subprocess.run(compiler, input=_RANDOM.encode(), check=True)
+        scratch = self.drive / "new Python"
+        shutil.rmtree(scratch, ignore_errors=True)
+        channel = ("--override-channels", "-c", "conda-forge", "--platform", "win-64")
+        llama.run(["micromamba", "create", "--yes", "--quiet", "-p", scratch, *channel, PYTHON])
+        # As from python.org: no pip for Unix beside `Lib`, and the modules' libraries beside them.
+        shutil.rmtree(scratch / "lib", ignore_errors=True)
+        for needed in (scratch / "Library/bin").glob("*.dll"):
+            shutil.copy(needed, scratch / "DLLs")
+        scratch.rename(self.python.parent)
+
+
+def install_packages() -> None:
+    if all(map(shutil.which, ("wine", "wineserver", COMPILER.format("g++"), "cmake", "ninja"))):
+        return
+    if sys.platform != "linux" or os.geteuid() or not shutil.which("apt-get"):
+        sys.exit(f"Windows is tested on x86-64 Linux, with: {' '.join(PACKAGES)}. Install them.")
+    llama.run(["apt-get", "update", "-qq"])
+    quietly = ("env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq", "-y", "-oDpkg::Use-Pty=0")
+    llama.run([*quietly, "install", "--no-install-recommends", *PACKAGES])
