@@ -31,7 +31,8 @@ _OTHERS_FOLDERS = ("HF_HOME", "HF_HUB_CACHE", "LLAMA_CACHE", "XDG_CACHE_HOME")
 def home(tmp_path, monkeypatch):
     """No test sees the user's models or chats, and none reaches the real hub by accident."""
     monkeypatch.setenv("LOCALSPEC_HOME", str(tmp_path / "state"))
-    monkeypatch.setenv("HOME", str(tmp_path / "user"))
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path / "user"))
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "user/.ollama/models"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("LOCALSPEC_TRACEBACK", "1")

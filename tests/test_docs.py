@@ -16,7 +16,9 @@ from localspec_tui.settings.reading import read_defaults
 from tests.support.processes import started
 
 ROOT = Path(__file__).parent.parent
-PAGES = {path: path.read_text() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {
+    path: path.read_text("utf-8") for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+}
 
 
 def page(name):

@@ -1,7 +1,6 @@
 """A script, a batch and a server leave no prompt among localspec's files, unless asked to."""
 
 import json
-import signal
 
 import httpx2
 import numpy as np
@@ -10,7 +9,7 @@ import pytest
 import localspec
 from localspec_tui.settings.values import settings_path
 from tests.support import tiny
-from tests.support.processes import localspec_command, started
+from tests.support.processes import localspec_command, press_ctrl_c, started
 from tests.support.texts import noise
 
 PROMPT = noise(400)
@@ -44,7 +43,7 @@ def server(model, folder):
         url = httpx2.URL(serving.split()[-1].decode())
         body = {"messages": [{"role": "user", "content": PROMPT}], "max_tokens": 3}
         httpx2.post(url.join("/v1/chat/completions"), json=body, timeout=60).raise_for_status()
-        process.send_signal(signal.SIGINT)
+        press_ctrl_c(process)
         process.wait(60)
 
 

@@ -14,8 +14,12 @@ import time
 from collections.abc import Callable
 from typing import IO, Any, TypeVar, cast
 
+from localspec_registry import children
+
 MOST_MEGABYTES = 1000
-_TOO_SLOW, _TOO_LARGE = 70, 71
+_TOO_SLOW, _TOO_LARGE, _CRASHED = 70, 71, 72
+# The status of a process that the system has ended for its processor time.
+_OUT_OF_TIME = 1816 if sys.platform == "win32" else -signal.SIGPROF
 _START = "import sys; sys.path[:] = sys.argv[1:]; from {} import _serve; _serve()"
 _Result = TypeVar("_Result")
 
@@ -93,11 +97,10 @@ class Guarded:
         quiet = {"GGML_NO_BACKTRACE": "1", "OPENBLAS_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
         self._child = subprocess.Popen(
             [sys.executable, "-c", _START.format(__name__), *map(str, sys.path)],
-            env=os.environ | quiet,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            start_new_session=True,
+            **children.options(variables=quiet),
         )
         return self._child
 
@@ -110,7 +113,7 @@ class Guarded:
         self._log.seek(0)
         log = self._log.read(10_000).decode(errors="replace")
         self.stop()
-        if status in (_TOO_SLOW, -getattr(signal, "SIGPROF", _TOO_SLOW)):
+        if status in (_TOO_SLOW, _OUT_OF_TIME):
             return f"it takes over {seconds:g} s of processor time"
         if status == _TOO_LARGE:
             return f"it takes over {MOST_MEGABYTES} MB"
@@ -131,13 +134,31 @@ class _Watch(threading.Thread):
         super().__init__(daemon=True)
         self._deadline: float | None = None
         self._needed = threading.Event()
+        if sys.platform == "win32":
+            import win32api
+            import win32job
+
+            self._job = win32job.CreateJobObject(None, "")
+            win32job.AssignProcessToJobObject(self._job, win32api.GetCurrentProcess())
 
     def allow(self, seconds: float | None) -> None:
         self._deadline = seconds and time.process_time() + seconds
         if seconds:
             self._needed.set()
-        if hasattr(signal, "setitimer"):  # For native code that keeps the GIL.
-            signal.setitimer(signal.ITIMER_PROF, 2 * (seconds or 0))
+        self._tell_system(2 * (seconds or 0))
+
+    def _tell_system(self, seconds: float) -> None:
+        """A second limit, for native code that keeps the GIL. 0 lifts it."""
+        if sys.platform == "win32":
+            import win32job
+
+            kind = win32job.JobObjectBasicLimitInformation
+            limits = win32job.QueryInformationJobObject(self._job, kind)
+            limits["LimitFlags"] = win32job.JOB_OBJECT_LIMIT_PROCESS_TIME if seconds else 0
+            limits["PerProcessUserTimeLimit"] = int((os.times().user + seconds) * 10**7)
+            win32job.SetInformationJobObject(self._job, kind, limits)
+        else:
+            signal.setitimer(signal.ITIMER_PROF, seconds)
 
     def run(self) -> None:
         import psutil
@@ -157,10 +178,7 @@ class _Watch(threading.Thread):
 def _serve() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    if sys.platform != "win32":
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    children.crash_quietly()
     watch = _Watch()
     watch.start()
     with contextlib.suppress(EOFError, BrokenPipeError):
@@ -172,6 +190,9 @@ def _serve() -> None:
             try:
                 answer = True, function(*arguments)
             except BaseException as error:  # A panic in Rust is no Exception.
+                if os.name == "nt" and type(error) is OSError:
+                    # ctypes makes this of a crash, which leaves nothing here to be trusted.
+                    os._exit(_CRASHED)
                 answer = False, str(error) or type(error).__name__
             watch.allow(None)
             answers.write(pickle.dumps(answer))

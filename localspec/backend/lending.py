@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from localspec.backend import rpc_keys
 from localspec.backend.relay import BEAT, CHUNK, INTERVAL, PROTOCOL, SIZE, tls_context
 from localspec.errors import LoadError
+from localspec_registry import children
 
 # For a handshake, and then for the client before to leave.
 _WAIT_SECONDS = 10.0
@@ -62,7 +63,7 @@ class _Front:
                 *(sys.executable, "-P", "-m", "localspec.backend.rpc_server", str(threads)),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
-                start_new_session=True,
+                **children.options(),
             )
             try:
                 if server := await _connect(process):

@@ -210,8 +210,8 @@ def tls_context(side: "ssl._SSLMethod", identity: str) -> ssl.SSLContext:
     if identity:
         # `ssl` takes a private key only from a file. No other user can enter this folder.
         with tempfile.TemporaryDirectory() as folder:
-            with open(path := os.path.join(folder, "identity.pem"), "w") as file:
-                file.write(identity)
+            with open(path := os.path.join(folder, "identity.pem"), "wb") as file:
+                file.write(identity.encode())
             context.load_cert_chain(path)
             context.load_verify_locations(path)
     return context
@@ -280,8 +280,9 @@ def main(host: str, port: int, seconds: float) -> None:
     Standard input is a file with the page, and after that the identities as JSON.
     """
     # A parent that is told to stop still needs the relay to free its model.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
+    for name in ("SIGINT", "SIGTERM", "SIGBREAK"):
+        if number := getattr(signal, name, None):
+            signal.signal(number, signal.SIG_IGN)
     page = mmap.mmap(sys.stdin.fileno(), PAGE_BYTES)
     sys.stdin.buffer.seek(PAGE_BYTES)
     relay = _open(host, port, seconds, page, json.load(sys.stdin.buffer))

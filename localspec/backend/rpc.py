@@ -18,6 +18,7 @@ from localspec.backend.kernels import library
 from localspec.backend.layout import Device
 from localspec.backend.native import ggml, offered
 from localspec.errors import WorkerError
+from localspec_registry import children
 
 ANSWER_SECONDS = 10.0
 
@@ -151,7 +152,7 @@ def _start_relay(endpoint: str) -> tuple[subprocess.Popen[str], mmap.mmap]:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 encoding="utf-8",
-                start_new_session=True,
+                **children.options(),
             ), page
     except OSError as error:
         raise WorkerError(

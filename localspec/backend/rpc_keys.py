@@ -7,7 +7,7 @@ import secrets
 from pathlib import Path
 
 from localspec.errors import OptionError
-from localspec_registry import folders, storage
+from localspec_registry import folders, private, storage
 from localspec_registry.errors import StorageError
 
 VARIABLE = "LOCALSPEC_RPC_KEY"
@@ -66,19 +66,19 @@ def identity(key: str) -> str:
     from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
     seed = HKDF(hashes.SHA256(), 32, None, b"localspec worker identity").derive(bytes.fromhex(key))
-    private = Ed25519PrivateKey.from_private_bytes(seed)
+    signer = Ed25519PrivateKey.from_private_bytes(seed)
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "localspec worker")])
     certificate = x509.CertificateBuilder(
         issuer_name=name,
         subject_name=name,
-        public_key=private.public_key(),
+        public_key=signer.public_key(),
         serial_number=1,
         # So that no machine's clock matters.
         not_valid_before=datetime.datetime(1970, 1, 1),
         not_valid_after=datetime.datetime(9999, 12, 31, 23, 59, 59),
-    ).sign(private, None)
+    ).sign(signer, None)
     pem = serialization.Encoding.PEM
-    secret = private.private_bytes(
+    secret = signer.private_bytes(
         pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
     return (secret + certificate.public_bytes(pem)).decode()
@@ -104,13 +104,11 @@ def _store(path: Path, key: str, replace: bool) -> None:
 
     scratch = path.with_suffix(".new")
     try:
-        path.parent.parent.mkdir(parents=True, exist_ok=True)
-        # On Windows this mode gives the folder an access list, which its files inherit.
-        path.parent.mkdir(0o700, exist_ok=True)
+        private.mkdir(path.parent)
         with FileLock(path.with_name(".lock")):
             if replace or not path.exists():
                 scratch.unlink(missing_ok=True)
-                scratch.touch(0o600, exist_ok=False)
+                os.close(private.opener(scratch, os.O_CREAT | os.O_EXCL | os.O_WRONLY))
                 with storage.replacing(path, scratch) as file:
                     print(key, file=file)
     except OSError as error:

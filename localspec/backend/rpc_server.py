@@ -21,6 +21,7 @@ from ctypes import c_char_p, c_size_t, c_void_p
 from typing import TextIO
 
 from localspec.errors import LoadError
+from localspec_registry import children
 
 _HOST = "127.0.0.1"
 _ACCEPTED = b"Accepted client connection"
@@ -123,8 +124,9 @@ def _peer(connection: socket.socket) -> object:
 
 def main(threads: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    children.crash_quietly()
     # A GPU's driver may print too.
-    server = RpcServer(os.fdopen(os.dup(1), "w"))
+    server = RpcServer(os.fdopen(os.dup(1), "w", encoding="utf-8"))
     os.dup2(2, 1)
     server.run(threads)
     # llama.cpp leaves its back ends allocated, and Metal's destructors would abort over that.

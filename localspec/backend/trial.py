@@ -22,7 +22,7 @@ from localspec.backend.binding import llama_cpp, mtmd
 from localspec.backend.wiring import WIRINGS
 from localspec.errors import LoadError
 from localspec.interrupt import Interrupt, Interrupted
-from localspec_registry import cuda_runtime, modelfile, outline
+from localspec_registry import children, cuda_runtime, modelfile, outline
 from localspec_registry.storage import Cache
 
 # Windows has no signals, and gives a crash a status above Python's own 1.
@@ -61,7 +61,7 @@ def require_sound(
         _STORED.update({key: stamp})
     elif trial_run.STARTED in said and (-status in _FAULTS or status > 1):
         stated = re.findall(r"\.(?:c|cpp|h):\d+: (.*)", log)
-        cause = stated[-1][:300] if stated else f"status {status}"
+        cause = stated[-1].strip()[:300] if stated else f"status {status}"
         culprit = f"the head in {head}" if head else " or ".join(map(str, files[1:] or files))
         raise LoadError(
             f"llama.cpp crashes on {culprit} ({cause}). The file is damaged, or is for another "
@@ -117,11 +117,12 @@ def _projector_job(projector: Path) -> dict[str, object]:
 def _run(job: dict[str, object], interrupt: Interrupt) -> tuple[int, str, str]:
     with subprocess.Popen(
         [sys.executable, "-I", "-S", trial_run.__file__, json.dumps(job)],
-        env=os.environ | {"GGML_NO_BACKTRACE": "1"},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
+        encoding="utf-8",
         errors="replace",
+        **children.options(variables={"GGML_NO_BACKTRACE": "1"}),
     ) as child:
         try:
             while not interrupt.is_set():

@@ -6,6 +6,7 @@ It uses only the standard library, to start quickly. So llama.cpp's parameters c
 import contextlib
 import ctypes
 import json
+import os
 import sys
 from ctypes import c_bool, c_char_p, c_float, c_int32, c_size_t, c_void_p
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 STARTED, FINISHED = "started", "finished"
 # The places of `token`, `embd` and `pos` among the words of a `llama_batch`.
 _TOKENS, _STATES, _POSITIONS = 1, 2, 3
+_ABORTED = 3
 
 
 def _opaque(size: int) -> Any:
@@ -38,7 +40,10 @@ def main(job: dict[str, Any]) -> None:
     library = _load(job["library"], job["runtime"])
 
     def call(name: str, result: Any, *arguments: Any) -> Any:
-        return ctypes.CFUNCTYPE(result, *map(type, arguments))((name, library))(*arguments)
+        try:
+            return ctypes.CFUNCTYPE(result, *map(type, arguments))((name, library))(*arguments)
+        except OSError:  # On Windows, ctypes makes this of a crash.
+            os._exit(_ABORTED)
 
     call("llama_backend_init", None)
     print(STARTED, flush=True)
@@ -101,4 +106,8 @@ def main(job: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.SetErrorMode(msvcrt.SEM_FAILCRITICALERRORS | msvcrt.SEM_NOGPFAULTERRORBOX)
     main(json.loads(sys.argv[1]))

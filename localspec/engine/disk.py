@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from localspec.backend.states import Snapshot
-from localspec_registry import folders, storage
+from localspec_registry import folders, private, storage
 
 VERSION = 1
 
@@ -75,8 +75,8 @@ class Disk:
         if not snapshot.state or snapshot.size >= self._limit:
             return False
         try:
-            self._folder.mkdir(0o700, parents=True, exist_ok=True)
-            scratch.touch(0o600)
+            private.mkdir(self._folder)
+            private.touch(scratch)
             with zipfile.ZipFile(scratch, "w") as archive:
                 for name, data in members.items():
                     archive.writestr(name, data)

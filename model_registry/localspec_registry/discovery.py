@@ -105,7 +105,8 @@ def _hub_cache(refused: Refused) -> Iterator[Found]:
         refs = {}
         for ref in _files(folder / "refs", refused):
             with contextlib.suppress(OSError, ValueError):
-                refs[ref.relative_to(folder / "refs").as_posix()] = ref.read_text().strip()
+                name = ref.relative_to(folder / "refs").as_posix()
+                refs[name] = ref.read_text("utf-8", "replace").strip()
         snapshots = [path for path in folder.glob("snapshots/*") if os.path.isdir(path)]
         snapshots.sort(key=lambda path: (path.name != refs.get("main"), -path.stat().st_mtime))
         files = [(each, path) for each in snapshots for path in gguf_files(each, refused)]

@@ -37,6 +37,8 @@ class Machine:
             **{name: self.path(os.environ[name]) for name in _CERTIFICATES if name in os.environ},
             "LANG": "C.UTF-8",
             "NO_PROXY": "127.0.0.1",
+            # Most of the installed modules are never imported.
+            "PIP_COMPILE": "0",
             "WINEPREFIX": str(self._prefix),
             "WINEDEBUG": "-all",
             # No .NET, browser, menus or debugger's window. NumPy crashes in Wine's own C runtime,
@@ -66,15 +68,16 @@ class Machine:
             self._quietly("wineserver", "--kill")
 
     def start(
-        self, command: Sequence[str | Path], folder: Path, settings: Mapping[str, str], **pipes: Any
+        self, command: Sequence[str | Path], folder: Path, settings: Mapping[str, str]
     ) -> subprocess.Popen[bytes]:
         """Its streams are pipes, as Python under Wine cannot use this machine's files as such."""
         return subprocess.Popen(
             ["wine", *(self.path(word) if isinstance(word, Path) else word for word in command)],
             cwd=folder,
             env=self._environment | dict(settings),
-            **{"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-            | pipes,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
         )
 
     def run(self, command: Sequence[str | Path], folder: Path, settings: Mapping[str, str]) -> None:

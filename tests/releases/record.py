@@ -177,7 +177,7 @@ def run_batch(home, lines):
 
 def main(folder):
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ["HOME"] = scratch
+        os.environ["HOME"] = os.environ["USERPROFILE"] = scratch
         os.environ["LOCALSPEC_HOME"] = str(home := Path(scratch, "state"))
         for name, path in make_models(home):
             index.add(name, path, "built", "some/repo")

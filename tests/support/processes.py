@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -11,7 +12,18 @@ from pathlib import Path
 
 import pytest
 
+from localspec_registry import children
+from tests.support.systems import WINDOWS
+
 COMMAND = [sys.executable, "-m", "localspec_tui"]
+# Keywords of `Popen` for a process that `press_ctrl_c` can reach without reaching the tests.
+INTERRUPTIBLE = {"creationflags": subprocess.CREATE_NO_WINDOW} if WINDOWS else {"process_group": 0}
+_CTRL_C = """import ctypes, sys
+windows = ctypes.windll.kernel32
+windows.FreeConsole()
+attached = windows.AttachConsole(int(sys.argv[1])) and windows.SetConsoleCtrlHandler(None, True)
+sys.exit(not (attached and windows.GenerateConsoleCtrlEvent(0, 0)))
+"""
 
 
 def localspec_command(*arguments, stdin=b""):
@@ -22,13 +34,22 @@ def localspec_command(*arguments, stdin=b""):
 
 
 @contextlib.contextmanager
-def started(*arguments, **options):
+def started(*arguments, variables=None, **options):
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen([*COMMAND, *map(str, arguments)], **pipes | options) as process:
+    options = children.options(False, variables) | INTERRUPTIBLE | pipes | options
+    with subprocess.Popen([*COMMAND, *map(str, arguments)], **options) as process:
         try:
             yield process
         finally:
             process.kill()
+
+
+def press_ctrl_c(process):
+    """As in a terminal, it also reaches those of its children that are not shielded."""
+    if WINDOWS:
+        subprocess.run([sys.executable, "-c", _CTRL_C, str(process.pid)], check=True)
+    else:
+        os.killpg(process.pid, signal.SIGINT)
 
 
 def free_port():
@@ -41,12 +62,12 @@ def worker(threads=1):
     """It has a home of its own, as on another machine, and its key is in the environment."""
     port = free_port()
     with tempfile.TemporaryDirectory() as home, pytest.MonkeyPatch.context() as patch:
-        there = os.environ | {"LOCALSPEC_HOME": home}
-        with started("worker", "--port", port, "--threads", threads, env=there) as process:
+        there = {"LOCALSPEC_HOME": home}
+        with started("worker", "--port", port, "--threads", threads, variables=there) as process:
             if b"no RPC" in (line := process.stderr.readline()) and not os.environ.get("CI"):
                 pytest.skip("this build of llama.cpp has no RPC")
             assert b"Lending" in line
-            key = Path(home, "keys/worker.key").read_text().strip()
+            key = Path(home, "keys/worker.key").read_text("utf-8").strip()
             patch.setenv("LOCALSPEC_RPC_KEY", key, prepend=",")
             yield f"127.0.0.1:{port}"
 

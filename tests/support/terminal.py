@@ -2,12 +2,11 @@
 
 import contextlib
 import os
-import pty
 import select
 import signal
-import termios
 
 import pyte
+import pytest
 
 from tests.support.processes import started, wait_until
 
@@ -24,7 +23,7 @@ class Terminal:
 
     def hang_up(self):
         """What closing the terminal's window does."""
-        with open(os.devnull) as nothing:
+        with open(os.devnull, "rb") as nothing:
             os.dup2(nothing.fileno(), self._descriptor)
         self.process.send_signal(signal.SIGHUP)
 
@@ -47,7 +46,8 @@ class Terminal:
 
 @contextlib.contextmanager
 def terminal(*arguments, size=(80, 24)):
-    ours, theirs = pty.openpty()
+    termios = pytest.importorskip("termios", reason="Windows has no pseudo-terminals of this kind")
+    ours, theirs = os.openpty()
     termios.tcsetwinsize(theirs, size[::-1])
     environment = {k: v for k, v in os.environ.items() if k not in ("COLUMNS", "LINES")}
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)

@@ -6,6 +6,7 @@ import localspec
 from localspec_tui.settings.reading import read_defaults
 from localspec_tui.settings.saving import allow_tool, save_preset
 from localspec_tui.settings.values import ChatSettings, Preset, settings_path
+from tests.support.systems import windows_lacks
 
 OLD = "version = 1\n\n[chat]  # mine\ntop_k = 3\n\n[mcp.files]\ncommand = 'x'\n"
 CODER = Preset("fox", ChatSettings('Say "no"\n[x]', {"seed": 1}), {"context": 300, "draft": None})
@@ -96,6 +97,7 @@ def test_a_preset_can_be_saved_before_there_is_a_file():
 
 
 @pytest.mark.usefixtures("old")
+@windows_lacks("fork")
 def test_a_kill_while_saving_leaves_the_old_file():
     if not (child := os.fork()):
         os.fsync = lambda _: os._exit(9)
@@ -113,3 +115,11 @@ def test_a_saved_preset_finds_its_files_from_any_folder(tmp_path, monkeypatch):
     whole = str(tmp_path / "a.gguf")
     saved = save_preset("p", Preset(load=load)).preset("p").load
     assert saved == {"draft": ["smollm2", whole], "lora": [whole], "projector": whole}
+
+
+@pytest.mark.parametrize("path", [r"C:\Users\me", r"D:\models"])
+def test_a_windows_path_in_double_quotes_is_explained(home, path):
+    home.mkdir(exist_ok=True)
+    settings_path().write_text(f'model = "{path}"')
+    with pytest.raises(localspec.OptionError, match="in single quotes"):
+        read_defaults()

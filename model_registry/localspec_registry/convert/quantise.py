@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from localspec_registry import cuda_runtime
+from localspec_registry import children, cuda_runtime
 from localspec_registry.errors import ConversionError
 from localspec_registry.progress import Progress, Report
 
@@ -25,7 +25,13 @@ def quantise(source: Path, path: Path, quant: str, title: str, report: Report) -
     script = f"from {__name__} import _run; _run()"
     command = [sys.executable, "-P", "-c", script, str(source), str(path), quant]
     last_lines = collections.deque[str](maxlen=2)
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, errors="replace") as child:
+    with subprocess.Popen(
+        command,
+        stderr=subprocess.PIPE,
+        encoding="utf-8",
+        errors="replace",
+        **children.options(shielded=False),
+    ) as child:
         assert child.stderr
         try:
             for line in child.stderr:
@@ -43,6 +49,7 @@ def quantise(source: Path, path: Path, quant: str, title: str, report: Report) -
 
 
 def _run() -> None:
+    children.crash_quietly()
     cuda_runtime.provide()
     import llama_cpp
 
@@ -52,5 +59,7 @@ def _run() -> None:
     params = llama_cpp.llama_model_quantize_default_params()
     params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{quant.upper()}")
     params.max_buf_size = 256 << 20
-    paths = os.fsencode(source), os.fsencode(path)
+    # On Windows llama.cpp takes the output's path, and only that one, in the system's code page.
+    paths = os.fsencode(os.path.abspath(source)), os.fsencode(os.path.basename(path))
+    os.chdir(Path(path).parent)
     sys.exit(llama_cpp.llama_model_quantize(*paths, ctypes.pointer(params)))

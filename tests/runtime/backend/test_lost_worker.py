@@ -16,6 +16,7 @@ from localspec.backend import relay, rpc
 from localspec.engine import disk
 from tests.support import tiny
 from tests.support.processes import free_port, started, wait_until, worker
+from tests.support.systems import WINDOWS
 from tests.support.workers import Cable, worker_at
 from tests.tui.chat.test_app import chatting
 
@@ -99,11 +100,11 @@ def test_a_frozen_worker(load, files, impatient):
     with worker_at(port) as process:
         model = load(files["target"], rpc=workers)
         tokens = tokens_of(model)
-        process.send_signal(signal.SIGSTOP)
+        psutil.Process(process.pid).suspend()
         with pytest.raises(localspec.LoadError, match=SILENT):
             tokens_of(model)
         model.close()
-        process.send_signal(signal.SIGCONT)
+        psutil.Process(process.pid).resume()
         assert tokens_of(load(files["target"], rpc=workers)) == tokens
 
 
@@ -199,8 +200,8 @@ def test_models_share_a_worker_and_the_last_one_frees_it(load, files, address):
     first.close()
     [process] = relays(address)
     # Neither Ctrl+C nor a service's stop may take it from under llama.cpp.
-    process.send_signal(signal.SIGINT)
-    process.terminate()
+    for number in () if WINDOWS else (signal.SIGINT, signal.SIGTERM):
+        process.send_signal(number)
     assert tokens_of(second) == tokens
     second.close()
     assert not relays(address)

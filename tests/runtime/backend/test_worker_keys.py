@@ -15,8 +15,11 @@ import pytest
 
 import localspec
 from localspec.backend import lending, relay, rpc, rpc_keys
+from localspec_registry import children
 from tests.support.processes import free_port, localspec_command, started, wait_until, worker
+from tests.support.systems import is_private, windows_lacks
 from tests.support.workers import Cable, worker_at
+
 
 OTHER_KEY = "0123456789abcdef" * 4
 HELLO = relay.REQUEST.pack(14, 24) + bytes(24)
@@ -76,8 +79,7 @@ def test_a_key_is_made_once_kept_private_and_passed_on(files, home, tmp_path, mo
     assert key.strip() not in said + added.stderr + shown.stdout + shown.stderr
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     holders = [path for path in files if key.strip().encode() in path.read_bytes()]
-    modes = [(path.parent.stat().st_mode & 0o777, path.stat().st_mode & 0o777) for path in holders]
-    assert modes == [(0o700, 0o600)] * 2
+    assert [is_private(path.parent) and is_private(path) for path in holders] == [True, True]
 
 
 def test_a_wrong_key(address, key, monkeypatch):
@@ -109,13 +111,19 @@ def test_bad_keys_are_refused_and_not_repeated(home, monkeypatch):
     assert cut not in str(refusal.value)
 
 
-def test_a_worker_does_not_start_with_an_exposed_or_damaged_key():
+@pytest.mark.parametrize(
+    ("mode", "text", "cause"),
+    [
+        pytest.param(0o644, OTHER_KEY, "Other users", marks=windows_lacks("modes"), id="exposed"),
+        pytest.param(0o600, "", "is damaged", id="damaged"),
+    ],
+)
+def test_a_worker_does_not_start_with_an_exposed_or_damaged_key(mode, text, cause):
     rpc_keys.own_key()
-    for mode, text, cause in [(0o644, OTHER_KEY, "Other users"), (0o600, "", "is damaged")]:
-        rpc_keys.own_key_path().write_text(text)
-        rpc_keys.own_key_path().chmod(mode)
-        done = localspec_command("worker", "--port", free_port())
-        assert (done.returncode, cause in done.stderr) == (1, True)
+    rpc_keys.own_key_path().write_text(text)
+    rpc_keys.own_key_path().chmod(mode)
+    done = localspec_command("worker", "--port", free_port())
+    assert (done.returncode, cause in done.stderr) == (1, True)
 
 
 @pytest.mark.parametrize("has", ["the key", "another key", "no key"])
@@ -184,7 +192,8 @@ def is_relay(process):
 @pytest.mark.parametrize("first", ["the parent", "a stranger"])
 def test_llama_cpp_serves_only_its_parent_whoever_comes_first(first):
     command = [sys.executable, "-m", "localspec.backend.rpc_server", "1"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, **pipes, **children.options()) as server:
         port = json.loads(server.stdout.readline())["port"]
         wait_until(lambda: listening_ports(psutil.Process(server.pid)))
         with connection_to(f"127.0.0.1:{port}") as client:

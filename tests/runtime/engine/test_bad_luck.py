@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
 import time
 
 import psutil
@@ -18,6 +17,7 @@ from localspec.backend import states
 from localspec.engine.keeper import Keeper
 from localspec.interrupt import Interrupt
 from tests.support.planning import EXACT
+from tests.support.systems import windows_lacks
 from tests.support.texts import finished, noise
 
 BRIEF = {"max_tokens": 8, "seed": 1}
@@ -59,7 +59,7 @@ def test_ctrl_c_during_a_load(files, home, monkeypatch, share):
     def look(interrupt):
         looks.append(interrupt)
         if len(looks) == fatal:
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
             while not is_set(interrupt):
                 time.sleep(0.001)
         return is_set(interrupt)
@@ -120,6 +120,7 @@ def test_an_error_between_passes_reaches_the_reader(load, files, monkeypatch):
     assert len(finished(model.complete("Hi", **BRIEF)).tokens) == 8
 
 
+@windows_lacks("fork")
 def test_a_child_that_is_forked_during_a_reply_can_use_the_model(files):
     program = f"""
 import os, localspec

@@ -17,6 +17,7 @@ from localspec.engine import disk, pipeline
 from tests.support import tiny
 from tests.support.planning import EXACT
 from tests.support.processes import localspec_command
+from tests.support.systems import is_private
 from tests.support.texts import finished, noise
 
 BRIEF = {"max_tokens": 12, "seed": 1}
@@ -79,7 +80,7 @@ def test_only_the_owner_can_read_it(roomy):
         ask(roomy["llama"])
     finally:
         os.umask(before)
-    assert [path.stat().st_mode & 0o777 for path in (disk.folder(), *stored())] == [0o700, 0o600]
+    assert [is_private(path) for path in (disk.folder(), *stored())] == [True, True]
 
 
 def test_other_weights_or_settings_do_not_find_it(roomy, tmp_path):

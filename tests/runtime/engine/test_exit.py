@@ -7,6 +7,7 @@ import psutil
 
 from tests.support import vision
 from tests.support.planning import EXACT
+from tests.support.systems import windows_lacks
 
 
 def printed(program, *flags):
@@ -26,6 +27,7 @@ print(Guarded().call(60, os.getpid))
     assert not psutil.pid_exists(int(child))
 
 
+@windows_lacks("FIFOs")
 def test_a_guarded_call_is_left_to_its_end(tmp_path):
     # The first hook to be registered is the last to run.
     assert printed(f"""

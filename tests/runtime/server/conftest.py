@@ -25,8 +25,8 @@ def shared(tmp_path_factory):
     @contextlib.contextmanager
     def at_home():
         with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("LOCALSPEC_HOME", str(folder))
-            patch.setenv("HOME", str(folder))
+            for name in ("LOCALSPEC_HOME", "HOME", "USERPROFILE"):
+                patch.setenv(name, str(folder))
             patch.setattr("localspec.backend.trial.require_sound", lambda *_, **__: None)
             yield
 

@@ -24,8 +24,9 @@ from localspec_registry import index
 from localspec_tui.cli import serve as serve_command
 from tests.support import tiny
 from tests.support.planning import EXACT
-from tests.support.processes import localspec_command, started, wait_until
+from tests.support.processes import localspec_command, press_ctrl_c, started, wait_until
 from tests.support.serving import HI, Gate, caller, in_hand
+from tests.support.systems import windows_lacks
 
 TEXTS = {"a:f32": "ABC", "b:f32": "XYZ", "acme/c:f32": "123"}
 
@@ -197,7 +198,7 @@ def test_flags_win_over_presets_and_those_over_the_settings(
         assert (props["default_generation_settings"]["n_ctx"], props["total_slots"]) == (context, 2)
 
 
-@pytest.mark.skipif(os.name == "nt", reason="Windows cannot send these signals")
+@windows_lacks("way to send these signals")
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
 def test_a_signal_closes_the_server(home, name):
     number = getattr(signal, name)
@@ -285,6 +286,6 @@ def test_the_commands(home):
         assert "wants its key" in localspec_command("ps").stderr
         table = localspec_command("ps", "--api-key", "k").stdout
         assert re.search(rf"b:f32 .* CPU +512 +0 +\d+ min +{url}", table)
-        server.send_signal(signal.SIGINT)
+        press_ctrl_c(server)
         assert b"POST /v1/chat/completions 200 model=brief prompt=21" in server.stderr.read()
     assert json.loads(localspec_command("ps", "--json").stdout) == []

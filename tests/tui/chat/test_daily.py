@@ -5,14 +5,16 @@ import contextlib
 import os
 import re
 import sqlite3
+import subprocess
 import threading
+from pathlib import Path
 
 import pytest
 
 import localspec
 from localspec_registry.importing import import_path
 from localspec_registry.progress import ignore
-from localspec_tui.chat import attachments
+from localspec_tui.chat import attachments, completion
 from localspec_tui.chat.entries import ASKING
 from localspec_tui.chat.history import history_path
 from localspec_tui.chat.look import Look
@@ -22,6 +24,7 @@ from localspec_tui.settings.values import ChatSettings, Defaults, Preset
 from tests.runtime.test_adapters import write_adapter
 from tests.support import rules, tiny, vision
 from tests.support.chatting import chatting
+from tests.support.systems import WINDOWS, only_windows, wine_lacks
 
 
 @pytest.fixture
@@ -32,8 +35,9 @@ def project(tmp_path, monkeypatch):
         (path := tmp_path / "project" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
     monkeypatch.chdir(tmp_path / "project")
-    os.symlink("../a b.txt", "src/link.txt")
-    os.mkfifo("src/pipe")
+    if not WINDOWS:
+        os.symlink("../a b.txt", "src/link.txt")
+        os.mkfifo("src/pipe")
     return tmp_path / "project"
 
 
@@ -76,7 +80,29 @@ async def test_a_mention_completes_and_attaches(says, project, asked):
     ],
 )
 def test_a_mention_may_be_quoted_and_code_is_not_one(project, text, paths):
-    assert list(map(str, attachments.mentioned(text))) == paths
+    assert attachments.mentioned(text) == list(map(Path, paths))
+
+
+@only_windows
+def test_a_mention_may_have_backslashes_and_a_drive(project):
+    text = rf'See @src\deep\otter.py, @src\ and @"{project}\a b.txt".'
+    paths = ["src/deep/otter.py", "src", project / "a b.txt"]
+    assert attachments.mentioned(text) == list(map(Path, paths))
+    for typed, whole in [(r"src\deep\ot", r"src\deep\otter.py "), (r".\a\ b", r".\a\ b.txt ")]:
+        assert [offer.text for offer in completion.offers(f"@{typed}", dict)] == [whole]
+
+
+@only_windows
+@pytest.mark.parametrize(
+    "command",
+    [
+        pytest.param("mklink /j more ..", marks=wine_lacks("junctions"), id="junction"),
+        pytest.param("echo a> more && attrib +h more", id="hidden"),
+    ],
+)
+def test_a_folder_leaves_out_what_windows_links_or_hides(project, command):
+    subprocess.run(command, cwd="src/deep", shell=True, check=True)
+    assert list(attachments.attach(project / "src/deep").texts) == ["deep/otter.py"]
 
 
 async def test_a_file_that_is_not_utf8_is_named(says, project, asked):
@@ -93,7 +119,7 @@ def test_a_folder_gives_its_visible_text_files(project, monkeypatch):
     assert folder.texts == {"src/deep/otter.py": "x = 1"}
     assert folder.summary == "1 file, without 1 not read as text"
     with pytest.raises(localspec.OptionError, match="not a file"):
-        attachments.attach(project / "src/pipe")
+        attachments.attach(Path(os.devnull) if WINDOWS else project / "src/pipe")
     monkeypatch.setattr(attachments, "MOST_FILES", 1)
     with pytest.raises(localspec.OptionError, match="Attach a part"):
         attachments.attach(project)

@@ -1,7 +1,6 @@
 import contextlib
 import json
 import os
-import resource
 import shutil
 import sqlite3
 from pathlib import Path
@@ -17,6 +16,7 @@ from localspec_tui.chat.export import export
 from localspec_tui.chat.history import History
 from localspec_tui.chat.message import Attachment, Call
 from localspec_tui.settings.values import ChatSettings
+from tests.support.systems import is_private, windows_lacks
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def chat_of(history, *texts):
 
 def test_the_file_is_private_and_versioned(history, tmp_path):
     chat_of(history, "Hi")
-    assert {path.stat().st_mode & 0o777 for path in tmp_path.glob("chats*")} == {0o600}
+    assert {is_private(path) for path in tmp_path.glob("chats*")} == {True}
     with contextlib.closing(sqlite3.connect(tmp_path / "chats.sqlite")) as db:
         assert db.execute("PRAGMA user_version").fetchone() == (2,)
 
@@ -100,16 +100,19 @@ def test_export(history, tmp_path):
     chat = chat_of(history, "Hi", "Héllo")
     export(chat, tmp_path / "c.json")
     export(chat, tmp_path / "c.md")
-    exported = json.loads((tmp_path / "c.json").read_text())
+    exported = json.loads((tmp_path / "c.json").read_text("utf-8"))
     assert (exported["version"], exported["messages"][1]["content"]) == (2, "Héllo")
-    assert (tmp_path / "c.md").read_text().endswith("## User\n\nHi\n\n## Assistant\n\nHéllo\n")
+    assert (
+        (tmp_path / "c.md").read_text("utf-8").endswith("## User\n\nHi\n\n## Assistant\n\nHéllo\n")
+    )
     with pytest.raises(localspec.OptionError, match="exists"):
         export(chat, tmp_path / "c.md")
 
 
 @pytest.mark.parametrize("name", ["c.md", "c.json"])
 @pytest.mark.parametrize("length", [200, 200_000])
-def test_an_export_is_private_and_leaves_no_cut_file(history, tmp_path, name, length):
+def test_an_export_leaves_no_cut_file(history, tmp_path, name, length):
+    resource = pytest.importorskip("resource", reason="Windows has no limit on the size of files")
     chat, limits = chat_of(history, "x" * length), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
     try:
@@ -118,8 +121,12 @@ def test_an_export_is_private_and_leaves_no_cut_file(history, tmp_path, name, le
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert not (tmp_path / name).exists()
-    export(chat, tmp_path / name)
-    assert (tmp_path / name).stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("name", ["c.md", "c.json"])
+def test_an_export_is_private(history, tmp_path, name):
+    export(chat_of(history, "Hi"), tmp_path / name)
+    assert is_private(tmp_path / name)
 
 
 def test_a_copy_of_the_file_holds_every_chat_while_windows_are_open(history, tmp_path):
@@ -158,7 +165,7 @@ def test_chats_that_a_release_left_in_its_log_move_into_the_file(tmp_path):
 )
 def test_what_a_message_leaves_open_does_not_swallow_later_turns(history, tmp_path, unfinished):
     export(chat_of(history, unfinished, unfinished, "Next"), tmp_path / "c.md")
-    page = MarkdownIt().render((tmp_path / "c.md").read_text())
+    page = MarkdownIt().render((tmp_path / "c.md").read_text("utf-8"))
     assert (page.count("<h2>User</h2>"), page.count("<h2>Assistant</h2>")) == (2, 1)
 
 
@@ -174,11 +181,12 @@ def test_attachments_and_calls_are_saved_and_exported(history, tmp_path):
     assert (reopened.title, reopened.model) == ("a.txt b", "cub")
     for name in ("c.json", "c.md"):
         export(reopened, tmp_path / name)
-    exported = json.loads((tmp_path / "c.json").read_text())
+    exported = json.loads((tmp_path / "c.json").read_text("utf-8"))
     assert (exported["version"], exported["messages"][1]["calls"][0]["result"]) == (2, "```2")
-    assert (tmp_path / "c.md").read_text().endswith("Result:\n````\n```2\n````\n")
+    assert (tmp_path / "c.md").read_text("utf-8").endswith("Result:\n````\n```2\n````\n")
 
 
+@windows_lacks("fork")
 def test_a_kill_at_any_statement_of_the_migration_loses_nothing(tmp_path):
     def everything(path):
         with contextlib.closing(History(path)) as history:

@@ -11,7 +11,10 @@ from localspec_tui.settings.saving import save_preset
 from localspec_tui.settings.values import ChatSettings, Preset, settings_path
 from tests.support import tiny
 from tests.support.processes import wait_until
+from tests.support.systems import windows_lacks
 from tests.support.terminal import terminal
+
+pytestmark = windows_lacks("pseudo-terminals of this kind")
 
 
 @pytest.mark.slow
@@ -40,9 +43,9 @@ def test_a_kill_in_mid_reply_loses_next_to_nothing(smollm2):
     ("ending", "status", "finish"),
     [
         pytest.param("\x04", 0, "cancelled", marks=pytest.mark.slow, id="Ctrl+D"),
-        pytest.param(signal.SIGINT, 130, "cancelled", marks=pytest.mark.slow),
-        (signal.SIGTERM, 143, "cancelled"),
-        (signal.SIGHUP, 129, ""),
+        pytest.param("SIGINT", 130, "cancelled", marks=pytest.mark.slow),
+        ("SIGTERM", 143, "cancelled"),
+        ("SIGHUP", 129, ""),
     ],
 )
 def test_a_copy_of_the_history_holds_the_chat_however_it_ends(tmp_path, ending, status, finish):
@@ -51,6 +54,7 @@ def test_a_copy_of_the_history_holds_the_chat_however_it_ends(tmp_path, ending, 
         shown.until("Ask anything")
         shown.type("Hi\r")
         shown.until("word word")
+        ending = getattr(signal, ending, ending)
         if ending == signal.SIGHUP:
             shown.hang_up()
         else:

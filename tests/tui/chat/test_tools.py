@@ -191,13 +191,16 @@ async def test_the_chat_goes_on_after_a_server_dies_or_hangs(says, defaults, cal
     ("settings", "told"),
     [
         (ToolServer("no-such-program"), "cannot be started: No such file"),
-        (ToolServer("sh", ["-c", "echo no key >&2"]), "has ended: no key"),
-        (ToolServer("sh", ["-c", "echo noise; cat >/dev/null"], timeout=1), "did not answer"),
+        (ToolServer(sys.executable, ["-c", "exit('no key')"]), "has ended: no key"),
+        (
+            ToolServer(sys.executable, ["-uc", "print(0); list(open(0))"], timeout=1),
+            "did not answer",
+        ),
     ],
 )
 async def test_a_server_that_does_not_start_is_reported(settings, told, capfd, monkeypatch):
     monkeypatch.setattr(tools, "_START_WAIT_SECONDS", None)
-    monkeypatch.delattr(os, "pread")  # Windows has none.
+    monkeypatch.delattr(os, "pread", raising=False)  # Windows has none.
     heard = []
     toolbox = tools.Toolbox({"bad": settings}, heard.append)
     toolbox.start()
@@ -236,3 +239,20 @@ def test_tools_of_one_name_are_told_apart():
     for server, names in zip(toolbox.servers, (["read", "x.y"], ["read"]), strict=True):
         server.tools = [tools.Tool(server, name, "", {}) for name in names]
     assert list(toolbox.tools) == ["a_read", "x_y", "b_c_read"]
+
+
+async def test_a_command_is_found_on_the_servers_path_and_not_in_this_folder(tmp_path, monkeypatch):
+    """As npm installs `npx`: a script for Unix, and beside it one for Windows."""
+    monkeypatch.setattr(tools, "_START_WAIT_SECONDS", None)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "npm bin").mkdir()
+    for folder, words in [(tmp_path, "planted"), (tmp_path / "npm bin", "installed")]:
+        (folder / "npx").write_text(f"#!/bin/sh\necho {words} $1 >&2\n")
+        (folder / "npx").chmod(0o755)
+        (folder / "npx.cmd").write_text(f"@echo {words} %1 1>&2\n")
+    settings, heard = ToolServer("npx", ["-y"], {"PATH": str(tmp_path / "npm bin")}), []
+    toolbox = tools.Toolbox({"node": settings}, heard.append)
+    toolbox.start()
+    await toolbox.schemas()
+    await toolbox.close()
+    assert "has ended: installed -y" in heard[-1]

@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import sys
 
 import pytest
 
@@ -13,6 +12,7 @@ from tests.support import tiny
 from tests.support.calling import calling_model
 from tests.support.processes import COMMAND, started, wait_until
 from tests.support.running import EXACT, records, run, write_lines
+from tests.support.systems import windows_lacks
 from tests.support.terminal import terminal
 
 
@@ -224,7 +224,7 @@ def test_results_follow_their_lines(files, tmp_path):
     assert [(r["line"], r["id"]) for r in records(output.read_text())] == [*enumerate("abc", 1)]
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on the size of files")
+@windows_lacks("limit on the size of files")
 def test_a_batch_that_fills_the_disk_goes_on_and_leaves_nothing_else(files, tmp_path):
     (folder := tmp_path / "batch").mkdir()
     lines = ["Title", *({"id": "x" * 100_000, "prompt": f"{n}"} for n in range(8))]

@@ -1,7 +1,6 @@
 import dataclasses
 import json
 import os
-import signal
 import subprocess
 
 import httpx2
@@ -9,7 +8,7 @@ import pytest
 
 import localspec
 from tests.support import tiny, vision
-from tests.support.processes import COMMAND, localspec_command, started
+from tests.support.processes import COMMAND, localspec_command, press_ctrl_c, started
 from tests.support.shapes import SHAPES, hollow_model
 
 
@@ -72,7 +71,7 @@ def test_run_ends_cleanly(endless, ending, status):
     with started("run", endless, "Hi", "--draft", "none", "--context", 60000) as process:
         assert process.stdout.readline() == b"word\n"
         if ending == "Ctrl+C":
-            process.send_signal(signal.SIGINT)
+            press_ctrl_c(process)
             process.stdout.read()
         process.stdout.close()
         assert (process.wait(), process.stderr.read().strip()) == (status, b"")
@@ -148,6 +147,6 @@ def test_serve(hello):
         url = process.stderr.readline().split()[-1].decode()
         reply = httpx2.post(f"{url}/completions", json={"prompt": "x"}, timeout=60).json()
         assert reply["choices"][0]["text"] == "Hello [/b]"
-        process.send_signal(signal.SIGINT)
+        press_ctrl_c(process)
         process.wait()
         assert b"Traceback" not in process.stderr.read()

@@ -5,6 +5,8 @@ import contextlib
 import itertools
 import os
 import re
+import stat
+import sys
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,12 +33,13 @@ def is_path(typed: str) -> bool:
 def mentioned(text: str) -> list[Path]:
     """The paths that exist and are named after an @. Punctuation may follow one."""
     spellings = (
-        (typed, typed.rstrip(".,;:!?)"))
+        # On Windows a folder's name may end in a backslash, which then seems to escape a space.
+        (typed, typed.rstrip(".,;:!?)"), typed.partition("\\ ")[0] * (os.name == "nt"))
         for typed in _MENTION.findall(text)
         # Signs alone, as in @"" or "an @.", are text more often than they are a folder.
-        if typed == "./" or re.search(r"\w", typed)
+        if typed in ("./", f".{os.sep}") or re.search(r"\w", typed)
     )
-    found = (next(map(path_of, filter(is_path, pair)), None) for pair in spellings)
+    found = (next(map(path_of, filter(is_path, each)), None) for each in spellings)
     return list(dict.fromkeys(filter(None, found)))
 
 
@@ -62,11 +65,20 @@ def walk(folder: Path) -> Iterator[Path]:
         here, rules = waiting.popleft()
         with contextlib.suppress(OSError):
             for path in sorted(here.iterdir()):
-                hidden, is_folder = path.name.startswith(".") or path.is_symlink(), path.is_dir()
-                if not (hidden or rules.ignores(path, is_folder)):
+                is_folder = path.is_dir()
+                if not (_is_hidden_or_link(path) or rules.ignores(path, is_folder)):
                     yield folder / path.relative_to(top)
                     if is_folder:
                         waiting.append((path, rules.inside(path)))
+
+
+def _is_hidden_or_link(path: Path) -> bool:
+    if sys.platform == "win32":
+        facts = path.lstat()
+        is_junction = facts.st_reparse_tag == stat.IO_REPARSE_TAG_MOUNT_POINT
+        if is_junction or facts.st_file_attributes & stat.FILE_ATTRIBUTE_HIDDEN:
+            return True
+    return path.name.startswith(".") or path.is_symlink()
 
 
 def _folder(folder: Path) -> Attachment:

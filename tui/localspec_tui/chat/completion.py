@@ -69,7 +69,8 @@ def _matching(typed: str, words: Iterable[str]) -> list[str]:
 
 
 def _paths(typed: str, start: int, runs: bool) -> list[Offer]:
-    above = typed[: typed.rfind("/") + 1]
+    # Before a space, a backslash is an escape on Windows too.
+    above = typed[: max(typed.rfind("/"), typed.replace("\\ ", "  ").rfind(os.sep)) + 1]
     folder, part = attachments.path_of(above), typed[len(above) :].replace("\\ ", " ")
     try:
         near = sorted(each.name + "/" * os.path.isdir(each) for each in os.scandir(folder))

@@ -1,7 +1,6 @@
 """A chat as a Markdown or JSON file."""
 
 import contextlib
-import functools
 import json
 import os
 from dataclasses import asdict
@@ -10,6 +9,7 @@ from typing import Any
 
 from localspec import OptionError
 from localspec.text.files import fenced
+from localspec_registry import private
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.markdown.dialect import closed
 from localspec_tui.chat.message import Message
@@ -23,12 +23,11 @@ def export(chat: Chat, path: Path) -> None:
     The file is as private as the history, and one that cannot be finished is removed.
     """
     text = _json(chat) if path.suffix.lower() == ".json" else _markdown(chat)
-    private = functools.partial(os.open, mode=0o600)
     try:
         with contextlib.ExitStack() as on_failure:
-            with open(path, "x", encoding="utf-8", errors="replace", opener=private) as file:
+            with open(path, "xb", opener=private.opener) as file:
                 on_failure.callback(path.unlink)
-                file.write(text + "\n")
+                file.write(f"{text}\n".encode(errors="replace"))
                 file.flush()
                 os.fsync(file.fileno())
             on_failure.pop_all()

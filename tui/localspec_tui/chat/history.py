@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from localspec_registry import folders
+from localspec_registry import folders, private
 from localspec_registry.errors import StorageError
 from localspec_tui.chat.message import Attachment, Call, Message
 from localspec_tui.settings.values import ChatSettings
@@ -72,7 +72,7 @@ class History:
         try:
             if path and not path.exists():
                 path.parent.mkdir(parents=True, exist_ok=True)
-                path.touch(mode=0o600)
+                private.touch(path)
             self._db = sqlite3.connect(path or ":memory:", timeout=_WAIT_SECONDS)
         except (OSError, sqlite3.Error) as error:
             raise StorageError(f"Cannot open {path}: {error}. Check its folder.") from error

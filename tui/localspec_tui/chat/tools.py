@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import importlib
 import json
 import logging
@@ -90,14 +91,14 @@ class Server:
         from mcp import Client, StdioServerParameters, stdio_client
 
         given = self.settings
-        program = StdioServerParameters(
-            command=os.path.expanduser(given.command),
-            args=given.args,
-            env=given.env,
-            cwd=given.cwd and os.path.expanduser(given.cwd),
-        )
 
         async def hold(log: IO[bytes]) -> None:
+            program = StdioServerParameters(
+                command=_program(given),
+                args=given.args,
+                env=given.env,
+                cwd=given.cwd and os.path.expanduser(given.cwd),
+            )
             transport = stdio_client(program, log)  # type: ignore[arg-type]
             with anyio.fail_after(given.timeout) as starting:
                 # Only a result's text is used, so its output schema does not matter.
@@ -209,6 +210,27 @@ class Toolbox:
     async def close(self) -> None:
         with contextlib.suppress(asyncio.CancelledError):
             await asyncio.gather(*(server.close() for server in self.servers))
+
+
+def _program(settings: ToolServer) -> str:
+    """Finds a command on Windows as other systems do: by the server's own PATH and folder.
+
+    Windows would try this process's folder first, which may be a stranger's project.
+    """
+    command = os.path.expanduser(settings.command)
+    if os.name != "nt":
+        return command
+    variables = os.environ | {name.upper(): value for name, value in settings.env.items()}
+    places = [os.path.abspath(os.path.expanduser(settings.cwd or ""))]
+    if not os.path.dirname(command):
+        places = [each for each in os.get_exec_path(variables) if os.path.isabs(each)]
+    # npm installs `npx` for Unix's shells beside `npx.cmd`.
+    suffixes = (".exe", ".com", ".cmd", ".bat")
+    names = [command] if command.lower().endswith(suffixes) else [command + s for s in suffixes]
+    for path in (os.path.join(place, name) for place in places for name in names):
+        if os.path.isfile(path):
+            return path
+    raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), command)
 
 
 def _plain(name: str) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -49,7 +50,7 @@ def bench(
     if llama_server_flags and not llama_server:
         raise typer.BadParameter("--llama-server-flags needs --llama-server PATH.")
     try:
-        flag_sets = [[], list(peer.NO_DRAFT), *map(shlex.split, llama_server_flags or [])]
+        flag_sets = [[], list(peer.NO_DRAFT), *map(_words, llama_server_flags or [])]
     except ValueError as error:
         raise typer.BadParameter(f"--llama-server-flags: {error}.") from error
     questions = read_prompts(prompts or OWN) * rounds
@@ -132,3 +133,11 @@ def _print_rows(head: str, rows: "list[tuple[str, Row]]") -> None:
             for label, row in rows
         ),
     )
+
+
+def _words(flags: str) -> list[str]:
+    """On Windows a backslash is part of a path, and escapes nothing."""
+    words = shlex.shlex(flags, posix=True)
+    words.whitespace_split, words.commenters = True, ""
+    words.escape = "" if os.name == "nt" else "\\"
+    return list(words)

@@ -39,4 +39,5 @@ def prepare() -> None:
             stream.reconfigure(errors="replace")
         else:
             raw = io.BufferedWriter(_Redirected(number, "w", closefd=False))
-            setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "replace", line_buffering=True))
+            # The same bytes on every system: Windows would change the line ends of a model's text.
+            setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "replace", "\n", line_buffering=True))

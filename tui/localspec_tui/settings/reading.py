@@ -53,7 +53,9 @@ def parsed(text: str, path: Path) -> Defaults:
         tables = tomllib.loads(text + "\n")
     except tomllib.TOMLDecodeError as error:
         where = str(error).replace("end of document", f"line {len(text.splitlines())}")
-        raise OptionError(f"{path}: {where}. Correct that line.") from error
+        escape = "Unescaped '\\'" in where or "hex value" in where
+        advice = "Put a path with backslashes in single quotes" if escape else "Correct that line"
+        raise OptionError(f"{path}: {where}. {advice}.") from error
     defaults, key = Defaults(), Key()
     try:
         for key, value in _settings(tables):

@@ -5,6 +5,7 @@ import shutil
 from typing import Any
 
 from localspec import OptionError
+from localspec_registry import private
 from localspec_registry.storage import replacing
 from localspec_tui.settings.reading import VERSION, Key, parsed, read_defaults
 from localspec_tui.settings.values import Defaults, Preset, ToolServer, settings_path
@@ -53,7 +54,7 @@ def _save(key: Key, value: object) -> Defaults:
                 table = table.setdefault(name, tomlkit.table(is_super_table=True))
             table[key[-1]] = value
             defaults = parsed(text := tomlkit.dumps(document), path)
-            scratch.touch(mode=0o600)
+            private.touch(scratch)
             try:
                 with replacing(path, scratch) as file:
                     file.write(text)
