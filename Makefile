@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CPP := $(shell find localspec tests benchmarks -name '*.cpp' -o -name '*.h')
 
-.PHONY: chat test test-slow test-gpu test-vulkan gpu-bundle test-sanitized lint test-wheel setup emulators
+.PHONY: chat test test-slow test-gpu test-vulkan test-windows gpu-bundle test-sanitized lint test-wheel setup emulators
 
 chat: setup
 	@$(BIN)/localspec chat $(MODEL)
@@ -19,6 +19,9 @@ test-gpu: setup
 test-vulkan: setup
 	$(BIN)/python -m scripts.lavapipe $(BIN)/pytest -m gpu $(ARGS)
 
+test-windows: setup
+	$(BIN)/python -m scripts.wine $(ARGS)
+
 gpu-bundle: setup
 	$(BIN)/python -m benchmarks.gpu.bundle $(ARGS)
 
@@ -34,6 +37,8 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
+	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin
 	$(BIN)/lint-imports
 	$(BIN)/python -m scripts.check_workflows
 	@$(BIN)/clang-format --dry-run --Werror $(CPP)

@@ -1,1 +1,1 @@
-"""Sets localspec up and tests it on Windows's Python, under Wine. Standard library only."""
+"""Sets localspec up and tests it on Windows's Python, under Wine."""

@@ -36,11 +36,11 @@ class Clone:
                 (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(ROOT / name, self.folder / name)
 
-    def set_up(self, wheel: Path) -> None:
+    def set_up(self, wheel: Path, *flags: str) -> None:
         """conda-forge has no `py`, which would only find this Python and start it."""
         with _index(wheel) as address:
             settings = {"LOCALSPEC_WHEEL_INDEX": address, "CI": ""}
-            command = (self.machine.python, "-m", "scripts.bootstrap")
+            command = (self.machine.python, "-m", "scripts.bootstrap", *flags)
             self.machine.run(command, self.folder, settings)
 
 

@@ -68,7 +68,11 @@ class Machine:
             self._quietly("wineserver", "--kill")
 
     def start(
-        self, command: Sequence[str | Path], folder: Path, settings: Mapping[str, str]
+        self,
+        command: Sequence[str | Path],
+        folder: Path,
+        settings: Mapping[str, str],
+        stderr: int = subprocess.STDOUT,
     ) -> subprocess.Popen[bytes]:
         """Its streams are pipes, as Python under Wine cannot use this machine's files as such."""
         return subprocess.Popen(
@@ -77,7 +81,7 @@ class Machine:
             env=self._environment | dict(settings),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
+            stderr=stderr,
         )
 
     def run(self, command: Sequence[str | Path], folder: Path, settings: Mapping[str, str]) -> None:

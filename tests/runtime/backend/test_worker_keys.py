@@ -20,7 +20,6 @@ from tests.support.processes import free_port, localspec_command, started, wait_
 from tests.support.systems import is_private, windows_lacks
 from tests.support.workers import Cable, worker_at
 
-
 OTHER_KEY = "0123456789abcdef" * 4
 HELLO = relay.REQUEST.pack(14, 24) + bytes(24)
 DEVICE_MEMORY = relay.REQUEST.pack(11, 4) + bytes(4)

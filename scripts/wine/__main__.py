@@ -1,0 +1,53 @@
+"""Sets up a clean clone under Wine, tries a real model in it, and runs the quick tests.
+
+With arguments for pytest, or with --python, it only updates the last clone and runs that.
+"""
+
+import argparse
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+
+from scripts.wine import binding, checks
+from scripts.wine.clone import Clone
+from scripts.wine.machine import Machine
+
+
+@contextlib.contextmanager
+def step(title: str) -> Iterator[None]:
+    print(f"== {title}", flush=True)
+    start = time.monotonic()
+    yield
+    print(f"== That took {time.monotonic() - start:.0f} s.", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        "python -m scripts.wine", description=__doc__, allow_abbrev=False
+    )
+    parser.add_argument("--python", nargs=argparse.REMAINDER, help="arguments for Windows's Python")
+    arguments, tests = parser.parse_known_args()
+    clone = Clone(machine := Machine())
+    with contextlib.ExitStack() as stack:
+        with step("Wine, Windows's Python, and llama.cpp for Windows"):
+            stack.enter_context(machine.running())
+            wheel = binding.wheel()
+        if not (tests or arguments.python):
+            clone.remove()
+            with step("The README's set-up"):
+                clone.copy()
+                clone.set_up(wheel)
+            with step("SmolLM2-135M"):
+                checks.same_text(clone, model := checks.model())
+                checks.tool_call(clone, model)
+        with step("The set-up for tests"):
+            clone.copy()
+            clone.set_up(wheel, "--develop")
+        words = arguments.python or ["-m", "pytest", *(tests or ["-q", f"-n{os.cpu_count()}"])]
+        with step(" ".join(["python", *words])):
+            machine.run([clone.python, *words], clone.folder, {})
+
+
+if __name__ == "__main__":
+    main()
