@@ -136,7 +136,9 @@ def _nvidia_smi() -> tuple[bool, str]:
         return False, ""
     query = ["nvidia-smi", "--query-gpu=driver_version,compute_cap", "--format=csv,noheader"]
     try:
-        done = subprocess.run(query, capture_output=True, text=True, errors="replace", timeout=20)
+        done = subprocess.run(
+            query, capture_output=True, encoding="locale", errors="replace", timeout=20
+        )
     except (OSError, subprocess.TimeoutExpired) as error:
         return True, str(error)
     return bool(done.returncode), done.stdout + done.stderr

@@ -102,4 +102,4 @@ def _default_index(python: str) -> str:
 
 def _pip(python: str, *arguments: str) -> subprocess.CompletedProcess[str]:
     command = [python, "-m", "pip", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, errors="replace")
+    return subprocess.run(command, capture_output=True, encoding="locale", errors="replace")

@@ -82,7 +82,7 @@ def _download(build: Build, python: str, scratch: Path) -> None:
         env=os.environ | {"PIP_FIND_LINKS": page},
         stdout=None if sys.stdout.isatty() else subprocess.DEVNULL,  # Its progress bar
         stderr=subprocess.PIPE,
-        text=True,
+        encoding="locale",
         errors="replace",
     )
     if not done.returncode:
@@ -121,7 +121,7 @@ def _compile(build: Build, python: str, scratch: Path) -> None:
 def _processor() -> str:
     if platform.system() == "Darwin":
         command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
-        return subprocess.run(command, capture_output=True, text=True).stdout
+        return subprocess.run(command, capture_output=True, encoding="utf-8").stdout
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text("utf-8").splitlines() if cpuinfo.exists() else []
     return next((line for line in lines if line.startswith(("flags", "Features"))), "")

@@ -19,7 +19,10 @@ from localspec_registry import children
 MOST_MEGABYTES = 1000
 _TOO_SLOW, _TOO_LARGE, _CRASHED = 70, 71, 72
 # The status of a process that the system has ended for its processor time.
-_OUT_OF_TIME = 1816 if sys.platform == "win32" else -signal.SIGPROF
+if sys.platform == "win32":
+    _OUT_OF_TIME = 1816
+else:
+    _OUT_OF_TIME = -signal.SIGPROF
 _START = "import sys; sys.path[:] = sys.argv[1:]; from {} import _serve; _serve()"
 _Result = TypeVar("_Result")
 

@@ -21,7 +21,8 @@ def announced(url: str) -> Iterator[None]:
     note = _folder() / f"{os.getpid()}.json"
     with contextlib.suppress(OSError):
         note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(json.dumps({"url": url, "started": psutil.Process().create_time()}))
+        said = {"url": url, "started": psutil.Process().create_time()}
+        note.write_text(json.dumps(said), "utf-8")
     try:
         yield
     finally:

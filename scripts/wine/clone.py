@@ -40,8 +40,8 @@ class Clone:
         """conda-forge has no `py`, which would only find this Python and start it."""
         with _index(wheel) as address:
             settings = {"LOCALSPEC_WHEEL_INDEX": address, "CI": ""}
-            command = (self.machine.python, "-m", "scripts.bootstrap", *flags)
-            self.machine.run(command, self.folder, settings)
+            words = "-m", "scripts.bootstrap", *flags
+            self.machine.run([self.machine.python, *words], self.folder, settings)
 
 
 class _Pages(http.server.SimpleHTTPRequestHandler):

@@ -15,13 +15,13 @@ from scripts.wine.binding import COMPILER
 PACKAGES = ("wine", "wine64", "g++-mingw-w64-x86-64-posix", "cmake", "ninja-build")
 # Python 3.12 crashes in `platform.platform()` under Wine 8.
 PYTHON = "python=3.11"
-# Wheels that are written in Rust need this function, which Wine 8 lacks.
-_RANDOM = """#include <windows.h>
-BOOLEAN NTAPI SystemFunction036(PVOID, ULONG);
-__declspec(dllexport) BOOL WINAPI ProcessPrng(PBYTE data, SIZE_T size) {
-    return SystemFunction036(data, size);
+_HERE = Path(__file__).parent
+# Which of Wine's libraries (builtin) and ours or Python's (native) each program gets. NumPy crashes
+# in Wine's own C runtime.
+_OVERRIDES = {
+    "DllOverrides": {"ucrtbase": "native,builtin", "version": "builtin"},
+    r"AppDefaults\zig.exe\DllOverrides": {"version": "native"},
 }
-"""
 # Windows's programs get no other variables of this machine than these, and the certificates.
 _PASSED_ON = ("PATH", "HOME", "USER", "CI", "PIP_INDEX_URL", "http_proxy", "https_proxy")
 _CERTIFICATES = ("PIP_CERT", "SSL_CERT_FILE")
@@ -29,7 +29,7 @@ _CERTIFICATES = ("PIP_CERT", "SSL_CERT_FILE")
 
 class Machine:
     def __init__(self) -> None:
-        self._prefix = source.cache_folder() / f"wine-{llama.digest(PYTHON, _RANDOM)}"
+        self._prefix = source.cache_folder() / f"wine-{llama.digest(PYTHON)}"
         self.drive = self._prefix / "drive_c"
         self.python = self.drive / "Python/python.exe"
         self._environment = {
@@ -41,9 +41,8 @@ class Machine:
             "PIP_COMPILE": "0",
             "WINEPREFIX": str(self._prefix),
             "WINEDEBUG": "-all",
-            # No .NET, browser, menus or debugger's window. NumPy crashes in Wine's own C runtime,
-            # so the one that comes with Python is used.
-            "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe,winedbg.exe=;ucrtbase=n,b",
+            # No .NET, browser, menus or debugger's window.
+            "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe,winedbg.exe=",
         }
 
     def path(self, path: str | Path) -> str:
@@ -61,6 +60,7 @@ class Machine:
         self._quietly("wineserver", "--persistent")
         try:
             self._quietly("wine", "winecfg", "-v", "win10")
+            self._mend_wine()
             if not self.python.exists():
                 self._install_python()
             yield
@@ -100,12 +100,18 @@ class Machine:
         streams: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
         subprocess.run(command, env=self._environment, **streams)
 
+    def _mend_wine(self) -> None:
+        for code in _HERE.glob("*.c"):
+            library = self.drive / f"windows/system32/{code.stem}.dll"
+            llama.run([COMPILER.format("gcc"), "-shared", "-o", library, code, "-lntdll"])
+        for place, choices in _OVERRIDES.items():
+            for name, choice in choices.items():
+                key = rf"HKCU\Software\Wine\{place}"
+                self._quietly("wine", "reg", "add", key, "/v", name, "/d", choice, "/f")
+
     def _install_python(self) -> None:
         if not shutil.which("micromamba"):
             sys.exit("Windows's Python comes from conda-forge. Put micromamba on the PATH.")
-        library = self.drive / "windows/system32/bcryptprimitives.dll"
-        compiler = [COMPILER.format("gcc"), "-shared", "-o", str(library), "-xc", "-", "-ladvapi32"]
-        subprocess.run(compiler, input=_RANDOM.encode(), check=True)
         scratch = self.drive / "new Python"
         shutil.rmtree(scratch, ignore_errors=True)
         channel = ("--override-channels", "-c", "conda-forge", "--platform", "win-64")
