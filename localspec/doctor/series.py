@@ -8,18 +8,20 @@ from localspec.doctor.results import GGML_KERNELS, OUR_KERNELS, Check, Result
 from localspec.doctor.scratch import scratch_folder
 
 SECONDS = 120.0
+_LEAST_SHARE = 0.1
 MACHINE = Check("The machine", "localspec.doctor.machine:describe")
 TOOLS = Check("A tool call and a schema", "localspec.doctor.tools:check")
 
 
 def checks_for(gpus: Sequence[str]) -> list[Check]:
-    devices = [OUR_KERNELS, GGML_KERNELS, *gpus]
-    speculation, passes = "localspec.doctor.speculation:check", "localspec.doctor.passes:measure"
-    return [
-        TOOLS,
-        *(Check(f"Speculation on {device}", speculation, device) for device in devices),
-        *(Check(f"Passes on {device}", passes, device) for device in devices),
-    ]
+    """GPUs come last, since a driver that compiles its kernels may take the others' time."""
+    checks = [TOOLS]
+    for device in (OUR_KERNELS, GGML_KERNELS, *gpus):
+        checks += [
+            Check(f"Speculation on {device}", "localspec.doctor.speculation:check", device),
+            Check(f"Passes on {device}", "localspec.doctor.passes:measure", device),
+        ]
+    return checks
 
 
 def run_checks(
@@ -45,4 +47,5 @@ def run_checks(
     with scratch_folder() as folder:
         waiting = checks_for(run(MACHINE, seconds).gpus)
         for done, check in enumerate(waiting):
-            run(check, (deadline - time.monotonic()) / (len(waiting) - done))
+            share = (deadline - time.monotonic()) / (len(waiting) - done)
+            run(check, max(share, _LEAST_SHARE * seconds))

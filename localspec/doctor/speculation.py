@@ -7,6 +7,7 @@ of one row. A device that is always wrong in the same way would pass that, so th
 near those of ggml's CPU kernels.
 """
 
+import functools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -40,7 +41,8 @@ SHAPES = {
 # The largest `distance` that passes. `docs/gpu.md` has what rounding and faults have given.
 ROUNDING = 0.15
 _WAYS: dict[str, Speculation] = {"chains": 4, "trees": "auto"}
-_PROMPT, _TOKENS = list(range(300, 312)), 48
+_PROMPT = list(range(300, 312))
+_FEWEST_TOKENS, _MOST_TOKENS = 12, 48
 _SHARPNESS, _DRAFT_NOISE = 4.0, 0.25
 # The spreads of the embeddings and of attention's scores. With these one wrong cell of the cache
 # changes the reply and rounding hardly does, and a reply does not repeat one token.
@@ -88,11 +90,9 @@ def _check_model(job: Job, name: str) -> tuple[bool, float]:
         if job.device == OUR_KERNELS and not engine.served:
             raise Failed(f"Our kernels took none of the {name} model's weights.")
         watcher = Watcher(engine.target)
-        plain = _decode(job, model, watcher, "off", f"decoding the {name} model plainly")
-        runs = {
-            way: _decode(job, model, watcher, mode, f"decoding the {name} model with {way}")
-            for way, mode in _WAYS.items()
-        }
+        decode = functools.partial(_decode, job, model, watcher, _affordable_tokens(job, model))
+        plain = decode("off", f"decoding the {name} model plainly")
+        runs = {w: decode(mode, f"decoding the {name} model with {w}") for w, mode in _WAYS.items()}
         for way, run in runs.items():
             _judge(job, model, run, plain, name, way)
         if engine.target.branches and not watcher.branched:
@@ -106,11 +106,19 @@ def _check_model(job: Job, name: str) -> tuple[bool, float]:
     return all(run.tokens == plain.tokens for run in runs.values()), gap
 
 
+def _affordable_tokens(job: Job, model: Model) -> int:
+    """Over all replies, a token takes about ten small passes and a third of a large one."""
+    curve = model.cost_curve()
+    fitting = job.seconds_left / (10 * curve[0] + curve[-1] / 3)
+    return int(min(max(fitting, _FEWEST_TOKENS), _MOST_TOKENS))
+
+
 def _judge(job: Job, model: Model, run: Run, plain: Run, name: str, way: str) -> None:
     same, accepted = shared_length(run.tokens, plain.tokens), run.stats.accepted
-    expected = plain.logits if same == _TOKENS else _logits_along(job, model, run.tokens)
+    length = len(run.tokens)
+    expected = plain.logits if same == length else _logits_along(job, model, run.tokens)
     gap, rejected = distance(run.logits, expected), run.stats.drafted - accepted
-    job.write(f"| {name} | {way} | {accepted} | {rejected} | {same} of {_TOKENS} | {gap:.3f} |")
+    job.write(f"| {name} | {way} | {accepted} | {rejected} | {same} of {length} | {gap:.3f} |")
     where = f"With {way} on the {name} model"
     if not gap <= ROUNDING:
         raise Failed(f"{where}, logits are {gap:.2f} from plain decoding's: more than rounding.")
@@ -145,18 +153,20 @@ def _write(path: Path, shape: Shape, noise: float) -> None:
     weights.write(path, shape, changed)
 
 
-def _decode(job: Job, model: Model, watcher: Watcher, mode: Speculation, doing: str) -> Run:
+def _decode(
+    job: Job, model: Model, watcher: Watcher, length: int, mode: Speculation, doing: str
+) -> Run:
     engine_of(model).forget()
-    reply = model.complete(_PROMPT, temperature=0, max_tokens=_TOKENS, speculation=mode)
+    reply = model.complete(_PROMPT, temperature=0, max_tokens=length, speculation=mode)
     for _ in reply.events():
         job.step(doing)
-    if len(tokens := reply.tokens) != _TOKENS:
-        raise Failed(f"While {doing}, a reply ended after {len(tokens)} of {_TOKENS} tokens.")
+    if len(tokens := reply.tokens) != length:
+        raise Failed(f"While {doing}, a reply ended after {len(tokens)} of {length} tokens.")
     logits = watcher.take(_PROMPT, tokens)
     if not np.isfinite(logits).all():
         raise Failed(f"While {doing}, some logits were not finite.")
     # On a GPU this tests its top-k, since the watcher has fetched whole rows.
-    if (logits[range(_TOKENS), tokens] < logits.max(axis=1)).any():
+    if (logits[range(length), tokens] < logits.max(axis=1)).any():
         raise Failed(f"While {doing}, a token was not the best of its row.")
     return Run(tokens, logits, reply.stats)
 

@@ -55,7 +55,7 @@ def test_our_kernels_pass_on_every_model(job):
 
 def test_rounding_may_change_words_but_not_on_our_kernels(job, noisy):
     noisy(0.15, with_guesses)
-    assert speculation.check(job(GGML_KERNELS)).startswith("The same text up to rounding")
+    assert not speculation._check_model(job(GGML_KERNELS, math.inf), "dense")[0]
     with pytest.raises(Failed, match="do not have the bits"):
         speculation.check(job(OUR_KERNELS))
 

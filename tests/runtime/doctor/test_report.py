@@ -153,6 +153,7 @@ def test_all_checks_pass_and_do_less_without_time(monkeypatch, home):
     done = CliRunner().invoke(make_app(["doctor"]), ["doctor", "--report"], catch_exceptions=False)
     assert done.exit_code == 0, written()
     assert "The same text on 1 of 4 models." in written()
+    assert "| 12 of 12 |" in written()
     assert "the whole model would take too long" in written()
     assert "| Rows | 1 |\n" in written()
     assert list(home.rglob("*.json")) == []
