@@ -1,11 +1,10 @@
 """A lasting pool of threads. Without one or OpenMP, ggml starts threads anew for each graph."""
 
 import ctypes
-from collections.abc import Callable
 from ctypes import POINTER, c_bool, c_int, c_uint32, c_void_p
 from typing import Any
 
-from localspec.backend.native import ggml, offered
+from localspec.backend.native import ggml
 
 _MOST_THREADS = 512
 
@@ -23,20 +22,15 @@ class _Params(ctypes.Structure):
     )
 
 
-def _of_cpu(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
-    registry = ggml("ggml_backend_reg_by_name", c_void_p, ctypes.c_char_p)(b"CPU")
-    return offered(registry, name, result, *arguments)
-
-
 class ThreadPool:
     def __init__(self, threads: int, polls: bool) -> None:
         """Threads that poll wait a few milliseconds for more work before they sleep."""
         params = _Params(n_threads=min(threads, _MOST_THREADS), poll=polls)
-        self.handle: int = _of_cpu("ggml_threadpool_new", c_void_p, POINTER(_Params))(params)
+        self.handle: int = ggml("ggml_threadpool_new", c_void_p, POINTER(_Params))(params)
 
     def attach(self, context: Any) -> None:
         attach = ggml("llama_attach_threadpool", None, c_void_p, c_void_p, c_void_p)
         attach(context, self.handle, self.handle)
 
     def close(self) -> None:
-        _of_cpu("ggml_threadpool_free", None, c_void_p)(self.handle)
+        ggml("ggml_threadpool_free", None, c_void_p)(self.handle)

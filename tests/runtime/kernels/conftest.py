@@ -7,11 +7,19 @@ from tests.support.kernels.driver import Driver
 
 SETS = [
     pytest.param(name, marks=[pytest.mark.slow] * builds.is_emulated(name))
-    for name in builds.ALL_SETS
+    for name in builds.tested_sets()
 ]
 
 
 @pytest.fixture(scope="session", params=SETS)
 def driver(request):
-    with contextlib.closing(Driver(builds.command_for(request.param))) as running:
+    with contextlib.closing(Driver(builds.command_for(request.param), builds.THREADS)) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def teams(driver):
+    """Drivers of the same instruction set with 1, 2, 16 and 70 threads."""
+    with contextlib.ExitStack() as stack:
+        drivers = (Driver(driver.command, threads) for threads in (1, 2, 16, 70))
+        yield [stack.enter_context(contextlib.closing(each)) for each in drivers]

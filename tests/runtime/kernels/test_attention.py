@@ -107,3 +107,25 @@ def test_the_bits_depend_on_neither_the_order_of_cells_nor_the_other_rows(driver
         alone = replace(case, queries=case.queries[[row]], mask=case.mask[[row]])
         seen = random.permutation(np.flatnonzero(alone.mask[0] == 0))
         assert np.array_equal(alone.with_cells(seen).run(driver)[0], together[row])
+
+
+@pytest.mark.parametrize(
+    ("rows", "cells", "heads", "group"),
+    [(1, 300, 8, 4), (1, 2500, 3, 3), (9, 1500, 2, 7), (2, 1300, 1, 100)],
+)
+def test_the_bits_do_not_depend_on_how_threads_share_heads_queries_and_cells(
+    teams, kind, rows, cells, heads, group
+):
+    random = np.random.default_rng(cells)
+    case = Case.of(random, kind, 64, rows, cells, heads, group)
+    case.queries[1::2] = 0
+    # Each row sees other cells in the last half, as when several texts share a pass.
+    case.mask[:, cells // 2 : -rows][
+        random.random((rows, cells - cells // 2 - rows)) < 0.1
+    ] = -np.inf
+    options = {"cap": 5.0, "sinks": random.normal(3, 2, heads * group).astype(np.float32)}
+    alone = case.run(teams[0], **options)
+    # Thousands of cells with even weights each add a rounding.
+    np.testing.assert_allclose(alone, case.expected(**options), atol=5e-3, equal_nan=False)
+    for team in teams[1:]:
+        assert np.array_equal(case.run(team, **options), alone)

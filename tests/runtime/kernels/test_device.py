@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import re
 
 import numpy as np
 import pytest
 
 import localspec
 from localspec.api.model import engine_of
+from localspec.backend import native
 from localspec.interrupt import Interrupt, Interrupted
 from localspec.loading import hardware
 from localspec.passes.context import Rows
@@ -94,8 +96,9 @@ def test_logits_depend_on_neither_chunks_nor_threads(load, make, kind, kv_type):
     alone = logits(model, chunk=1)
     assert np.array_equal(logits(model, chunk=7), alone)
     assert np.array_equal(logits(model, chunk=120), alone)
-    for threads in (1, 3):
-        assert np.array_equal(logits(load(make(kind), kv_type=kv_type, threads=threads)), alone)
+    for threads, chunk in [(1, 30), (3, 30), (16, 120)]:
+        other = load(make(kind), kv_type=kv_type, threads=threads)
+        assert np.array_equal(logits(other, chunk), alone)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma3", "qwen3moe"])
@@ -130,6 +133,15 @@ def test_turning_them_off_holds_for_one_model_and_for_its_attention_too(load, ma
     assert not np.array_equal(logits(theirs), before)
     assert np.array_equal(logits(ours), before)
     assert not context_of(load(make(), kernels="off")).flash_attention
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3", "qwen3moe"])
+def test_no_part_of_a_pass_is_handed_to_ggmls_back_end(make, kind, monkeypatch):
+    """Each handover wakes all threads, and waits for all of them."""
+    monkeypatch.setenv("GGML_SCHED_DEBUG", "1")
+    with localspec.load(make(kind), None) as model, native.logged() as log:
+        target_slot(model).feed(TEXT[:5], 5)
+    assert re.findall(r"SPLIT #\d+: (\w+)", "".join(log)) == ["localspec"]
 
 
 def test_a_pass_is_interrupted_between_operations(load, make, monkeypatch):

@@ -118,3 +118,12 @@ def test_any_range_of_the_original_bytes_can_be_had_back(driver, kind, random):
     assert driver.round_trip(weights, 0, len(original)) == original
     for start in random.integers(0, len(original) - 301, 5):
         assert driver.round_trip(weights, start, 301) == original[start : start + 301]
+
+
+@pytest.mark.parametrize("count", [1, 8, 50])
+def test_the_bits_do_not_depend_on_the_threads(teams, count):
+    random = np.random.default_rng(count)
+    weights = Tensor.of(random.normal(size=(2500, 256)), Type.Q4_K)
+    rows = random.normal(size=(count, 256)).astype(np.float32)
+    alone, *others = (team.multiply(weights, rows) for team in teams)
+    assert all(np.array_equal(other, alone) for other in others)

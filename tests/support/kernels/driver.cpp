@@ -1,6 +1,7 @@
 // Runs single operations on one instruction set, without ggml's libraries, so that it can be
 // cross-compiled and emulated. `driver.py` describes what it reads and writes.
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <string>
@@ -14,7 +15,6 @@ using namespace localspec;
 
 namespace {
 
-constexpr int THREADS = 3;
 // Each tensor's bytes are a heap block of their own, so that a sanitizer sees any overrun.
 using Bytes = std::vector<uint8_t>;
 
@@ -74,12 +74,13 @@ void serve(const InstructionSet& set, Team& team) {
 
 }  // namespace
 
+// The arguments are the instruction set and the number of threads.
 int main(int, char** arguments) {
     for (const NamedSet& set : usable_sets()) {
         if (std::string(set.name) != arguments[1]) continue;
-        Team team(THREADS);
+        Team team(atoi(arguments[2]));
         std::deque<std::thread> helpers;
-        for (int member = 1; member < THREADS; member++)
+        for (int member = 1; member < team.size(); member++)
             helpers.emplace_back(&Team::help, &team, member);
         serve(*set.kernels, team);
         team.dismiss();

@@ -59,7 +59,8 @@ class Tensor:
 
 
 class Driver:
-    def __init__(self, command):
+    def __init__(self, command, threads):
+        self.command, command = command, [*command, str(threads)]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def multiply(self, weights, rows):

@@ -4,6 +4,7 @@
 // values are summed in fixed point: each sum starts at an anchor so large that it stays between two
 // powers of two, where floats are evenly spaced and addition is associative. That costs no more
 // than an ordinary multiply-add. The anchor depends only on the cells that the query sees.
+// For the same reason, threads can sum separate pieces of the cells.
 #pragma once
 
 #include "cells.h"
@@ -15,25 +16,39 @@ namespace {
 // The queries in a register tile.
 constexpr int GROUP = 6;
 
-// The parts of the scratch memory. Scores, queries and sums have a row for each query.
+// The parts of the scratch memory, as one piece sees them. Scores, queries and sums have a row for
+// each query.
 struct Desk {
-    int padded;
+    int padded, first, end;  // The piece has the cells from `first` to `end`, in whole pages.
     size_t stride;
-    float *scores, *queries, *sums, *page, *peaks;
+    // For all pieces. `masked_peaks` has each head's largest value in each cell after the shared
+    // ones, and `peaks` each query's largest in those of them that it sees.
+    float *scores, *masked_peaks, *totals, *peaks, *anchors;
+    // The piece's own. `shared_peaks` has each head's largest value in its shared cells.
+    float *queries, *sums, *page, *shared_peaks;
     size_t size = 0;
 
-    Desk(const Attention& a, uint8_t* scratch)
+    INLINE Desk(const Attention& a, uint8_t* scratch, int piece = 0)
         : padded((a.count + PAGE - 1) / PAGE * PAGE), stride(padded + 16) {
+        first = padded / PAGE * piece / a.pieces * PAGE;
+        end = smaller(a.count, padded / PAGE * (piece + 1) / a.pieces * PAGE);
+        const auto bytes = [](size_t count) { return (count + 15) / 16 * 64; };
         const auto take = [&](size_t count) {
             float* part = scratch ? reinterpret_cast<float*>(scratch + size) : nullptr;
-            size += (count + 15) / 16 * 64;
+            size += bytes(count);
             return part;
         };
-        scores = take(a.heads * a.height * stride);
-        queries = take(a.heads * a.height * a.keys.size);
-        sums = take(a.heads * a.height * a.values.size);
-        page = take(PAGE * larger(a.keys.size, a.values.size));
-        peaks = take(a.count - a.shared);
+        const size_t count = a.heads * a.height,
+                     page_size = PAGE * larger(a.keys.size, a.values.size);
+        scores = take(count * stride);
+        masked_peaks = take(size_t(a.heads) * (a.count - a.shared));
+        totals = take(count), peaks = take(count), anchors = take(count);
+        size += piece * (bytes(count * a.keys.size) + bytes(count * a.values.size) +
+                         bytes(page_size) + bytes(a.heads));
+        queries = take(count * a.keys.size);
+        sums = take(count * a.values.size);
+        page = take(page_size);
+        shared_peaks = take(a.heads);
     }
 };
 
@@ -71,8 +86,8 @@ void score(const Attention& a, const Desk& desk) {
         for (size_t k = 0; k < size; k++)
             desk.queries[q * size + k] = a.queries[q].vector[k] * a.scale;
     }
-    Cells<QUANTISED> keys(a, a.keys);
-    for (int first = 0; first < a.count; first += PAGE) {
+    Cells<QUANTISED> keys(a, a.keys, desk.first);
+    for (int first = desk.first; first < desk.end; first += PAGE) {
         for (int head = 0, q = 0; head < a.heads; head++, q += a.height) {
             keys.transposed(first, head, desk.page);
             accumulate<true>({desk.queries + q * size, size}, {desk.page, PAGE},
@@ -88,36 +103,36 @@ INLINE float ceiling(float x) {
     return 2 * load<float>(&power);
 }
 
-// Gives each query's total weight, and the largest value in the cells that only some queries see.
 template <bool QUANTISED>
-void weigh_cells(const Attention& a, const Desk& desk, float* totals, float* peaks) {
-    const Cells<QUANTISED> values(a, a.values);
-    const int masked = a.count - a.shared;
-    for (int q = 0; q < a.heads * a.height; q++) {
-        for (int c = 0; q % a.height == 0 && c < masked; c++) {
-            desk.peaks[c] =
-                largest(values.convert(values.at(a.shared + c, q / a.height), desk.page));
+void find_masked_peaks(const Attention& a, const Desk& desk) {
+    const Cells<QUANTISED> values(a, a.values, desk.first);
+    for (int head = 0; head < a.heads; head++) {
+        float* peaks = desk.masked_peaks + size_t(head) * (a.count - a.shared);
+        for (int c = larger(desk.first, a.shared); c < desk.end; c++) {
+            peaks[c - a.shared] = largest(values.convert(values.at(c, head), desk.page));
         }
-        float* scores = desk.scores + q * desk.stride;
-        if (a.cap) soften(scores, desk.padded, a.cap);
-        peaks[q] = 0;
-        for (int c = 0; c < masked; c++) {
-            const float bias = a.queries[q].bias[c];
-            scores[a.shared + c] = bias == MASKED ? MASKED : scores[a.shared + c] + bias;
-            peaks[q] = larger(peaks[q], bias == MASKED ? 0 : desk.peaks[c]);
-        }
-        for (int c = a.count; c < desk.padded; c++) scores[c] = MASKED;
-        totals[q] = weigh(scores, desk.padded, a.queries[q].sink);
     }
 }
 
-// Adds the weighted values to the sums, and gives each head's largest in the shared cells.
+// An anchor needs the largest value, which is known only once all are read. It seldom changes from
+// one call to the next, so the last is assumed, and the sums are redone if the anchors were wrong.
+INLINE float anchor_of(const Attention& a, const Desk& desk, int q) {
+    const float bound = desk.totals[q] * larger(desk.peaks[q], a.last_peaks[q / a.height]);
+    // The middle of a range between two powers of two, with room for rounding.
+    return 3 * ceiling(1.01f * bound);
+}
+
+// Adds the piece's weighted values to the anchors.
 template <bool QUANTISED>
-void sum_values(const Attention& a, const Desk& desk, float* shared_peaks) {
+void sum_values(const Attention& a, const Desk& desk) {
     const size_t size = a.values.size;
-    Cells<QUANTISED> values(a, a.values);
+    for (int q = 0; q < a.heads * a.height; q++) {
+        const float anchor = desk.anchors[q];
+        for (size_t k = 0; k < size; k++) desk.sums[q * size + k] = anchor;
+    }
+    Cells<QUANTISED> values(a, a.values, desk.first);
     F peaks[MOST_HEADS] = {};
-    for (int first = 0; first < a.count; first += PAGE) {
+    for (int first = desk.first; first < desk.end; first += PAGE) {
         const int count = smaller(PAGE, a.count - first);
         for (int head = 0, q = 0; head < a.heads; head++, q += a.height) {
             F peak = peaks[head];
@@ -133,46 +148,74 @@ void sum_values(const Attention& a, const Desk& desk, float* shared_peaks) {
             }
         }
     }
-    for (int head = 0; head < a.heads; head++) shared_peaks[head] = largest(peaks[head]);
+    for (int head = 0; head < a.heads; head++) desk.shared_peaks[head] = largest(peaks[head]);
 }
 
-// An anchor needs the largest value, which is known only once all are read. It seldom changes from
-// one call to the next, so the last is assumed, and the sums are redone if the anchors were wrong.
-template <bool QUANTISED>
-void average_values(const Attention& a, const Desk& desk) {
+size_t attention_scratch(const Attention& a) { return Desk(a, nullptr, a.pieces - 1).size; }
+
+void score_piece(const Attention& a, uint8_t* scratch, int piece) {
+    const Desk desk(a, scratch, piece);
+    a.keys.quantised ? score<true>(a, desk) : score<false>(a, desk);
+    a.values.quantised ? find_masked_peaks<true>(a, desk) : find_masked_peaks<false>(a, desk);
+}
+
+void weigh_query(const Attention& a, uint8_t* scratch, int q) {
+    const Desk desk(a, scratch);
+    const int masked = a.count - a.shared;
+    const float* masked_peaks = desk.masked_peaks + size_t(q / a.height) * masked;
+    float *scores = desk.scores + q * desk.stride, peak = 0;
+    if (a.cap) soften(scores, desk.padded, a.cap);
+    for (int c = 0; c < masked; c++) {
+        const float bias = a.queries[q].bias[c];
+        scores[a.shared + c] = bias == MASKED ? MASKED : scores[a.shared + c] + bias;
+        peak = larger(peak, bias == MASKED ? 0 : masked_peaks[c]);
+    }
+    for (int c = a.count; c < desk.padded; c++) scores[c] = MASKED;
+    desk.peaks[q] = peak;
+    desk.totals[q] = weigh(scores, desk.padded, a.queries[q].sink);
+    desk.anchors[q] = anchor_of(a, desk, q);
+}
+
+void sum_piece(const Attention& a, uint8_t* scratch, int piece) {
+    const Desk desk(a, scratch, piece);
+    a.values.quantised ? sum_values<true>(a, desk) : sum_values<false>(a, desk);
+}
+
+bool revise_anchors(const Attention& a, uint8_t* scratch) {
+    const Desk desk(a, scratch);
+    for (int head = 0; head < a.heads; head++) a.last_peaks[head] = desk.shared_peaks[head];
+    for (int piece = 1; piece < a.pieces; piece++) {
+        const float* peaks = Desk(a, scratch, piece).shared_peaks;
+        for (int head = 0; head < a.heads; head++) {
+            a.last_peaks[head] = larger(a.last_peaks[head], peaks[head]);
+        }
+    }
+    bool moved = false;
+    for (int q = 0; q < a.heads * a.height; q++) {
+        const float anchor = anchor_of(a, desk, q);
+        moved |= anchor != desk.anchors[q];
+        desk.anchors[q] = anchor;
+    }
+    return moved;
+}
+
+// A piece's sum less the anchor is a whole number of the fixed point's steps, so adding it is
+// exact.
+void write_averages(const Attention& a, uint8_t* scratch) {
+    const Desk desk(a, scratch);
     const int size = a.values.size, count = a.heads * a.height;
-    float totals[MOST_QUERIES], peaks[MOST_QUERIES], anchors[MOST_QUERIES] = {};
-    weigh_cells<QUANTISED>(a, desk, totals, peaks);
-    const auto anchors_move = [&] {
-        bool moved = false;
+    for (int piece = 1; piece < a.pieces; piece++) {
+        const float* sums = Desk(a, scratch, piece).sums;
         for (int q = 0; q < count; q++) {
-            const float bound = totals[q] * larger(peaks[q], a.last_peaks[q / a.height]);
-            // The middle of a range between two powers of two, with room for rounding.
-            const float anchor = 3 * ceiling(1.01f * bound);
-            moved |= anchor != anchors[q];
-            anchors[q] = anchor;
+            const float anchor = desk.anchors[q];
+            for (int k = q * size; k < (q + 1) * size; k++) desk.sums[k] += sums[k] - anchor;
         }
-        return moved;
-    };
-    for (int tries = 0; tries < 2 && anchors_move(); tries++) {
-        for (int q = 0; q < count; q++) {
-            for (int k = 0; k < size; k++) desk.sums[q * size + k] = anchors[q];
-        }
-        sum_values<QUANTISED>(a, desk, a.last_peaks);
     }
     for (int q = 0; q < count; q++) {
-        const float share = 1 / totals[q], anchor = anchors[q];
+        const float share = 1 / desk.totals[q], anchor = desk.anchors[q];
         for (int k = 0; k < size; k++)
             a.queries[q].out[k] = (desk.sums[q * size + k] - anchor) * share;
     }
-}
-
-size_t attention_scratch(const Attention& a) { return Desk(a, nullptr).size; }
-
-void attend(const Attention& a, uint8_t* scratch) {
-    const Desk desk(a, scratch);
-    a.keys.quantised ? score<true>(a, desk) : score<false>(a, desk);
-    a.values.quantised ? average_values<true>(a, desk) : average_values<false>(a, desk);
 }
 
 }  // namespace

@@ -16,8 +16,12 @@ constexpr int PAGE = ACROSS * LANES;
 template <bool QUANTISED>
 class Cells {
   public:
-    INLINE Cells(const Attention& a, const Cache& cache)
-        : cache_(cache), cells_(a.cells), last_(a.count - 1), heads_(a.heads) {}
+    INLINE Cells(const Attention& a, const Cache& cache, int first)
+        : cache_(cache),
+          cells_(a.cells),
+          last_(a.count - 1),
+          heads_(a.heads),
+          ahead_(first + larger(PAGE, 32)) {}
 
     static INLINE F numbers(const uint8_t* cell, int first) {
         if constexpr (!QUANTISED) return halves(cell + 2 * first);
@@ -72,7 +76,7 @@ class Cells {
     const Cache cache_;
     const int32_t* const cells_;
     const int last_, heads_;
-    int ahead_ = larger(PAGE, 32), ahead_head_ = 0;
+    int ahead_, ahead_head_ = 0;
 };
 
 }  // namespace

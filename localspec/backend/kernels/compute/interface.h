@@ -64,6 +64,8 @@ struct Attention {
     int count, shared;
     const Query* queries;
     int heads, height;
+    // The cells are cut into so many pieces, which different threads can take.
+    int pieces;
     float scale, cap;
     // A number for each head, which is rewritten. Keeping it for the next call saves only time.
     float* last_peaks;
@@ -76,7 +78,13 @@ struct InstructionSet {
     const Format* formats;
     int format_count;
     size_t (*attention_scratch)(const Attention& attention);
-    void (*attend)(const Attention& attention, uint8_t* scratch);
+    // Attention's steps, in order, on one scratch. The calls of one step may run side by side.
+    void (*score)(const Attention& attention, uint8_t* scratch, int piece);
+    void (*weigh)(const Attention& attention, uint8_t* scratch, int query);
+    void (*sum)(const Attention& attention, uint8_t* scratch, int piece);
+    // Rewrites `last_peaks`. If it gives true, `sum` must be done once more.
+    bool (*revise)(const Attention& attention, uint8_t* scratch);
+    void (*finish)(const Attention& attention, uint8_t* scratch);
 };
 
 }  // namespace localspec

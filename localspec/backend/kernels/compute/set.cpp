@@ -14,7 +14,15 @@ constexpr Format FORMATS[] = {
 
 }  // namespace
 
-extern const InstructionSet SET = {FORMATS, sizeof FORMATS / sizeof(Format), attention_scratch,
-                                   attend};
+extern const InstructionSet SET = {
+    .formats = FORMATS,
+    .format_count = sizeof FORMATS / sizeof(Format),
+    .attention_scratch = attention_scratch,
+    .score = score_piece,
+    .weigh = weigh_query,
+    .sum = sum_piece,
+    .revise = revise_anchors,
+    .finish = write_averages,
+};
 
 }  // namespace localspec

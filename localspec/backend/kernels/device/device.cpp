@@ -45,6 +45,9 @@ ggml_backend_t start_backend(ggml_backend_dev_t, const char*) {
     methods.graph_compute = [](ggml_backend_t backend, ggml_cgraph* graph) {
         return pass_of(backend)->run(graph);
     };
+    methods.graph_optimize = [](ggml_backend_t backend, ggml_cgraph* graph, auto) {
+        pass_of(backend)->reorder(graph);
+    };
     return new ggml_backend{&guid, methods, settings ? &device : &idle_device,
                             new Pass(settings ? *settings : Settings{})};
 }

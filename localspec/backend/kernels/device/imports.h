@@ -46,6 +46,7 @@ inline Import import_of(name.text);
 #define ggml_get_name IMPORTED(ggml_get_name)
 #define ggml_get_rows IMPORTED(ggml_get_rows)
 #define ggml_graph_add_node IMPORTED(ggml_graph_add_node)
+#define ggml_graph_clear IMPORTED(ggml_graph_clear)
 #define ggml_graph_n_nodes IMPORTED(ggml_graph_n_nodes)
 #define ggml_graph_nodes IMPORTED(ggml_graph_nodes)
 #define ggml_graph_overhead_custom IMPORTED(ggml_graph_overhead_custom)
@@ -100,6 +101,8 @@ inline Import import_of(name.text);
 #include "ggml-cpu.h"
 #define ggml_graph_compute IMPORTED(ggml_graph_compute)
 #define ggml_graph_plan IMPORTED(ggml_graph_plan)
+#define ggml_threadpool_free IMPORTED(ggml_threadpool_free)
+#define ggml_threadpool_new IMPORTED(ggml_threadpool_new)
 
 #include "ggml-backend-impl.h"
 #define ggml_backend_buffer_copy_tensor IMPORTED(ggml_backend_buffer_copy_tensor)

@@ -1,5 +1,6 @@
 #include "pass.h"
 
+#include <algorithm>
 #include <new>
 #include <string_view>
 
@@ -7,6 +8,9 @@
 
 namespace localspec {
 namespace {
+
+// How many nodes further on a product's fellows are looked for.
+constexpr int REACH = 24;
 
 bool computes_nothing(const ggml_tensor* op) {
     return op->op == GGML_OP_NONE || op->op == GGML_OP_RESHAPE || op->op == GGML_OP_VIEW ||
@@ -16,6 +20,16 @@ bool computes_nothing(const ggml_tensor* op) {
 bool is_product(const ggml_tensor* op) {
     return (op->op == GGML_OP_MUL_MAT || op->op == GGML_OP_MUL_MAT_ID) &&
            in_weights_buffer(op->src[0]);
+}
+
+bool is_small(const ggml_tensor* op) { return !is_product(op) && op->op != GGML_OP_FLASH_ATTN_EXT; }
+
+// Whether `op` works in place, on the memory of one of `reader`'s inputs.
+bool overwrites_input(const ggml_tensor* op, const ggml_tensor* reader) {
+    if (computes_nothing(op) || !op->view_src) return false;
+    return std::any_of(reader->src, reader->src + GGML_MAX_SRC, [&](const ggml_tensor* input) {
+        return input && op->view_src == (input->view_src ? input->view_src : input);
+    });
 }
 
 }  // namespace
@@ -30,6 +44,20 @@ bool Pass::supports(const ggml_tensor* op) {
                Products::supports(op);
     }
     return op->op == GGML_OP_FLASH_ATTN_EXT ? Attentions::supports(op) : SmallOps::supports(op);
+}
+
+void Pass::reorder(ggml_cgraph* graph) const {
+    ggml_tensor** nodes = ggml_graph_nodes(graph);
+    for (int at = 0, count = ggml_graph_n_nodes(graph); at < count; at++) {
+        if (!is_product(nodes[at])) continue;
+        for (int later = at + 1; later < std::min(count, at + REACH); later++) {
+            if (overwrites_input(nodes[later], nodes[at])) break;
+            if (is_product(nodes[later]) && products_.alike(nodes[at], nodes[later])) {
+                std::rotate(nodes + at + 1, nodes + later, nodes + later + 1);
+                break;
+            }
+        }
+    }
 }
 
 ggml_status Pass::run(ggml_cgraph* graph) try {
@@ -54,13 +82,14 @@ ggml_status Pass::lead(Team& team) {
         if (is_product(op)) {
             const uint8_t* wanted = wanted_bands(op);
             while (!wanted && end < ops_.size() && is_product(ops_[end]) &&
-                   Products::alike(op, ops_[end]))
+                   products_.alike(op, ops_[end]))
                 end++;
             products_.run(team, std::span(ops_).subspan(first, end - first), wanted);
         } else if (op->op == GGML_OP_FLASH_ATTN_EXT) {
             attentions_.run(team, op);
         } else {
-            small_ops_.run(team, op);
+            while (end < ops_.size() && is_small(ops_[end])) end++;
+            end = first + small_ops_.run(team, std::span(ops_).subspan(first, end - first));
         }
     }
     return GGML_STATUS_SUCCESS;

@@ -3,8 +3,8 @@
 
 #include "../ops/attentions.h"
 #include "../ops/products.h"
-#include "host.h"
 #include "settings.h"
+#include "small_ops.h"
 
 namespace localspec {
 
@@ -14,6 +14,9 @@ class Pass {
         : shortlist_(given.shortlist), vocabulary_size_(given.vocabulary_size), pool_(given.pool) {}
 
     static bool supports(const ggml_tensor* op);
+    // Brings products of one input together, such as a layer's queries, keys and values, so that
+    // they share their barriers. It must be called before the graph's tensors get their memory.
+    void reorder(ggml_cgraph* graph) const;
     ggml_status run(ggml_cgraph* graph);
 
     int threads = 1;

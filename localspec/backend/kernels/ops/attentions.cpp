@@ -10,6 +10,10 @@ namespace {
 enum Source { QUERIES, KEYS, VALUES, MASK, SINKS, CELL_LIST };
 enum Parameter { SCALE, ALIBI, CAP };
 constexpr uint16_t HALF_MASKED = 0xfc00;
+// Cutting the cells into pieces takes three more barriers, which only long texts repay.
+constexpr int LONG_TEXT = 1024, LEAST_PIECE = 256;
+// Beside the work of so many queries, reading the cells counts for little.
+constexpr int MANY_QUERIES = 12;
 
 float parameter(const ggml_tensor* op, Parameter which) {
     return std::bit_cast<float>(op->op_params[which]);
@@ -57,13 +61,22 @@ void Attentions::run(Team& team, const ggml_tensor* op) {
     const int heads = int(op->src[KEYS]->ne[2]), group = int(queries->ne[2]) / heads;
     const int height = std::clamp(MOST_QUERIES / group, 1, int(queries->ne[1]));
     const std::vector<Tile>& tiles = tiles_of(op, height);
-    // A task has several heads if their queries are few. It has part of a head's queries if those
-    // are too many, or if some threads would have no head.
+    int cells = 0;
+    for (const Tile& tile : tiles) cells = std::max(cells, int(tile.cells.size()));
+    // A job has several heads if their queries are few, and part of a head's queries if those are
+    // too many. If that makes too few tasks, a long text's cells are cut into pieces. A short one's
+    // queries are, which reads the cells again for each part, so parts of few queries only fill
+    // idle threads.
     const int whole = heads * int(tiles.size()), size = height * group;
-    const int parts = std::max(ceil_div(size, MOST_QUERIES), std::min(size, team.size() / whole));
+    const bool in_pieces = cells >= LONG_TEXT && whole <= team.size();
+    const int pieces = in_pieces ? std::min(team.wanted_tasks() / whole, cells / LEAST_PIECE) : 1;
+    const int few = std::min(size, team.size() / whole),
+              many = std::min(size / MANY_QUERIES, team.wanted_tasks() / whole);
+    const int parts = std::max(ceil_div(size, MOST_QUERIES), pieces > 1 ? 1 : std::max(few, many));
     const int fitting =
-        std::clamp(std::min(MOST_QUERIES / size, whole / team.size()), 1, MOST_HEADS);
+        std::clamp(std::min(MOST_QUERIES / size, whole / team.wanted_tasks()), 1, MOST_HEADS);
     const int runs = ceil_div(heads, fitting), together = ceil_div(heads, runs);
+    const int jobs = runs * int(tiles.size()) * parts;
 
     const auto describe = [&](const Tile& tile, int head, int count, int height, const Query* list,
                               float* peaks) {
@@ -75,29 +88,32 @@ void Attentions::run(Team& team, const ggml_tensor* op) {
                          list,
                          count,
                          height,
+                         pieces,
                          parameter(op, SCALE),
                          parameter(op, CAP),
                          peaks};
     };
-    scratch_.resize(team.size());
+    const size_t users = pieces > 1 ? jobs : team.size();
+    scratch_.resize(std::max(scratch_.size(), users));
+    size_t needed = 0;
     for (const Tile& tile : tiles) {
         const Attention largest =
             describe(tile, 0, together, ceil_div(size, parts), nullptr, nullptr);
-        for (Scratch& scratch : scratch_) scratch.reserve(set_.attention_scratch(largest));
+        needed = std::max(needed, set_.attention_scratch(largest));
     }
+    for (size_t user = 0; user < users; user++) scratch_[user].reserve(needed);
     std::vector<std::atomic<float>>& last_peaks = last_peaks_[op->src[VALUES]->data];
     if (int(last_peaks.size()) < heads) last_peaks = std::vector<std::atomic<float>>(heads);
 
-    team.each(runs * int(tiles.size()) * parts, [&](int index, int member) {
+    const auto set_up = [&](int index, Job& job) {
         const Tile& tile = tiles[index / parts % tiles.size()];
         const int part = index % parts, run = index / parts / int(tiles.size());
         const int top = heads * run / runs, count = heads * (run + 1) / runs - top;
         const int first = tile.height * group * part / parts,
                   end = tile.height * group * (part + 1) / parts;
-        Query list[MOST_QUERIES], *next = list;
-        float peaks[MOST_HEADS];
+        Query* next = job.queries;
         for (int head = top; head < top + count; head++) {
-            peaks[head - top] = last_peaks[head].load(std::memory_order_relaxed);
+            job.peaks[head - top] = last_peaks[head].load(std::memory_order_relaxed);
             for (int q = first; q < end; q++) {
                 const int r = q / group, own = head * group + q % group;
                 *next++ = {row_of<float>(queries, tile.first + r, own, tile.slice),
@@ -106,11 +122,57 @@ void Attentions::run(Team& team, const ggml_tensor* op) {
                            row_of<float>(op, own, tile.first + r, tile.slice)};
             }
         }
-        if (first == end) return;
-        set_.attend(describe(tile, top, count, end - first, list, peaks), scratch_[member].data());
-        for (int i = 0; i < count; i++)
-            last_peaks[top + i].store(peaks[i], std::memory_order_relaxed);
+        job.top = top;
+        job.attention = describe(tile, top, count, end - first, job.queries, job.peaks);
+    };
+    const auto keep_peaks = [&](const Job& job) {
+        for (int i = 0; i < job.attention.heads; i++)
+            last_peaks[job.top + i].store(job.peaks[i], std::memory_order_relaxed);
+    };
+    if (pieces == 1) {
+        return team.each(jobs, [&](int index, int member) {
+            Job job;
+            set_up(index, job);
+            if (!job.attention.height) return;
+            attend(job.attention, scratch_[member].data());
+            keep_peaks(job);
+        });
+    }
+    jobs_.resize(jobs);
+    for (int index = 0; index < jobs; index++) set_up(index, jobs_[index]);
+    attend_in_pieces(team);
+    for (const Job& job : jobs_) keep_peaks(job);
+}
+
+void Attentions::attend(const Attention& a, uint8_t* scratch) const {
+    set_.score(a, scratch, 0);
+    for (int query = 0; query < a.heads * a.height; query++) set_.weigh(a, scratch, query);
+    set_.sum(a, scratch, 0);
+    if (set_.revise(a, scratch)) set_.sum(a, scratch, 0);
+    set_.finish(a, scratch);
+}
+
+void Attentions::attend_in_pieces(Team& team) {
+    const int jobs = int(jobs_.size()), pieces = jobs_[0].attention.pieces;
+    int queries = 0;
+    for (const Job& job : jobs_)
+        queries = std::max(queries, job.attention.heads * job.attention.height);
+    const auto step = [&](auto function, int job, auto... part) {
+        return function(jobs_[job].attention, scratch_[job].data(), part...);
+    };
+    team.each(jobs * pieces, [&](int i, int) { step(set_.score, i / pieces, i % pieces); });
+    team.each(jobs * queries, [&](int i, int) {
+        const Attention& a = jobs_[i / queries].attention;
+        if (i % queries < a.heads * a.height) step(set_.weigh, i / queries, i % queries);
     });
+    team.each(jobs * pieces, [&](int i, int) { step(set_.sum, i / pieces, i % pieces); });
+    revised_.clear();
+    for (int job = 0; job < jobs; job++) {
+        if (step(set_.revise, job)) revised_.push_back(job);
+    }
+    team.each(int(revised_.size()) * pieces,
+              [&](int i, int) { step(set_.sum, revised_[i / pieces], i % pieces); });
+    team.each(jobs, [&](int job, int) { step(set_.finish, job); });
 }
 
 const std::vector<Attentions::Tile>& Attentions::tiles_of(const ggml_tensor* op, int height) {

@@ -1,4 +1,4 @@
-// FLASH_ATTN_EXT: finds the cells that each tile of rows sees, and shares out the heads.
+// FLASH_ATTN_EXT: finds the cells that each tile of rows sees, and shares out the work.
 #pragma once
 
 #include <unordered_map>
@@ -31,6 +31,16 @@ class Attentions {
         std::vector<Tile> tiles;
     };
 
+    // Some queries of some heads, from `top` on, with what their `attention` points to.
+    struct Job {
+        Attention attention;
+        int top;
+        Query queries[MOST_QUERIES];
+        float peaks[MOST_HEADS];
+    };
+
+    void attend(const Attention& attention, uint8_t* scratch) const;
+    void attend_in_pieces(Team& team);
     const std::vector<Tile>& tiles_of(const ggml_tensor* op, int height);
     static Tile read_mask(const ggml_tensor* op, int slice, int first, int height);
 
@@ -38,6 +48,10 @@ class Attentions {
     std::vector<View> views_;
     // By the address of each layer's values.
     std::unordered_map<const void*, std::vector<std::atomic<float>>> last_peaks_;
+    // The jobs whose cells are in pieces, and those of them that must be summed again.
+    std::vector<Job> jobs_;
+    std::vector<int> revised_;
+    // For each member, or for each of `jobs_`.
     std::vector<Scratch> scratch_;
 };
 

@@ -7,7 +7,8 @@ namespace localspec {
 namespace {
 
 // Activations are prepared this many columns to a task, and by the leader alone if they are few.
-constexpr int SEGMENT = 512, FEW_ACTIVATIONS = 8192;
+// If that makes too few tasks, a tile is cut into parts of at least FEW_ROWS.
+constexpr int SEGMENT = 512, FEW_ACTIVATIONS = 8192, FEW_ROWS = 8;
 
 template <class T>
 T* element(const ggml_tensor* t, int64_t i0, int64_t i1, int64_t i2 = 0, int64_t i3 = 0) {
@@ -39,17 +40,23 @@ bool Products::supports(const ggml_tensor* op) {
            input->nb[0] == sizeof(float);
 }
 
-bool Products::alike(const ggml_tensor* a, const ggml_tensor* b) {
-    return a->op == b->op && a->src[1] == b->src[1] && a->src[2] == b->src[2] &&
-           a->src[0]->type == b->src[0]->type && a->src[0]->ne[2] == b->src[0]->ne[2];
+bool Products::alike(const ggml_tensor* a, const ggml_tensor* b) const {
+    if (a->op != b->op || a->src[1] != b->src[1] || a->src[2] != b->src[2]) return false;
+    const Matrices first(set_, a->src[0]), second(set_, b->src[0]);
+    const Format &one = *first.format, &other = *second.format;
+    return first.count == second.count && one.tile == other.tile && one.step == other.step &&
+           one.step_size == other.step_size;
 }
 
 void Products::run(Team& team, std::span<ggml_tensor* const> ops, const uint8_t* wanted) {
     weights_.clear();
-    for (const ggml_tensor* op : ops) weights_.emplace_back(set_, op->src[0]);
-    const Format& format = *weights_[0].format;
+    formats_.clear();
+    for (const ggml_tensor* op : ops) {
+        const Format* format = weights_.emplace_back(set_, op->src[0]).format;
+        if (!std::count(formats_.begin(), formats_.end(), format)) formats_.push_back(format);
+    }
     sort_rows(ops);
-    prepare(team, ops[0], format);
+    prepare(team, ops[0]);
 
     // The bands of all the ops are numbered in one run.
     int total = 0;
@@ -66,10 +73,10 @@ void Products::run(Team& team, std::span<ggml_tensor* const> ops, const uint8_t*
         const Tile& tile = tiles_[index / total];
         int band = wanted ? bands_[index % total] : index % total, which = 0;
         while (band >= weights_[which].bands()) band -= weights_[which++].bands();
-        format.multiply({
+        weights_[which].format->multiply({
             .matrix = weights_[which].matrix(ops[which]->src[0]->data, tile.matrix),
             .first = band * BAND,
-            .activations = activations_.data() + tile.offset,
+            .activations = activations(weights_[which].format, tile),
             .rows = &rows_[tile.first],
             .height = tile.height,
             .out = static_cast<float*>(ops[which]->data),
@@ -103,24 +110,35 @@ void Products::sort_rows(std::span<ggml_tensor* const> ops) {
         }
         rows_.insert(rows_.end(), by_matrix_[matrix].begin(), by_matrix_[matrix].end());
     }
-    activations_.reserve(rows_.size() * row_size);
+    prepared_size_ = rows_.size() * row_size;
+    activations_.reserve(formats_.size() * prepared_size_);
 }
 
-void Products::prepare(Team& team, const ggml_tensor* op, const Format& format) {
+void Products::prepare(Team& team, const ggml_tensor* op) {
     const int width = weights_[0].width, segments = (width + SEGMENT - 1) / SEGMENT;
+    const int whole = int(tiles_.size()) * segments;
+    if (!whole) return;
+    const int parts =
+        std::max(1, std::min(team.wanted_tasks() / whole, tiles_[0].height / FEW_ROWS));
     const auto task = [&](int index, int) {
-        const Tile& tile = tiles_[index / segments];
-        const int column = index % segments * SEGMENT;
-        for (int r = 0; r < tile.height; r++) {
-            const size_t steps = size_t(column / format.step) * tile.height + r;
-            format.prepare(input_of(op, rows_[tile.first + r]) + column,
-                           std::min(SEGMENT, width - column), tile.height,
-                           activations_.data() + tile.offset + steps * format.step_size);
+        const Tile& tile = tiles_[index / parts / segments];
+        const int column = index / parts % segments * SEGMENT, part = index % parts;
+        for (int r = tile.height * part / parts; r < tile.height * (part + 1) / parts; r++) {
+            for (const Format* format : formats_) {
+                const size_t steps = size_t(column / format->step) * tile.height + r;
+                format->prepare(input_of(op, rows_[tile.first + r]) + column,
+                                std::min(SEGMENT, width - column), tile.height,
+                                activations(format, tile) + steps * format->step_size);
+            }
         }
     };
-    const int count = int(tiles_.size()) * segments;
-    if (rows_.size() * width >= FEW_ACTIVATIONS) return team.each(count, task);
-    for (int index = 0; index < count; index++) task(index, 0);
+    if (rows_.size() * width >= FEW_ACTIVATIONS) return team.each(whole * parts, task);
+    for (int index = 0; index < whole * parts; index++) task(index, 0);
+}
+
+uint8_t* Products::activations(const Format* format, const Tile& tile) {
+    const size_t kind = std::find(formats_.begin(), formats_.end(), format) - formats_.begin();
+    return activations_.data() + kind * prepared_size_ + tile.offset;
 }
 
 }  // namespace localspec

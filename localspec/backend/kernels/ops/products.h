@@ -14,8 +14,8 @@ class Products {
 
     // Given that the weights are packed.
     static bool supports(const ggml_tensor* op);
-    // Whether two products can be run together, on one preparation of their input.
-    static bool alike(const ggml_tensor* a, const ggml_tensor* b);
+    // Whether two products can be run together: they have one input, which they tile alike.
+    bool alike(const ggml_tensor* a, const ggml_tensor* b) const;
 
     // `ops` are alike. If `wanted` is given, a band whose byte there is 0 yields minus infinity.
     void run(Team& team, std::span<ggml_tensor* const> ops, const uint8_t* wanted = nullptr);
@@ -28,7 +28,8 @@ class Products {
     };
 
     void sort_rows(std::span<ggml_tensor* const> ops);
-    void prepare(Team& team, const ggml_tensor* op, const Format& format);
+    void prepare(Team& team, const ggml_tensor* op);
+    uint8_t* activations(const Format* format, const Tile& tile);
 
     const InstructionSet& set_;
     // The rows of the result for each matrix, then all of them in that order.
@@ -36,6 +37,9 @@ class Products {
     std::vector<int32_t> rows_, bands_;
     std::vector<Tile> tiles_;
     std::vector<Matrices> weights_;
+    // The input is prepared once for each of the weights' formats, into `prepared_size_` bytes.
+    std::vector<const Format*> formats_;
+    size_t prepared_size_ = 0;
     Scratch activations_;
 };
 

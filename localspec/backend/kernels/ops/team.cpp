@@ -1,5 +1,7 @@
 #include "team.h"
 
+#include <bit>
+
 namespace localspec {
 namespace {
 
@@ -13,10 +15,13 @@ void Team::lead(int count) {
         return;
     }
     unfinished_.value = count;
-    for (int member = 0; member < size(); member++) {
-        const uint64_t first = uint64_t(count) * member / size();
-        const uint64_t end = uint64_t(count) * (member + 1) / size();
-        runs_[member].bounds.store(first | end << 32, std::memory_order_release);
+    // With few tasks, the first members have one each. The other runs are empty from last time.
+    const int runs = std::min(count, int(runs_.size()));
+    open_ = ~uint64_t(0) >> (MOST_RUNS - runs);
+    for (int run = 0; run < runs; run++) {
+        const uint64_t first = uint64_t(count) * run / runs,
+                       end = uint64_t(count) * (run + 1) / runs;
+        runs_[run].bounds.store(first | end << 32, std::memory_order_release);
     }
     round_.value++;
     round_.wake();
@@ -34,13 +39,16 @@ void Team::dismiss() {
 }
 
 void Team::work(int member) {
-    int done = 0;
-    for (int turn = 0; turn < size(); turn++) {
-        for (int index; (index = claim((member + turn) % size(), turn == 0)) >= 0; done++) {
+    // The first open run from the member's own on, each at most once.
+    for (uint64_t unvisited = ~uint64_t(0), open; (open = open_ & unvisited);) {
+        const int owner = (member + std::countr_zero(std::rotr(open, member))) % MOST_RUNS;
+        unvisited &= ~(uint64_t(1) << owner);
+        int done = 0;
+        for (int index; (index = claim(owner, owner == member)) >= 0; done++) {
             call_(task_, index, member);
         }
+        if (done && unfinished_.value.fetch_sub(done) == done) unfinished_.wake();
     }
-    if (done && unfinished_.value.fetch_sub(done) == done) unfinished_.wake();
 }
 
 // Gives -1 if the owner's run is used up.
@@ -50,7 +58,9 @@ int Team::claim(int owner, bool from_front) {
         const int first = int(seen & 0xffffffff), end = int(seen >> 32);
         if (first == end) return -1;
         const uint64_t rest = from_front ? seen + 1 : seen - (uint64_t(1) << 32);
-        if (bounds.compare_exchange_weak(seen, rest)) return from_front ? first : end - 1;
+        if (!bounds.compare_exchange_weak(seen, rest)) continue;
+        if (first + 1 == end) open_ &= ~(uint64_t(1) << owner);
+        return from_front ? first : end - 1;
     }
 }
 

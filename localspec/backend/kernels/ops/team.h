@@ -1,6 +1,7 @@
 // Shares tasks among threads that another has started.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <vector>
@@ -15,8 +16,11 @@ namespace localspec {
 // tasks.
 class Team {
   public:
-    explicit Team(int size) : runs_(size) {}
-    int size() const { return int(runs_.size()); }
+    explicit Team(int size) : size_(size), runs_(std::min(size, MOST_RUNS)) {}
+    int size() const { return size_; }
+    // Into how many tasks to cut work that can be cut at will. With several for each member, fast
+    // cores relieve slow ones. Two cores are taken to be alike.
+    int wanted_tasks() const { return size_ <= 2 ? size_ : 4 * size_; }
 
     // Calls `task(index, member)` for each index below `count`. A task must not throw.
     template <class Task>
@@ -33,6 +37,9 @@ class Team {
     void dismiss();
 
   private:
+    // The bits of `open_`. Further members have no run of their own.
+    static constexpr int MOST_RUNS = 64;
+
     // The first task in the low half, and the end in the high half.
     struct alignas(128) Run {
         std::atomic<uint64_t> bounds = 0;
@@ -42,11 +49,14 @@ class Team {
     void work(int member);
     int claim(int owner, bool from_front);
 
+    const int size_;
     std::vector<Run> runs_;
     // A helper reads these only once it has claimed a task, and they cannot change until it is
     // done.
     const void* task_ = nullptr;
     void (*call_)(const void*, int, int) = nullptr;
+    // A bit for each run with tasks left, so that a member need not fetch every run to find out.
+    alignas(128) std::atomic<uint64_t> open_ = 0;
     Counter unfinished_, round_;
 };
 
