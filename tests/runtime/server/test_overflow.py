@@ -62,3 +62,9 @@ def test_the_server_s_flag_is_a_default_or_a_ban(load, serve, files, flag):
 def test_a_long_text_is_refused_in_the_same_words(coder, path, body):
     response = coder.post(path, json=body)
     assert (response.status_code, f"{WORDS} 2048 tokens" in response.text) == (400, True)
+
+
+def test_llama_cpp_s_routes_have_its_words_and_sizes_too(coder):
+    error = coder.post("/completion", json={"prompt": [7] * 3000}).json()["error"]
+    assert "exceeds the available context size" in error["message"]
+    assert (error["n_prompt_tokens"], error["n_ctx"]) == (3000, 2048)
