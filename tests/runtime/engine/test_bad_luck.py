@@ -104,7 +104,7 @@ def test_a_text_that_there_is_no_memory_to_keep_is_dropped(load, fresh, files, m
     def refuse(size):
         raise MemoryError
 
-    monkeypatch.setattr(states, "bytearray", refuse, raising=False)
+    monkeypatch.setattr(states, "_pages", refuse)
     model = load(files["target"])
     replies = [finished(model.complete(noise(300, seed), **BRIEF)) for seed in (1, 2, 1)]
     assert replies[2].stats.cached_tokens == 0

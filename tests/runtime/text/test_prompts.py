@@ -132,7 +132,7 @@ def test_the_work_follows_what_fits_and_not_the_history(load, files, monkeypatch
     model, rendered = load(files["target"], context=500), []
     render = Template.render
     monkeypatch.setattr(
-        Template, "render", lambda t, ms, *r: rendered.extend(ms) or render(t, ms, *r)
+        Template, "render", lambda t, ms, *r, **k: rendered.extend(ms) or render(t, ms, *r, **k)
     )
     assert "assistant 3999" in decoded(model, encoded(model, turns(4000), truncate=True).tokens)
     assert len(rendered) < 100
