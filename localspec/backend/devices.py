@@ -44,6 +44,7 @@ def describe(handle: int) -> Device:
         unified=backend == "Metal" or _type(handle) == _INTEGRATED_GPU,
         remote=backend.startswith("RPC"),
         handle=handle,
+        metal=backend == "Metal",
     )
 
 

@@ -91,7 +91,7 @@ def _footprint(
 ) -> Footprint:
     headers = modelfile.headers_of(weights.path)
     blocks, experts, others = Counter[int](), Counter[int](), Counter[str]()
-    architecture = headers[0].text("general.architecture")
+    architecture, largest = headers[0].text("general.architecture"), 0
     # llama.cpp counts a declared MTP layer among those to offload, even without its tensors.
     blocks.update(dict.fromkeys(range(headers[0].number(f"{architecture}.block_count")), 0))
     for tensor in (tensor for header in headers for tensor in header.tensors):
@@ -99,17 +99,16 @@ def _footprint(
         if block := re.match(rf"blk\.(\d+)\.({EXPERTS})?", tensor.name):
             blocks[int(block[1])] += size
             experts[int(block[1])] += size if block[2] else 0
+            largest = max(largest, size)
         else:
             others[tensor.name] = size
     embeddings = sum(size for name, size in others.items() if "token_embd" in name)
     # Embeddings stay on the host. Where they double as the output layer, a GPU gets a copy.
     tied = 0 if "output.weight" in others else others["token_embd.weight"]
-    prefix = f"{architecture}.expert"
-    used, count = (headers[0].number(f"{prefix}_{key}") for key in ("used_count", "count"))
     return Footprint(
         blocks=tuple(blocks[index] for index in sorted(blocks)),
         experts=tuple(experts[index] for index in sorted(blocks)),
-        active=used / count if 0 < used < count else 1.0,
+        active=weights.active,
         output=others.total() - embeddings + tied,
         embeddings=embeddings,
         tied=tied,
@@ -117,6 +116,7 @@ def _footprint(
         cache=Cache(settings.size, settings.kv_type),
         served=weights.served,
         long_rope="rope_factors_long.weight" in others,
+        largest_matrix=largest,
     )
 
 

@@ -13,7 +13,10 @@ VALUE_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "q8_0": 34 / 32, "q4_0": 18 / 32}
 
 @dataclass(frozen=True)
 class Device:
-    """`unified` memory is the host's own; a `remote` device belongs to a worker."""
+    """`unified` memory is the host's own; a `remote` device belongs to a worker.
+
+    What a `metal` device has `free` leaves out only this process's own buffers.
+    """
 
     name: str
     description: str
@@ -22,6 +25,7 @@ class Device:
     unified: bool = False
     remote: bool = False
     handle: int = 0
+    metal: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,7 @@ class Footprint:
     `served` is the share of the matrices' bytes that our CPU kernels can take.
     A `long_rope` model rotates its keys otherwise in a longer context.
     A draft `head` lies with the output layer, and its cache is like the target's.
+    `largest_matrix` is the largest tensor of any block.
     """
 
     blocks: tuple[int, ...]
@@ -72,6 +77,7 @@ class Footprint:
     served: float = 0.0
     long_rope: bool = False
     head: "Footprint | None" = None
+    largest_matrix: int = 0
 
     @property
     def cache_bytes(self) -> int:
@@ -83,6 +89,11 @@ class Footprint:
     @property
     def compute(self) -> int:
         return int(self.growth.compute + self.growth.compute_a_token * self.cache.size)
+
+    def copied_for_prefill(self, whole_layers_on_cpu: bool) -> int:
+        """What a GPU holds at a time of the CPU's layers, while it prefills them."""
+        cached = self.cache_bytes // len(self.blocks) if whole_layers_on_cpu else 0
+        return self.largest_matrix + cached
 
     @property
     def cached_head(self) -> "Footprint | None":

@@ -64,8 +64,8 @@ class Runner:
             self._top = _device_top(weights, params, leaders)
             if self._top:
                 resources.callback(self._top.close)
-            opening = ours.opening(pool.handle, shortlist) if ours else contextlib.nullcontext()
-            with native.logged() as log, opening:
+            opening = ours and ours.opening(pool.handle, shortlist, weights.gpu_prefill)
+            with native.logged() as log, opening or contextlib.nullcontext():
                 handle = llama_cpp.llama_init_from_model(weights.handle, params)
             if not handle:
                 raise LoadError(

@@ -11,6 +11,7 @@ from localspec.backend.adapters import Adapters
 from localspec.backend.binding import llama_cpp
 from localspec.backend.kernels import Kernels
 from localspec.backend.layout import EXPERTS, Offload
+from localspec.backend.prefill import GpuPrefill
 from localspec.backend.sealed import SealedFile
 from localspec.errors import LoadError
 from localspec.interrupt import Interrupt, Interrupted
@@ -30,7 +31,10 @@ def _overrides(cpu_experts: int) -> ctypes.Array[_Override]:
 
 
 class Weights:
-    """`served` is the share of the matrices on the CPU that `kernels` has taken, by bytes."""
+    """`served` is the share of the matrices on the CPU that `kernels` has taken, by bytes.
+
+    `active` is the share of the experts that a token uses.
+    """
 
     def __init__(
         self,
@@ -102,6 +106,12 @@ class Weights:
         self.offloaded = offload.layers > 0
         self.attends_on_cpu: bool = offload.layers <= llama_cpp.llama_model_n_layer(handle)
         self.architecture = self.metadata("general.architecture")
+        used, count = (
+            int(self.metadata(f"{self.architecture}.expert_{key}") or 0)
+            for key in ("used_count", "count")
+        )
+        self.active = used / count if 0 < used < count else 1.0
+        self.gpu_prefill = GpuPrefill.of(offload, self.attends_on_cpu, self.active)
         self.vocabulary = llama_cpp.llama_model_get_vocab(handle)
         self.vocabulary_size = llama_cpp.llama_vocab_n_tokens(self.vocabulary)
         self.window = llama_cpp.llama_model_n_swa(handle)

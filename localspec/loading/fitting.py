@@ -33,6 +33,9 @@ class Seat:
             # Only unified memory can share the embeddings with the output layer.
             copied = 0 if offload.shares[-1][0].unified else footprint.tied
             memory[None] += copied - footprint.compute
+        local = [device for device, _ in offload.shares if not device.remote]
+        if local and not self.is_off_cpu:
+            memory[local[0]] += footprint.copied_for_prefill(spans[None].stop > 0)
         return memory
 
 
@@ -74,6 +77,21 @@ def _sizes(footprint: Footprint, cpu_experts: int) -> list[int]:
 
 
 def _fill(footprint: Footprint, room: Room, wanted: int, cpu_experts: int) -> dict[Device, int]:
+    """Unless the GPUs take everything, each keeps room to prefill what stays on the CPU."""
+
+    def keeping(copied: int) -> dict[Device, int]:
+        left = {device: free - (0 if device.remote else copied) for device, free in room.items()}
+        return _fill_devices(footprint, left, wanted, cpu_experts)
+
+    counts = keeping(footprint.copied_for_prefill(False) if cpu_experts else 0)
+    if sum(counts.values()) == len(footprint.layers):
+        return counts
+    return keeping(footprint.copied_for_prefill(True))
+
+
+def _fill_devices(
+    footprint: Footprint, room: Room, wanted: int, cpu_experts: int
+) -> dict[Device, int]:
     """As many of the last `wanted` layers as fit, on the last device first."""
     remaining = _sizes(footprint, cpu_experts)[len(footprint.layers) - wanted :]
     counts = dict.fromkeys(room, 0)

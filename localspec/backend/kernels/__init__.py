@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from localspec.backend.kernels import library
 from localspec.backend.kernels.shortlist import Shortlist
+from localspec.backend.prefill import GpuPrefill
 from localspec.errors import LoadError
 
 # As in `compute/interface.h`.
@@ -35,6 +36,8 @@ class Settings(ctypes.Structure):
         ("vocabulary_size", ctypes.c_int64),
         ("offered", ctypes.c_int64),
         ("taken", ctypes.c_int64),
+        ("prefill_gpu", ctypes.c_void_p),
+        ("prefill_least_tokens", ctypes.c_int64),
     )
 
 
@@ -51,7 +54,7 @@ class Kernels:
         return self._steered(Settings(loading=True, threads=threads))
 
     def opening(
-        self, pool: int, shortlist: Shortlist | None
+        self, pool: int, shortlist: Shortlist | None, prefill: GpuPrefill | None = None
     ) -> contextlib.AbstractContextManager[Settings]:
         """Within this, a context that this thread makes runs on the kernels.
 
@@ -61,6 +64,9 @@ class Kernels:
         if shortlist:
             settings.shortlist = shortlist.bands.ctypes.data
             settings.vocabulary_size = shortlist.vocabulary_size
+        if prefill:
+            settings.prefill_gpu = prefill.gpu.handle
+            settings.prefill_least_tokens = prefill.least_tokens
         return self._steered(settings)
 
     @contextlib.contextmanager

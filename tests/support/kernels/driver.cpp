@@ -64,7 +64,7 @@ void serve(const InstructionSet& set, Team& team) {
         sources[0].data = packed.data();
         op.op = kind == MUL_MAT ? GGML_OP_MUL_MAT : GGML_OP_MUL_MAT_ID;
         if (ggml_tensor* const ops[] = {&op}; kind == ROUND_TRIP) {
-            matrices.unpack(packed.data(), op.op_params[0], result.size(), result.data());
+            matrices.unpack(team, packed.data(), op.op_params[0], result.size(), result.data());
         } else {
             products.run(team, ops);
         }

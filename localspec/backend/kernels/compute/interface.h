@@ -35,7 +35,8 @@ struct Format {
     int step, step_size;  // Activations are prepared `step` at a time, into `step_size` bytes.
     // Packs the band from output `first`. `plain` is the whole matrix.
     void (*pack)(const Packed& matrix, int first, const uint8_t* plain);
-    void (*unpack)(const Packed& matrix, int output, int block, uint8_t* to);
+    // Writes the rows of the band from output `first`, the first of them at `rows`.
+    void (*unpack)(const Packed& matrix, int first, uint8_t* rows);
     // Writes each step `height` steps after the last, so that a tile's rows lie side by side.
     void (*prepare)(const float* row, int count, int height, uint8_t* to);
     void (*multiply)(const Product& product);

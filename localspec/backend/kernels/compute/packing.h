@@ -99,9 +99,19 @@ void pack(const Packed& matrix, int first, const uint8_t* plain) {
 }
 
 template <class Type>
-void unpack(const Packed& matrix, int output, int block, uint8_t* to) {
-    for_fields(Strip<Type>(matrix, output, block), output,
-               [&](int offset, uint8_t* field, int size) { memcpy(to + offset, field, size); });
+void unpack(const Packed& matrix, int first, uint8_t* rows) {
+    const int blocks = matrix.width / Type::SPAN, outputs = matrix.outputs;
+    for (int top = first; top < first + BAND; top += STRIP) {
+        Strip<Type> strip(matrix, top, 0);
+        for (int block = 0; block < blocks; block++, strip.advance()) {
+            for (int lane = 0; lane < STRIP && top + lane < outputs; lane++) {
+                uint8_t* to = rows + (size_t(top - first + lane) * blocks + block) * Type::SIZE;
+                for_fields(strip, lane, [&](int offset, uint8_t* field, int size) {
+                    memcpy(to + offset, field, size);
+                });
+            }
+        }
+    }
 }
 
 }  // namespace

@@ -14,6 +14,9 @@ ggml_backend_buffer_type_t weights_type(ggml_backend_dev_t device);
 bool in_weights_buffer(const ggml_tensor* tensor);
 bool is_weights_type(ggml_backend_buffer_type_t type);
 
+// How many threads unpack the copies that ggml asks for on this thread.
+inline thread_local int unpacking_threads = 1;
+
 // Notes that the bytes that this thread next gives a tensor of this name are a mapping of its file.
 void expect_from_file(const char* name);
 

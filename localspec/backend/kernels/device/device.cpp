@@ -14,9 +14,21 @@ namespace localspec {
 namespace {
 
 ggml_backend_reg registry;
-// Contexts that are not to use the kernels get a back end of the idle device, which supports
-// nothing.
-ggml_backend_device device, idle_device;
+ggml_backend_device device;
+
+// ggml asks a back end's device what it supports, and that differs between contexts. So each has a
+// copy of the device. One that is not to use the kernels supports nothing.
+struct ContextDevice : ggml_backend_device {
+    const bool is_used = settings;
+    const GpuPrefill prefill = settings ? settings->prefill : GpuPrefill{};
+
+    ContextDevice() : ggml_backend_device(device) {
+        iface.supports_op = [](ggml_backend_dev_t given, const ggml_tensor* op) {
+            const auto& own = *static_cast<ContextDevice*>(given);
+            return own.is_used && Pass::supports(op) && !own.prefill.takes(op);
+        };
+    }
+};
 
 constexpr auto name = [](auto) { return "localspec"; };
 
@@ -40,6 +52,7 @@ ggml_backend_t start_backend(ggml_backend_dev_t, const char*) {
     methods.get_name = name;
     methods.free = [](ggml_backend_t backend) {
         delete pass_of(backend);
+        delete static_cast<ContextDevice*>(backend->device);
         delete backend;
     };
     methods.graph_compute = [](ggml_backend_t backend, ggml_cgraph* graph) {
@@ -48,13 +61,14 @@ ggml_backend_t start_backend(ggml_backend_dev_t, const char*) {
     methods.graph_optimize = [](ggml_backend_t backend, ggml_cgraph* graph, auto) {
         pass_of(backend)->reorder(graph);
     };
-    return new ggml_backend{&guid, methods, settings ? &device : &idle_device,
+    return new ggml_backend{&guid, methods, new ContextDevice,
                             new Pass(settings ? *settings : Settings{})};
 }
 
 void* find_function(ggml_backend_reg_t, const char* wanted) {
     const ggml_backend_set_n_threads_t set_threads = [](ggml_backend_t backend, int threads) {
-        pass_of(backend)->threads = threads;
+        // llama.cpp calls this before each pass, on the thread that runs it.
+        pass_of(backend)->threads = unpacking_threads = threads;
     };
     const ggml_backend_set_abort_callback_t set_abort =
         [](ggml_backend_t backend, ggml_abort_callback callback, void* data) {
@@ -89,8 +103,7 @@ void register_device() {
     methods.supports_buft = [](auto, ggml_backend_buffer_type_t type) {
         return is_weights_type(type) || ggml_backend_buft_is_host(type);
     };
-    device = idle_device = {methods, &registry, nullptr};
-    idle_device.iface.supports_op = [](auto, auto) { return false; };
+    device = {methods, &registry, nullptr};
     registry = {
         GGML_BACKEND_API_VERSION,
         {name, [](auto) -> size_t { return 1; }, [](auto, auto) { return &device; }, find_function},

@@ -5,6 +5,7 @@
 
 #include "../compute/interface.h"
 #include "ggml.h"
+#include "prefill.h"
 
 namespace localspec {
 
@@ -21,6 +22,7 @@ struct Settings {
     int64_t vocabulary_size;
     // Counted during a load: the bytes of the matrices left to the CPU, and of those that we take.
     int64_t offered, taken;
+    GpuPrefill prefill;
 };
 
 inline thread_local Settings* settings = nullptr;

@@ -23,16 +23,16 @@ void Matrices::pack(Team& team, const uint8_t* plain, void* packed) const {
     });
 }
 
-void Matrices::unpack(void* packed, size_t start, size_t size, uint8_t* plain) const {
-    std::vector<uint8_t> block(format->size);
-    for (size_t at = start; at < start + size;) {
-        const int row = int(at / row_size()), column = int(at % row_size() / block.size());
-        format->unpack(matrix(packed, row / outputs), row % outputs, column, block.data());
-        const size_t skipped = at % block.size();
-        const size_t taken = std::min(block.size() - skipped, start + size - at);
-        memcpy(plain + (at - start), block.data() + skipped, taken);
-        at += taken;
-    }
+void Matrices::unpack(Team& team, void* packed, size_t start, size_t size, uint8_t* plain) const {
+    // ggml copies whole tensors, so a part of one need not be quick.
+    std::vector<uint8_t> whole(size < plain_size() ? plain_size() : 0);
+    uint8_t* const rows = whole.empty() ? plain : whole.data();
+    team.each(count * bands(), [&](int task, int) {
+        const int index = task / bands(), first = task % bands() * BAND;
+        format->unpack(matrix(packed, index), first,
+                       rows + (size_t(index) * outputs + first) * row_size());
+    });
+    if (!whole.empty()) memcpy(plain, rows + start, size);
 }
 
 }  // namespace localspec

@@ -26,7 +26,7 @@ struct Matrices {
 
     void pack(Team& team, const uint8_t* plain, void* packed) const;
     // Gives back `size` of the original bytes, from `start` on.
-    void unpack(void* packed, size_t start, size_t size, uint8_t* plain) const;
+    void unpack(Team& team, void* packed, size_t start, size_t size, uint8_t* plain) const;
 };
 
 }  // namespace localspec
