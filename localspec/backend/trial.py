@@ -15,9 +15,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import psutil
-
-from localspec.backend import native, trial_run
+from localspec.backend import host_memory, native, trial_run
 from localspec.backend.binding import llama_cpp, mtmd
 from localspec.backend.wiring import WIRINGS
 from localspec.errors import LoadError
@@ -44,7 +42,7 @@ def require_sound(
     files = [file for file in (path, head, *adapters, projector) if file]
     stamps = [modelfile.stamp(file) for file in files]
     # Weights that the system cannot keep in memory would be read from disk twice.
-    computes &= sum(size for size, _ in stamps) < psutil.virtual_memory().available
+    computes &= sum(size for size, _ in stamps) < host_memory.available()
     key = " ".join(["pass" if computes else "sizes", *map(str, files)])
     stamp = [native.VERSION, *itertools.chain(*stamps)]
     if _passed.get(key) == stamp or _STORED.read().get(key) == stamp:

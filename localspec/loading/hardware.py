@@ -1,5 +1,6 @@
 """The cores and memory that this process may use, and the GPUs that the machine has."""
 
+import contextlib
 import ctypes
 import math
 import os
@@ -14,11 +15,13 @@ from pathlib import Path
 
 import psutil
 
+from localspec.backend import host_memory
 from localspec.backend.layout import Device
 
 CGROUP, DEVICES, CARDS = Path("/sys/fs/cgroup"), Path("/sys/devices"), Path("/sys/class/drm")
 _PCI_VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}
 _MANY_CORES = 12
+_WINDOWS_PROCESSOR = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
 
 
 def default_threads() -> int:
@@ -64,7 +67,7 @@ def available_memory() -> int:
     """What can be had without swapping."""
     statistics = _read(CGROUP / "memory.stat") + _read(CGROUP / "memory/memory.stat")
     held = re.search(r"^(?:anon|total_rss) (\d+)", statistics, re.MULTILINE)
-    return min(psutil.virtual_memory().available, total_memory() - (int(held[1]) if held else 0))
+    return min(host_memory.available(), total_memory() - (int(held[1]) if held else 0))
 
 
 def carve_out(gpus: Sequence[Device]) -> int:
@@ -79,8 +82,17 @@ def carve_out(gpus: Sequence[Device]) -> int:
 
 
 def processor() -> str:
+    if sys.platform == "win32":
+        import winreg
+
+        with (
+            contextlib.suppress(OSError),
+            winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, _WINDOWS_PROCESSOR) as key,
+        ):
+            return str(winreg.QueryValueEx(key, "ProcessorNameString")[0]).strip()
+    brand = host_memory.sysctl("machdep.cpu.brand_string").rstrip(b"\0").decode(errors="replace")
     named = re.search(r"model name\s*: (.*)", _read(Path("/proc/cpuinfo")))
-    return named[1] if named else _sysctl("machdep.cpu.brand_string") or platform.machine()
+    return named[1] if named else brand or platform.machine()
 
 
 def gpu_vendors() -> list[str]:
@@ -92,8 +104,10 @@ def gpu_vendors() -> list[str]:
     if "GPU" in _output("nvidia-smi", "-L"):
         found.add("NVIDIA")
     if platform.system() == "Windows":
-        names = _output("powershell", "-Command", "(Get-CimInstance Win32_VideoController).Name")
-        found |= {vendor for vendor in _PCI_VENDORS.values() if vendor in names}
+        # A card without its driver has no maker's name yet, and a user's profile may print or ask.
+        query = "(Get-CimInstance Win32_VideoController).PNPDeviceID"
+        ids = _output("powershell", "-NoProfile", "-NonInteractive", "-Command", query)
+        found |= {_PCI_VENDORS.get(f"0x{id.lower()}") for id in re.findall(r"VEN_(\w{4})", ids)}
     return [vendor for vendor in _PCI_VENDORS.values() if vendor in found]
 
 
@@ -127,21 +141,19 @@ def _fast_cores() -> int:
     for first, last in re.findall(r"(\d+)(?:-(\d+))?", _read(DEVICES / "cpu_core/cpus")):
         for cpu in range(int(first), int(last or first) + 1):
             cores.add(_read(DEVICES / f"system/cpu/cpu{cpu}/topology/thread_siblings_list"))
-    return len(cores - {""}) or int(_sysctl("hw.perflevel0.physicalcpu") or 0)
-
-
-def _sysctl(name: str) -> str:
-    return _output("sysctl", "-n", name) if platform.system() == "Darwin" else ""
+    return len(cores - {""}) or host_memory.sysctl_number("hw.perflevel0.physicalcpu")
 
 
 def _output(*command: str) -> str:
     if not shutil.which(command[0]):
         return ""
     try:
-        done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=5, check=True)
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=15, check=True
+        )
     except (OSError, subprocess.SubprocessError):
         return ""
-    return done.stdout.strip()
+    return done.stdout.decode(errors="replace").strip()
 
 
 def _words(name: str) -> list[str]:
