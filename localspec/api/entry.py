@@ -51,8 +51,9 @@ def load(
         with _cancelling(progress or ignore, interrupt) as report:
             survey = Survey.of(model, draft, checked, report, installed)
             models = open_models(survey, interrupt, report)
-        loaded = Model(engine := Engine(models, checked, drafters))
         with contextlib.ExitStack() as unless_whole:
+            unless_whole.callback(models.resources.close)
+            loaded = Model(engine := Engine(models, checked, drafters))
             unless_whole.callback(loaded.close)
             # One that was only found waits for the first image. One that was named must fit now.
             if checked["projector"] is not None:

@@ -22,11 +22,6 @@ def gpus() -> list[Device]:
     return [describe(handle) for handle in _of_type(_GPU) or _of_type(_INTEGRATED_GPU)]
 
 
-def roomiest(needed: int) -> Device | None:
-    """The GPU with the most free memory, if that is at least so many bytes."""
-    return max((gpu for gpu in gpus() if gpu.free >= needed), key=lambda g: g.free, default=None)
-
-
 def cpu() -> Device:
     return describe(_of_type(_CPU)[0])
 

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from localspec.backend import native, trial
@@ -27,9 +27,17 @@ _COMMON_HEADS = ([64, 64], [128, 128], [256, 256])
 
 
 def measure(
-    path: Path, settings: ContextSettings, largest: int, kernels: Kernels | None, for_gpu: bool
+    path: Path,
+    settings: ContextSettings,
+    largest: int,
+    kernels: Kernels | None,
+    for_gpu: bool,
+    adapters: Sequence[Path] = (),
 ) -> Footprint:
-    """With the cache of `settings`. It holds for others too, of up to `largest` tokens."""
+    """With the cache of `settings`. It holds for others too, of up to `largest` tokens.
+
+    llama.cpp puts each tensor of the `adapters` with the matrix that it changes.
+    """
     with contextlib.closing(_dry(path, settings, kernels, for_gpu)) as weights:
 
         def make(sized: ContextSettings) -> list[str]:
@@ -41,7 +49,7 @@ def measure(
     own = outline.describe(path)
     # An MTP layer keeps its place among the blocks, and counts as the head's.
     head = (f"blk.{own.layers}.",) if own.kind else ()
-    return _footprint(weights, settings, growth, lambda name: not name.startswith(head))
+    return _footprint(weights, settings, growth, lambda name: not name.startswith(head), adapters)
 
 
 def measure_head(
@@ -87,21 +95,26 @@ def _dry(
 
 
 def _footprint(
-    weights: Weights, settings: ContextSettings, growth: Growth, counts: Callable[[str], bool]
+    weights: Weights,
+    settings: ContextSettings,
+    growth: Growth,
+    counts: Callable[[str], bool],
+    adapters: Sequence[Path] = (),
 ) -> Footprint:
-    headers = modelfile.headers_of(weights.path)
+    headers = [each for path in (weights.path, *adapters) for each in modelfile.headers_of(path)]
     blocks, experts, others = Counter[int](), Counter[int](), Counter[str]()
     architecture, largest = headers[0].text("general.architecture"), 0
     # llama.cpp counts a declared MTP layer among those to offload, even without its tensors.
     blocks.update(dict.fromkeys(range(headers[0].number(f"{architecture}.block_count")), 0))
-    for tensor in (tensor for header in headers for tensor in header.tensors):
+    tensors = [tensor for header in headers for tensor in header.tensors]
+    for tensor in tensors:
         size = tensor.size if counts(tensor.name) else 0
         if block := re.match(rf"blk\.(\d+)\.({EXPERTS})?", tensor.name):
             blocks[int(block[1])] += size
             experts[int(block[1])] += size if block[2] else 0
             largest = max(largest, size)
         else:
-            others[tensor.name] = size
+            others[tensor.name] += size
     embeddings = sum(size for name, size in others.items() if "token_embd" in name)
     # Embeddings stay on the host. Where they double as the output layer, a GPU gets a copy.
     tied = 0 if "output.weight" in others else others["token_embd.weight"]
@@ -117,6 +130,7 @@ def _footprint(
         served=weights.served,
         long_rope="rope_factors_long.weight" in others,
         largest_matrix=largest,
+        attending=sum(tensor.name.endswith(".attn_output.weight") for tensor in tensors),
     )
 
 

@@ -10,7 +10,11 @@ from ctypes import c_size_t, c_uint32, c_uint64, c_void_p
 
 import psutil
 
-_MAC_RECLAIMABLE = ("vm.page_free_count", "vm.page_pageable_external_count", "vm.page_purgeable_count")
+_MAC_RECLAIMABLE = (
+    "vm.page_free_count",
+    "vm.page_pageable_external_count",
+    "vm.page_purgeable_count",
+)
 
 
 class _WindowsCounters(ctypes.Structure):

@@ -63,7 +63,7 @@ class Footprint:
     `served` is the share of the matrices' bytes that our CPU kernels can take.
     A `long_rope` model rotates its keys otherwise in a longer context.
     A draft `head` lies with the output layer, and its cache is like the target's.
-    `largest_matrix` is the largest tensor of any block.
+    `largest_matrix` is the largest tensor of any block. So many blocks are `attending`, if known.
     """
 
     blocks: tuple[int, ...]
@@ -78,6 +78,7 @@ class Footprint:
     long_rope: bool = False
     head: "Footprint | None" = None
     largest_matrix: int = 0
+    attending: int = 0
 
     @property
     def cache_bytes(self) -> int:
@@ -91,8 +92,9 @@ class Footprint:
         return int(self.growth.compute + self.growth.compute_a_token * self.cache.size)
 
     def copied_for_prefill(self, whole_layers_on_cpu: bool) -> int:
-        """What a GPU holds at a time of the CPU's layers, while it prefills them."""
-        cached = self.cache_bytes // len(self.blocks) if whole_layers_on_cpu else 0
+        """What a GPU holds while it prefills the CPU's layers: a matrix, and a layer's cache."""
+        values = self.growth.values * padded(self.cache.size) / (self.attending or len(self.blocks))
+        cached = int(values * VALUE_BYTES[self.cache.kv_type]) if whole_layers_on_cpu else 0
         return self.largest_matrix + cached
 
     @property

@@ -50,6 +50,14 @@ def logged() -> Iterator[list[str]]:
         _thread.lines = outer
 
 
+def gpu_has_failed(lines: list[str]) -> bool:
+    """Metal finds a failed command buffer only in the wait, which logs it and returns nothing.
+
+    The results are then stale, and the back end refuses all further work.
+    """
+    return any("command buffer" in line and "fail" in line for line in lines)
+
+
 def complaint(lines: list[str] | None = None) -> str:
     """What the log gives as the cause of a failure."""
     words = ("error", "failed", "invalid", "unable", "requires", "does not")

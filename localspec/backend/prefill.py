@@ -18,9 +18,12 @@ class GpuPrefill:
 
     gpu: Device
     least_tokens: int
+    recurrent: bool
 
     @classmethod
-    def of(cls, offload: Offload, whole_layers_on_cpu: bool, active: float) -> "GpuPrefill | None":
+    def of(
+        cls, offload: Offload, whole_layers_on_cpu: bool, active: float, recurrent: bool
+    ) -> "GpuPrefill | None":
         """A token uses the share `active` of the experts."""
         devices = [device for device, _ in offload.shares]
         # The scheduler would send the weights to a worker that has the layers beside them.
@@ -32,4 +35,4 @@ class GpuPrefill:
         least = max(_LEAST_TOKENS, math.ceil(_LEAST_TOKENS_AN_EXPERT / active))
         if (asked := os.environ.get("GGML_OP_OFFLOAD_MIN_BATCH", "")).isdecimal():
             least = min(max(int(asked), MAX_ROWS + 1), 1 << 30)
-        return cls(devices[0], least)
+        return cls(devices[0], least, recurrent)

@@ -9,14 +9,23 @@ from typing import Any
 
 from localspec.backend import devices, native, trial
 from localspec.backend.binding import llama_cpp, mtmd
+from localspec.backend.layout import Device
 from localspec.backend.weights import Weights
 from localspec.errors import DecodeError, LoadError, OptionError
 from localspec.interrupt import Interrupt, Interrupted
 
 _TEXT, _ABORTED = 0, 2
-# What a GPU needs beside the file's weights, to work on one tile.
-_COMPUTE_BYTES = 1 << 30
+_MOST_COMPUTE_BYTES = 1 << 30
 _PLACEHOLDER_SIDE = 64
+
+
+def memory_for(path: Path) -> int:
+    """Its weights, and as much again to work on one tile: mtmd cannot be asked without a load."""
+    try:
+        size = path.stat().st_size
+    except OSError:  # The first image says what is wrong.
+        return 0
+    return size + min(size, _MOST_COMPUTE_BYTES)
 
 
 class Parts:
@@ -51,14 +60,17 @@ class Parts:
 class Projector:
     """Any thread may `split`, and the model's own `read`. A `two_way` tile needs a single pass."""
 
-    def __init__(self, path: Path, weights: Weights, threads: int, interrupt: Interrupt) -> None:
+    def __init__(
+        self, path: Path, weights: Weights, gpu: Device | None, threads: int, interrupt: Interrupt
+    ) -> None:
+        """It takes the `gpu` that was planned for it, unless others have filled that since."""
         self._mtmd = library = mtmd()
         library.mtmd_helper_log_set(native.log, None)
         self._path, self._weights = path, weights
         params = library.mtmd_context_params_default()
         params.use_gpu, params.print_timings, params.n_threads = False, False, threads
         trial.require_sound(weights.path, threads, interrupt, False, projector=path)
-        if weights.offloaded and (gpu := devices.roomiest(path.stat().st_size + _COMPUTE_BYTES)):
+        if gpu and devices.describe(gpu.handle).free >= memory_for(path):
             params.use_gpu, params.device = True, gpu.handle
         goes_on = library.mtmd_progress_callback(lambda *_: not interrupt.is_set())
         params.progress_callback = goes_on
@@ -103,8 +115,9 @@ class Projector:
                 False,
                 ctypes.byref(after),
             )
-        llama_cpp.llama_synchronize(context)
+            llama_cpp.llama_synchronize(context)
         self._weights.links.require_alive()
+        self._weights.require_completed(log)
         if status == _ABORTED:
             raise Interrupted
         if status:

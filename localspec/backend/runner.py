@@ -88,15 +88,17 @@ class Runner:
         links.require_alive()
         self._passes += 1
         process = llama_cpp.llama_encode if encodes else llama_cpp.llama_decode
-        status = process(self.handle, batch.native)
-        # A GPU pass has only been queued so far, and its time must include the wait.
-        llama_cpp.llama_synchronize(self.handle)
+        with native.logged() as log:
+            status = process(self.handle, batch.native)
+            # A GPU pass has only been queued so far, and its time must include the wait.
+            llama_cpp.llama_synchronize(self.handle)
         links.require_alive()
+        self._weights.require_completed(log)
         if status == _ABORTED:
             raise Interrupted
         if status:
             raise DecodeError(
-                f"llama.cpp failed to decode (status {status}): {native.complaint()}. "
+                f"llama.cpp failed to decode (status {status}): {native.complaint(log)}. "
                 "Try again with a smaller context or fewer gpu_layers."
             )
         if self._trusted:

@@ -13,7 +13,7 @@ from localspec.backend.kernels import Kernels
 from localspec.backend.layout import EXPERTS, Offload
 from localspec.backend.prefill import GpuPrefill
 from localspec.backend.sealed import SealedFile
-from localspec.errors import LoadError
+from localspec.errors import DecodeError, LoadError
 from localspec.interrupt import Interrupt, Interrupted
 from localspec_registry import modelfile
 
@@ -33,7 +33,8 @@ def _overrides(cpu_experts: int) -> ctypes.Array[_Override]:
 class Weights:
     """`served` is the share of the matrices on the CPU that `kernels` has taken, by bytes.
 
-    `active` is the share of the experts that a token uses.
+    `active` is the share of the experts that a token uses. Once `gpu_has_failed`, their contexts
+    must be made anew.
     """
 
     def __init__(
@@ -102,6 +103,7 @@ class Weights:
         self.path = path
         self.adapters = Adapters()
         self.kernels = kernels
+        self.gpu_has_failed = False
         self.served: float = counted.taken / max(1, counted.offered) if counted else 0.0
         self.offloaded = offload.layers > 0
         self.attends_on_cpu: bool = offload.layers <= llama_cpp.llama_model_n_layer(handle)
@@ -111,19 +113,28 @@ class Weights:
             for key in ("used_count", "count")
         )
         self.active = used / count if 0 < used < count else 1.0
-        self.gpu_prefill = GpuPrefill.of(offload, self.attends_on_cpu, self.active)
         self.vocabulary = llama_cpp.llama_model_get_vocab(handle)
         self.vocabulary_size = llama_cpp.llama_vocab_n_tokens(self.vocabulary)
         self.window = llama_cpp.llama_model_n_swa(handle)
         self.recurrent = llama_cpp.llama_model_is_recurrent(
             handle
         ) or llama_cpp.llama_model_is_hybrid(handle)
+        self.gpu_prefill = GpuPrefill.of(offload, self.attends_on_cpu, self.active, self.recurrent)
         template = llama_cpp.llama_model_chat_template(handle, None)
         self.chat_template = template.decode(errors="replace") if template else None
         encodes = llama_cpp.llama_model_has_encoder(handle) and not is_head
         if encodes or llama_cpp.llama_model_is_diffusion(handle):
             self.close()
             raise LoadError(f"{path} does not write token by token. Choose a decoder-only model.")
+
+    def require_completed(self, log: list[str]) -> None:
+        """`log` is that of a pass, and of the wait for it."""
+        if native.gpu_has_failed(log):
+            self.gpu_has_failed = True
+            raise DecodeError(
+                f"The GPU failed in a pass of {self.path.name}: {native.complaint(log)}. "
+                "If memory is short, close other programs. Then try again."
+            )
 
     def head_sizes(self) -> list[int]:
         """The numbers in a head's key and in its value; 0 without attention."""

@@ -72,7 +72,11 @@ class Embedder:
             """Gives the next slice's start too. A text whose context was closed starts again."""
             start = start if self._context else 0
             context = self.prepare(size)
-            return context.read(tokens, start), start + context.rows
+            try:
+                return context.read(tokens, start), start + context.rows
+            except DecodeError:
+                self.close()  # After a GPU's failure it would refuse every pass.
+                raise
 
         with self._turn:
             start = 0

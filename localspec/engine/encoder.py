@@ -2,7 +2,7 @@
 
 import contextlib
 
-from localspec.backend import devices, kernels
+from localspec.backend import kernels
 from localspec.backend.layout import ALL_LAYERS, Offload
 from localspec.backend.tokenizer import Tokenizer
 from localspec.backend.weights import Weights
@@ -10,7 +10,7 @@ from localspec.engine.embedder import Embedder
 from localspec.engine.worker import Worker
 from localspec.errors import OptionError
 from localspec.interrupt import Interrupt
-from localspec.loading import hardware
+from localspec.loading import hardware, integrated, metal
 from localspec.loading.additions import Additions
 from localspec.options import LoadOptions
 from localspec.text.prompts import Prompts
@@ -39,8 +39,10 @@ class Encoder:
             raise OptionError(f"{model.name} is an embedding model. Leave out rpc and projector.")
         additions = Additions.of(model, options)
         needed = memory_for(model) + (options["gpu_reserve"] << 20)
-        gpu = devices.roomiest(needed if options["gpu_layers"] == "auto" else 0)
-        gpu = gpu if options["gpu_layers"] != 0 else None
+        gpus = integrated.worthwhile_gpus(options)[0] if options["gpu_layers"] != 0 else []
+        gpu = max(metal.beside_others(gpus, model.path), key=lambda each: each.free, default=None)
+        if gpu and gpu.free < needed and options["gpu_layers"] == "auto":
+            gpu = None
         self.model, self.device = model, gpu.name if gpu else "CPU"
         ours = kernels.start() if options["kernels"] == "auto" and not gpu else None
         threads = options["threads"] or hardware.default_threads()

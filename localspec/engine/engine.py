@@ -44,7 +44,14 @@ class Engine:
         custom = [Custom(each, target.vocabulary_size) for each in drafters]
         free = [Record(source) for source in (Lookup(), Prediction(), *custom)]
         make = functools.partial(Pipeline, models, free, options["disk_cache"] * 10**6)
-        self._growth = ContextGrowth(models, make)
+        self.vision = Vision(
+            member.additions.projector,
+            member.model.name,
+            lambda: self._growth.loaded_target(),
+            self.review_context,
+            lambda: self.plan.plans[0].projector_gpu,
+        )
+        self._growth: ContextGrowth = ContextGrowth(models, make, self.vision.is_loaded)
         # The drafts may have to make way for a larger context, which must fail no request.
         self.loaded_with_drafts = bool(self.drafts)
         self.scheduler = Scheduler(lambda: self.pipeline, self.parallel, self._grow)
@@ -58,8 +65,6 @@ class Engine:
             lambda: loaded().weights, self.tokenizer, self.worker, threads, target.size, True
         )
         models.resources.callback(self.embedder.close)
-        projector = member.additions.projector
-        self.vision = Vision(projector, member.model.name, loaded, self.review_context)
         models.resources.callback(self.vision.close)
         self.prompts.images = self.vision.see
 
@@ -126,19 +131,32 @@ class Engine:
         self.worker.close(self.scheduler.interrupt)
 
     def _step(self) -> bool:
+        if self._models.gpu_has_failed and self.scheduler.sessions and not self._growth.failure:
+            self._recover()
         if failure := self._growth.failure:
             self.scheduler.close(failure)
         return self.scheduler.step()
 
     def _grow(self, needed: int, wanted: int) -> None:
-        """Every reply in hand is told what growing has cost, or else the next one is."""
-
-        def unloading() -> None:
-            self.embedder.close()
-            self.vision.unload()
-
         with self.vision.lock:
-            notice = self._growth.grow(needed, wanted, self.scheduler.preempt_all, unloading)
+            notice = self._growth.grow(needed, wanted, self.scheduler.preempt_all, self._unload)
+        self._tell(notice)
+
+    def _recover(self) -> None:
+        try:
+            with self.vision.lock:
+                self.scheduler.preempt_all()
+                self._unload()
+                self._tell(self._growth.recover(self._unload))
+        except Exception as error:  # No reader is left waiting.
+            self.scheduler.close(error)
+
+    def _unload(self) -> None:
+        self.embedder.close()
+        self.vision.unload()
+
+    def _tell(self, notice: str) -> None:
+        """Every reply in hand is told, or else the next one is."""
         sessions = self.scheduler.sessions
         replies = [s for s in sessions if s.request.limit > s.request.prompt_length]
         if notice and not replies:

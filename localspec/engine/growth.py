@@ -18,10 +18,15 @@ class ContextGrowth:
     Setting `closing` stops the loading of weights.
     """
 
-    def __init__(self, models: Ensemble, make_pipeline: Callable[[], Pipeline]) -> None:
+    def __init__(
+        self,
+        models: Ensemble,
+        make_pipeline: Callable[[], Pipeline],
+        has_projector: Callable[[], bool],
+    ) -> None:
         self._models, self._make_pipeline = models, make_pipeline
         self.pipeline = make_pipeline()
-        self.planner = GrowthPlanner(models.survey, models.plan)
+        self.planner = GrowthPlanner(models.survey, models.plan, has_projector)
         self.closing = Interrupt()
         self.failure: LoadError | None = None
 
@@ -36,7 +41,7 @@ class ContextGrowth:
         """Makes room for `wanted` tokens, or at least `needed`, and says what that has cost.
 
         `preempt` is called to take all requests off the contexts, and `unloading` before the
-        target's weights are freed to be placed anew.
+        target's weights or its projector are placed anew.
         """
         weights, before = self.loaded_target().weights, self.pipeline.plan
         weights.file.require_unchanged()
@@ -58,6 +63,16 @@ class ContextGrowth:
             costs.append("Its cache could not be kept, so the text is prefilled again.")
         return " ".join([f"The context has grown to {size:,} tokens.", *costs]) if costs else ""
 
+    def recover(self, unloading: Callable[[], None]) -> str:
+        """Makes the contexts anew after the GPU has failed, and says what has had to change.
+
+        They are planned with the memory that is free now, as a shortage is the usual cause.
+        """
+        before = self.pipeline.plan
+        plans = filter(self._models.can_reopen, self.planner.plans_again(before))
+        self._replace([*plans, before], False, unloading)
+        return " ".join(note for note in self.pipeline.plan.notes if note not in before.notes)
+
     def _bytes_in_use(self) -> int:
         """What a copy of the cached texts would take."""
         plan, keepers = self.pipeline.plan, self.pipeline.keepers
@@ -75,7 +90,9 @@ class ContextGrowth:
             handovers = [keeper.hand_over(with_cache) for keeper in old.keepers]
             self._models.reopen(plans, self.closing, unloading)
         except Exception as error:
-            self.failure = LoadError(f"The context failed to grow. Load the model again. {error}")
+            self.failure = LoadError(
+                f"The context failed to grow, or to be made anew. Load the model again. {error}"
+            )
             raise self.failure from error
         self.pipeline = new = self._make_pipeline()
         for index, keeper in enumerate(new.keepers):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from localspec.backend.context import LlamaContext
+from localspec.backend.layout import Device
 from localspec.backend.projector import Parts, Projector
 from localspec.backend.sealed import SealedFile
 from localspec.engine.worker import apart
@@ -33,8 +34,8 @@ class _Seen:
 class Vision:
     """Any thread may `see`. The projector is loaded for the first image, or by `open`.
 
-    `context` gives the target's present context, and `limit` the size that it can grow to. Holding
-    `lock` keeps other threads off the target's weights.
+    `context` gives the target's present context, `limit` the size that it can grow to, and `gpu`
+    the projector's place. Holding `lock` keeps other threads off the target's weights.
     """
 
     def __init__(
@@ -43,14 +44,19 @@ class Vision:
         name: str,
         context: Callable[[], LlamaContext],
         limit: Callable[[], int],
+        gpu: Callable[[], Device | None],
     ) -> None:
         self.available = path is not None
         self._path, self._name, self._context, self._limit = path, name, context, limit
+        self._gpu = gpu
         self._projector: Projector | None = None
         self._identity, self._closed = "", False
         self._seen: dict[str, _Seen] = {}
         self._parts: dict[str, Parts] = {}
         self.lock = threading.Lock()
+
+    def is_loaded(self) -> bool:
+        return self._projector is not None
 
     def open(self, interrupt: Interrupt) -> Projector:
         if self._closed:
@@ -64,7 +70,7 @@ class Vision:
             (file := SealedFile(self._path)).close()
             weights, threads = self._context().weights, self._context().settings.threads
             self._identity = file.identity
-            self._projector = Projector(self._path, weights, threads, interrupt)
+            self._projector = Projector(self._path, weights, self._gpu(), threads, interrupt)
         return self._projector
 
     def see(self, image: bytes, before: int = 0) -> list[int]:

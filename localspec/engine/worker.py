@@ -129,7 +129,7 @@ def apart(work: Callable[[Interrupt], _Result]) -> _Result:
 
     In the main thread, the signal would land in one of llama.cpp's callbacks and be lost.
     """
-    interrupt, running = Interrupt(), threading.Lock()
+    interrupt, running, process = Interrupt(), threading.Lock(), os.getpid()
     outcome = queue.SimpleQueue[Callable[[], _Result]]()
 
     def run() -> None:
@@ -137,13 +137,23 @@ def apart(work: Callable[[Interrupt], _Result]) -> _Result:
             if not interrupt.is_set():
                 outcome.put(_attempt(lambda: work(interrupt)))
 
+    def stop() -> None:
+        interrupt.set()
+        # A forked child has not inherited the thread.
+        with running if os.getpid() == process else contextlib.nullcontext():
+            pass
+
+    # Also at exit, if a daemon thread is waiting here: Metal aborts a process that ends with a
+    # buffer allocated. After a finalizer, Python still runs that of a model that was just made.
+    stopping = weakref.finalize(interrupt, stop)
     try:
         _thread.start_new_thread(run, ())
         result = _wait(outcome)
     except BaseException:
-        interrupt.set()
-        with running:
-            raise
+        stop()
+        raise
+    finally:
+        stopping.detach()
     return result()
 
 

@@ -7,6 +7,7 @@ from typing import Literal
 from localspec.backend.layout import VALUE_BYTES
 from localspec.loading import hardware
 from localspec.loading.placement import CONTEXTS, HOST_SHARE, context_sizes
+from localspec.options import load_options
 from localspec_registry import catalog, modelfile
 from localspec_registry.header import read_header
 from localspec_registry.library import LocalModel
@@ -27,9 +28,9 @@ class Capacity:
 
     @classmethod
     def here(cls) -> "Capacity":
-        from localspec.backend import devices
+        from localspec.loading.integrated import worthwhile_gpus
 
-        gpus = devices.gpus()
+        gpus, _ = worthwhile_gpus(load_options({}))
         apart = sum(gpu.total for gpu in gpus if not gpu.unified) + hardware.carve_out(gpus)
         return cls(sum(gpu.total for gpu in gpus), HOST_SHARE * hardware.total_memory() + apart)
 

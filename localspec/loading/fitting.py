@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from localspec.backend.layout import Device, Footprint, Offload
+from localspec.backend.layout import Device, Footprint, Growth, Offload
 from localspec.options import Layers
 
 Room = Mapping[Device, int]
@@ -37,6 +37,11 @@ class Seat:
         if local and not self.is_off_cpu:
             memory[local[0]] += footprint.copied_for_prefill(spans[None].stop > 0)
         return memory
+
+    def weights(self) -> dict[Device | None, int]:
+        """The same without the cache and the buffers of a pass."""
+        bare = dataclasses.replace(self.footprint, growth=Growth(0, 0), largest_matrix=0)
+        return Seat(bare, self.offload).memory()
 
 
 def fit(footprint: Footprint, room: Room, layers: Layers, cpu_experts: Layers) -> list[Seat]:

@@ -7,12 +7,12 @@ import bisect
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from localspec.backend import devices
-from localspec.backend.layout import Cache, Device, Growth
+from localspec.backend.layout import Cache, Device
 from localspec.errors import LoadError
-from localspec.loading import hardware, placement
+from localspec.loading import hardware, metal, placement
 from localspec.loading.placement import HOST_SHARE, Machine, Objection, context_sizes
 from localspec.loading.survey import Member, Survey
 
@@ -23,10 +23,14 @@ KEPT_FREE = 512 << 20
 class GrowthPlanner:
     """`survey` is the load's, before it was placed, and `first` is how it turned out.
 
-    The context never passes `longest`. Any thread may ask for the `limit`.
+    The context never passes `longest`. Any thread may ask for the `limit`. `has_projector` says
+    whether the projector has been loaded yet.
     """
 
-    def __init__(self, survey: Survey, first: Survey) -> None:
+    def __init__(
+        self, survey: Survey, first: Survey, has_projector: Callable[[], bool] = bool
+    ) -> None:
+        self._has_projector = has_projector
         self._survey, self._excess = survey, first.plans[0].excess
         self.longest = survey.target.longest
         self._least_host: dict[int, float] = {}
@@ -38,7 +42,7 @@ class GrowthPlanner:
         """
         if (size := current.target.settings.size) >= self.longest:
             return size
-        sizes, budget = context_sizes(size, self.longest), _budget(current, loaded)
+        sizes, budget = context_sizes(size, self.longest), self._budget(current, loaded)
 
         def is_too_large(tokens: int) -> bool:
             return self._least_main_memory(current, tokens) > budget
@@ -52,19 +56,26 @@ class GrowthPlanner:
 
         The context doubles where that costs nothing, and otherwise takes the smallest step.
         """
-        size, budget = current.target.settings.size, _budget(current) - aside
+        size, budget = current.target.settings.size, self._budget(current) - aside
         # A copy of the cache is made while the old context is still there.
         if aside and budget < current.plans[0].host:
             return []
         sizes = [each for each in context_sizes(size, self.longest) if each >= tokens]
         doubled = next((each for each in sizes if each >= 2 * size), sizes[-1])
+        return self._plans_within(current, sorted({sizes[0], doubled}), budget)
+
+    def plans_again(self, current: Survey) -> list[Survey]:
+        """Those to try in turn for the present size, with the memory that is free now."""
+        return self._plans_within(current, [current.target.settings.size], self._budget(current))
+
+    def _plans_within(self, current: Survey, sizes: list[int], budget: int) -> list[Survey]:
         machine = dataclasses.replace(
             self._survey.machine,
             devices=tuple(self._devices(current)),
             memory=math.ceil((budget + 1) / HOST_SHARE),
             free=budget,
         )
-        survey = self._resized(current, sorted({sizes[0], doubled}), machine)
+        survey = self._resized(current, sizes, machine)
         plans = []
         with contextlib.suppress(LoadError):
             for plan in survey.attempts():
@@ -118,16 +129,26 @@ class GrowthPlanner:
 
     def _devices(self, current: Survey) -> Iterator[Device]:
         """Each with what it would have free without our models. Others may have taken some."""
-        free = {gpu.name: gpu.free for gpu in devices.gpus()}
-        held = current.plans[0].on_devices()
+        gpus = metal.beside_others(devices.gpus(), current.target.model.path)
+        free = {gpu.name: gpu.free for gpu in gpus}
+        held = current.plans[0].on_devices(with_projector=self._has_projector())
         for device in self._survey.devices:
             now = free.get(device.name, device.free) + held[device.name]
             yield dataclasses.replace(device, free=min(device.free, now))
 
+    def _budget(self, current: Survey, loaded: bool = True) -> int:
+        """The main memory that the models may take in all."""
+        plan = current.plans[0]
+        counted_as_free = mapped_bytes(current) if loaded else plan.host
+        if loaded and not self._has_projector():
+            counted_as_free += plan.projector_on_host
+        spare = max(0, hardware.available_memory() - counted_as_free - KEPT_FREE)
+        return int(min(plan.host + spare, HOST_SHARE * hardware.total_memory()))
+
 
 def _resized(first: Member, now: Member, sizes: list[int]) -> Member:
     own = tuple(min(size, first.longest) for size in sizes)
-    demand = dataclasses.replace(first.demand, sizes=own)
+    demand = dataclasses.replace(first.demand, sizes=own, projector_must_fit=True)
     if (kv_type := now.settings.kv_type) != first.settings.kv_type:
         rounded = demand.with_cache(Cache(own[0], kv_type))
         demand = dataclasses.replace(demand, footprint=rounded, may_round=False)
@@ -140,15 +161,6 @@ def mapped_bytes(plan: Survey) -> int:
     """The weights that the CPU reads from their files' pages, which the system counts as free."""
     mapped = 0.0
     for member in (plan.target, *plan.drafts):
-        footprint = dataclasses.replace(member.demand.footprint, growth=Growth(0, 0))
-        weights = dataclasses.replace(member.seat, footprint=footprint).memory()[None]
-        mapped += weights * (1 - footprint.served if member.kernels else 1)
+        packed = member.demand.footprint.served if member.kernels else 0
+        mapped += member.seat.weights()[None] * (1 - packed)
     return int(mapped)
-
-
-def _budget(current: Survey, loaded: bool = True) -> int:
-    """The main memory that the models may take in all."""
-    held = current.plans[0].host
-    counted_as_free = mapped_bytes(current) if loaded else held
-    spare = max(0, hardware.available_memory() - counted_as_free - KEPT_FREE)
-    return int(min(held + spare, HOST_SHARE * hardware.total_memory()))

@@ -14,7 +14,7 @@ from localspec.backend.tokenizer import Tokenizer
 from localspec.backend.weights import Weights
 from localspec.errors import DecodeError, LoadError, WorkerError
 from localspec.interrupt import Interrupt, Interrupted
-from localspec.loading import hardware
+from localspec.loading import hardware, metal
 from localspec.loading.loaded_weights import LoadedWeights, specs_of
 from localspec.loading.profile import Profile, timer_of
 from localspec.loading.survey import Head, Member, Survey
@@ -97,6 +97,10 @@ class Ensemble:
             resources.callback(self.tokenizer.close)
             self.resources = resources.pop_all()
 
+    @property
+    def gpu_has_failed(self) -> bool:
+        return any(weights.gpu_has_failed for weights in self._weights)
+
     def can_reopen(self, plan: Survey) -> bool:
         """Weights can move between devices only while their files are where they were."""
         if all(spec in self._weights for spec in specs_of(plan)):
@@ -110,7 +114,8 @@ class Ensemble:
     ) -> None:
         """Frees all contexts, and makes those of the first plan that works.
 
-        Weights that keep their place stay loaded. `unloading` is called before the target's go.
+        Weights that keep their place stay loaded. `unloading` is called before the target's go,
+        or if the projector is to move.
         """
 
         def attempt(plan: Survey) -> None:
@@ -118,8 +123,12 @@ class Ensemble:
             specs = specs_of(plan)
             if specs[0] not in self._weights:
                 self.tokenizer.detach()
+            moves = plan.plans[0].projector_place != self.plan.plans[0].projector_place
+            if moves or specs[0] not in self._weights:
                 unloading()
             self._weights.keep_only(specs)
+            for weights in self._weights:
+                weights.gpu_has_failed = False
             self._open(plan, interrupt, ignore, first=False)
 
         _first_that_works(plans, attempt)
@@ -155,7 +164,11 @@ class Ensemble:
                     raise
                 self._weights.keep_only(specs[: 1 + len(plan.drafts)])
                 plan = plan.without_head(str(error))
-        self.plan = plan
+        self.plan: Survey = plan
+        for device, mapped in plan.target.seat.weights().items():
+            if device and device.metal:
+                total = plan.plans[0].on_devices()[device.name]
+                self._contexts.enter_context(metal.announced(plan.target.model.path, mapped, total))
         self.drafts = [
             Opened(member, weights(index), interrupt, self._contexts)
             for index, member in enumerate(plan.drafts, 1)

@@ -25,6 +25,8 @@ _USUAL_CONTEXT, _CACHE_SHARE = 8192, 1 / 8
 _DRAFT_CONTEXTS = (16384, 8192, 4096, 2048)
 # A plan must be so much faster to make up for less than the usual context, or a rounded cache.
 _SHORT_CONTEXT, _ROUNDED_CACHE = 1.05, 1.10
+# No image may ever come, so a projector gets the GPU before a longer context and after all else.
+_PROJECTOR_ON_CPU = 1.005
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Demand:
     """A model that wants memory, for one of the context `sizes`, which go up.
 
     Its cache may become q8_0 if `may_round`. A draft that is `required` is never left out.
+    A target's `projector` takes so many bytes once it is loaded.
     """
 
     name: str
@@ -55,6 +58,8 @@ class Demand:
     layers: Layers = "auto"
     cpu_experts: Layers = "auto"
     required: bool = True
+    projector: int = 0
+    projector_must_fit: bool = False
 
     @property
     def kv_types(self) -> list[str]:
@@ -80,7 +85,8 @@ class Objection(enum.IntEnum):
 class Plan:
     """`seconds` is the expected time of a token, and `host` the bytes of main memory.
 
-    `excess` is by how much layers that were asked for overfill their devices.
+    `excess` is by how much layers that were asked for overfill their devices. The `projector`'s
+    bytes are on the CPU unless there is a `projector_gpu`.
     """
 
     target: Seat
@@ -89,10 +95,22 @@ class Plan:
     host: int
     excess: int
     objection: Objection
+    projector: int = 0
+    projector_gpu: Device | None = None
 
-    def on_devices(self) -> Counter[str]:
+    @property
+    def projector_place(self) -> str:
+        return self.projector_gpu.name if self.projector_gpu else "CPU"
+
+    @property
+    def projector_on_host(self) -> int:
+        return 0 if self.projector_gpu and not self.projector_gpu.unified else self.projector
+
+    def on_devices(self, with_projector: bool = True) -> Counter[str]:
         """The bytes on each device, by its name."""
         taken = Counter[str]()
+        if self.projector_gpu and with_projector:
+            taken[self.projector_gpu.name] = self.projector
         for seat in (self.target, *self.drafts):
             taken.update({device.name: size for device, size in seat.memory().items() if device})
         return taken
@@ -111,6 +129,7 @@ def place(target: Demand, drafts: Sequence[Demand], machine: Machine) -> list[Pl
         cache = plan.target.footprint.cache
         cost = plan.seconds * (_SHORT_CONTEXT if cache.size < _USUAL_CONTEXT else 1)
         cost *= _ROUNDED_CACHE if cache.kv_type != target.kv_types[0] else 1
+        cost *= _PROJECTOR_ON_CPU if plan.projector and not plan.projector_gpu else 1
         return plan.objection, plan.excess, round(cost, 9), -cache.size
 
     bare = sorted(_plans(target, (), machine), key=rank)
@@ -162,7 +181,7 @@ def _plans(target: Demand, drafts: Sequence[Demand], machine: Machine) -> Iterat
             for windowed in (False, True) if saves else (False,):
                 footprint = target.with_cache(Cache(size, kv_type, windowed))
                 for seat in fit(footprint, left, target.layers, target.cpu_experts):
-                    yield _weigh(seat, seats, target.sizes[0], machine)
+                    yield _weigh(seat, seats, target, machine)
 
 
 def _draft_seats(
@@ -192,7 +211,7 @@ def _draft_seats(
             yield tuple(seats), left
 
 
-def _weigh(target: Seat, drafts: tuple[Seat, ...], least_size: int, machine: Machine) -> Plan:
+def _weigh(target: Seat, drafts: tuple[Seat, ...], demand: Demand, machine: Machine) -> Plan:
     taken, caches = Counter[Device | None](), 0.0
     for seat in (target, *drafts):
         taken.update(seat.memory())
@@ -200,19 +219,30 @@ def _weigh(target: Seat, drafts: tuple[Seat, ...], least_size: int, machine: Mac
         for device, span in seat.offload.spans(seat.footprint).items():
             if not device or device.unified:
                 caches += seat.footprint.cache_bytes * len(blocks[span]) / len(blocks)
-    unified = sum(taken[device] for device in machine.devices if device.unified)
-    host = taken[None] + max(0, unified - machine.carve_out)
+
+    def on_host() -> int:
+        unified = sum(taken[device] for device in machine.devices if device.unified)
+        return taken[None] + max(0, unified - machine.carve_out)
+
+    # A model that fits only without its projector can still be given text.
+    for_text, projector_gpu = on_host(), None
+    if demand.projector and target.offload.layers:
+        spare = {d: d.free - machine.reserve - taken[d] for d in machine.devices if not d.remote}
+        roomy = (device for device in spare if spare[device] >= demand.projector)
+        projector_gpu = max(roomy, key=spare.__getitem__, default=None)
+    taken[projector_gpu] += demand.projector
+    host, least_size = on_host(), demand.sizes[0]
     excess = sum(max(0, n - d.free + machine.reserve) for d, n in taken.items() if d)
     size, objection = target.footprint.cache.size, Objection.NONE
     share = _CACHE_SHARE if size <= _USUAL_CONTEXT else _CACHE_SHARE / 2
-    if host > HOST_SHARE * machine.memory:
+    if (host if demand.projector_must_fit else for_text) > HOST_SHARE * machine.memory:
         objection = Objection.TOO_LARGE
     elif size > least_size and host > machine.free:
         objection = Objection.NOT_FREE
     elif size > least_size and caches > share * (machine.memory + machine.carve_out):
         objection = Objection.WASTEFUL
     seconds = speed.token_seconds(target, drafts, least_size)
-    return Plan(target, drafts, seconds, host, excess, objection)
+    return Plan(target, drafts, seconds, host, excess, objection, demand.projector, projector_gpu)
 
 
 def _beside(alone: Plan, plan: Plan, asked_for: bool, machine: Machine) -> Plan:

@@ -1,11 +1,14 @@
 """A placement in words: what the user must know of it, and why each other choice lost."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from localspec.loading.placement import Demand, Machine, Objection, Plan
+from localspec.loading.placement import CONTEXTS, Demand, Machine, Objection, Plan, place
 from localspec_registry.progress import size_text
 
+# The system finds about so much more than is free, before the user feels it.
+_SPARED_BY_THE_SYSTEM = 1 << 30
 _OBJECTIONS = {
     Objection.SLOWS_TARGET: "takes GPU memory that the target needs",
     Objection.WASTEFUL: "takes much main memory that nobody asked for",
@@ -75,6 +78,28 @@ def notices(
             yield f"To save memory, the draft {draft.name} rests beyond {size:,} tokens of text."
 
 
+def memory_notices(
+    plans: Sequence[Plan], target: Demand, drafts: Sequence[Demand], machine: Machine
+) -> Iterator[str]:
+    """What is owed to the main memory that other programs hold."""
+    plan, name, free = plans[0], target.name, size_text(machine.free)
+    size, on_devices = plan.target.footprint.cache.size, plan.on_devices()
+    is_unified = any(device.unified and on_devices[device.name] for device in machine.devices)
+    needed = plan.host - plan.projector_on_host
+    if is_unified and needed > machine.free + _SPARED_BY_THE_SYSTEM:
+        yield (
+            f"{name} needs {size_text(needed)} and {free} is free, so the machine may swap or a "
+            "reply may fail. Close other programs or models, or choose a smaller model."
+        )
+    elif size == CONTEXTS[0] and any(other.host > machine.free for other in plans):
+        [if_free, *_] = place(target, drafts, dataclasses.replace(machine, free=machine.memory))
+        if if_free.target.footprint.cache.size > size and if_free.host > machine.free:
+            yield (
+                f"Only {free} of memory is free, so {name} starts with a context of {size:,} "
+                "tokens. Close other programs to let it grow further."
+            )
+
+
 def _choices(plan: Plan) -> list[tuple[int, str]]:
     """Each with the number of the question that it answers."""
     cache, offload = plan.target.footprint.cache, plan.target.offload
@@ -108,6 +133,8 @@ def _why_not(plan: Plan, chosen: Plan) -> str:
         return "slower"
     if ours.kv_type == "q8_0" != theirs.kv_type:
         return "rounds the target's cache; ask for it with kv_type q8_0"
+    if chosen.projector_gpu and not plan.projector_gpu:
+        return "leaves the projector no room on the GPU"
     return "a longer context fits" if ours.size < theirs.size else "no faster"
 
 

@@ -5,12 +5,12 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from localspec.backend import devices, footprint, kernels, rpc
+from localspec.backend import footprint, kernels, projector, rpc
 from localspec.backend.kernels import Kernels
 from localspec.backend.layout import Device, Footprint, Offload
 from localspec.backend.settings import ContextSettings
 from localspec.errors import LoadError, OptionError
-from localspec.loading import hardware, placement, reasons
+from localspec.loading import hardware, integrated, metal, placement, reasons
 from localspec.loading.additions import Additions
 from localspec.loading.fitting import Seat
 from localspec.loading.placement import CONTEXTS, Demand, Machine, Plan
@@ -96,14 +96,14 @@ class Survey:
             for endpoint in dict.fromkeys(options["rpc"] or ())
             for device in rpc.connect(endpoint)
         ]
-        found += devices.gpus()
+        gpus, notes = integrated.worthwhile_gpus(options)
+        found += metal.beside_others(gpus, target.path)
 
         trained, asked = _trained(target, CONTEXTS[0]), options["context"]
         automatic = sorted({min(size, trained) for size in CONTEXTS})
         sizes = [asked] if isinstance(asked, int) else automatic
         longest = asked if isinstance(asked, int) else trained
         largest = max(sizes[-1], min(longest, _MEASURED_CONTEXT))
-        notes = []
         if sizes[0] > trained:
             notes.append(f"{target.name} was trained on {trained} tokens, and may ramble beyond.")
         if draft == "auto" and not drafts:
@@ -121,9 +121,12 @@ class Survey:
             additions = Additions.of(model, options) if verifies else Additions()
             settings = dataclasses.replace(settings, sees=bool(additions.projector))
             for_gpu = bool(found) and layers != 0
-            needs = footprint.measure(model.path, settings, min(largest, limit), ours, for_gpu)
+            needs = footprint.measure(
+                model.path, settings, min(largest, limit), ours, for_gpu, additions.adapters
+            )
             experts, required = options["cpu_experts"], draft != "auto"
-            demand = Demand(model.name, needs, own, may_round, layers, experts, required)
+            images = projector.memory_for(additions.projector) if additions.projector else 0
+            demand = Demand(model.name, needs, own, may_round, layers, experts, required, images)
             return Member(model, settings, demand, ours, limit, Offload(), additions, choices)
 
         def with_head(alone: Member, model: LocalModel) -> Member:
@@ -181,6 +184,7 @@ class Survey:
                 return self.without_head(reason).placed(share)
         plans = placement.place(*demands, machine)
         members, notes = [], [*self.notes, *reasons.notices(plans, *demands, machine)]
+        notes += reasons.memory_notices(plans, *demands, self.machine)
         seats = plans[0].target, *plans[0].drafts
         # The drafts have no seats where they are left out.
         for member, seat in zip((self.target, *self.drafts), seats, strict=False):

@@ -8,6 +8,7 @@ from localspec.backend import trial
 from localspec_registry.convert.quantise import quantise
 from localspec_registry.progress import ignore
 from tests.support import tiny
+from tests.support.growing import planned
 from tests.support.slots import target_slot
 from tests.support.texts import finished, noise
 
@@ -105,3 +106,12 @@ def test_what_is_no_adapter_is_refused(files, tmp_path, load):
     ]:
         with pytest.raises(localspec.LoadError, match=told):
             load(files["target"], lora=path)
+
+
+def test_the_plan_counts_each_tensor_with_its_layer(files, tmp_path):
+    write_adapter(adapter := tmp_path / "adapter.gguf")
+    bare, adapted = (planned(files["target"], lora=n * [adapter]).target.footprint for n in (0, 2))
+    tensors = gguf.GGUFReader(adapter).tensors
+    assert adapted.total - bare.total == 2 * sum(tensor.n_bytes for tensor in tensors)
+    first = sum(tensor.n_bytes for tensor in tensors if tensor.name.startswith("blk.0."))
+    assert adapted.blocks[0] - bare.blocks[0] == 2 * first > 0

@@ -12,6 +12,8 @@ from localspec.api.model import engine_of
 from localspec.backend import trial
 from localspec.backend.context import LlamaContext
 from localspec.backend.projector import Projector
+from localspec.loading.survey import Survey
+from localspec.options import load_options
 from tests.support import gpu, heads, vision
 from tests.support.planning import as_on_a_gpu
 from tests.support.texts import finished, noise
@@ -263,3 +265,9 @@ def test_a_closed_model_reads_no_image(models, load):
     for late in (reply.text, lambda: see(OTHER)):
         with pytest.raises(localspec.ClosedError):
             late()
+
+
+def test_the_plan_counts_the_projector(models):
+    survey = Survey.of(models["qwen2vl"], None, load_options({"gpu_layers": 0})).placed()
+    plan, size = survey.plans[0], survey.target.additions.projector.stat().st_size
+    assert plan.host == plan.target.footprint.total + 2 * size

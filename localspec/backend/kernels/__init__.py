@@ -38,6 +38,7 @@ class Settings(ctypes.Structure):
         ("taken", ctypes.c_int64),
         ("prefill_gpu", ctypes.c_void_p),
         ("prefill_least_tokens", ctypes.c_int64),
+        ("prefill_recurrent", ctypes.c_bool),
     )
 
 
@@ -67,6 +68,7 @@ class Kernels:
         if prefill:
             settings.prefill_gpu = prefill.gpu.handle
             settings.prefill_least_tokens = prefill.least_tokens
+            settings.prefill_recurrent = prefill.recurrent
         return self._steered(settings)
 
     @contextlib.contextmanager

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 
 from tests.support import vision
 from tests.support.planning import EXACT
@@ -67,3 +68,59 @@ threading.Thread(target=answer, daemon=True).start()
 begun.wait()
 """)
     assert said[0] == "read"
+
+
+# Metal aborts a process that ends with a buffer allocated.
+COUNTING = """
+import atexit
+held = set()
+atexit.register(lambda: print(len(held), "left"))
+import contextlib, threading, time, localspec
+from localspec.backend import trial
+from localspec.backend.binding import llama_cpp
+
+def counted(making, freeing):
+    make, free = getattr(llama_cpp, making), getattr(llama_cpp, freeing)
+    setattr(llama_cpp, making, lambda *given: (held.add(made := make(*given)), made)[1])
+    setattr(llama_cpp, freeing, lambda made: (held.remove(made), free(made)))
+
+counted("llama_model_load_from_file", "llama_model_free")
+counted("llama_init_from_model", "llama_free")
+trial.require_sound = lambda *_, **__: None
+"""
+ENDINGS = {
+    "never closed": """
+model = localspec.load(target, draft, threads=1)
+model.embed("Some text")
+next(iter(reply := model.complete("Once", max_tokens=500)))
+""",
+    "a load that fails late": """
+from localspec.engine import engine
+engine.Vision = None
+with contextlib.suppress(TypeError):
+    localspec.load(target, draft, threads=1)
+""",
+    "a load under way": """
+from localspec.loading import opening
+
+def slowly(member, weights, interrupt, contexts):
+    loading.set()
+    while not interrupt.is_set():
+        time.sleep(0.01)
+    return real(member, weights, interrupt, contexts)
+
+def load():
+    with contextlib.suppress(Exception):
+        localspec.load(target, draft, threads=1)
+
+loading, real, opening.Opened = threading.Event(), opening.Opened, slowly
+threading.Thread(target=load, daemon=True).start()
+loading.wait()
+""",
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_no_weights_or_contexts_are_left_at_exit(files, ending):
+    paths = f"target, draft = {str(files['target'])!r}, {str(files['good'])!r}"
+    assert printed(COUNTING + paths + ENDINGS[ending]) == ["0 left"]

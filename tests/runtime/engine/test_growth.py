@@ -9,6 +9,7 @@ import pytest
 import localspec
 from localspec.api.model import engine_of, grow_context, read_ahead
 from localspec.api.residence import expected_context, residence_of
+from localspec.backend import devices
 from localspec.backend.context import LlamaContext
 from localspec.backend.embedding import EmbeddingContext
 from localspec.backend.weights import Weights
@@ -16,9 +17,11 @@ from localspec.loading import hardware, opening, speed
 from localspec_registry import library, pairing
 from tests.runtime.test_adapters import write_adapter
 from tests.support import rules, tiny, vision
+from tests.support.gpu import ROUNDING
 from tests.support.growing import least_memory, limit_devices, limit_main_memory, planned, size_of
 from tests.support.planning import EXACT, as_on_a_gpu
 from tests.support.processes import worker
+from tests.support.rescoring import worst_shortfall
 from tests.support.slots import fullest_slot, target_slot
 from tests.support.texts import finished, noise
 
@@ -317,14 +320,17 @@ def test_layers_leave_the_device_and_the_reply_goes_on(crowded, load, tmp_path, 
     path, adapter = tiny.random_model(tmp_path / "m.gguf", layers=4, context=4096), tmp_path / "a"
     write_adapter(adapter)
     options = {"max_tokens": 150, "temperature": 0}
-    expected = finished(load(path, lora=adapter, gpu_layers=0).complete(noise(200), **options))
+    on_cpu = load(path, lora=adapter, gpu_layers=0, context=512)
     model = crowded(path, lora=adapter)
     vector = model.embed("Some text")
     prefilled.clear()
     reply = finished(model.complete(noise(200), **options))
     assert "CPU" in model.device
     assert "of 5 layers" in reply.notices[-1]
-    assert (reply.tokens, sum(prefilled)) == (expected.tokens, 200)
+    assert (len(reply.tokens), sum(prefilled)) == (150, 200)
+    # A GPU rounds otherwise, which may turn a near tie.
+    allowed = ROUNDING if devices.gpus() else 1e-3
+    assert worst_shortfall(on_cpu, on_cpu.tokenize(noise(200)), reply.tokens) < allowed
     assert model.detokenize(model.tokenize("né")) == "né"
     assert finished(model.chat("Hi", grammar='root ::= "yes"')).text() == "yes"
     np.testing.assert_allclose(model.embed("Some text"), vector, atol=1e-3)

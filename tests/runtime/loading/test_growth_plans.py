@@ -1,5 +1,7 @@
 """How a real model's context would grow on a made-up laptop. The file has no weights."""
 
+import dataclasses
+
 import pytest
 
 from localspec.backend import devices
@@ -49,8 +51,8 @@ def test_the_cache_is_rounded_first_and_then_layers_leave(on_a_card):
     assert outcome(plan) == (16_384, "q8_0", 37)
     assert "as q8_0" in plan.notes[0]
     plan = planner.plans(plan, 40_000, 0)[0]
-    assert outcome(plan) == (40_960, "q8_0", 28)
-    assert plan.notes == ("28 of 37 layers of qwen3 fit in GPU memory.",)
+    assert outcome(plan) == (40_960, "q8_0", 27)
+    assert plan.notes == ("27 of 37 layers of qwen3 fit in GPU memory.",)
 
 
 def test_options_that_were_given_hold(on_a_card):
@@ -71,3 +73,22 @@ def test_memory_that_others_have_taken_on_the_card_counts(on_a_card, monkeypatch
     monkeypatch.setattr(devices, "gpus", lambda: [Device("GPU", "a card", 0, 8 * GIB)])
     grown = planner.plans(plan, 10_000, 0)[0]
     assert grown.plans[0].on_devices()["GPU"] <= plan.plans[0].on_devices()["GPU"] - GIB
+
+
+def test_a_context_leaves_room_for_a_projector_that_is_not_loaded_yet(qwen, monkeypatch):
+    """It takes a GiB, as does the cache of 13,000 tokens. Once loaded, that is no longer free."""
+    monkeypatch.setattr(devices, "gpus", list)
+    monkeypatch.setattr(hardware, "total_memory", lambda: 32 * GIB)
+    monkeypatch.setattr(hardware, "available_memory", lambda: 7 * GIB)
+    survey = Survey.of(qwen, None, load_options({"kernels": "off"}))
+    demand = dataclasses.replace(survey.target.demand, projector=GIB)
+    seeing = dataclasses.replace(survey, target=dataclasses.replace(survey.target, demand=demand))
+
+    def limit(survey, has_projector):
+        return GrowthPlanner(survey, plan := survey.placed(), lambda: has_projector).limit(plan)
+
+    assert (limit(survey, False), limit(seeing, False), limit(seeing, True)) == (
+        32_768,
+        20_480,
+        32_768,
+    )

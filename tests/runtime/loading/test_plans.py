@@ -79,7 +79,11 @@ def plan(demand):
         drafts = [demand(helper, context, required=draft == "named")] if helper else []
         target = demand(name, context, **options)
         plans = place(target, drafts, machine)
-        return plans[0], " ".join(reasons.notices(plans, target, drafts, machine))
+        return plans[0], " ".join(
+            told
+            for notices in (reasons.notices, reasons.memory_notices)
+            for told in notices(plans, target, drafts, machine)
+        )
 
     return make
 
@@ -96,7 +100,8 @@ def outcome(plan):
 # To check a row, take 1,024 MiB from what the GPU has free, 128 for the target's buffers and 48 for
 # the draft's, and fill the rest from this table, in MiB. The output counts as a layer, and a q8_0
 # cache is 53% of an f16 one. In main memory, caches get an eighth of it for 8,192 tokens, and a
-# sixteenth for more.
+# sixteenth for more. If anything stays on the CPU, also take off its largest matrix, which is about
+# a third of a layer, and for whole layers one layer's cache.
 #
 #                  layers  a layer  and its experts  output  the cache of 4,096 tokens
 #   Qwen3-4B       36 + 1     57.5                      304    576
@@ -120,23 +125,23 @@ CASES = {
         "Mac 36": "37 layers, 8192, draft on GPU",
     },
     "qwen3:8b": {
-        "4 GB": "17 layers, 4096, draft on CPU",
-        "6 GB": "35 layers, 4096, q8_0, draft on CPU",
+        "4 GB": "16 layers, 4096, draft on CPU",
+        "6 GB": "34 layers, 4096, q8_0, draft on CPU",
         # 6,076 MiB: 5,160 for the target and 890 for the draft leave none for more context.
         "8 GB": "37 layers, 4096, draft on GPU",
         "12 GB": "37 layers, 16384, draft on GPU",
         "16 GB": "37 layers, 32768, draft on GPU",
         "integrated": "37 layers, 8192, draft on GPU",
         # The target alone is more than the 5 GiB that are free.
-        "Mac 8": "31 layers, 4096",
+        "Mac 8": "30 layers, 4096",
         "Mac 16": "37 layers, 8192, draft on GPU",
         "Mac 36": "37 layers, 8192, draft on GPU",
     },
     "gemma3:12b": {
-        # So little is on the GPU that a longer context costs only one layer.
-        "4 GB": "10 layers, 8192, draft on CPU",
-        "6 GB": "24 layers, 4096, draft on CPU",
-        "8 GB": "36 layers, 4096, q8_0, draft on CPU",
+        # So little is on the GPU that a longer context would cost as few layers as the draft does.
+        "4 GB": "9 layers, 4096, draft on GPU",
+        "6 GB": "23 layers, 4096, draft on CPU",
+        "8 GB": "35 layers, 4096, q8_0, draft on CPU",
         # 10,176 MiB: 7,080 without the cache, 2,464 for it in windows, and 560 for the draft.
         "12 GB": "49 layers, 16384, windows, draft on GPU",
         "16 GB": "49 layers, 16384, draft on GPU",
@@ -151,19 +156,19 @@ CASES = {
         "4 GB": "49 layers, 8192, 46 experts out",
         "6 GB": "49 layers, 8192, 40 experts out",
         "8 GB": "49 layers, 8192, 36 experts out",
-        "12 GB": "49 layers, 8192, 24 experts out",
+        "12 GB": "49 layers, 8192, 25 experts out",
         "16 GB": "49 layers, 8192, 13 experts out",
-        "integrated": "49 layers, 8192, 9 experts out",
+        "integrated": "49 layers, 8192, 10 experts out",
         "Mac 8": "refused",
         "Mac 16": "refused",
         "Mac 36": "49 layers, 16384",
     },
     "gpt-oss:20b": {
-        "4 GB": "25 layers, 8192, 22 experts out",
-        "6 GB": "25 layers, 8192, 17 experts out",
         # On these two, the 168 MiB that windows save make room for one more layer's experts.
-        "8 GB": "25 layers, 8192, 13 experts out, windows",
-        "12 GB": "25 layers, 8192, 3 experts out, windows",
+        "4 GB": "25 layers, 8192, 22 experts out, windows",
+        "6 GB": "25 layers, 8192, 17 experts out, windows",
+        "8 GB": "25 layers, 8192, 14 experts out",
+        "12 GB": "25 layers, 8192, 4 experts out",
         "16 GB": "25 layers, 32768",
         "integrated": "25 layers, 32768",
         "Mac 8": "refused",
@@ -202,8 +207,8 @@ def test_a_long_context_rounds_the_cache_to_keep_every_layer_and_says_so(plan):
     assert outcome(chosen) == "37 layers, 16384, q8_0"
     assert "as q8_0" in told
     chosen, told = plan("qwen3:8b", MACHINES["8 GB"], 16384, draft=None, may_round=False)
-    assert outcome(chosen) == "32 layers, 16384"
-    assert told == "32 of 37 layers of qwen3:8b fit in GPU memory."
+    assert outcome(chosen) == "31 layers, 16384"
+    assert told == "31 of 37 layers of qwen3:8b fit in GPU memory."
 
 
 def test_a_draft_cuts_its_own_cache_to_stay_on_the_gpu(plan):
@@ -238,10 +243,10 @@ def test_layers_that_overfill_a_gpu_are_told(plan):
 
 
 def test_only_a_named_draft_may_take_layers_where_that_is_faster(plan):
-    """The target leaves 320 MiB, and the draft needs 680, which three layers make up."""
+    """The target leaves 320 MiB, and the draft needs 680. Four layers make way for it."""
     automatic, named = (plan("qwen3:8b", card(6500), draft=how)[0] for how in ("auto", "named"))
     assert outcome(automatic) == "37 layers, 4096"
-    assert outcome(named) == "34 layers, 4096, draft on GPU"
+    assert outcome(named) == "33 layers, 4096, draft on GPU"
 
 
 def test_a_draft_without_memory_is_left_out_where_a_named_one_is_an_error(plan):
@@ -285,7 +290,7 @@ def test_explicit_layers_win(demand, asked, given):
 @pytest.mark.parametrize(
     ("options", "layers", "kept"),
     [
-        ({"cpu_experts": 0}, 16, 0),
+        ({"cpu_experts": 0}, 15, 0),
         ({"cpu_experts": "all"}, 49, 48),
         ({"cpu_experts": 40}, 49, 40),
         ({"layers": "all"}, 49, 35),
@@ -349,7 +354,7 @@ def test_a_target_on_a_worker_keeps_its_draft_here(plan):
     [
         (card(11_200), 5, "37 layers, 16384"),
         (card(7_100), 5, "37 layers, 4096"),
-        (card(3_700), 5, "11 layers, 4096"),
+        (card(3_700), 5, "9 layers, 8192"),
         (card(7_100), 20, "takes GPU memory that the target needs"),
         (cpu(16, free=12), 5, "0 layers, 8192"),
         (cpu(16, free=6), 5, "too little memory"),
@@ -365,3 +370,62 @@ def test_a_head_lies_with_the_output_layer_and_stays_where_it_pays(demand, machi
     )
     target = dataclasses.replace(bare, footprint=dataclasses.replace(sizes, head=head))
     assert told in (against_head(target, bare, machine) or outcome(place(target, (), machine)[0]))
+
+
+def test_a_gpu_keeps_room_to_prefill_what_stays_on_the_cpu(plan):
+    """Qwen3-8B's largest matrix has 39.4 MiB, and a layer's cache 16. An expert stack has 157.5."""
+
+    def beside_the_layers(name, machine):
+        seat = plan(name, machine, 4096, draft=None, may_round=False)[0].target
+        footprint, offload = seat.footprint, seat.offload
+        layers = sum(footprint.layers[-offload.layers :])
+        layers -= sum(footprint.experts[: offload.cpu_experts])
+        return (seat.memory()[machine.devices[0]] - layers - footprint.compute) / MIB
+
+    assert beside_the_layers("qwen3:8b", MACHINES["4 GB"]) == 39.375 + 16
+    assert beside_the_layers("qwen3:30b-a3b", MACHINES["8 GB"]) == 157.5
+    assert beside_the_layers("qwen3:8b", MACHINES["12 GB"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("machine", "place", "expected"),
+    [
+        ("16 GB", "GPU", "37 layers, 16384, draft on GPU"),
+        ("12 GB", "GPU", "37 layers, 8192, draft on GPU"),
+        ("8 GB", "CPU", "37 layers, 4096, draft on GPU"),
+    ],
+)
+def test_a_projector_gets_the_gpu_only_at_the_cost_of_a_long_context(
+    plan, machine, place, expected
+):
+    blind, _ = plan("qwen3:8b", MACHINES[machine])
+    chosen, _ = plan("qwen3:8b", MACHINES[machine], projector=1700 * MIB)
+    assert (chosen.projector_place, outcome(chosen)) == (place, expected)
+    assert chosen.on_devices()["GPU"] <= MACHINES[machine].devices[0].free - GIB
+    assert chosen.host - blind.host == (1700 * MIB if place == "CPU" else 0)
+
+
+def test_a_projector_counts_in_main_memory_but_refuses_no_model(plan):
+    assert outcome(plan("qwen3:4b", cpu(16, 5), draft=None)[0]) == "0 layers, 8192"
+    for machine in (cpu(16, 5), cpu(4, 4)):
+        chosen, _ = plan("qwen3:4b", machine, draft=None, projector=2 * GIB)
+        assert outcome(chosen) == "0 layers, 4096"
+
+
+@pytest.mark.parametrize(
+    ("free", "context", "told"),
+    [
+        (11, 8192, ""),
+        (5, 4096, "Only 5.4 GB of memory is free, so qwen3:8b starts with a context of 4,096"),
+        (4, 4096, "qwen3:8b needs 5.8 GB and 4.3 GB is free, so the machine may swap"),
+    ],
+)
+def test_a_mac_that_is_short_of_memory_says_what_that_costs(plan, free, context, told):
+    chosen, said = plan("qwen3:8b", unified(16, 32 / 3, free=free), draft=None)
+    assert chosen.target.footprint.cache.size == context
+    assert told in said if told else not said
+
+
+def test_a_context_that_is_short_for_another_reason_is_not_blamed_on_free_memory(plan):
+    chosen, told = plan("qwen3:4b", cpu(8, 3.5), draft=None)
+    assert (outcome(chosen), told) == ("0 layers, 4096", "")

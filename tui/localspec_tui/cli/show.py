@@ -45,7 +45,10 @@ def print_plan(model: str, loading: Loading) -> None:
     if report["head"]:
         say(f"\nThe head is {report['head']}.")
     if report["projector"]:
-        say(f"\nIt reads images with {report['projector']}, which is loaded for the first one.")
+        say(
+            f"\nIt reads images with {report['projector']}, which is loaded for the first one. "
+            f"It takes about {size_text(report['projector_bytes'])} on {report['projector_place']}."
+        )
     say()
     print_table(
         ("MEMORY", "PLANNED", "FREE", "RESERVE"),
@@ -82,6 +85,8 @@ def _report(model: str, loading: Loading) -> dict[str, Any]:
         "context_limit": GrowthPlanner(unplaced, survey).limit(survey, loaded=False),
         "head": survey.head and pairing.judge(survey.target.model, survey.head.model).reason,
         "projector": survey.target.additions.projector,
+        "projector_bytes": survey.plans[0].projector,
+        "projector_place": survey.plans[0].projector_place,
         "memory": _memory(survey),
         "rivals": [dataclasses.asdict(rival) for rival in rivals(survey.plans)],
         "notices": survey.notes,
@@ -120,10 +125,7 @@ def _head(survey: "Survey") -> list[dict[str, Any]]:
 
 def _memory(survey: "Survey") -> list[dict[str, Any]]:
     plan, machine = survey.plans[0], survey.machine
-    taken = [seat.memory() for seat in (plan.target, *plan.drafts)]
-    rows = [
-        (device.name, sum(each.get(device, 0) for each in taken), device.free, machine.reserve)
-        for device in machine.devices
-    ]
+    taken = plan.on_devices()
+    rows = [(d.name, taken[d.name], d.free, machine.reserve) for d in machine.devices]
     rows.append(("main", plan.host, machine.free, 0))
     return [dict(zip(("name", "bytes", "free", "reserve"), row, strict=True)) for row in rows]

@@ -26,7 +26,8 @@ void get_tensor(ggml_backend_buffer_t, const ggml_tensor* tensor, void* to, size
     auto* data = static_cast<uint8_t*>(whole->data);
     if (const Matrices matrices(*kernels, whole); matrices.format) {
         with_team(unpacking_threads, nullptr, [&](Team& team) {
-            matrices.unpack(team, data, tensor->view_offs + offset, size, static_cast<uint8_t*>(to));
+            matrices.unpack(team, data, tensor->view_offs + offset, size,
+                            static_cast<uint8_t*>(to));
         });
     } else {
         memcpy(to, data + tensor->view_offs + offset, size);

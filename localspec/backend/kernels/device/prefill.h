@@ -14,6 +14,8 @@ struct GpuPrefill {
     // Null if all batches stay with us.
     ggml_backend_dev_t gpu;
     int64_t least_tokens;
+    // Whether the model has recurrent layers.
+    bool recurrent;
 
     bool takes(const ggml_tensor* op) const;
 };
