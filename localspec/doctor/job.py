@@ -4,7 +4,6 @@ import faulthandler
 import json
 import os
 import pkgutil
-import sys
 import time
 import traceback
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from localspec.doctor.results import Failed, Skipped
+from localspec_registry import children
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,8 @@ def main(function: str, folder: str, device: str, seconds: str) -> None:
     """Messages go to stdout, a JSON pair on each line. All else goes to stderr, the log."""
     messages = os.fdopen(os.dup(1), "w", encoding="ascii")
     os.dup2(2, 1)
-    _crash_quietly()
+    children.crash_quietly()
+    faulthandler.enable()
 
     def send(kind: str, text: str) -> None:
         print(json.dumps([kind, text]), file=messages, flush=True)
@@ -59,17 +60,3 @@ def main(function: str, folder: str, device: str, seconds: str) -> None:
     except Exception as error:
         traceback.print_exc()
         send("failed", f"{type(error).__name__}: {error}")
-
-
-def _crash_quietly() -> None:
-    """With Python's stack in the log, and with no core file or dialog."""
-    faulthandler.enable(all_threads=True)
-    if sys.platform == "win32":
-        import ctypes
-
-        no_error_boxes = 0x8003
-        ctypes.windll.kernel32.SetErrorMode(no_error_boxes)
-    else:
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

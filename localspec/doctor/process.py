@@ -17,6 +17,7 @@ from typing import IO
 import psutil
 
 from localspec.doctor.results import Result
+from localspec_registry import children
 
 # A GPU's driver may first have to compile its kernels, and says nothing meanwhile.
 SILENCE_SECONDS = 120.0
@@ -38,10 +39,10 @@ def run(result: Result, folder: Path, seconds: float, stepped: Callable[[str], o
     with tempfile.TemporaryFile(dir=folder) as log:
         child = subprocess.Popen(
             [*command, str(seconds), *sys.path],
-            env=os.environ | own,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=log,
+            **children.options(variables=own),
         )
         try:
             _follow(child, result, stepped)

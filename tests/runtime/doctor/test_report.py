@@ -20,6 +20,7 @@ from localspec_registry.errors import StorageError
 from localspec_tui.cli.commands import make_app
 from tests.support.faulty_checks import check
 from tests.support.processes import started, wait_until
+from tests.support.systems import windows_lacks
 
 
 @pytest.fixture(autouse=True)
@@ -118,7 +119,7 @@ def test_the_folder_of_a_killed_run_is_removed_by_the_next(doctor, scratch):
     running.rmdir()
 
 
-@pytest.mark.skipif(os.name == "nt", reason="Windows ends a process outright")
+@windows_lacks("SIGTERM that a process can handle")
 def test_a_run_that_is_ended_leaves_its_report_and_no_models(scratch):
     with started("doctor", "--report") as command:
         wait_until(lambda: any(scratch.glob("*/*.gguf")))
