@@ -119,8 +119,8 @@ def reference(model, prompt, images, count):
         logits = llama_cpp.llama_get_logits_ith(context, -1)[: weights.vocabulary_size]
         token = int(np.argmax(logits))
         tokens.append((token, pytest.approx(max(logits) - np.logaddexp.reduce(logits), abs=2e-4)))
-        batch = llama_cpp.llama_batch_get_one((llama_cpp.llama_token * 1)(token), 1)
-        assert not llama_cpp.llama_decode(context, batch)
+        held = (llama_cpp.llama_token * 1)(token)  # The batch only points to it.
+        assert not llama_cpp.llama_decode(context, llama_cpp.llama_batch_get_one(held, 1))
     library.mtmd_input_chunks_free(chunks)
     library.mtmd_free(projector)
     llama_cpp.llama_free(context)
