@@ -55,6 +55,9 @@ class RpcServer:
         def log(level: int, text: bytes, data: object) -> None:
             if not text.startswith(_ACCEPTED):
                 native.log(level, text, None)
+                # The client would be sent stale results. It had better lose the worker.
+                if native.gpu_has_failed([text.decode(errors="replace")]):
+                    os._exit(1)
                 return
             try:
                 self._admit()

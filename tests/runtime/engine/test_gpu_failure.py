@@ -1,5 +1,8 @@
 """A command buffer fails as on Metal: the wait logs it, and that context refuses all later work."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -85,3 +88,22 @@ def test_an_embedding_whose_pass_failed_can_be_had_again(metal, load, files):
     with pytest.raises(DecodeError, match="The GPU failed"):
         model.embed("Other text")
     np.testing.assert_array_equal(model.embed("Some text"), expected)
+
+
+@pytest.mark.parametrize(
+    ("line", "status"), [(b"command buffer 0 failed with status 5", 1), (b"a buffer was made", 7)]
+)
+def test_a_worker_ends_its_connection_before_it_sends_the_results(line, status):
+    program = f"""
+import ctypes, os, sys
+from localspec.backend import native, rpc, rpc_server
+
+def serve(*_):
+    native.ggml("ggml_log_internal", None, ctypes.c_int, ctypes.c_char_p)(4, {line!r})
+    os._exit(7)
+
+rpc.procedure = lambda *_: serve
+rpc_server.RpcServer(sys.stdout).run(1)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=120)
+    assert (done.returncode, done.stderr) == (status, b"")
