@@ -111,7 +111,7 @@ def test_the_bits_depend_on_neither_the_order_of_cells_nor_the_other_rows(driver
 
 @pytest.mark.parametrize(
     ("rows", "cells", "heads", "group"),
-    [(1, 300, 8, 4), (1, 2500, 3, 3), (9, 1500, 2, 7), (2, 1300, 1, 100)],
+    [(1, 300, 8, 4), (1, 2500, 3, 3), (2, 1100, 35, 1), (9, 1500, 2, 7), (2, 1300, 1, 100)],
 )
 def test_the_bits_do_not_depend_on_how_threads_share_heads_queries_and_cells(
     teams, kind, rows, cells, heads, group

@@ -11,7 +11,7 @@ enum Source { QUERIES, KEYS, VALUES, MASK, SINKS, CELL_LIST };
 enum Parameter { SCALE, ALIBI, CAP };
 constexpr uint16_t HALF_MASKED = 0xfc00;
 // Cutting the cells into pieces takes three more barriers, which only long texts repay.
-constexpr int LONG_TEXT = 1024, LEAST_PIECE = 256;
+constexpr int LONG_TEXT = 1024, LEAST_PIECE = 256, USUAL_PIECES = 8;
 // Beside the work of so many queries, reading the cells counts for little.
 constexpr int MANY_QUERIES = 12;
 
@@ -46,6 +46,27 @@ Cache cache_of(const ggml_tensor* op, Source which, int head, int slice) {
             t->type == GGML_TYPE_Q8_0};
 }
 
+// The heads are cut into runs, a tile's queries for a head into parts, and its cells into pieces.
+struct Cuts {
+    int runs, parts, pieces;
+};
+
+// Neighbouring heads are read fastest together, and each part reads the cells anew. So where there
+// are too few tasks, a long text is cut into pieces, and parts of few queries only fill idle
+// threads.
+Cuts cuts_for(const Team& team, int heads, int tiles, int queries, int cells) {
+    const int whole = heads * tiles, wanted = team.wanted_tasks();
+    int parts = ceil_div(queries, MOST_QUERIES), pieces = 1;
+    if (cells >= LONG_TEXT && whole < wanted && (whole <= team.size() || queries < MANY_QUERIES)) {
+        pieces = std::min(std::max(wanted / whole, USUAL_PIECES), cells / LEAST_PIECE);
+    } else {
+        parts = std::max({parts, std::min(queries, team.size() / whole),
+                          std::min(queries / MANY_QUERIES, wanted / whole)});
+    }
+    const int together = std::min(MOST_QUERIES / queries, whole * pieces / wanted);
+    return {ceil_div(heads, std::clamp(together, 1, MOST_HEADS)), parts, pieces};
+}
+
 }  // namespace
 
 bool Attentions::supports(const ggml_tensor* op) {
@@ -63,20 +84,10 @@ void Attentions::run(Team& team, const ggml_tensor* op) {
     const std::vector<Tile>& tiles = tiles_of(op, height);
     int cells = 0;
     for (const Tile& tile : tiles) cells = std::max(cells, int(tile.cells.size()));
-    // A job has several heads if their queries are few, and part of a head's queries if those are
-    // too many. If that makes too few tasks, a long text's cells are cut into pieces. A short one's
-    // queries are, which reads the cells again for each part, so parts of few queries only fill
-    // idle threads.
-    const int whole = heads * int(tiles.size()), size = height * group;
-    const bool in_pieces = cells >= LONG_TEXT && whole <= team.size();
-    const int pieces = in_pieces ? std::min(team.wanted_tasks() / whole, cells / LEAST_PIECE) : 1;
-    const int few = std::min(size, team.size() / whole),
-              many = std::min(size / MANY_QUERIES, team.wanted_tasks() / whole);
-    const int parts = std::max(ceil_div(size, MOST_QUERIES), pieces > 1 ? 1 : std::max(few, many));
-    const int fitting =
-        std::clamp(std::min(MOST_QUERIES / size, whole / team.wanted_tasks()), 1, MOST_HEADS);
-    const int runs = ceil_div(heads, fitting), together = ceil_div(heads, runs);
-    const int jobs = runs * int(tiles.size()) * parts;
+    const int size = height * group;
+    const Cuts cuts = cuts_for(team, heads, int(tiles.size()), size, cells);
+    const int runs = cuts.runs, parts = cuts.parts, pieces = cuts.pieces;
+    const int together = ceil_div(heads, runs), jobs = runs * int(tiles.size()) * parts;
 
     const auto describe = [&](const Tile& tile, int head, int count, int height, const Query* list,
                               float* peaks) {
