@@ -97,7 +97,7 @@ def write(
 ) -> Path:
     """Its replies never end, and are valid text. `changed` replaces some tensors."""
     table = shape.vocabulary, shape.width
-    output = matrix(Type.Q6_K, *table)
+    output = matrix(Type.Q8_0 if shape.width % 256 else Type.Q6_K, *table)
     output[0][: len(tokens.CONTROLS)] = output[0][tokens.byte_token("\x80") :][:128] = 0
     tensors: dict[str, Tensor] = {"token_embd.weight": output}
     if not shape.tied:
