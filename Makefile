@@ -47,7 +47,7 @@ lint: setup
 	$(BIN)/python -m scripts.native --into build/strict
 
 test-wheel: setup
-	$(BIN)/python -m scripts.check_wheel
+	$(BIN)/python -m scripts.check_wheel --without-compiler
 
 setup:
 	@$(PYTHON) -m scripts.bootstrap $(if $(filter-out chat setup,$(MAKECMDGOALS)),--develop)

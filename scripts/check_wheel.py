@@ -43,12 +43,15 @@ def only_wheel(path: Path) -> Path:
     return found[0].resolve()
 
 
-def check(wheel: Path | None, folder: Path) -> None:
+def check(wheel: Path | None, folder: Path, without_compiler: bool) -> None:
     clone, own = Environment(), Environment(folder / "env")
     if not (state := clone.state()):
         sys.exit("Run `python -m scripts.bootstrap` first.")
     environment = os.environ | {"LOCALSPEC_HOME": str(folder / "home"), "PYTHONUTF8": "1"}
     environment.pop("PYTHONPATH", None)
+    if without_compiler:
+        environment.pop("CXX", None)
+        environment["PATH"] = str(Path(own.python).parent)
 
     def run(*command: object, cwd: Path = folder) -> str:
         arguments = [str(part) for part in command]
@@ -85,10 +88,11 @@ def check(wheel: Path | None, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m scripts.check_wheel", description=__doc__)
     parser.add_argument("wheel", nargs="?", type=Path, help="or its folder; else one is built")
-    given = parser.parse_args().wheel
-    wheel = only_wheel(given) if given else None
+    parser.add_argument("--without-compiler", action="store_true", help="hide the system's")
+    arguments = parser.parse_args()
+    wheel = only_wheel(arguments.wheel) if arguments.wheel else None
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        check(wheel, Path(folder))
+        check(wheel, Path(folder), arguments.without_compiler)
 
 
 if __name__ == "__main__":
