@@ -132,9 +132,9 @@ def _has_card() -> bool:
 
 
 def _nvidia_smi() -> tuple[bool, str]:
-    if not shutil.which("nvidia-smi"):
+    if not (program := shutil.which("nvidia-smi")):
         return False, ""
-    query = ["nvidia-smi", "--query-gpu=driver_version,compute_cap", "--format=csv,noheader"]
+    query = [program, "--query-gpu=driver_version,compute_cap", "--format=csv,noheader"]
     try:
         done = subprocess.run(
             query, capture_output=True, encoding="locale", errors="replace", timeout=20

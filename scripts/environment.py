@@ -79,6 +79,7 @@ class Environment:
         self.compile()
         if not self._pip("install", "--no-deps", "--no-build-isolation", "-e", ROOT):
             sys.exit("Set-up failed: pip cannot install localspec, for the reason above.")
+        self._spell_paths_in_ascii()
         self.has_project = True
 
     def install_packages(self) -> None:
@@ -130,6 +131,12 @@ class Environment:
     def drop_runtime(self, build: Build) -> None:
         if names := [pin.partition("==")[0] for pin in build.runtime]:
             self._pip("uninstall", "--yes", *names, quiet=True)
+
+    def _spell_paths_in_ascii(self) -> None:
+        """The clone's paths are stored in UTF-8, which Python 3.11 reads as Windows's code page."""
+        for listing in self.folder.glob("Lib/site-packages/*localspec.pth"):
+            if not (paths := listing.read_text("utf-8")).isascii():
+                listing.write_text(f"import sys; sys.path += {paths.splitlines()!a}\n", "ascii")
 
     def _has_tools(self) -> bool:
         return bool(shutil.which("pytest", path=self._programs))

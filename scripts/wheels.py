@@ -90,7 +90,7 @@ def _download(build: Build, python: str, scratch: Path) -> None:
     # Only its log tells a page that cannot be had from one that lacks the wheel.
     log = (scratch / "log").read_text("utf-8", "replace") if (scratch / "log").exists() else ""
     if failure := re.search(r"Could not fetch URL \S+ (?!404)(.*) - skipping", log):
-        cause = re.findall(r"\[Errno -?\d+\] ([\w ]+)|(timed out)", failure[1])
+        cause = re.findall(r"\[(?:Errno|WinError) -?\d+\] ([\w ]+)|(timed out)", failure[1])
         words = "".join(cause[-1]) if cause else failure[1]
         raise Unreachable(f"{index()} cannot be reached ({words})")
     if "No matching distribution" in done.stderr:

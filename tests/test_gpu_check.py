@@ -13,6 +13,7 @@ from packaging.requirements import Requirement
 from benchmarks.gpu import ballast, bundle, check, loop, pairs, tests, workplace
 from benchmarks.recording import Recording
 from tests.support.planning import as_on_a_gpu
+from tests.support.systems import WINDOWS
 
 
 @pytest.fixture
@@ -94,7 +95,10 @@ def test_a_stage_is_stopped_in_time_and_a_crash_is_reported(place, monkeypatch):
     assert stage.run(0.01) == "waiting"
     monkeypatch.setattr(check, "_ENTRY", "import os; print('So far'); os.kill(os.getpid(), 9)")
     assert stage.run(1000) == "failed"
-    assert all(words in check.report([stage], False) for words in ("So far", "status -9"))
+    assert all(
+        words in check.report([stage], False)
+        for words in ("So far", f"status {9 if WINDOWS else -9}")
+    )
 
 
 @pytest.mark.slow

@@ -6,10 +6,10 @@ import io
 import os
 import runpy
 import shutil
-import site
 import socket
 import subprocess
 import sys
+import sysconfig
 import tarfile
 import venv as venvs
 from pathlib import Path
@@ -21,6 +21,7 @@ from scripts import bootstrap, builds, environment, probe, source, vendored, whe
 from scripts.bootstrap import Wish
 from scripts.builds import Build
 from tests.support.processes import free_port, localspec_command
+from tests.support.systems import WINDOWS
 from tests.support.wheels import HANGS, ILLEGAL, NAME, WORKS, fake_wheel, serving
 
 MISMATCH = "Failed to initialize NVML: Driver/library version mismatch"
@@ -47,8 +48,10 @@ def machine(tmp_path, monkeypatch):
         monkeypatch.setattr(builds.platform, "system", lambda: system)
         monkeypatch.setattr(builds.platform, "machine", lambda: chip)
         monkeypatch.setattr(builds, "nvcc", lambda: nvcc)
-        smi = tmp_path / "nvidia-smi"
-        smi.write_text(f"#!/bin/sh\necho '{nvidia or ''}'\nexit {18 * (nvidia == MISMATCH)}\n")
+        smi, status = tmp_path / f"nvidia-smi{'.cmd' * WINDOWS}", 18 * (nvidia == MISMATCH)
+        lines = ["@echo off" if WINDOWS else "#!/bin/sh"]
+        lines += [*(f"echo {line}" for line in (nvidia or "").splitlines()), f"exit {status}\n"]
+        smi.write_text("\n".join(lines))
         smi.chmod(0o755)
         if vendor:
             (tmp_path / "card0/device").mkdir(parents=True)
@@ -64,10 +67,10 @@ def machine(tmp_path, monkeypatch):
 @pytest.fixture
 def venv(tmp_path, monkeypatch, index, machine):
     """A real environment that borrows this one's packages. Compiling gives a wheel that works."""
-    venvs.create(tmp_path / "venv", symlinks=True)
-    [packages] = (tmp_path / "venv").glob("lib/*/site-packages")
-    borrowed = site.getsitepackages()[0]
-    (packages / "borrowed.pth").write_text(f"import site; site.addsitedir({borrowed!r})")
+    venvs.create(tmp_path / "venv", symlinks=not WINDOWS)
+    [packages] = (tmp_path / "venv").rglob("site-packages")
+    borrowed = sysconfig.get_path("purelib")
+    (packages / "borrowed.pth").write_text(f"import site; site.addsitedir({borrowed!a})")
     venv = bootstrap.Environment(tmp_path / "venv")
     venv.compiled, venv.binding = [], packages / "llama_cpp/__init__.py"
 
@@ -86,7 +89,7 @@ def order(wish, present=None):
 
 
 def test_an_old_python_is_told_which_it_needs(monkeypatch):
-    ast.parse(Path(bootstrap.__file__).read_text(), feature_version=(3, 9))
+    ast.parse(Path(bootstrap.__file__).read_bytes(), feature_version=(3, 9))
     monkeypatch.setattr(sys, "version_info", (3, 9, 6))
     with pytest.raises(SystemExit, match=r"Python 3\.11 or later"):
         runpy.run_path(bootstrap.__file__)

@@ -1,4 +1,4 @@
-// Wine 8 answers three of zig's calls with "not implemented". zig.exe alone loads this file in the
+// Wine 8 fails at four of zig's calls. zig.exe alone loads this file in the
 // place of version.dll, and it redirects those calls.
 #define VER_H  // Leaves out the declarations of the real library.
 #include <windows.h>
@@ -18,6 +18,8 @@ ABSENT(VerQueryValueW)
 Status NtLockFile(HANDLE, HANDLE, Pointer, Pointer, Pointer, Pointer, Pointer, Pointer, BYTE, BYTE);
 Status NtUnlockFile(HANDLE, Pointer, Pointer, Pointer, Pointer);
 Status NtSetInformationFile(HANDLE, Pointer, Pointer, ULONG, int);
+Status NtQueryInformationFile(HANDLE, Pointer, Pointer, ULONG, int);
+Status NtOpenFile(HANDLE*, ULONG, Pointer, Pointer, ULONG, ULONG);
 
 // Wine locks and unlocks only if it is given no block for the outcome.
 static Status lock(HANDLE file, HANDLE event, Pointer callback, Pointer data, Pointer outcome,
@@ -34,6 +36,18 @@ static Status unlock(HANDLE file, Pointer outcome, Pointer start, Pointer size, 
 static Status set(HANDLE file, Pointer outcome, Pointer information, ULONG size, int kind) {
     const Status status = NtSetInformationFile(file, outcome, information, size, kind);
     return status == (Status)NOT_IMPLEMENTED ? INVALID_CLASS : status;
+}
+
+// Wine takes a path that is relative to an open folder as relative to the current one.
+static Status attributes(Pointer name, Pointer information) {
+    enum { SHARE_ALL = 7, BASIC = 4, BASIC_BYTES = 40 };
+    HANDLE file;
+    Pointer outcome[2];
+    Status status = NtOpenFile(&file, FILE_READ_ATTRIBUTES, name, outcome, SHARE_ALL, 0);
+    if (status) return status;
+    status = NtQueryInformationFile(file, outcome, information, BASIC_BYTES, BASIC);
+    CloseHandle(file);
+    return status;
 }
 
 static void redirect(const char* name, Pointer replacement) {
@@ -55,6 +69,7 @@ BOOL WINAPI DllMain(HINSTANCE library, DWORD event, LPVOID reserved) {
         redirect("NtLockFile", lock);
         redirect("NtUnlockFile", unlock);
         redirect("NtSetInformationFile", set);
+        redirect("NtQueryAttributesFile", attributes);
     }
     return TRUE;
 }

@@ -14,6 +14,7 @@ from localspec_registry.importing import import_path
 from localspec_registry.progress import ignore
 from localspec_registry.references import HubReference
 from tests.support import tiny
+from tests.support.systems import wine_lacks
 
 
 def place(source, path):
@@ -181,6 +182,7 @@ def test_the_models_of_ollamas_service_are_listed_or_their_folder_is_named(
 
 
 @pytest.mark.parametrize("searched", ["user/.lmstudio/models", "imported"])
+@wine_lacks("symbolic links")
 def test_links_are_followed_and_each_file_is_listed_once(files, tmp_path, searched):
     real = place(files["target"], tmp_path / "disk/tiny-GGUF/tiny-Q8_0.gguf")
     folder = tmp_path / searched / "acme"

@@ -1,12 +1,13 @@
 """Sparse GGUF files with the shapes and formats of real models: whole headers, and no weights."""
 
 import math
-import os
 from dataclasses import dataclass
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
+
+from tests.support.systems import extend
 
 
 @dataclass(frozen=True)
@@ -116,5 +117,5 @@ def hollow_model(path, shape, tokens=None):
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     writer.close()
-    os.truncate(path, path.stat().st_size + 32 + total)
+    extend(path, path.stat().st_size + 32 + total)
     return path

@@ -14,7 +14,7 @@ from scripts import source
 
 NAME = f"llama_cpp_python-{source.binding_version()}"
 _REAL = Path(llama_cpp.__file__).parent
-WORKS = f"__path__ = [{str(_REAL)!r}]\n{(_REAL / '__init__.py').read_text()}"
+WORKS = f"__path__ = [{str(_REAL)!a}]\n{(_REAL / '__init__.py').read_text('utf-8')}"
 ILLEGAL = "import signal; signal.raise_signal(signal.SIGILL)"
 HANGS = "import time; time.sleep(600)"
 

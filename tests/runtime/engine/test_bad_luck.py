@@ -17,7 +17,7 @@ from localspec.backend import states
 from localspec.engine.keeper import Keeper
 from localspec.interrupt import Interrupt
 from tests.support.planning import EXACT
-from tests.support.systems import windows_lacks
+from tests.support.systems import changes_a_loaded_file, windows_lacks
 from tests.support.texts import finished, noise
 
 BRIEF = {"max_tokens": 8, "seed": 1}
@@ -81,6 +81,7 @@ def test_ctrl_c_during_a_load(files, home, monkeypatch, share):
 
 @pytest.mark.parametrize("role", ["target", "draft"])
 @pytest.mark.parametrize("fate", ["overwritten", "cut short", "replaced", "moved", "deleted"])
+@changes_a_loaded_file
 def test_a_loaded_file_meets_its_fate(load, fresh, files, tmp_path, role, fate):
     path = shutil.copy(files["target"], tmp_path / "loaded.gguf")
     model = load(path) if role == "target" else load(files["target"], path)

@@ -12,6 +12,7 @@ from localspec.sampling.constraint import constraint_for
 from localspec.text.encoded import EncodedPrompt
 from localspec.text.reasoning import Tags
 from tests.support import tiny
+from tests.support.systems import changes_a_loaded_file
 
 CALL = 'root ::= "<call>" [0-9] "</call>"'
 
@@ -167,6 +168,7 @@ def test_a_bound_inside_a_literal_is_no_bound(matches):
     ],
     ids=["grammar", "schema", "tools"],
 )
+@changes_a_loaded_file
 def test_a_grammar_does_not_read_the_models_file_again(load, tmp_path, change, options):
     path, other = tmp_path / "m.gguf", tmp_path / "other.gguf"
     model = load(tiny.scripted_model(path, ["No", "Yes"], context=2000))

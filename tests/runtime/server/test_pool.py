@@ -26,7 +26,7 @@ from tests.support import tiny
 from tests.support.planning import EXACT
 from tests.support.processes import localspec_command, press_ctrl_c, started, wait_until
 from tests.support.serving import HI, Gate, caller, in_hand
-from tests.support.systems import windows_lacks
+from tests.support.systems import changes_a_loaded_file, windows_lacks
 
 TEXTS = {"a:f32": "ABC", "b:f32": "XYZ", "acme/c:f32": "123"}
 
@@ -125,6 +125,7 @@ def test_a_model_whose_file_has_changed_is_loaded_anew(start, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["a:f32", ""])
+@changes_a_loaded_file
 def test_other_weights_of_the_same_shape_and_age_are_noticed(start, tmp_path, name):
     http, old = start(), tmp_path / "ABC.gguf"
     assert say(http, "a:f32") == "ABC"

@@ -12,7 +12,7 @@ import pytest
 
 from localspec import OptionError
 from localspec.text import images
-from tests.support.systems import WINDOWS
+from tests.support.systems import WINDOWS, extend
 from tests.support.vision import picture
 
 # Dark on the left, and white on the right.
@@ -80,8 +80,8 @@ def test_what_is_no_usable_image_is_named(tmp_path):
     if not WINDOWS:
         os.mkfifo(tmp_path / "pipe")
     (tmp_path / "notes.png").write_text("Some notes.")
-    with (tmp_path / "huge.png").open("wb") as file:
-        file.truncate(10**8 if WINDOWS else 10**10)  # Windows writes the zeros.
+    (tmp_path / "huge.png").touch()
+    extend(tmp_path / "huge.png", 10**10)
     for source, told in [
         (tmp_path / "notes.png", r"notes\.png is not a PNG"),
         (tmp_path / "huge.png", r"huge\.png is over 32 MB"),

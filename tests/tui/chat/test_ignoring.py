@@ -8,6 +8,7 @@ import pytest
 
 import localspec
 from localspec_tui.chat import attachments, completion
+from tests.support.systems import WINE
 
 PATTERNS = [
     *("a", "b/", "/a", "*.py", "*", "*/", "a/*", "a/**", "**/b", "a/b", "a/**/c.py", "/*.py"),
@@ -34,6 +35,8 @@ def found(folder):
 
 @pytest.fixture
 def repo(tmp_path, monkeypatch):
+    if WINE:
+        pytest.skip("Wine has no Git")
     monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
     monkeypatch.delenv("GIT_CONFIG_GLOBAL", raising=False)
     git(tmp_path, "init", "repo")

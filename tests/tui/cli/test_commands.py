@@ -10,6 +10,10 @@ import localspec
 from tests.support import tiny, vision
 from tests.support.processes import COMMAND, localspec_command, press_ctrl_c, started
 from tests.support.shapes import SHAPES, hollow_model
+from tests.support.systems import WINDOWS
+
+# Windows allows no ASCII control code in a name, but does allow the one-byte form of ESC [.
+ESCAPE, SHOWN = ("\x9b", "\ufffd") if WINDOWS else ("\x1b", "␛")
 
 
 @pytest.fixture
@@ -78,12 +82,12 @@ def test_run_ends_cleanly(endless, ending, status):
 
 
 def test_import_list_pair_and_doctor(files, tmp_path):
-    large = tiny.random_model(tmp_path / "large\x1b[1m.gguf", layers=8)
+    large = tiny.random_model(tmp_path / f"large{ESCAPE}[1m.gguf", layers=8)
     for path in (large, files["good"]):
         assert localspec_command("import", path).returncode == 0
     listed = json.loads(localspec_command("list", "--json").stdout)
     assert [model["path"] for model in listed] == [str(files["good"]), str(large)]
-    assert "large␛[1m" in localspec_command("list").stdout
+    assert f"large{SHOWN}[1m" in localspec_command("list").stdout
     assert "uses good" in localspec_command("pair", large).stdout
     assert json.loads(localspec_command("pair", large, "good", "--json").stdout)["match"] == "exact"
     report = localspec_command("doctor", large).stdout
@@ -92,9 +96,11 @@ def test_import_list_pair_and_doctor(files, tmp_path):
 
 def test_show_explains_a_model_that_has_no_weights_to_load(tmp_path):
     shape = dataclasses.replace(SHAPES["qwen3:0.6b"], vocabulary=len(tiny.vocabulary()))
-    path = hollow_model(tmp_path / "m\x1b[1m.gguf", shape, tiny.vocabulary())
+    path = hollow_model(tmp_path / f"m{ESCAPE}[1m.gguf", shape, tiny.vocabulary())
     text = localspec_command("show", path, "--gpu-layers", 0).stdout
-    assert all(words in text for words in ("target  m␛[1m", "a cache of q8_0", "a context of"))
+    assert all(
+        words in text for words in (f"target  m{SHOWN}[1m", "a cache of q8_0", "a context of")
+    )
     assert "The context grows as needed, up to " in text
     done = localspec_command("show", path, "--context", 1024, "--kv-type", "f32", "--json")
     assert json.loads(done.stdout)["context_limit"] == 1024
