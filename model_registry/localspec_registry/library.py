@@ -210,7 +210,7 @@ def _not_found(text: str, library: Library) -> ModelNotFoundError:
         )
     if catalog.find(text) or references.parse(text):
         return ModelNotFoundError(f"{text} is not installed. Get it with: localspec pull {text}")
-    if text.lower().endswith(".gguf") or os.sep in text:
+    if text.lower().endswith(".gguf") or os.path.dirname(text):
         return ModelNotFoundError(f"There is no file {text}. Check the path.")
     hint = catalog.suggest(text, (model.name for model in library.models))
     return ModelNotFoundError(

@@ -12,7 +12,7 @@ from tests.support import tiny
 from tests.support.calling import calling_model
 from tests.support.processes import COMMAND, started, wait_until
 from tests.support.running import EXACT, records, run, write_lines
-from tests.support.systems import windows_lacks
+from tests.support.systems import WINDOWS, windows_lacks
 from tests.support.terminal import terminal
 
 
@@ -197,7 +197,8 @@ def test_other_weights_at_the_same_path_do_not_go_on(tmp_path):
     write_lines(source, ['"Hi"', '"Ho"'])
     facts, before = model.stat(), output.read_bytes()
     model.write_bytes(weights[:-100] + bytes([weights[-100] ^ 1]) + weights[-99:])
-    os.utime(model, ns=(facts.st_atime_ns, facts.st_mtime_ns))
+    if not WINDOWS:  # There a file has no other time that tells of a change.
+        os.utime(model, ns=(facts.st_atime_ns, facts.st_mtime_ns))
     with pytest.raises(localspec.OptionError, match="another model"):
         run(*arguments)
     assert output.read_bytes() == before
