@@ -283,7 +283,8 @@ def main(host: str, port: int, seconds: float) -> None:
     for name in ("SIGINT", "SIGTERM", "SIGBREAK"):
         if number := getattr(signal, name, None):
             signal.signal(number, signal.SIG_IGN)
-    page = mmap.mmap(sys.stdin.fileno(), PAGE_BYTES)
+    # On Windows, descriptor 0 would give memory that is not the file's.
+    page = mmap.mmap(os.dup(sys.stdin.fileno()), PAGE_BYTES)
     sys.stdin.buffer.seek(PAGE_BYTES)
     relay = _open(host, port, seconds, page, json.load(sys.stdin.buffer))
     listener = socket.create_server(("127.0.0.1", 0))

@@ -178,7 +178,9 @@ def test_the_models_of_ollamas_service_are_listed_or_their_folder_is_named(
     monkeypatch.setattr(os, "scandir", refusing)
     installed = library.scan()
     assert [model.name for model in installed.models] == ["ollama/fox:1b"]
-    assert re.match(f"{service}.* may not be read.*usermod", installed.broken[0].problem)
+    assert re.match(
+        f"{re.escape(str(service))}.* may not be read.*usermod", installed.broken[0].problem
+    )
 
 
 @pytest.mark.parametrize("searched", ["user/.lmstudio/models", "imported"])

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import localspec
-from localspec_registry import catalog, index, library, removal
+from localspec_registry import catalog, children, index, library, removal
 from tests.support import tiny
 from tests.support.hub import Hub
 from tests.support.processes import localspec_command, wait_until
@@ -97,7 +97,7 @@ def test_a_killed_download_resumes_or_restarts(hub, big, home, ignores_ranges):
         "import localspec; from localspec_registry import catalog;"
         f"vars(catalog.find('qwen3')[0])['sha256'] = {TARGET.sha256!r}; localspec.pull('qwen3')"
     )
-    with subprocess.Popen([sys.executable, "-c", program]) as pulling:
+    with subprocess.Popen([sys.executable, "-c", program], **children.options()) as pulling:
         try:
             wait_until(lambda: any(p.stat().st_size > size / 2 for p in home.rglob("*.part")))
         finally:

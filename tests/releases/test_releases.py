@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -29,16 +30,21 @@ since_version_2 = pytest.mark.parametrize(
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)
 def release(request, home):
     """Installs what the release stored, and gives its record."""
+
+    def here(stored):
+        return json.dumps(str(home / stored[1]))[1:-1]
+
     shutil.copytree(request.param / "home", home)
     list(record.make_models(home))
     for path in home.glob("cache/*.json"):
-        path.write_text(path.read_text().replace(record.HOME_MARK, str(home)))
+        text = path.read_text("utf-8")
+        path.write_text(re.sub(f'{record.HOME_MARK}/([^ "]*)', here, text), "utf-8")
     return request.param
 
 
 def test_names_signatures_flags_and_json_keys(release, tmp_path):
     offered = {*record.python_facts(), *record.command_facts(), *record.json_facts(tmp_path)}
-    promised = (release / "interface.txt").read_text().splitlines()
+    promised = (release / "interface.txt").read_text("utf-8").splitlines()
     for name, (old, new) in CHANGED_DEFAULTS.items():
         before, now = (f"load({name}={value!r})" for value in (old, new))
         promised = [now if fact == before else fact for fact in promised]

@@ -16,7 +16,8 @@ def run(*arguments, stdin=None):
 
 
 def write_lines(path, lines):
-    path.write_text("".join(f"{x if isinstance(x, str) else json.dumps(x)}\n" for x in lines))
+    text = "".join(f"{x if isinstance(x, str) else json.dumps(x)}\n" for x in lines)
+    path.write_bytes(text.encode())
     return path
 
 

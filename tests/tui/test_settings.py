@@ -48,7 +48,7 @@ def test_version_1_of_the_settings(tmp_path):
     ],
 )
 def test_an_error_in_the_settings_names_its_line(tmp_path, text, told):
-    (tmp_path / "s.toml").write_text(text)
+    (tmp_path / "s.toml").write_text(text, "utf-8")
     with pytest.raises(localspec.OptionError, match=told):
         read_defaults(tmp_path / "s.toml")
 

@@ -21,7 +21,8 @@ def command(*arguments):
 
 def set_up(model, load):
     settings_path().parent.mkdir(parents=True, exist_ok=True)
-    settings_path().write_text(f"model = '{model}'\n[load]\ndraft = 'none'\nthreads = 1\n{load}")
+    text = f"model = '{model}'\n[load]\ndraft = 'none'\nthreads = 1\n{load}"
+    settings_path().write_text(text, "utf-8")
 
 
 def test_flags_win_over_a_preset_and_that_over_the_settings():
