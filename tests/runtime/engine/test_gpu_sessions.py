@@ -37,7 +37,7 @@ def test_kept_prompts_are_not_read_again(tmp_path, context, layers):
 def test_a_prompt_comes_back_from_the_disk(tmp_path):
     target, replies = model_file(tmp_path / "target.gguf"), {}
     for prompt in (noise(300) + "1", noise(300) + "2"):
-        with on_gpu(target) as model:
+        with on_gpu(target, disk_cache=100) as model:
             replies[prompt] = finished(model.complete(prompt, **GREEDY))
     assert [reply.stats.cached_tokens for reply in replies.values()] == [0, 300]
     assert_greedy(target, replies)
