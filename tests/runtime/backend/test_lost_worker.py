@@ -64,6 +64,12 @@ def relays(address):
     ]
 
 
+def servers(worker):
+    """On Windows the host of its console is a child too."""
+    children = psutil.Process(worker.pid).children()
+    return [child for child in children if "localspec.backend.rpc_server" in child.cmdline()]
+
+
 def test_a_killed_worker_and_its_successor(load, files):
     port = free_port()
     workers = [f"127.0.0.1:{port}"]
@@ -85,12 +91,12 @@ def test_a_worker_outlives_a_crash_of_llama_cpp(load, files):
     with worker_at(port) as process:
         model = load(files["target"], rpc=workers)
         tokens = tokens_of(model)
-        [server] = psutil.Process(process.pid).children()
+        [server] = servers(process)
         server.kill()
         with pytest.raises(localspec.LoadError, match=LOST):
             tokens_of(model)
         assert tokens_of(load(files["target"], rpc=workers)) == tokens
-        [server] = psutil.Process(process.pid).children()
+        [server] = servers(process)
     wait_until(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE)
 
 

@@ -17,7 +17,7 @@ import localspec
 from localspec.backend import lending, relay, rpc, rpc_keys
 from localspec_registry import children
 from tests.support.processes import free_port, localspec_command, started, wait_until, worker
-from tests.support.systems import is_private, windows_lacks
+from tests.support.systems import is_private, windows_lacks, wine_lacks
 from tests.support.workers import Cable, worker_at
 
 OTHER_KEY = "0123456789abcdef" * 4
@@ -174,6 +174,7 @@ def test_the_link_is_secret_and_notices_a_changed_bit(load, files, address):
             model.complete("Once upon a time", max_tokens=20).text()
 
 
+@wine_lacks("list of a process's listening sockets")
 def test_only_the_front_listens_at_either_end(load, files):
     with worker_at(port := free_port()) as process:
         front = psutil.Process(process.pid)
@@ -194,8 +195,12 @@ def test_llama_cpp_serves_only_its_parent_whoever_comes_first(first):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, **pipes, **children.options()) as server:
         port = json.loads(server.stdout.readline())["port"]
-        wait_until(lambda: listening_ports(psutil.Process(server.pid)))
-        with connection_to(f"127.0.0.1:{port}") as client:
+
+        def connected():
+            with contextlib.suppress(ConnectionRefusedError):
+                return connection_to(f"127.0.0.1:{port}")
+
+        with wait_until(connected) as client:
             client.sendall(HELLO)
             host, own = client.getsockname()
             told = [host, own if first == "the parent" else own ^ 1]

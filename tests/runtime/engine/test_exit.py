@@ -12,8 +12,11 @@ from tests.support.systems import windows_lacks
 
 
 def printed(program, *flags):
-    command = [sys.executable, *flags, "-c", program]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    # The program may be too long for Windows's command line.
+    command = [sys.executable, *flags, "-"]
+    done = subprocess.run(
+        command, input=program, capture_output=True, encoding="utf-8", timeout=120
+    )
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout.splitlines()
 
