@@ -1,7 +1,6 @@
 """The builds of llama.cpp that may suit this machine, best first. Standard library only."""
 
 import ctypes
-import os
 import platform
 import re
 import shutil
@@ -111,7 +110,7 @@ def _prebuilt(backend: str) -> list[Build]:
     if backend == "metal":  # The binding turns Metal on in all its builds for macOS.
         return [Build(backend, "metal"), Build(backend, "cpu")]
     if backend == "rocm":
-        return [Build(backend, "hip-radeon" if os.name == "nt" else "rocm72")]
+        return [Build(backend, "hip-radeon" if platform.system() == "Windows" else "rocm72")]
     if backend == "cpu" and platform.system() == "Windows":
         # Its CPU wheel too has its builder's instructions. That for Vulkan needs only AVX2.
         return [Build(backend, "cpu"), Build(backend, "vulkan")]
