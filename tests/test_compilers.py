@@ -71,6 +71,7 @@ def test_a_failed_build_is_an_error_in_the_compilers_words(tmp_path, monkeypatch
             cwd=source.ROOT,
             capture_output=True,
             encoding="utf-8",
+            errors="replace",
         )
     assert done.returncode == 1
     assert re.search(r"error: no room\s+.* could not compile .* Set CXX=zig", done.stderr)

@@ -24,6 +24,7 @@ from tests.support.processes import free_port, localspec_command
 from tests.support.systems import WINDOWS
 from tests.support.wheels import HANGS, ILLEGAL, NAME, WORKS, fake_wheel, serving
 
+LLAMA_LIBRARY = "llama.dll" if WINDOWS else "libllama.so"
 MISMATCH = "Failed to initialize NVML: Driver/library version mismatch"
 PREBUILT_CPU, PREBUILT_CUDA = Build("cpu", "cpu"), Build("cuda", "cu130")
 
@@ -406,9 +407,9 @@ def test_a_cuda_build_takes_pips_libraries_only_if_it_finds_none(tmp_path, own):
 
 @pytest.mark.parametrize("command", ["doctor", "run"])
 def test_a_library_that_does_not_load_is_a_plain_error(files, tmp_path, monkeypatch, command):
-    (tmp_path / "libllama.so").write_text("no library")
+    (tmp_path / LLAMA_LIBRARY).write_text("no library")
     monkeypatch.setenv("LLAMA_CPP_LIB_PATH", str(tmp_path))
     done = localspec_command(command, files["target"], stdin=b"Hi")
     assert done.returncode == 1
-    assert str(tmp_path / "libllama.so") in done.stderr
+    assert str(tmp_path / LLAMA_LIBRARY) in done.stderr
     assert "unset LLAMA_CPP_LIB_PATH" in done.stderr

@@ -12,10 +12,11 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import platformdirs
 
-from scripts.kernels import SETS
 from scripts.wine.clone import Clone
 
-_MODEL = "smollm2:135m-q4_0"
+# With quantised weights the rows are rounded to 8 bits too. That magnifies the last bit in which
+# two C libraries differ, until it changes words.
+_MODEL = "smollm2:135m-f16"
 _PROMPT = "Why is the sky blue? Answer Zoë in $5 words or 100%."
 _CITY = {"type": "string", "maxLength": 20}
 _TOOL = {
@@ -34,7 +35,7 @@ def model() -> Path:
 
 def same_text(clone: Clone, path: Path) -> None:
     [shown] = json.loads(on_windows(clone, ["show", path, "--draft", "none", "--json"]))["models"]
-    if not any(name in shown["kernels"] for name in SETS["x86_64"]):
+    if "100% of the weights" not in shown["kernels"]:
         sys.exit(f"Windows does not use our kernels, but: {shown['kernels']}")
     words = [_PROMPT, "--temperature", "0", "--max-tokens", "64", "--draft", "none", "--json"]
     there = json.loads(on_windows(clone, ["run", path, *words]))["text"]
