@@ -1,5 +1,6 @@
 """Notices a build of llama.cpp that wastes this machine, and words the command that fixes it."""
 
+import contextlib
 import os
 import platform
 import shlex
@@ -85,5 +86,10 @@ def _unused_gpu(vendor: str, backends: Sequence[str], here: Installation) -> Fin
 def _shell() -> str:
     if platform.system() != "Windows":
         return PurePath(os.environ.get("SHELL", "sh")).name
-    names = (PurePath(parent.name()).stem.lower() for parent in psutil.Process().parents())
-    return next((name for name in names if name in ("cmd", "powershell", "pwsh", "bash")), "pwsh")
+    # A parent may have ended, or may not be ours to look at.
+    with contextlib.suppress(OSError, psutil.Error):
+        for parent in psutil.Process().parents():
+            name = PurePath(parent.name()).stem.lower()
+            if name in ("cmd", "powershell", "pwsh", "bash"):
+                return name
+    return "pwsh"
