@@ -1,5 +1,7 @@
 """The chat, driven by Pilot, on real generated models."""
 
+import os
+
 import pytest
 from textual import events
 
@@ -83,7 +85,7 @@ async def test_markup_and_escapes_are_shown_as_text(says, tmp_path):
         await user.enter(f"/attach {tmp_path}/[b.txt")
         await user.until("Attached: [b.txt")
         await user.enter("/attach [/absent")
-        await user.until("Cannot read [/absent")
+        await user.until(f"Cannot read [{os.sep}absent")
         await user.press("f3")
         await user.until(lambda: user.sees.count(nasty) == 4)
         await user.press("ctrl+d")
