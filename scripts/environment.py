@@ -104,7 +104,7 @@ class Environment:
             print("Installing a C++ compiler into .venv.", flush=True)
             if not self._pip("install", "--no-compile", source.requirement("ziglang")):
                 sys.exit("Set-up failed: pip cannot install the compiler, for the reason above.")
-        print("Compiling localspec's own code. The first time takes a minute or two.", flush=True)
+        print("Compiling localspec's own code. The first time takes some minutes.", flush=True)
         if subprocess.run([self.python, "-m", "scripts.native"], cwd=ROOT).returncode:
             sys.exit("Set-up failed: localspec's own code was not compiled, for the reason above.")
 

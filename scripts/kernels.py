@@ -4,6 +4,7 @@ Standard library only.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from scripts import vendored
@@ -24,6 +25,8 @@ SETS: dict[str, dict[str, Sequence[str]]] = {
 _ZIG_FLAGS = {"-march=armv8.2-a+dotprod": "-mcpu=baseline+v8_2a+dotprod"}
 # A multiply and an add must be fused only where the code says so, or rows could differ by tile.
 FLAGS = ("-std=c++20", "-O3", "-ffp-contract=off", "-fno-trapping-math")
+# A folder's files are compiled as one, but for these, as Windows's headers define common names.
+_WITH_SYSTEM_HEADERS = ("sets.cpp", "pages.cpp")
 SANITIZERS = ("-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 
 
@@ -54,11 +57,11 @@ def system_libraries(toolchain: Toolchain) -> Sequence[str]:
 def link(toolchain: Toolchain, library: Path, flags: Sequence[str]) -> None:
     imports = SOURCES / "device/imports.h"
     own = set_units(toolchain, *flags)
-    own += [unit(path, *flags) for path in sorted(SOURCES.glob("ops/*.cpp"))]
-    own += [
-        unit(path, "-include", str(imports), *flags)
-        for path in sorted(SOURCES.glob("device/*.cpp"))
-    ]
+    for folder, more in ("ops", ()), ("device", ("-include", str(imports))):
+        files = sorted(SOURCES.glob(f"{folder}/*.cpp"))
+        apart = [path for path in files if path.name in _WITH_SYSTEM_HEADERS]
+        groups = [path for path in files if path not in apart], apart
+        own += [replace(unit(files[0], *more, *flags), sources=group) for group in groups]
     rpc = [vendored.folder() / f"ggml-rpc/{name}.cpp" for name in ("ggml-rpc", "log", "transport")]
     objects = vendored.objects(toolchain, [Unit([imports, *rpc], ["-std=c++20", "-O2"])])
     toolchain.link_library([*own, *objects], [*flags, *system_libraries(toolchain)], library)

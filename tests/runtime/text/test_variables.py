@@ -1,18 +1,15 @@
 import pytest
 
 import localspec
-from localspec.backend.chat import shim
 from localspec.text.template import CHATML
 from tests.support import replies, templates
 
 SHOWING = "{{ mood }}|{{ limits | tojson }}|{{ date_string }}|{{ enable_thinking }}|" + CHATML
 
 
-@pytest.fixture(params=["shim", "jinja2"])
-def model(request, tmp_path, monkeypatch):
+@pytest.fixture
+def model(tmp_path):
     with templates.tokenizer(templates.vocabulary_file(tmp_path / "v.gguf", CHATML)) as tokenizer:
-        if request.param == "jinja2":
-            monkeypatch.setattr(shim, "FOLDER", tmp_path)
         yield replies.Speaker(tokenizer, SHOWING)
 
 
