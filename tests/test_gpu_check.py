@@ -57,13 +57,13 @@ def installed_for(requirements):
 
 def test_the_bundle_has_every_package_that_the_gpu_tests_import():
     there = {"localspec", "llama_cpp_python", *installed_for(bundle.requirements())}
+    there |= set(installed_for(["pytest-xdist"]))  # pytest loads it here, as it is installed.
     owners = metadata.packages_distributions()
     absent = [module for module, names in owners.items() if there.isdisjoint(names)]
     assert "mcp" in absent
     code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import pytest\n"
     code += "sys.exit(pytest.main())"
-    command = [sys.executable, "-c", code, "--collect-only", "-pno:xdist", "-pno:xdist.looponfail"]
-    command += tests.pytest_arguments()
+    command = [sys.executable, "-c", code, "--collect-only", *tests.pytest_arguments()]
     done = subprocess.run(command, cwd=workplace.ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
