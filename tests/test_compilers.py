@@ -86,12 +86,13 @@ def test_it_builds_for_apple_silicon_and_needs_only_the_system_and_llama_cpp(nam
     with real_cache():
         mac = toolchain.zig("darwin", "aarch64")
         library = native.build(name, tmp_path, mac, toolchain.STRICT).read_bytes()
-    magic, processor, _, kind, _, _, flags = struct.unpack_from("<7I", library)
+    magic, processor, _, kind, _, commands_size, flags = struct.unpack_from("<7I", library)
     assert (magic, processor, kind) == (0xFEEDFACF, 0x0100000C, 6)  # A dylib for arm64.
     no_undefined, two_level_names = 0x1, 0x80
     assert flags & no_undefined
     assert flags & two_level_names
-    assert set(re.findall(rb"/usr/lib/[\w.+]+\.dylib", library)) == {b"/usr/lib/libSystem.B.dylib"}
+    load_commands = library[32 : 32 + commands_size]
+    assert re.findall(rb"/usr/[\w/.+]+\.dylib", load_commands) == [b"/usr/lib/libSystem.B.dylib"]
     listed = re.findall(
         r"IMPORTED\((ggml\w+)\)", (native.PACKAGE / "kernels/device/imports.h").read_text("utf-8")
     )
