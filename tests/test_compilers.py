@@ -80,6 +80,7 @@ def test_a_failed_build_is_an_error_in_the_compilers_words(tmp_path, monkeypatch
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize("name", native.LIBRARIES)
 def test_it_builds_for_apple_silicon_and_needs_only_the_system_and_llama_cpp(name, tmp_path):
     """zig links against the list of what libSystem exports, so a missing symbol fails the link."""

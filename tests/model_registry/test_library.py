@@ -47,7 +47,8 @@ def test_a_split_model_is_one_model(load, tmp_path):
     parts = sorted(tmp_path.glob("*.gguf"))
     [model] = import_path(tmp_path, "q8_0", ignore)
     assert (len(parts), model.facts.size) == (3, sum(part.stat().st_size for part in parts))
-    assert load(parts[1]).chat("Hi", max_tokens=3).text()
+    with load(parts[1]) as whole:
+        assert whole.chat("Hi", max_tokens=3).text()
     parts[1].unlink()
     with pytest.raises(localspec.LocalspecError, match=r"00002-of-00003\.gguf is missing"):
         load("split")

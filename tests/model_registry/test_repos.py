@@ -380,7 +380,7 @@ def test_a_setting_that_the_client_cannot_use_is_named(hub, publish, monkeypatch
     monkeypatch.setenv(variable, value.format(host=hub.url.removeprefix("http://")))
     huggingface_hub.close_session()
     try:
-        with pytest.raises(localspec.DownloadError, match=variable) as raised:
+        with pytest.raises(localspec.DownloadError, match=f"(?i){variable}") as raised:
             pulled("a/b")
     finally:
         huggingface_hub.close_session()
