@@ -22,7 +22,8 @@ class Limits:
     def __init__(self) -> None:
         name = device.start().build.split()[0]
         flags = next(sets[name] for sets in kernels.SETS.values() if name in sets)
-        unit = kernels.unit(Path(__file__).with_suffix(".cpp"), f"-DSET_{name}", *flags)
+        flags = f"-DSET_{name}", *flags, "-fvisibility=default"
+        unit = kernels.unit(Path(__file__).with_suffix(".cpp"), *flags)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "limits.so")
             toolchain.find().link_library([unit], [], path)

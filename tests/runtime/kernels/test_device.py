@@ -18,6 +18,7 @@ from localspec_registry.progress import ignore
 from tests.support import tiny
 from tests.support.planning import eager
 from tests.support.slots import bare_slot, target_slot
+from tests.support.systems import wine_lacks
 
 TEXT = np.random.default_rng(0).integers(6, 260, 150).tolist()
 
@@ -135,6 +136,7 @@ def test_turning_them_off_holds_for_one_model_and_for_its_attention_too(load, ma
     assert not context_of(load(make(), kernels="off")).flash_attention
 
 
+@wine_lacks("llama.cpp that shares Python's C runtime, and so sees a variable that is set later")
 @pytest.mark.parametrize("kind", ["llama", "gemma3", "qwen3moe"])
 def test_no_part_of_a_pass_is_handed_to_ggmls_back_end(make, kind, monkeypatch):
     """Each handover wakes all threads, and waits for all of them."""

@@ -12,6 +12,7 @@ from localspec_tui.cli.commands import make_app
 from localspec_tui.cli.table import HELP
 from tests.support import tiny
 from tests.support.processes import COMMAND, localspec_command
+from tests.support.systems import windows_lacks
 
 RUNTIME = {"numpy", "llama_cpp", "gguf", "huggingface_hub", "httpx2", "jinja2", "mcp", "PIL"}
 PARSER = {"typer", "pydantic"}
@@ -60,6 +61,7 @@ def test_the_quick_help_is_the_parsers():
     assert shown.output == HELP + "\n"
 
 
+@windows_lacks("sh, which these commands are written for")
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
 @pytest.mark.parametrize(
     ("words", "told"),
