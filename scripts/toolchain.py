@@ -55,7 +55,9 @@ class Toolchain:
 
     def identity(self) -> str:
         """Changes with the compiler's version or target, but not with the place of zig."""
-        return " ".join([*self.command[self.is_zig :], self._run("--version").partition("\n")[0]])
+        if self.is_zig:  # For macOS, `zig c++ --version` leaves an a.o in the current folder.
+            return " ".join([*self.command[1:], Toolchain(self.command[:1])._run("version")])
+        return " ".join([*self.command, self._run("--version").partition("\n")[0]])
 
     def library_name(self, name: str) -> str:
         return f"lib{name}{_SUFFIXES.get(self.system, '.so')}"

@@ -49,6 +49,14 @@ def test_a_mac_without_its_tools_is_not_asked_to_compile(monkeypatch, has_tools)
     assert asked == ["xcode-select", "/usr/bin/c++"][: 1 + has_tools]
 
 
+def test_asking_zig_its_version_leaves_no_file(tmp_path, monkeypatch):
+    (folder := tmp_path / "clone").mkdir()
+    monkeypatch.chdir(folder)
+    version = source.requirement("ziglang").partition("==")[2]
+    assert version in toolchain.zig("darwin", "aarch64").identity()
+    assert list(folder.iterdir()) == []
+
+
 def test_cxx_chooses_the_compiler(monkeypatch):
     monkeypatch.setenv("CXX", "zig")
     assert toolchain.find().is_zig
