@@ -171,3 +171,17 @@ def scripted_model(path, pieces, *, loop=False, special=(), context=512, hidden=
     tensors["output_norm.weight"] = np.ones(width, np.float32)
     tensors["output.weight"] = output
     return write(path, "llama", _shape(width, 1, hidden, context), tensors, tokens, **options)
+
+
+def long_rope_model(path, original_context):
+    """It rotates its keys otherwise in a context that is longer than the original."""
+    factors = {"long": 4.0, "short": 1.0}
+    return random_model(
+        path,
+        context=4096,
+        metadata={
+            "llama.rope.scaling.type": "longrope",
+            "llama.rope.scaling.original_context_length": original_context,
+        },
+        more_tensors={f"rope_factors_{k}.weight": np.full(8, f, "f4") for k, f in factors.items()},
+    )

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import zipfile
 
-import numpy as np
 import pytest
 
 import localspec
@@ -102,16 +101,7 @@ def test_it_serves_any_context_that_holds_it(roomy, kind):
 
 
 def test_keys_that_depend_on_the_context_serve_no_other(tmp_path):
-    factors = {"long": 4.0, "short": 1.0}
-    path = tiny.random_model(
-        tmp_path / "m.gguf",
-        context=4096,
-        metadata={
-            "llama.rope.scaling.type": "longrope",
-            "llama.rope.scaling.original_context_length": 1024,
-        },
-        more_tensors={f"rope_factors_{k}.weight": np.full(8, f, "f4") for k, f in factors.items()},
-    )
+    path = tiny.long_rope_model(tmp_path / "m.gguf", original_context=1024)
     short, long, again = (ask(path, context=size) for size in (1024, 2048, 2048))
     assert short.tokens != long.tokens
     assert (long.stats.cached_tokens, again.stats.cached_tokens) == (0, 599)

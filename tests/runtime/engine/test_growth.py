@@ -214,16 +214,7 @@ def test_a_cache_becomes_window_sized(load, fresh, tmp_path, monkeypatch, prefil
 
 
 def test_long_rope_prefills_again_only_where_its_keys_change(load, fresh, tmp_path):
-    factors = {"long": 4.0, "short": 1.0}
-    path = tiny.random_model(
-        tmp_path / "m.gguf",
-        context=4096,
-        metadata={
-            "llama.rope.scaling.type": "longrope",
-            "llama.rope.scaling.original_context_length": 512,
-        },
-        more_tensors={f"rope_factors_{k}.weight": np.full(8, f, "f4") for k, f in factors.items()},
-    )
+    path = tiny.long_rope_model(tmp_path / "m.gguf", original_context=512)
     model, lengths = load(path), (200, 260, 600, 1100)
     replies = [finished(model.complete(noise(length), **BRIEF)) for length in lengths]
     assert [reply.stats.cached_tokens > 0 for reply in replies] == [False, True, False, True]
