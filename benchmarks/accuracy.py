@@ -13,7 +13,7 @@ import numpy as np
 import localspec
 from localspec.api.model import engine_of
 from localspec.bench.prompts import OWN, BenchPrompt, read_prompts
-from localspec.text.messages import messages_of
+from localspec.text.input.messages import messages_of
 from tests.support.slots import logits_along, target_slot
 
 

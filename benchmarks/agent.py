@@ -16,8 +16,8 @@ from pathlib import Path
 
 import localspec
 from benchmarks.servers import PEER, Server, our_command, peer_command, started
+from localspec.backend.interface import shared_length
 from localspec.bench.summary import OURS
-from localspec.passes.context import shared_length
 from localspec_registry import library
 
 _NGRAMS = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 16"

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 import localspec
-from localspec.api.residence import residence_of
+from localspec.api.memory_usage import residence_of
 from localspec.server.names import Named, Names, Preset
 from localspec.server.pool import Pool
 from tests.support import tiny

@@ -5,11 +5,11 @@ import re
 
 import localspec
 from localspec.api.model import engine_of
-from localspec.backend import native
-from localspec.engine.engine import Engine
+from localspec.backend.ffi import native
+from localspec.engine.core import Engine
 from localspec.interrupt import Interrupt
-from localspec.loading.opening import open_models
-from localspec.loading.survey import Survey
+from localspec.loading.load_plan import Survey
+from localspec.loading.loader import open_models
 from localspec.options import load_options
 
 _BUFFER = re.compile(r"(?:model|KV|RS|compute|output) buffer size = +([\d.]+) MiB")

@@ -25,7 +25,7 @@ from localspec_registry import folders, library
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.entries import Turn
 from localspec_tui.chat.history import History, history_path
-from localspec_tui.chat.runner import Job
+from localspec_tui.chat.model_thread import Job
 from localspec_tui.chat.stream import Stream
 from localspec_tui.settings.values import ChatSettings, Defaults, settings_path
 from tests.support import tiny

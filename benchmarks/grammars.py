@@ -6,7 +6,7 @@ import time
 from unittest import mock
 
 import localspec
-from localspec.backend.matcher import Matcher
+from localspec.backend.grammar.matcher import Matcher
 from localspec.sampling.sampler import Sampler
 
 FILE = {

@@ -7,8 +7,8 @@ import timeit
 from collections.abc import Callable
 from pathlib import Path
 
-from localspec_registry.header import read_header
-from localspec_registry.modelfile import Facts
+from localspec_registry.metadata.header import read_header
+from localspec_registry.metadata.modelfile import Facts
 from tests.support import tiny
 from tests.support.processes import localspec_command
 

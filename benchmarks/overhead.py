@@ -18,9 +18,9 @@ import localspec
 from benchmarks import replay
 from localspec.api.model import engine_of
 from localspec.bench.prompts import read_prompts
-from localspec.decoding.loop import Decoder
+from localspec.engine.model_runner import Decoder
 from localspec.options import RequestOptions
-from localspec.planning.curve import CostCurve
+from localspec.spec.cost_curve import CostCurve
 from tests.support import tiny
 from tests.support.planning import as_on_a_gpu
 

@@ -18,7 +18,7 @@ import gguf
 import localspec
 from benchmarks.limits import Limits
 from localspec.api.model import engine_of
-from localspec_registry.header import read_header
+from localspec_registry.metadata.header import read_header
 from tests.support.slots import target_slot
 
 ROWS = (1, 2, 4, 8, 16)

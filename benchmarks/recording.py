@@ -7,10 +7,10 @@ from pathlib import Path
 
 import localspec
 from localspec.api.model import engine_of
+from localspec.backend.interface import Slot
 from localspec.bench.prompts import OWN, read_prompts
-from localspec.passes.context import Slot
 from localspec.sampling.logits import top
-from localspec.text.messages import messages_of
+from localspec.text.input.messages import messages_of
 from tests.support.slots import bare_slot, logits_along
 
 Row = tuple[list[int], list[float]]

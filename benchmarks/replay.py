@@ -16,18 +16,18 @@ import numpy as np
 
 from benchmarks import recording
 from benchmarks.recording import Recording, Row
-from localspec.decoding.lane import Lane, Verified
-from localspec.decoding.loop import Decoder
-from localspec.drafters.lookup import Lookup
-from localspec.drafters.model import DraftModel
+from localspec.backend.interface import MAX_BRANCHES, MAX_ROWS, Logits, Rows
+from localspec.engine.lane import Lane, Verified
+from localspec.engine.model_runner import Decoder
 from localspec.options import RequestOptions, Speculation, request_options
-from localspec.passes.context import MAX_BRANCHES, MAX_ROWS, Logits, Rows
-from localspec.planning.curve import CostCurve
-from localspec.planning.record import Record
-from localspec.planning.shape import Width
-from localspec.planning.speculator import Speculator
 from localspec.sampling.request import Request
 from localspec.sampling.sampler import Sampler
+from localspec.spec.controller import Speculator
+from localspec.spec.cost_curve import CostCurve
+from localspec.spec.proposers.draft_model import DraftModel
+from localspec.spec.proposers.ngram import Lookup
+from localspec.spec.shapes import Width
+from localspec.spec.stats import Record
 
 Curve = list[float]
 

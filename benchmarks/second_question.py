@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import localspec
-from localspec.engine import disk
+from localspec.engine.cache import disk
 from localspec_registry import library
 from tests.support.processes import started
 

@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from localspec.api.entry import load, pull
     from localspec.api.model import Model
     from localspec.api.reply import Reply
-    from localspec.drafters.protocol import Drafter
+    from localspec.spec.proposers.protocol import Drafter
 else:
 
     def __getattr__(name):

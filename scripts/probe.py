@@ -26,7 +26,7 @@ class _Arena(ctypes.Structure):
 
 def multiplies(device: int) -> bool:
     """Whether quantised weights times some rows come out on the device as they do in NumPy."""
-    from localspec.backend.native import ggml
+    from localspec.backend.ffi.native import ggml
 
     def call(name: str, *pointers: int) -> int:
         return int(ggml(name, c_void_p, *[c_void_p] * len(pointers))(*pointers) or 0)
@@ -61,8 +61,9 @@ def multiplies(device: int) -> bool:
 
 
 def main() -> None:
-    from localspec.backend import devices, kernels, native
+    from localspec.backend import kernels
     from localspec.backend.chat import shim
+    from localspec.backend.ffi import devices, native
 
     gpus = devices.gpus()
     if "--gpu" in sys.argv and not gpus:

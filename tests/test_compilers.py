@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from localspec.backend import native as llama
+from localspec.backend.ffi import native as llama
 from scripts import native, source, toolchain
 from tests.support.toolchain import real_cache
 

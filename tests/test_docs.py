@@ -9,7 +9,7 @@ import pytest
 
 from localspec.options import LoadOptions, RequestOptions
 from localspec.server.app import ROUTES
-from localspec_registry import catalog, index
+from localspec_registry.library import catalog, index
 from localspec_tui.chat.commands import COMMANDS
 from localspec_tui.cli.table import COMMANDS as SHELL_COMMANDS
 from localspec_tui.settings.reading import read_defaults

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from localspec.backend import devices, native
+from localspec.backend.ffi import devices, native
 from scripts import bootstrap, builds, environment, probe, source, vendored, wheels
 from scripts.bootstrap import Wish
 from scripts.builds import Build

@@ -11,11 +11,11 @@ import numpy as np
 
 import localspec
 from localspec.api.model import engine_of
-from localspec.backend import devices, native
-from localspec.backend.context import LlamaContext
-from localspec.backend.layout import Device
+from localspec.backend.context.llama_context import LlamaContext
+from localspec.backend.ffi import devices, native
+from localspec.backend.ffi.layout import Device
 from localspec.options import request_options
-from localspec_registry import index
+from localspec_registry.library import index
 from tests.support.slots import bare_slot
 
 gpus = devices.gpus

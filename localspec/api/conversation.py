@@ -9,8 +9,8 @@ from localspec.api.reply import Reply
 from localspec.errors import OptionError
 from localspec.events import InvalidToolCall, ToolCallPiece
 from localspec.options import RequestOptions, request_options
-from localspec.text import tools
-from localspec.text.messages import Message, messages_of, with_images
+from localspec.text.input.messages import Message, messages_of, with_images
+from localspec.text.tools import tool_set
 
 
 class Conversation:
@@ -70,7 +70,7 @@ class Conversation:
         for tool in request_options(self._defaults | options)["tools"] or ():
             if not callable(tool) or inspect.iscoroutinefunction(tool):
                 raise OptionError("run takes only plain functions as tools. Use send and answer.")
-            functions[tools.name_of(tool)] = tool
+            functions[tool_set.name_of(tool)] = tool
         reply = self.send(text, **options)
         # A choice that forced every reply would never let the model answer.
         options["tool_choice"] = "auto"
@@ -78,7 +78,9 @@ class Conversation:
             calls = reply.tool_calls
             if reply.finish_reason != "tool_calls" and not _may_retry(reply):
                 break
-            results = {call.id: tools.call(functions[call.name], call.arguments) for call in calls}
+            results = {
+                call.id: tool_set.call(functions[call.name], call.arguments) for call in calls
+            }
             reply = self.answer(results, **options)
         reply.text()
         return reply
@@ -103,7 +105,7 @@ def _may_retry(reply: Reply) -> bool:
 def _answered(reply: Reply, results: Mapping[str, Any]) -> list[Message]:
     """The reply with all of its calls, and then a result or an error for each."""
     calls: dict[str, dict[str, str]] = {}
-    told = {id: tools.text(result) for id, result in results.items()}
+    told = {id: tool_set.text(result) for id, result in results.items()}
     for event in reply.events():
         if isinstance(event, ToolCallPiece):
             function = calls.setdefault(event.id, {"name": event.name or "?", "arguments": ""})

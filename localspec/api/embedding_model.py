@@ -9,7 +9,7 @@ from localspec.api.model import Model
 from localspec.errors import OptionError
 
 if TYPE_CHECKING:
-    from localspec.engine.encoder import Encoder
+    from localspec.engine.pooling_engine import Encoder
 
 
 class EmbeddingModel(Model):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from localspec.engine.embedder import Embedder
+    from localspec.engine.pooling_runner import Embedder
 
 Texts = str | Sequence[str | Sequence[int]]
 

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Unpack
 
 from localspec.api.embedding_model import EmbeddingModel
 from localspec.api.model import Model
-from localspec.drafters.protocol import Drafter
-from localspec.engine.worker import apart
+from localspec.engine.thread import apart
 from localspec.errors import OptionError
 from localspec.interrupt import Interrupt, Interrupted
 from localspec.options import LoadOptions, declared, load_options, refuse_unknown
+from localspec.spec.proposers.protocol import Drafter
 from localspec_registry.progress import Progress, Report, ignore
 
 if TYPE_CHECKING:
-    from localspec_registry.pull import Pair
+    from localspec_registry.install.pull import Pair
 
 ModelName = str | os.PathLike[str]
 
@@ -62,11 +62,12 @@ def load(
         return loaded
 
     from localspec.backend.chat import shim
-    from localspec.engine.encoder import Encoder
-    from localspec.engine.engine import Engine
-    from localspec.loading.opening import open_models
-    from localspec.loading.survey import Survey
-    from localspec_registry import library, modelfile
+    from localspec.engine.core import Engine
+    from localspec.engine.pooling_engine import Encoder
+    from localspec.loading.load_plan import Survey
+    from localspec.loading.loader import open_models
+    from localspec_registry import library
+    from localspec_registry.metadata import modelfile
 
     return apart(start)
 
@@ -122,6 +123,6 @@ def pull(
     if not isinstance(model, str):
         raise OptionError(f"The model must be a name such as 'smollm2', not {model!r:.60}.")
 
-    from localspec_registry.pull import pull as pull_pair
+    from localspec_registry.install.pull import pull as pull_pair
 
     return pull_pair(model, progress or ignore, draft, convert, projector)

@@ -11,12 +11,12 @@ from localspec.api.embeddings import Embeddings, Texts, embeddings_of
 from localspec.api.reply import Reply
 from localspec.errors import ClosedError, OptionError
 from localspec.options import RequestOptions, request_options
-from localspec.text.messages import Prompt, messages_of, with_images
+from localspec.text.input.messages import Prompt, messages_of, with_images
 
 if TYPE_CHECKING:
-    from localspec.engine.engine import Engine
-    from localspec.text.encoded import EncodedPrompt
-    from localspec.text.prompts import Prompts
+    from localspec.engine.core import Engine
+    from localspec.text.input.processor import Prompts
+    from localspec.text.output.encoded import EncodedPrompt
 
 
 class Model:
@@ -144,7 +144,7 @@ class Model:
         return self._prompts().chat(messages, options["max_tokens"], options)
 
     def _reply(self, prompt: "EncodedPrompt", options: RequestOptions) -> Reply:
-        from localspec.engine.generation import Generation
+        from localspec.engine.output_processor import Generation
 
         return Reply(Generation(self._engine, prompt, options), keep_alive=self)
 
@@ -163,7 +163,7 @@ def read_ahead(
     model: Model, messages: Prompt, max_tokens: int | None = None, **options: Any
 ) -> Reply:
     """A reply without tokens, which leaves the prompt in the contexts. Not public either."""
-    from localspec.engine.generation import Generation
+    from localspec.engine.output_processor import Generation
 
     encoded = model._encoded(messages, None, request_options(options | {"max_tokens": max_tokens}))
     prompt = dataclasses.replace(encoded, grammar=None, reading=None)

@@ -9,7 +9,7 @@ import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from localspec.engine.worker import SPELL_SECONDS
+from localspec.engine.thread import SPELL_SECONDS
 from localspec.events import (
     Event,
     Finish,
@@ -24,10 +24,10 @@ from localspec.events import (
     ToolCall,
     ToolCallPiece,
 )
-from localspec.text.messages import Message
+from localspec.text.input.messages import Message
 
 if TYPE_CHECKING:
-    from localspec.engine.generation import Generation
+    from localspec.engine.output_processor import Generation
 
 
 class Reply:

@@ -17,10 +17,10 @@ import psutil
 from localspec.api.model import Model, engine_of
 from localspec.bench.series import Timing
 from localspec.errors import LoadError
-from localspec.loading.survey import Survey
+from localspec.loading.load_plan import Survey
 from localspec.options import RequestOptions
-from localspec.text.messages import messages_of
-from localspec_registry import outline
+from localspec.text.input.messages import messages_of
+from localspec_registry.metadata import model_arch
 
 # Its best setting for quantised models on a CPU.
 NO_DRAFT = ("--spec-type", "none", "-fa", "off")
@@ -83,7 +83,7 @@ def llama_server(
 def _drafting(plan: Survey, flags: Sequence[str]) -> list[str | Path]:
     files = {}
     if plan.head:
-        kind = outline.describe(plan.head.model.path).kind
+        kind = model_arch.describe(plan.head.model.path).kind
         files["draft-mtp" if kind == "assistant" else f"draft-{kind}"] = plan.head.model.path
     if plan.drafts:
         files["draft-simple"] = plan.drafts[0].model.path

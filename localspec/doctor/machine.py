@@ -7,7 +7,8 @@ import sysconfig
 import psutil
 
 import localspec
-from localspec.backend import devices, kernels, native
+from localspec.backend import kernels
+from localspec.backend.ffi import devices, native
 from localspec.doctor.job import Job
 from localspec.doctor.models import start
 from localspec.loading import diagnosis, hardware

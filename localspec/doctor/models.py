@@ -7,16 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from localspec.api.model import Model, engine_of
-from localspec.backend import devices, kernels, native
-from localspec.backend.layout import Device
+from localspec.backend import kernels
+from localspec.backend.ffi import devices, native
+from localspec.backend.ffi.layout import Device
+from localspec.backend.interface import Slot
 from localspec.doctor.job import Job
 from localspec.doctor.results import GGML_KERNELS, OUR_KERNELS, Failed, Skipped
-from localspec.engine.engine import Engine
+from localspec.engine.core import Engine
 from localspec.interrupt import Interrupt
-from localspec.loading.opening import open_models
-from localspec.loading.survey import Survey
+from localspec.loading.load_plan import Survey
+from localspec.loading.loader import open_models
 from localspec.options import load_options
-from localspec.passes.context import Slot
 from localspec_registry.library import Library
 
 _DEBUG = 1

@@ -18,7 +18,7 @@ from localspec.doctor.job import Job
 from localspec.generated import weights
 from localspec.generated.weights import Shape
 from localspec.loading import hardware
-from localspec.planning.shape import SETTLING
+from localspec.spec.shapes import SETTLING
 
 _WHOLE = Shape("qwen3", 28, 2048, 6144, heads=16)
 _SLICE = replace(_WHOLE, layers=1, vocabulary=4096)

@@ -1,7 +1,7 @@
 """Fixed cost curves, so that what the planner does in a check depends on no clock."""
 
 from localspec.api.model import Model, engine_of
-from localspec.planning.curve import CostCurve
+from localspec.spec.cost_curve import CostCurve
 
 
 class FixedCurve(CostCurve):

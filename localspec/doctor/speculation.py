@@ -17,6 +17,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from localspec.api.model import Model, engine_of
+from localspec.backend.interface import Logits, shared_length
 from localspec.doctor import models
 from localspec.doctor.job import Job
 from localspec.doctor.planning import eager
@@ -27,7 +28,6 @@ from localspec.generated import weights
 from localspec.generated.file import Tensor
 from localspec.generated.weights import Shape
 from localspec.options import Speculation
-from localspec.passes.context import Logits, shared_length
 
 _DENSE = Shape("qwen3", 2, 512, 512, heads=4, kv_heads=2, vocabulary=1024, tied=False)
 # The first is always checked, and the others while there is time.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from localspec.passes.context import Context, Logits, Outputs, Rows
+from localspec.backend.interface import Context, Logits, Outputs, Rows
 
 
 class Watcher:

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
-from localspec.backend.context import LlamaContext
+from localspec.backend.context.llama_context import LlamaContext
 from localspec.engine.pipeline import Pipeline
 from localspec.errors import ContextError, LoadError
 from localspec.interrupt import Interrupt
 from localspec.loading.growth import GrowthPlanner
-from localspec.loading.opening import Ensemble
-from localspec.loading.survey import Survey
+from localspec.loading.load_plan import Survey
+from localspec.loading.loader import Ensemble
 
 
 class ContextGrowth:

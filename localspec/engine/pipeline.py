@@ -3,19 +3,19 @@
 import time
 from collections.abc import Sequence
 
-from localspec.decoding.loop import Decoder
-from localspec.drafters.heads.source import Head
-from localspec.drafters.model import DraftModel
-from localspec.drafters.neural import Neural
-from localspec.engine.disk import Disk
-from localspec.engine.keeper import Keeper
-from localspec.engine.shelf import Shelf
+from localspec.engine.cache.disk import Disk
+from localspec.engine.cache.host import Shelf
+from localspec.engine.cache.manager import Keeper
+from localspec.engine.model_runner import Decoder
 from localspec.interrupt import Interrupt
 from localspec.loading import hardware
-from localspec.loading.opening import Ensemble, Opened
-from localspec.planning.record import Record
-from localspec.planning.shape import Width
-from localspec.planning.speculator import Speculator
+from localspec.loading.loader import Ensemble, Opened
+from localspec.spec.controller import Speculator
+from localspec.spec.proposers.draft_model import DraftModel
+from localspec.spec.proposers.heads.proposer import Head
+from localspec.spec.proposers.model_base import Neural
+from localspec.spec.shapes import Width
+from localspec.spec.stats import Record
 from localspec_registry import pairing
 
 # The shares of main memory for texts that have left the target's context, and a draft's.

@@ -3,15 +3,15 @@
 import time
 from collections.abc import Callable, Sequence
 
-from localspec.decoding.lane import ContextFull, Lane, Read, Result, Verified
-from localspec.decoding.loop import Decoder
-from localspec.engine.keeper import Keeper
+from localspec.backend.interface import shared_length
+from localspec.engine.cache.manager import Keeper
+from localspec.engine.lane import ContextFull, Lane, Read, Result, Verified
+from localspec.engine.model_runner import Decoder
 from localspec.engine.pipeline import Pipeline
-from localspec.engine.session import Session
+from localspec.engine.request import Session
 from localspec.errors import ContextError
 from localspec.events import Notice
 from localspec.interrupt import Interrupt, Interrupted
-from localspec.passes.context import shared_length
 
 # After so many steps a session makes way for a new one. Between two that have made way before, the
 # turn doubles each time, so that long replies do not change places for ever.

@@ -8,7 +8,7 @@ import gguf
 from numpy.typing import NDArray
 
 from localspec.generated.tokens import BOS, EOS, Token
-from localspec.text.template import CHATML
+from localspec.text.input.default_templates import CHATML
 
 Quantised = tuple[NDArray[Any], gguf.GGMLQuantizationType]
 """A matrix's bytes, and their type."""

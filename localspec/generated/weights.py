@@ -12,11 +12,11 @@ from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
-from localspec.backend.native import ggml
+from localspec.backend.ffi.native import ggml
 from localspec.generated import file, tokens
 from localspec.generated.architectures import TARGETS, Plan, Size
 from localspec.generated.file import Quantised, Tensor
-from localspec.text.template import CHATML
+from localspec.text.input.default_templates import CHATML
 
 # The types of most matrices, and of those that get more bits.
 FORMATS = {"q4_k_m": (Type.Q4_K, Type.Q6_K), "q4_0": (Type.Q4_0, Type.Q4_0)}

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from localspec.backend.layout import VALUE_BYTES
+from localspec.backend.ffi.layout import VALUE_BYTES
 from localspec.loading import hardware
-from localspec.loading.placement import CONTEXTS, HOST_SHARE, context_sizes
+from localspec.loading.placement.search import CONTEXTS, HOST_SHARE, context_sizes
 from localspec.options import load_options
-from localspec_registry import catalog, modelfile
-from localspec_registry.header import read_header
-from localspec_registry.library import LocalModel
+from localspec_registry.library import LocalModel, catalog
+from localspec_registry.metadata import modelfile
+from localspec_registry.metadata.header import read_header
 from localspec_registry.storage import Cache
 
 _KV_SHAPES = Cache("kv_shapes", version=1)

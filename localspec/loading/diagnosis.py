@@ -48,8 +48,9 @@ class Finding:
 
 
 def examine() -> list[Finding]:
-    from localspec.backend import devices, kernels, native
+    from localspec.backend import kernels
     from localspec.backend.chat import shim
+    from localspec.backend.ffi import devices, native
 
     here = Installation(_shell(), native.VERSION, Path(sys.prefix, "localspec-setup").exists())
     findings = diagnose(devices.backends(), bool(devices.gpus()), hardware.gpu_vendors(), here)

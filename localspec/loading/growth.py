@@ -9,12 +9,13 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator
 
-from localspec.backend import devices
-from localspec.backend.layout import Cache, Device
+from localspec.backend.ffi import devices
+from localspec.backend.ffi.layout import Cache, Device
 from localspec.errors import LoadError
-from localspec.loading import hardware, metal, placement
-from localspec.loading.placement import HOST_SHARE, Machine, Objection, context_sizes
-from localspec.loading.survey import Member, Survey
+from localspec.loading import hardware, metal
+from localspec.loading.load_plan import Member, Survey
+from localspec.loading.placement import search
+from localspec.loading.placement.search import HOST_SHARE, Machine, Objection, context_sizes
 
 # Main memory that a growing context leaves to the rest of the system.
 KEPT_FREE = 512 << 20
@@ -105,7 +106,7 @@ class GrowthPlanner:
                 survey = survey.without_head("")
             drafts = [draft.demand for draft in survey.drafts if draft.demand.required]
             try:
-                plans = placement.place(survey.target.demand, drafts, survey.machine)
+                plans = search.place(survey.target.demand, drafts, survey.machine)
             except LoadError:
                 plans = []
             possible = (p for p in plans if p.objection == Objection.NONE)

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import psutil
 
-from localspec.backend import host_memory
-from localspec.backend.layout import Device
+from localspec.backend.ffi import host_memory
+from localspec.backend.ffi.layout import Device
 
 CGROUP, DEVICES, CARDS = Path("/sys/fs/cgroup"), Path("/sys/devices"), Path("/sys/class/drm")
 _PCI_VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}

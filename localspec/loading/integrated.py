@@ -2,8 +2,10 @@
 
 import math
 
-from localspec.backend import device_speed, devices, kernels, native
-from localspec.backend.layout import Device
+from localspec.backend import kernels
+from localspec.backend.ffi import devices, native
+from localspec.backend.ffi.layout import Device
+from localspec.backend.kernels import device_speed
 from localspec.errors import DecodeError
 from localspec.loading import hardware
 from localspec.options import LoadOptions

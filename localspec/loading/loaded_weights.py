@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from localspec.backend.layout import ALL_LAYERS, Offload
-from localspec.backend.weights import Weights
+from localspec.backend.ffi.layout import ALL_LAYERS, Offload
+from localspec.backend.model.llama_model import Weights
 from localspec.interrupt import Interrupt
-from localspec.loading.additions import Additions
-from localspec.loading.survey import Member, Survey
+from localspec.loading.extra_files import Additions
+from localspec.loading.load_plan import Member, Survey
 from localspec_registry.library import LocalModel
 from localspec_registry.progress import Progress, Report
 

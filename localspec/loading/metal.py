@@ -14,10 +14,10 @@ from pathlib import Path
 
 import psutil
 
-from localspec.backend import host_memory
-from localspec.backend.layout import Device
+from localspec.backend.ffi import host_memory
+from localspec.backend.ffi.layout import Device
 from localspec.loading import hardware
-from localspec.loading.placement import HOST_SHARE
+from localspec.loading.placement.search import HOST_SHARE
 from localspec_registry import folders
 
 

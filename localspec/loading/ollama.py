@@ -6,10 +6,10 @@ from typing import Any, TypeVar, cast
 
 from localspec.errors import LoadError, OptionError
 from localspec.options import RequestOptions, request_options
-from localspec.text import go_template
-from localspec.text.chat_defaults import ChatDefaults
-from localspec.text.messages import Message, messages_of
-from localspec_registry.ollama import Manifest
+from localspec.text.input import go_template
+from localspec.text.input.chat_defaults import ChatDefaults
+from localspec.text.input.messages import Message, messages_of
+from localspec_registry.library.ollama import Manifest
 
 _KNOWN_LAYERS = {"adapter", "projector", "system", "messages", "params", "template", "prompt"}
 _SAME_OPTIONS = {

@@ -7,9 +7,9 @@ from typing import Protocol, TypeGuard
 
 import numpy as np
 
-from localspec.passes.context import Slot
-from localspec.planning.curve import SURPRISE, CostCurve
-from localspec.planning.shape import SETTLING
+from localspec.backend.interface import Slot
+from localspec.spec.cost_curve import SURPRISE, CostCurve
+from localspec.spec.shapes import SETTLING
 from localspec_registry.storage import Cache
 
 CURVES = Cache("curves", version=1)

@@ -5,12 +5,12 @@ import dataclasses
 import time
 from collections.abc import Callable, Sequence
 
-from localspec.backend.context import LlamaContext
-from localspec.backend.weights import Weights
+from localspec.backend.context.llama_context import LlamaContext
+from localspec.backend.model.llama_model import Weights
 from localspec.interrupt import Interrupt
 from localspec.loading import hardware
+from localspec.loading.load_plan import Member
 from localspec.loading.profile import CURVES, key_of, timer_of
-from localspec.loading.survey import Member
 
 # A usual pass of speculation, in which both memory and arithmetic count.
 _ROWS = 4

@@ -8,15 +8,15 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from localspec.backend.grammars import Grammar
-from localspec.backend.matcher import Matcher
-from localspec.backend.tokenizer import Tokenizer
+from localspec.backend.grammar.definition import Grammar
+from localspec.backend.grammar.matcher import Matcher
+from localspec.backend.interface import Ids
+from localspec.backend.model.tokenizer import Tokenizer
 from localspec.options import RequestOptions
-from localspec.passes.context import Ids
 from localspec.sampling import schema
-from localspec.sampling.candidates import Constraint
-from localspec.text.encoded import EncodedPrompt
-from localspec.text.reasoning import Tags
+from localspec.sampling.processor import Constraint
+from localspec.text.output.encoded import EncodedPrompt
+from localspec.text.output.reasoning import Tags
 
 # No trigger matches more bytes.
 _LONGEST_TRIGGER = 512

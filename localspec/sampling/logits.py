@@ -5,7 +5,7 @@ import operator
 
 import numpy as np
 
-from localspec.passes.context import Ids, Leaders, Logits, Row
+from localspec.backend.interface import Ids, Leaders, Logits, Row
 
 _LANES = 256
 _LOWEST = np.finfo(np.float32).min

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from localspec.passes.context import Ids
+from localspec.backend.interface import Ids
 
 _MASK = 2**64 - 1
 # Up to so many tokens, NumPy's overhead would be most of the work.

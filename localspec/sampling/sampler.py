@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from localspec.backend.filters import History
+from localspec.backend.interface import Ids, Logits, Row
+from localspec.backend.sampling.chain import History
 from localspec.options import RequestOptions
-from localspec.passes.context import Ids, Logits, Row
-from localspec.sampling.candidates import Candidates, Constraint
 from localspec.sampling.logits import Score, score, softmax
 from localspec.sampling.noise import coin, gumbel
+from localspec.sampling.processor import Candidates, Constraint
 
 
 class Sampler:

@@ -4,13 +4,13 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from localspec.backend.grammars import Grammar
-from localspec.backend.guarded import Failure
-from localspec.backend.matcher import Matcher, compile_seconds, process
-from localspec.backend.tokenizer import Tokenizer
+from localspec.backend.grammar.definition import Grammar
+from localspec.backend.grammar.matcher import Matcher, compile_seconds, process
+from localspec.backend.model.tokenizer import Tokenizer
+from localspec.backend.sandbox import Failure
 from localspec.errors import GrammarError
-from localspec.text import tool_grammar
-from localspec.text.json_schema import (
+from localspec.text.tools import tool_grammar
+from localspec.text.tools.json_schema import (
     ANNOTATIONS,
     LARGEST_BOUND,
     LOWER_BOUNDS,

@@ -5,11 +5,11 @@ import codecs
 import numpy as np
 from numpy.typing import NDArray
 
-from localspec.backend.tokenizer import Tokenizer
-from localspec.passes.context import Ids
-from localspec.sampling.candidates import Constraint
-from localspec.text.encoded import EncodedPrompt
-from localspec.text.reasoning import ANSWER_CHANNELS, Tags
+from localspec.backend.interface import Ids
+from localspec.backend.model.tokenizer import Tokenizer
+from localspec.sampling.processor import Constraint
+from localspec.text.output.encoded import EncodedPrompt
+from localspec.text.output.reasoning import ANSWER_CHANNELS, Tags
 
 # The most tokens that a character may still need when the budget ends inside it.
 _REST_OF_A_CHARACTER = 3

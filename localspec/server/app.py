@@ -13,9 +13,11 @@ from starlette.routing import Route
 
 from localspec.api.model import Model
 from localspec.errors import OptionError
+from localspec.server.api_error import GONE, Refusal
 from localspec.server.bodies import Json
 from localspec.server.connection import Connection
-from localspec.server.dialects import (
+from localspec.server.pool import Pool
+from localspec.server.protocols import (
     anthropic,
     llama_cpp,
     ollama,
@@ -24,10 +26,8 @@ from localspec.server.dialects import (
     openai_models,
     responses,
 )
-from localspec.server.exchange import Exchange, Service, json_response
-from localspec.server.guard import guarded, is_loopback
-from localspec.server.pool import Pool
-from localspec.server.refusal import GONE, Refusal
+from localspec.server.request_context import Exchange, Service, json_response
+from localspec.server.security import guarded, is_loopback
 
 Handler = Callable[[Exchange], Awaitable[Response | Json]]
 GRACE_SECONDS = 2

@@ -16,7 +16,7 @@ from pydantic import (
 )
 from starlette.requests import Request
 
-from localspec.server.refusal import Refusal
+from localspec.server.api_error import Refusal
 
 MAX_BYTES, MAX_BYTES_WITH_IMAGES = 4_000_000, 32_000_000
 MAX_NESTING, MAX_CONTAINERS = 48, 200_000

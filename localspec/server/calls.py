@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from localspec.events import Event, Finish, InvalidToolCall, Reasoning, Text, ToolCallPiece
-from localspec.server.refusal import Refusal
+from localspec.server.api_error import Refusal
 
 # As lenient as any client's parser.
 _DECODER = json.JSONDecoder(strict=False, parse_int=str)

@@ -3,10 +3,9 @@
 import re
 
 from localspec.api.model import Model
-from localspec_registry import projectors
-from localspec_registry.header import read_header
-from localspec_registry.library import LocalModel
-from localspec_registry.vocabulary import Vocabulary
+from localspec_registry.library import LocalModel, projectors
+from localspec_registry.metadata.header import read_header
+from localspec_registry.metadata.vocabulary import Vocabulary
 
 # The spellings by which llama.cpp finds the token that starts an infill.
 _INFILL = re.compile(r"fim[_-]prefix|fim▁begin|<PRE>|<\|(code_)?prefix\|>".encode())

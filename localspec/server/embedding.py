@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from localspec.api.embeddings import Embeddings
 from localspec.api.model import Model
 from localspec.errors import ContextError
-from localspec.server.exchange import Exchange
+from localspec.server.api_error import OVERFLOW, Refusal
 from localspec.server.names import Named
-from localspec.server.refusal import OVERFLOW, Refusal
+from localspec.server.request_context import Exchange
 
 log = logging.getLogger(__name__)
 MAX_INPUTS = 2048

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
 
-from localspec.server.refusal import Refusal
+from localspec.server.api_error import Refusal
 from localspec_registry import library
 from localspec_registry.errors import LocalspecError
 from localspec_registry.library import Library, LocalModel

@@ -15,14 +15,14 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator
 
 from localspec.api.entry import load
+from localspec.api.memory_usage import expected_context, fits_beside, residence_of
 from localspec.api.model import Model
-from localspec.api.residence import expected_context, fits_beside, residence_of
 from localspec.errors import DecodeError, LoadError, OptionError
 from localspec.options import LoadOptions, declared
 from localspec.server.names import Named, Names, Preset, identity_of
-from localspec.server.patience import in_thread, to_the_end
-from localspec_registry import modelfile
+from localspec.server.threads import in_thread, to_the_end
 from localspec_registry.library import LocalModel
+from localspec_registry.metadata import modelfile
 
 log = logging.getLogger(__name__)
 _UNITS = {"ms": 1e-3, "s": 1, "m": 60, "h": 3600}

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import localspec
-from localspec_registry import catalog
-from localspec_registry.importing import import_path
+from localspec_registry.install.import_files import import_path
+from localspec_registry.library import catalog
 from localspec_registry.progress import ignore
 from tests.support import tiny
 from tests.support.slots import target_slot

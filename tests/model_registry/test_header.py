@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from localspec.backend import native
-from localspec_registry import header
+from localspec.backend.ffi import native
 from localspec_registry.errors import ModelFileError
-from localspec_registry.modelfile import Facts
+from localspec_registry.metadata import header
+from localspec_registry.metadata.modelfile import Facts
 from tests.support import tiny
 
 

@@ -7,8 +7,11 @@ import numpy as np
 import pytest
 
 import localspec
-from localspec_registry import catalog, library, outline, pairing, removal
-from localspec_registry.importing import import_path
+from localspec_registry import library, pairing
+from localspec_registry.install import removal
+from localspec_registry.install.import_files import import_path
+from localspec_registry.library import catalog
+from localspec_registry.metadata import model_arch
 from localspec_registry.progress import ignore
 from tests.support import rules, tiny
 from tests.support.architectures import KINDS, TINY
@@ -39,7 +42,7 @@ def test_each_kind_is_told_by_its_header_and_chosen(tmp_path, kind):
     assert [model.path for model in installed.models] == [target]
     [chosen] = pairing.choose(installed.models[0], installed)
     assert chosen.path == (head or target)
-    assert outline.describe(chosen.path).kind == kind.partition("-")[0]
+    assert model_arch.describe(chosen.path).kind == kind.partition("-")[0]
 
 
 @pytest.mark.parametrize(
@@ -94,7 +97,7 @@ def test_each_kind_is_told_by_its_header_and_chosen(tmp_path, kind):
 def test_a_misfit_is_named_before_llama_cpp_sees_it(
     tmp_path, monkeypatch, kind, changes, target, told
 ):
-    monkeypatch.delattr("localspec.backend.weights.Weights.__init__")
+    monkeypatch.delattr("localspec.backend.model.llama_model.Weights.__init__")
     plan, _, other = target.partition(" as ")
     path = random_file(tmp_path / "target.gguf", plan, **({"architecture": other} if other else {}))
     head = random_file(tmp_path / "head.gguf", kind, **changes)

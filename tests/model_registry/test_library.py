@@ -9,10 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import localspec
-from localspec_registry import discovery, library, projectors, references, removal, storage
-from localspec_registry.importing import import_path
+from localspec_registry import library, storage
+from localspec_registry.install import removal
+from localspec_registry.install.import_files import import_path
+from localspec_registry.library import discovery, projectors, references
+from localspec_registry.library.references import HubReference
 from localspec_registry.progress import ignore
-from localspec_registry.references import HubReference
 from tests.support import tiny
 from tests.support.systems import wine_lacks
 

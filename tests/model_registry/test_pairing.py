@@ -3,8 +3,9 @@ import random
 import pytest
 
 import localspec
-from localspec_registry import catalog, index, library, pairing
-from localspec_registry.importing import import_path
+from localspec_registry import library, pairing
+from localspec_registry.install.import_files import import_path
+from localspec_registry.library import catalog, index
 from localspec_registry.progress import ignore
 from tests.support import tiny
 

@@ -10,7 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import localspec
-from localspec_registry import catalog, children, index, library, removal
+from localspec_registry import children, library
+from localspec_registry.install import removal
+from localspec_registry.library import catalog, index
 from tests.support import tiny
 from tests.support.hub import Hub
 from tests.support.processes import localspec_command, wait_until

@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 
 import localspec
-from localspec_registry import catalog, index, install, library, projectors, removal
-from localspec_registry.importing import import_path
+from localspec_registry import library
+from localspec_registry.install import installer, removal
+from localspec_registry.install.import_files import import_path
+from localspec_registry.library import catalog, index, projectors
 from localspec_registry.progress import ignore
 from tests.support import tiny
 from tests.support.heads import random_file
@@ -184,7 +186,7 @@ def test_a_download_that_is_no_model_leaves_the_earlier_files(hub, publish, tmp_
     assert len(before[0]) == 2
     hub.put("a/b", bad := file.replace("00001", "00002"), b"<html>")
     with pytest.raises(localspec.LocalspecError, match=f"^a/b/{bad} is an HTML"):
-        install.install_published(model.name, "a/b", file, ignore)
+        installer.install_published(model.name, "a/b", file, ignore)
     after = {each: each.read_bytes() for each in model.path.parent.iterdir()}, index.read()
     assert after == before
 

@@ -17,7 +17,7 @@ import httpx2
 import typer
 
 import localspec
-from localspec_registry import index
+from localspec_registry.library import index
 from localspec_tui import hints
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.commands import COMMANDS

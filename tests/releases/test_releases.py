@@ -10,7 +10,8 @@ import pytest
 
 import localspec
 from localspec.options import load_options
-from localspec_registry import library, modelfile, pairing
+from localspec_registry import library, pairing
+from localspec_registry.metadata import modelfile
 from localspec_tui import hints
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.export import export

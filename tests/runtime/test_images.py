@@ -9,10 +9,10 @@ import pytest
 
 import localspec
 from localspec.api.model import engine_of
-from localspec.backend import trial
-from localspec.backend.context import LlamaContext
-from localspec.backend.projector import Projector
-from localspec.loading.survey import Survey
+from localspec.backend.context.llama_context import LlamaContext
+from localspec.backend.model import preflight
+from localspec.backend.model.projector import Projector
+from localspec.loading.load_plan import Survey
 from localspec.options import load_options
 from tests.support import gpu, heads, vision
 from tests.support.planning import as_on_a_gpu
@@ -22,7 +22,7 @@ from tests.support.vision import picture
 GREEDY = {"temperature": 0, "max_tokens": 24, "logprobs": 0}
 ONE, OTHER = picture(1), picture(2)
 architectures = pytest.mark.parametrize("architecture", ["qwen2vl", "qwen35", "gemma3"])
-require_sound = trial.require_sound
+require_sound = preflight.require_sound
 
 
 def cases(name, quick, *slow):
@@ -180,7 +180,7 @@ def test_a_tile_fits_in_a_window_sized_cache(models, load, monkeypatch):
     def windowed(weights, settings):
         return LlamaContext(weights, dataclasses.replace(settings, windowed=True))
 
-    monkeypatch.setattr("localspec.loading.opening.LlamaContext", windowed)
+    monkeypatch.setattr("localspec.loading.loader.LlamaContext", windowed)
     model, text = load(models["gemma3"]), noise(100)
     for images in ([ONE, OTHER, picture(3), picture(4)], [ONE, OTHER, ONE]):
         reply = model.chat(text, images=images, **GREEDY)
@@ -244,7 +244,7 @@ def test_a_build_without_mtmd_says_what_to_do(models, load, monkeypatch, tmp_pat
 
 
 def test_a_projector_that_does_not_fit_is_refused(models, files, tmp_path, load, monkeypatch):
-    monkeypatch.setattr(trial, "require_sound", require_sound)
+    monkeypatch.setattr(preflight, "require_sound", require_sound)
     wide = vision.write_projector(tmp_path / "wide.gguf", "qwen2vl", width=96)
     warped = {"v.blk.0.attn_q.weight": (32, 24)}
     warped = vision.write_projector(tmp_path / "warped.gguf", "qwen2vl", changes=warped)

@@ -1,7 +1,7 @@
 import pytest
 
 import localspec
-from localspec.backend.layout import Device
+from localspec.backend.ffi.layout import Device
 from localspec.loading import hardware
 from localspec.loading.capacity import Capacity
 

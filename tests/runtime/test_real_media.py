@@ -8,7 +8,7 @@ import pytest
 
 import localspec
 from localspec_registry import hub
-from localspec_registry.download import download
+from localspec_registry.hub.download import download
 from localspec_registry.progress import ignore
 from tests.support import encoders
 from tests.support.real import downloading

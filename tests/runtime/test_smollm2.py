@@ -9,8 +9,9 @@ from tokenizers import Tokenizer
 import localspec
 from benchmarks.footprint import load_measured
 from localspec.api.model import engine_of
-from localspec.text.messages import messages_of
-from localspec_registry import download, hub
+from localspec.text.input.messages import messages_of
+from localspec_registry import hub
+from localspec_registry.hub import download
 from localspec_registry.progress import ignore
 from tests.support.planning import eager
 from tests.support.real import REAL_HOME

@@ -2,7 +2,7 @@
 
 import json
 
-from localspec.text.template import CHATML
+from localspec.text.input.default_templates import CHATML
 from tests.support import tiny
 
 _ANSWERED = "{% if 'tool_response>' in messages[-1].content %}<|answer|>{% endif %}"

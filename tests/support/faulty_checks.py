@@ -46,7 +46,7 @@ def hangs(job):
 
 def leaks(job):
     """Says what the variable LEAK holds in every way that a check can."""
-    from localspec.backend import native
+    from localspec.backend.ffi import native
     from localspec.doctor import models
 
     words = os.environ["LEAK"][::-1]

@@ -9,7 +9,7 @@ import os
 import numpy as np
 
 import localspec
-from localspec.backend import devices
+from localspec.backend.ffi import devices
 from tests.support import tiny
 from tests.support.planning import eager
 from tests.support.rescoring import worst_shortfall

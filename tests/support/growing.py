@@ -3,9 +3,10 @@
 import dataclasses
 
 from localspec.api.model import engine_of
-from localspec.backend import devices, rpc
+from localspec.backend.ffi import devices
+from localspec.backend.rpc import client
 from localspec.loading import growth, hardware
-from localspec.loading.survey import Survey
+from localspec.loading.load_plan import Survey
 from localspec.options import load_options
 
 
@@ -35,10 +36,10 @@ def limit_main_memory(monkeypatch, model, total):
 
 def limit_devices(monkeypatch, free):
     """Every worker and GPU has just so much free, beside the usual reserve."""
-    connect, gpus = rpc.connect, devices.gpus
+    connect, gpus = client.connect, devices.gpus
 
     def limited(found):
         return [dataclasses.replace(device, free=free + (1 << 30)) for device in found]
 
-    monkeypatch.setattr(rpc, "connect", lambda *given: limited(connect(*given)))
+    monkeypatch.setattr(client, "connect", lambda *given: limited(connect(*given)))
     monkeypatch.setattr(devices, "gpus", lambda: limited(gpus()))

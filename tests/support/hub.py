@@ -7,7 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
-from localspec_registry import catalog
+from localspec_registry.library import catalog
 
 COMMIT = "c0ffee" + "0" * 34
 

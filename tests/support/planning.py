@@ -4,7 +4,7 @@ import contextlib
 import math
 from unittest import mock
 
-from localspec.backend.weights import Weights
+from localspec.backend.model.llama_model import Weights
 from localspec.doctor.planning import FixedCurve, eager
 
 __all__ = ["EXACT", "FixedCurve", "as_on_a_gpu", "eager"]

@@ -4,7 +4,7 @@ import ctypes
 
 import numpy as np
 
-from localspec.backend.binding import llama_cpp
+from localspec.backend.ffi.binding import llama_cpp
 
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 

@@ -1,8 +1,8 @@
 """Direct passes on a loaded model, while it has no reply in progress."""
 
 from localspec.api.model import engine_of
+from localspec.backend.interface import MAX_ROWS, shared_length
 from localspec.interrupt import Interrupt
-from localspec.passes.context import MAX_ROWS, shared_length
 
 
 def bare_slot(context):

@@ -3,11 +3,11 @@
 import contextlib
 import re
 
-from localspec.backend import native
-from localspec.backend.binding import llama_cpp
 from localspec.backend.chat.template import Template
-from localspec.backend.guarded import Failure
-from localspec.backend.tokenizer import Tokenizer
+from localspec.backend.ffi import native
+from localspec.backend.ffi.binding import llama_cpp
+from localspec.backend.model.tokenizer import Tokenizer
+from localspec.backend.sandbox import Failure
 from scripts import vendored
 from tests.support import tiny
 from tests.support.toolchain import CACHE

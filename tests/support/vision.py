@@ -9,9 +9,9 @@ import PIL.Image
 import pytest
 
 from localspec.api.model import engine_of
-from localspec.backend.binding import llama_cpp, mtmd
-from localspec.backend.layout import Offload
-from localspec.backend.weights import Weights
+from localspec.backend.ffi.binding import llama_cpp, mtmd
+from localspec.backend.ffi.layout import Offload
+from localspec.backend.model.llama_model import Weights
 from localspec.interrupt import Interrupt
 from tests.support import tiny
 

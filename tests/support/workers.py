@@ -4,7 +4,7 @@ import contextlib
 import socket
 import threading
 
-from localspec.backend.relay import without_delay
+from localspec.backend.rpc.proxy import without_delay
 from tests.support.processes import started
 
 

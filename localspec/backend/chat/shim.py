@@ -12,26 +12,26 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from localspec.backend import guarded
-from localspec.backend.built import library_in
-from localspec.backend.chat import host
+from localspec.backend import sandbox
+from localspec.backend.chat import child
+from localspec.backend.ffi.libraries import library_in
 from localspec.errors import LoadError
 
 FOLDER = Path(__file__).parent
 SECONDS, _LOAD_SECONDS = 5.0, 60.0
-process = guarded.Guarded()
+process = sandbox.Guarded()
 _built = functools.cache(library_in)
 
 
-class Refused(guarded.Failure):
+class Refused(sandbox.Failure):
     """llama.cpp threw, and its process lives on."""
 
 
 def require() -> None:
     built = _built(FOLDER)
     try:
-        process.call(_LOAD_SECONDS, host.load, str(built.path))
-    except guarded.Failure as failure:
+        process.call(_LOAD_SECONDS, child.load, str(built.path))
+    except sandbox.Failure as failure:
         raise built.failure(failure.reason) from None
 
 
@@ -50,7 +50,7 @@ def ask(request: Mapping[str, Any]) -> dict[str, Any] | None:
     """None if the child no longer has the template or the parser that the request names."""
     line = json.dumps(request, ensure_ascii=False).encode(errors="replace")
     path = str(_built(FOLDER).path)
-    answer: dict[str, Any] = json.loads(process.call(SECONDS, host.ask, path, line))
+    answer: dict[str, Any] = json.loads(process.call(SECONDS, child.ask, path, line))
     if "error" in answer:
         raise Refused(answer["error"].rpartition("parser generation failed: ")[2])
     return None if "missing" in answer else answer

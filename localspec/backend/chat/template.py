@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from localspec.backend.chat import shim
-from localspec.backend.tokenizer import Special
+from localspec.backend.model.tokenizer import Special
 
 Json = Mapping[str, Any]
 Run = tuple[str, int]

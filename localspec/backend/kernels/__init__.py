@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from localspec.backend.kernels import library
-from localspec.backend.kernels.shortlist import Shortlist
-from localspec.backend.prefill import GpuPrefill
+from localspec.backend.kernels.draft_vocab import Shortlist
+from localspec.backend.kernels.prefill import GpuPrefill
 from localspec.errors import LoadError
 
 # As in `compute/interface.h`.

@@ -6,8 +6,8 @@ import os
 from ctypes import POINTER, c_char_p, c_void_p
 from pathlib import Path
 
-from localspec.backend import native
-from localspec.backend.built import Built, library_in
+from localspec.backend.ffi import native
+from localspec.backend.ffi.libraries import Built, library_in
 from localspec.errors import LoadError
 
 

@@ -7,7 +7,7 @@ import gguf
 
 from localspec_registry.convert.checkpoint import read_json
 from localspec_registry.errors import ConversionError
-from localspec_registry.vocabulary import CONTROL, NORMAL, UNUSED, USER_DEFINED, Vocabulary
+from localspec_registry.metadata.vocabulary import CONTROL, NORMAL, UNUSED, USER_DEFINED, Vocabulary
 
 _LLAMA3_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from localspec.backend import guarded
+from localspec.backend import sandbox
 from localspec_registry import children
 from tests.support.processes import INTERRUPTIBLE, press_ctrl_c
 from tests.support.systems import wine_lacks
@@ -17,7 +17,7 @@ from tests.support.systems import wine_lacks
 
 @pytest.fixture
 def process():
-    yield (running := guarded.Guarded())
+    yield (running := sandbox.Guarded())
     running.stop()
 
 
@@ -34,7 +34,7 @@ def test_every_byte_passes_both_ways(process):
 @pytest.mark.parametrize("crash", [(os.abort,), (faulthandler._sigsegv,), (ctypes.string_at, 8)])
 def test_a_crash_ends_the_child_and_the_next_call_has_another(process, crash):
     first = process.call(60, os.getpid)
-    with pytest.raises(guarded.Failure, match="status"):
+    with pytest.raises(sandbox.Failure, match="status"):
         process.call(60, *crash)
     assert process.call(60, os.getpid) != first
 
@@ -51,14 +51,14 @@ def test_a_crash_ends_the_child_and_the_next_call_has_another(process, crash):
     ],
 )
 def test_an_endless_call_is_ended(process, call):
-    with pytest.raises(guarded.Failure, match="processor time"):
+    with pytest.raises(sandbox.Failure, match="processor time"):
         process.call(0.2, *call)
 
 
 def test_ctrl_c_reaches_the_program_and_not_its_child():
     program = """
 import os, time
-from localspec.backend.guarded import Guarded
+from localspec.backend.sandbox import Guarded
 first = (process := Guarded()).call(60, os.getpid)
 try:
     print("ready", flush=True)

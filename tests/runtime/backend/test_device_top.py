@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from localspec.api.model import engine_of
-from localspec.backend import devices
-from localspec.passes.context import Leaders, Rows
+from localspec.backend.ffi import devices
+from localspec.backend.interface import Leaders, Rows
 from localspec.sampling.logits import top
 from tests.support import gpu, tiny
 from tests.support.slots import target_slot

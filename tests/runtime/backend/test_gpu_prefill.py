@@ -7,15 +7,17 @@ import re
 import numpy as np
 import pytest
 
-from localspec.backend import devices, footprint, kernels, native
-from localspec.backend.context import LlamaContext
-from localspec.backend.layout import Device, Offload
-from localspec.backend.prefill import GpuPrefill
-from localspec.backend.settings import ContextSettings
-from localspec.backend.weights import Weights
+from localspec.backend import kernels
+from localspec.backend.context import memory_estimate
+from localspec.backend.context.llama_context import LlamaContext
+from localspec.backend.context.params import ContextSettings
+from localspec.backend.ffi import devices, native
+from localspec.backend.ffi.layout import Device, Offload
+from localspec.backend.interface import MAX_ROWS
+from localspec.backend.kernels.prefill import GpuPrefill
+from localspec.backend.model.llama_model import Weights
 from localspec.interrupt import Interrupt
-from localspec.passes.context import MAX_ROWS
-from localspec_registry.header import read_header
+from localspec_registry.metadata.header import read_header
 from tests.support.gpu import ROUNDING, RPC, model_file, on_cpu, on_gpu
 from tests.support.shapes import SHAPES, hollow_model
 from tests.support.slots import target_slot
@@ -128,7 +130,7 @@ def test_real_shapes_are_shared_out_alike_and_the_plan_has_room_for_the_copies(
     else:
         path = model_file(tmp_path / "target.gguf", name, layers=6)
     settings, ours = ContextSettings(16384, 1, kv_type, None, True, 4), kernels.start()
-    sizes = footprint.measure(path, settings, settings.size, ours, for_gpu=True)
+    sizes = memory_estimate.measure(path, settings, settings.size, ours, for_gpu=True)
     offload = Offload((((gpu := devices.gpus()[0]), layers),), cpu_experts)
     weights = Weights(path, offload, ours, 1, Interrupt(), sizes_only=True)
     with contextlib.closing(weights), native.logged() as log:

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 import localspec
-from localspec.backend import relay, rpc
-from localspec.engine import disk
+from localspec.backend.rpc import client, proxy
+from localspec.engine.cache import disk
 from tests.support import tiny
 from tests.support.processes import free_port, started, wait_until, worker
 from tests.support.systems import WINDOWS
@@ -47,7 +47,7 @@ def large(tmp_path_factory):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(rpc, "ANSWER_SECONDS", 1.0)
+    monkeypatch.setattr(client, "ANSWER_SECONDS", 1.0)
 
 
 def tokens_of(model, prompt="Once upon a time"):
@@ -57,7 +57,7 @@ def tokens_of(model, prompt="Once upon a time"):
 
 
 def relays(address):
-    words = {relay.__file__, *address.split(":")}
+    words = {proxy.__file__, *address.split(":")}
     children = psutil.Process().children()
     return [
         child for child in children if words <= set(child.as_dict(["cmdline"])["cmdline"] or ())
@@ -67,7 +67,7 @@ def relays(address):
 def servers(worker):
     """On Windows the host of its console is a child too."""
     children = psutil.Process(worker.pid).children()
-    return [child for child in children if "localspec.backend.rpc_server" in child.cmdline()]
+    return [child for child in children if "localspec.backend.rpc.server_child" in child.cmdline()]
 
 
 def test_a_killed_worker_and_its_successor(load, files):
@@ -143,13 +143,13 @@ def test_a_loss_while_loading_is_no_reason_to_step_down(load, files, cable, coun
 
 
 def test_a_loss_while_the_devices_are_surveyed(load, files, cable, monkeypatch):
-    survey = rpc._Link.survey
+    survey = client._Link.survey
 
     def cut(link):
         cable.fail_in(1, "requests")
         survey(link)
 
-    monkeypatch.setattr(rpc._Link, "survey", cut)
+    monkeypatch.setattr(client._Link, "survey", cut)
     with pytest.raises(localspec.LoadError, match=LOST):
         load(files["target"], rpc=[cable.address])
 
@@ -193,10 +193,10 @@ def test_a_freeze_in_the_upload(load, large, cable, impatient):
 @slow
 def test_a_slow_worker_is_waited_for(load, large, cable, impatient):
     """Requests that are held up look like a long pass: nothing comes back but beats."""
-    cable.fail_in(100_000, "requests", 2 * rpc.ANSWER_SECONDS)
+    cable.fail_in(100_000, "requests", 2 * client.ANSWER_SECONDS)
     model = load(large, rpc=[cable.address])
     assert cable.failed
-    cable.fail_in(1, "requests", 2 * rpc.ANSWER_SECONDS)
+    cable.fail_in(1, "requests", 2 * client.ANSWER_SECONDS)
     assert tokens_of(model) == tokens_of(load(large))
 
 
@@ -216,8 +216,8 @@ def test_models_share_a_worker_and_the_last_one_frees_it(load, files, address):
 def test_made_up_experts_differ_within_each_row():
     # A request starts with the tensor's id, type, buffer and width, and ends with the size.
     request = struct.pack("<QIQI264xQ", 1, gguf.GGMLQuantizationType.I32, 1, 3, 48)
-    size, pattern = relay._made_up(8, request)
-    reply = relay._repeated(pattern, 0, 16) + relay._repeated(pattern, 16, size - 16)
+    size, pattern = proxy._made_up(8, request)
+    reply = proxy._repeated(pattern, 0, 16) + proxy._repeated(pattern, 16, size - 16)
     assert np.frombuffer(reply, np.int32).tolist() == [0, 1, 2] * 4
 
 

@@ -7,7 +7,8 @@ import pytest
 import localspec
 from localspec.api import entry
 from localspec.api.model import engine_of
-from localspec.backend import native, rpc
+from localspec.backend.ffi import native
+from localspec.backend.rpc import client
 from localspec.interrupt import Interrupt
 from localspec.loading import loaded_weights
 from tests.support import tiny
@@ -73,7 +74,7 @@ def test_an_unreachable_worker(files):
 
 
 def test_a_port_that_is_no_worker(files, monkeypatch):
-    monkeypatch.setattr(rpc, "ANSWER_SECONDS", 0.3)
+    monkeypatch.setattr(client, "ANSWER_SECONDS", 0.3)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         endpoint = f"127.0.0.1:{silent.getsockname()[1]}"
         with pytest.raises(localspec.LoadError, match="does not answer as a worker"):

@@ -14,15 +14,17 @@ import psutil
 import pytest
 
 import localspec
-from localspec.backend import lending, relay, rpc, rpc_keys
+from localspec.backend.rpc import client as rpc
+from localspec.backend.rpc import proxy, worker_keys
+from localspec.backend.rpc import server as lending
 from localspec_registry import children
 from tests.support.processes import free_port, localspec_command, started, wait_until, worker
 from tests.support.systems import is_private, windows_lacks, wine_lacks
 from tests.support.workers import Cable, worker_at
 
 OTHER_KEY = "0123456789abcdef" * 4
-HELLO = relay.REQUEST.pack(14, 24) + bytes(24)
-DEVICE_MEMORY = relay.REQUEST.pack(11, 4) + bytes(4)
+HELLO = proxy.REQUEST.pack(14, 24) + bytes(24)
+DEVICE_MEMORY = proxy.REQUEST.pack(11, 4) + bytes(4)
 FIRST_GREETING = b"localspec worker 1\n"
 NO_KEY = r"needs a key .*--show-key.*--add-key 127\.0\.0\.1:\d+"
 
@@ -35,11 +37,11 @@ def address():
 
 @pytest.fixture
 def key(address):
-    return os.environ[rpc_keys.VARIABLE].split(",")[0]
+    return os.environ[worker_keys.VARIABLE].split(",")[0]
 
 
 def connection_to(address):
-    return socket.create_connection(rpc_keys.parse_endpoint(address), 60)
+    return socket.create_connection(worker_keys.parse_endpoint(address), 60)
 
 
 def answer(connection, request):
@@ -56,7 +58,7 @@ def listening_ports(*processes):
 
 
 def test_a_key_is_made_once_kept_private_and_passed_on(files, home, tmp_path, monkeypatch):
-    monkeypatch.delenv(rpc_keys.VARIABLE, raising=False)
+    monkeypatch.delenv(worker_keys.VARIABLE, raising=False)
     address = f"127.0.0.1:{(port := free_port())}"
     with started("worker", "--port", port, "--threads", 1) as process:
         said = (process.stderr.readline() + process.stderr.readline()).decode()
@@ -82,17 +84,17 @@ def test_a_key_is_made_once_kept_private_and_passed_on(files, home, tmp_path, mo
 
 
 def test_a_wrong_key(address, key, monkeypatch):
-    monkeypatch.setenv(rpc_keys.VARIABLE, OTHER_KEY)
+    monkeypatch.setenv(worker_keys.VARIABLE, OTHER_KEY)
     with pytest.raises(localspec.LoadError, match=NO_KEY) as refusal:
         rpc.connect(address)
     assert OTHER_KEY not in str(refusal.value)
-    monkeypatch.setenv(rpc_keys.VARIABLE, f"{OTHER_KEY},{key}")
+    monkeypatch.setenv(worker_keys.VARIABLE, f"{OTHER_KEY},{key}")
     assert rpc.connect(address)
 
 
 def test_one_workers_key_does_not_let_it_pose_as_another(address, key, monkeypatch):
-    monkeypatch.delenv(rpc_keys.VARIABLE)
-    rpc_keys.add_key("elsewhere:50052", key)
+    monkeypatch.delenv(worker_keys.VARIABLE)
+    worker_keys.add_key("elsewhere:50052", key)
     with pytest.raises(localspec.LoadError, match=NO_KEY):
         rpc.connect(address)
 
@@ -104,8 +106,8 @@ def test_bad_keys_are_refused_and_not_repeated(home, monkeypatch):
         assert done.returncode
         assert cut not in done.stderr
     assert not home.exists()
-    monkeypatch.setenv(rpc_keys.VARIABLE, cut)
-    with pytest.raises(localspec.OptionError, match=rpc_keys.VARIABLE) as refusal:
+    monkeypatch.setenv(worker_keys.VARIABLE, cut)
+    with pytest.raises(localspec.OptionError, match=worker_keys.VARIABLE) as refusal:
         rpc.connect("127.0.0.1:1")
     assert cut not in str(refusal.value)
 
@@ -118,9 +120,9 @@ def test_bad_keys_are_refused_and_not_repeated(home, monkeypatch):
     ],
 )
 def test_a_worker_does_not_start_with_an_exposed_or_damaged_key(mode, text, cause):
-    rpc_keys.own_key()
-    rpc_keys.own_key_path().write_text(text)
-    rpc_keys.own_key_path().chmod(mode)
+    worker_keys.own_key()
+    worker_keys.own_key_path().write_text(text)
+    worker_keys.own_key_path().chmod(mode)
     done = localspec_command("worker", "--port", free_port())
     assert (done.returncode, cause in done.stderr) == (1, True)
 
@@ -128,10 +130,10 @@ def test_a_worker_does_not_start_with_an_exposed_or_damaged_key(mode, text, caus
 @pytest.mark.parametrize("has", ["the key", "another key", "no key"])
 def test_the_worker_checks_a_client_that_does_not_check_it(address, key, has):
     own = {"the key": key, "another key": OTHER_KEY}.get(has)
-    context = relay.tls_context(ssl.PROTOCOL_TLS_CLIENT, rpc_keys.identity(own) if own else "")
+    context = proxy.tls_context(ssl.PROTOCOL_TLS_CLIENT, worker_keys.identity(own) if own else "")
     context.verify_mode = ssl.CERT_NONE
     with context.wrap_socket(connection_to(address)) as client:
-        assert bool(answer(client, relay.INTERVAL.pack(60_000) + HELLO)) == (has == "the key")
+        assert bool(answer(client, proxy.INTERVAL.pack(60_000) + HELLO)) == (has == "the key")
 
 
 @pytest.mark.parametrize("sent", [HELLO, FIRST_GREETING + bytes(2)], ids=["llama.cpp", "older"])
@@ -186,12 +188,12 @@ def test_only_the_front_listens_at_either_end(load, files):
 
 
 def is_relay(process):
-    return relay.__file__ in (process.as_dict(["cmdline"])["cmdline"] or ())
+    return proxy.__file__ in (process.as_dict(["cmdline"])["cmdline"] or ())
 
 
 @pytest.mark.parametrize("first", ["the parent", "a stranger"])
 def test_llama_cpp_serves_only_its_parent_whoever_comes_first(first):
-    command = [sys.executable, "-m", "localspec.backend.rpc_server", "1"]
+    command = [sys.executable, "-m", "localspec.backend.rpc.server_child", "1"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, **pipes, **children.options()) as server:
         port = json.loads(server.stdout.readline())["port"]
@@ -242,7 +244,7 @@ def test_a_stranger_at_the_relay_gets_nothing_passed_on_and_holds_nobody_up(addr
             port = self._pipe.readline()
             strangers.extend(connection_to(f"127.0.0.1:{int(port)}") for _ in range(3))
             before = len(cable.carried["requests"])
-            assert answer(strangers[0], relay.REQUEST.pack(0, 12) + bytes(12)) == b""
+            assert answer(strangers[0], proxy.REQUEST.pack(0, 12) + bytes(12)) == b""
             assert answer(strangers[1], DEVICE_MEMORY)
             assert len(cable.carried["requests"]) == before
             return port

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from localspec.decoding import verification
+from localspec.spec import verify as verification
 from tests.support.slots import target_slot
 
 PROMPT, LENGTH, TOP_K, TEMPERATURE, SAMPLES = "abab", 4, 3, 1.5, 1500

@@ -4,7 +4,7 @@ import pytest
 
 from localspec import Notice, Step
 from localspec.api.model import engine_of
-from localspec.backend.slot import LlamaSlot
+from localspec.backend.kv.sequence import LlamaSlot
 from tests.support import tiny
 from tests.support.slots import fullest_slot, target_slot
 

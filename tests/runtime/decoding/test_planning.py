@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 
 from benchmarks import replay
 from benchmarks.recording import Recording
-from localspec.drafters.lookup import Index, Lookup
-from localspec.drafters.tree import Node, best_first
 from localspec.loading.profile import Profile, estimate, spot_check, through
-from localspec.planning import planner, shape
-from localspec.planning.curve import CostCurve
 from localspec.sampling.logits import top
 from localspec.sampling.noise import gumbel
+from localspec.spec import pricing, shapes
+from localspec.spec.cost_curve import CostCurve
+from localspec.spec.proposers.ngram import Index, Lookup
+from localspec.spec.tree import Node, best_first
 
 SIZE = 5000
 TARGET = replay.shaped(1.0, {1: 1, 32: 5})
@@ -191,7 +191,7 @@ def test_a_held_shape_widens_for_a_long_copy_and_narrows_after_it():
 def test_padding_is_never_a_guess():
     root = Node(5)
     guess, sibling = root.add(6, "draft", 0.5), root.add(7, "draft", 0.2)
-    rows = shape.fill(root, [guess, sibling], 6, 3)
+    rows = shapes.fill(root, [guess, sibling], 6, 3)
     assert [node.path for node in rows] == [(), (6,), (), (7,), (), ()]
     assert [rows.index(node.parent) for node in rows[1:]] == [0, 1, 0, 0, 0]
     assert root.descendants() == [guess, sibling]
@@ -215,7 +215,7 @@ def test_time_outside_the_passes_counts(monkeypatch):
     [([1, 1.9, 2.8, 3.7], 0), ([1, 1.2, 2.2, 3.2], 1), ([1, 1.9, 2.8, 2.0], 3), ([1], 0)],
 )
 def test_every_count_is_considered_on_a_jagged_curve(prices, count):
-    assert planner.best_count([0.8, 0.6, 0.4], prices) == count
+    assert pricing.best_count([0.8, 0.6, 0.4], prices) == count
 
 
 def test_the_curve_follows_a_growing_context_and_ignores_a_hiccup():

@@ -8,9 +8,9 @@ import pytest
 
 from localspec import Step
 from localspec.api.model import engine_of
-from localspec.backend.leaders import DeviceTop
+from localspec.backend.context.top_k import DeviceTop
 from localspec.errors import DecodeError
-from localspec.planning.curve import CostCurve
+from localspec.spec.cost_curve import CostCurve
 from tests.support import tiny
 from tests.support.planning import FixedCurve, as_on_a_gpu
 from tests.support.texts import noise

@@ -5,9 +5,9 @@ import math
 import numpy as np
 import pytest
 
-from localspec.backend import devices, native
-from localspec.backend.context import LlamaContext
-from localspec.backend.slot import LlamaSlot
+from localspec.backend.context.llama_context import LlamaContext
+from localspec.backend.ffi import devices, native
+from localspec.backend.kv.sequence import LlamaSlot
 from localspec.doctor import passes, speculation, tools
 from localspec.doctor.job import Job
 from localspec.doctor.results import GGML_KERNELS, OUR_KERNELS, Failed
@@ -103,7 +103,7 @@ def test_a_device_that_is_always_wrong_alike_is_a_fault(job, monkeypatch):
 
 def test_a_draft_that_is_never_rejected_shows_nothing(job, monkeypatch):
     monkeypatch.setattr(speculation, "_DRAFT_NOISE", 0.0)
-    monkeypatch.setattr("localspec.drafters.lookup.Lookup.follow", lambda *_: None)
+    monkeypatch.setattr("localspec.spec.proposers.ngram.Lookup.follow", lambda *_: None)
     with pytest.raises(Failed, match=r"(\d+) of \1 guesses were accepted"):
         speculation.check(job(OUR_KERNELS))
 
@@ -123,7 +123,7 @@ def test_a_slow_device_does_less_in_its_time(job, monkeypatch, capsys, seconds_a
     def feed(slot, tokens, outputs=1):
         now[0] += seconds_a_row * len(tokens)
 
-    monkeypatch.setattr("localspec.loading.opening.timer_of", lambda *_: float)
+    monkeypatch.setattr("localspec.loading.loader.timer_of", lambda *_: float)
     monkeypatch.setattr(LlamaSlot, "feed", feed)
     monkeypatch.setattr(passes, "time", type("Clock", (), {"perf_counter": lambda: now[0]}))
     monkeypatch.setattr(Job, "seconds_left", property(lambda _: 10 - now[0]))

@@ -15,8 +15,8 @@ from typer.testing import CliRunner
 
 from localspec.doctor import process, series
 from localspec.doctor.results import Result
-from localspec_registry import index
 from localspec_registry.errors import StorageError
+from localspec_registry.library import index
 from localspec_tui.cli.commands import make_app
 from tests.support.faulty_checks import check
 from tests.support.processes import started, wait_until

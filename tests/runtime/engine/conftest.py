@@ -4,8 +4,8 @@ import pytest
 
 import localspec
 from localspec.api.model import engine_of
-from localspec.backend.context import LlamaContext
-from localspec.engine import session
+from localspec.backend.context.llama_context import LlamaContext
+from localspec.engine import request
 from tests.support import tiny
 from tests.support.planning import EXACT
 
@@ -36,7 +36,7 @@ def fresh():
 @pytest.fixture
 def small_start(monkeypatch):
     """An automatic context starts with 256 tokens."""
-    monkeypatch.setattr("localspec.loading.survey.CONTEXTS", (256,))
+    monkeypatch.setattr("localspec.loading.load_plan.CONTEXTS", (256,))
 
 
 @pytest.fixture
@@ -70,7 +70,7 @@ def together(monkeypatch):
             return real(context, parts)
 
         with monkeypatch.context() as patch:
-            patch.setattr(session, "_STEPS_AHEAD", 10**6)
+            patch.setattr(request, "_STEPS_AHEAD", 10**6)
             patch.setattr(LlamaContext, "run", recording)
             engine.worker.submit(started.wait)
             for reply in replies:

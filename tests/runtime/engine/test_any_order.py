@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import localspec
 from localspec.api.model import engine_of
-from localspec.backend.trail import Trail
+from localspec.backend.kv.head_state import Trail
 from tests.support import heads, tiny
 from tests.support.planning import EXACT, eager
 from tests.support.processes import wait_until

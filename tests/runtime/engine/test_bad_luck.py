@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 import localspec
-from localspec.backend import states
-from localspec.engine.keeper import Keeper
+from localspec.backend.kv import states
+from localspec.engine.cache.manager import Keeper
 from localspec.interrupt import Interrupt
 from tests.support.planning import EXACT
 from tests.support.systems import changes_a_loaded_file, windows_lacks

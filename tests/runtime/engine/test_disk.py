@@ -12,7 +12,8 @@ import pytest
 
 import localspec
 from localspec.api.model import engine_of
-from localspec.engine import disk, pipeline
+from localspec.engine import pipeline
+from localspec.engine.cache import disk
 from tests.support import tiny
 from tests.support.planning import EXACT
 from tests.support.processes import localspec_command

@@ -24,7 +24,7 @@ def printed(program, *flags):
 def test_an_idle_guarded_process_is_ended():
     program = """
 import os
-from localspec.backend.guarded import Guarded
+from localspec.backend.sandbox import Guarded
 print(Guarded().call(60, os.getpid))
 """
     [child] = printed(program, "-W", "always::ResourceWarning")
@@ -36,7 +36,7 @@ def test_a_guarded_call_is_left_to_its_end(tmp_path):
     # The first hook to be registered is the last to run.
     assert printed(f"""
 import atexit, os, pathlib, threading
-from localspec.backend.guarded import Guarded
+from localspec.backend.sandbox import Guarded
 os.mkfifo(pipe := pathlib.Path({str(tmp_path / "pipe")!r}))
 atexit.register(lambda: (os.write(end, b"whole"), os.close(end), thread.join(), process.stop()))
 process = Guarded()
@@ -80,7 +80,7 @@ held = set()
 atexit.register(lambda: print(len(held), "left"))
 import contextlib, threading, time, localspec
 from localspec.backend import trial
-from localspec.backend.binding import llama_cpp
+from localspec.backend.ffi.binding import llama_cpp
 
 def counted(making, freeing):
     make, free = getattr(llama_cpp, making), getattr(llama_cpp, freeing)

@@ -6,8 +6,8 @@ import sys
 import numpy as np
 import pytest
 
-from localspec.backend import native
-from localspec.backend.binding import llama_cpp
+from localspec.backend.ffi import native
+from localspec.backend.ffi.binding import llama_cpp
 from localspec.errors import DecodeError
 from tests.support import vision
 from tests.support.texts import finished, noise

@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 
 import localspec
+from localspec.api.memory_usage import expected_context, residence_of
 from localspec.api.model import engine_of, grow_context, read_ahead
-from localspec.api.residence import expected_context, residence_of
-from localspec.backend import devices
-from localspec.backend.context import LlamaContext
-from localspec.backend.embedding import EmbeddingContext
-from localspec.backend.weights import Weights
-from localspec.loading import hardware, opening, speed
+from localspec.backend.context.embedding import EmbeddingContext
+from localspec.backend.context.llama_context import LlamaContext
+from localspec.backend.ffi import devices
+from localspec.backend.model.llama_model import Weights
+from localspec.loading import hardware, loader
+from localspec.loading.placement import cost_model
 from localspec_registry import library, pairing
 from tests.runtime.test_adapters import write_adapter
 from tests.support import rules, tiny, vision
@@ -34,7 +35,7 @@ LETTERS = {tiny.byte_token(letter): 100 for letter in "abcdefghijklmnopqrstuvwxy
 
 def test_a_chat_grows_to_the_trained_length_with_no_option(tmp_path, monkeypatch, prefilled):
     """On our kernels, from the usual first size. The fixed context must give the same text."""
-    monkeypatch.setattr("localspec.loading.survey.CONTEXTS", (4096,))
+    monkeypatch.setattr("localspec.loading.load_plan.CONTEXTS", (4096,))
     path = tiny.random_model(tmp_path / "m.gguf", layers=1, head=64, context=32768, dtype="f2")
     questions = [noise(length, seed) for seed, length in enumerate((4030, 3000, 9300, 8000, 7900))]
 
@@ -186,7 +187,7 @@ def test_the_cache_is_rounded_in_place(load, tmp_path, monkeypatch, kind, head, 
     finished(model.complete(noise(200), **BRIEF))
     limit_main_memory(monkeypatch, model, least_memory(model, 4096) + 1_000_000)
     if kind == "gemma3":  # Windows alone would do.
-        monkeypatch.setattr("localspec.loading.speed._WITHOUT_TREES", 2)
+        monkeypatch.setattr("localspec.loading.placement.cost_model._WITHOUT_TREES", 2)
     grow_context(model, 4096)
     assert engine_of(model).target.settings.kv_type == "q8_0"
 
@@ -230,7 +231,7 @@ def test_a_failed_allocation_leaves_the_model_as_it_was(load, fresh, roomy, monk
     model, options = load(roomy["llama"]), {"max_tokens": 40, "seed": 1}
     running = model.complete(noise(100), **options)
     next(iter(running))
-    monkeypatch.setattr(opening, "LlamaContext", short_of_memory)
+    monkeypatch.setattr(loader, "LlamaContext", short_of_memory)
     with pytest.raises(localspec.ContextError):
         model.complete(noise(1000), **BRIEF).text()
     assert model.context < 1000
@@ -242,7 +243,7 @@ def test_when_no_context_can_be_made_again_every_use_says_so(load, roomy, monkey
         raise localspec.LoadError("out of memory")
 
     model = load(roomy["llama"])
-    monkeypatch.setattr(opening, "LlamaContext", no_memory)
+    monkeypatch.setattr(loader, "LlamaContext", no_memory)
     for use in (
         lambda: model.complete(noise(1000)).text(),
         lambda: model.complete("x").text(),
@@ -384,7 +385,7 @@ def test_closing_stops_the_loading_of_weights(crowded, tmp_path, monkeypatch):
 
 def test_a_draft_makes_way_and_fixed_chains_go_on_without_it(load, fresh, roomy, monkeypatch):
     monkeypatch.setattr(pairing, "usable", lambda target, installed: [target])
-    monkeypatch.setattr(speed, "_drafted", lambda passes, guess: passes[0] / 2)
+    monkeypatch.setattr(cost_model, "_drafted", lambda passes, guess: passes[0] / 2)
     model = load(roomy["llama"], "auto")
     assert model.drafts
     limit_main_memory(monkeypatch, model, least_memory(model, 4096))

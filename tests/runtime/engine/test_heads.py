@@ -14,10 +14,10 @@ import pytest
 
 import localspec
 from localspec.api.model import engine_of
-from localspec.drafters.heads.calibration import Calibration, classed
 from localspec.errors import DecodeError
 from localspec.events import Step, Text
-from localspec.loading.survey import Survey
+from localspec.loading.load_plan import Survey
+from localspec.spec.proposers.heads.calibration import Calibration, classed
 from tests.support import gpu, rules
 from tests.support.planning import FixedCurve, as_on_a_gpu, eager
 from tests.support.slots import target_slot

@@ -1,6 +1,6 @@
 import pytest
 
-from localspec.decoding import loop
+from localspec.engine import model_runner
 from tests.support import oracle
 
 CHAIN, GREEDY = 4, {"max_tokens": 48, "temperature": 0}
@@ -14,7 +14,7 @@ def driver(tmp_path_factory):
 @pytest.fixture
 def compare(driver, load, monkeypatch):
     """Checks each chain of a reply against llama.cpp's after the same text. Gives its stats."""
-    ours, verify = {}, loop.verify
+    ours, verify = {}, model_runner.verify
 
     def verifying(request, rows, *others):
         ours[len(request.text)] = [row.token for row in rows[1:]]
@@ -35,5 +35,5 @@ def compare(driver, load, monkeypatch):
         assert chains == {length: theirs[length] for length in chains}
         return reply.stats
 
-    monkeypatch.setattr(loop, "verify", verifying)
+    monkeypatch.setattr(model_runner, "verify", verifying)
     return run

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from localspec import Step, Text
-from localspec.backend import head as head_context
-from localspec.backend.tap import Tap
-from localspec.backend.trail import Trail
+from localspec.backend.context import head as head_context
+from localspec.backend.kv.head_state import Trail
+from localspec.backend.kv.hidden_states import Tap
 from tests.support import rules
 from tests.support.architectures import KINDS, tapped
 

@@ -9,10 +9,10 @@ import pytest
 
 import localspec
 from localspec.api.model import engine_of
-from localspec.backend import native
+from localspec.backend.ffi import native
+from localspec.backend.interface import Rows
 from localspec.interrupt import Interrupt, Interrupted
 from localspec.loading import hardware
-from localspec.passes.context import Rows
 from localspec_registry.convert.quantise import quantise
 from localspec_registry.progress import ignore
 from tests.support import tiny

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from localspec.backend import kernels as device
-from localspec.backend.built import library_in
+from localspec.backend.ffi.libraries import library_in
 from localspec.backend.kernels import library
 from localspec.loading import diagnosis
 from scripts import native

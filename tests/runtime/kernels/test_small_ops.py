@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from localspec.backend import kernels, native
+from localspec.backend import kernels
+from localspec.backend.ffi import native
 
 TOKENS, WIDTH = 64, 2048
 VALUES = np.arange(TOKENS * WIDTH, dtype=np.float32).reshape(TOKENS, WIDTH)

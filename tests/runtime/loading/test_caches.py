@@ -8,11 +8,11 @@ import pytest
 import localspec
 from localspec.api import entry
 from localspec.api.model import engine_of
-from localspec.backend import devices, native
-from localspec.backend.layout import Device
+from localspec.backend.ffi import devices, native
+from localspec.backend.ffi.layout import Device
 from localspec.interrupt import Interrupt
-from localspec.loading import hardware, opening
-from localspec.loading.survey import Survey
+from localspec.loading import hardware, loader
+from localspec.loading.load_plan import Survey
 from localspec.options import load_options
 from tests.support import tiny
 from tests.support.planning import EXACT
@@ -164,8 +164,8 @@ def test_a_failed_allocation_gives_up_the_longer_context(tmp_path, monkeypatch):
             raise localspec.LoadError("out of memory")
         return real(weights, settings)
 
-    real = opening.LlamaContext
-    monkeypatch.setattr(opening, "LlamaContext", short_of_memory)
+    real = loader.LlamaContext
+    monkeypatch.setattr(loader, "LlamaContext", short_of_memory)
     with localspec.load(tiny.random_model(tmp_path / "m.gguf", context=9000), None) as model:
         assert "context of 4,096 tokens" in engine_of(model).notices[0]
 

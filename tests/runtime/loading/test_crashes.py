@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import localspec
-from localspec.backend import trial
+from localspec.backend.model import preflight
 from localspec.interrupt import Interrupt, Interrupted
-from localspec_registry.importing import import_path
+from localspec_registry.install.import_files import import_path
 from localspec_registry.progress import ignore
 from tests.support import tiny
 from tests.support.architectures import HEADS, TINY
@@ -35,10 +35,10 @@ def test_an_impossible_value_is_named(load, tmp_path, kind, key, value, cause):
 
 
 def test_a_file_is_tried_once_and_again_when_it_changes(load, tmp_path, monkeypatch):
-    path, runs, run = tiny.random_model(tmp_path / "m.gguf"), [], trial._run
+    path, runs, run = tiny.random_model(tmp_path / "m.gguf"), [], preflight._run
     load(path).close()
-    monkeypatch.setattr(trial, "_passed", {})
-    monkeypatch.setattr(trial, "_run", lambda *given: runs.append(given) or run(*given))
+    monkeypatch.setattr(preflight, "_passed", {})
+    monkeypatch.setattr(preflight, "_run", lambda *given: runs.append(given) or run(*given))
     load(path).close()
     assert runs == []
     tiny.random_model(path, metadata={"llama.block_count": 0})
@@ -55,7 +55,7 @@ def test_a_model_loads_where_no_child_can_start(load, tmp_path, monkeypatch):
 def test_a_trial_can_be_interrupted(tmp_path):
     (interrupt := Interrupt()).set()
     with pytest.raises(Interrupted):
-        trial.require_sound(tiny.random_model(tmp_path / "m.gguf"), 1, interrupt, computes=True)
+        preflight.require_sound(tiny.random_model(tmp_path / "m.gguf"), 1, interrupt, computes=True)
 
 
 def test_a_trained_context_of_one_token_is_ignored(load, tmp_path):
@@ -93,6 +93,6 @@ def test_every_pass_of_a_head_is_tried(load, tmp_path, kind, tensor, dtype):
 @pytest.mark.slow
 def test_a_sound_head_passes_its_trial(tmp_path, kind):
     target, head = random_pair(tmp_path, kind)
-    job = trial._job(target, 1, computes=True) | trial._head_job(target, head or target)
-    status, _, log = trial._run(job, Interrupt())
+    job = preflight._job(target, 1, computes=True) | preflight._head_job(target, head or target)
+    status, _, log = preflight._run(job, Interrupt())
     assert (status, log.count("constructing llama_context"), "failed" in log) == (0, 2, False)

@@ -6,7 +6,7 @@ import pytest
 
 from localspec.api import entry
 from localspec.api.model import engine_of
-from localspec.backend import native
+from localspec.backend.ffi import native
 from localspec.interrupt import Interrupt
 from tests.support import tiny
 from tests.support.processes import worker

@@ -4,11 +4,11 @@ import dataclasses
 
 import pytest
 
-from localspec.backend import devices
-from localspec.backend.layout import Device
+from localspec.backend.ffi import devices
+from localspec.backend.ffi.layout import Device
 from localspec.loading import hardware
 from localspec.loading.growth import GrowthPlanner
-from localspec.loading.survey import Survey
+from localspec.loading.load_plan import Survey
 from localspec.options import load_options
 from tests.support import tiny
 from tests.support.shapes import SHAPES, hollow_model

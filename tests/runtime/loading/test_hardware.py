@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from localspec.backend import host_memory
+from localspec.backend.ffi import host_memory
 from localspec.loading import hardware
 
 GIB = 1 << 30

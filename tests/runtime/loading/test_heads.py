@@ -7,13 +7,13 @@ import re
 import pytest
 
 import localspec
-from localspec.backend import native
+from localspec.backend.ffi import native
 from localspec.interrupt import Interrupt
 from localspec.loading import hardware
-from localspec.loading.opening import open_models
-from localspec.loading.survey import Survey
+from localspec.loading.load_plan import Survey
+from localspec.loading.loader import open_models
 from localspec.options import load_options
-from localspec_registry.importing import import_path
+from localspec_registry.install.import_files import import_path
 from localspec_registry.progress import ignore
 from tests.support.architectures import KINDS, TINY
 from tests.support.heads import random_file, random_pair

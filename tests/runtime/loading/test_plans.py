@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import localspec
-from localspec.backend import footprint
-from localspec.backend.layout import Cache, Device
-from localspec.backend.settings import ContextSettings
-from localspec.loading import reasons, speed
-from localspec.loading.placement import CONTEXTS, Demand, Machine, against_head, place
-from localspec_registry import catalog
+from localspec.backend.context import memory_estimate
+from localspec.backend.context.params import ContextSettings
+from localspec.backend.ffi.layout import Cache, Device
+from localspec.loading.placement import cost_model, explain
+from localspec.loading.placement.search import CONTEXTS, Demand, Machine, against_head, place
+from localspec_registry.library import catalog
 from tests.support.shapes import SHAPES, hollow_model
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -58,7 +58,7 @@ def demand(tmp_path_factory):
         if listed := catalog.find(f"{name}-{SHAPES[name].quant}"):
             assert path.stat().st_size == pytest.approx(listed[0].size, rel=0.04)
         first = ContextSettings(CONTEXTS[0], 1, "f16", None, name not in DRAFTS.values(), 4)
-        sizes = footprint.measure(path, first, CONTEXTS[-1], None, for_gpu=True)
+        sizes = memory_estimate.measure(path, first, CONTEXTS[-1], None, for_gpu=True)
         # The buffers differ a little between back ends, so they get a round size near the true one.
         buffers = (128 if first.verifies else 48) * MIB
         growth = dataclasses.replace(sizes.growth, compute=buffers, compute_a_token=0)
@@ -81,7 +81,7 @@ def plan(demand):
         plans = place(target, drafts, machine)
         return plans[0], " ".join(
             told
-            for notices in (reasons.notices, reasons.memory_notices)
+            for notices in (explain.notices, explain.memory_notices)
             for told in notices(plans, target, drafts, machine)
         )
 
@@ -233,7 +233,7 @@ def test_a_draft_that_cannot_pay_is_left_out_unless_it_is_named(plan):
 def test_a_draft_that_is_kept_off_the_gpu_does_not_blame_it(demand):
     target, machine = demand("qwen3:30b-a3b"), MACHINES["16 GB"]
     drafts = [demand("qwen3:0.6b", layers=0, required=False)]
-    *_, told = reasons.notices(place(target, drafts, machine), target, drafts, machine)
+    *_, told = explain.notices(place(target, drafts, machine), target, drafts, machine)
     assert told == "The draft qwen3:0.6b is left out: on the CPU it would not save time."
 
 
@@ -315,7 +315,7 @@ def test_a_worker_takes_target_layers_and_never_the_draft(plan):
 
 def test_every_other_choice_has_its_reason(demand):
     plans = place(demand("qwen3:8b"), [demand("qwen3:0.6b", required=False)], MACHINES["8 GB"])
-    told = {rival.choice: rival for rival in reasons.rivals(plans)}
+    told = {rival.choice: rival for rival in explain.rivals(plans)}
     assert told["no draft model"].why_not == "slower"
     assert told["no draft model"].time > 1.5
     assert "kv_type q8_0" in told["a context of 8,192"].why_not
@@ -340,7 +340,7 @@ def test_no_device_is_overfilled_and_no_automatic_draft_costs_the_target(plan, n
     assert ours.offload.layers >= before.offload.layers
     assert ours.offload.cpu_experts <= before.offload.cpu_experts
     assert ours.footprint.cache.kv_type == before.footprint.cache.kv_type
-    assert speed.pass_seconds(ours)[0] <= speed.pass_seconds(before)[0] + 1e-9
+    assert cost_model.pass_seconds(ours)[0] <= cost_model.pass_seconds(before)[0] + 1e-9
 
 
 def test_a_target_on_a_worker_keeps_its_draft_here(plan):

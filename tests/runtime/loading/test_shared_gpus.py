@@ -8,13 +8,15 @@ import sys
 import psutil
 import pytest
 
-from localspec.api.residence import residence_of
-from localspec.backend import device_speed, devices, host_memory, kernels
-from localspec.backend.layout import Device
+from localspec.api.memory_usage import residence_of
+from localspec.backend import kernels
+from localspec.backend.ffi import devices, host_memory
+from localspec.backend.ffi.layout import Device
+from localspec.backend.kernels import device_speed
 from localspec.errors import DecodeError
 from localspec.loading import hardware, metal
 from localspec.loading.capacity import Capacity
-from localspec.loading.survey import Survey
+from localspec.loading.load_plan import Survey
 from localspec.options import load_options
 from tests.support.gpu import model_file, on_gpu
 

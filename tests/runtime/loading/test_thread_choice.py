@@ -9,8 +9,8 @@ import pytest
 
 import localspec
 from localspec.api.model import engine_of
-from localspec.backend.context import LlamaContext
-from localspec.loading import hardware, survey, threads
+from localspec.backend.context.llama_context import LlamaContext
+from localspec.loading import hardware, load_plan, threads
 from localspec.loading.profile import CURVES
 from localspec.loading.threads import fastest
 from tests.support import tiny
@@ -121,7 +121,7 @@ def test_a_damaged_choice_is_made_again(files, clock, stored):
 
 
 def test_the_choice_outlasts_a_growing_context(tmp_path, clock, monkeypatch):
-    monkeypatch.setattr(survey, "CONTEXTS", (256,))
+    monkeypatch.setattr(load_plan, "CONTEXTS", (256,))
     path = tiny.random_model(tmp_path / "long.gguf", context=1024)
     with localspec.load(path, None) as model:
         before = engine_of(model).target

@@ -5,7 +5,7 @@ import localspec
 from localspec.api.model import engine_of
 from localspec.options import request_options
 from localspec.sampling.constraint import constraint_for
-from localspec.text.encoded import EncodedPrompt
+from localspec.text.output.encoded import EncodedPrompt
 from tests.support.planning import EXACT
 
 

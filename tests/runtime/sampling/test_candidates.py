@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import localspec
-from localspec.backend.filters import History
+from localspec.backend.interface import Leaders
+from localspec.backend.sampling.chain import History
 from localspec.options import request_options
-from localspec.passes.context import Leaders
-from localspec.sampling.candidates import Candidates
+from localspec.sampling.processor import Candidates
 from tests.support import templates, tiny
 from tests.support.planning import as_on_a_gpu
 from tests.support.samplers import whole_row

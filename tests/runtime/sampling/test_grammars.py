@@ -5,12 +5,12 @@ import pytest
 
 import localspec
 from localspec.api.model import engine_of
-from localspec.backend import matcher
-from localspec.backend.grammars import Grammar
+from localspec.backend.grammar import matcher
+from localspec.backend.grammar.definition import Grammar
 from localspec.options import request_options
 from localspec.sampling.constraint import constraint_for
-from localspec.text.encoded import EncodedPrompt
-from localspec.text.reasoning import Tags
+from localspec.text.output.encoded import EncodedPrompt
+from localspec.text.output.reasoning import Tags
 from tests.support import tiny
 from tests.support.systems import changes_a_loaded_file
 

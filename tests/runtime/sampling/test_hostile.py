@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import localspec
-from localspec.backend import guarded, matcher
+from localspec.backend import sandbox
+from localspec.backend.grammar import matcher
 
 CHAIN = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(20_000)} | {"d20000": {}}
 DOUBLING = "".join(f'r{n} ::= r{n + 1} "a" | r{n + 1} "b"\n' for n in range(60)) + 'r60 ::= "c"'
@@ -135,9 +136,9 @@ def test_each_is_served_or_refused(model, hurried, fuzz, examples):
 
 @pytest.mark.slow
 def test_memory_is_limited_too():
-    process = guarded.Guarded()
+    process = sandbox.Guarded()
     hoarding = "kept = []\nfor _ in range(1500): kept.append(b'x' * 10**6)\nwhile True: pass"
-    with pytest.raises(guarded.Failure, match="over 1000 MB"):
+    with pytest.raises(sandbox.Failure, match="over 1000 MB"):
         process.call(60, exec, hoarding, {})
     assert process.call(5, abs, -1) == 1
     process.stop()

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from localspec import OptionError, Step
-from localspec.backend.sampling_defaults import sampling_defaults
-from localspec.decoding.verification import rejection
-from localspec.drafters.tree import Node
+from localspec.backend.model.sampling_defaults import sampling_defaults
 from localspec.options import request_options
 from localspec.sampling.sampler import Sampler
+from localspec.spec.tree import Node
+from localspec.spec.verify import rejection
 from tests.support import tiny
 from tests.support.planning import as_on_a_gpu
 from tests.support.texts import finished

@@ -8,7 +8,7 @@ import pydantic
 import pytest
 
 import localspec
-from localspec.text.template import CHATML
+from localspec.text.input.default_templates import CHATML
 from tests.support import tiny
 
 SCHEMA = {

@@ -9,10 +9,10 @@ from localspec import Reasoning, Text, ToolCallPiece
 from localspec.options import request_options
 from localspec.sampling.constraint import constraint_for
 from localspec.sampling.thinking_budget import with_thinking_budget
-from localspec.text.messages import messages_of
-from localspec.text.prompts import Prompts
-from localspec.text.stream import TextStream
-from localspec.text.template import CHATML
+from localspec.text.input.default_templates import CHATML
+from localspec.text.input.messages import messages_of
+from localspec.text.input.processor import Prompts
+from localspec.text.output.detokenizer import TextStream
 from tests.support import templates, tiny
 from tests.support.texts import finished
 

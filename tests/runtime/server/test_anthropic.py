@@ -3,7 +3,7 @@
 import anthropic
 import pytest
 
-from localspec.server import exchange
+from localspec.server import request_context
 from tests.support.serving import HI, TEXT, WEATHER, Gate
 
 TOOLS = [{"name": "weather", "input_schema": WEATHER["parameters"]}]
@@ -196,7 +196,7 @@ def test_a_deferred_tool_waits_until_it_is_found(agent, asked):
 
 
 def test_a_silent_stream_is_pinged(load, serve, files, monkeypatch):
-    monkeypatch.setattr(exchange, "PING_SECONDS", 0.01)
+    monkeypatch.setattr(request_context, "PING_SECONDS", 0.01)
     gate = Gate()
     http = serve(load(files["target"], drafters=[gate]))
     body = {"messages": HI, "max_tokens": 4, "stream": True}

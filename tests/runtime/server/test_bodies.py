@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from localspec.server import bodies
+from localspec.server.api_error import Refusal
 from localspec.server.app import ROUTES
-from localspec.server.dialects import openai
-from localspec.server.refusal import Refusal
+from localspec.server.protocols import openai
 from tests.support.serving import HI, WEATHER
 
 PARTS = [{"type": "text", "text": "a"}]

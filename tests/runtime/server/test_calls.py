@@ -32,7 +32,7 @@ def frames(response):
 @pytest.fixture
 def invalid(monkeypatch):
     """The grammar keeps a model from most mistakes, so the check is made to find one."""
-    monkeypatch.setattr("localspec.text.validity.fault", lambda *_, **__: "Oslo is too far")
+    monkeypatch.setattr("localspec.text.tools.validation.fault", lambda *_, **__: "Oslo is too far")
 
 
 def test_strict_reaches_the_model_from_every_dialect(agent, asked):

@@ -21,11 +21,11 @@ from openai.types.chat import completion_create_params as chat_create_params
 from openai.types.responses import response_create_params
 
 from localspec.api.embeddings import Embeddings
+from localspec.server.api_error import Refusal
 from localspec.server.app import ROUTES
 from localspec.server.names import Preset
 from localspec.server.recent import RecentItems
-from localspec.server.refusal import Refusal
-from localspec.text.messages import messages_of
+from localspec.text.input.messages import messages_of
 from tests.support.request_types import TAGS, Sampler
 
 # The ends of paths, in which * is any text.

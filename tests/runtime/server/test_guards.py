@@ -14,7 +14,7 @@ import pytest
 import localspec
 from localspec.api.model import Model
 from localspec.server.app import ROUTES, listen, make_server
-from localspec.server.guard import origin_of
+from localspec.server.security import origin_of
 from tests.support import tiny
 from tests.support.processes import wait_until
 from tests.support.serving import HI, Gate, in_hand

@@ -11,8 +11,9 @@ import pytest
 
 from localspec.server.names import Names
 from localspec.server.pool import Pool
-from localspec.text.messages import IMAGE, messages_of
-from localspec_registry import convert, index
+from localspec.text.input.messages import IMAGE, messages_of
+from localspec_registry import convert
+from localspec_registry.library import index
 from localspec_registry.progress import ignore
 from tests.support import encoders, vision
 from tests.support.serving import HI

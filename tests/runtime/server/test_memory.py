@@ -9,10 +9,10 @@ from http.client import HTTPConnection
 import pytest
 
 from localspec.api.reply import Reply
-from localspec.backend import states
+from localspec.backend.kv import states
 from localspec.sampling.request import Request
 from localspec.server.bodies import Body
-from localspec.server.exchange import Exchange
+from localspec.server.request_context import Exchange
 from tests.support.processes import wait_until
 from tests.support.serving import HI
 from tests.support.texts import noise

@@ -84,7 +84,7 @@ def test_a_reply_may_have_no_tokens(letters):
 
 
 def test_num_ctx_asks_for_a_size(load, serve, tmp_path, monkeypatch):
-    monkeypatch.setattr("localspec.loading.survey.CONTEXTS", (256,))
+    monkeypatch.setattr("localspec.loading.load_plan.CONTEXTS", (256,))
     model = load(tiny.scripted_model(tmp_path / "m.gguf", ["a"], context=4096))
     client, sizes = client_of(serve(model)), []
     for prompt, size in ("hi", None), ("hi", 600), ("", 2000), ("hi", 10), ("hi", 10**9):

@@ -15,12 +15,13 @@ import openai
 import pytest
 
 import localspec
-from localspec.api.residence import fits_beside, residence_of
-from localspec.loading import hardware, placement
+from localspec.api.memory_usage import fits_beside, residence_of
+from localspec.loading import hardware
+from localspec.loading.placement import search
 from localspec.server import pool as pools
 from localspec.server.names import Names, Preset
 from localspec.server.pool import Pool, seconds_of
-from localspec_registry import index
+from localspec_registry.library import index
 from localspec_tui.cli import serve as serve_command
 from tests.support import tiny
 from tests.support.planning import EXACT
@@ -214,9 +215,7 @@ def test_a_signal_closes_the_server(home, name):
 
 def test_what_fits_counts_the_models_in_memory(load, files, monkeypatch):
     resident = residence_of(load(files["target"]))
-    monkeypatch.setattr(
-        hardware, "total_memory", lambda: 2.5 * resident.host / placement.HOST_SHARE
-    )
+    monkeypatch.setattr(hardware, "total_memory", lambda: 2.5 * resident.host / search.HOST_SHARE)
     monkeypatch.setattr(hardware, "available_memory", hardware.total_memory)
     fits = [fits_beside(resident.file, {"draft": None, **EXACT}, [resident] * n) for n in (1, 2)]
     assert fits == [True, False]

@@ -4,10 +4,10 @@ import pytest
 
 from localspec import InvalidToolCall
 from localspec.options import request_options
-from localspec.text.messages import messages_of
-from localspec.text.prompts import Prompts
-from localspec.text.stream import TextStream
-from localspec.text.template import CHATML
+from localspec.text.input.default_templates import CHATML
+from localspec.text.input.messages import messages_of
+from localspec.text.input.processor import Prompts
+from localspec.text.output.detokenizer import TextStream
 from tests.support import templates, tiny
 
 TAGS = {"<think>": 4, "</think>": 4, "<|user|>": 3}

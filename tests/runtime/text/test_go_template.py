@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from localspec.backend.chat.template import Template
-from localspec.text.go_template import UnsupportedTemplateError, to_jinja
+from localspec.text.input.go_template import UnsupportedTemplateError, to_jinja
 
 ROLES = {"S": "system", "u": "user", "a": "assistant"}
 CHAT = [{"role": ROLES[text[0]], "content": text} for text in ("S", "u1", "a1", "u2", "u3")]

@@ -11,10 +11,10 @@ from localspec import Text
 from localspec.backend.chat import shim
 from localspec.options import request_options
 from localspec.sampling.constraint import constraint_for
-from localspec.text.messages import messages_of
-from localspec.text.prompts import Prompts
-from localspec.text.stream import TextStream
-from localspec.text.template import CHATML
+from localspec.text.input.default_templates import CHATML
+from localspec.text.input.messages import messages_of
+from localspec.text.input.processor import Prompts
+from localspec.text.output.detokenizer import TextStream
 from tests.support import templates
 
 NAMES = ["Qwen3.5-4B", "google-gemma-4-31B-it", "openai-gpt-oss-120b", "google-gemma-2-2b-it"]

@@ -4,12 +4,12 @@ from hypothesis import strategies as st
 
 from localspec import Reasoning, Step, Text
 from localspec.options import request_options
-from localspec.text.messages import messages_of
-from localspec.text.prompts import Prompts
-from localspec.text.reasoning import ReasoningSplitter, Tags
-from localspec.text.stops import StopMatcher
-from localspec.text.stream import TextStream
-from localspec.text.template import CHATML
+from localspec.text.input.default_templates import CHATML
+from localspec.text.input.messages import messages_of
+from localspec.text.input.processor import Prompts
+from localspec.text.output.detokenizer import TextStream
+from localspec.text.output.reasoning import ReasoningSplitter, Tags
+from localspec.text.output.stops import StopMatcher
 from tests.support import templates, tiny
 
 OPENS_THINKING = CHATML.replace("assistant\n", "assistant\n<think>\n")

@@ -11,7 +11,7 @@ import PIL.ImageOps
 import pytest
 
 from localspec import OptionError
-from localspec.text import images
+from localspec.text.input import images
 from tests.support.systems import WINDOWS, extend
 from tests.support.vision import picture
 

@@ -7,12 +7,12 @@ import pytest
 
 import localspec
 from localspec.api.model import engine_of
-from localspec.backend.built import library_in
 from localspec.backend.chat import shim
 from localspec.backend.chat.template import Template
+from localspec.backend.ffi.libraries import library_in
 from localspec.options import request_options
-from localspec.text.messages import messages_of
-from localspec.text.template import CHATML
+from localspec.text.input.default_templates import CHATML
+from localspec.text.input.messages import messages_of
 from tests.support import tiny
 
 

@@ -1,5 +1,5 @@
 from localspec.backend.chat.template import Parsed, Rules
-from localspec.text.prose import ProseParser
+from localspec.text.output.prose import ProseParser
 
 
 class Revising(Rules):

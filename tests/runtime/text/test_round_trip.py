@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from localspec.text import generic
-from localspec.text.messages import messages_of
-from localspec.text.prompts import Prompts
-from localspec.text.template import CHATML
-from localspec.text.tool_parser import frame
-from localspec_registry import catalog
+from localspec.text.input import generic_tools
+from localspec.text.input.default_templates import CHATML
+from localspec.text.input.messages import messages_of
+from localspec.text.input.processor import Prompts
+from localspec.text.tools.call_parser import frame
+from localspec_registry.library import catalog
 from tests.support import replies, templates
 from tests.support.replies import ASK
 
@@ -163,7 +163,7 @@ def test_the_format_is_the_templates_own_where_that_can_be_enforced(model):
     awkward = {"a": {"type": "array"}, "b": {"anyOf": [{"type": "string"}, {"type": "null"}]}}
     for tools in TOOLS, [{"name": "f"}], [{"name": "f", "parameters": {"properties": awkward}}]:
         format = model.prompt(tools=tools).reading.tools.format
-        assert (format == generic.FORMAT) == (model.name in GENERIC)
+        assert (format == generic_tools.FORMAT) == (model.name in GENERIC)
 
 
 @pytest.mark.parametrize("think", [False, True])

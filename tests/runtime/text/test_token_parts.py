@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from localspec import Step, Text
 from localspec.options import request_options
-from localspec.text.encoded import EncodedPrompt
-from localspec.text.messages import messages_of
-from localspec.text.prompts import Prompts
-from localspec.text.reasoning import Tags
-from localspec.text.stream import TextStream
+from localspec.text.input.messages import messages_of
+from localspec.text.input.processor import Prompts
+from localspec.text.output.detokenizer import TextStream
+from localspec.text.output.encoded import EncodedPrompt
+from localspec.text.output.reasoning import Tags
 from tests.support import templates, tiny
 from tests.support.texts import finished
 

@@ -10,9 +10,9 @@ import localspec
 from localspec import InvalidToolCall, ToolCallPiece
 from localspec.api.model import engine_of
 from localspec.options import request_options
-from localspec.text.messages import messages_of
-from localspec.text.template import CHATML
-from localspec.text.tools import offer_of
+from localspec.text.input.default_templates import CHATML
+from localspec.text.input.messages import messages_of
+from localspec.text.tools.tool_set import offer_of
 from tests.support import templates, tiny
 from tests.support.calling import calling_model
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from localspec.backend import matcher
-from localspec.text.validity import fault
+from localspec.backend.grammar import matcher
+from localspec.text.tools.validation import fault
 
 SCHEMAS = {"f": json.dumps({"properties": {"a": {"pattern": "^(a+)+$"}}})}
 

@@ -1,7 +1,7 @@
 import pytest
 
 import localspec
-from localspec.text.template import CHATML
+from localspec.text.input.default_templates import CHATML
 from tests.support import replies, templates
 
 SHOWING = "{{ mood }}|{{ limits | tojson }}|{{ date_string }}|{{ enable_thinking }}|" + CHATML

@@ -13,7 +13,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
-from localspec.backend.native import ggml
+from localspec.backend.ffi.native import ggml
 from localspec.generated.weights import quantised
 
 _MUL_MAT, _MUL_MAT_ID, _ATTENTION, _ROUND_TRIP = range(4)

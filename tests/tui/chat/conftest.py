@@ -4,7 +4,7 @@ import time
 import pytest
 
 import localspec
-from localspec.backend.context import LlamaContext
+from localspec.backend.context.llama_context import LlamaContext
 from tests.support import tiny
 
 

@@ -5,11 +5,11 @@ import os
 import pytest
 from textual import events
 
-from localspec.engine import disk
+from localspec.engine.cache import disk
 from localspec.loading import diagnosis
-from localspec.text.template import CHATML
-from localspec_registry import catalog
-from localspec_registry.importing import import_path
+from localspec.text.input.default_templates import CHATML
+from localspec_registry.install.import_files import import_path
+from localspec_registry.library import catalog
 from localspec_registry.progress import ignore
 from localspec_tui.chat.history import history_path
 from localspec_tui.settings.values import Defaults

@@ -12,12 +12,12 @@ from pathlib import Path
 import pytest
 
 import localspec
-from localspec_registry.importing import import_path
+from localspec_registry.install.import_files import import_path
 from localspec_registry.progress import ignore
 from localspec_tui.chat import attachments, completion
 from localspec_tui.chat.entries import ASKING
 from localspec_tui.chat.history import history_path
-from localspec_tui.chat.look import Look
+from localspec_tui.chat.palette import Look
 from localspec_tui.settings.reading import read_defaults
 from localspec_tui.settings.saving import save_preset
 from localspec_tui.settings.values import ChatSettings, Defaults, Preset

@@ -8,7 +8,8 @@ import sqlite3
 import pytest
 
 import localspec
-from localspec.engine import disk, pipeline
+from localspec.engine import pipeline
+from localspec.engine.cache import disk
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.history import History, history_path
 from localspec_tui.settings.values import ChatSettings, Defaults

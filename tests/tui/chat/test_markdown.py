@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from rich.text import Text
 
 from localspec_tui.chat.lines import GrowingText, wrap
-from localspec_tui.chat.look import Look
 from localspec_tui.chat.markdown import dialect
-from localspec_tui.chat.markdown.growing import GrowingMarkdown
+from localspec_tui.chat.markdown.streaming import GrowingMarkdown
+from localspec_tui.chat.palette import Look
 
 LOOK = Look(True, *["#808080"] * 9)
 PARTS = ["text", "\n", "\n\n", "- ", "1. ", "```", "# ", "    ", "> ", "**", "-", "$$"]

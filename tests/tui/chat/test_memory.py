@@ -135,7 +135,7 @@ async def test_growth_is_told_and_the_status_line_follows_it(says, monkeypatch, 
 
 
 async def test_with_no_flag_the_context_grows_and_no_turn_is_dropped(says, prompts, monkeypatch):
-    monkeypatch.setattr("localspec.loading.survey.CONTEXTS", (512,))
+    monkeypatch.setattr("localspec.loading.load_plan.CONTEXTS", (512,))
     async with chatting(says("ok", context=4096)) as user:
         await user.until(lambda: user.app.loaded)
         first_size = user.app.runner._engine.target.size

@@ -6,7 +6,7 @@ import pytest
 
 import localspec
 from localspec.options import RequestOptions, declared
-from localspec.text.template import CHATML
+from localspec.text.input.default_templates import CHATML
 from localspec_tui.settings.values import settings_path
 from tests.support import tiny
 from tests.support.calling import calling_model

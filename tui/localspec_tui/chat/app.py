@@ -18,7 +18,7 @@ import localspec
 from localspec_tui.chat import commands, prompt_cache, themes
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.history import History, Summary, deleted_chats, history_path
-from localspec_tui.chat.runner import Loaded, Runner
+from localspec_tui.chat.model_thread import Loaded, Runner
 from localspec_tui.chat.screens.conversation import Conversation
 from localspec_tui.chat.tools import Toolbox
 from localspec_tui.settings.values import Defaults, Preset
@@ -186,7 +186,8 @@ class ChatApp(App[None]):
 
     async def _choose(self, name: str, options: dict[str, Any], title: str = "Download") -> None:
         """Loads a model, after offering to download it if it is the catalog's."""
-        from localspec_registry import catalog, library
+        from localspec_registry import library
+        from localspec_registry.library import catalog
 
         running = self.conversation.stream if self._begun.is_set() else None
         async with self._choosing:
@@ -296,7 +297,8 @@ def _for_any_model(options: dict[str, Any]) -> dict[str, Any]:
 
 def _starting_model(wishes: Iterable[str | None], fixed: str | None) -> str:
     """The first wish that is still there; else the largest model of modest size, or the starter."""
-    from localspec_registry import catalog, library
+    from localspec_registry import library
+    from localspec_registry.library import catalog
 
     installed = library.scan()
     for wish in filter(None, wishes):

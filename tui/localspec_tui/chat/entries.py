@@ -10,12 +10,12 @@ from rich.text import Text
 from textual.strip import Strip
 
 from localspec_tui.chat.lines import BLANK, GrowingText, one_line, wrap
-from localspec_tui.chat.look import Look
 from localspec_tui.chat.message import Call, Message
+from localspec_tui.chat.palette import Look
 from localspec_tui.safe import safe
 
 if TYPE_CHECKING:
-    from localspec_tui.chat.markdown.growing import GrowingMarkdown
+    from localspec_tui.chat.markdown.streaming import GrowingMarkdown
 
 ASKING = "❯"  # noqa: RUF001
 _FOLDED_PROMPT_LINES = 12
@@ -131,7 +131,7 @@ class Turn:
         if self.message.role == "user":
             return self._question(view) + self._footer(view)
         if self._drawing is None or self._drawing.view != view:
-            from localspec_tui.chat.markdown.growing import GrowingMarkdown
+            from localspec_tui.chat.markdown.streaming import GrowingMarkdown
 
             answer = GrowingMarkdown(view.width, view.look)
             self._drawing = _Drawing(view, answer, GrowingText(view.width), GrowingText(view.width))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from localspec import LocalspecError
 
 if TYPE_CHECKING:
-    from localspec.engine.engine import Engine
+    from localspec.engine.core import Engine
 
 DEFAULT_MEGABYTES = 4096
 # The label of a prompt that was read ahead with text that the history does not hold.
@@ -65,7 +65,7 @@ def _chat_label(chat: int) -> str:
 
 def _discard(label: str, engine: "Engine | None") -> None:
     """Deletes the files with this label at once, and what the engine holds after its step."""
-    from localspec.engine import disk
+    from localspec.engine.cache import disk
 
     if engine:
         engine.discard(label)

@@ -8,7 +8,7 @@ from localspec_tui import figures
 from localspec_tui.chat.entries import Note, Turn
 from localspec_tui.chat.history import History
 from localspec_tui.chat.message import Call
-from localspec_tui.chat.runner import Job
+from localspec_tui.chat.model_thread import Job
 
 _SAVE_SECONDS = 0.4
 

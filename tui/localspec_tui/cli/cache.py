@@ -10,7 +10,7 @@ from localspec_tui.cli.output import say
 
 def cache(clear: Annotated[bool, typer.Option("--clear", help="Delete them.")] = False) -> None:
     """Show or delete the long prompts that are kept on disk."""
-    from localspec.engine import disk
+    from localspec.engine.cache import disk
 
     if clear:
         disk.clear()

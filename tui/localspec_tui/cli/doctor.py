@@ -32,7 +32,8 @@ def doctor(
         write_report(model)
         return
 
-    from localspec.backend import devices, kernels, native
+    from localspec.backend import kernels
+    from localspec.backend.ffi import devices, native
     from localspec.loading import diagnosis, hardware
 
     ours = kernels.start()

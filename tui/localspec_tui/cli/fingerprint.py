@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from localspec.options import load_options
-from localspec.text import images
-from localspec_registry import library, modelfile
+from localspec.text.input import images
+from localspec_registry import library
+from localspec_registry.metadata import modelfile
 from localspec_registry.storage import Cache
 from localspec_tui.cli.progress import bars
 
@@ -18,7 +19,7 @@ _OLLAMA_LAYERS = ("system", "messages", "template", "prompt", "params")
 
 def fingerprint(model: str, loading: dict[str, Any], pictures: Sequence[Path]) -> str:
     """A digest of the target, of all that is loaded with it but drafts, and of the pictures."""
-    from localspec.loading.additions import Additions
+    from localspec.loading.extra_files import Additions
 
     target = library.resolve(model)
     added = Additions.of(target, load_options({k: v for k, v in loading.items() if k != "draft"}))

@@ -6,7 +6,9 @@ from typing import Annotated
 import typer
 
 import localspec
-from localspec_registry import catalog, library, removal
+from localspec_registry import library
+from localspec_registry.install import removal
+from localspec_registry.library import catalog
 from localspec_registry.progress import size_text
 from localspec_tui.cli.listing import print_models
 from localspec_tui.cli.output import print_json, print_table, say, tell

@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from localspec_registry import library, modelfile, outline, pairing, projectors
+from localspec_registry import library, pairing
 from localspec_registry.errors import ModelFileError
-from localspec_registry.heads import misfit
-from localspec_registry.library import Library, LocalModel
-from localspec_registry.outline import Outline
+from localspec_registry.library import Library, LocalModel, projectors
+from localspec_registry.metadata import model_arch, modelfile
+from localspec_registry.metadata.heads import misfit
+from localspec_registry.metadata.model_arch import Outline
 from localspec_registry.progress import size_text
 from localspec_tui.cli.output import print_json, print_table, tell
 
@@ -18,7 +19,7 @@ def print_models(as_json: bool) -> None:
     installed = library.scan()
     models, heads = installed.models + installed.embedders, installed.heads
     paths = [model.path for model in models + heads]
-    outlines = dict(zip(paths, outline.describe_all(paths), strict=True))
+    outlines = dict(zip(paths, model_arch.describe_all(paths), strict=True))
     rows = [_row(model, installed, outlines) for model in models + heads]
     if as_json:
         print_json(rows)

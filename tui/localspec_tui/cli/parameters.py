@@ -16,7 +16,8 @@ Loading = dict[str, Any]
 
 
 def _names(incomplete: str) -> list[str]:
-    from localspec_registry import catalog, library
+    from localspec_registry import library
+    from localspec_registry.library import catalog
 
     names = {entry.name for entry in catalog.entries()}
     with contextlib.suppress(localspec.LocalspecError):

@@ -18,10 +18,10 @@ def ps(
     as_json: AsJson = False,
 ) -> None:
     """Show the models that `serve` has loaded."""
-    from localspec.server import running
+    from localspec.server import instances
     from localspec_registry.progress import size_text
 
-    urls = running.urls()
+    urls = instances.urls()
     models: list[dict[str, Any]] = [
         model | {"server": url} for url in urls for model in _loaded(url, api_key)
     ]

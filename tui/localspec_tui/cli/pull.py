@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 import localspec
-from localspec_registry import modelfile, projectors
+from localspec_registry.library import projectors
+from localspec_registry.metadata import modelfile
 from localspec_registry.progress import size_text
 from localspec_tui.cli.output import say
 
@@ -44,7 +45,7 @@ def import_models(
     quant: Annotated[str, typer.Option(help="What to build from safetensors.")] = "q8_0",
 ) -> None:
     """Register GGUF files where they lie, or convert safetensors."""
-    from localspec_registry.importing import import_path
+    from localspec_registry.install.import_files import import_path
     from localspec_tui.cli.progress import pull_progress
 
     with pull_progress() as report:

@@ -11,8 +11,9 @@ import typer
 import localspec
 from localspec.options import RequestOptions, request_options
 from localspec.text.files import fenced, read_stream, read_text
-from localspec_registry import catalog, library
+from localspec_registry import library
 from localspec_registry.errors import ModelNotFoundError
+from localspec_registry.library import catalog
 from localspec_tui.cli import replies
 from localspec_tui.cli.loads import load_showing_progress, required, with_settings
 from localspec_tui.cli.output import print_json, tell

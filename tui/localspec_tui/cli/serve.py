@@ -44,10 +44,10 @@ def serve(
     ] = None,
 ) -> None:
     """Serve all installed models, or one, to OpenAI, Anthropic, Ollama and llama.cpp clients."""
-    from localspec.server import running
+    from localspec.server import instances
     from localspec.server.app import listen, make_server
-    from localspec.server.guard import origin_of
     from localspec.server.pool import seconds_of
+    from localspec.server.security import origin_of
 
     with usage_errors():
         origins, seconds = list(map(origin_of, allow_origin or ())), seconds_of(keep_alive)
@@ -59,7 +59,7 @@ def serve(
         port = listener.getsockname()[1]
         here = {"0.0.0.0": "127.0.0.1", "::": "::1", "": "127.0.0.1"}.get(host, host)
         server = make_server(pool, host, api_key, queue, origins=origins, truncate=truncate)
-        with running.announced(_url(here, port)), _logging():
+        with instances.announced(_url(here, port)), _logging():
             served = pool.names.only.name if pool.names.only else "all installed models"
             tell(f"Serving {served} at {_url(host, port)}/v1")
             server.run([listener])

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import TYPE_CHECKING, Any
 
-from localspec.backend.layout import Offload
+from localspec.backend.ffi.layout import Offload
 from localspec.options import load_options
 from localspec_registry import pairing
 from localspec_registry.progress import size_text
@@ -13,7 +13,7 @@ from localspec_tui.cli.output import print_json, print_table, say
 from localspec_tui.cli.parameters import AsJson, Loading, OptionalModel, loads_a_model
 
 if TYPE_CHECKING:
-    from localspec.loading.survey import Member, Survey
+    from localspec.loading.load_plan import Member, Survey
 
 
 @loads_a_model
@@ -69,8 +69,8 @@ def print_plan(model: str, loading: Loading) -> None:
 
 def _report(model: str, loading: Loading) -> dict[str, Any]:
     from localspec.loading.growth import GrowthPlanner
-    from localspec.loading.reasons import rivals
-    from localspec.loading.survey import Survey
+    from localspec.loading.load_plan import Survey
+    from localspec.loading.placement.explain import rivals
 
     draft = loading.pop("draft", "auto")
     unplaced = Survey.of(model, draft, load_options(loading))

@@ -26,23 +26,23 @@ def worker(
     ] = None,
 ) -> None:
     """Lend this machine's devices to another's --rpc."""
-    from localspec.backend import rpc_keys
+    from localspec.backend.rpc import worker_keys
 
     if show_key and add_key is not None:
         raise typer.BadParameter("Give --show-key on the worker, and --add-key on its client.")
     if show_key:
-        say(rpc_keys.own_key())
+        say(worker_keys.own_key())
     elif add_key is not None:
         with usage_errors():
-            rpc_keys.parse_endpoint(add_key)
+            worker_keys.parse_endpoint(add_key)
         text = getpass.getpass("Paste the key: ") if sys.stdin.isatty() else sys.stdin.read(1024)
-        tell(f"Stored the key of {add_key} in {rpc_keys.add_key(add_key, text)}")
+        tell(f"Stored the key of {add_key} in {worker_keys.add_key(add_key, text)}")
     else:
         _lend(host, port, threads)
 
 
 def _lend(host: str, port: int, threads: int | None) -> None:
-    from localspec.backend import lending, rpc_keys
+    from localspec.backend.rpc import server, worker_keys
     from localspec.loading import hardware
 
     def ready(devices: list[str]) -> None:
@@ -50,9 +50,9 @@ def _lend(host: str, port: int, threads: int | None) -> None:
         # The key itself is not printed, as this may go to a log.
         tell(
             f"Lending {', '.join(devices)} at {host}:{port} to clients with the key in "
-            f"{rpc_keys.own_key_path()}\n"
+            f"{worker_keys.own_key_path()}\n"
             "To pass it on, run `localspec worker --show-key` here, and paste that into "
             f"`localspec worker --add-key {name}:{port}` on the client."
         )
 
-    lending.serve(host, port, threads or hardware.default_threads(), ready)
+    server.serve(host, port, threads or hardware.default_threads(), ready)

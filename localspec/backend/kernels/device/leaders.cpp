@@ -10,7 +10,7 @@
 
 namespace localspec {
 
-// As in `backend/leaders.py`. The tensors are those of the graph that was built last.
+// As in `backend/context/top_k.py`. The tensors are those of the graph that was built last.
 struct Leaders {
     int64_t count, rows;
     ggml_tensor *whole, *best;

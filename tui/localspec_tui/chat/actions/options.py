@@ -9,9 +9,10 @@ from typing import Any
 
 from localspec import LocalspecError, ModelNotFoundError, OptionError
 from localspec.options import EFFORTS, LoadOptions, declared, refuse_unknown
-from localspec_registry import catalog, library
+from localspec_registry import library
+from localspec_registry.library import catalog
 from localspec_tui.chat import attachments
-from localspec_tui.chat.owner import Owner
+from localspec_tui.chat.app_protocol import Owner
 from localspec_tui.chat.screens.conversation import Conversation
 from localspec_tui.chat.screens.dialogs import pick
 from localspec_tui.chat.screens.settings import SettingsForm

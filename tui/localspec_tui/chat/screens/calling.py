@@ -6,8 +6,8 @@ from collections.abc import Callable
 from textual.app import App
 
 from localspec import LocalspecError
+from localspec_tui.chat.app_protocol import Owner
 from localspec_tui.chat.message import Call
-from localspec_tui.chat.owner import Owner
 from localspec_tui.chat.screens.approval import Approval
 from localspec_tui.settings.saving import allow_tool
 

@@ -20,13 +20,13 @@ from textual.worker import Worker
 
 import localspec
 from localspec_tui.chat import attachments, commands
+from localspec_tui.chat.app_protocol import Owner
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.entries import ASKING, Entry, Note, Turn, Welcome
+from localspec_tui.chat.frame_limiter import FRAME_SECONDS, Pace
 from localspec_tui.chat.memory import Memory
 from localspec_tui.chat.message import Attachment, Message
-from localspec_tui.chat.owner import Owner
-from localspec_tui.chat.pace import FRAME_SECONDS, Pace
-from localspec_tui.chat.runner import Fitted, Job
+from localspec_tui.chat.model_thread import Fitted, Job
 from localspec_tui.chat.stream import Stream
 from localspec_tui.chat.widgets import status
 from localspec_tui.chat.widgets.composer import Composer

@@ -10,7 +10,7 @@ from textual.containers import Vertical
 from textual.widgets import ProgressBar, Static
 
 import localspec
-from localspec_registry import catalog
+from localspec_registry.library import catalog
 from localspec_registry.progress import size_text
 from localspec_tui import figures
 from localspec_tui.chat.screens.dialogs import Dialog, heading

@@ -13,10 +13,10 @@ from textual.widgets import DataTable
 
 import localspec
 from localspec.loading.capacity import Capacity
-from localspec_registry import catalog, library, pairing
-from localspec_registry.library import LocalModel
+from localspec_registry import library, pairing
+from localspec_registry.library import LocalModel, catalog
 from localspec_registry.progress import size_text
-from localspec_tui.chat.runner import Loaded
+from localspec_tui.chat.model_thread import Loaded
 from localspec_tui.chat.screens.dialogs import pick
 from localspec_tui.chat.screens.download import Download
 from localspec_tui.chat.widgets.status import Line, keys_text

@@ -10,7 +10,7 @@ from textual.screen import Screen
 
 from localspec_tui.chat.entries import Turn
 from localspec_tui.chat.message import Message
-from localspec_tui.chat.runner import Job, Runner
+from localspec_tui.chat.model_thread import Job, Runner
 from localspec_tui.chat.stream import Stream
 from localspec_tui.chat.widgets.status import Line, keys_text, prefill_text
 from localspec_tui.chat.widgets.transcript import Transcript

@@ -10,7 +10,7 @@ from textual.widgets import Sparkline, Static
 
 import localspec
 from localspec_tui import figures
-from localspec_tui.chat.look import Look
+from localspec_tui.chat.palette import Look
 from localspec_tui.chat.stream import Stream
 from localspec_tui.safe import safe
 

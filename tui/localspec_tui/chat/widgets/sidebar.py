@@ -10,8 +10,8 @@ from textual.containers import Vertical
 from textual.content import Content
 from textual.widgets import Input, OptionList, Static
 
+from localspec_tui.chat.app_protocol import Owner
 from localspec_tui.chat.history import Summary
-from localspec_tui.chat.owner import Owner
 from localspec_tui.safe import safe
 
 

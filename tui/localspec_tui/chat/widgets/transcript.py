@@ -13,7 +13,7 @@ from textual.strip import Strip
 
 from localspec_tui.chat.entries import GAP, Entry, Run, Turn, View
 from localspec_tui.chat.lines import BLANK, filled, strip
-from localspec_tui.chat.look import Look
+from localspec_tui.chat.palette import Look
 
 # The same as `max-width` of #desk in the style sheet.
 _WIDEST = 96

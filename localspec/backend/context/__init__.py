@@ -1,0 +1,1 @@
+"""llama.cpp contexts, which run the forward passes."""

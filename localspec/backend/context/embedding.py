@@ -1,0 +1,85 @@
+"""A context that gives vectors in place of logits."""
+
+import contextlib
+import ctypes
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from localspec.backend.context.batch import Batch
+from localspec.backend.context.handle import Runner
+from localspec.backend.ffi.binding import llama_cpp
+from localspec.backend.ffi.threads import ThreadPool
+from localspec.backend.model.llama_model import Weights
+from localspec.errors import DecodeError, LoadError
+
+Vector = NDArray[np.float64]
+
+_NONE, _MEAN, _LAST, _RANK = 0, 1, 3, 4
+# llama.cpp also computes the logits of every row, so a slice takes much memory.
+_SLICE = 64
+
+
+def frame(weights: Weights) -> tuple[list[int], list[int]]:
+    """The tokens that the model expects before and after a text, such as [CLS] and [SEP]."""
+    ids = (llama_cpp.llama_token * 4)()
+    added = ids[: llama_cpp.llama_tokenize(weights.vocabulary, b"", 0, ids, len(ids), True, False)]
+    opens = len(added) > 1 or llama_cpp.llama_vocab_get_add_bos(weights.vocabulary)
+    return added[:opens], added[opens:]
+
+
+class EmbeddingContext:
+    """For one text of up to `size` tokens at a time, in slices of `rows`.
+
+    A model that `writes` has no pooling of its own, and gets the mean over its tokens.
+    """
+
+    def __init__(self, weights: Weights, threads: int, size: int, writes: bool) -> None:
+        def stated(key: str) -> str:
+            return weights.metadata(f"{weights.architecture}.{key}")
+
+        self._pooling = _NONE if writes else max(_MEAN, int(stated("pooling_type") or _MEAN))
+        if self._pooling >= _RANK:
+            raise LoadError(f"{weights.path.name} ranks texts. Choose an embedding model.")
+        # llama.cpp pools only over the rows of one pass.
+        sliced = self._pooling in (_NONE, _LAST) and stated("attention.causal") != "false"
+        self.size, self.rows = size, _SLICE if sliced else size
+        params = llama_cpp.llama_context_default_params()
+        params.n_ctx = max(size, self.rows)
+        params.n_batch = params.n_ubatch = self.rows
+        params.n_threads = params.n_threads_batch = threads
+        params.embeddings, params.pooling_type = True, self._pooling
+        with contextlib.ExitStack() as resources:
+            pool = ThreadPool(threads, polls=weights.offloaded)
+            resources.callback(pool.close)
+            self._runner = Runner(weights, params, pool, weights.kernels)
+            resources.callback(self._runner.close)
+            self.close = resources.pop_all().close
+        self._handle = self._runner.handle
+        self._weights, self._batch = weights, Batch(self.rows, 1)
+        self._width: int = llama_cpp.llama_model_n_embd_out(weights.handle)
+        self._sum = np.zeros(self._width)
+
+    def read(self, tokens: Sequence[int], start: int) -> Vector:
+        """Reads the slice at `start`, and gives the vector of the text so far, at any length."""
+        if not start:
+            llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._handle), False)
+        tokens = tokens[start : start + self.rows]
+        count = len(tokens)
+        self._batch.clear()
+        self._batch.add(tokens, range(start, start + count), [[0]] * count, count)
+        self._runner.run(self._batch)
+        if self._pooling != _NONE:
+            return self._total(llama_cpp.llama_get_embeddings_seq(self._handle, 0), 1)
+        rows = self._total(llama_cpp.llama_get_embeddings(self._handle), count)
+        self._sum = self._sum + rows if start else rows
+        return self._sum
+
+    def _total(self, floats: "ctypes._Pointer[ctypes.c_float]", rows: int) -> Vector:
+        if not floats:
+            raise DecodeError(f"{self._weights.path.name} gives no embeddings. Choose another.")
+        # `np.ctypeslib.as_array` would make a pointer type for each shape, which is never freed.
+        values = np.frombuffer(ctypes.string_at(floats, 4 * rows * self._width), np.float32)
+        total: Vector = values.reshape(rows, self._width).sum(0, np.float64)
+        return total

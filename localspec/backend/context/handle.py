@@ -1,0 +1,113 @@
+"""A native context, of a model or of a head: making it, running a batch, and reading its logits."""
+
+import contextlib
+import ctypes
+import os
+import time
+from typing import Any
+
+import numpy as np
+
+from localspec.backend import kernels
+from localspec.backend.context.batch import Batch
+from localspec.backend.context.top_k import DeviceTop
+from localspec.backend.ffi import devices, native
+from localspec.backend.ffi.binding import llama_cpp
+from localspec.backend.ffi.threads import ThreadPool
+from localspec.backend.interface import Outputs
+from localspec.backend.kernels import library
+from localspec.backend.kernels.draft_vocab import Shortlist
+from localspec.backend.model.llama_model import Weights
+from localspec.errors import DecodeError, LoadError
+from localspec.interrupt import Interrupted
+
+# The best logits that a GPU picks from each row: the largest usual top-k, and enough for a draft.
+TARGET_LEADERS, DRAFT_LEADERS = 64, 16
+_ABORTED = 2
+# For so long, the look at the file after one pass of a reply also serves before its next.
+_FRESH_SECONDS = 0.1
+
+
+def _device_top(weights: Weights, params: Any, count: int) -> DeviceTop | None:
+    """In unified memory a copy is cheap."""
+    if not (count and weights.offloaded) or os.environ.get("LOCALSPEC_WHOLE_LOGITS"):
+        return None
+    if any(gpu.unified for gpu in devices.gpus()):
+        return None
+    return DeviceTop(library.load(), params, min(count, weights.vocabulary_size), weights)
+
+
+class Runner:
+    """Runs on `ours` if given. A GPU gives only so many `leaders` of a row, or with 0 all of it.
+
+    If its results are `trusted`, it looks at the file again after each pass.
+    """
+
+    def __init__(
+        self,
+        weights: Weights,
+        params: Any,
+        pool: ThreadPool,
+        ours: kernels.Kernels | None,
+        shortlist: Shortlist | None = None,
+        leaders: int = 0,
+        trusted: bool = False,
+    ) -> None:
+        with contextlib.ExitStack() as resources:
+            self._top = _device_top(weights, params, leaders)
+            if self._top:
+                resources.callback(self._top.close)
+            opening = ours and ours.opening(pool.handle, shortlist, weights.gpu_prefill)
+            with native.logged() as log, opening or contextlib.nullcontext():
+                handle = llama_cpp.llama_init_from_model(weights.handle, params)
+            if not handle:
+                raise LoadError(
+                    f"Cannot make a context of {params.n_ctx} tokens for {weights.path.name}: "
+                    f"{native.complaint(log)}. Try a smaller context or another kv_type."
+                )
+            resources.callback(llama_cpp.llama_free, handle)
+            pool.attach(handle)
+            weights.adapters.apply(handle)
+            self.close = resources.pop_all().close
+        self.handle, self._weights, self._trusted = handle, weights, trusted
+        self._passes, self.checked = 0, 0.0
+
+    def run(self, batch: Batch, encodes: bool = False) -> None:
+        file, links = self._weights.file, self._weights.links
+        # A system call lets another thread take the GIL, which it had better do during the pass.
+        if time.perf_counter() - self.checked > _FRESH_SECONDS:
+            file.require_unchanged()
+            self.checked = time.perf_counter()
+        links.require_alive()
+        self._passes += 1
+        process = llama_cpp.llama_encode if encodes else llama_cpp.llama_decode
+        with native.logged() as log:
+            status = process(self.handle, batch.native)
+            # A GPU pass has only been queued so far, and its time must include the wait.
+            llama_cpp.llama_synchronize(self.handle)
+        links.require_alive()
+        self._weights.require_completed(log)
+        if status == _ABORTED:
+            raise Interrupted
+        if status:
+            raise DecodeError(
+                f"llama.cpp failed to decode (status {status}): {native.complaint(log)}. "
+                "Try again with a smaller context or fewer gpu_layers."
+            )
+        if self._trusted:
+            file.require_unchanged()
+            self.checked = time.perf_counter()
+
+    def outputs(self, rows: int) -> Outputs:
+        size = self._weights.vocabulary_size
+        if not rows:
+            return np.empty((0, size), np.float32)
+        if self._top:
+            return self._top.read(rows)
+        return native.floats(
+            ctypes.addressof(llama_cpp.llama_get_logits(self.handle).contents), rows, size
+        )
+
+    def passes(self) -> tuple[int, int]:
+        """How many it has run, and how many of those reused the graph of the one before."""
+        return self._passes, llama_cpp.llama_perf_context(self.handle).n_reused

@@ -1,0 +1,176 @@
+"""How much memory a model will take, asked of llama.cpp without allocating any."""
+
+import contextlib
+import dataclasses
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from localspec.backend.context.head import HeadContext
+from localspec.backend.context.llama_context import LlamaContext
+from localspec.backend.context.params import ContextSettings, Dimensions
+from localspec.backend.ffi import native
+from localspec.backend.ffi.layout import (
+    EXPERTS,
+    VALUE_BYTES,
+    Cache,
+    Footprint,
+    Growth,
+    Offload,
+    padded,
+)
+from localspec.backend.kernels import Kernels
+from localspec.backend.model import preflight
+from localspec.backend.model.llama_model import Weights
+from localspec.interrupt import Interrupt
+from localspec_registry.metadata import model_arch, modelfile
+
+_SIZE = r": size = +([\d.]+) MiB"
+_STATE = _SIZE + r".*rs_seq"
+_WINDOW = r"(?s)creating +SWA KV cache.*?" + _SIZE
+_COMPUTE = r"(?:compute|output) buffer size = +([\d.]+) MiB"
+# A quantised cache needs flash attention, which every back end has for these heads.
+_COMMON_HEADS = ([64, 64], [128, 128], [256, 256])
+
+
+def measure(
+    path: Path,
+    settings: ContextSettings,
+    largest: int,
+    kernels: Kernels | None,
+    for_gpu: bool,
+    adapters: Sequence[Path] = (),
+) -> Footprint:
+    """With the cache of `settings`. It holds for others too, of up to `largest` tokens.
+
+    llama.cpp puts each tensor of the `adapters` with the matrix that it changes.
+    """
+    with contextlib.closing(_dry(path, settings, kernels, for_gpu)) as weights:
+
+        def make(sized: ContextSettings) -> list[str]:
+            with native.logged() as log:
+                LlamaContext(weights, sized).close()
+            return log
+
+        growth = _growth(weights, settings, largest, make)
+    own = model_arch.describe(path)
+    # An MTP layer keeps its place among the blocks, and counts as the head's.
+    head = (f"blk.{own.layers}.",) if own.kind else ()
+    return _footprint(weights, settings, growth, lambda name: not name.startswith(head), adapters)
+
+
+def measure_head(
+    target: Path,
+    path: Path,
+    settings: ContextSettings,
+    largest: int,
+    kernels: Kernels | None,
+    for_gpu: bool,
+) -> Footprint:
+    """What a head adds to its target. One that is built in has the target's own `path`."""
+    preflight.require_sound(target, settings.threads, Interrupt(), computes=False, head=path)
+    own, inside = model_arch.describe(path), path == target
+    with contextlib.ExitStack() as resources:
+        weights = theirs = _dry(target, settings, kernels, for_gpu, mtp=inside)
+        resources.callback(theirs.close)
+        if not inside:
+            weights = _dry(path, settings, kernels, for_gpu, mtp=own.kind == "mtp")
+            resources.callback(weights.close)
+
+        def make(sized: ContextSettings) -> list[str]:
+            with contextlib.closing(LlamaContext(theirs, sized)) as context, native.logged() as log:
+                HeadContext(context, weights, sized, own.kind, own.rates_itself).close()
+            return log
+
+        growth = _growth(weights, settings, largest, make)
+        # The target copies each state that the head reads, for every row of a batch.
+        states = 4 * own.target_width * max(1, len(own.target_layers))
+        compute = growth.compute + states * Dimensions(theirs, settings).chunk
+    values = 0 if own.kind == "assistant" else growth.values
+    growth = Growth(values, compute, growth.compute_a_token)
+    prefix = f"blk.{own.layers}." if inside else ""
+    return _footprint(weights, settings, growth, lambda name: name.startswith(prefix))
+
+
+def _dry(
+    path: Path, settings: ContextSettings, kernels: Kernels | None, for_gpu: bool, mtp: bool = False
+) -> Weights:
+    weights = Weights(path, Offload(), kernels, settings.threads, Interrupt(), True, mtp)
+    # The batch, and so the compute buffer, is larger where there is a GPU to use it.
+    weights.offloaded = for_gpu
+    return weights
+
+
+def _footprint(
+    weights: Weights,
+    settings: ContextSettings,
+    growth: Growth,
+    counts: Callable[[str], bool],
+    adapters: Sequence[Path] = (),
+) -> Footprint:
+    headers = [each for path in (weights.path, *adapters) for each in modelfile.headers_of(path)]
+    blocks, experts, others = Counter[int](), Counter[int](), Counter[str]()
+    architecture, largest = headers[0].text("general.architecture"), 0
+    # llama.cpp counts a declared MTP layer among those to offload, even without its tensors.
+    blocks.update(dict.fromkeys(range(headers[0].number(f"{architecture}.block_count")), 0))
+    tensors = [tensor for header in headers for tensor in header.tensors]
+    for tensor in tensors:
+        size = tensor.size if counts(tensor.name) else 0
+        if block := re.match(rf"blk\.(\d+)\.({EXPERTS})?", tensor.name):
+            blocks[int(block[1])] += size
+            experts[int(block[1])] += size if block[2] else 0
+            largest = max(largest, size)
+        else:
+            others[tensor.name] += size
+    embeddings = sum(size for name, size in others.items() if "token_embd" in name)
+    # Embeddings stay on the host. Where they double as the output layer, a GPU gets a copy.
+    tied = 0 if "output.weight" in others else others["token_embd.weight"]
+    return Footprint(
+        blocks=tuple(blocks[index] for index in sorted(blocks)),
+        experts=tuple(experts[index] for index in sorted(blocks)),
+        active=weights.active,
+        output=others.total() - embeddings + tied,
+        embeddings=embeddings,
+        tied=tied,
+        growth=growth,
+        cache=Cache(settings.size, settings.kv_type),
+        served=weights.served,
+        long_rope="rope_factors_long.weight" in others,
+        largest_matrix=largest,
+        attending=sum(tensor.name.endswith(".attn_output.weight") for tensor in tensors),
+    )
+
+
+def _growth(
+    weights: Weights,
+    settings: ContextSettings,
+    largest: int,
+    make: Callable[[ContextSettings], list[str]],
+) -> Growth:
+    """`make` makes and frees a context, and gives what llama.cpp logged."""
+    logs = []
+    for size in sorted({settings.size, largest}):
+        log = make(dataclasses.replace(settings, size=size))
+        # Our kernels share the CPU's compute buffer, and a dry run logs it for both.
+        logs.append("".join(line for line, _ in itertools.groupby(log)))
+
+    def logged(pattern: str, log: str = logs[-1]) -> float:
+        return sum(map(float, re.findall(pattern, log))) * 2**20
+
+    dimensions = Dimensions(weights, settings)
+    a_value = padded(max(largest, dimensions.batch)) * VALUE_BYTES[settings.kv_type]
+    slope = (logged(_COMPUTE) - logged(_COMPUTE, logs[0])) / max(1, largest - settings.size)
+    return Growth(
+        values=(logged(_SIZE) - logged(_STATE)) / a_value,
+        compute=logged(_COMPUTE) - slope * largest,
+        compute_a_token=slope,
+        state=logged(_STATE),
+        # A slot cannot tell when a hybrid model has lost part of its window.
+        window_values=0 if weights.recurrent else logged(_WINDOW) / a_value,
+        window_cells=padded(weights.window * dimensions.slots + dimensions.batch),
+        quantisable=settings.flash_attention is not False
+        and weights.head_sizes() in _COMMON_HEADS
+        and weights.architecture != "grok",
+    )

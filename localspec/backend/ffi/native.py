@@ -1,0 +1,116 @@
+"""Starts llama.cpp, keeps its log off the terminal, and reaches the ggml calls that are unbound."""
+
+import collections
+import contextlib
+import ctypes
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from localspec.backend.ffi.binding import llama_cpp, load_shared_library
+from localspec.errors import LoadError
+
+VERSION: str = llama_cpp.__version__
+
+_tail = collections.deque[str](maxlen=20)
+_thread = threading.local()
+listeners: list[Callable[[int, str], object]] = []
+"""They hear the level and text of what llama.cpp logs on any thread."""
+
+
+@llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
+def log(level: int, text: bytes, data: object) -> None:
+    line = text.decode(errors="replace")
+    _tail.append(line)
+    for listener in listeners:
+        listener(level, line)
+    if (lines := getattr(_thread, "lines", None)) is not None:
+        lines.append(line)
+
+
+@functools.cache
+def start() -> None:
+    llama_cpp.llama_log_set(log, ctypes.c_void_p())
+    llama_cpp.llama_backend_init()
+
+
+@contextlib.contextmanager
+def logged() -> Iterator[list[str]]:
+    """Collects what llama.cpp logs on this thread."""
+    outer = getattr(_thread, "lines", None)
+    _thread.lines = []
+    try:
+        yield _thread.lines
+    finally:
+        if outer is not None:
+            outer += _thread.lines
+        _thread.lines = outer
+
+
+def gpu_has_failed(lines: list[str]) -> bool:
+    """Metal finds a failed command buffer only in the wait, which logs it and returns nothing.
+
+    The results are then stale, and the back end refuses all further work.
+    """
+    return any("command buffer" in line and "fail" in line for line in lines)
+
+
+def complaint(lines: list[str] | None = None) -> str:
+    """What the log gives as the cause of a failure."""
+    words = ("error", "failed", "invalid", "unable", "requires", "does not")
+    causes = [line for line in lines or list(_tail) if any(word in line.lower() for word in words)]
+    return "; ".join(line.strip()[:300] for line in causes[:2]) or "llama.cpp gave no reason"
+
+
+def address(name: str) -> int | None:
+    return ctypes.cast(ggml(name, None), ctypes.c_void_p).value  # type: ignore[arg-type]
+
+
+def ggml(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
+    return ctypes.CFUNCTYPE(result, *arguments)(_symbol(name))
+
+
+def offered(registry: int, name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
+    """A function that a back end offers by name."""
+    pointer = ctypes.c_void_p
+    find = ggml("ggml_backend_reg_get_proc_address", pointer, pointer, ctypes.c_char_p)
+    return ctypes.CFUNCTYPE(result, *arguments)(find(registry, name.encode()))
+
+
+@functools.cache
+def brief(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
+    """A call of microseconds keeps the GIL, which a busy thread would not give back for 5 ms."""
+    return ctypes.PYFUNCTYPE(result, *arguments)(_symbol(name))
+
+
+def _symbol(name: str) -> tuple[str, ctypes.CDLL]:
+    for library in _libraries():
+        if hasattr(library, name):
+            return name, library
+    raise LoadError(f"This build of llama.cpp lacks {name}. Install llama-cpp-python's own.")
+
+
+@functools.cache
+def _libraries() -> list[ctypes.CDLL]:
+    """The package holds several copies of ggml, each with devices of its own.
+
+    A look-up in libllama reaches the copy that it uses, except on Windows, which has only one.
+    """
+    start()
+    folder = Path(llama_cpp.llama_cpp._lib._name).parent
+    linked = ("ggml", "ggml-base", "ggml-cpu") if os.name == "nt" else ()
+    names = [name for name in linked if any(folder.glob(f"*{name}.dll"))]
+    return [llama_cpp.llama_cpp._lib, *(load_shared_library(name, folder) for name in names)]
+
+
+@functools.lru_cache(256)
+def floats(address: int, rows: int, width: int) -> NDArray[np.float32]:
+    """A view of llama.cpp's own buffer, which its next pass overwrites."""
+    buffer: Any = (ctypes.c_float * (rows * width)).from_address(address)
+    return np.frombuffer(buffer, np.float32).reshape(rows, width)

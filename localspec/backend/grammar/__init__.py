@@ -1,0 +1,1 @@
+"""Enforces grammars in a sandboxed child process."""

@@ -1,0 +1,187 @@
+"""The guarded process's side of a `Matcher`: llama.cpp's grammar sampler, and llguidance."""
+
+import ctypes
+import json
+import re
+import weakref
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from localspec.backend import sandbox
+from localspec.backend.ffi import native
+from localspec.backend.ffi.binding import llama_cpp
+from localspec.backend.grammar.definition import Grammar
+from localspec.backend.grammar.vocabulary_copy import Pieces, VocabularyCopy, unfinished
+
+Mask = NDArray[np.bool_]
+
+# Bounded, because a model that may write white space for ever sometimes does.
+_JSON_OPTIONS = {
+    "whitespace_pattern": r"( |\n[ \t]{0,20})",
+    "lenient": False,
+    "json_allow_general_unicode_escapes": True,
+}
+# llama.cpp reads a larger upper bound as none.
+_MOST_REPEATS = 2000
+_GBNF_TEXT = re.compile(r'"(?:[^"\\]|\\.)*"|\[(?:[^\]\\]|\\.)*\]|#[^\r\n]*', re.DOTALL)
+_MOST_VOCABULARIES = 2
+_CANDIDATE = np.dtype(llama_cpp.llama_token_data)
+
+
+class _Gbnf:
+    def __init__(self, vocabulary: VocabularyCopy, grammar: Grammar, lead: str) -> None:
+        # llama.cpp takes an empty text for a grammar that allows all.
+        text, root = grammar.text + "\n", "root"
+        if lead:
+            root, spelled = "localspec-led", "".join(f"\\U{ord(c):08x}" for c in lead)
+            text = f'{root} ::= "{spelled}" root\n{text}'
+        handle, lacking = vocabulary.for_llama_cpp
+        with native.logged() as log:
+            self._sampler = llama_cpp.llama_sampler_init_grammar(
+                handle, text.replace("\0", r"\x00").encode(), root.encode()
+            )
+        if not self._sampler:
+            stated = re.search(r"error parsing grammar: (.*)", sandbox.printed())
+            raise ValueError(stated[1] if stated else "".join(log[:1]) or "it is empty")
+        weakref.finalize(self, llama_cpp.llama_sampler_free, self._sampler)
+        self._vocabulary, self._begun = vocabulary, b""
+        # llama.cpp lets a control token pass as its spelling, which the reply does not show.
+        named = set(re.findall(r"<[^<>\s]*>", text))
+        ranges = re.findall(r"(\d+)(?:-(\d+))?", " ".join(re.findall(r"(?<!!)<\[(.*?)\]>", text)))
+        spans = {range(int(low), int(high or low) + 1) for low, high in ranges}
+        self._hidden = np.zeros(vocabulary.size, bool)
+        for special in vocabulary.specials:
+            wanted = special.spelling in named or any(special.token in span for span in spans)
+            self._hidden[special.token] = special.control and not wanted
+        self._hidden[list(grammar.preserved)] = False
+        self._hidden[lacking] = True
+        self._hidden[list(vocabulary.end_tokens)] = False
+
+    def allows(self, ids: NDArray[np.int32]) -> Mask:
+        pieces, ends = self._vocabulary.pieces, sorted(self._vocabulary.end_tokens)
+        candidates = np.zeros(len(ids), _CANDIDATE)
+        candidates["id"] = ids
+        candidates["id"][np.isin(ids, ends)] = ends[:1]  # The copy may know only this one.
+        data = ctypes.cast(candidates.ctypes.data, llama_cpp.llama_token_data_p)
+        array = llama_cpp.llama_token_data_array(data, len(ids), -1, False)
+        llama_cpp.llama_sampler_apply(self._sampler, array)
+        allowed: Mask = (candidates["logit"] == 0) & ~self._hidden[ids]
+        doubtful = allowed.nonzero()[0]
+        if not self._begun:
+            doubtful = doubtful[self._vocabulary.ragged(ids[doubtful])]
+        for at in doubtful.tolist():
+            allowed[at] = unfinished(self._begun + pieces[ids[at]]) is not None
+        return allowed
+
+    def accept(self, token: int) -> None:
+        llama_cpp.llama_sampler_accept(self._sampler, token)
+        self._begun = unfinished(self._begun + self._vocabulary.pieces[token]) or b""
+
+
+class _Guided:
+    def __init__(self, vocabulary: VocabularyCopy, grammar: Grammar, lead: str = "") -> None:
+        import llguidance
+
+        if grammar.kind == "schema":
+            schema = json.loads(grammar.text)
+            schema["x-guidance"] = schema.get("x-guidance", {}) | _JSON_OPTIONS
+            lark = f"start: %json {json.dumps(schema)}"
+        elif grammar.kind == "calls":
+            lark = f"start: {json.dumps(lead, ensure_ascii=False)} calls\n{grammar.text}"
+        else:
+            lark = llguidance.grammar_from("gbnf", grammar.text)
+        # Otherwise it allows only its own way to cut fixed text into tokens.
+        lark += '\n%llguidance {"no_forcing": true}\n'
+        tokenizer = vocabulary.for_llguidance(_opaque(vocabulary, grammar))
+        self._bits = b""
+        # The process's own limits bound the work.
+        limits = llguidance.LLParserLimits(
+            initial_lexer_fuel=10**8, step_lexer_fuel=10**7, precompute_large_lexemes=False
+        )
+        self._matcher = llguidance.LLMatcher(tokenizer, lark, log_level=0, limits=limits)
+        self.allows(np.zeros(0, np.int32))
+
+    def allows(self, ids: NDArray[np.int32]) -> Mask:
+        self._bits = self._bits or self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            # What follows the reason is the parser's state, and the grammar itself.
+            raise ValueError(self._matcher.get_error().partition("<state>")[0])
+        return np.asarray(np.frombuffer(self._bits, np.uint8)[ids >> 3] >> (ids & 7) & 1, bool)
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._bits = b""
+
+
+_vocabularies: dict[int, VocabularyCopy] = {}
+_matchers: dict[int, tuple[_Gbnf | _Guided, int]] = {}
+
+
+def add_vocabulary(key: int, pieces: Pieces) -> None:
+    if len(_vocabularies) == _MOST_VOCABULARIES:
+        del _vocabularies[next(iter(_vocabularies))]
+    _vocabularies[key] = VocabularyCopy(pieces)
+
+
+def prepare(vocabulary_key: int, grammar: Grammar, dropped: Iterable[int]) -> bool:
+    """Does what takes long whatever the grammar's text. False if the vocabulary is not here."""
+    for key in dropped:
+        _matchers.pop(key, None)
+    if not (vocabulary := _vocabularies.pop(vocabulary_key, None)):
+        return False
+    _vocabularies[vocabulary_key] = vocabulary
+    if grammar.kind == "gbnf":
+        _ = vocabulary.for_llama_cpp
+    else:
+        vocabulary.for_llguidance(_opaque(vocabulary, grammar))
+    return True
+
+
+def start(key: int, vocabulary_key: int, grammar: Grammar, lead: str, tokens: list[int]) -> None:
+    vocabulary = _vocabularies[vocabulary_key]
+    matcher = _compile(vocabulary, grammar, lead)
+    for token in tokens:
+        matcher.accept(token)
+    _matchers[key] = matcher, vocabulary.size
+
+
+def allows(key: int, accepted: list[int], ids: bytes | None) -> bytes:
+    """Moves on past the `accepted` tokens, then tests `ids`, or else all."""
+    matcher, size = _matchers[key]
+    for token in accepted:
+        matcher.accept(token)
+    tested = np.arange(size, dtype=np.int32) if ids is None else np.frombuffer(ids, np.int32)
+    return matcher.allows(tested).tobytes()
+
+
+def _opaque(vocabulary: VocabularyCopy, grammar: Grammar) -> frozenset[int]:
+    """The tokens that llguidance is not to match by their spelling."""
+    if grammar.kind == "calls":
+        controls = {special.token for special in vocabulary.specials if special.control}
+        return frozenset((controls - grammar.preserved | {grammar.delimiter}) - {-1})
+    return frozenset(
+        special.token
+        for special in vocabulary.specials
+        if special.control or (special.spelling[:1], special.spelling[-1:]) == ("<", ">")
+    )
+
+
+def _compile(vocabulary: VocabularyCopy, grammar: Grammar, lead: str) -> _Gbnf | _Guided:
+    """llguidance takes what llama.cpp cannot: Lark, left recursion and long repetitions."""
+    if grammar.kind != "gbnf":
+        return _Guided(vocabulary, grammar, lead)
+    plain = grammar == Grammar(grammar.text)
+    bounds = re.findall(r"\{\s*\d+\s*,\s*(\d+)\s*\}", _GBNF_TEXT.sub(" ", grammar.text))
+    if any(int(bound) > _MOST_REPEATS for bound in bounds):
+        return _Guided(vocabulary, grammar)
+    try:
+        return _Gbnf(vocabulary, grammar, lead)
+    except ValueError as refusal:
+        if not plain:
+            raise
+        try:
+            return _Guided(vocabulary, grammar)
+        except ValueError as error:
+            raise refusal if "::=" in grammar.text else error from None

@@ -1,0 +1,1 @@
+"""Sequences in the KV cache, and saved copies of them."""

@@ -1,0 +1,102 @@
+"""Copies of a sequence's state in main memory: whole texts, and checkpoints along them."""
+
+import ctypes
+import mmap
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from localspec.backend.ffi.binding import llama_cpp
+from localspec.backend.interface import shared_length
+from localspec.backend.kv.state_layout import StateLayout
+
+State = bytes | bytearray | mmap.mmap
+
+# What a text's checkpoints may take together. Beyond it they are thinned out.
+_CHECKPOINT_BYTES = 512 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """A text as a context held it. `checkpoints` are by the number of tokens that each has seen.
+
+    `trail` is what a head had of it.
+    """
+
+    tokens: list[int]
+    state: State
+    checkpoints: Mapping[int, State]
+    trail: bytes = b""
+
+    @property
+    def size(self) -> int:
+        return len(self.state) + len(self.trail) + sum(map(len, self.checkpoints.values()))
+
+
+def reach(
+    held: Sequence[int], checkpoints: Iterable[int], text: Sequence[int], cuttable: bool
+) -> int:
+    """How much of `text` need not be read, given a state of the tokens `held`."""
+    shared = shared_length(held, text)
+    if cuttable or shared == len(held):
+        return shared
+    return max((length for length in checkpoints if length <= shared), default=0)
+
+
+def thin(checkpoints: dict[int, State]) -> None:
+    """Drops those that follow most closely on another, but never the last two."""
+    while len(checkpoints) > 2 and sum(map(len, checkpoints.values())) > _CHECKPOINT_BYTES:
+        lengths = sorted(checkpoints)[:-2]
+        gaps = np.diff([0, *lengths])
+        del checkpoints[lengths[int(gaps.argmin())]]
+
+
+def copy_out(context: Any, sequence: int, whole: bool) -> State:
+    """Empty on failure. What is not `whole` is the recurrent state or the sliding window."""
+    flags = _flags(whole)
+    try:
+        size = llama_cpp.llama_state_seq_get_size_ext(context, sequence, flags)
+        state = _pages(size) if whole and size else bytearray(size)
+    except (MemoryError, OSError):
+        return b""
+    done = llama_cpp.llama_state_seq_get_data_ext(
+        context, _address(state), len(state), sequence, flags
+    )
+    return state if done else b""
+
+
+def copy_in(context: Any, sequence: int, state: State, whole: bool, layout: StateLayout) -> bool:
+    """A state that was saved before the context grew may have to be converted to its `layout`."""
+    return _set(context, sequence, state, whole) or _set(
+        context, sequence, layout.convert(state, whole), whole
+    )
+
+
+def _set(context: Any, sequence: int, state: State, whole: bool) -> bool:
+    return bool(state) and bool(
+        llama_cpp.llama_state_seq_set_data_ext(
+            context, _address(state), len(state), sequence, _flags(whole)
+        )
+    )
+
+
+def _pages(size: int) -> mmap.mmap:
+    """Memory that goes back to the system when it is freed.
+
+    Kept texts come and go in all sizes, and would leave ever more holes in malloc's arenas.
+    """
+    if sys.platform == "win32":
+        return mmap.mmap(-1, size)
+    return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+
+
+def _flags(whole: bool) -> int:
+    return 0 if whole else int(llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY)
+
+
+def _address(state: State) -> Any:
+    """The caller keeps the state alive. `data_as` would tie it into a cycle, to be freed late."""
+    return ctypes.cast(np.frombuffer(state, np.uint8).ctypes.data, ctypes.POINTER(ctypes.c_uint8))

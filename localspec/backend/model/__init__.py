@@ -1,0 +1,1 @@
+"""A loaded model: its weights, tokenizer, adapters and projector."""

@@ -1,0 +1,159 @@
+"""A projector, which turns an image into what its model reads, through llama.cpp's mtmd."""
+
+import ctypes
+import os
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from localspec.backend.ffi import devices, native
+from localspec.backend.ffi.binding import llama_cpp, mtmd
+from localspec.backend.ffi.layout import Device
+from localspec.backend.model import preflight
+from localspec.backend.model.llama_model import Weights
+from localspec.errors import DecodeError, LoadError, OptionError
+from localspec.interrupt import Interrupt, Interrupted
+
+_TEXT, _ABORTED = 0, 2
+_MOST_COMPUTE_BYTES = 1 << 30
+_PLACEHOLDER_SIDE = 64
+
+
+def memory_for(path: Path) -> int:
+    """Its weights, and as much again to work on one tile: mtmd cannot be asked without a load."""
+    try:
+        size = path.stat().st_size
+    except OSError:  # The first image says what is wrong.
+        return 0
+    return size + min(size, _MOST_COMPUTE_BYTES)
+
+
+class Parts:
+    """An image as the model is to see it: tiles, and the tokens around them.
+
+    `layout` has a list of tokens for each text, and the cells and positions of each tile.
+    """
+
+    def __init__(self, library: Any, handle: Any) -> None:
+        # At exit the model's thread may still be reading them.
+        weakref.finalize(self, library.mtmd_input_chunks_free, handle).atexit = False
+        count = library.mtmd_input_chunks_size(handle)
+        self.chunks = [library.mtmd_input_chunks_get(handle, index) for index in range(count)]
+        self.layout: list[list[int] | tuple[int, int]] = []
+        for chunk in self.chunks:
+            size = ctypes.c_size_t(library.mtmd_input_chunk_get_n_tokens(chunk))
+            if library.mtmd_input_chunk_get_type(chunk) == _TEXT:
+                tokens = library.mtmd_input_chunk_get_tokens_text(chunk, ctypes.byref(size))
+                self.layout.append(tokens[: size.value])
+            else:
+                self.layout.append((size.value, library.mtmd_input_chunk_get_n_pos(chunk)))
+
+    def remove_prefix(self, prefix: "Parts") -> None:
+        """mtmd joins the text that ends one image to the text that starts the next."""
+        count, last = len(prefix.layout), prefix.layout[-1]
+        if isinstance(last, list) and (own := self.layout[count - 1][len(last) :]):
+            count -= 1
+            self.layout[count] = list(own)
+        del self.layout[:count], self.chunks[:count]
+
+
+class Projector:
+    """Any thread may `split`, and the model's own `read`. A `two_way` tile needs a single pass."""
+
+    def __init__(
+        self, path: Path, weights: Weights, gpu: Device | None, threads: int, interrupt: Interrupt
+    ) -> None:
+        """It takes the `gpu` that was planned for it, unless others have filled that since."""
+        self._mtmd = library = mtmd()
+        library.mtmd_helper_log_set(native.log, None)
+        self._path, self._weights = path, weights
+        params = library.mtmd_context_params_default()
+        params.use_gpu, params.print_timings, params.n_threads = False, False, threads
+        preflight.require_sound(weights.path, threads, interrupt, False, projector=path)
+        if gpu and devices.describe(gpu.handle).free >= memory_for(path):
+            params.use_gpu, params.device = True, gpu.handle
+        goes_on = library.mtmd_progress_callback(lambda *_: not interrupt.is_set())
+        params.progress_callback = goes_on
+        with native.logged() as log:
+            self._handle = library.mtmd_init_from_file(os.fsencode(path), weights.handle, params)
+        if interrupt.is_set() and not self._handle:
+            raise Interrupted
+        if not self._handle:
+            raise self._misfit(native.complaint(log))
+        if not library.mtmd_support_vision(self._handle):
+            self.close()
+            raise self._misfit("it is for sound alone")
+        self.two_way: bool = library.mtmd_decode_use_non_causal(self._handle, None)
+
+    def split(self, width: int, height: int, rgb: bytes, images_before: int = 0) -> Parts:
+        """The image is given without the prompt, so that mtmd looks for its marker in no text.
+
+        MiniCPM-V and Hunyuan are told each image's index, which mtmd finds only by counting. So
+        placeholders, which have no pixels, stand for the images before it.
+        """
+        placeholders = [(_PLACEHOLDER_SIDE, _PLACEHOLDER_SIDE, None)] * images_before
+        parts = self._tokenize([*placeholders, (width, height, rgb)])
+        if placeholders:
+            parts.remove_prefix(self._tokenize(placeholders))
+        # mtmd gives -1 for a token that it wants and the vocabulary lacks.
+        if any(min(part, default=0) < 0 for part in parts.layout):
+            raise self._misfit("the model lacks its tokens")
+        return parts
+
+    def read(self, parts: Parts, index: int, context: Any, sequence: int, position: int) -> None:
+        rows, after = llama_cpp.llama_n_ubatch(context), llama_cpp.llama_pos()
+        self._weights.file.require_unchanged()
+        self._weights.links.require_alive()
+        with native.logged() as log:
+            status = self._mtmd.mtmd_helper_eval_chunk_single(
+                self._handle,
+                context,
+                parts.chunks[index],
+                position,
+                sequence,
+                rows,
+                False,
+                ctypes.byref(after),
+            )
+            llama_cpp.llama_synchronize(context)
+        self._weights.links.require_alive()
+        self._weights.require_completed(log)
+        if status == _ABORTED:
+            raise Interrupted
+        if status:
+            raise DecodeError(
+                f"llama.cpp failed to read an image (status {status}): {native.complaint(log)}. "
+                "Try a smaller image, or fewer gpu_layers."
+            )
+
+    def close(self) -> None:
+        self._mtmd.mtmd_free(self._handle)
+
+    def _tokenize(self, images: Sequence[tuple[int, int, bytes | None]]) -> Parts:
+        library, bitmaps = self._mtmd, []
+        for width, height, rgb in images:
+            data = ctypes.cast(ctypes.c_char_p(rgb), ctypes.POINTER(ctypes.c_uint8))
+            bitmaps.append(library.mtmd_bitmap_init(width, height, data))
+        inputs = [ctypes.pointer(library.mtmd_input_part(None, bitmap)) for bitmap in bitmaps]
+        given = (ctypes.POINTER(library.mtmd_input_part) * len(inputs))(*inputs)
+        chunks = library.mtmd_input_chunks_init()
+        with native.logged() as log:
+            status = library.mtmd_tokenize_from_parts(
+                self._handle, chunks, given, len(inputs), False
+            )
+        for bitmap in bitmaps:
+            library.mtmd_bitmap_free(bitmap)
+        parts = Parts(library, chunks)
+        if status:
+            raise OptionError(
+                f"{self._path.name} cannot read an image of {width}×{height} pixels: "
+                f"{native.complaint(log)}. Try another size."
+            )
+        return parts
+
+    def _misfit(self, cause: str) -> LoadError:
+        return LoadError(
+            f"{self._path} cannot read images for {self._weights.path.name}: {cause}. "
+            "Use the mmproj file that was published with this model."
+        )

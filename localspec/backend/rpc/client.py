@@ -1,0 +1,169 @@
+"""The client's end of llama.cpp's RPC back end, which uses the devices of another machine."""
+
+import dataclasses
+import itertools
+import json
+import mmap
+import subprocess
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from ctypes import c_char_p, c_size_t, c_void_p
+from typing import Any
+
+from localspec.backend.ffi import devices
+from localspec.backend.ffi.layout import Device
+from localspec.backend.ffi.native import ggml, offered
+from localspec.backend.kernels import library
+from localspec.backend.rpc import proxy, worker_keys
+from localspec.errors import WorkerError
+from localspec_registry import children
+
+ANSWER_SECONDS = 10.0
+
+_SERIALS = itertools.count()
+_NAMES: dict[tuple[str, int], str] = {}
+# A worker serves one connection at a time, so a process's models share it.
+_LINKS = weakref.WeakValueDictionary[str, "_Link"]()
+_LINKING = threading.Lock()
+
+
+def connect(endpoint: str) -> list[Device]:
+    """A worker's devices, which only `Links` can put to use. Each `handle` is just an index."""
+    worker_keys.parse_endpoint(endpoint)
+    return [
+        dataclasses.replace(
+            device,
+            name=_NAMES.setdefault((endpoint, index), f"RPC{len(_NAMES)}"),
+            description=endpoint,
+            handle=index,
+        )
+        for index, device in enumerate(_link_to(endpoint).devices)
+        if device.total
+    ]
+
+
+class Links:
+    """Keeps the workers of these devices, if any, until `close`. `handles` are for llama.cpp.
+
+    Once one is lost llama.cpp's calls still return, but what they give is made up.
+    """
+
+    def __init__(self, chosen: Iterable[Device]) -> None:
+        self.handles: list[int] = []
+        self._links: list[_Link] = []
+        try:
+            for device in chosen:
+                self.handles.append(self._hold(device) if device.remote else device.handle)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def loss(self) -> WorkerError | None:
+        return next(filter(None, [link.loss for link in self._links]), None)
+
+    def require_alive(self) -> None:
+        if loss := self.loss:
+            raise loss
+
+    def close(self) -> None:
+        """For when llama.cpp has freed all that it had on them."""
+        self._links.clear()
+
+    def _hold(self, device: Device) -> int:
+        self._links.append(_link_to(device.description))
+        if device.handle >= len(found := self._links[-1].devices):
+            raise WorkerError(f"The worker at {device.description} has changed. Try again.")
+        return found[device.handle].handle
+
+
+class _Link:
+    """A relay, and llama.cpp's one connection to it. Both end with the last reference to this."""
+
+    def __init__(self, endpoint: str) -> None:
+        add_server = procedure("ggml_backend_rpc_add_server", c_void_p, c_char_p)
+        self._endpoint, backends = endpoint, list[int]()
+        process, self._page = _start_relay(endpoint)
+        # At exit a load may still be using it. The relay then ends when its connection does.
+        weakref.finalize(self, _end, process, backends).atexit = False
+        assert process.stdout
+        port = process.stdout.readline().strip()
+        if not port.isdigit():
+            raise WorkerError(port or f"The relay to {endpoint} did not start. Try again.")
+        # llama.cpp remembers each address for ever, and ignores what follows the port. The devices
+        # are not registered with ggml, so no other model lands on them.
+        server = add_server(f"127.0.0.1:{port}/{next(_SERIALS)}/{endpoint}".encode())
+        count = ggml("ggml_backend_reg_dev_count", c_size_t, c_void_p)(server) if server else 0
+        get = ggml("ggml_backend_reg_dev_get", c_void_p, c_void_p, c_size_t)
+        self._handles = [get(server, index) for index in range(count)]
+        # It keeps a connection only for as long as a back end or a buffer uses it.
+        start = ggml("ggml_backend_dev_init", c_void_p, c_void_p, c_char_p)
+        if not (count and (backend := start(self._handles[0], None))):
+            raise WorkerError(f"llama.cpp cannot use {endpoint}. Run the same version there.")
+        backends.append(backend)
+        number = devices.describe(self._handles[0]).free
+        self._page[proxy.OWNER : proxy.CAUSE] = proxy.SIZE.pack(number)
+        self._page[proxy.CLAIMED] = 1
+        self.survey()
+
+    def survey(self) -> None:
+        """Asks for the free memory, which also shows whether the worker is still there."""
+        self.devices = [devices.describe(handle) for handle in self._handles]
+
+    @property
+    def loss(self) -> WorkerError | None:
+        if not self._page[proxy.LOST]:
+            return None
+        cause = self._page[proxy.CAUSE :].rstrip(b"\0").decode(errors="replace")
+        return WorkerError(
+            f"Lost the worker at {self._endpoint} ({cause}). Check the link, start "
+            "`localspec worker` there if it has stopped, and load the model again."
+        )
+
+
+def procedure(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
+    return offered(library.load().localspec_rpc(), name, result, *arguments)
+
+
+def _link_to(endpoint: str) -> _Link:
+    with _LINKING:
+        if link := _LINKS.get(endpoint):
+            link.survey()
+        if not link or link.loss:
+            link = _LINKS[endpoint] = _Link(endpoint)
+    if loss := link.loss:
+        raise loss
+    return link
+
+
+def _start_relay(endpoint: str) -> tuple[subprocess.Popen[str], mmap.mmap]:
+    program = [sys.executable, "-I", "-S", "-Xutf8", proxy.__file__]
+    identities = [worker_keys.identity(key) for key in worker_keys.keys_for(endpoint)]
+    try:
+        with tempfile.TemporaryFile() as file:
+            file.write(bytes(proxy.PAGE_BYTES) + json.dumps(identities).encode())
+            file.flush()
+            page = mmap.mmap(file.fileno(), proxy.PAGE_BYTES)
+            return subprocess.Popen(
+                [*program, *endpoint.split(":"), str(ANSWER_SECONDS)],
+                stdin=file,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                encoding="utf-8",
+                **children.options(),
+            ), page
+    except OSError as error:
+        raise WorkerError(
+            f"Cannot start the relay to {endpoint} ({error}). It needs a temporary file and a "
+            "new process."
+        ) from error
+
+
+def _end(process: subprocess.Popen[str], backends: list[int]) -> None:
+    for backend in backends:
+        ggml("ggml_backend_free", None, c_void_p)(backend)
+    with process:
+        process.kill()

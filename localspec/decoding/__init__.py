@@ -1,1 +1,0 @@
-"""The one decode loop, and verification."""

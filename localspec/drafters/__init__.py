@@ -1,1 +1,0 @@
-"""The tree of guesses, and all that guess."""

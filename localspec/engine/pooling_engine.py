@@ -1,0 +1,68 @@
+"""An embedding model at work, from loading to freeing."""
+
+import contextlib
+
+from localspec.backend import kernels
+from localspec.backend.ffi.layout import ALL_LAYERS, Offload
+from localspec.backend.model.llama_model import Weights
+from localspec.backend.model.tokenizer import Tokenizer
+from localspec.engine.pooling_runner import Embedder
+from localspec.engine.thread import Worker
+from localspec.errors import OptionError
+from localspec.interrupt import Interrupt
+from localspec.loading import hardware, integrated, metal
+from localspec.loading.extra_files import Additions
+from localspec.options import LoadOptions
+from localspec.text.input.processor import Prompts
+from localspec_registry.library import LocalModel
+
+# Unless more is asked for: attention over a whole text at once takes memory by its square.
+_LONGEST = 8192
+
+
+def memory_for(model: LocalModel) -> int:
+    """It is not planned. It keeps no cache, so this covers its weights and buffers."""
+    return 2 * model.facts.size
+
+
+def longest_text(model: LocalModel, context: object) -> int:
+    """Beyond its training a BERT has no positions, and llama.cpp aborts."""
+    trained = model.facts.trained_context or _LONGEST
+    return min(trained, context if isinstance(context, int) else _LONGEST)
+
+
+class Encoder:
+    """It is small, so it goes to one GPU whole, or stays on the CPU."""
+
+    def __init__(self, model: LocalModel, options: LoadOptions, interrupt: Interrupt) -> None:
+        if options["rpc"] or options["projector"]:
+            raise OptionError(f"{model.name} is an embedding model. Leave out rpc and projector.")
+        additions = Additions.of(model, options)
+        needed = memory_for(model) + (options["gpu_reserve"] << 20)
+        gpus = integrated.worthwhile_gpus(options)[0] if options["gpu_layers"] != 0 else []
+        gpu = max(metal.beside_others(gpus, model.path), key=lambda each: each.free, default=None)
+        if gpu and gpu.free < needed and options["gpu_layers"] == "auto":
+            gpu = None
+        self.model, self.device = model, gpu.name if gpu else "CPU"
+        ours = kernels.start() if options["kernels"] == "auto" and not gpu else None
+        threads = options["threads"] or hardware.default_threads()
+        limit = longest_text(model, options["context"])
+        offload = Offload(((gpu, ALL_LAYERS),) if gpu else ())
+        with contextlib.ExitStack() as resources:
+            weights = Weights(model.path, offload, ours, threads, interrupt)
+            resources.callback(weights.close)
+            additions.adapt(weights, model.name, threads, interrupt)
+            self.tokenizer = Tokenizer(weights.vocabulary, model.path)
+            resources.callback(self.tokenizer.close)
+            self.prompts = Prompts(self.tokenizer, None, limit)
+            lasting = contextlib.ExitStack()
+            self.worker = Worker(bool, lasting.close)
+            self.embedder = Embedder(
+                lambda: weights, self.tokenizer, self.worker, threads, limit, False
+            )
+            resources.callback(self.embedder.close)
+            self.embedder.prepare()
+            lasting.push(resources.pop_all())
+
+    def close(self) -> None:
+        self.worker.close(int)

@@ -1,0 +1,110 @@
+"""Turns texts into unit vectors, one pass at a time on the model's own thread."""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from localspec.backend.context.embedding import EmbeddingContext, Vector, frame
+from localspec.backend.model.llama_model import Weights
+from localspec.backend.model.tokenizer import Tokenizer
+from localspec.engine.thread import Worker
+from localspec.errors import ContextError, DecodeError, OptionError
+from localspec.text.input.processor import MOST_CHARACTERS_A_TOKEN
+
+# A context for so many tokens stays. A larger one lasts only for the call that needs it.
+_KEPT_SIZE = 512
+
+
+class Embedder:
+    """Any thread may call `encode` and `embed`. `limit` is the longest text, in tokens.
+
+    It must be closed before the model's `weights` are replaced.
+    """
+
+    def __init__(
+        self,
+        weights: Callable[[], Weights],
+        tokenizer: Tokenizer,
+        worker: Worker,
+        threads: int,
+        limit: int,
+        writes: bool,
+    ) -> None:
+        self.limit, self._tokenizer, self._worker = limit, tokenizer, worker
+        self._weights, self._threads, self._writes = weights, threads, writes
+        self._before, self._after = frame(weights())
+        self._context: EmbeddingContext | None = None
+        self._turn = threading.Lock()
+
+    def encode(self, texts: object, truncate: bool) -> list[list[int]]:
+        """Checks all the texts, before any work is spent on one."""
+        texts = [texts] if isinstance(texts, str) else texts
+        if not isinstance(texts, list | tuple):
+            raise OptionError(f"texts must be a string or a list of strings, not {texts!r:.60}.")
+        return [self._encode(text, f"Text {n}", truncate) for n, text in enumerate(texts, 1)]
+
+    def embed(self, texts: Sequence[list[int]]) -> list[list[float]]:
+        size = max(map(len, texts), default=0)
+        try:
+            return [self._embed(tokens, size) for tokens in texts]
+        finally:
+            if size > _KEPT_SIZE:
+                with self._turn:
+                    self._worker.submit(self.close)
+
+    def prepare(self, size: int = 0) -> EmbeddingContext:
+        """A context for at least so many tokens. Like `close`, it is for the worker's thread."""
+        if not self._context or self._context.size < size:
+            self.close()
+            size = max(size, min(_KEPT_SIZE, self.limit))
+            self._context = EmbeddingContext(self._weights(), self._threads, size, self._writes)
+        return self._context
+
+    def close(self) -> None:
+        if self._context:
+            self._context.close()
+            self._context = None
+
+    def _embed(self, tokens: list[int], size: int) -> list[float]:
+        def read(start: int) -> tuple[Vector, int]:
+            """Gives the next slice's start too. A text whose context was closed starts again."""
+            start = start if self._context else 0
+            context = self.prepare(size)
+            try:
+                return context.read(tokens, start), start + context.rows
+            except DecodeError:
+                self.close()  # After a GPU's failure it would refuse every pass.
+                raise
+
+        with self._turn:
+            start = 0
+            while start < len(tokens):
+                vector, start = self._worker.call(functools.partial(read, start))
+        if not np.isfinite(length := np.linalg.norm(vector)):
+            raise DecodeError("The model gave no usable embedding. Its file may be damaged.")
+        unit: list[float] = (vector / (length or 1)).astype(np.float32).tolist()
+        return unit
+
+    def _encode(self, text: object, name: str, truncate: bool) -> list[int]:
+        most, size = self.limit * MOST_CHARACTERS_A_TOKEN, self._tokenizer.size
+        if isinstance(text, str):
+            before, after, cut = self._before, self._after, len(text) > most
+            tokens = self._tokenizer.encode(text[:most])
+        elif isinstance(text, list | tuple) and all(type(t) is int and 0 <= t < size for t in text):
+            before, after, cut, tokens = [], [], False, list(text)
+        else:
+            raise OptionError(
+                f"{name} must be a string or a list of ids below {size}, not {text!r:.60}."
+            )
+        count = len(before) + len(tokens) + len(after)
+        if (cut or count > self.limit) and not truncate:
+            length = f"over {most} characters" if cut else f"{count} tokens"
+            raise ContextError(
+                f"{name} has {length}, and this model embeds at most {self.limit} tokens. "
+                "Split it, or pass truncate=True to embed its start."
+            )
+        if not count:
+            raise OptionError(f"{name} is empty. Leave it out.")
+        return before + tokens[: self.limit - len(before) - len(after)] + after

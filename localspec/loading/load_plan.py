@@ -1,0 +1,264 @@
+"""Everything that is settled before a load: which models, what they need, and where they go."""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from localspec.backend import kernels
+from localspec.backend.context import memory_estimate
+from localspec.backend.context.params import ContextSettings
+from localspec.backend.ffi.layout import Device, Footprint, Offload
+from localspec.backend.kernels import Kernels
+from localspec.backend.model import projector
+from localspec.backend.rpc import client
+from localspec.errors import LoadError, OptionError
+from localspec.loading import hardware, integrated, metal
+from localspec.loading.extra_files import Additions
+from localspec.loading.placement import explain, search
+from localspec.loading.placement.layers import Seat
+from localspec.loading.placement.search import CONTEXTS, Demand, Machine, Plan
+from localspec.options import LoadOptions
+from localspec_registry import library, pairing
+from localspec_registry.library import LocalModel, ModelName
+from localspec_registry.metadata import model_arch
+from localspec_registry.metadata.model_arch import Outline
+from localspec_registry.progress import Progress, Report, ignore
+
+Draft = ModelName | Sequence[ModelName] | None
+# Buffers are measured for the first context and for this one, and grow in a line beyond it.
+_MEASURED_CONTEXT = 32768
+# The shares of the free memory to plan with, in turn, while allocation fails.
+_STEPS_DOWN = (1.0, 0.85, 0.7, 0.5, 0.25, 0.0)
+
+
+@dataclass(frozen=True)
+class Member:
+    """One model of the pair or cascade. Its context may grow to `longest` tokens.
+
+    `thread_choices` are the numbers of threads to try for it, the one in its settings first.
+    """
+
+    model: LocalModel
+    settings: ContextSettings
+    demand: Demand
+    kernels: Kernels | None
+    longest: int
+    offload: Offload = dataclasses.field(default_factory=Offload)
+    additions: Additions = dataclasses.field(default_factory=Additions)
+    thread_choices: tuple[int, ...] = ()
+
+    @property
+    def where(self) -> str:
+        return self.offload.describe(self.demand.footprint)
+
+    @property
+    def seat(self) -> Seat:
+        return Seat(self.demand.footprint, self.offload)
+
+
+@dataclass(frozen=True)
+class Head:
+    """A trained draft head. Its memory is in the target's footprint."""
+
+    model: LocalModel
+    required: bool
+    outline: Outline
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Once it is `placed`, `plans` has all that were weighed, the chosen one first."""
+
+    target: Member
+    drafts: tuple[Member, ...]
+    machine: Machine
+    notes: tuple[str, ...]
+    plans: tuple[Plan, ...] = ()
+    head: Head | None = None
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        return self.machine.devices
+
+    @classmethod
+    def of(
+        cls,
+        name: ModelName,
+        draft: Draft,
+        options: LoadOptions,
+        report: Report = ignore,
+        installed: library.Library | None = None,
+    ) -> "Survey":
+        installed = installed or library.scan()
+        target = library.resolve(name, installed)
+        if target.facts.unfit:
+            raise LoadError(f"{target.name} is {target.facts.unfit}. Choose a language model.")
+        report(Progress("check", target.name))
+        drafts = _drafts(target, draft, installed)
+        found = [
+            device
+            for endpoint in dict.fromkeys(options["rpc"] or ())
+            for device in client.connect(endpoint)
+        ]
+        gpus, notes = integrated.worthwhile_gpus(options)
+        found += metal.beside_others(gpus, target.path)
+
+        trained, asked = _trained(target, CONTEXTS[0]), options["context"]
+        automatic = sorted({min(size, trained) for size in CONTEXTS})
+        sizes = [asked] if isinstance(asked, int) else automatic
+        longest = asked if isinstance(asked, int) else trained
+        largest = max(sizes[-1], min(longest, _MEASURED_CONTEXT))
+        if sizes[0] > trained:
+            notes.append(f"{target.name} was trained on {trained} tokens, and may ramble beyond.")
+        if draft == "auto" and not drafts:
+            notes.append(_no_draft(target, installed))
+        choices = (options["threads"],) if options["threads"] else hardware.thread_choices()
+        ours = kernels.start() if options["kernels"] == "auto" else None
+
+        def member(model: LocalModel, verifies: bool) -> Member:
+            limit = longest if verifies else _trained(model, longest)
+            own = tuple(min(size, limit) for size in sizes)
+            layers = options["gpu_layers"] if verifies else options["draft_gpu_layers"]
+            may_round = options["kv_type"] == "auto"
+            cache = "f16" if may_round else options["kv_type"], options["flash_attention"]
+            settings = ContextSettings(own[0], choices[0], *cache, verifies, options["parallel"])
+            additions = Additions.of(model, options) if verifies else Additions()
+            settings = dataclasses.replace(settings, sees=bool(additions.projector))
+            for_gpu = bool(found) and layers != 0
+            needs = memory_estimate.measure(
+                model.path, settings, min(largest, limit), ours, for_gpu, additions.adapters
+            )
+            experts, required = options["cpu_experts"], draft != "auto"
+            images = projector.memory_for(additions.projector) if additions.projector else 0
+            demand = Demand(model.name, needs, own, may_round, layers, experts, required, images)
+            return Member(model, settings, demand, ours, limit, Offload(), additions, choices)
+
+        def with_head(alone: Member, model: LocalModel) -> Member:
+            if options["rpc"]:
+                raise LoadError("A head cannot run beside a worker. Choose a draft model.")
+            for_gpu = bool(found) and options["gpu_layers"] != 0
+            paths = target.path, model.path
+            needs = memory_estimate.measure_head(*paths, alone.settings, largest, ours, for_gpu)
+            return _with_head(alone, needs)
+
+        verifier, members, head = member(target, True), [], None
+        notes += verifier.additions.notes
+        for model in drafts:
+            try:
+                if pairing.is_head(model):
+                    verifier = with_head(verifier, model)
+                    head = Head(model, draft != "auto", model_arch.describe(model.path))
+                else:
+                    members.append(member(model, False))
+            except LoadError as error:
+                if draft != "auto":
+                    raise
+                notes.append(f"The draft {model.name} is left out. {error}")
+            if draft == "auto" and (head or members):
+                break
+        memory, free = hardware.total_memory(), hardware.available_memory()
+        reserve, carve_out = options["gpu_reserve"] << 20, hardware.carve_out(found)
+        machine = Machine(tuple(found), memory, free, reserve, carve_out)
+        return cls(verifier, tuple(members), machine, tuple(notes), head=head)
+
+    def with_threads(self, threads: int) -> "Survey":
+        """All models get the same number, since OpenMP ends and starts threads at each change."""
+        target, *drafts = (
+            dataclasses.replace(each, settings=dataclasses.replace(each.settings, threads=threads))
+            for each in (self.target, *self.drafts)
+        )
+        return dataclasses.replace(self, target=target, drafts=tuple(drafts))
+
+    def without_head(self, reason: str) -> "Survey":
+        assert self.head
+        notes = (*self.notes, f"The draft head {self.head.model.name} is left out: {reason}")
+        return dataclasses.replace(
+            self, target=_with_head(self.target, None), notes=notes, head=None
+        )
+
+    def placed(self, share: float = 1.0) -> "Survey":
+        """With each model's cache and offload, if only `share` of all free memory is trusted."""
+        trusted = tuple(dataclasses.replace(d, free=int(share * d.free)) for d in self.devices)
+        free = self.machine.free
+        machine = dataclasses.replace(self.machine, devices=trusted, free=int(share * free))
+        demands = self.target.demand, [draft.demand for draft in self.drafts]
+        if self.head and not self.head.required:
+            bare = _with_head(self.target, None).demand
+            if reason := search.against_head(self.target.demand, bare, machine):
+                return self.without_head(reason).placed(share)
+        plans = search.place(*demands, machine)
+        members, notes = [], [*self.notes, *explain.notices(plans, *demands, machine)]
+        notes += explain.memory_notices(plans, *demands, self.machine)
+        seats = plans[0].target, *plans[0].drafts
+        # The drafts have no seats where they are left out.
+        for member, seat in zip((self.target, *self.drafts), seats, strict=False):
+            ours, memory = member.kernels, seat.memory()
+            unified = sum(size for device, size in memory.items() if device and device.unified)
+            free -= memory[None] + max(0, unified - machine.carve_out)
+            if seat.is_off_cpu:
+                ours = None
+            elif ours and free < 0:
+                # Packed weights are private memory, which the system could only swap out.
+                ours = None
+                notes.append(
+                    f"Too little memory is free to repack {member.model.name}, so it runs on "
+                    "llama.cpp's slower kernels. Close other programs, or choose a smaller model."
+                )
+            settings = dataclasses.replace(member.settings, **vars(seat.footprint.cache))
+            demand = dataclasses.replace(member.demand, footprint=seat.footprint)
+            members.append(
+                dataclasses.replace(
+                    member, settings=settings, demand=demand, kernels=ours, offload=seat.offload
+                )
+            )
+        drafts = tuple(members[1:])
+        return Survey(members[0], drafts, self.machine, tuple(notes), tuple(plans), self.head)
+
+    def attempts(self) -> Iterator["Survey"]:
+        """The placed survey, and then ever smaller ones for when allocation fails."""
+        tried: list[object] = []
+        for share in _STEPS_DOWN:
+            plan = self.placed(share)
+            members = [(member.where, member.settings) for member in (plan.target, *plan.drafts)]
+            if (members, plan.head) in tried:
+                continue
+            if tried:
+                note = (
+                    f"Allocation failed for the first plan, so the target runs on "
+                    f"{plan.target.where}, with a context of {plan.target.settings.size:,} tokens."
+                )
+                plan = dataclasses.replace(plan, notes=(*plan.notes, note))
+            tried.append((members, plan.head))
+            yield plan
+
+
+def _with_head(target: Member, head: Footprint | None) -> Member:
+    needs = dataclasses.replace(target.demand.footprint, head=head)
+    return dataclasses.replace(target, demand=dataclasses.replace(target.demand, footprint=needs))
+
+
+def _trained(model: LocalModel, default: int) -> int:
+    """No text fits in less than two tokens, so such a figure says nothing."""
+    return model.facts.trained_context if model.facts.trained_context > 1 else default
+
+
+def _drafts(target: LocalModel, draft: Draft, installed: library.Library) -> list[LocalModel]:
+    """For "auto", the candidates: the first that loads is taken."""
+    if draft == "auto":
+        return pairing.usable(target, installed)
+    names = [draft] if isinstance(draft, str | os.PathLike) else [] if draft is None else draft
+    if not isinstance(names, list | tuple):
+        raise OptionError(f'draft must be "auto", None, a model or a list, not {draft!r:.60}.')
+    drafts = [pairing.resolve_draft(target, name, installed) for name in names]
+    for model in drafts:
+        pairing.require_match(target, model)
+    if sum(map(pairing.is_head, drafts)) > 1:
+        raise OptionError("draft may name only one head. Keep one, beside any draft models.")
+    return drafts
+
+
+def _no_draft(target: LocalModel, installed: library.Library) -> str:
+    better = pairing.better_in_catalog(target, installed)
+    advice = f" For more speed: localspec pull {better.name}" if better else ""
+    return f"No installed model can draft for {target.name}, so it speculates by lookup.{advice}"

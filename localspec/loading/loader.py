@@ -1,0 +1,196 @@
+"""Opens a target and its drafts where a plan has placed them, and again when the plan changes."""
+
+import contextlib
+import dataclasses
+import hashlib
+import time
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from localspec.backend.context.head import HeadContext
+from localspec.backend.context.llama_context import LlamaContext
+from localspec.backend.ffi import native
+from localspec.backend.model import file_watch, preflight
+from localspec.backend.model.llama_model import Weights
+from localspec.backend.model.tokenizer import Tokenizer
+from localspec.errors import DecodeError, LoadError, WorkerError
+from localspec.interrupt import Interrupt, Interrupted
+from localspec.loading import hardware, metal
+from localspec.loading.load_plan import Head, Member, Survey
+from localspec.loading.loaded_weights import LoadedWeights, specs_of
+from localspec.loading.profile import Profile, timer_of
+from localspec.loading.threads import threads_for
+from localspec_registry.progress import Report, ignore
+
+_Result = TypeVar("_Result")
+
+
+class Opened:
+    """One model's context. Its saved states fit any other with the same `key`.
+
+    With LongRoPE they are of no use to a context whose `long_rope` differs.
+    """
+
+    def __init__(
+        self, member: Member, weights: Weights, interrupt: Interrupt, contexts: contextlib.ExitStack
+    ) -> None:
+        settings, model, self.weights = member.settings, member.model, weights
+        self.context = context = LlamaContext(weights, settings)
+        contexts.callback(context.close)
+        context.watch(interrupt)
+        arithmetic = (
+            native.VERSION,
+            member.kernels and member.kernels.build,
+            [(device.description, layers) for device, layers in member.offload.shares],
+            member.offload.cpu_experts,
+            settings.kv_type,
+            context.flash_attention,
+            *self.weights.adapters.identity,
+        )
+        self.profile = Profile(
+            context,
+            timer_of(context.slots[0], context.vocabulary_size, time.perf_counter),
+            arithmetic,
+            hardware.processor(),
+            model.path.name,
+            model.facts.size,
+            (min(settings.size, 64), settings.threads, settings.verifies),
+        )
+        size = settings.size if member.demand.footprint.long_rope else None
+        whole = arithmetic, self.weights.file.identity, size, settings.verifies
+        self.key = _digest(whole)
+        short = weights.metadata(f"{weights.architecture}.rope.scaling.original_context_length")
+        self.long_rope = bool(size) and context.cells > int(short or model.facts.trained_context)
+
+
+class OpenedHead:
+    """A trained head's context."""
+
+    def __init__(
+        self, head: Head, weights: Weights, target: Opened, contexts: contextlib.ExitStack
+    ) -> None:
+        self.name, own, settings = head.model.name, head.outline, target.context.settings
+        self.context = HeadContext(target.context, weights, settings, own.kind, own.rates_itself)
+        contexts.callback(self.context.close)
+        self.key = _digest((target.key, weights.file.identity))
+        circumstances = self.key, hardware.processor(), min(settings.size, 64), settings.threads
+        self.profile = Profile(self.context, self.context.timer, circumstances)
+
+
+def _digest(facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode(errors="replace")).hexdigest()[:24]
+
+
+class Ensemble:
+    """The models of one load. `plan` is the `survey` as it has turned out.
+
+    Closing `resources` frees everything.
+    """
+
+    def __init__(self, survey: Survey, plan: Survey, interrupt: Interrupt, report: Report) -> None:
+        self.survey = survey
+        self._weights, self._contexts = LoadedWeights(), contextlib.ExitStack()
+        with contextlib.ExitStack() as resources:
+            resources.callback(self._weights.keep_only, ())
+            resources.callback(self._contexts.close)
+            self._open(plan, interrupt, report, first=True)
+            self.tokenizer = Tokenizer(self.target.weights.vocabulary, self.target.weights.path)
+            resources.callback(self.tokenizer.close)
+            self.resources = resources.pop_all()
+
+    @property
+    def gpu_has_failed(self) -> bool:
+        return any(weights.gpu_has_failed for weights in self._weights)
+
+    def can_reopen(self, plan: Survey) -> bool:
+        """Weights can move between devices only while their files are where they were."""
+        if all(spec in self._weights for spec in specs_of(plan)):
+            return True
+        adapters = list(map(file_watch.identity_of, plan.target.additions.adapters))
+        in_place = all(weights.file.is_at_its_path() for weights in self._weights)
+        return in_place and adapters == self.target.weights.adapters.identity
+
+    def reopen(
+        self, plans: Iterable[Survey], interrupt: Interrupt, unloading: Callable[[], None]
+    ) -> None:
+        """Frees all contexts, and makes those of the first plan that works.
+
+        Weights that keep their place stay loaded. `unloading` is called before the target's go,
+        or if the projector is to move.
+        """
+
+        def attempt(plan: Survey) -> None:
+            self._contexts.close()
+            specs = specs_of(plan)
+            if specs[0] not in self._weights:
+                self.tokenizer.detach()
+            moves = plan.plans[0].projector_place != self.plan.plans[0].projector_place
+            if moves or specs[0] not in self._weights:
+                unloading()
+            self._weights.keep_only(specs)
+            for weights in self._weights:
+                weights.gpu_has_failed = False
+            self._open(plan, interrupt, ignore, first=False)
+
+        _first_that_works(plans, attempt)
+
+    def _open(self, plan: Survey, interrupt: Interrupt, report: Report, first: bool) -> None:
+        def weights(index: int) -> Weights:
+            return self._weights.get(specs[index], interrupt, report)
+
+        specs = specs_of(plan)
+        if first:
+            self._threads = threads_for(plan.target, weights(0), interrupt)
+        plan = plan.with_threads(self._threads)
+        self.target = Opened(plan.target, weights(0), interrupt, self._contexts)
+        if self.target.context.max_rows == 1:
+            notes = (
+                *(note for note in plan.notes if "lookup" not in note),
+                f"{plan.target.model.name} has a recurrent state that llama.cpp cannot roll "
+                "back, so it decodes without speculation.",
+            )
+            plan = dataclasses.replace(plan, drafts=(), notes=notes, head=None)
+        self.head: OpenedHead | None = None
+        if head := plan.head:
+            try:
+                if first:
+                    threads, path = plan.target.settings.threads, plan.target.model.path
+                    preflight.require_sound(path, threads, interrupt, True, head.model.path)
+                with contextlib.ExitStack() as own:
+                    its_weights = self.target.weights if specs[0].mtp else weights(-1)
+                    self.head = OpenedHead(head, its_weights, self.target, own)
+                    self._contexts.enter_context(own.pop_all())
+            except (LoadError, DecodeError) as error:
+                if head.required:
+                    raise
+                self._weights.keep_only(specs[: 1 + len(plan.drafts)])
+                plan = plan.without_head(str(error))
+        self.plan: Survey = plan
+        for device, mapped in plan.target.seat.weights().items():
+            if device and device.metal:
+                total = plan.plans[0].on_devices()[device.name]
+                self._contexts.enter_context(metal.announced(plan.target.model.path, mapped, total))
+        self.drafts = [
+            Opened(member, weights(index), interrupt, self._contexts)
+            for index, member in enumerate(plan.drafts, 1)
+        ]
+        if interrupt.is_set():
+            raise Interrupted
+
+
+def open_models(survey: Survey, interrupt: Interrupt, report: Report = ignore) -> Ensemble:
+    """`report` must not raise, as llama.cpp calls it."""
+    return _first_that_works(
+        survey.attempts(), lambda plan: Ensemble(survey, plan, interrupt, report)
+    )
+
+
+def _first_that_works(plans: Iterable[Survey], attempt: Callable[[Survey], _Result]) -> _Result:
+    for plan in plans:
+        try:
+            return attempt(plan)
+        except WorkerError:
+            raise
+        except (LoadError, DecodeError) as error:
+            failure = error
+    raise failure

@@ -1,0 +1,1 @@
+"""Decides which layers go on which device."""

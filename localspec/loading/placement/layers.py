@@ -1,0 +1,117 @@
+"""Fits one model's layers into the room that devices have, and counts what that takes."""
+
+import bisect
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from localspec.backend.ffi.layout import Device, Footprint, Growth, Offload
+from localspec.options import Layers
+
+Room = Mapping[Device, int]
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A model, with the cache that it gets, in its place."""
+
+    footprint: Footprint
+    offload: Offload = dataclasses.field(default_factory=Offload)
+
+    @property
+    def is_off_cpu(self) -> bool:
+        offload = self.offload
+        return offload.layers == len(self.footprint.layers) and not offload.cpu_experts
+
+    def memory(self) -> dict[Device | None, int]:
+        """The bytes on each device, and under None those that are left to the CPU."""
+        footprint, offload = self.footprint, self.offload
+        sizes, spans = _sizes(footprint, offload.cpu_experts), offload.spans(footprint)
+        memory = {device: sum(sizes[span]) + footprint.compute for device, span in spans.items()}
+        memory[None] = footprint.total - sum(sizes[spans[None].stop :])
+        if offload.shares:
+            # Only unified memory can share the embeddings with the output layer.
+            copied = 0 if offload.shares[-1][0].unified else footprint.tied
+            memory[None] += copied - footprint.compute
+        local = [device for device, _ in offload.shares if not device.remote]
+        if local and not self.is_off_cpu:
+            memory[local[0]] += footprint.copied_for_prefill(spans[None].stop > 0)
+        return memory
+
+    def weights(self) -> dict[Device | None, int]:
+        """The same without the cache and the buffers of a pass."""
+        bare = dataclasses.replace(self.footprint, growth=Growth(0, 0), largest_matrix=0)
+        return Seat(bare, self.offload).memory()
+
+
+def fit(footprint: Footprint, room: Room, layers: Layers, cpu_experts: Layers) -> list[Seat]:
+    """The ways to use the room: with whole layers, and with experts making way for more layers."""
+    count = len(footprint.blocks) if any(footprint.experts) else 0
+    wanted = _count(layers, len(footprint.layers))
+
+    def all_fit(kept: int) -> bool:
+        return sum(_fill(footprint, room, wanted, kept).values()) == wanted
+
+    if cpu_experts == "auto":
+        choices = sorted({0, bisect.bisect_left(range(count), True, key=all_fit)})
+    else:
+        choices = [_count(cpu_experts, count)]
+    seats = []
+    for kept in choices:
+        counts = _fill(footprint, room, wanted, kept)
+        whole = sum(counts.values()) == wanted
+        # A number of layers is an order. So is a worker: whoever names one expects it to be used.
+        unused = any(device.remote and not number for device, number in counts.items())
+        if unused if whole else layers != "auto":
+            counts = _spread(wanted, room)
+        shares = tuple((device, number) for device, number in counts.items() if number)
+        parted = shares and kept > len(footprint.layers) - sum(counts.values())
+        seats.append(Seat(footprint, Offload(shares, kept if parted else 0)))
+    return seats
+
+
+def _count(asked: Layers, most: int) -> int:
+    return min(asked, most) if isinstance(asked, int) and asked >= 0 else most
+
+
+def _sizes(footprint: Footprint, cpu_experts: int) -> list[int]:
+    sizes = list(footprint.layers)
+    for index in range(cpu_experts):
+        sizes[index] -= footprint.experts[index]
+    return sizes
+
+
+def _fill(footprint: Footprint, room: Room, wanted: int, cpu_experts: int) -> dict[Device, int]:
+    """Unless the GPUs take everything, each keeps room to prefill what stays on the CPU."""
+
+    def keeping(copied: int) -> dict[Device, int]:
+        left = {device: free - (0 if device.remote else copied) for device, free in room.items()}
+        return _fill_devices(footprint, left, wanted, cpu_experts)
+
+    counts = keeping(footprint.copied_for_prefill(False) if cpu_experts else 0)
+    if sum(counts.values()) == len(footprint.layers):
+        return counts
+    return keeping(footprint.copied_for_prefill(True))
+
+
+def _fill_devices(
+    footprint: Footprint, room: Room, wanted: int, cpu_experts: int
+) -> dict[Device, int]:
+    """As many of the last `wanted` layers as fit, on the last device first."""
+    remaining = _sizes(footprint, cpu_experts)[len(footprint.layers) - wanted :]
+    counts = dict.fromkeys(room, 0)
+    for device in reversed(counts):
+        free = room[device] - footprint.compute
+        while remaining and remaining[-1] <= free:
+            free -= remaining.pop()
+            counts[device] += 1
+    return counts
+
+
+def _spread(layers: int, room: Room) -> dict[Device, int]:
+    counts = {}
+    total = sum(max(free, 1) for free in room.values())
+    for device, free in room.items():
+        counts[device] = round(layers * max(free, 1) / total)
+        layers, total = layers - counts[device], total - max(free, 1)
+    return counts

@@ -1,1 +1,0 @@
-"""The protocol of a model's context, which llama.cpp and recordings both meet."""

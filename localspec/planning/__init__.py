@@ -1,1 +1,0 @@
-"""What is worth its time. Nothing here reads a clock or touches a tensor."""

@@ -1,0 +1,246 @@
+"""Anthropic's Messages API."""
+
+import re
+from typing import Literal
+
+from pydantic import Field
+from starlette.responses import Response
+
+from localspec.api.model import Model
+from localspec.errors import ContextError
+from localspec.server import generate_request
+from localspec.server.api_error import OVERFLOW, Refusal
+from localspec.server.bodies import Items, Json, Parts, Shape
+from localspec.server.calls import InvalidCallRefusal
+from localspec.server.generate_request import Ask, Generating
+from localspec.server.names import Named
+from localspec.server.protocols.anthropic_messages import (
+    Message,
+    TextBlock,
+    Tool,
+    offered,
+    signature_of,
+)
+from localspec.server.protocols.openai import Format
+from localspec.server.request_context import Exchange
+from localspec.server.response import Answer, Block, Frames, Writer
+
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+}
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+# Claude Code starts its system prompt with a line that differs each time, which no cache survives.
+# Some of its versions end the line's last field with the instructions, and no line break.
+_BILLING = re.compile(r"(?m)^x-anthropic-billing-header:(?: *[\w-]+=[^;\s]*;?)* *\r?\n?")
+
+
+class _Choice(Shape):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class _ThinkingSettings(Shape):
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
+    budget_tokens: int | None = Field(default=None, ge=0)
+    display: str = "summarized"
+
+
+class _Output(Shape):
+    neutral = Shape.neutral | {"task_budget": ()}
+    effort: str | None = None
+    format: Format | None = None
+
+
+class _KeptTurns(Shape):
+    type: Literal["thinking_turns", "all"]
+    value: int = Field(default=1, ge=1)
+
+
+class _Edit(Shape):
+    type: Literal["clear_thinking_20251015"]
+    keep: _KeptTurns | Literal["all"] = _KeptTurns(type="thinking_turns")
+
+
+class _ContextManagement(Shape):
+    edits: Items[_Edit] = Field(default_factory=list)
+
+
+class _Body(Generating):
+    neutral = Generating.neutral | {
+        "compaction": (),
+        "container": (),
+        "mcp_servers": ([],),
+        "resumption": ({"type": "disabled"},),
+        "thread": (),
+    }
+    messages: Items[Message] = Field(min_length=1)
+    system: Parts[TextBlock] = Field(default_factory=list)
+    stop_sequences: Items[str] | None = None
+    tools: Items[Tool] = Field(default_factory=list)
+    tool_choice: _Choice = _Choice(type="auto")
+    thinking: _ThinkingSettings | None = None
+    output_config: _Output = _Output()
+    output_format: Format | None = None
+    context_management: _ContextManagement = _ContextManagement()
+
+    def ask(self) -> Ask:
+        choice, thinking = self.tool_choice, self.thinking
+        choices = {"any": "required", "tool": generate_request.forced(choice.name)}
+        wanted = self.output_config.format or self.output_format
+        efforts = [self.output_config.effort, *(m.output_config.effort for m in self.messages)]
+        thinks = thinking and thinking.type in ("enabled", "adaptive")
+        options = self.sampling(
+            stop=self.stop_sequences,
+            tools=[tool.translated() for tool in offered(self.tools, self.messages)] or None,
+            tool_choice=choices.get(choice.type, choice.type),
+            parallel_tool_calls=not choice.disable_parallel_tool_use,
+            think=thinks and next(filter(None, reversed(efforts)), True),
+            thinking_budget=thinking and thinking.budget_tokens,
+            json_schema=wanted and wanted.wanted(),
+        )
+        # As at Anthropic, a model thinks only when it is asked to.
+        return Ask(self.model, [self._messages()], options, self.stream, defaults={"think": False})
+
+    def _messages(self) -> list[Json]:
+        texts = (_BILLING.sub("", part.text) for part in self.system)
+        system = "\n".join(filter(None, texts))
+        messages: list[Json] = [{"role": "system", "content": system}] if system else []
+        asked = max((at for at, m in enumerate(self.messages) if m.role == "user"), default=0)
+        for at, message in enumerate(self.messages):
+            if message.clear_at == "never" or at >= asked:
+                messages += message.translated()
+        for edit in self.context_management.edits:
+            if edit.keep != "all" and edit.keep.type != "all":
+                # After a tool's result, the assistant's last turn is the one under way.
+                starts_turn = bool(messages) and messages[-1]["role"] != "tool"
+                generate_request.forget_reasoning(messages, after=edit.keep.value + starts_turn)
+        return messages
+
+
+async def messages(exchange: Exchange) -> Response:
+    body = await exchange.body(_Body)
+    asked = body.ask()
+    omits = bool(body.thinking and body.thinking.display == "omitted")
+    return await exchange.answer(asked, _Writer(asked, omits))
+
+
+async def count_tokens(exchange: Exchange) -> Json:
+    asked = (await exchange.body(_Body)).ask()
+
+    def count(model: Model, named: Named) -> int:
+        try:
+            return next(asked.start(model, named.preset, False)).stats.prompt_tokens
+        except ContextError as overflow:
+            return overflow.tokens
+
+    return {"input_tokens": await exchange.call(asked.model, count)}
+
+
+def error(refusal: Refusal) -> Json:
+    message = str(refusal)
+    if refusal.code == OVERFLOW:
+        # Claude Code shortens its history when it reads these words, and by their difference.
+        most = refusal.context - 1
+        message = f"prompt is too long: {refusal.tokens} tokens > {most} maximum. {message}"
+    kind = _ERROR_TYPES.get(refusal.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+class _Writer(Writer):
+    """With `omits_thinking` the reasoning goes in its block's signature, and comes back there."""
+
+    def __init__(self, asked: Ask, omits_thinking: bool) -> None:
+        super().__init__(asked.model)
+        functions = (tool["function"] for tool in asked.options.get("tools", ()))
+        self._strict = {function["name"] for function in functions if function.get("strict")}
+        self._limit, self._omits_thinking = asked.options.get("max_tokens"), omits_thinking
+
+    def whole(self) -> Json:
+        [answer] = self.answers
+        blocks = [b for b in answer.blocks if b.kind != "call" or b.arguments is not None]
+        content = {"content": list(map(self._block, blocks))}
+        return self._message(answer) | content | self._stop(answer)
+
+    def opening(self) -> Frames:
+        return [{"type": "message_start", "message": self._message(self.answers[0])}]
+
+    def opened(self, answer: Answer, block: Block) -> Frames:
+        empty = self._block(block)
+        yield {"type": "content_block_start", "index": block.index, "content_block": empty}
+
+    def grew(self, answer: Answer, block: Block, piece: str) -> Frames:
+        if block.kind == "reasoning" and self._omits_thinking:
+            return
+        kind, key = _DELTAS[block.kind]
+        delta = {"type": kind, key: piece}
+        yield {"type": "content_block_delta", "index": block.index, "delta": delta}
+
+    def closed(self, answer: Answer, block: Block) -> Frames:
+        if block.kind == "reasoning":
+            delta = {"type": "signature_delta", "signature": self._block(block)["signature"]}
+            yield {"type": "content_block_delta", "index": block.index, "delta": delta}
+        yield {"type": "content_block_stop", "index": block.index}
+
+    def ended(self, answer: Answer) -> Frames:
+        yield {"type": "message_delta", "delta": self._stop(answer), "usage": _usage(answer)}
+        yield {"type": "message_stop"}
+
+    def failed(self, refusal: Refusal) -> Frames:
+        """Only a strict tool has a stop reason for a call that does not fit it."""
+        if isinstance(refusal, InvalidCallRefusal) and self._broke_schema(self.answers[0]):
+            [answer] = self.answers
+            return [*self.closed(answer, answer.blocks[-1]), *self.ended(answer)]
+        return [error(refusal)]
+
+    def ping(self) -> str:
+        return self.line({"type": "ping"})
+
+    def _message(self, answer: Answer) -> Json:
+        head = {"id": f"msg_{self.id}", "type": "message", "role": "assistant", "model": self.model}
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
+        return head | empty | {"usage": _usage(answer)}
+
+    def _block(self, block: Block) -> Json:
+        if block.kind == "text":
+            return {"type": "text", "text": block.text}
+        if block.kind == "call":
+            arguments = block.arguments or {}
+            return {"type": "tool_use", "id": block.id, "name": block.name, "input": arguments}
+        if self._omits_thinking and block.text:
+            return {"type": "thinking", "thinking": "", "signature": signature_of(block.text)}
+        return {"type": "thinking", "thinking": block.text, "signature": ""}
+
+    def _stop(self, answer: Answer) -> Json:
+        if answer.reason == "length":
+            within_limit = self._limit is not None and answer.stats.tokens < self._limit
+            reason = "model_context_window_exceeded" if within_limit else "max_tokens"
+        elif self._broke_schema(answer):
+            reason = "schema_enforcement_failed"
+        elif answer.reason == "tool_calls":
+            reason = "tool_use"
+        else:
+            reason = "stop_sequence" if answer.stop else "end_turn"
+        return {"stop_reason": reason, "stop_sequence": answer.stop}
+
+    def _broke_schema(self, answer: Answer) -> bool:
+        return any(call.name in self._strict for call in answer.filter.invalid)
+
+
+def _usage(answer: Answer) -> Json:
+    stats = answer.stats
+    return {
+        "input_tokens": stats.prompt_tokens - stats.cached_tokens,
+        "cache_read_input_tokens": stats.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": stats.tokens,
+    }

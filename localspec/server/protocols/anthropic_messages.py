@@ -1,0 +1,247 @@
+"""The messages and tools of Anthropic's API."""
+
+import base64
+import contextlib
+import json
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from localspec.server import generate_request
+from localspec.server.bodies import Items, Json, Parts, Shape, unsupported
+
+# Starts a signature that holds the reasoning itself, for a client that does not want to see it.
+_SIGNED = "localspec:"
+
+
+def signature_of(reasoning: str) -> str:
+    return _SIGNED + base64.b64encode(reasoning.encode(errors="replace")).decode()
+
+
+class TextBlock(Shape):
+    type: Literal["text"]
+    text: str
+
+    def parts(self, from_tool: bool) -> Iterator[str | Json]:
+        """What a tool gave is never refused. A note stands for what cannot be read."""
+        yield self.text
+
+
+class _Reference(TextBlock):
+    """A tool that a search has found."""
+
+    type: Literal["tool_reference"]  # type: ignore[assignment]
+    text: str = Field(alias="tool_name")
+
+
+class _Source(Shape):
+    type: str
+    data: str = ""
+    content: "Parts[Annotated[TextBlock | _Image, Field(discriminator='type')]]" = Field(
+        default_factory=list
+    )
+
+
+class _Transformations(Shape):
+    neutral = Shape.neutral | {"oversized_image": ("downsize",)}
+
+
+class _Image(Shape):
+    type: Literal["image"]
+    source: _Source
+    transformations: _Transformations | None = None
+
+    def parts(self, from_tool: bool) -> Iterator[str | Json]:
+        if self.source.type == "base64":
+            yield generate_request.inline(self.source.data)
+        elif from_tool:
+            yield generate_request.unreadable("an image")
+        else:
+            raise unsupported("source", f" of type {self.source.type} for an image, only base64")
+
+
+class _Citations(Shape):
+    neutral = Shape.neutral | {"enabled": (False,)}
+
+
+class _Document(Shape):
+    type: Literal["document"]
+    source: _Source
+    title: str = ""
+    context: str = ""
+    citations: _Citations | None = None
+
+    def parts(self, from_tool: bool) -> Iterator[str | Json]:
+        yield from filter(None, (self.title, self.context))
+        if self.source.type == "text":
+            yield self.source.data
+        elif self.source.type == "content":
+            yield from _parts(self.source.content, from_tool)
+        elif from_tool:
+            yield generate_request.unreadable("a document")
+        else:
+            raise unsupported("source", f" of type {self.source.type} for a document, only text")
+
+
+class _SearchResult(Shape):
+    type: Literal["search_result"]
+    title: str = ""
+    source: str = ""
+    content: Parts[TextBlock]
+    citations: _Citations | None = None
+
+    def parts(self, from_tool: bool) -> Iterator[str | Json]:
+        yield from filter(None, (self.title, self.source))
+        yield from _parts(self.content, from_tool)
+
+
+class _BrowserState(Shape):
+    type: Literal["browser_state"]
+
+    def parts(self, from_tool: bool) -> Iterator[str | Json]:
+        state = {k: v for k, v in (self.model_extra or {}).items() if k != "cache_control"}
+        yield json.dumps(state, ensure_ascii=False)
+
+    def ignored(self) -> Iterator[str]:
+        return iter(())
+
+
+_Content = TextBlock | _Image | _Document | _SearchResult
+
+
+def _parts(blocks: Iterable[_Content | _BrowserState], from_tool: bool) -> Iterator[str | Json]:
+    return (part for block in blocks for part in block.parts(from_tool))
+
+
+class _Thinking(Shape):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+    signature: str = ""
+
+    @property
+    def text(self) -> str:
+        if not self.thinking and self.signature.startswith(_SIGNED):
+            with contextlib.suppress(ValueError):
+                return base64.b64decode(self.signature.removeprefix(_SIGNED)).decode()
+        return self.thinking
+
+
+class _Use(Shape):
+    neutral = Shape.neutral | {"toolset_name": (), "caller": ({"type": "direct"},)}
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: Json = Field(default_factory=dict)
+
+
+class _Result(Shape):
+    neutral = Shape.neutral | {"toolset_name": ()}
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Parts[
+        Annotated[_Content | _Reference | _BrowserState, Field(discriminator="type")]
+    ] = Field(default_factory=list)
+    is_error: bool = False
+    status: Literal["completed", "failed"] = "completed"
+
+    def translated(self) -> Json:
+        failed = ["Error: the tool failed."] if self.is_error or self.status == "failed" else []
+        content = generate_request.content_of([*failed, *_parts(self.content, from_tool=True)])
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
+
+
+class Tool(Shape):
+    """Of those that Anthropic runs or defines, only a search for tools is taken."""
+
+    type: str = "custom"
+    name: str = ""
+    description: str = ""
+    input_schema: Json | None = None
+    input_examples: Items[Json] = Field(default_factory=list)
+    strict: bool = False
+    defer_loading: bool = False
+    allowed_callers: Items[str] = Field(default_factory=lambda: ["direct"])
+
+    def model_post_init(self, context: object) -> None:
+        if self.type != "custom" and not self.is_search:
+            raise unsupported("tools", f" of type {self.type}, only custom ones")
+        if "direct" not in self.allowed_callers:
+            raise unsupported("allowed_callers", " without `direct`")
+
+    @property
+    def is_search(self) -> bool:
+        return self.type.startswith("tool_search_tool_")
+
+    def translated(self) -> Json:
+        examples = (f"Example: {json.dumps(e, ensure_ascii=False)}" for e in self.input_examples)
+        description = "\n".join(filter(None, (self.description, *examples)))
+        return generate_request.tool(self.name, description, self.input_schema, self.strict)
+
+
+class _NamedTool(Shape):
+    type: Literal["tool_reference"]
+    name: str
+
+
+class _DefinedTool(Shape):
+    type: Literal["tool_definition"]
+    definition: Tool
+
+
+class _ToolChange(Shape):
+    type: Literal["tool_addition", "tool_removal"]
+    tool: Annotated[_NamedTool | _DefinedTool, Field(discriminator="type")]
+
+
+class _Effort(Shape):
+    effort: str | None = None
+
+
+class Message(Shape):
+    role: Literal["user", "assistant", "system"]
+    content: Parts[
+        Annotated[_Content | _Thinking | _Use | _Result | _ToolChange, Field(discriminator="type")]
+    ] = Field(default_factory=list)
+    clear_at: Literal["next_user_message", "never"] = "never"
+    output_config: _Effort = _Effort()
+
+    def model_post_init(self, context: object) -> None:
+        if self.role != "system" and "content" not in self.model_fields_set:
+            raise unsupported("messages", " without `content`")
+        if self.role != "assistant":
+            for block in self.content:
+                if isinstance(block, _Use | _Thinking):
+                    raise unsupported(block.type, f" in a message of the {self.role}")
+
+    def translated(self) -> Iterator[Json]:
+        """Results of calls are parts of a user's turn here, and messages of their own for us."""
+        blocks = self.content
+        results = [block for block in blocks if isinstance(block, _Result)]
+        yield from (result.translated() for result in results)
+        # Claude Code puts a file that a tool has read beside the tool's result.
+        parts = list(_parts((b for b in blocks if isinstance(b, _Content)), bool(results)))
+        uses = [block for block in blocks if isinstance(block, _Use)]
+        if parts or uses or not (results or self.role == "system"):
+            yield {
+                "role": self.role,
+                "content": generate_request.content_of(parts),
+                "reasoning_content": "".join(b.text for b in blocks if isinstance(b, _Thinking)),
+                "tool_calls": [generate_request.call(use.id, use.name, use.input) for use in uses],
+            }
+
+
+def offered(tools: list[Tool], messages: list[Message]) -> list[Tool]:
+    """A deferred tool waits until the history names it. A search of Anthropic's finds them all."""
+    finds_all = any(tool.is_search for tool in tools)
+    known = [tool for tool in tools if not tool.is_search]
+    shown = {tool.name for tool in known if finds_all or not tool.defer_loading}
+    for block in (block for message in messages for block in message.content):
+        if isinstance(block, _Result):
+            shown |= {found.text for found in block.content if isinstance(found, _Reference)}
+        elif isinstance(block, _ToolChange):
+            changed = block.tool.definition if isinstance(block.tool, _DefinedTool) else block.tool
+            if isinstance(changed, Tool) and not changed.is_search:
+                known = [tool for tool in known if tool.name != changed.name] + [changed]
+            (shown.add if block.type == "tool_addition" else shown.discard)(changed.name)
+    return [tool for tool in known if tool.name in shown]

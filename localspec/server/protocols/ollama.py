@@ -1,0 +1,268 @@
+"""Ollama's chat and generate, which stream as lines of JSON."""
+
+import json
+import math
+import time
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from typing import Literal
+
+from pydantic import Field
+from starlette.responses import Response
+
+from localspec.api.model import Model, grow_context
+from localspec.server import generate_request
+from localspec.server.api_error import Refusal
+from localspec.server.bodies import Body, Items, Json, Shape
+from localspec.server.generate_request import Ask, Raw, Sampling, Switches
+from localspec.server.names import Named
+from localspec.server.pool import KeepAlive
+from localspec.server.protocols.openai_messages import Tool
+from localspec.server.request_context import Exchange, json_response
+from localspec.server.response import Answer, Block, Frames, Writer, dumped
+
+_LOST_IMAGE = "[An image was shown here.]\n"
+
+
+class _Function(Shape):
+    name: str
+    arguments: Json | str = Field(default_factory=dict)
+
+
+class _Call(Shape):
+    id: str = ""
+    function: _Function
+
+
+class _Message(Shape):
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str = ""
+    thinking: str = ""
+    images: Items[str] = Field(default_factory=list)
+    tool_calls: Items[_Call] = Field(default_factory=list)
+    tool_name: str = ""
+    tool_call_id: str = ""
+
+
+class _Options(Sampling):
+    neutral = Sampling.neutral | {"penalize_newline": (True,)}
+    num_ctx: int | None = None
+
+
+class _Body(Body):
+    neutral = Body.neutral | {"shift": (False,), "_debug_render_only": (False,)}
+    stream: bool = True
+    options: _Options = _Options()
+    format: Literal["", "json"] | Json = ""
+    think: bool | str | None = None
+    logprobs: bool = False
+    top_logprobs: int = Field(default=0, ge=0, le=20)
+    truncate: bool | None = None
+    cache_salt: str | None = None
+    chat_template_kwargs: Switches | None = None
+    keep_alive: KeepAlive = None
+
+    def ask(self, prompt: list[Json] | Raw, tools: Sequence[Tool] = ()) -> Ask:
+        sampling = self.options
+        if self.chat_template_kwargs:
+            sampling = sampling.model_copy(
+                update={"chat_template_kwargs": self.chat_template_kwargs}
+            )
+        options = sampling.sampling(
+            json_schema={"type": "object"} if self.format == "json" else self.format or None,
+            think=self.think,
+            tools=[tool.translated() for tool in tools] or None,
+            logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
+            truncate=self.truncate,
+            cache_salt=self.cache_salt,
+        )
+        return Ask(
+            self.model,
+            [prompt],
+            options,
+            self.stream,
+            keep_alive=self.keep_alive,
+            context=sampling.num_ctx,
+        )
+
+
+class _ChatBody(_Body):
+    messages: Items[_Message] = Field(default_factory=list)
+    tools: Items[Tool] = Field(default_factory=list)
+
+    def translated(self) -> Iterator[Json]:
+        """Calls may have no ids, so a result answers the first open call of its tool."""
+        unanswered: dict[str, str] = {}
+        for turn, message in enumerate(self.messages):
+            calls = {
+                c.id or f"call_{turn}_{n}": c.function for n, c in enumerate(message.tool_calls)
+            }
+            answered = message.tool_call_id
+            if message.role != "tool":
+                unanswered = {id: function.name for id, function in calls.items()}
+            else:
+                fitting = (id for id, name in unanswered.items() if message.tool_name in ("", name))
+                unanswered.pop(answered := answered or next(fitting, ""), None)
+            yield {
+                "role": message.role,
+                "content": generate_request.content_of(
+                    [*map(generate_request.inline, message.images), message.content]
+                ),
+                "reasoning_content": message.thinking,
+                "tool_calls": [
+                    generate_request.call(id, f.name, f.arguments) for id, f in calls.items()
+                ],
+                "tool_call_id": answered,
+            }
+
+
+class _GenerateBody(_Body):
+    neutral = _Body.neutral | {"template": ("",), "width": (0,), "height": (0,), "steps": (0,)}
+    prompt: str = ""
+    suffix: str = ""
+    system: str = ""
+    raw: bool = False
+    images: Items[str] = Field(default_factory=list)
+    context: Items[int] = Field(default_factory=list)
+
+    def history(self) -> list[Json]:
+        """The system prompt and the turns before this one. `context` is the bytes of their JSON."""
+        try:
+            earlier = _ChatBody.parse(bytes(self.context) or b"{}").messages
+        except (ValueError, Refusal):
+            advice = "Send back the one that the last reply gave, or use /api/chat."
+            raise Refusal(400, f"`context` is not this server's. {advice}", "context") from None
+        kept = [each for each in earlier if not (self.system and each.role == "system")]
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        return system + [{"role": each.role, "content": each.content} for each in kept]
+
+
+async def chat(exchange: Exchange) -> Response:
+    body = await exchange.body(_ChatBody)
+    writer = _Chat(body.model)
+    if not body.messages:
+        return await _load(exchange, body, writer)
+    return await exchange.answer(body.ask(list(body.translated()), body.tools), writer)
+
+
+async def generate(exchange: Exchange) -> Response:
+    body = await exchange.body(_GenerateBody)
+    if not (body.prompt or body.suffix or body.images):
+        return await _load(exchange, body, _Lines(body.model))
+    if body.raw or body.suffix:
+        for name in "images", "system", "context":
+            if getattr(body, name):
+                advice = "Leave it out, or `raw` and `suffix`."
+                raise Refusal(400, f"`{name}` needs the chat template. {advice}", name)
+        asked = body.ask(Raw(body.prompt, body.suffix or None))
+        return await exchange.answer(asked, _Lines(body.model))
+    history, content = (
+        body.history(),
+        generate_request.content_of([*map(generate_request.inline, body.images), body.prompt]),
+    )
+    asked = body.ask([*history, {"role": "user", "content": content}])
+    history.append({"role": "user", "content": _LOST_IMAGE * len(body.images) + body.prompt})
+    return await exchange.answer(asked, _Generated(body.model, history))
+
+
+def error(refusal: Refusal) -> Json:
+    return {"error": str(refusal)}
+
+
+async def _load(exchange: Exchange, body: _Body, writer: "_Lines") -> Response:
+    """A request without a prompt only loads its model, or with a `keep_alive` of 0 unloads it."""
+
+    def grow(model: Model, named: Named) -> None:
+        if body.options.num_ctx and not named.file.facts.unfit:
+            grow_context(model, body.options.num_ctx)
+
+    if (keep_alive := body.keep_alive) == 0:
+        await exchange.pool.release(await exchange.pool.find(body.model))
+    else:
+        await exchange.call(body.model, grow, keep_alive)
+    reason = "unload" if keep_alive == 0 else "load"
+    return json_response(writer.frame() | {"done": True, "done_reason": reason})
+
+
+class _Lines(Writer):
+    media_type = "application/x-ndjson"
+    calls_in_pieces = False
+
+    def whole(self) -> Json:
+        [answer] = self.answers
+        said = self.frame(answer.said("text"), answer.said("reasoning"), answer.calls)
+        return said | self._ending(answer)
+
+    def grew(self, answer: Answer, block: Block, piece: str) -> Frames:
+        if block.kind != "call":
+            frame = self.frame(piece) if block.kind == "text" else self.frame(thinking=piece)
+            yield frame | _logprobs(answer)
+
+    def closed(self, answer: Answer, block: Block) -> Frames:
+        """Arguments are objects here, so a call is sent whole."""
+        return [self.frame(calls=[block])] if block.kind == "call" else []
+
+    def ended(self, answer: Answer) -> Frames:
+        return [self.frame() | self._ending(answer)]
+
+    def failed(self, refusal: Refusal) -> Frames:
+        return [error(refusal)]
+
+    def line(self, frame: Json) -> str:
+        return dumped(frame) + "\n"
+
+    def ping(self) -> str:
+        return self.line(self.frame())
+
+    def frame(self, text: str = "", thinking: str = "", calls: Sequence[Block] = ()) -> Json:
+        head = {"model": self.model, "created_at": datetime.now(UTC).isoformat(), "done": False}
+        return head | self._said(text, {"thinking": thinking} if thinking else {}, calls)
+
+    def _said(self, text: str, thinking: Json, calls: Sequence[Block]) -> Json:
+        return {"response": text} | thinking
+
+    def _ending(self, answer: Answer) -> Json:
+        stats = answer.stats
+        seconds = {
+            "total_duration": time.time() - self.created,
+            "prompt_eval_duration": stats.first_token_seconds,
+            # Clients divide by this for the speed, and the first token is not in `decode_seconds`.
+            "eval_duration": stats.tokens / (stats.tokens_per_second or math.inf),
+        }
+        return {
+            "done": True,
+            "done_reason": "length" if answer.reason == "length" else "stop",
+            "prompt_eval_count": stats.prompt_tokens,
+            "eval_count": stats.tokens,
+            **{name: max(1, int(value * 1e9)) for name, value in seconds.items()},
+            **_logprobs(answer),
+        }
+
+
+class _Generated(_Lines):
+    """Ends with a `context`, which Ollama defines only as an encoding of the conversation."""
+
+    def __init__(self, model: str, history: list[Json]) -> None:
+        super().__init__(model)
+        self._history = history
+
+    def _ending(self, answer: Answer) -> Json:
+        messages = [*self._history, {"role": "assistant", "content": answer.said("text")}]
+        encoded = json.dumps({"messages": messages}, ensure_ascii=False).encode(errors="replace")
+        return super()._ending(answer) | {"context": list(encoded)}
+
+
+class _Chat(_Lines):
+    def _said(self, text: str, thinking: Json, calls: Sequence[Block]) -> Json:
+        whole = [
+            {"id": c.id, "function": {"index": c.call, "name": c.name, "arguments": arguments}}
+            for c in calls
+            if (arguments := c.arguments) is not None
+        ]
+        message = {"role": "assistant", "content": text} | thinking
+        return {"message": message | ({"tool_calls": whole} if whole else {})}
+
+
+def _logprobs(answer: Answer) -> Json:
+    entries = answer.unsent_logprobs()
+    return {"logprobs": entries} if entries else {}

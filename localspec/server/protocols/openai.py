@@ -1,0 +1,317 @@
+"""OpenAI's chat and text completions."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+from starlette.responses import Response
+
+from localspec.events import Stats
+from localspec.server import generate_request
+from localspec.server.api_error import Refusal
+from localspec.server.bodies import Items, Json, Parts, Shape, unsupported
+from localspec.server.generate_request import Ask, Generating, Raw
+from localspec.server.pool import KeepAlive
+from localspec.server.protocols.openai_messages import Message, TextPart, Tool
+from localspec.server.request_context import Exchange
+from localspec.server.response import Answer, Block, Frames, Writer, timings
+
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_DELTAS = {"text": "content", "reasoning": "reasoning_content"}
+
+
+class _Prediction(Shape):
+    type: Literal["content"]
+    content: Parts[TextPart]
+
+
+class _Schema(Shape):
+    definition: Json | bool | None = Field(default=None, alias="schema")
+    name: str = ""
+    description: str = ""
+    strict: bool = False
+
+
+class Format(_Schema):
+    """The schema lies under `json_schema` in chats, and beside `type` in responses.
+
+    It is enforced whatever `strict` says.
+    """
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _Schema = _Schema()
+
+    def wanted(self) -> Any:
+        inner = self.json_schema.definition
+        schema = self.definition if inner is None else inner
+        if self.type == "json_schema" and schema is None:
+            raise Refusal(400, "A format of `json_schema` needs its `schema`.", "response_format")
+        if self.type == "json_object":
+            return schema or {"type": "object"}
+        return None if self.type == "text" else schema
+
+    @property
+    def instructions(self) -> str:
+        return self.json_schema.description or self.description
+
+
+class _StreamOptions(Shape):
+    include_usage: bool = False
+
+
+class OpenAIBody(Generating):
+    """What chats, completions and responses share."""
+
+    neutral = Generating.neutral | {"moderation": ()}
+    truncation: Literal["auto", "disabled"] | None = None
+    keep_alive: KeepAlive = None
+
+    def sampling(self, **translated: object) -> Json:
+        truncate = self.truncation and self.truncation == "auto"
+        return super().sampling(truncate=truncate, **translated)
+
+
+class _Body(OpenAIBody):
+    neutral = OpenAIBody.neutral | {
+        "audio": (),
+        "best_of": (1,),
+        "functions": ([],),
+        "function_call": ("none", "auto"),
+        "modalities": (["text"],),
+        "verbosity": ("medium",),
+        "web_search_options": (),
+    }
+    defaults: ClassVar[Json] = {}
+    n: int = 1
+    stream_options: _StreamOptions = _StreamOptions()
+    response_format: Format = Format(type="text")
+    prediction: _Prediction | None = None
+
+    def ask(self, prompts: Sequence[list[Json] | Raw], **own: object) -> Ask:
+        options = self.sampling(
+            json_schema=self.response_format.wanted(),
+            prediction=self.prediction and "".join(part.text for part in self.prediction.content),
+            **own,
+        )
+        return Ask(
+            self.model,
+            prompts,
+            options,
+            self.stream,
+            self.n,
+            self.keep_alive,
+            self.defaults,
+            self.response_format.instructions,
+        )
+
+
+class _Named(Shape):
+    name: str
+
+
+class _ForcedTool(Shape):
+    type: Literal["function"] = "function"
+    function: _Named
+
+
+class _AllowedTools(Shape):
+    mode: Literal["auto", "required"]
+    tools: Items[_ForcedTool]
+
+
+class _Choice(Shape):
+    type: Literal["function", "allowed_tools"] = "function"
+    function: _Named | None = None
+    name: str = ""
+    allowed_tools: _AllowedTools | None = None
+
+
+class _ChatBody(_Body):
+    messages: Items[Message] = Field(min_length=1)
+    tools: Items[Tool] = Field(default_factory=list)
+    tool_choice: _Choice | str | None = None
+    parallel_tool_calls: bool | None = None
+    logprobs: bool = False
+    top_logprobs: int = Field(default=0, ge=0, le=20)
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+    def offer(self) -> Json:
+        tools, choice = [tool.translated() for tool in self.tools], self.tool_choice
+        if not isinstance(choice, _Choice):
+            return {"tools": tools or None, "tool_choice": choice}
+        if allowed := choice.allowed_tools:
+            tools = generate_request.among(tools, [each.function.name for each in allowed.tools])
+            return {"tools": tools or None, "tool_choice": allowed.mode}
+        return {
+            "tools": tools or None,
+            "tool_choice": generate_request.forced((choice.function or choice).name),
+        }
+
+    def require_usual_ending(self) -> None:
+        """An assistant's message at the end is continued, and any other is answered."""
+        last = self.messages[-1]
+        continued = last.role == "assistant" and not last.tool_calls
+        if self.continue_final_message not in (None, continued):
+            raise unsupported("continue_final_message", " with that value and this last message")
+        if self.add_generation_prompt is False and not continued:
+            raise unsupported("add_generation_prompt", " as false, unless a message is continued")
+
+
+class _CompletionBody(_Body):
+    defaults: ClassVar[Json] = {"max_tokens": 16}  # OpenAI's default for this route.
+    prompt: str | Items[str] | Items[int] | Items[Items[int]]
+    suffix: str = ""
+    logprobs: int | Literal[False] = False
+
+
+async def chat(exchange: Exchange) -> Response:
+    body = await exchange.body(_ChatBody)
+    body.require_usual_ending()
+    asked = body.ask(
+        [[message.translated() for message in body.messages]],
+        **body.offer(),
+        parallel_tool_calls=body.parallel_tool_calls,
+        logprobs=body.top_logprobs if body.logprobs or body.top_logprobs else None,
+        think=generate_request.effort_of(body.reasoning_effort),
+    )
+    return await exchange.answer(asked, _Chat(body))
+
+
+async def complete(exchange: Exchange) -> Response:
+    body = await exchange.body(_CompletionBody)
+    given: Any = body.prompt
+    prompts = [given] if isinstance(given, str) or not given or type(given[0]) is int else given
+    asked = body.ask(
+        [Raw(prompt, body.suffix or None) for prompt in prompts],
+        logprobs=None if body.logprobs is False else body.logprobs,
+    )
+    return await exchange.answer(asked, _Completion(body))
+
+
+def error(refusal: Refusal) -> Json:
+    kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
+    details = {"message": str(refusal), "type": _ERROR_TYPES.get(refusal.status, kind)}
+    return {"error": details | {"param": refusal.param, "code": refusal.code}}
+
+
+class _Choices(Writer):
+    last_line = "data: [DONE]\n\n"
+    prefix: str
+    kinds: tuple[str, str]
+
+    def __init__(self, body: _Body) -> None:
+        super().__init__(body.model)
+        self._n, self._with_usage = body.n, body.stream_options.include_usage
+
+    def failed(self, refusal: Refusal) -> Frames:
+        return [error(refusal)]
+
+    def ended(self, answer: Answer) -> Frames:
+        yield self._chunk(answer, {}, answer.reason)
+        if self._with_usage and all(each.reason for each in self.answers):
+            yield self._body(self.kinds[1], []) | self._usage()
+
+    def whole(self) -> Json:
+        choices = [self._choice(each, self._said(each), each.reason) for each in self.answers]
+        return self._body(self.kinds[0], choices) | self._usage()
+
+    def _said(self, answer: Answer) -> Json:
+        raise NotImplementedError
+
+    def _delta(self, delta: Json) -> Json:
+        raise NotImplementedError
+
+    def _logprobs(self, answer: Answer, entries: list[Json]) -> Json:
+        raise NotImplementedError
+
+    def _chunk(self, answer: Answer, delta: Json, reason: str | None = None) -> Json:
+        return self._body(self.kinds[1], [self._choice(answer, self._delta(delta), reason)])
+
+    def _choice(self, answer: Answer, said: Json, reason: str | None) -> Json:
+        entries = answer.unsent_logprobs()
+        logprobs = self._logprobs(answer, entries) if entries else None
+        return {"index": answer.index, **said, "logprobs": logprobs, "finish_reason": reason}
+
+    def _body(self, kind: str, choices: list[Json]) -> Json:
+        head = {"id": f"{self.prefix}-{self.id}", "created": int(self.created), "model": self.model}
+        return head | {"object": kind, "choices": choices}
+
+    def _usage(self) -> Json:
+        """A prompt counts once, however many choices it has."""
+        all_stats: list[Stats] = [answer.stats for answer in self.answers]
+        prompt = sum(stats.prompt_tokens for stats in all_stats[:: self._n])
+        cached = sum(stats.cached_tokens for stats in all_stats[:: self._n])
+        tokens, accepted = sum(s.tokens for s in all_stats), sum(s.accepted for s in all_stats)
+        usage = {
+            "prompt_tokens": prompt,
+            "completion_tokens": tokens,
+            "total_tokens": prompt + tokens,
+            "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": accepted,
+                "rejected_prediction_tokens": sum(s.drafted for s in all_stats) - accepted,
+            },
+        }
+        return {"usage": usage, "timings": timings(all_stats[0])}
+
+
+class _Chat(_Choices):
+    prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+
+    def opening(self) -> Frames:
+        return [self._chunk(each, {"role": "assistant", "content": ""}) for each in self.answers]
+
+    def opened(self, answer: Answer, block: Block) -> Frames:
+        if block.kind == "call":
+            call = {"index": block.call} | generate_request.call(block.id, block.name, "")
+            yield self._chunk(answer, {"tool_calls": [call]})
+
+    def grew(self, answer: Answer, block: Block, piece: str) -> Frames:
+        if block.kind == "call":
+            call = {"index": block.call, "function": {"arguments": piece}}
+            return [self._chunk(answer, {"tool_calls": [call]})]
+        return [self._chunk(answer, {_DELTAS[block.kind]: piece})]
+
+    def _said(self, answer: Answer) -> Json:
+        calls = [generate_request.call(block.id, block.name, block.text) for block in answer.calls]
+        more = {"reasoning_content": answer.said("reasoning"), "tool_calls": calls}
+        message = {"role": "assistant", "content": answer.said("text") or (None if calls else "")}
+        return {"message": message | {name: value for name, value in more.items() if value}}
+
+    def _delta(self, delta: Json) -> Json:
+        return {"delta": delta}
+
+    def _logprobs(self, answer: Answer, entries: list[Json]) -> Json:
+        return {"content": entries}
+
+
+class _Completion(_Choices):
+    prefix, kinds = "cmpl", ("text_completion", "text_completion")
+
+    def __init__(self, body: _Body) -> None:
+        super().__init__(body)
+        self._offsets: dict[int, int] = {}
+
+    def grew(self, answer: Answer, block: Block, piece: str) -> Frames:
+        return [self._chunk(answer, {"text": piece})]
+
+    def _said(self, answer: Answer) -> Json:
+        return {"text": answer.said("text")}
+
+    def _delta(self, delta: Json) -> Json:
+        return {"text": ""} | delta
+
+    def _logprobs(self, answer: Answer, entries: list[Json]) -> Json:
+        lengths, start = (len(e["token"]) for e in entries), self._offsets.get(answer.index, 0)
+        *offsets, self._offsets[answer.index] = itertools.accumulate(lengths, initial=start)
+        return {
+            "tokens": [each["token"] for each in entries],
+            "token_logprobs": [each["logprob"] for each in entries],
+            "top_logprobs": [
+                {top["token"]: top["logprob"] for top in each["top_logprobs"]} for each in entries
+            ],
+            "text_offset": offsets,
+        }

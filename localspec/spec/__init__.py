@@ -1,0 +1,1 @@
+"""Speculative decoding: which tokens to draft, and which of them to accept."""

@@ -1,0 +1,1 @@
+"""The proposers, each of which drafts tokens in its own way."""

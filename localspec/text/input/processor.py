@@ -1,0 +1,214 @@
+"""Turns messages or raw text into a prompt that fits the context."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from localspec.backend.model.tokenizer import Tokenizer
+from localspec.backend.sandbox import Failure
+from localspec.errors import ContextError, OptionError, TemplateError
+from localspec.options import RequestOptions, request_options
+from localspec.text.input import default_templates, truncation
+from localspec.text.input.chat_params import Turn
+from localspec.text.input.messages import IMAGE, Message
+from localspec.text.input.special_tokens import Markup
+from localspec.text.input.template_caps import Style
+from localspec.text.output.encoded import EncodedPrompt
+
+# No real text averages more characters a token, so anything longer is refused untokenised.
+MOST_CHARACTERS_A_TOKEN = 32
+
+
+class Prompts:
+    """`images` gives the ids that stand for a picture. `context` follows what memory allows.
+
+    `advice` ends the error for a prompt that does not fit.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, source: str | None, context: int) -> None:
+        self._tokenizer = tokenizer
+        self.context = context
+        self.advice = "Shorten it, or load the model with a larger context."
+        self._notices: tuple[str, ...] = ()
+        if not source:
+            chatml = any(special.spelling == "<|im_start|>" for special in tokenizer.specials)
+            source = default_templates.CHATML if chatml else default_templates.TRANSCRIPT
+            name = "ChatML" if chatml else "a plain User/Assistant transcript"
+            self._notices = (f"This model has no chat template, so {name} is used.",)
+        self.source = source
+        self.images: Callable[[bytes, int], list[int]] = _blind
+        self._markup = Markup(tokenizer.specials, source, tokenizer.encode)
+
+    @property
+    def capabilities(self) -> frozenset[str]:
+        found = {"infill": self._tokenizer.infill is not None}
+        with contextlib.suppress(Failure):
+            found |= {"thinking": bool(self._style.tags), "tools": True}
+        return frozenset(name for name, has in found.items() if has)
+
+    def tokenize(self, text: str, special: bool = False) -> list[int]:
+        if not isinstance(text, str):
+            raise OptionError(f"The text must be a string, not {text!r:.60}.")
+        return self._tokenizer.encode(text, True) if special else self._markup.encode_text(text)
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        return b"".join(map(self._tokenizer.piece, self.checked_ids(ids))).decode(errors="replace")
+
+    def checked_ids(self, ids: Sequence[int]) -> list[int]:
+        size = self._tokenizer.size
+        if not isinstance(ids, list | tuple):
+            raise OptionError(f"Give a string or a list of token ids, not {ids!r:.60}.")
+        for token in ids:
+            if type(token) is not int or not 0 <= token < size:
+                raise OptionError(f"A token id must be from 0 to {size - 1}, not {token!r:.60}.")
+        return list(ids)
+
+    def raw(self, prompt: str | Sequence[int], special: bool = False) -> EncodedPrompt:
+        """Ids are taken as they are, with no BOS added."""
+        if isinstance(prompt, str):
+            tokens = self._with_bos(self._bounded(prompt, special))
+        else:
+            tokens = self.checked_ids(prompt)
+        if not tokens:
+            raise OptionError("The prompt is empty. Give the model some text to continue.")
+        self._require_room(len(tokens))
+        return EncodedPrompt(tokens)
+
+    def infill(
+        self,
+        prefix: str | Sequence[int],
+        suffix: str,
+        files: Mapping[str, str],
+        options: RequestOptions,
+    ) -> EncodedPrompt:
+        """To make room, it drops files from the first, then what is furthest from the gap."""
+        if not (marks := self._tokenizer.infill):
+            raise OptionError(
+                "This model has no tokens for filling in the middle. Leave out the suffix, or "
+                "use a code model such as qwen2.5-coder."
+            )
+        if not isinstance(files, Mapping):
+            raise OptionError(f"files must map names to texts, unlike {files!r:.60}.")
+        room = self.context - min(options["max_tokens"] or self.context, self.context // 4)
+
+        def read(text: str, keep: slice = slice(None)) -> list[int]:
+            cut = options["truncate"] and isinstance(text, str)
+            return self.tokenize(text[keep]) if cut else self._bounded(text)
+
+        most = self.context * MOST_CHARACTERS_A_TOKEN
+        before = (
+            read(prefix, slice(-most, None))
+            if isinstance(prefix, str)
+            else self.checked_ids(prefix)
+        )
+        after = read(suffix, slice(most))
+        # Without a token between files, a blank line parts them.
+        separator = [marks.separator] if marks.separator >= 0 else self.tokenize("\n\n")
+        others = [
+            [*separator, *self.tokenize(name), *self.tokenize("\n"), *read(text, slice(most))]
+            for name, text in files.items()
+        ]
+        head = [marks.repository, *self.tokenize("project\n")] if marks.repository >= 0 else []
+        foot = [*separator, *self.tokenize("file\n")]
+        notices: tuple[str, ...] = ()
+        if options["truncate"]:
+            room = max(room - 4, 0)
+            whole = len(others), len(before), len(after)
+            after = after[: max(room // 4, room - len(before))]
+            before = before[max(0, len(before) + len(after) - room) :]
+            while others and sum(map(len, (head, foot, before, after, *others))) > room:
+                del others[0]
+            if whole != (len(others), len(before), len(after)):
+                notices = (f"Text was dropped to fit the context of {self.context} tokens.",)
+        earlier = [*head, *itertools.chain(*others), *foot] if others else []
+        middle = [marks.prefix, *before, marks.suffix, *after, marks.middle]
+        tokens = self._with_bos(earlier + middle)
+        self._require_room(len(tokens))
+        return EncodedPrompt(tokens, notices=notices)
+
+    def chat(
+        self, messages: list[Message], max_tokens: int | None, options: RequestOptions | None = None
+    ) -> EncodedPrompt:
+        """An assistant's message without calls at the end is the start of the reply."""
+        options = options or request_options({})
+        begun = ""
+        if len(messages) > 1 and messages[-1].role == "assistant" and not messages[-1].calls:
+            messages, begun = messages[:-1], messages[-1].content
+        self._require_room(len(begun) // MOST_CHARACTERS_A_TOKEN, at_least=True)
+        with _template_errors():
+            turn = Turn(self._style, self._markup, options, messages[-1].role, begun)
+
+            def encode(kept: list[Message]) -> EncodedPrompt:
+                self._require_room(
+                    truncation.characters(kept) // MOST_CHARACTERS_A_TOKEN, at_least=True
+                )
+                text, prompt = turn.prompt(kept, self._tokenizer)
+                return replace(prompt, tokens=self._encode(text, kept))
+
+            if options["truncate"]:
+                prompt = truncation.fit(messages, self.context, max_tokens, encode, self.tokenize)
+            else:
+                prompt = encode(messages)
+        if not prompt.tokens:
+            raise OptionError("The chat template made an empty prompt. Send a user message.")
+        self._require_room(len(prompt.tokens))
+        notices = self._notices
+        if prompt.dropped:
+            system = truncation.leading_system(messages)
+            turns = 1 + sum(
+                m.role == "user" for m in messages[system + 1 : system + prompt.dropped]
+            )
+            what = "turn was" if turns == 1 else f"{turns} turns were"
+            notices += (f"The oldest {what} dropped to fit the context of {self.context} tokens.",)
+        stops = (
+            (default_templates.TRANSCRIPT_STOP,)
+            if self.source == default_templates.TRANSCRIPT
+            else ()
+        )
+        return replace(prompt, notices=notices, stops=prompt.stops + stops)
+
+    @functools.cached_property
+    def _style(self) -> Style:
+        return Style(self.source, self._tokenizer, self._markup)
+
+    def _encode(self, text: str, messages: list[Message]) -> list[int]:
+        self._require_room(len(text) // MOST_CHARACTERS_A_TOKEN, at_least=True)
+        pictures = [image for message in messages for image in message.images]
+        parts = text.split(IMAGE)
+        if len(parts) != len(pictures) + 1:
+            raise TemplateError("The model's chat template loses an image. Send it as the user.")
+        tokens = self._markup.encode(parts[0])
+        for index, (picture, part) in enumerate(zip(pictures, parts[1:], strict=True)):
+            self._require_room(len(tokens), at_least=True)
+            tokens += self.images(picture, index) + self._markup.encode(part)
+        return self._with_bos(tokens)
+
+    def _bounded(self, text: str, special: bool = False) -> list[int]:
+        if isinstance(text, str):
+            self._require_room(len(text) // MOST_CHARACTERS_A_TOKEN, at_least=True)
+        return self.tokenize(text, special)
+
+    def _with_bos(self, tokens: list[int]) -> list[int]:
+        bos = [self._tokenizer.bos]
+        return bos + tokens if self._tokenizer.wants_bos and tokens[:1] != bos else tokens
+
+    def _require_room(self, count: int, at_least: bool = False) -> None:
+        if count >= self.context:
+            raise ContextError.of(count, self.context, self.advice, at_least)
+
+
+def _blind(image: bytes, index: int) -> list[int]:
+    raise OptionError("This model cannot see images. Use one that has a projector.")
+
+
+@contextlib.contextmanager
+def _template_errors() -> Iterator[None]:
+    try:
+        yield
+    except Failure as failure:
+        raise TemplateError(
+            f"The model's chat template failed: {failure.reason[-300:]}. Check the order of the "
+            "messages, or try another copy of the model."
+        ) from None

@@ -1,0 +1,1 @@
+"""Tool schemas, and the grammar and parser of tool calls."""

@@ -1,0 +1,1 @@
+"""Adds models to the library, and removes them."""

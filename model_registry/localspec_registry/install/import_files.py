@@ -1,0 +1,68 @@
+"""Adds files that are already on this machine to the library."""
+
+import os
+from pathlib import Path
+
+from localspec_registry import library
+from localspec_registry.errors import ModelFileError, ModelNotFoundError
+from localspec_registry.library import LocalModel, discovery, index
+from localspec_registry.metadata import modelfile
+from localspec_registry.metadata.modelfile import EMBEDDER, HEAD, PROJECTOR, Facts
+from localspec_registry.progress import Progress, Report
+
+
+def import_path(path: Path, quant: str, report: Report) -> list[LocalModel]:
+    """Registers a GGUF file or a folder of them where they lie, or converts safetensors."""
+
+    def skip(reason: object) -> None:
+        report(Progress("note", f"Skipped: {reason}"))
+
+    path = Path(os.path.expanduser(path)).absolute()
+    if not path.is_dir():
+        file = modelfile.parts(path)[0]
+        if refusal := _refusal(file, modelfile.describe(file)):
+            raise refusal
+        return _register([file])
+    files = discovery.gguf_files(path, lambda error: skip(library.unreadable(error).problem))
+    if not files and any(path.glob("*.safetensors")):
+        from localspec_registry.install.installer import install_folder
+
+        return [install_folder(path, quant.lower(), report)]
+    accepted = []
+    for file, facts in zip(files, modelfile.describe_all(files), strict=True):
+        if not (refusal := _refusal(file, facts)):
+            accepted.append(file)
+        elif isinstance(facts, ModelFileError) or facts.unfit != PROJECTOR:
+            skip(refusal)
+    if not accepted:
+        raise ModelNotFoundError(f"{path} holds no usable .gguf or .safetensors model. Check it.")
+    return _register(accepted)
+
+
+def _refusal(path: Path, facts: Facts | ModelFileError) -> ModelFileError | None:
+    if isinstance(facts, ModelFileError):
+        return facts
+    if facts.unfit in ("", HEAD, EMBEDDER):
+        return None
+    advice = "Put it beside its model, and import that" if facts.unfit == PROJECTOR else ""
+    return ModelFileError(
+        f"{path} is {facts.unfit}, which cannot write text. {advice or 'Import a model instead'}."
+    )
+
+
+def _register(paths: list[Path]) -> list[LocalModel]:
+    """The names are chosen under the lock, as another import may want the same."""
+    names = []
+    with index.editing() as records:
+        known = {os.path.realpath(record.location): name for name, record in records.items()}
+        # The name of a file that has gone is free, so importing a moved file fixes its entry.
+        taken = {name for name, record in records.items() if os.path.exists(record.location)}
+        for path in paths:
+            name = known.get(os.path.realpath(path))
+            if name is None or records[name].origin not in index.OWNED:
+                name = name or library.unused_name([modelfile.stem(path.name).lower()], taken)
+                records[name] = index.Record.of(path, "imported")
+            taken.add(name)
+            names.append(name)
+    installed = library.scan()
+    return [installed.find(name) or library.resolve(name, installed) for name in names]

@@ -1,0 +1,243 @@
+"""Puts one model into the library: a published file, or one built from safetensors."""
+
+import contextlib
+import dataclasses
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import quote
+
+from filelock import FileLock, Timeout
+
+from localspec_registry import convert, folders, hub, library, storage
+from localspec_registry.errors import (
+    ConversionError,
+    DownloadError,
+    StorageError,
+    UnavailableError,
+)
+from localspec_registry.hub import RemoteFile
+from localspec_registry.hub.download import digest, download, require_space
+from localspec_registry.library import LocalModel, catalog, discovery, index, projectors
+from localspec_registry.library.references import safe_name
+from localspec_registry.metadata import modelfile
+from localspec_registry.metadata.header import read_header
+from localspec_registry.progress import Progress, Report
+
+
+def install_entry(entry: catalog.Entry, report: Report, build: bool = False) -> LocalModel:
+    if build and not entry.source:
+        raise ConversionError(f"{entry.name} cannot be built here. Pull it without --convert.")
+    if not build:
+        if installed := intact(entry.name, report):
+            report(Progress("note", f"{entry.name} is already installed."))
+            return installed
+        published = [each for each in (entry, *entry.fallbacks) if each.repo and each.file]
+        for each in published:
+            assert each.repo
+            assert each.file
+            try:
+                return install_published(entry.name, each.repo, each.file, report, each.revision)
+            except UnavailableError as error:
+                if each is not published[-1]:
+                    report(Progress("note", f"{error} Trying another copy."))
+                elif not entry.source:
+                    raise
+        report(Progress("note", f"No published GGUF file of {entry.name} is to be had."))
+    assert entry.source
+    unquantised = f"{entry.family}:{entry.scale}-f16"
+    return install_built(entry.name, entry.source, "main", entry.quant, report, unquantised)
+
+
+def intact(name: str, report: Report) -> LocalModel | None:
+    """The installed model, unless it is ours and has changed. That takes no network."""
+    model, record = library.scan().find(name), index.read().get(name)
+    if not (model and record and model.owned):
+        return model
+    whole = all(_matches(model.path.with_name(file), record, report) for file in record.hashes)
+    if not whole or (model.changed and model.path.name not in record.hashes):
+        report(Progress("note", f"{name} has changed since it was installed."))
+        return None
+    if model.changed:
+        index.change(name, stamp=modelfile.stamp(model.path))
+    return dataclasses.replace(model, changed=False)
+
+
+def install_published(
+    name: str, repo: str, file: str, report: Report, revision: str | None = None
+) -> LocalModel:
+    """Fetches only what is missing or damaged."""
+    with _installing(name, report) as folder:
+        remote = locate_parts(repo, file, revision, report)
+        entry, old = catalog.published_as(repo, file), index.read().get(name)
+        if entry and entry.sha256 and revision == entry.revision:
+            remote[0] = _as_pinned(remote[0], entry)
+        paths = _download_gguf(remote, folder, report)
+        pinned = "" if entry and revision == entry.revision else revision or "main"
+        hashes, superseded = _hashes(remote, paths), set(old.own_files if old else ()) - set(paths)
+        if old and old.location == paths[0]:
+            # Its projector stays, if that is not what was damaged.
+            superseded = {path for path in superseded if not _matches(path, old, report)}
+            gone = {path.name for path in superseded}
+            hashes = {n: known for n, known in old.hashes.items() if n not in gone} | hashes
+        index.add(name, paths[0], "downloaded", repo, file=file, revision=pinned, hashes=hashes)
+        for path in superseded:
+            storage.delete(path)
+    return library.resolve(name)
+
+
+def install_projector(model: LocalModel, file: str, revision: str, report: Report) -> None:
+    """It goes into the model's own folder."""
+    with _installing(model.name, report):
+        remote = locate_parts(model.repo, file, revision, report)
+        paths = _download_gguf(remote, model.path.parent, report)
+        index.change(model.name, hashes=index.read()[model.name].hashes | _hashes(remote, paths))
+
+
+def _as_pinned(file: RemoteFile, entry: catalog.Entry) -> RemoteFile:
+    """The file with the catalog's hash, to which its download is held whatever the hub says."""
+    assert entry.sha256
+    if file.etag != entry.sha256 and (len(file.etag) == 64 or file.size != entry.size):
+        # This is no `UnavailableError`, after which another file would be taken unasked.
+        raise DownloadError(
+            f"{file.name} in {file.repo} is not the file that the catalog has for {entry.name}: "
+            "its publisher or a mirror has replaced it. If you trust the new one, run: "
+            f"localspec pull https://huggingface.co/{file.repo}/blob/main/{quote(file.name)}"
+        )
+    return dataclasses.replace(file, etag=entry.sha256)
+
+
+def _download_gguf(remote: list[RemoteFile], folder: Path, report: Report) -> list[Path]:
+    def check(paths: list[Path]) -> None:
+        labels = (f"{file.repo}/{file.name}" for file in remote)
+        modelfile.Facts.of(list(map(read_header, paths, labels)), 0)
+
+    return download(remote, folder, report, check=check)
+
+
+def _matches(path: Path, record: index.Record, report: Report) -> bool:
+    known = record.hashes.get(path.name, "")
+    return path.is_file() and digest(path, path.name, report, known) == known
+
+
+def _hashes(remote: list[RemoteFile], paths: list[Path]) -> dict[str, str]:
+    return {path.name: file.etag for file, path in zip(remote, paths, strict=True) if file.hashed}
+
+
+def locate_parts(repo: str, file: str, revision: str | None, report: Report) -> list[RemoteFile]:
+    """A file's parts at one commit. Where the catalog's commit is gone, `main` may have them."""
+    names = modelfile.part_names(file)
+    entry = catalog.published_as(repo, file)
+    try:
+        first = hub.locate(repo, names[0], revision or "main", report)
+    except UnavailableError:
+        if not (entry and revision and revision == entry.revision):
+            raise
+        first = hub.locate(repo, names[0], "main", report)
+    return [first, *(hub.locate(repo, name, first.commit, report) for name in names[1:])]
+
+
+def install_built(
+    name: str, repo: str, revision: str, quant: str, report: Report, unquantised: str = ""
+) -> LocalModel:
+    """Builds from a repo's safetensors, or from the model `unquantised` if we built that."""
+    convert.require_quant(quant)
+    with _installing(name, report) as folder:
+        if (model := intact(name, report)) and model.origin == "built":
+            report(Progress("note", f"{name} is already installed."))
+            return model
+        report(Progress("note", f"Building {name} from the safetensors of {repo}."))
+        base = intact(unquantised, report)
+        if base and base.origin == "built" and not projectors.find(base):
+            source = base.path
+        else:
+            source = _fetch_safetensors(repo, revision, folder / "source", quant, report)
+        _build(name, source, quant, folder, repo, report)
+    return library.resolve(name)
+
+
+def install_folder(source: Path, quant: str, report: Report) -> LocalModel:
+    """Builds from a folder of safetensors on this machine."""
+    convert.require_quant(quant)
+    wanted = f"{source.resolve().name}:{quant}".lower()
+    # The lock on the name that is wanted covers the choice of a numbered one.
+    with _installing(wanted, report):
+        name = library.unused_name([wanted], index.read())
+        _build(name, source, quant, model_folder(name), "", report)
+    return library.resolve(name)
+
+
+def model_folder(name: str) -> Path:
+    """Names that differ only in what a folder's name cannot hold still get a folder each."""
+    plain = name.replace("/", "--").replace(":", "--")
+    if safe_name(plain) != plain:
+        plain += f"-{hashlib.sha256(os.fsencode(name)).hexdigest()[:8]}"
+    return folders.models() / safe_name(plain)
+
+
+def _build(name: str, source: Path, quant: str, folder: Path, repo: str, report: Report) -> None:
+    path = folder / f"{folder.name}.gguf"
+    weights = [source] if source.is_file() else source.glob("*.safetensors")
+    require_space(folder, _room_to_build(sum(file.stat().st_size for file in weights), quant))
+    written = convert.build(source, path, quant, repo.rpartition("/")[2] or source.name, report)
+    hashes = {file.name: digest(file, file.name, report) for file in written}
+    index.add(name, path, "built", repo, hashes=hashes)
+    shutil.rmtree(folder / "source", ignore_errors=True)
+    for superseded in set(folder.iterdir()) - set(written):
+        storage.delete(superseded)
+
+
+def _room_to_build(weights: int, quant: str) -> int:
+    return weights if quant == "f16" else int(1.55 * weights)
+
+
+def _fetch_safetensors(repo: str, revision: str, folder: Path, quant: str, report: Report) -> Path:
+    config = hub.locate(repo, "config.json", revision, report)
+    convert.require_known(download([config], folder, report)[0])
+    names = [
+        name
+        for name in hub.list_files(repo, config.commit, report)
+        if name in convert.DESCRIPTIONS or re.fullmatch(r"model[\w.-]*\.safetensors", name)
+    ]
+    cached = discovery.hub_cache_folder() / f"models--{repo.replace('/', '--')}" / "snapshots"
+    cached /= safe_name(config.commit)
+    if all((cached / name).exists() for name in names):
+        return cached
+    files = [hub.locate(repo, name, config.commit, report) for name in names]
+    room = _room_to_build(sum(file.size for file in files), quant)
+    download([file for file in files if "/" not in file.name], folder, report, room)
+    for file in files:
+        if "/" in file.name:
+            download([file], (folder / file.name).parent, report)
+    return folder
+
+
+@contextlib.contextmanager
+def _installing(name: str, report: Report) -> Iterator[Path]:
+    """The model's own folder, locked against another pull of it."""
+    folder = model_folder(name)
+    try:
+        locks = folders.models() / ".locks"
+        locks.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(locks / folder.name)
+        while not lock.is_locked:
+            try:
+                lock.acquire(timeout=0.5)
+            except Timeout:
+                report(Progress("note", f"Waiting for another pull of {name}."))
+        try:
+            yield folder
+        finally:
+            lock.release()
+    except OSError as error:
+        advice = (
+            "If it is loaded, close it first"
+            if storage.in_use(error)
+            else "Check the disk's free space and permissions"
+        )
+        raise StorageError(
+            f"Cannot store {name} in {folder}: {error.strerror or error}. {advice}, then try again."
+        ) from error

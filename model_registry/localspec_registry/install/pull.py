@@ -1,0 +1,75 @@
+"""One command for a pair: the target, then a draft that suits it."""
+
+from dataclasses import dataclass
+
+from localspec_registry import library
+from localspec_registry.errors import DownloadError, LocalspecError, ModelNotFoundError
+from localspec_registry.install import installer, select_file
+from localspec_registry.install.pull_extras import Companions
+from localspec_registry.library import LocalModel, catalog, index, references
+from localspec_registry.library.references import HubReference
+from localspec_registry.metadata import modelfile
+from localspec_registry.progress import Progress, Report
+
+
+@dataclass(frozen=True)
+class Pair:
+    """What `pull` installed. Each has a full `name` and a `path`; the `draft` may be a head."""
+
+    target: LocalModel
+    draft: LocalModel | None
+
+
+def pull(
+    name: str,
+    report: Report,
+    with_draft: bool = True,
+    build: bool = False,
+    with_projector: bool = True,
+) -> Pair:
+    name = name.strip()
+    if listed := catalog.find(name):
+        target = installer.install_entry(listed[0], report, build)
+    elif reference := references.parse(name):
+        target = _pull_from_hub(name, reference, report, build)
+    else:
+        raise ModelNotFoundError(
+            f"The catalog has no model called {name}.{catalog.suggest(name)} "
+            "See `localspec catalog`, or give OWNER/REPO or a huggingface.co link."
+        )
+    index.change(target.name, asked=True)
+    if target.facts.unfit:
+        return Pair(target, None)
+    companions = Companions(target, report)
+    if with_projector:
+        companions.projector()
+    if not with_draft:
+        return Pair(target, None)
+    try:
+        draft = companions.head() or companions.draft_model(build)
+    except LocalspecError as error:
+        raise DownloadError(
+            f"{target.name} is installed and usable, but its draft is not. {error}"
+        ) from error
+    if draft is None:
+        report(Progress("note", f"No smaller model suits {target.name}; it will run on lookup."))
+    elif draft.path != target.path:
+        index.change(target.name, **{"head" if draft.facts.unfit else "draft": draft.name})
+    return Pair(target, draft)
+
+
+def _pull_from_hub(text: str, reference: HubReference, report: Report, build: bool) -> LocalModel:
+    repo, revision, file = reference.repo, reference.revision, reference.file
+    if not build:
+        for name in library.meanings_of(text, library.scan(), strict=True):
+            if model := installer.intact(name, report):
+                report(Progress("note", f"{model.name} is already installed."))
+                return model
+        listed = select_file.Repo(repo, revision, report)
+        if file or listed.ggufs or not any(f.endswith(".safetensors") for f in listed.files):
+            file = modelfile.part_names(file)[0] if file else listed.model(reference.quant)
+            return installer.install_published(
+                listed.local_name(file), repo, file, report, revision
+            )
+    quant = reference.quant or "q4_k_m"
+    return installer.install_built(f"{repo}:{quant}".lower(), repo, revision, quant, report)

@@ -1,0 +1,90 @@
+"""Takes models out of the library, deleting only files that localspec downloaded or built."""
+
+import contextlib
+from dataclasses import dataclass
+
+from localspec_registry import library, pairing, storage
+from localspec_registry.errors import LocalspecError, StorageError
+from localspec_registry.library import index
+
+
+@dataclass(frozen=True)
+class Removal:
+    """`delete` loses its files, `forget` only its entry; `notes` say what stays and why."""
+
+    delete: list[str]
+    forget: list[str]
+    notes: list[str]
+
+
+def plan_removal(text: str) -> Removal:
+    """The model goes, and what came with it, unless that is needed or was asked for too."""
+    installed, records = library.scan(), index.read()
+    name = next((n for n in library.meanings_of(text, installed) if n in records), None)
+    if name is None:
+        model = library.resolve(text, installed)
+        if model.name not in records or records[model.name].location != model.path:
+            raise LocalspecError(
+                f"localspec did not put {model.path} there, so it will not delete it. "
+                "Remove it by hand or with the program that did."
+            )
+        name = model.name
+
+    def users(draft: str) -> str:
+        return ", ".join(
+            model.name
+            for model in installed.models
+            if model.name != name and draft in (d.name for d in pairing.choose(model, installed))
+        )
+
+    owned = records[name].origin in index.OWNED
+    removal = Removal([name] if owned else [], [] if owned else [name], [])
+    if needed_by := users(name):
+        removal.notes.append(
+            f"{name} is the draft of {needed_by}, which will be slower without it."
+        )
+    for draft in (records[name].head, records[name].draft):
+        if draft in records and records[draft].origin in index.OWNED:
+            if needed_by := users(draft) or ", ".join(sorted(_pulled_for(draft, records) - {name})):
+                removal.notes.append(f"Its draft {draft} stays, for {needed_by}.")
+            elif records[draft].asked:
+                removal.notes.append(f"Its draft {draft} stays, as you pulled that yourself.")
+            else:
+                removal.delete.append(draft)
+    return removal
+
+
+def remove(removal: Removal) -> None:
+    """Each model leaves the index as its files go, so a failure leaves the index true."""
+    names = removal.forget + removal.delete
+    for done, name in enumerate(names):
+        with index.editing() as records:
+            record = records.pop(name, None)
+            if not (record and name in removal.delete and (files := record.own_files)):
+                continue
+            try:
+                for file in files:
+                    storage.delete(file)
+            except OSError as error:
+                gone = f"Removed {' and '.join(names[:done])}. " if done else ""
+                advice = (
+                    "If it is loaded, close it first"
+                    if storage.in_use(error)
+                    else "Check its permissions"
+                )
+                raise StorageError(
+                    f"{gone}Cannot delete {error.filename}: {error.strerror}. {advice}, "
+                    f"then run: localspec rm {name}"
+                ) from error
+            with contextlib.suppress(OSError):
+                files[0].parent.rmdir()
+
+
+def remove_if_unwanted(draft: str) -> None:
+    records = index.read()
+    if draft in records and not (records[draft].asked or _pulled_for(draft, records)):
+        remove(Removal([draft], [], []))
+
+
+def _pulled_for(draft: str, records: dict[str, index.Record]) -> set[str]:
+    return {name for name, record in records.items() if draft in (record.draft, record.head)}

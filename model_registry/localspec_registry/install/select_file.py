@@ -1,0 +1,91 @@
+"""Which file of a repo a name means, and what that file is called here."""
+
+from collections.abc import Iterator
+
+from localspec_registry import hub, library
+from localspec_registry.errors import ModelFileError, ModelNotFoundError
+from localspec_registry.install import installer
+from localspec_registry.library import index, references
+from localspec_registry.library.references import HubReference
+from localspec_registry.metadata import modelfile
+from localspec_registry.metadata.header import Header
+from localspec_registry.metadata.modelfile import EMBEDDER, Facts
+from localspec_registry.progress import Report
+
+_PREFERRED = ("q4_k_m", "q4_k_s", "q4_0", "q4_k_xl", "mxfp4", "q5_k_m", "q8_0")
+
+
+class Repo:
+    """`ggufs` has the first part of each GGUF file, the shortest name first."""
+
+    def __init__(self, name: str, revision: str, report: Report) -> None:
+        self.name, self.revision, self._report = name, revision, report
+        self.files = hub.list_files(name, revision, report)
+        ggufs = {modelfile.part_names(f)[0] for f in self.files if f.lower().endswith(".gguf")}
+        self.ggufs = sorted(ggufs, key=lambda file: (len(file), file))
+        self._unfit: dict[str, str] = {}
+
+    def model(self, tag: str | None) -> str:
+        """Only a header tells a model from a head, as both can have `MTP` in their names."""
+        if not self.ggufs:
+            raise ModelNotFoundError(f"{self.name} has no GGUF file. Look for a GGUF copy of it.")
+        if file := next(self._models(tag), None):
+            return file
+        others = [file for file in self.ggufs if self._unfit.get(file, "") in ("", EMBEDDER)]
+        if tag and others:
+            plainest = min(map(modelfile.marks, others))
+            others = [file for file in others if modelfile.marks(file) == plainest]
+            tags = ", ".join(dict.fromkeys(map(modelfile.quant, others)))
+            raise ModelNotFoundError(f"{self.name} has no {tag} model. Choose from: {tags}.")
+        first = self.ggufs[0]
+        raise ModelNotFoundError(
+            f"{self.name} has no model: {first} is {self._unfit[first]}. To fetch that, pull "
+            f"https://huggingface.co/{self.name}/blob/{self.revision}/{first}"
+        )
+
+    def local_name(self, file: str) -> str:
+        """The short name, with a tag, is kept for the file that the tag means."""
+        names = references.names_for(self.name, file, self.revision)
+        if next(self._models(modelfile.quant(file)), None) != file:
+            names = [name for name in names if "/" not in name or name == names[-1]]
+        return free_name(HubReference(self.name, None, self.revision, file), names)
+
+    def _models(self, tag: str | None) -> Iterator[str]:
+        def rank(file: str) -> tuple[bool, int, int]:
+            place = [*_PREFERRED, quant := modelfile.quant(file)].index(quant)
+            beside = modelfile.marks(file)
+            if tag:
+                path = modelfile.stem(file).lower()
+                return not (path.endswith(tag) or path.startswith(f"{tag}/")), 0, beside
+            return "mmproj" in file.lower(), place, beside
+
+        for file in sorted(self.ggufs, key=rank):
+            if not tag or references.has_tag(file, tag):
+                if file not in self._unfit:
+                    self._unfit[file] = self._read(file)
+                if self._unfit[file] in ("", EMBEDDER):
+                    yield file
+
+    def _read(self, file: str) -> str:
+        try:
+            return Facts.of(headers(self.name, file, self.revision, self._report), 0).unfit
+        except ModelFileError:
+            if modelfile.marks(file):
+                return "not a model"
+            raise
+
+
+def headers(repo: str, file: str, revision: str | None, report: Report) -> list[Header]:
+    parts = installer.locate_parts(repo, file, revision, report)
+    return [hub.read_header(part, report) for part in parts]
+
+
+def free_name(source: HubReference, names: list[str]) -> str:
+    """The name that this file has here already, or else the first that no other file has."""
+    installed, records = library.scan(), index.read()
+    for name, record in records.items():
+        if record.origin == "downloaded" and library.found_at(name, record).is_from(source):
+            return name
+    if same := [model.name for model in installed.everything if model.found.is_from(source)]:
+        return same[0]
+    return library.unused_name(names, {*records, *(model.name for model in installed.everything)})

@@ -1,0 +1,219 @@
+"""The models on this machine, and which of them a name means."""
+
+import itertools
+import os
+from collections.abc import Container
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from localspec_registry.errors import ModelFileError, ModelNotFoundError
+from localspec_registry.library import catalog, discovery, index, references
+from localspec_registry.library.discovery import Found
+from localspec_registry.library.ollama import VariantFacts
+from localspec_registry.metadata import modelfile
+from localspec_registry.metadata.modelfile import EMBEDDER, HEAD, Facts
+
+ModelName = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class LocalModel:
+    """A whole GGUF file on this machine: its full `name` and the `path` of its first part."""
+
+    name: str
+    path: Path
+    facts: Facts
+    origin: str = "path"
+    repo: str = ""
+    changed: bool = False
+    found: Found = field(default=Found([], Path(), ""), compare=False, repr=False)
+
+    @property
+    def owned(self) -> bool:
+        return self.origin in index.OWNED
+
+
+@dataclass(frozen=True)
+class Broken:
+    name: str
+    path: Path
+    problem: str
+
+
+@dataclass(frozen=True)
+class Library:
+    """`others` are whole files that cannot generate text, such as heads and projectors.
+
+    `aliases` are further names of listed models, as where two of Ollama's tags are the same.
+    """
+
+    models: list[LocalModel]
+    others: list[LocalModel]
+    broken: list[Broken]
+    aliases: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def everything(self) -> list[LocalModel]:
+        return self.models + self.others
+
+    @property
+    def heads(self) -> list[LocalModel]:
+        return [model for model in self.others if model.facts.unfit == HEAD]
+
+    @property
+    def embedders(self) -> list[LocalModel]:
+        return [model for model in self.others if model.facts.unfit == EMBEDDER]
+
+    def get(self, name: str) -> LocalModel | None:
+        """Only a model that generates text."""
+        return next((model for model in self.models if model.name == name), None)
+
+    def find(self, name: str) -> LocalModel | None:
+        return next((model for model in self.everything if model.name == name), None)
+
+
+def scan() -> Library:
+    """Reads only the headers of files that are new or changed, and never the network."""
+    records, refusals = index.read(), list[OSError]()
+    listed = [found_at(name, record) for name, record in records.items()]
+    listed += discovery.discover(refusals.append)
+    library = Library([], [], list(dict.fromkeys(map(unreadable, refusals))))
+    taken, name_of = set(records), dict[tuple[str, str], str]()
+    described = modelfile.describe_all(found.path for found in listed)
+    for number, (found, facts) in enumerate(zip(listed, described, strict=True)):
+        variant = found.manifest.variant if found.manifest else ""
+        real, record = (os.path.realpath(found.path), variant), None
+        if number < len(records):
+            name, record = found.names[0], records[found.names[0]]
+        elif real in name_of:
+            library.aliases.update({n: name_of[real] for n in found.names if n not in taken})
+            taken.update(found.names)
+            continue
+        else:
+            # A projector or a head must not take the name of the model that it lies beside.
+            beside = isinstance(facts, Facts) and facts.unfit not in ("", EMBEDDER) and found.repo
+            names = [modelfile.stem(found.path.name).lower()] if beside else found.names
+            taken.add(name := unused_name(names, taken))
+            library.aliases.setdefault(found.names[-1], name)
+        name_of.setdefault(real, name)
+        if isinstance(facts, ModelFileError):
+            library.broken.append(Broken(name, found.path, str(facts)))
+            continue
+        if variant:
+            facts = VariantFacts(**vars(facts), variant=variant)
+        changed = bool(record and record.stamp != modelfile.stamp(found.path))
+        model = LocalModel(name, found.path, facts, found.origin, found.repo, changed, found)
+        (library.others if facts.unfit else library.models).append(model)
+    for models in (library.models, library.others):
+        models.sort(key=lambda model: model.name)
+    return library
+
+
+def found_at(name: str, record: index.Record) -> Found:
+    revisions = (record.revision,) if record.revision else ()
+    return Found([name], record.location, record.origin, record.repo, record.file, revisions)
+
+
+def unreadable(error: OSError) -> Broken:
+    wanted, remedy = Path(error.filename), "Give yourself the right to read it"
+    # Nothing below a closed folder can be seen to exist.
+    path = next(filter(os.path.exists, (wanted, *wanted.parents)))
+    if any(map(wanted.is_relative_to, discovery.OLLAMA_SERVICES)):
+        remedy = "Run `sudo usermod -aG ollama $USER` and log in again"
+    return Broken(
+        str(path), path, f"{path} may not be read, so no model in it is listed. {remedy}."
+    )
+
+
+def unused_name(names: list[str], taken: Container[str]) -> str:
+    numbered = (f"{names[-1]}~{number}" for number in itertools.count(2))
+    return next(name for name in itertools.chain(names, numbered) if name not in taken)
+
+
+def resolve(name: ModelName, library: Library | None = None) -> LocalModel:
+    """The model that a catalog name, hub name, link or path means."""
+    if not isinstance(name, str | os.PathLike) or not os.fspath(name):
+        raise ModelNotFoundError(f"{name!r} is not a model's name or path. Try 'smollm2'.")
+    library = library or scan()
+    text = os.fspath(name)
+    path = Path(os.path.abspath(os.path.expanduser(text)))
+    if isinstance(name, str):
+        everything = {model.name: model for model in library.everything}
+        meanings = meanings_of(text, library)
+        if known := next((everything[n] for n in meanings if n in everything), None):
+            return known
+        if broken := next((item for item in library.broken if item.name in meanings), None):
+            raise ModelFileError(broken.problem)
+        if not os.path.isfile(path) and (catalog.find(text) or not os.path.isdir(path)):
+            raise _not_found(text, library)
+    return _at_path(path, library)
+
+
+def meanings_of(text: str, library: Library, strict: bool = False) -> list[str]:
+    """The full names that `text` may stand for, the likeliest first.
+
+    If `strict`, a repo's name means only a file that the same name would choose on the hub.
+    """
+    text, names = text.strip(), [text.strip().lower()]
+    names += [entry.name for entry in catalog.find(text)]
+    if names[0].startswith("ollama/"):
+        names.append(f"{names[0]}:latest")
+    names += [library.aliases[name] for name in names if name in library.aliases]
+    if not (reference := references.parse(text)):
+        return names
+    if reference.file:
+        same = [model for model in library.everything if model.found.is_from(reference)]
+        same.sort(key=lambda model: not model.found.revisions)
+        file = modelfile.part_names(reference.file)[0]
+        broken = [item.name for item in library.broken if item.path.name == Path(file).name]
+        possible = references.names_for(reference.repo, file, reference.revision)
+        return [model.name for model in same] + [name for name in broken if name in possible]
+    tag, ranked = reference.quant, []
+    for model in library.models + library.embedders:
+        file, revisions = model.found.file or model.path.name, model.found.revisions
+        if model.repo.lower() != reference.repo.lower() or (
+            tag and not references.has_tag(file, tag)
+        ):
+            continue
+        # A file has a longer name only where its quantisation, as a tag, means another file.
+        quant = modelfile.quant(file)
+        yields = "/" in model.name and model.name.partition("@")[0].rpartition(":")[2] != quant
+        elsewhere = bool(revisions) and reference.revision not in revisions
+        if not (strict and (elsewhere or (yields and tag in (None, quant)))):
+            ranked.append((elsewhere, yields, quant != "q4_k_m", len(file), model.name))
+    found = [name for *_, name in sorted(ranked)]
+    return found + names if reference.revision != "main" else names + found
+
+
+def _at_path(path: Path, library: Library) -> LocalModel:
+    if os.path.isdir(path):
+        raise ModelFileError(
+            f"{path} is a folder. Name a .gguf file, or run: localspec import {path}"
+        )
+    path = modelfile.parts(path)[0]
+    known = [model for model in library.everything if model.path == path]
+    if plain := [model for model in known if not isinstance(model.facts, VariantFacts)]:
+        return plain[0]
+    # Several of Ollama's models may share these weights, so a path brings only their projector.
+    found = Found([], path, "")
+    if known and (manifest := known[0].found.manifest):
+        projectors = tuple(("projector", file) for file in manifest.files("projector"))
+        found = found._replace(manifest=replace(manifest, layers=projectors, config=None))
+    return LocalModel(modelfile.stem(path.name), path, modelfile.describe(path), found=found)
+
+
+def _not_found(text: str, library: Library) -> ModelNotFoundError:
+    if text.lower().startswith("ollama/"):
+        hint = catalog.suggest(text, (model.name for model in library.everything))
+        refused = [item.problem for item in library.broken if item.name == str(item.path)]
+        return ModelNotFoundError(
+            " ".join([f"Ollama has no model called {text}.{hint} See `localspec list`.", *refused])
+        )
+    if catalog.find(text) or references.parse(text):
+        return ModelNotFoundError(f"{text} is not installed. Get it with: localspec pull {text}")
+    if text.lower().endswith(".gguf") or os.path.dirname(text):
+        return ModelNotFoundError(f"There is no file {text}. Check the path.")
+    hint = catalog.suggest(text, (model.name for model in library.models))
+    return ModelNotFoundError(
+        f"There is no model called {text}.{hint} See `localspec list` and `localspec catalog`."
+    )

@@ -1,0 +1,105 @@
+"""`library.json`: the models that were pulled or imported, by name."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from localspec_registry import folders, storage
+from localspec_registry.errors import StorageError
+from localspec_registry.metadata import modelfile
+
+VERSION = 2
+OWNED = ("downloaded", "built")
+
+
+@dataclass(frozen=True)
+class Record:
+    """`path` is relative to the models folder for our own files, so that the folder can move.
+
+    It came from `file` at `revision` of `repo`, as far as those are known. `hashes` are of the
+    files in our own folder for it, by name. `draft` and `head` came with it, and are not `asked`
+    for unless the user has named them too. `lacks` says what the hub turned out not to have for it.
+    """
+
+    path: str
+    origin: str
+    stamp: list[int]
+    repo: str = ""
+    draft: str | None = None
+    head: str | None = None
+    file: str = ""
+    revision: str = ""
+    hashes: dict[str, str] = field(default_factory=dict)
+    asked: bool = True
+    lacks: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, path: Path, origin: str, **fields: Any) -> "Record":
+        stored = path.relative_to(folders.models()).as_posix() if origin in OWNED else str(path)
+        return cls(stored, origin, modelfile.stamp(path), **fields)
+
+    @property
+    def location(self) -> Path:
+        return folders.models() / self.path
+
+    @property
+    def own_files(self) -> list[Path]:
+        """Those that localspec may delete, whatever a changed `library.json` says."""
+        folder = self.location.parent
+        if self.origin not in OWNED or folder.resolve().parent != folders.models().resolve():
+            return []
+        return [*modelfile.parts(self.location), *(folder / Path(n).name for n in self.hashes)]
+
+
+def read() -> dict[str, Record]:
+    """A file of version 1 stays as it is until something changes."""
+    entries = storage.read(_path(), VERSION)
+    try:
+        records = {name: Record(**fields) for name, fields in entries.items()}
+    except TypeError as error:
+        raise storage.damaged(_path()) from error
+    # Version 1 shows that a draft came with a model only by listing it right after that.
+    for model, name in itertools.pairwise(records):
+        if "asked" not in entries[name] and records[model].draft == name:
+            records[name] = dataclasses.replace(records[name], asked=False)
+    return records
+
+
+def add(name: str, path: Path, origin: str, repo: str = "", **fields: Any) -> None:
+    """A new copy of a model keeps the drafts of the old one."""
+    with editing() as records:
+        if old := records.get(name):
+            fields |= {"draft": old.draft, "head": old.head, "asked": old.asked}
+        records[name] = Record.of(path, origin, repo=repo, **fields)
+
+
+def change(name: str, **fields: Any) -> None:
+    """Does nothing to a model that another program keeps."""
+    with editing() as records:
+        if name in records:
+            records[name] = dataclasses.replace(records[name], **fields)
+
+
+@contextlib.contextmanager
+def editing() -> Iterator[dict[str, Record]]:
+    from filelock import FileLock
+
+    try:
+        folders.data().mkdir(parents=True, exist_ok=True)
+        with FileLock(_path().with_suffix(".lock")):
+            before = read()
+            yield (records := dict(before))
+            if records != before:
+                storage.write(_path(), VERSION, {name: asdict(r) for name, r in records.items()})
+    except OSError as error:
+        raise StorageError(
+            f"Cannot change {error.filename}: {error.strerror}. Check its permissions."
+        ) from error
+
+
+def _path() -> Path:
+    return folders.data() / "library.json"

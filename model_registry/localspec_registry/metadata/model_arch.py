@@ -1,0 +1,191 @@
+"""The shape of a model, a head or a projector: what another file must agree with."""
+
+import struct
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from localspec_registry.errors import ModelFileError
+from localspec_registry.metadata import modelfile
+from localspec_registry.metadata.header import TOKENS, Header
+from localspec_registry.storage import Cache
+
+Kind = Literal["", "mtp", "assistant", "dflash", "dflash2", "dspark", "eagle3"]
+
+_TITLES: dict[Kind, str] = {
+    "": "a head of an unknown kind",
+    "mtp": "an MTP head",
+    "assistant": "a Gemma 4 assistant",
+    "dflash": "a DFlash head",
+    "dflash2": "a DFlash2 head",
+    "dspark": "a DSpark head",
+    "eagle3": "an EAGLE-3 head",
+}
+_I64 = 27
+_OUTLINES = Cache("outlines", version=1)
+
+
+@dataclass(frozen=True)
+class Outline:
+    """`layers` leaves out those of an MTP head. `kind` is that of the head in the file, if any.
+
+    llama.cpp reads `state_width` numbers of the final state, whatever the `width` is.
+    `attention` has for each layer: whether it slides, its KV heads, and its key and value lengths.
+    A head or a projector suits a target whose width is `target_width`. A head that `borrows` uses
+    the target's embeddings or output matrix. `flaw` says why a head can work with no target at all.
+    """
+
+    architecture: str
+    width: int
+    state_width: int
+    layers: int
+    vocabulary_size: int
+    attention: list[list[int]]
+    target_width: int
+    kind: Kind
+    head_size: int
+    target_layers: list[int]
+    borrows: bool
+    rates_itself: bool
+    flaw: str
+
+    @property
+    def title(self) -> str:
+        return _TITLES[self.kind]
+
+    @classmethod
+    def of(cls, headers: list[Header], path: Path | None = None) -> "Outline":
+        """With the file's `path`, the ids of a reduced vocabulary are checked too."""
+        file = _File(headers)
+        kind, first = file.kind(), headers[0]
+        projected = (first.number(f"clip.{sense}.projection_dim") for sense in ("vision", "audio"))
+        key = {"assistant": "embedding_length_out", "eagle3": "target_hidden_size"}.get(kind)
+        inside = kind == "mtp" and "blk.0.attn_norm.weight" in file.tensors
+        own = f"blk.{file.layers}." if inside else ""
+        return cls(
+            architecture=file.architecture,
+            width=file.number("embedding_length"),
+            state_width=file.number("embedding_length_out") or file.number("embedding_length"),
+            layers=file.layers,
+            vocabulary_size=file.vocabulary_size,
+            attention=file.attention(),
+            target_width=next(filter(None, projected), file.number(key or "embedding_length")),
+            kind=kind,
+            head_size=sum(t.size for t in file.tensors.values() if kind and t.name.startswith(own)),
+            target_layers=file.numbers("target_layers"),
+            borrows=not file.tensors.keys() >= {"token_embd.weight", "output.weight"},
+            rates_itself="conf_proj.weight" in file.tensors,
+            flaw=file.flaw(kind) or (file.stray_id(path) if path and kind else ""),
+        )
+
+
+def describe(path: Path) -> Outline:
+    [outline] = describe_all([path])
+    if isinstance(outline, ModelFileError):
+        raise outline
+    return outline
+
+
+def describe_all(paths: Iterable[Path]) -> list[Outline | ModelFileError]:
+    def read(path: Path) -> Outline:
+        return Outline.of(modelfile.headers_of(path), path)
+
+    return modelfile.remembered(_OUTLINES, Outline, read, paths)
+
+
+class _File:
+    def __init__(self, headers: list[Header]) -> None:
+        self._headers, self._first = headers, headers[0]
+        self.architecture = self._first.text("general.architecture")
+        self.tensors = {tensor.name: tensor for part in headers for tensor in part.tensors}
+        self.layers = self.number("block_count") - self.number("nextn_predict_layers")
+        tokens = self._first.metadata.get(TOKENS)
+        listed = len(tokens) if isinstance(tokens, list) else 0
+        self.vocabulary_size = listed or self.number("vocab_size")
+
+    def number(self, key: str, default: int = 0) -> int:
+        return self._first.number(f"{self.architecture}.{key}", default)
+
+    def numbers(self, key: str) -> list[int]:
+        return self._first.numbers(f"{self.architecture}.{key}")
+
+    def kind(self) -> Kind:
+        if self.architecture == "dflash":
+            if "markov_w1.weight" in self.tensors:
+                return "dspark"
+            return "dflash2" if "selector_hidden.weight" in self.tensors else "dflash"
+        if self.architecture == "eagle3":
+            return "eagle3"
+        if self.architecture == "gemma4-assistant":
+            return "assistant"
+        # Many files declare the layer, and were converted without its tensors.
+        declared = self.number("nextn_predict_layers") > 0
+        return (
+            "mtp" if declared and f"blk.{self.layers}.nextn.eh_proj.weight" in self.tensors else ""
+        )
+
+    def attention(self) -> list[list[int]]:
+        heads = self.numbers("attention.head_count") or [0]
+        kv_heads = self.numbers("attention.head_count_kv") or heads
+        usual = self.number("embedding_length") // max(1, heads[0])
+        layers = []
+        for index, slides in enumerate(self.numbers("attention.sliding_window_pattern")):
+            keys = [f"attention.{part}_length{'_swa' * bool(slides)}" for part in ("key", "value")]
+            lengths = [self.number(key, usual) for key in keys]
+            layers.append([bool(slides), kv_heads[min(index, len(kv_heads) - 1)], *lengths])
+        return layers
+
+    def flaw(self, kind: Kind) -> str:
+        """What llama.cpp would abort on, whatever the target."""
+        ids, d2t = self.numbers("target_layers"), self.tensors.get("d2t")
+        embeddings = self.tensors.get("token_embd.weight")
+        if not kind:
+            return ""
+        if embeddings and embeddings.shape[1:] != (self.vocabulary_size,):
+            return f"its token_embd does not have a row for each of {self.vocabulary_size:,} tokens"
+        if d2t and d2t.kind != _I64:
+            return "its table d2t does not hold 64-bit integers"
+        if d2t and "output.weight" not in self.tensors:
+            return "it has a reduced vocabulary (d2t), and no output matrix for that"
+        if kind == "mtp":
+            return self._mtp_flaw()
+        if kind == "assistant":
+            counts = self.number("nextn_predict_layers"), len(self.attention())
+            whole = set(counts) == {self.number("block_count")}
+            return (
+                "" if whole else "its nextn_predict_layers or its windows miss some of its blocks"
+            )
+        if kind == "eagle3":
+            if self.number("block_count") != 1:
+                return f"it has {self.number('block_count')} blocks, and EAGLE-3 must have one"
+            return "" if len(ids) == 3 else f"it names {len(ids)} target_layers instead of three"
+        return self._block_flaw(kind) if ids else "it names no target_layers"
+
+    def _mtp_flaw(self) -> str:
+        if (blocks := self.number("nextn_predict_layers")) != 1:
+            return f"it has {blocks} MTP blocks, and only one can be run"
+        needed = [f"blk.{self.layers}.nextn.{name}.weight" for name in ("enorm", "hnorm")]
+        needed += ["token_embd.weight", "output_norm.weight"]
+        return next((f"it lacks the tensor {n}" for n in needed if n not in self.tensors), "")
+
+    def _block_flaw(self, kind: Kind) -> str:
+        if any("lilicorr." in key for key in self._first.metadata):
+            return "it is a LiliCorr head, which localspec cannot drive"
+        if self.number("block_size", 16 if kind == "dflash" else 0) < 2:
+            return "it states no block_size of two or more"
+        if not 0 <= self._first.number("tokenizer.ggml.mask_token_id", -1) < self.vocabulary_size:
+            return "its vocabulary has no mask token"
+        return ""
+
+    def stray_id(self, path: Path) -> str:
+        d2t = self.tensors.get("d2t")
+        for part, header in zip(modelfile.parts(path), self._headers, strict=True):
+            if d2t and d2t in header.tensors:
+                with part.open("rb") as file:
+                    file.seek(header.data_start + d2t.offset)
+                    ids = struct.iter_unpack("<q", file.read(d2t.size))
+                for (token,) in ids:
+                    if not 0 <= token < self.vocabulary_size:
+                        return f"its table d2t holds the id {token}, which is not in the vocabulary"
+        return ""

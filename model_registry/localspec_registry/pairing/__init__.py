@@ -1,0 +1,235 @@
+"""Which installed models and heads can draft for a target, and which is likely to be best."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+from localspec_registry.errors import DraftMismatchError
+from localspec_registry.library import Library, LocalModel, ModelName, catalog, index, resolve
+from localspec_registry.metadata import heads, model_arch, modelfile, vocabulary
+from localspec_registry.metadata.header import read_header
+from localspec_registry.metadata.modelfile import HEAD, Facts
+from localspec_registry.metadata.vocabulary import Verdict, Vocabulary
+from localspec_registry.pairing import priors
+from localspec_registry.storage import Cache
+
+BUILT_IN = "built-in"
+
+_ACCEPTANCE = Cache("acceptance", version=1)
+_PRIOR_WEIGHT = 50
+_MEMORY = 5000
+_SIZE_SLACK = 1024
+# A head that is right less often was made for other weights.
+_FOREIGN_HEAD = 0.3
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """`score` is a rough speed-up, good only for ranking. `measured` is an acceptance rate.
+
+    `objection` says why it is not worth using, although it matches.
+    """
+
+    model: LocalModel
+    verdict: Verdict
+    objection: str
+    score: float
+    measured: float | None
+
+    @property
+    def usable(self) -> bool:
+        return self.verdict.match != "none" and not self.objection
+
+    @property
+    def reason(self) -> str:
+        doubted = self.objection and self.verdict.match != "none"
+        return self.verdict.reason + (f"; but {self.objection}" if doubted else "")
+
+
+def is_head(draft: LocalModel) -> bool:
+    return draft.facts.unfit == HEAD
+
+
+def built_in(target: LocalModel) -> list[LocalModel]:
+    """The head in the target's own file, if it has one."""
+    own = model_arch.describe(target.path)
+    if target.facts.unfit or not own.kind:
+        return []
+    facts = dataclasses.replace(target.facts, size=own.head_size, unfit=HEAD)
+    return [LocalModel(BUILT_IN, target.path, facts, "built in", target.repo)]
+
+
+def resolve_draft(target: LocalModel, name: ModelName, library: Library) -> LocalModel:
+    if name != BUILT_IN:
+        return resolve(name, library)
+    if not (own := built_in(target)):
+        raise DraftMismatchError(f"{target.name} has no built-in head. Choose another draft.")
+    return own[0]
+
+
+def judge(target: LocalModel, draft: LocalModel) -> Verdict:
+    if is_head(draft):
+        return _judge_head(target, draft)
+    if draft.facts.unfit:
+        return Verdict("none", f"it is {draft.facts.unfit}, which cannot draft")
+    return _compare(target, draft)
+
+
+def _judge_head(target: LocalModel, head: LocalModel) -> Verdict:
+    theirs = model_arch.describe(head.path)
+    if reason := heads.misfit(model_arch.describe(target.path), theirs):
+        return Verdict("none", reason)
+    # A head may leave the tokens' texts to its target.
+    verdict = _compare(target, head) if head.facts.vocabulary_size else Verdict("exact", "no texts")
+    if verdict.match == "none":
+        return verdict
+    return Verdict(verdict.match, f"{theirs.title} that fits this architecture and width")
+
+
+def _compare(target: LocalModel, draft: LocalModel) -> Verdict:
+    if target.facts.vocabulary_checksum == draft.facts.vocabulary_checksum:
+        return Verdict("exact", "the same vocabulary")
+    return vocabulary.compare(vocabulary_of(target), vocabulary_of(draft))
+
+
+def require_match(target: LocalModel, draft: LocalModel) -> None:
+    verdict = judge(target, draft)
+    if verdict.match == "none":
+        raise DraftMismatchError(
+            f"{draft.name} cannot draft for {target.name}: {verdict.reason}. "
+            f"`localspec pair {target.name}` lists the drafts that can."
+        )
+
+
+def is_cheap(draft: Facts, target: Facts) -> bool:
+    """Whether a pass of the draft can cost little enough to be worth its memory."""
+    smaller = 2 * draft.parameters <= target.parameters and draft.size < target.size
+    return smaller or 5 * draft.size <= 3 * target.size
+
+
+def rank(target: LocalModel, library: Library) -> list[Candidate]:
+    """Every head and every other installed model, the best draft first."""
+    models = [model for model in library.models if model.path != target.path]
+    return ranked(target, [*built_in(target), *library.heads, *models])
+
+
+def usable(target: LocalModel, library: Library) -> list[LocalModel]:
+    """The drafts that are worth using, the best first."""
+    ours = target.facts
+    # Publishers disagree on which tokens are special, so a near size also earns a comparison.
+    likely = [
+        model
+        for model in library.models
+        if is_cheap(model.facts, ours)
+        if model.facts.vocabulary_key == ours.vocabulary_key
+        or abs(model.facts.vocabulary_size - ours.vocabulary_size) <= _SIZE_SLACK
+    ]
+    found = [] if ours.unfit else ranked(target, [*built_in(target), *library.heads, *likely])
+    return [candidate.model for candidate in found if candidate.usable]
+
+
+def choose(target: LocalModel, library: Library) -> list[LocalModel]:
+    """The draft for `draft="auto"`, if there is one. A second does not pay for its memory."""
+    return usable(target, library)[:1]
+
+
+def better_in_catalog(target: LocalModel, library: Library) -> catalog.Entry | None:
+    """A catalog draft, not yet installed, that should beat the installed ones."""
+    ours = target.facts
+    listed = catalog.find(target.name)
+    if listed:
+        options = catalog.find(listed[0].draft) if listed[0].draft else []
+    else:
+        options = [
+            entry
+            for entry in catalog.drafts()
+            if entry.vocabulary_key == ours.vocabulary_key and 2 * entry.size <= ours.size
+        ]
+
+    record = index.read().get(target.name)
+    lacking = record.lacks if record else []
+    options += [head for entry in listed[:1] for head in entry.heads if head.name not in lacking]
+
+    def score(entry: catalog.Entry) -> float:
+        model = priors.of_model(target, entry.name, entry.size)
+        acceptance = priors.OWN_HEAD if entry.is_head else model
+        return priors.score(ours, entry.size, acceptance, entry.is_head)
+
+    best = max(options, key=score, default=None)
+    if best is None or library.find(best.name):
+        return None
+    installed = [candidate for candidate in rank(target, library) if candidate.usable]
+    if any(is_head(candidate.model) for candidate in installed):
+        return None
+    return best if score(best) > max((each.score for each in installed), default=0) else None
+
+
+def record_acceptance(target: LocalModel, draft: LocalModel, hits: int, tries: int) -> None:
+    """Adds to the count of how often the draft's first choice was the target's."""
+    key = _pair_key(target, draft)
+    old_hits, old_tries = _counts(_ACCEPTANCE.read().get(key))
+    fade = min(1.0, _MEMORY / max(old_tries, 1))
+    _ACCEPTANCE.update({key: [old_hits * fade + hits, old_tries * fade + tries]})
+
+
+def vocabulary_of(model: LocalModel) -> Vocabulary:
+    return _read_vocabulary(model.path, tuple(modelfile.stamp(model.path)))
+
+
+@functools.lru_cache(maxsize=2)
+def _read_vocabulary(path: Path, stamp: tuple[int, ...]) -> Vocabulary:
+    return Vocabulary.of(read_header(path))
+
+
+def ranked(target: LocalModel, models: list[LocalModel]) -> list[Candidate]:
+    measured = _ACCEPTANCE.read()
+    candidates = []
+    for model in models:
+        hits, tries = _counts(measured.get(_pair_key(target, model)))
+        words, size = f"{model.name} {model.facts.title}", model.facts.size
+        prior = (
+            priors.of_head(target, model)
+            if is_head(model)
+            else priors.of_model(target, words, size)
+        )
+        acceptance = (hits + _PRIOR_WEIGHT * prior) / (tries + _PRIOR_WEIGHT)
+        objection = ""
+        if not is_head(model) and not is_cheap(model.facts, target.facts):
+            objection = "too large to save time"
+        elif is_head(model) and acceptance < _FOREIGN_HEAD:
+            objection = "it is seldom right, so it was probably trained for other weights"
+        candidates.append(
+            Candidate(
+                model,
+                judge(target, model),
+                objection,
+                priors.score(target.facts, size, acceptance, is_head(model)),
+                hits / tries if tries >= _PRIOR_WEIGHT else None,
+            )
+        )
+    outdone = _outdone(target, models)
+    return sorted(
+        candidates,
+        key=lambda c: (not c.usable, c.verdict.match == "none", c.model.name in outdone, -c.score),
+    )
+
+
+def _outdone(target: LocalModel, models: list[LocalModel]) -> set[str]:
+    """The other formats of the catalog's draft, if that is here. Its format was measured."""
+    listed = catalog.find(target.name)
+    if not listed or listed[0].draft not in {model.name for model in models}:
+        return set()
+    formats = catalog.find(str(listed[0].draft).rpartition("-")[0])
+    return {entry.name for entry in formats if entry.name != listed[0].draft}
+
+
+def _counts(entry: object) -> tuple[float, float]:
+    match entry:
+        case [int() | float() as hits, int() | float() as tries]:
+            return hits, tries
+    return 0, 0
+
+
+def _pair_key(target: LocalModel, draft: LocalModel) -> str:
+    return "|".join(f"{model.path.name}:{model.facts.size}" for model in (target, draft))

@@ -1,0 +1,40 @@
+"""What the conversation screen and the actions need of the app."""
+
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from localspec_tui.chat.chat import Chat
+from localspec_tui.chat.history import History, Summary
+from localspec_tui.chat.model_thread import Loaded, Runner
+from localspec_tui.chat.tools import Toolbox
+from localspec_tui.settings.values import Defaults, Preset
+
+
+class Owner(Protocol):
+    defaults: Defaults
+    history: History
+    runner: Runner
+    toolbox: Toolbox
+    reads_ahead: bool
+    loaded: Loaded | None
+    load_options: dict[str, Any]
+
+    def begin(self) -> None: ...
+
+    async def begun(self) -> None: ...
+
+    def perform(self, action: str, argument: str | Summary) -> None: ...
+
+    def arguments(self, command: str) -> dict[str, str]: ...
+
+    def reporting(self) -> AbstractContextManager[None]: ...
+
+    def new_chat(self) -> Chat: ...
+
+    async def use_preset(self, preset: Preset) -> None: ...
+
+    async def use(self, name: str, options: dict[str, Any] | None = None) -> None: ...
+
+    def reload(self, options: dict[str, Any]) -> None: ...
+
+    async def choose_model(self) -> None: ...

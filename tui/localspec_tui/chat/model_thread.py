@@ -1,0 +1,280 @@
+"""The one thread on which the chat's model is loaded and run."""
+
+import collections
+import contextlib
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import localspec
+from localspec_tui import figures
+from localspec_tui.chat import prompting
+from localspec_tui.chat.message import Message
+from localspec_tui.chat.prompt_cache import PromptCache
+
+if TYPE_CHECKING:
+    from localspec.engine.core import Engine
+
+
+@dataclass
+class Loading:
+    """How far a load has come. The runner's thread sets the fields."""
+
+    name: str
+    stage: str = "Starting"
+    done: float = 0
+    total: float = 0
+    cancelled: bool = False
+
+    def report(self, progress: localspec.Progress) -> None:
+        if self.cancelled:
+            raise localspec.LoadError("The load was cancelled.")
+        self.stage = f"{figures.STAGES[progress.stage]} {progress.message}"
+        self.done, self.total = progress.done, progress.total
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """What the screen shows of the model. `reference` will load it again from any folder."""
+
+    name: str
+    reference: str
+    drafts: list[str]
+    device: str
+    context: int
+    sampling: dict[str, object]
+    sees: bool
+
+    @classmethod
+    def of(cls, model: "localspec.Model") -> "Loaded":
+        file = _engine_of(model).plan.target.model
+        reference = str(file.path) if file.origin == "path" else file.name
+        sampling, sees = dict(_engine_of(model).sampling), "images" in model.capabilities
+        return cls(model.name, reference, model.drafts, model.device, model.context, sampling, sees)
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """How a prompt fits the context. `last_dropped` is the latest of its messages left out."""
+
+    tokens: int
+    last_dropped: Message | None
+
+    @classmethod
+    def of(cls, reply: "localspec.Reply", messages: list[Message]) -> "Fitted":
+        return cls(reply.stats.prompt_tokens, prompting.last_dropped(messages, reply.dropped))
+
+
+class Job:
+    """A reply that is queued or under way. The screen drains `events` on a timer.
+
+    `model` is set once a model has taken the prompt.
+    """
+
+    def __init__(self) -> None:
+        self.events = collections.deque[localspec.Event | Exception]()
+        self.model = ""
+        self.cancelled = False
+        self._reply: localspec.Reply | None = None
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        if self._reply:
+            self._reply.cancel()
+
+    def run(self, reply: "localspec.Reply") -> Iterator[localspec.Event]:
+        """The reply's events, for as long as the job is not cancelled."""
+        self._reply = reply
+        if self.cancelled:
+            reply.cancel()
+        return (event for event in reply.events() if not prompting.is_about_dropping(event))
+
+
+class Runner:
+    """Tasks run in order, so a message that is sent during a load simply waits for it.
+
+    Every callback is called on the runner's thread. `updated` gets the model's state whenever a
+    request may have changed it.
+    """
+
+    def __init__(self, cache: PromptCache, updated: Callable[[Loaded], object]) -> None:
+        self._tasks = queue.SimpleQueue[Callable[[], None] | None]()
+        self._cache, self._updated = cache, updated
+        self._model: localspec.Model | None = None
+        self._reading_ahead = Job()
+        self.loading: Loading | None = None
+        self.curve: list[float] = []
+        self._opening = False
+        self._jobs: set[Job] = set()
+        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._thread.start()
+
+    def load(
+        self, name: str, options: dict[str, Any], done: Callable[[Loaded | Exception], object]
+    ) -> None:
+        """Frees the old model first, since two may not fit."""
+        self._cancel_load()
+        loading = self.loading = Loading(name)
+
+        def task() -> None:
+            self._free()
+            outcome: Loaded | Exception
+            try:
+                self._opening = True
+                model = self._model = localspec.load(name, progress=loading.report, **options)
+                outcome, self.curve = Loaded.of(model), model.cost_curve()
+            except Exception as error:
+                outcome = error
+            self._opening = False
+            if not loading.cancelled:
+                self.loading = None
+                done(outcome)
+
+        self._submit(task)
+
+    def reply(
+        self,
+        chat: int | None,
+        messages: list[Message],
+        options: dict[str, Any],
+        job: Job,
+        fitted: Callable[[Fitted], object] | None = None,
+    ) -> Job:
+        def task() -> None:
+            try:
+                model = self._labelled(self._cache.label(chat))
+                prompt = prompting.prompt_for(model, messages)
+                reply, notices = prompting.ask(model, prompt, options)
+                job.model = Loaded.of(model).reference
+                job.events.extend(notices)
+                if fitted:
+                    fitted(Fitted.of(reply, messages))
+                for event in job.run(reply):
+                    job.events.append(event)
+                    if isinstance(event, localspec.Notice):
+                        self._update()
+                self._cache.discard_unsent(self._engine)
+            except Exception as error:
+                job.events.append(error)
+            self._jobs.discard(job)
+            self._update()
+
+        self._jobs.add(job)
+        self._submit(task)
+        return job
+
+    def read_ahead(
+        self,
+        chat: int | None,
+        messages: list[Message],
+        options: dict[str, Any],
+        fitted: Callable[[Fitted], object],
+    ) -> None:
+        """The last message is what the box holds."""
+        job = Job()
+
+        def task() -> None:
+            # A prompt that is too long is reported when it is sent.
+            with contextlib.suppress(localspec.LocalspecError):
+                if job.cancelled:
+                    return
+                model = self._labelled(self._cache.label(chat, unsent=bool(messages[-1].text())))
+                reply = prompting.prefill(model, prompting.prompt_for(model, messages), options)
+                fitted(Fitted.of(reply, messages))
+                # What growing the context has cost is told with the next reply.
+                for _ in job.run(reply):
+                    pass
+            self._update()
+
+        self._submit(task)
+        self._reading_ahead = job
+
+    def fit(
+        self, messages: list[Message], options: dict[str, Any], fitted: Callable[[Fitted], object]
+    ) -> None:
+        """Works out how a prompt would fit, without running the model.
+
+        If not even its last turn fits, the next prompt will leave out all of it.
+        """
+
+        def task() -> None:
+            with contextlib.suppress(localspec.LocalspecError):
+                model = self._labelled(None)
+                prompt = prompting.prompt_for(model, messages, sending=False)
+                try:
+                    fitted(Fitted.of(prompting.prefill(model, prompt, options), messages))
+                except localspec.ContextError:
+                    fitted(Fitted(0, messages[-1]))
+
+        self._submit(task)
+
+    def stop_reading_ahead(self) -> None:
+        self._reading_ahead.cancel()
+
+    def discard(self, chat: int) -> None:
+        """Deletes a chat's cached prompts."""
+        self._cache.delete_files(chat)
+        # The task in progress may still write some, so it is done once more in turn.
+        self._submit(lambda: self._cache.discard(chat, self._engine))
+
+    def stop(self, seconds: float) -> bool:
+        """Frees the model, and tells whether that was done. A load is awaited for `seconds`."""
+        for job in list(self._jobs):
+            job.cancel()
+        self._cancel_load()
+        self._submit(None)
+        self._thread.join(seconds)
+        while self._thread.is_alive() and not self._opening:
+            self._thread.join(seconds)  # Long chats are being written to disk.
+        return not self._thread.is_alive()
+
+    @property
+    def _engine(self) -> "Engine | None":
+        with contextlib.suppress(localspec.LocalspecError):  # A failure has closed the model.
+            return _engine_of(self._model) if self._model else None
+        return None
+
+    def _cancel_load(self) -> None:
+        if loading := self.loading:
+            loading.cancelled = True
+
+    def _submit(self, task: Callable[[], None] | None) -> None:
+        self.stop_reading_ahead()
+        self._tasks.put(task)
+
+    def _work(self) -> None:
+        while task := self._tasks.get():
+            self._cache.clean(self._engine)
+            task()
+            self._cache.clean(self._engine)
+        self._free()
+
+    def _labelled(self, label: str | None) -> "localspec.Model":
+        """The model, set to cache its next prompt under this label."""
+        if self._model is None:
+            raise localspec.LoadError("No model is loaded. Press F4 to choose one, then Ctrl+R.")
+        _engine_of(self._model).label = label
+        return self._model
+
+    def _update(self) -> None:
+        with contextlib.suppress(localspec.LocalspecError):  # The next request reports it.
+            if self._model:
+                self.curve = self._model.cost_curve()
+                self._updated(Loaded.of(self._model))
+
+    def _free(self) -> None:
+        """Closing writes the cached prompts, and a chat may be deleted meanwhile."""
+        if self._model:
+            self._cache.clean(self._engine)
+            self._cache.discard_unsent(self._engine)
+            self._model.close()
+            self._model = None
+            self._cache.clean(None)
+
+
+def _engine_of(model: "localspec.Model") -> "Engine":
+    from localspec.api.model import engine_of
+
+    return engine_of(model)
