@@ -32,8 +32,8 @@ FIM = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|file_sep|>", "<|
 class StandIn:
     """A pytest plugin."""
 
-    def __init__(self, writer: str, embedder: str, coder: Path) -> None:
-        self._writer, self._embedder, self._coder = writer, embedder, coder
+    def __init__(self, writer: str, pooling_runner: str, coder: Path) -> None:
+        self._writer, self._pooling_runner, self._coder = writer, pooling_runner, coder
         self._models: dict[tuple, localspec.Model] = {}
         self._ports: set[int] = set()
 
@@ -71,7 +71,11 @@ class StandIn:
         """llama-server shares its context out among its slots, and ours is whole for each."""
         repo, slots = process.model_hf_repo or "", process.n_slots or 4
         name = (
-            self._embedder if "bert" in repo else self._coder if "infill" in repo else self._writer
+            self._pooling_runner
+            if "bert" in repo
+            else self._coder
+            if "infill" in repo
+            else self._writer
         )
         key = name, min((process.n_ctx or 4096) // (process.n_slots or 1), 4096), min(slots, 16)
         if key not in self._models:
@@ -102,7 +106,7 @@ def main() -> None:
         coder = tiny.random_model(Path(scratch, "coder.gguf"), tokens=tokens, context=4096)
         files = [str(folder / f"unit/test_{name}.py") for name in FILES]
         flags = ["--noconftest", "-p", "no:cacheprovider", "-m", "not slow and not heavy", "-q"]
-        plugin = StandIn(arguments.model, arguments.embedder, coder)
+        plugin = StandIn(arguments.model, arguments.pooling_runner, coder)
         sys.exit(pytest.main([*flags, *for_pytest, *files], [plugin]))
 
 

@@ -6,9 +6,9 @@ import re
 import localspec
 from localspec.api.model import engine_of
 from localspec.backend.ffi import native
-from localspec.engine.core import Engine
+from localspec.engine.core import EngineCore
 from localspec.interrupt import Interrupt
-from localspec.loading.load_plan import Survey
+from localspec.loading.load_plan import LoadPlan
 from localspec.loading.loader import open_models
 from localspec.options import load_options
 
@@ -18,9 +18,9 @@ _BUFFER = re.compile(r"(?:model|KV|RS|compute|output) buffer size = +([\d.]+) Mi
 def load_measured(target, draft=None, **options) -> tuple[localspec.Model, float]:
     """The model on the CPU, and the bytes of its buffers."""
     options = load_options({"gpu_layers": 0, "draft_gpu_layers": 0} | options)
-    survey = Survey.of(target, draft, options)
+    survey = LoadPlan.of(target, draft, options)
     with native.logged() as log:
-        model = localspec.Model(Engine(open_models(survey, Interrupt()), options, ()))
+        model = localspec.Model(EngineCore(open_models(survey, Interrupt()), options, ()))
     buffers = _BUFFER.findall("".join(log))
     return model, sum(map(float, buffers)) * 2**20
 

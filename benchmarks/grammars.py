@@ -6,7 +6,7 @@ import time
 from unittest import mock
 
 import localspec
-from localspec.backend.grammar.matcher import Matcher
+from localspec.backend.grammar.matcher import GrammarMatcher
 from localspec.sampling.sampler import Sampler
 
 FILE = {
@@ -25,7 +25,7 @@ CASES = {
 
 def measure(model: localspec.Model, **options) -> tuple[float, float, float, float]:
     """Tokens a second, a draw's microseconds, the draws' share, and that of whole rows in them."""
-    draw, allows, seconds, whole = Sampler.draw, Matcher.allows, [], []
+    draw, allows, seconds, whole = Sampler.draw, GrammarMatcher.allows, [], []
 
     def timed(sampler, row):
         began = time.perf_counter()
@@ -37,7 +37,10 @@ def measure(model: localspec.Model, **options) -> tuple[float, float, float, flo
         whole.append(ids is None)
         return allows(matcher, ids)
 
-    with mock.patch.object(Sampler, "draw", timed), mock.patch.object(Matcher, "allows", counted):
+    with (
+        mock.patch.object(Sampler, "draw", timed),
+        mock.patch.object(GrammarMatcher, "allows", counted),
+    ):
         reply = model.chat(TASK, **options)
         reply.text()
     stats, spent = reply.stats, sum(seconds[1:])

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from localspec_registry.metadata.header import read_header
-from localspec_registry.metadata.modelfile import Facts
+from localspec_registry.metadata.modelfile import ModelInfo
 from tests.support import tiny
 from tests.support.processes import localspec_command
 
@@ -24,7 +24,7 @@ def main() -> None:
         for number in range(1, 100):
             Path(folder, f"{number}.gguf").hardlink_to(large)
         show("A 150,000-token header", lambda: read_header(large))
-        show("The same with its vocabulary key", lambda: Facts.of([read_header(large)], 0))
+        show("The same with its vocabulary key", lambda: ModelInfo.of([read_header(large)], 0))
         localspec_command("import", folder)
         listed = len(localspec_command("list").stdout.splitlines()) - 1
         show(f"localspec list, {listed} models", lambda: localspec_command("list"))

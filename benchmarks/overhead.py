@@ -18,7 +18,7 @@ import localspec
 from benchmarks import replay
 from localspec.api.model import engine_of
 from localspec.bench.prompts import read_prompts
-from localspec.engine.model_runner import Decoder
+from localspec.engine.model_runner import ModelRunner
 from localspec.options import RequestOptions
 from localspec.spec.cost_curve import CostCurve
 from tests.support import tiny
@@ -52,7 +52,7 @@ class GivenCurve(CostCurve):
 
 def timed_steps(replies: Iterator[localspec.Reply]) -> list[Timed]:
     """Prompts are left out."""
-    decode, step, passes, steps = llama_cpp.llama_decode, Decoder.step, [], []
+    decode, step, passes, steps = llama_cpp.llama_decode, ModelRunner.step, [], []
 
     def timed_decode(context, batch):
         began, status = time.perf_counter(), decode(context, batch)
@@ -70,7 +70,7 @@ def timed_steps(replies: Iterator[localspec.Reply]) -> list[Timed]:
 
     with (
         mock.patch.object(llama_cpp, "llama_decode", timed_decode),
-        mock.patch.object(Decoder, "step", timed_step),
+        mock.patch.object(ModelRunner, "step", timed_step),
     ):
         for reply in replies:
             reply.text()
@@ -111,11 +111,13 @@ def generated(folder: Path, vocabulary: int, prompt_length: int) -> None:
             as_on_a_gpu(),
             localspec.load(target, path, context=size, threads=1) as model,
         ):
-            speculator, (costs, _, draft_costs) = (
-                engine_of(model).speculator,
+            spec_controller, (costs, _, draft_costs) = (
+                engine_of(model).spec_controller,
                 replay.GPUS["CUDA-like"],
             )
-            speculator.curve, speculator.records[-1].curve = map(GivenCurve, (costs, draft_costs))
+            spec_controller.curve, spec_controller.records[-1].curve = map(
+                GivenCurve, (costs, draft_costs)
+            )
             seeded = (MODES[mode] | {"seed": seed} for seed in range(6))
             steps = timed_steps(model.complete(prompt, max_tokens=150, **each) for each in seeded)
         report(label, [step for step in steps if step.rows[-1] == rows])

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import localspec
 from localspec.api.model import engine_of
-from localspec.backend.interface import Slot
+from localspec.backend.interface import KVSequence
 from localspec.bench.prompts import OWN, read_prompts
 from localspec.sampling.logits import top
 from localspec.text.input.messages import messages_of
@@ -34,7 +34,7 @@ def load(path: Path) -> list[Recording]:
     return [Recording(**fields) for fields in json.loads(path.read_text())]
 
 
-def score(slot: Slot, prompt: list[int], reply: list[int]) -> list[Row]:
+def score(slot: KVSequence, prompt: list[int], reply: list[int]) -> list[Row]:
     rows = []
     for part in logits_along(slot, prompt, reply[:-1]):
         best = [top(logits, _KEPT_LOGITS) for logits in part]
@@ -66,8 +66,8 @@ def main() -> None:
             )
             reply.text()
             for draft in engine.drafts:
-                if draft.shortlist:
-                    draft.shortlist.add(range(draft.context.vocabulary_size))
+                if draft.draft_vocab:
+                    draft.draft_vocab.add(range(draft.context.vocabulary_size))
             contexts = [target, *(draft.context for draft in engine.drafts)]
             rows = [score(bare_slot(context), tokens, reply.tokens) for context in contexts]
             size = target.vocabulary_size

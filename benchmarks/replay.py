@@ -16,18 +16,18 @@ import numpy as np
 
 from benchmarks import recording
 from benchmarks.recording import Recording, Row
-from localspec.backend.interface import MAX_BRANCHES, MAX_ROWS, Logits, Rows
-from localspec.engine.lane import Lane, Verified
-from localspec.engine.model_runner import Decoder
+from localspec.backend.interface import MAX_BRANCHES, MAX_ROWS, Logits, SeqBatch
+from localspec.engine.lane import DecodeOutput, Lane
+from localspec.engine.model_runner import ModelRunner
 from localspec.options import RequestOptions, Speculation, request_options
 from localspec.sampling.request import Request
 from localspec.sampling.sampler import Sampler
-from localspec.spec.controller import Speculator
+from localspec.spec.controller import SpecController
 from localspec.spec.cost_curve import CostCurve
-from localspec.spec.proposers.draft_model import DraftModel
-from localspec.spec.proposers.ngram import Lookup
-from localspec.spec.shapes import Width
-from localspec.spec.stats import Record
+from localspec.spec.proposers.draft_model import DraftModelProposer
+from localspec.spec.proposers.ngram import NgramProposer
+from localspec.spec.shapes import ShapeBucket
+from localspec.spec.stats import ProposerStats
 
 Curve = list[float]
 
@@ -70,17 +70,17 @@ class Recorded:
     """
 
     size, max_rows, chunk = 1 << 20, MAX_ROWS, 128
-    branches, cuttable, recurrent, steady = MAX_BRANCHES, True, False, False
+    branches, can_seq_rm, recurrent, static_shapes = MAX_BRANCHES, True, False, False
 
     def __init__(self, curve: Curve, vocabulary_size: int, gpu: bool) -> None:
         self.curve, self.vocabulary_size, self._gpu = curve, vocabulary_size, gpu
         self.seconds = 0.0
         self.own: Curve = [0.0]
         self.shapes: list[object] = []
-        self.model: DraftModel | None = None
+        self.model: DraftModelProposer | None = None
         self.playing: dict[tuple[int, ...], tuple[Recording, list[Row]]] = {}
 
-    def run(self, parts: Sequence[Rows]) -> list[Logits]:
+    def run(self, parts: Sequence[SeqBatch]) -> list[Logits]:
         rows = sum(len(part.tokens) for part in parts)
         self.seconds += cost(self.curve, rows) + self.own[min(rows, len(self.own)) - 1]
         self.shapes.append(shape := [_shape(part) for part in parts])
@@ -100,14 +100,14 @@ class Recorded:
         prompt = next(prompt for prompt in self.playing if prompt == tuple(text[: len(prompt)]))
         return RecordedSlot(self, *self.playing[prompt])
 
-    def make_room(self, cells: int) -> bool:
+    def ensure_free(self, cells: int) -> bool:
         return True
 
     def release(self, slot: "RecordedSlot") -> None:
         """Nothing is kept."""
 
 
-def _shape(part: Rows) -> tuple[int, int, int]:
+def _shape(part: SeqBatch) -> tuple[int, int, int]:
     leaves = len(part.tokens) - len(set(part.parents)) + 1 if part.parents else 1
     sequences = len(part.tokens) - part.trunk + 1 if part.trunk else leaves
     return len(part.tokens), part.outputs, sequences
@@ -119,7 +119,7 @@ class RecordedSlot:
         self._context, self._take, self._rows = context, take, rows
 
     def feed(self, tokens: Sequence[int], outputs: int = 1) -> Logits:
-        return self._context.run([Rows(self, tokens, outputs)])[0]
+        return self._context.run([SeqBatch(self, tokens, outputs)])[0]
 
     def keep(self, path: Sequence[int]) -> None:
         self.tokens += [self._tree[row] for row in path]
@@ -131,7 +131,7 @@ class RecordedSlot:
     def checkpoint(self, lasting: bool) -> None:
         """A recording can be cut anywhere."""
 
-    def look_up(self, part: Rows) -> Logits:
+    def look_up(self, part: SeqBatch) -> Logits:
         followers = self._context.model.followers if self._context.model else []
         skipped = sum(follower.skipped() for follower in followers if follower.slot is self)
         at = [len(self.tokens) + skipped - len(self._take.prompt) + 1]
@@ -170,7 +170,7 @@ class Variant:
     lookup: bool = True
     trees: bool = True
     calibrated: bool = True
-    steady: bool = True
+    static_shapes: bool = True
     useless: bool = False
 
 
@@ -180,7 +180,7 @@ ABLATION = {
     "no lookup": Variant(lookup=False),
     "no draft model": Variant(drafts=0),
     "no online calibration": Variant(calibrated=False),
-    "no steady shapes": Variant(steady=False),
+    "no steady shapes": Variant(static_shapes=False),
     "two drafts in cascade": Variant(drafts=2),
     "a useless draft": Variant(useless=True),
     "a useless draft and no lookup": Variant(useless=True, lookup=False),
@@ -192,7 +192,7 @@ def cost(curve: Curve, rows: int) -> float:
     return curve[rows - 1] if rows <= len(curve) else curve[-1] * rows / len(curve)
 
 
-class Uncalibrated(Record):
+class Uncalibrated(ProposerStats):
     trust = 1.0
 
 
@@ -210,21 +210,21 @@ class Stage:
     ) -> None:
         self.variant, self.target = variant, Recorded(curves[0], size, gpu)
         self.drafts = [Recorded(curve, size, gpu) for curve in curves[:0:-1][: variant.drafts]]
-        record = Record if variant.calibrated else Uncalibrated
-        records = [record(Lookup())] if variant.lookup else []
+        record = ProposerStats if variant.calibrated else Uncalibrated
+        records = [record(NgramProposer())] if variant.lookup else []
         for context in self.drafts:
-            context.model = DraftModel("the draft", context, context, self.clock, size)
-            width = Width() if gpu and variant.steady else None
+            context.model = DraftModelProposer("the draft", context, context, self.clock, size)
+            width = ShapeBucket() if gpu and variant.static_shapes else None
             records.append(record(context.model, CostCurve([*context.curve, 0, 0]), width=width))
-        self.target.steady = gpu and variant.steady
+        self.target.static_shapes = gpu and variant.static_shapes
         self.target.branches *= variant.trees
         curve = CostCurve([*(believed or curves[0]), 0, 0])
-        self.speculator = Speculator(self.target, curve, records, ())
+        self.spec_controller = SpecController(self.target, curve, records, ())
 
     def clock(self) -> float:
         return self.target.seconds + sum(context.seconds for context in self.drafts)
 
-    def steps(self, *takes: Recording) -> Iterator[list[Verified]]:
+    def steps(self, *takes: Recording) -> Iterator[list[DecodeOutput]]:
         """Decodes the takes together, and gives each pass's results."""
         lanes = []
         for take in takes:
@@ -241,12 +241,12 @@ class Stage:
             limit = len(take.prompt) + len(take.reply)
             request = Request(list(take.prompt), limit, options, RecordedSampler(options, take))
             lanes.append(Lane(request, self.target.take(take.prompt, None)))
-        decoder = Decoder(self.target, self.target, self.speculator, (), self.clock)
+        decoder = ModelRunner(self.target, self.target, self.spec_controller, (), self.clock)
         while running := [lane for lane in lanes if lane.request.remaining]:
             results = list(decoder.step(running, MAX_ROWS).values())
             for error in (result for result in results if isinstance(result, BaseException)):
                 raise error
-            if verified := [result for result in results if isinstance(result, Verified)]:
+            if verified := [result for result in results if isinstance(result, DecodeOutput)]:
                 yield verified
         for lane in lanes:
             lane.close()

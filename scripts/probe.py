@@ -70,7 +70,7 @@ def main() -> None:
         sys.exit("it finds no GPU, so the driver may be missing or too old")
     for device in (devices.cpu(), *gpus):
         if not multiplies(device.handle):
-            sys.exit(f"it computes wrongly on {device.description}: {native.complaint()}")
+            sys.exit(f"it computes wrongly on {device.description}: {native.last_error()}")
     print("It computes on", " and ".join(gpu.description for gpu in gpus) or "the CPU", end=".\n")
     try:
         kernels.start()

@@ -9,13 +9,13 @@ from localspec.api.model import Model
 from localspec.errors import OptionError
 
 if TYPE_CHECKING:
-    from localspec.engine.pooling_engine import Encoder
+    from localspec.engine.pooling_engine import PoolingEngine
 
 
 class EmbeddingModel(Model):
     """Made by `load`. All that needs a language model raises `OptionError`."""
 
-    def __init__(self, encoder: "Encoder") -> None:
+    def __init__(self, encoder: "PoolingEngine") -> None:
         self._encoder = encoder
         weakref.finalize(self, encoder.close)
 
@@ -29,7 +29,7 @@ class EmbeddingModel(Model):
 
     @property
     def context(self) -> int:
-        return self._encoder.embedder.limit
+        return self._encoder.pooling_runner.limit
 
     @property
     def device(self) -> str:
@@ -40,7 +40,7 @@ class EmbeddingModel(Model):
         return frozenset()
 
     def embed(self, texts: Texts, truncate: bool = False) -> Embeddings:
-        return embeddings_of(self._encoder.embedder, texts, truncate)
+        return embeddings_of(self._encoder.pooling_runner, texts, truncate)
 
     def tokenize(self, text: str, special: bool = False) -> list[int]:
         return self._encoder.prompts.tokenize(text, special)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from localspec.engine.pooling_runner import Embedder
+    from localspec.engine.pooling_runner import PoolingRunner
 
 Texts = str | Sequence[str | Sequence[int]]
 
@@ -15,8 +15,8 @@ class Embeddings(list[list[float]]):
     token_counts: list[int]
 
 
-def embeddings_of(embedder: "Embedder", texts: Texts, truncate: bool) -> Embeddings:
-    encoded = embedder.encode(texts, truncate)
-    embeddings = Embeddings(embedder.embed(encoded))
+def embeddings_of(pooling_runner: "PoolingRunner", texts: Texts, truncate: bool) -> Embeddings:
+    encoded = pooling_runner.encode(texts, truncate)
+    embeddings = Embeddings(pooling_runner.embed(encoded))
     embeddings.token_counts = [len(tokens) for tokens in encoded]
     return embeddings

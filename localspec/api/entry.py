@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Unpack
 
 from localspec.api.embedding_model import EmbeddingModel
 from localspec.api.model import Model
-from localspec.engine.thread import apart
+from localspec.engine.thread import run_interruptible
 from localspec.errors import OptionError
 from localspec.interrupt import Interrupt, Interrupted
 from localspec.options import LoadOptions, declared, load_options, refuse_unknown
@@ -46,30 +46,30 @@ def load(
     def start(interrupt: Interrupt) -> Model:
         installed = library.scan()
         if (found := library.resolve(model, installed)).facts.unfit == modelfile.EMBEDDER:
-            return EmbeddingModel(Encoder(found, checked, interrupt))
+            return EmbeddingModel(PoolingEngine(found, checked, interrupt))
         shim.prepare()
         with _cancelling(progress or ignore, interrupt) as report:
-            survey = Survey.of(model, draft, checked, report, installed)
+            survey = LoadPlan.of(model, draft, checked, report, installed)
             models = open_models(survey, interrupt, report)
         with contextlib.ExitStack() as unless_whole:
             unless_whole.callback(models.resources.close)
-            loaded = Model(engine := Engine(models, checked, drafters))
+            loaded = Model(engine := EngineCore(models, checked, drafters))
             unless_whole.callback(loaded.close)
             # One that was only found waits for the first image. One that was named must fit now.
             if checked["projector"] is not None:
-                engine.vision.open(interrupt)
+                engine.multimodal.open(interrupt)
             unless_whole.pop_all()
         return loaded
 
     from localspec.backend.chat import shim
-    from localspec.engine.core import Engine
-    from localspec.engine.pooling_engine import Encoder
-    from localspec.loading.load_plan import Survey
+    from localspec.engine.core import EngineCore
+    from localspec.engine.pooling_engine import PoolingEngine
+    from localspec.loading.load_plan import LoadPlan
     from localspec.loading.loader import open_models
     from localspec_registry import library
     from localspec_registry.metadata import modelfile
 
-    return apart(start)
+    return run_interruptible(start)
 
 
 @contextlib.contextmanager

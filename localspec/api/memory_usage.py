@@ -10,14 +10,14 @@ from localspec.api.model import Model, engine_of
 from localspec.backend.model.tokenizer import Tokenizer
 from localspec.engine.pooling_engine import longest_text, memory_for
 from localspec.loading import capacity, hardware
-from localspec.loading.load_plan import Survey
+from localspec.loading.load_plan import LoadPlan
 from localspec.loading.placement.search import HOST_SHARE
 from localspec.options import load_options
 from localspec_registry.library import LocalModel
 
 
 @dataclass(frozen=True)
-class Residence:
+class MemoryUsage:
     """`host` bytes of main memory, and the bytes on each device by its name."""
 
     file: LocalModel
@@ -33,16 +33,16 @@ class Residence:
         return sum(self.devices.values())
 
 
-def residence_of(model: Model) -> Residence:
+def residence_of(model: Model) -> MemoryUsage:
     if isinstance(model, EmbeddingModel):
         encoder = model._encoder
         size = memory_for(encoder.model)
         if model.device == "CPU":
-            return Residence(encoder.model, encoder.tokenizer, size)
-        return Residence(encoder.model, encoder.tokenizer, 0, {model.device: size})
+            return MemoryUsage(encoder.model, encoder.tokenizer, size)
+        return MemoryUsage(encoder.model, encoder.tokenizer, 0, {model.device: size})
     engine = engine_of(model)
     plan, file = engine.plan.plans[0], engine.plan.target.model
-    return Residence(
+    return MemoryUsage(
         file,
         engine.tokenizer,
         plan.host,
@@ -61,7 +61,9 @@ def expected_context(file: LocalModel, loading: Mapping[str, Any]) -> int:
     return asked if isinstance(asked, int) else capacity.likely_context(file)
 
 
-def fits_beside(file: LocalModel, loading: Mapping[str, Any], others: Sequence[Residence]) -> bool:
+def fits_beside(
+    file: LocalModel, loading: Mapping[str, Any], others: Sequence[MemoryUsage]
+) -> bool:
     """Whether it can have the place and the context that it would get alone.
 
     Mapped weights count as free memory, so what the others hold is subtracted from the total too.
@@ -73,7 +75,7 @@ def fits_beside(file: LocalModel, loading: Mapping[str, Any], others: Sequence[R
     if file.facts.unfit:
         return memory_for(file) <= room
     options = load_options({name: value for name, value in loading.items() if name != "draft"})
-    survey = Survey.of(file.path, loading.get("draft", "auto"), options)
+    survey = LoadPlan.of(file.path, loading.get("draft", "auto"), options)
     machine = survey.machine
     emptied = tuple(
         dataclasses.replace(d, free=d.free + sum(o.devices.get(d.name, 0) for o in others))

@@ -14,15 +14,15 @@ from localspec.options import RequestOptions, request_options
 from localspec.text.input.messages import Prompt, messages_of, with_images
 
 if TYPE_CHECKING:
-    from localspec.engine.core import Engine
-    from localspec.text.input.processor import Prompts
+    from localspec.engine.core import EngineCore
+    from localspec.text.input.processor import InputProcessor
     from localspec.text.output.encoded import EncodedPrompt
 
 
 class Model:
     """A target with its drafts, made by `load`. Threads and tasks may share it."""
 
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: "EngineCore") -> None:
         self._engine = engine
         weakref.finalize(self, engine.close)
 
@@ -50,7 +50,7 @@ class Model:
     def capabilities(self) -> frozenset[str]:
         """Those of `tools`, `thinking`, `infill` and `images` that it has."""
         engine = self._open()
-        return engine.prompts.capabilities | ({"images"} if engine.vision.available else set())
+        return engine.prompts.capabilities | ({"images"} if engine.multimodal.available else set())
 
     def chat(
         self, prompt: Prompt, system: str | None = None, **options: Unpack[RequestOptions]
@@ -97,7 +97,7 @@ class Model:
 
     def embed(self, texts: Texts, truncate: bool = False) -> Embeddings:
         """A unit vector for each text. One that is too long is refused, or cut with `truncate`."""
-        return embeddings_of(self._open().embedder, texts, truncate)
+        return embeddings_of(self._open().pooling_runner, texts, truncate)
 
     def tokenize(self, text: str, special: bool = False) -> list[int]:
         """The ids of a text, with no BOS. Control tokens' spellings stay text unless `special`."""
@@ -110,7 +110,7 @@ class Model:
     def cost_curve(self) -> list[float]:
         """The measured seconds of a target pass of 1, 2, 3, ... rows, at the present length."""
         engine = self._open()
-        return list(engine.speculator.curve.times(engine.scheduler.length))
+        return list(engine.spec_controller.curve.times(engine.scheduler.length))
 
     def close(self) -> None:
         """Saves long prompts and frees the memory. Unfinished replies raise `ClosedError`."""
@@ -127,12 +127,12 @@ class Model:
     ) -> None:
         self.close()
 
-    def _open(self) -> "Engine":
-        if self._engine.worker.closed:
+    def _open(self) -> "EngineCore":
+        if self._engine.thread.closed:
             raise ClosedError
         return self._engine
 
-    def _prompts(self) -> "Prompts":
+    def _prompts(self) -> "InputProcessor":
         engine = self._open()
         engine.review_context()
         return engine.prompts
@@ -144,12 +144,12 @@ class Model:
         return self._prompts().chat(messages, options["max_tokens"], options)
 
     def _reply(self, prompt: "EncodedPrompt", options: RequestOptions) -> Reply:
-        from localspec.engine.output_processor import Generation
+        from localspec.engine.output_processor import OutputProcessor
 
-        return Reply(Generation(self._engine, prompt, options), keep_alive=self)
+        return Reply(OutputProcessor(self._engine, prompt, options), keep_alive=self)
 
 
-def engine_of(model: Model) -> "Engine":
+def engine_of(model: Model) -> "EngineCore":
     """For localspec's own front ends and benchmarks; not part of the public interface."""
     return model._open()
 
@@ -163,9 +163,9 @@ def read_ahead(
     model: Model, messages: Prompt, max_tokens: int | None = None, **options: Any
 ) -> Reply:
     """A reply without tokens, which leaves the prompt in the contexts. Not public either."""
-    from localspec.engine.output_processor import Generation
+    from localspec.engine.output_processor import OutputProcessor
 
     encoded = model._encoded(messages, None, request_options(options | {"max_tokens": max_tokens}))
     prompt = dataclasses.replace(encoded, grammar=None, reading=None)
-    generation = Generation(model._open(), prompt, request_options({}), writes=False)
+    generation = OutputProcessor(model._open(), prompt, request_options({}), writes=False)
     return Reply(generation, keep_alive=model)

@@ -9,7 +9,7 @@ import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from localspec.engine.thread import SPELL_SECONDS
+from localspec.engine.thread import POLL_SECONDS
 from localspec.events import (
     Event,
     Finish,
@@ -27,7 +27,7 @@ from localspec.events import (
 from localspec.text.input.messages import Message
 
 if TYPE_CHECKING:
-    from localspec.engine.output_processor import Generation
+    from localspec.engine.output_processor import OutputProcessor
 
 
 class Reply:
@@ -37,7 +37,7 @@ class Reply:
     of reading starts from the beginning.
     """
 
-    def __init__(self, generation: "Generation", keep_alive: object) -> None:
+    def __init__(self, generation: "OutputProcessor", keep_alive: object) -> None:
         self._generation = generation
         self._keep_alive = keep_alive
         self._events: list[Event] = []
@@ -69,7 +69,7 @@ class Reply:
             try:
                 while not self._has(index, bell):
                     with contextlib.suppress(queue.Empty):
-                        rung.get(timeout=SPELL_SECONDS)
+                        rung.get(timeout=POLL_SECONDS)
             except BaseException:
                 # After Ctrl+C an event may be half made, so the reply can only end.
                 self.cancel()

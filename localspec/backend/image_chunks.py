@@ -11,7 +11,7 @@ from typing import Any
 PLACED, UNPLACED = -2, -1
 
 
-class Tile(int):
+class ImageChunk(int):
     """A tile's first id, which carries the image for as long as a text holds it.
 
     `read` puts its `cells` into a native context, given a sequence and a position.
@@ -24,7 +24,7 @@ class Tile(int):
 def ids_of(
     key: bytes, cells: int, positions: int, read: Callable[[Any, int, int], None]
 ) -> list[int]:
-    tile = Tile(PLACED - 1 - int.from_bytes(key))
+    tile = ImageChunk(PLACED - 1 - int.from_bytes(key))
     tile.cells, tile.read = cells, read
     return [tile, *[PLACED] * (positions - 1), *[UNPLACED] * (cells - positions)]
 

@@ -17,7 +17,7 @@ Ids = NDArray[np.intp]
 
 
 @dataclass(slots=True)
-class Leaders:
+class TopKLogits:
     """A row of logits that is still on its device, but for the best few, which are in no order."""
 
     ids: Ids
@@ -28,11 +28,11 @@ class Leaders:
         return self.whole()
 
 
-Row = Logits | Leaders
-Outputs = Logits | list[Leaders]
+Row = Logits | TopKLogits
+Outputs = Logits | list[TopKLogits]
 
 
-class Slot(Protocol):
+class KVSequence(Protocol):
     """A model's memory of one text, `tokens`. Each token takes a cell of the context."""
 
     tokens: list[int]
@@ -51,7 +51,7 @@ class Slot(Protocol):
 
 
 @dataclass(frozen=True)
-class Rows:
+class SeqBatch:
     """One text's part of a pass, with logits for the last `outputs` rows.
 
     With `parents` it is a tree whose row 0 follows the slot's tokens, and `keep` must follow.
@@ -59,7 +59,7 @@ class Rows:
     each other row counts as a branch, so that its form does not change the shape of the pass.
     """
 
-    slot: Slot
+    slot: KVSequence
     tokens: Sequence[int]
     outputs: int
     parents: Sequence[int] = ()
@@ -69,12 +69,12 @@ class Rows:
         return len(self.tokens)
 
 
-class Context(Protocol):
+class ModelContext(Protocol):
     """`size` is the longest text, and `chunk` the best number of prompt tokens for one pass.
 
     `max_rows` is the largest tree, and `branches` the most that one pass may have. A model
-    that is not `cuttable` can go far back only to a checkpoint. On a `steady` one, a pass is much
-    quicker if it has the shape of the last.
+    that is not `can_seq_rm` can go far back only to a checkpoint. With `static_shapes`, a pass
+    is much quicker if it has the shape of the last.
     """
 
     size: int
@@ -82,24 +82,24 @@ class Context(Protocol):
     chunk: int
     max_rows: int
     branches: int
-    cuttable: bool
+    can_seq_rm: bool
     recurrent: bool
-    steady: bool
+    static_shapes: bool
 
-    def run(self, parts: Sequence[Rows]) -> list[Outputs]:
+    def run(self, parts: Sequence[SeqBatch]) -> list[Outputs]:
         """One pass over several texts. Logits are views, valid until the next."""
 
 
-class Lender(Protocol):
+class KVAllocator(Protocol):
     """Shares out a context's slots and cells."""
 
-    def take(self, text: Sequence[int], label: str | None, salt: str | None = None) -> Slot:
+    def take(self, text: Sequence[int], label: str | None, salt: str | None = None) -> KVSequence:
         """A slot that holds as much of the text's start as texts with this salt have left."""
 
-    def make_room(self, cells: int) -> bool:
+    def ensure_free(self, cells: int) -> bool:
         """Frees so many cells, if texts that are not in use hold them."""
 
-    def release(self, slot: Slot) -> None: ...
+    def release(self, slot: KVSequence) -> None: ...
 
 
 def shared_length(ours: Sequence[object], theirs: Sequence[object]) -> int:

@@ -27,7 +27,7 @@ _START = "import sys; sys.path[:] = sys.argv[1:]; from {} import _serve; _serve(
 _Result = TypeVar("_Result")
 
 
-class Failure(Exception):
+class SandboxError(Exception):
     """The call raised, crashed or passed a limit. The message is a clause."""
 
     @property
@@ -36,7 +36,7 @@ class Failure(Exception):
         return " ".join(str(self).split()).rstrip(".")
 
 
-class Guarded:
+class Sandbox:
     """The child starts at the first call, keeps its state, and ends with this process.
 
     Holding `lock` keeps other threads' calls out.
@@ -66,12 +66,12 @@ class Guarded:
                 child.stdin.flush()
                 done, result = pickle.load(child.stdout)
             except (EOFError, OSError, pickle.UnpicklingError) as error:
-                raise Failure(self._cause(seconds) or f"no process starts ({error})") from None
+                raise SandboxError(self._cause(seconds) or f"no process starts ({error})") from None
             except BaseException:
                 self.stop()
                 raise
         if not done:
-            raise Failure(result)
+            raise SandboxError(result)
         return cast(_Result, result)
 
     def stop(self) -> None:

@@ -17,7 +17,7 @@ import psutil
 from localspec.api.model import Model, engine_of
 from localspec.bench.series import Timing
 from localspec.errors import LoadError
-from localspec.loading.load_plan import Survey
+from localspec.loading.load_plan import LoadPlan
 from localspec.options import RequestOptions
 from localspec.text.input.messages import messages_of
 from localspec_registry.metadata import model_arch
@@ -80,7 +80,7 @@ def llama_server(
         yield LlamaServer(" ".join(["llama-server", *flags]), model, options, client, pid)
 
 
-def _drafting(plan: Survey, flags: Sequence[str]) -> list[str | Path]:
+def _drafting(plan: LoadPlan, flags: Sequence[str]) -> list[str | Path]:
     files = {}
     if plan.head:
         kind = model_arch.describe(plan.head.model.path).kind

@@ -10,12 +10,12 @@ from localspec.api.model import Model, engine_of
 from localspec.backend import kernels
 from localspec.backend.ffi import devices, native
 from localspec.backend.ffi.layout import Device
-from localspec.backend.interface import Slot
+from localspec.backend.interface import KVSequence
 from localspec.doctor.job import Job
 from localspec.doctor.results import GGML_KERNELS, OUR_KERNELS, Failed, Skipped
-from localspec.engine.core import Engine
+from localspec.engine.core import EngineCore
 from localspec.interrupt import Interrupt
-from localspec.loading.load_plan import Survey
+from localspec.loading.load_plan import LoadPlan
 from localspec.loading.loader import open_models
 from localspec.options import load_options
 from localspec_registry.library import Library
@@ -72,10 +72,12 @@ def load(job: Job, device: str, target: Path, draft: Path | None = None, **given
     given |= {"gpu_layers": layers, "draft_gpu_layers": layers, "gpu_reserve": 0}
     options = load_options(given | {"kernels": "off" if device == GGML_KERNELS else "auto"})
     job.step(doing := f"loading {target.stem.removeprefix('doctor-')} on {device}")
-    survey = Survey.of(target, draft, options, installed=Library([], [], []))
+    survey = LoadPlan.of(target, draft, options, installed=Library([], [], []))
     machine = dataclasses.replace(survey.machine, devices=(gpu,) if gpu else ())
     survey = dataclasses.replace(survey, machine=machine)
-    model = Model(Engine(open_models(survey, Interrupt(), lambda _: job.step(doing)), options, ()))
+    model = Model(
+        EngineCore(open_models(survey, Interrupt(), lambda _: job.step(doing)), options, ())
+    )
     plan = engine_of(model).plan
     if gpu and not plan.target.seat.is_off_cpu:
         model.close()
@@ -83,7 +85,7 @@ def load(job: Job, device: str, target: Path, draft: Path | None = None, **given
     return model
 
 
-def empty_slot(model: Model) -> Slot:
+def empty_slot(model: Model) -> KVSequence:
     """For direct passes, after which the model is fit for no reply."""
     context = engine_of(model).target
     context.watch(Interrupt())

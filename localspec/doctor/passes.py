@@ -100,25 +100,25 @@ def _time(job: Job, model: Model) -> str:
     if warm_up:
         timer.timed(held, 1)
     prefill = held / timer.feed(held)
-    steady: dict[int, float] = {}
+    static_shapes: dict[int, float] = {}
     for rows in ROWS:
         if rows == 1 or timer.fits(rows, warm_up + 1):
             rounds = _ROUNDS if timer.fits(rows, warm_up + _ROUNDS, 0.15) or rows == 1 else 1
             times = [timer.timed(rows) for _ in range(warm_up + rounds)]
-            steady[rows] = statistics.median(times[warm_up:])
-    sizes = sorted(steady)
+            static_shapes[rows] = statistics.median(times[warm_up:])
+    sizes = sorted(static_shapes)
     job.write(
         f"Threads: {engine.target.settings.threads}. "
         f"A prefill of {held} tokens: {prefill:.0f} tokens/s. Milliseconds a pass after it:",
         "",
         "| Rows | " + " | ".join(map(str, sizes)) + " |",
         "|---|" + "--:|" * len(sizes),
-        _row("Repeated", [steady[rows] for rows in sizes]),
+        _row("Repeated", [static_shapes[rows] for rows in sizes]),
     )
-    if warm_up and len(sizes) > 1 and 2 * sum(steady.values()) < job.seconds_left:
+    if warm_up and len(sizes) > 1 and 2 * sum(static_shapes.values()) < job.seconds_left:
         job.write(_row("After another size", [timer.timed(rows) for rows in sizes]))
-    figures = [f"{1000 * steady[1]:.1f} ms for 1 row"]
-    figures += [f"{1000 * steady[8]:.1f} for 8"] if 8 in steady else []
+    figures = [f"{1000 * static_shapes[1]:.1f} ms for 1 row"]
+    figures += [f"{1000 * static_shapes[8]:.1f} for 8"] if 8 in static_shapes else []
     return f"{', '.join(figures)}; prefill {prefill:.0f} tokens/s."
 
 

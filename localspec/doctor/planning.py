@@ -17,8 +17,10 @@ class FixedCurve(CostCurve):
 
 def eager(model: Model) -> Model:
     """Makes rows and draft passes so cheap that the planner uses every drafter and wide trees."""
-    speculator = engine_of(model).speculator
-    speculator.curve = FixedCurve(1000.0, 0.01)
-    for number, record in enumerate((each for each in speculator.records if each.curve), start=1):
+    spec_controller = engine_of(model).spec_controller
+    spec_controller.curve = FixedCurve(1000.0, 0.01)
+    for number, record in enumerate(
+        (each for each in spec_controller.records if each.curve), start=1
+    ):
         record.curve = FixedCurve(2.0 * number**2, 0.05)
     return model

@@ -4,19 +4,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from localspec.backend.interface import Context, Logits, Outputs, Rows
+from localspec.backend.interface import Logits, ModelContext, Outputs, SeqBatch
 
 
 class Watcher:
     """`logits` has the row that followed each text. `branched` tells of a tree with a branch."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: ModelContext) -> None:
         self.logits: dict[tuple[int, ...], Logits] = {}
         self.branched = False
         self._run = context.run
         context.run = self.run  # type: ignore[method-assign]
 
-    def run(self, parts: Sequence[Rows]) -> list[Outputs]:
+    def run(self, parts: Sequence[SeqBatch]) -> list[Outputs]:
         texts = [_texts(part) for part in parts]
         results = self._run(parts)
         for part, own, rows in zip(parts, texts, results, strict=True):
@@ -32,7 +32,7 @@ class Watcher:
         return np.stack(rows)
 
 
-def _texts(part: Rows) -> list[tuple[int, ...]]:
+def _texts(part: SeqBatch) -> list[tuple[int, ...]]:
     """The text that ends with each row."""
     texts = [(*part.slot.tokens, part.tokens[0])]
     for row in range(1, len(part)):

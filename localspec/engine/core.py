@@ -8,72 +8,76 @@ from localspec.backend.context.llama_context import LlamaContext
 from localspec.backend.model.sampling_defaults import sampling_defaults
 from localspec.engine.cache import disk
 from localspec.engine.growth import ContextGrowth
-from localspec.engine.multimodal import Vision
+from localspec.engine.multimodal import MultiModalProcessor
 from localspec.engine.pipeline import Pipeline
-from localspec.engine.pooling_runner import Embedder
+from localspec.engine.pooling_runner import PoolingRunner
 from localspec.engine.request import Session
 from localspec.engine.scheduler import Scheduler
-from localspec.engine.thread import Worker
+from localspec.engine.thread import EngineThread
 from localspec.errors import ClosedError, ContextError
 from localspec.events import Notice
-from localspec.loading.load_plan import Survey
-from localspec.loading.loader import Ensemble
+from localspec.loading.load_plan import LoadPlan
+from localspec.loading.loader import LoadedModels
 from localspec.options import LoadOptions
-from localspec.spec.controller import Speculator
-from localspec.spec.proposers.model_base import Neural
-from localspec.spec.proposers.ngram import Lookup, Prediction
+from localspec.spec.controller import SpecController
+from localspec.spec.proposers.model_base import ModelProposerBase
+from localspec.spec.proposers.ngram import NgramProposer, PredictionProposer
 from localspec.spec.proposers.protocol import Drafter
-from localspec.spec.proposers.user import Custom
-from localspec.spec.stats import Record
-from localspec.text.input.chat_defaults import PromptsWithDefaults
+from localspec.spec.proposers.user import UserProposer
+from localspec.spec.stats import ProposerStats
+from localspec.text.input.chat_defaults import InputProcessorWithDefaults
 
 
-class Engine:
-    """Any thread may call its methods. The contexts and all above them belong to `worker`.
+class EngineCore:
+    """Any thread may call its methods. The contexts and all above them belong to `thread`.
 
     The texts of later requests are kept under `label`. `sampling` is what the file recommends.
     `pipeline` is replaced whenever the context grows.
     """
 
-    def __init__(self, models: Ensemble, options: LoadOptions, drafters: Sequence[Drafter]) -> None:
+    def __init__(
+        self, models: LoadedModels, options: LoadOptions, drafters: Sequence[Drafter]
+    ) -> None:
         self.tokenizer, self.notices = models.tokenizer, list(models.plan.notes)
         self.label: str | None = ""
         self.parallel = options["parallel"]
         member, target = models.plan.target, models.target.context
         self._models, self._freed = models, False
-        custom = [Custom(each, target.vocabulary_size) for each in drafters]
-        free = [Record(source) for source in (Lookup(), Prediction(), *custom)]
+        custom = [UserProposer(each, target.vocabulary_size) for each in drafters]
+        free = [
+            ProposerStats(source) for source in (NgramProposer(), PredictionProposer(), *custom)
+        ]
         make = functools.partial(Pipeline, models, free, options["disk_cache"] * 10**6)
-        self.vision = Vision(
+        self.multimodal = MultiModalProcessor(
             member.additions.projector,
             member.model.name,
             lambda: self._growth.loaded_target(),
             self.review_context,
             lambda: self.plan.plans[0].projector_gpu,
         )
-        self._growth: ContextGrowth = ContextGrowth(models, make, self.vision.is_loaded)
+        self._growth: ContextGrowth = ContextGrowth(models, make, self.multimodal.is_loaded)
         # The drafts may have to make way for a larger context, which must fail no request.
         self.loaded_with_drafts = bool(self.drafts)
         self.scheduler = Scheduler(lambda: self.pipeline, self.parallel, self._grow)
-        self.worker = Worker(self._step, self._shut_down)
+        self.thread = EngineThread(self._step, self._shut_down)
         template, defaults = target.weights.chat_template, member.additions.defaults
-        self.prompts = PromptsWithDefaults(self.tokenizer, template, target.size, defaults)
+        self.prompts = InputProcessorWithDefaults(self.tokenizer, template, target.size, defaults)
         self.sampling = sampling_defaults(target.weights.metadata) | self.prompts.options
         self.review_context()
         loaded, threads = self._growth.loaded_target, member.settings.threads
-        self.embedder = Embedder(
-            lambda: loaded().weights, self.tokenizer, self.worker, threads, target.size, True
+        self.pooling_runner = PoolingRunner(
+            lambda: loaded().weights, self.tokenizer, self.thread, threads, target.size, True
         )
-        models.resources.callback(self.embedder.close)
-        models.resources.callback(self.vision.close)
-        self.prompts.images = self.vision.see
+        models.resources.callback(self.pooling_runner.close)
+        models.resources.callback(self.multimodal.close)
+        self.prompts.images = self.multimodal.see
 
     @property
     def pipeline(self) -> Pipeline:
         return self._growth.pipeline
 
     @property
-    def plan(self) -> Survey:
+    def plan(self) -> LoadPlan:
         return self.pipeline.plan
 
     @property
@@ -81,12 +85,12 @@ class Engine:
         return self.pipeline.target
 
     @property
-    def drafts(self) -> list[Neural]:
+    def drafts(self) -> list[ModelProposerBase]:
         return self.pipeline.drafts
 
     @property
-    def speculator(self) -> Speculator:
-        return self.pipeline.speculator
+    def spec_controller(self) -> SpecController:
+        return self.pipeline.spec_controller
 
     @property
     def served(self) -> float:
@@ -113,22 +117,22 @@ class Engine:
                 with contextlib.suppress(ContextError):
                     self._grow(size, size)
 
-        self.worker.call(grow)
+        self.thread.call(grow)
 
     def start(self, session: Session) -> None:
-        self.worker.submit(functools.partial(self.scheduler.sessions.append, session))
+        self.thread.submit(functools.partial(self.scheduler.sessions.append, session))
 
     def forget(self) -> None:
         """Drops the texts that it keeps in memory, as a benchmark must between prompts."""
-        self.worker.submit(functools.partial(self._discard, None))
+        self.thread.submit(functools.partial(self._discard, None))
 
     def discard(self, label: str) -> None:
         """Drops the kept texts with this label, in memory and on disk."""
-        self.worker.submit(functools.partial(self._discard, label))
+        self.thread.submit(functools.partial(self._discard, label))
 
     def close(self) -> None:
         self._growth.closing.set()
-        self.worker.close(self.scheduler.interrupt)
+        self.thread.close(self.scheduler.interrupt)
 
     def _step(self) -> bool:
         if self._models.gpu_has_failed and self.scheduler.sessions and not self._growth.failure:
@@ -138,13 +142,13 @@ class Engine:
         return self.scheduler.step()
 
     def _grow(self, needed: int, wanted: int) -> None:
-        with self.vision.lock:
+        with self.multimodal.lock:
             notice = self._growth.grow(needed, wanted, self.scheduler.preempt_all, self._unload)
         self._tell(notice)
 
     def _recover(self) -> None:
         try:
-            with self.vision.lock:
+            with self.multimodal.lock:
                 self.scheduler.preempt_all()
                 self._unload()
                 self._tell(self._growth.recover(self._unload))
@@ -152,8 +156,8 @@ class Engine:
             self.scheduler.close(error)
 
     def _unload(self) -> None:
-        self.embedder.close()
-        self.vision.unload()
+        self.pooling_runner.close()
+        self.multimodal.unload()
 
     def _tell(self, notice: str) -> None:
         """Every reply in hand is told, or else the next one is."""
@@ -165,8 +169,10 @@ class Engine:
             session.post(Notice(notice))
 
     def _discard(self, label: str | None) -> None:
-        for keeper in () if self._freed or self._growth.failure else self.pipeline.keepers:
-            keeper.discard(label)
+        for cache_manager in (
+            () if self._freed or self._growth.failure else self.pipeline.cache_managers
+        ):
+            cache_manager.discard(label)
         if label:
             disk.clear(label)
 
@@ -178,6 +184,6 @@ class Engine:
             self.scheduler.close(ClosedError())
             if self._growth.failure:
                 return
-            for keeper in self.pipeline.keepers:
-                keeper.flush()
+            for cache_manager in self.pipeline.cache_managers:
+                cache_manager.flush()
         self.pipeline.save_measurements()

@@ -7,8 +7,8 @@ from localspec.engine.pipeline import Pipeline
 from localspec.errors import ContextError, LoadError
 from localspec.interrupt import Interrupt
 from localspec.loading.growth import GrowthPlanner
-from localspec.loading.load_plan import Survey
-from localspec.loading.loader import Ensemble
+from localspec.loading.load_plan import LoadPlan
+from localspec.loading.loader import LoadedModels
 
 
 class ContextGrowth:
@@ -20,7 +20,7 @@ class ContextGrowth:
 
     def __init__(
         self,
-        models: Ensemble,
+        models: LoadedModels,
         make_pipeline: Callable[[], Pipeline],
         has_projector: Callable[[], bool],
     ) -> None:
@@ -51,7 +51,7 @@ class ContextGrowth:
         tokens = min(wanted, limit)
         with_cache = bool(plans := self.planner.plans(before, tokens, self._bytes_in_use()))
         plans = plans or self.planner.plans(before, tokens, 0)
-        held = self.pipeline.keepers[0].cells_in_use
+        held = self.pipeline.cache_managers[0].cells_in_use
         if plans := list(filter(self._models.can_reopen, plans)):
             preempt()
             self._replace([*plans, before], with_cache, unloading)
@@ -59,7 +59,7 @@ class ContextGrowth:
             self.planner.give_up(self.pipeline.plan, needed)
             raise self._overflow(needed)
         costs = [note for note in self.pipeline.plan.notes if note not in before.notes]
-        if self.pipeline.keepers[0].cells_in_use < held:
+        if self.pipeline.cache_managers[0].cells_in_use < held:
             costs.append("Its cache could not be kept, so the text is prefilled again.")
         return " ".join([f"The context has grown to {size:,} tokens.", *costs]) if costs else ""
 
@@ -75,19 +75,23 @@ class ContextGrowth:
 
     def _bytes_in_use(self) -> int:
         """What a copy of the cached texts would take."""
-        plan, keepers = self.pipeline.plan, self.pipeline.keepers
+        plan, cache_managers = self.pipeline.plan, self.pipeline.cache_managers
         return sum(
-            member.demand.footprint.cache_bytes * keeper.cells_in_use // member.settings.size
-            for keeper, member in zip(keepers, (plan.target, *plan.drafts), strict=True)
+            member.demand.footprint.cache_bytes * cache_manager.cells_in_use // member.settings.size
+            for cache_manager, member in zip(
+                cache_managers, (plan.target, *plan.drafts), strict=True
+            )
         )
 
     def _replace(
-        self, plans: Sequence[Survey], with_cache: bool, unloading: Callable[[], None]
+        self, plans: Sequence[LoadPlan], with_cache: bool, unloading: Callable[[], None]
     ) -> None:
         old = self.pipeline
         old.save_measurements()
         try:
-            handovers = [keeper.hand_over(with_cache) for keeper in old.keepers]
+            handovers = [
+                cache_manager.hand_over(with_cache) for cache_manager in old.cache_managers
+            ]
             self._models.reopen(plans, self.closing, unloading)
         except Exception as error:
             self.failure = LoadError(
@@ -95,9 +99,9 @@ class ContextGrowth:
             )
             raise self.failure from error
         self.pipeline = new = self._make_pipeline()
-        for index, keeper in enumerate(new.keepers):
+        for index, cache_manager in enumerate(new.cache_managers):
             if new.models[index].long_rope == old.models[index].long_rope:
-                keeper.take_over(handovers[index])
+                cache_manager.take_over(handovers[index])
 
     def _overflow(self, needed: int) -> ContextError:
         limit = self.planner.limit(self.pipeline.plan)

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from localspec.backend.interface import Slot
+from localspec.backend.interface import KVSequence
 from localspec.events import Notice
 from localspec.sampling.request import Request
-from localspec.spec.tree_builder import Plan
+from localspec.spec.tree_builder import DraftTree
 
 
 @dataclass(eq=False)
@@ -16,9 +16,9 @@ class Lane:
     """
 
     request: Request
-    slot: Slot
+    slot: KVSequence
     writing: bool = False
-    plan: Plan | None = None
+    plan: DraftTree | None = None
 
     @property
     def unread(self) -> int:
@@ -40,7 +40,7 @@ class Lane:
 
 
 @dataclass
-class Read:
+class PrefillOutput:
     """`done` tokens of the text have been read, the last `count` of them in `seconds`."""
 
     done: int
@@ -49,7 +49,7 @@ class Read:
 
 
 @dataclass
-class Verified:
+class DecodeOutput:
     """One step's tokens, each with the drafter that guessed it or `target`.
 
     `seconds` is its time, `plain_seconds` what it would have taken without guesses, and
@@ -71,4 +71,4 @@ class ContextFull:
     """The reply ends here, because memory did not let the context grow any further."""
 
 
-Result = Read | Verified | ContextFull | Notice | BaseException
+Result = PrefillOutput | DecodeOutput | ContextFull | Notice | BaseException

@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Callable, Collection, Sequence
 
 from localspec.backend.image_chunks import whole
-from localspec.backend.interface import MAX_ROWS, Context, Lender, Outputs, Rows
-from localspec.engine.lane import Lane, Read, Result, Verified
+from localspec.backend.interface import MAX_ROWS, KVAllocator, ModelContext, Outputs, SeqBatch
+from localspec.engine.lane import DecodeOutput, Lane, PrefillOutput, Result
 from localspec.errors import DecodeError
-from localspec.spec.controller import Speculator
+from localspec.spec.controller import SpecController
 from localspec.spec.tree import Node
-from localspec.spec.tree_builder import Plan
+from localspec.spec.tree_builder import DraftTree
 from localspec.spec.verify import verify
 
 # A model that cannot be cut gets a checkpoint so often along a prompt, and two so far from its end.
@@ -17,17 +17,17 @@ from localspec.spec.verify import verify
 _CHECKPOINT_SPACING, _CHECKPOINT_MARGINS = 512, (12, 96)
 
 
-class Decoder:
+class ModelRunner:
     def __init__(
         self,
-        target: Context,
-        lender: Lender,
-        speculator: Speculator,
+        target: ModelContext,
+        allocator: KVAllocator,
+        spec_controller: SpecController,
         ends: Collection[int],
         clock: Callable[[], float],
     ) -> None:
-        self.target, self.speculator, self.ends = target, speculator, ends
-        self._lender, self._clock = lender, clock
+        self.target, self.spec_controller, self.ends = target, spec_controller, ends
+        self._allocator, self._clock = allocator, clock
 
     def step(self, lanes: Sequence[Lane], spare_cells: int) -> dict[Lane, Result]:
         """One pass: a tree for each text that is being written, and slices of the prompts.
@@ -45,16 +45,16 @@ class Decoder:
             # recurrent states without the copies that would undo a guess.
             most = 0
         # A head that attends to the target's cache runs only if that has a cell free.
-        self._lender.make_room(len(plans))
+        self._allocator.ensure_free(len(plans))
         try:
-            drafted, drafting = self.speculator.draft(list(plans.values()), beside, most)
+            drafted, drafting = self.spec_controller.draft(list(plans.values()), beside, most)
         except DecodeError as error:
             served = [lane for lane in plans if any(v.record.curve for v in plans[lane].voices)]
             return results | dict.fromkeys(served or lanes, error)
         trees = dict(zip(plans, drafted, strict=True))
 
         parts = {lane: _rows_of(lane, tree) for lane, tree in trees.items()} | slices
-        self._lender.make_room(beside + sum(map(len, drafted)))
+        self._allocator.ensure_free(beside + sum(map(len, drafted)))
         passed = self.target.run(list(parts.values())) if parts else []
         kept: dict[Lane, Sequence[int]] = {}
         for lane, logits in zip(parts, passed, strict=True):
@@ -62,7 +62,7 @@ class Decoder:
                 if len(logits):
                     results[lane], kept[lane] = self._verify(lane, trees.get(lane), logits)
                 else:
-                    results[lane] = Read(len(lane.slot.tokens), len(parts[lane].tokens))
+                    results[lane] = PrefillOutput(len(lane.slot.tokens), len(parts[lane].tokens))
             except Exception as error:
                 results[lane] = error
         # Only now, since going back may take a pass, which would overwrite the others' logits.
@@ -73,40 +73,40 @@ class Decoder:
                 lane.slot.truncate(0)
         # A prompt that is only read ahead is read by the drafters too.
         for lane in (lane for lane in slices if not lane.unread):
-            lane.plan = self.speculator.begin(lane.request, lane.slot)
+            lane.plan = self.spec_controller.begin(lane.request, lane.slot)
             with contextlib.suppress(DecodeError):  # The reply that needs them will meet it.
-                self.speculator.catch_up(lane.plan)
+                self.spec_controller.catch_up(lane.plan)
 
         reading = {lane: lane.reading_seconds - read_before[lane] for lane in lanes}
         plain = seconds = self._clock() - began - sum(reading.values())
         if plans and not slices:
             rows = [node for tree in drafted for node in tree]
-            plain = self.speculator.record(list(plans.values()), rows, seconds, drafting)
+            plain = self.spec_controller.record(list(plans.values()), rows, seconds, drafting)
         for lane, result in results.items():
-            if isinstance(result, Read | Verified):
+            if isinstance(result, PrefillOutput | DecodeOutput):
                 result.seconds = seconds + sum(reading.values()) - reading[lane]
-            if isinstance(result, Verified):
+            if isinstance(result, DecodeOutput):
                 result.plain_seconds, result.draft_prompt_seconds = plain, reading[lane]
         return results
 
-    def _plans(self, lanes: Sequence[Lane], results: dict[Lane, Result]) -> dict[Lane, Plan]:
+    def _plans(self, lanes: Sequence[Lane], results: dict[Lane, Result]) -> dict[Lane, DraftTree]:
         plans = {}
         for lane in (lane for lane in lanes if lane.writing):
             try:
-                lane.plan = lane.plan or self.speculator.begin(lane.request, lane.slot)
-                self.speculator.prepare(lane.plan)
+                lane.plan = lane.plan or self.spec_controller.begin(lane.request, lane.slot)
+                self.spec_controller.prepare(lane.plan)
                 plans[lane] = lane.plan
             except BaseException as error:  # A user's drafter may raise anything.
                 results[lane] = error
         return plans
 
-    def _slices(self, lanes: Sequence[Lane], others_wait: bool) -> dict[Lane, Rows]:
+    def _slices(self, lanes: Sequence[Lane], others_wait: bool) -> dict[Lane, SeqBatch]:
         """The next tokens of the prompts, those that are nearest their end first."""
         slices, budget = {}, self.target.chunk // 4 if others_wait else self.target.chunk
         for lane in sorted(lanes, key=lambda lane: lane.unread):
             text, start = lane.request.text, len(lane.slot.tokens)
             end = whole(text, min(len(text), start + max(0, budget)))
-            if not self.target.cuttable:
+            if not self.target.can_seq_rm:
                 marks = {lane.request.prompt_length - margin for margin in _CHECKPOINT_MARGINS}
                 marks.update(range(0, len(text) + _CHECKPOINT_SPACING, _CHECKPOINT_SPACING))
                 marks = {whole(text, max(0, mark)) for mark in marks}
@@ -115,19 +115,19 @@ class Decoder:
                 end = min([end, *(mark for mark in marks if mark > start)])
             if end > start:
                 wanted = end == len(text) and lane.request.remaining > 0
-                slices[lane] = Rows(lane.slot, text[start:end], int(wanted))
+                slices[lane] = SeqBatch(lane.slot, text[start:end], int(wanted))
                 budget -= end - start
         return slices
 
     def _verify(
         self, lane: Lane, tree: list[Node] | None, logits: Outputs
-    ) -> tuple[Verified, Sequence[int]]:
+    ) -> tuple[DecodeOutput, Sequence[int]]:
         """Adds the step's tokens to the text, and gives the rows that they came of."""
         request = lane.request
         rows = tree or [Node(request.text[-1])]
         outcome = verify(request, rows, logits, self.ends)
         if lane.plan:
-            self.speculator.learn(lane.plan, outcome)
+            self.spec_controller.learn(lane.plan, outcome)
         request.extend(outcome.tokens)
         lane.writing, last = True, rows[outcome.kept[-1]]
         guessed = last.children.get(outcome.tokens[-1])
@@ -135,12 +135,12 @@ class Decoder:
         sources.append(guessed.source if guessed and guessed in rows else "target")
         guesses = [node for node in rows[1:] if node.path]
         rejected = [node.token for node in guesses if node.parent is last and node is not guessed]
-        step = Verified(list(outcome.tokens), sources, len(guesses), rejected, lane.asleep)
+        step = DecodeOutput(list(outcome.tokens), sources, len(guesses), rejected, lane.asleep)
         return step, outcome.kept
 
 
-def _rows_of(lane: Lane, tree: Sequence[Node]) -> Rows:
+def _rows_of(lane: Lane, tree: Sequence[Node]) -> SeqBatch:
     row_of: dict[Node | None, int] = {None: -1} | {node: row for row, node in enumerate(tree)}
     parents = [row_of[node.parent] for node in tree]
     trunk = lane.plan.trunk if lane.plan else 0
-    return Rows(lane.slot, [node.token for node in tree], len(tree), parents, trunk)
+    return SeqBatch(lane.slot, [node.token for node in tree], len(tree), parents, trunk)

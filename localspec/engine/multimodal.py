@@ -11,9 +11,9 @@ from typing import Any
 from localspec.backend import image_chunks
 from localspec.backend.context.llama_context import LlamaContext
 from localspec.backend.ffi.layout import Device
-from localspec.backend.model.file_watch import SealedFile
-from localspec.backend.model.projector import Parts, Projector
-from localspec.engine.thread import apart
+from localspec.backend.model.file_watch import ModelFileWatch
+from localspec.backend.model.projector import ImageChunks, Projector
+from localspec.engine.thread import run_interruptible
 from localspec.errors import ClosedError, OptionError
 from localspec.interrupt import Interrupt
 from localspec.text.input import images
@@ -24,14 +24,14 @@ _SHRINKING, _MOST_SHRINKS = 0.75, 8
 
 
 @dataclass(frozen=True)
-class _Seen:
+class _EncodedImage:
     """The `layout` of an image's parts, at `scale` times its size."""
 
     scale: float
     layout: list[list[int] | tuple[int, int]]
 
 
-class Vision:
+class MultiModalProcessor:
     """Any thread may `see`. The projector is loaded for the first image, or by `open`.
 
     `context` gives the target's present context, `limit` the size that it can grow to, and `gpu`
@@ -51,8 +51,8 @@ class Vision:
         self._gpu = gpu
         self._projector: Projector | None = None
         self._identity, self._closed = "", False
-        self._seen: dict[str, _Seen] = {}
-        self._parts: dict[str, Parts] = {}
+        self._seen: dict[str, _EncodedImage] = {}
+        self._parts: dict[str, ImageChunks] = {}
         self.lock = threading.Lock()
 
     def is_loaded(self) -> bool:
@@ -67,7 +67,7 @@ class Vision:
                 "or name its mmproj file as the projector."
             )
         if not self._projector:
-            (file := SealedFile(self._path)).close()
+            (file := ModelFileWatch(self._path)).close()
             weights, threads = self._context().weights, self._context().settings.threads
             self._identity = file.identity
             self._projector = Projector(self._path, weights, self._gpu(), threads, interrupt)
@@ -77,7 +77,7 @@ class Vision:
         """`before` counts the prompt's earlier images, which some projectors are told."""
         digest = f"{hashlib.sha256(image).hexdigest()}-{before}"
         with self.lock:
-            seen = self._seen.pop(digest, None) or apart(
+            seen = self._seen.pop(digest, None) or run_interruptible(
                 functools.partial(self._fit, image, digest, before)
             )
             _remember(self._seen, digest, seen, _KEPT_LAYOUTS)
@@ -102,11 +102,11 @@ class Vision:
             self._projector.close()
             self._projector = None
 
-    def _fit(self, image: bytes, digest: str, before: int, interrupt: Interrupt) -> _Seen:
+    def _fit(self, image: bytes, digest: str, before: int, interrupt: Interrupt) -> _EncodedImage:
         """Scales it down while it takes over half the context, if that gives fewer cells."""
         projector, limit = self.open(interrupt), self._limit()
         most = self._context().batch if projector.two_way else limit
-        best: tuple[int, float, Parts] | None = None
+        best: tuple[int, float, ImageChunks] | None = None
         for scale in (_SHRINKING**times for times in range(_MOST_SHRINKS + 1)):
             parts = projector.split(*images.pixels(image, scale), before)
             sizes = [part[0] for part in parts.layout if isinstance(part, tuple)]
@@ -116,7 +116,7 @@ class Vision:
                 break
         assert best
         _remember(self._parts, digest, best[2], _KEPT_PARTS)
-        return _Seen(best[1], best[2].layout)
+        return _EncodedImage(best[1], best[2].layout)
 
     def _read(
         self, image: bytes, digest: str, before: int, scale: float, index: int, *where: Any

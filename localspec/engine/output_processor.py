@@ -3,9 +3,9 @@
 import collections
 import dataclasses
 
-from localspec.backend.sampling.chain import History
-from localspec.engine.core import Engine
-from localspec.engine.lane import ContextFull, Read, Verified
+from localspec.backend.sampling.chain import TokenHistory
+from localspec.engine.core import EngineCore
+from localspec.engine.lane import ContextFull, DecodeOutput, PrefillOutput
 from localspec.engine.request import Session
 from localspec.errors import ClosedError, OptionError
 from localspec.events import Event, Finish, FinishReason, Logprob, Notice, Prefill, Stats, Step
@@ -14,21 +14,25 @@ from localspec.sampling.constraint import constraint_for
 from localspec.sampling.request import Request
 from localspec.sampling.sampler import Sampler
 from localspec.sampling.thinking_budget import with_thinking_budget
-from localspec.text.output.detokenizer import TextStream
+from localspec.text.output.detokenizer import IncrementalDetokenizer
 from localspec.text.output.encoded import EncodedPrompt
 
 # Fewer steps than this say too little about the speed-up.
 _STEPS_TO_ESTIMATE = 4
 
 
-class Generation:
+class OutputProcessor:
     """Checks all that can be checked when it is made. Nothing runs until the first `poll`.
 
     With `writes` off it only reads the prompt, for a later request to find.
     """
 
     def __init__(
-        self, engine: Engine, prompt: EncodedPrompt, options: RequestOptions, writes: bool = True
+        self,
+        engine: EngineCore,
+        prompt: EncodedPrompt,
+        options: RequestOptions,
+        writes: bool = True,
     ) -> None:
         target, mode, length = engine.target, options["speculation"], len(prompt.tokens)
         if isinstance(mode, int) and mode and not engine.loaded_with_drafts and target.max_rows > 1:
@@ -41,7 +45,7 @@ class Generation:
         constraint = with_thinking_budget(constraint, options["thinking_budget"], tokenizer, prompt)
         context = engine.context
         self._most = min(context - length, options["max_tokens"] or context) * writes
-        history = History(prompt.tokens, length + self._most, tokenizer)
+        history = TokenHistory(prompt.tokens, length + self._most, tokenizer)
         request = Request(
             text=list(prompt.tokens),
             limit=length + self._most,
@@ -57,7 +61,7 @@ class Generation:
         self.stats = Stats(prompt_tokens=length)
         self._engine = engine
         self._notices = prompt.notices
-        self._stream = TextStream(
+        self._stream = IncrementalDetokenizer(
             tokenizer,
             prompt,
             options["stop"] or (),
@@ -77,27 +81,27 @@ class Generation:
     def poll(self) -> list[Event]:
         """The events of the next slice of the prompt or the next step; none if it is not ready."""
         engine, results = self._engine, self.session.results
-        if not (self._started or self.cancelled or engine.worker.closed):
+        if not (self._started or self.cancelled or engine.thread.closed):
             self._started = True
             engine.start(self.session)
         # After the start, since a session that comes too late for the closing is never told of it.
-        if engine.worker.closed:
+        if engine.thread.closed:
             raise ClosedError
         if self.cancelled:
             return self._finish("cancelled")
         if not results:
             return []
         result = results.popleft()
-        engine.worker.submit()
+        engine.thread.submit()
         if isinstance(result, BaseException):
             raise result
         if isinstance(result, Notice):
             return [result]
         if isinstance(result, ContextFull):
             return self._finish("length")
-        return self._read(result) if isinstance(result, Read) else self._write(result)
+        return self._read(result) if isinstance(result, PrefillOutput) else self._write(result)
 
-    def _read(self, progress: Read) -> list[Event]:
+    def _read(self, progress: PrefillOutput) -> list[Event]:
         events: list[Event] = []
         stats = self.stats
         if not self._seated:
@@ -111,7 +115,7 @@ class Generation:
         events.append(Prefill(progress.done, stats.prompt_tokens))
         return events + (self._finish("length") if progress.done == stats.prompt_tokens else [])
 
-    def _write(self, step: Verified) -> list[Event]:
+    def _write(self, step: DecodeOutput) -> list[Event]:
         tokenizer = self._engine.tokenizer
         events: list[Event] = []
         tokens, decoded, guesses = [], 0, collections.Counter[str]()
@@ -186,7 +190,7 @@ class Generation:
         return Finish(reason, self.stats, stream.stop)
 
     def _count(
-        self, step: Verified, tokens: int, decoded: int, guesses: collections.Counter[str]
+        self, step: DecodeOutput, tokens: int, decoded: int, guesses: collections.Counter[str]
     ) -> None:
         """`decoded` includes an end token, which costs time like any other."""
         before = self.stats

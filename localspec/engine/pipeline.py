@@ -3,19 +3,19 @@
 import time
 from collections.abc import Sequence
 
-from localspec.engine.cache.disk import Disk
-from localspec.engine.cache.host import Shelf
-from localspec.engine.cache.manager import Keeper
-from localspec.engine.model_runner import Decoder
+from localspec.engine.cache.disk import DiskPromptCache
+from localspec.engine.cache.host import PromptCache
+from localspec.engine.cache.manager import KVCacheManager
+from localspec.engine.model_runner import ModelRunner
 from localspec.interrupt import Interrupt
 from localspec.loading import hardware
-from localspec.loading.loader import Ensemble, Opened
-from localspec.spec.controller import Speculator
-from localspec.spec.proposers.draft_model import DraftModel
-from localspec.spec.proposers.heads.proposer import Head
-from localspec.spec.proposers.model_base import Neural
-from localspec.spec.shapes import Width
-from localspec.spec.stats import Record
+from localspec.loading.loader import LoadedModel, LoadedModels
+from localspec.spec.controller import SpecController
+from localspec.spec.proposers.draft_model import DraftModelProposer
+from localspec.spec.proposers.heads.proposer import HeadProposer
+from localspec.spec.proposers.model_base import ModelProposerBase
+from localspec.spec.shapes import ShapeBucket
+from localspec.spec.stats import ProposerStats
 from localspec_registry import pairing
 
 # The shares of main memory for texts that have left the target's context, and a draft's.
@@ -23,37 +23,51 @@ _TARGET_SHELF, _DRAFT_SHELF = 0.08, 0.02
 
 
 class Pipeline:
-    """`models` and `keepers` have the target and then the draft models. `drafts` ends with a head.
+    """`models` and `cache_managers` have the target first. `drafts` ends with a head, if any.
 
     `free` are the drafters that need no context.
     """
 
-    def __init__(self, ensemble: Ensemble, free: Sequence[Record], disk_bytes: int) -> None:
-        def keeper(model: Opened, key: str, share: float) -> Keeper:
-            disk = Disk(key, disk_bytes) if disk_bytes else None
+    def __init__(
+        self, ensemble: LoadedModels, free: Sequence[ProposerStats], disk_bytes: int
+    ) -> None:
+        def cache_manager(model: LoadedModel, key: str, share: float) -> KVCacheManager:
+            disk = DiskPromptCache(key, disk_bytes) if disk_bytes else None
             memory = int(share * hardware.total_memory())
-            return Keeper(model.context, Shelf(memory, disk, model.context.cuttable))
+            return KVCacheManager(
+                model.context, PromptCache(memory, disk, model.context.can_seq_rm)
+            )
 
         target, drafts, self._head = ensemble.target, ensemble.drafts, ensemble.head
         self.plan, self.target, self.models = ensemble.plan, target.context, [target, *drafts]
         # A kept text holds the head's cache too, so it fits only this pair.
-        self.keepers = [keeper(target, (self._head or target).key, _TARGET_SHELF)]
-        self.keepers += [keeper(model, model.key, _DRAFT_SHELF) for model in drafts]
+        self.cache_managers = [cache_manager(target, (self._head or target).key, _TARGET_SHELF)]
+        self.cache_managers += [cache_manager(model, model.key, _DRAFT_SHELF) for model in drafts]
         clock, size = time.perf_counter, self.target.vocabulary_size
-        self.drafts: list[Neural] = [
-            DraftModel(member.model.name, m.context, lender, clock, size, m.context.shortlist)
-            for member, m, lender in zip(self.plan.drafts, drafts, self.keepers[1:], strict=True)
+        self.drafts: list[ModelProposerBase] = [
+            DraftModelProposer(
+                member.model.name, m.context, allocator, clock, size, m.context.draft_vocab
+            )
+            for member, m, allocator in zip(
+                self.plan.drafts, drafts, self.cache_managers[1:], strict=True
+            )
         ]
         costly = [
-            Record(source, model.profile.curve, width=Width() if model.context.steady else None)
+            ProposerStats(
+                source,
+                model.profile.curve,
+                width=ShapeBucket() if model.context.static_shapes else None,
+            )
             for source, model in zip(self.drafts, drafts, strict=True)
         ]
         if head := self._head:
-            self.drafts.append(Head(head.name, head.context, clock))
-            costly.append(Record(self.drafts[-1], head.profile.curve))
+            self.drafts.append(HeadProposer(head.name, head.context, clock))
+            costly.append(ProposerStats(self.drafts[-1], head.profile.curve))
         records, ends = [*free, *costly[::-1]], ensemble.tokenizer.end_tokens
-        self.speculator = Speculator(self.target, target.profile.curve, records, ends)
-        self.decoder = Decoder(self.target, self.keepers[0], self.speculator, ends, clock)
+        self.spec_controller = SpecController(self.target, target.profile.curve, records, ends)
+        self.decoder = ModelRunner(
+            self.target, self.cache_managers[0], self.spec_controller, ends, clock
+        )
 
     def watch(self, interrupt: Interrupt) -> None:
         """Names the flag that may stop the next passes."""

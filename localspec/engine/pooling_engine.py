@@ -4,16 +4,16 @@ import contextlib
 
 from localspec.backend import kernels
 from localspec.backend.ffi.layout import ALL_LAYERS, Offload
-from localspec.backend.model.llama_model import Weights
+from localspec.backend.model.llama_model import LlamaModel
 from localspec.backend.model.tokenizer import Tokenizer
-from localspec.engine.pooling_runner import Embedder
-from localspec.engine.thread import Worker
+from localspec.engine.pooling_runner import PoolingRunner
+from localspec.engine.thread import EngineThread
 from localspec.errors import OptionError
 from localspec.interrupt import Interrupt
 from localspec.loading import hardware, integrated, metal
-from localspec.loading.extra_files import Additions
+from localspec.loading.extra_files import ExtraFiles
 from localspec.options import LoadOptions
-from localspec.text.input.processor import Prompts
+from localspec.text.input.processor import InputProcessor
 from localspec_registry.library import LocalModel
 
 # Unless more is asked for: attention over a whole text at once takes memory by its square.
@@ -31,13 +31,13 @@ def longest_text(model: LocalModel, context: object) -> int:
     return min(trained, context if isinstance(context, int) else _LONGEST)
 
 
-class Encoder:
+class PoolingEngine:
     """It is small, so it goes to one GPU whole, or stays on the CPU."""
 
     def __init__(self, model: LocalModel, options: LoadOptions, interrupt: Interrupt) -> None:
         if options["rpc"] or options["projector"]:
             raise OptionError(f"{model.name} is an embedding model. Leave out rpc and projector.")
-        additions = Additions.of(model, options)
+        additions = ExtraFiles.of(model, options)
         needed = memory_for(model) + (options["gpu_reserve"] << 20)
         gpus = integrated.worthwhile_gpus(options)[0] if options["gpu_layers"] != 0 else []
         gpu = max(metal.beside_others(gpus, model.path), key=lambda each: each.free, default=None)
@@ -49,20 +49,20 @@ class Encoder:
         limit = longest_text(model, options["context"])
         offload = Offload(((gpu, ALL_LAYERS),) if gpu else ())
         with contextlib.ExitStack() as resources:
-            weights = Weights(model.path, offload, ours, threads, interrupt)
+            weights = LlamaModel(model.path, offload, ours, threads, interrupt)
             resources.callback(weights.close)
             additions.adapt(weights, model.name, threads, interrupt)
             self.tokenizer = Tokenizer(weights.vocabulary, model.path)
             resources.callback(self.tokenizer.close)
-            self.prompts = Prompts(self.tokenizer, None, limit)
+            self.prompts = InputProcessor(self.tokenizer, None, limit)
             lasting = contextlib.ExitStack()
-            self.worker = Worker(bool, lasting.close)
-            self.embedder = Embedder(
-                lambda: weights, self.tokenizer, self.worker, threads, limit, False
+            self.thread = EngineThread(bool, lasting.close)
+            self.pooling_runner = PoolingRunner(
+                lambda: weights, self.tokenizer, self.thread, threads, limit, False
             )
-            resources.callback(self.embedder.close)
-            self.embedder.prepare()
+            resources.callback(self.pooling_runner.close)
+            self.pooling_runner.prepare()
             lasting.push(resources.pop_all())
 
     def close(self) -> None:
-        self.worker.close(int)
+        self.thread.close(int)

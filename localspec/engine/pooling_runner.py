@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from localspec.backend.context.embedding import EmbeddingContext, Vector, frame
-from localspec.backend.model.llama_model import Weights
+from localspec.backend.model.llama_model import LlamaModel
 from localspec.backend.model.tokenizer import Tokenizer
-from localspec.engine.thread import Worker
+from localspec.engine.thread import EngineThread
 from localspec.errors import ContextError, DecodeError, OptionError
 from localspec.text.input.processor import MOST_CHARACTERS_A_TOKEN
 
@@ -17,7 +17,7 @@ from localspec.text.input.processor import MOST_CHARACTERS_A_TOKEN
 _KEPT_SIZE = 512
 
 
-class Embedder:
+class PoolingRunner:
     """Any thread may call `encode` and `embed`. `limit` is the longest text, in tokens.
 
     It must be closed before the model's `weights` are replaced.
@@ -25,14 +25,14 @@ class Embedder:
 
     def __init__(
         self,
-        weights: Callable[[], Weights],
+        weights: Callable[[], LlamaModel],
         tokenizer: Tokenizer,
-        worker: Worker,
+        thread: EngineThread,
         threads: int,
         limit: int,
         writes: bool,
     ) -> None:
-        self.limit, self._tokenizer, self._worker = limit, tokenizer, worker
+        self.limit, self._tokenizer, self._thread = limit, tokenizer, thread
         self._weights, self._threads, self._writes = weights, threads, writes
         self._before, self._after = frame(weights())
         self._context: EmbeddingContext | None = None
@@ -52,10 +52,10 @@ class Embedder:
         finally:
             if size > _KEPT_SIZE:
                 with self._turn:
-                    self._worker.submit(self.close)
+                    self._thread.submit(self.close)
 
     def prepare(self, size: int = 0) -> EmbeddingContext:
-        """A context for at least so many tokens. Like `close`, it is for the worker's thread."""
+        """A context for at least so many tokens. Like `close`, it is for the thread's thread."""
         if not self._context or self._context.size < size:
             self.close()
             size = max(size, min(_KEPT_SIZE, self.limit))
@@ -81,7 +81,7 @@ class Embedder:
         with self._turn:
             start = 0
             while start < len(tokens):
-                vector, start = self._worker.call(functools.partial(read, start))
+                vector, start = self._thread.call(functools.partial(read, start))
         if not np.isfinite(length := np.linalg.norm(vector)):
             raise DecodeError("The model gave no usable embedding. Its file may be damaged.")
         unit: list[float] = (vector / (length or 1)).astype(np.float32).tolist()

@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable, Sequence
 
 from localspec.backend.interface import shared_length
-from localspec.engine.cache.manager import Keeper
-from localspec.engine.lane import ContextFull, Lane, Read, Result, Verified
-from localspec.engine.model_runner import Decoder
+from localspec.engine.cache.manager import KVCacheManager
+from localspec.engine.lane import ContextFull, DecodeOutput, Lane, PrefillOutput, Result
+from localspec.engine.model_runner import ModelRunner
 from localspec.engine.pipeline import Pipeline
 from localspec.engine.request import Session
 from localspec.errors import ContextError
@@ -40,12 +40,12 @@ class Scheduler:
         self._watched = Interrupt()
 
     @property
-    def _decoder(self) -> Decoder:
+    def _decoder(self) -> ModelRunner:
         return self._pipeline().decoder
 
     @property
-    def _keeper(self) -> Keeper:
-        return self._pipeline().keepers[0]
+    def _cache_manager(self) -> KVCacheManager:
+        return self._pipeline().cache_managers[0]
 
     def preempt_all(self) -> None:
         """Their texts stay cached, and they are admitted again in the next step."""
@@ -81,12 +81,12 @@ class Scheduler:
         for session in sorted(wanted, key=lambda session: -session.passes):
             if session not in self._seated and not self._awaits_prefix(session, wanted):
                 self._admit(session, wanted)
-        while self._promised(wanted) > self._keeper.spare:
+        while self._promised(wanted) > self._cache_manager.spare:
             # A session that nobody is reading goes first, and then the latest to have come.
             seated = [session for session in self.sessions if session in self._seated]
             self._unseat(min(reversed(seated), key=wanted.__contains__), wanted)
         if running := {lane: s for s, lane in self._seated.items() if s in wanted}:
-            self._run(running, self._keeper.spare - self._promised(wanted))
+            self._run(running, self._cache_manager.spare - self._promised(wanted))
             for session in wanted:
                 session.passes += 1
         return bool(running)
@@ -122,16 +122,18 @@ class Scheduler:
 
     def _deliver(self, session: Session, lane: Lane, result: Result) -> None:
         request, held = session.request, len(lane.slot.tokens)
-        session.steps += max(1, result.count / _TOKENS_A_STEP) if isinstance(result, Read) else 1
-        if isinstance(result, Verified):
+        session.steps += (
+            max(1, result.count / _TOKENS_A_STEP) if isinstance(result, PrefillOutput) else 1
+        )
+        if isinstance(result, DecodeOutput):
             ended = not request.remaining or request.text[-1] in self._decoder.ends
         else:
-            ended = not (isinstance(result, Read) and lane.unread)
+            ended = not (isinstance(result, PrefillOutput) and lane.unread)
         self.length = held
         if ended:
             self._end(session)
         # Reading a text again, after making way, is no news to its reader.
-        if ended or not isinstance(result, Read) or held > session.reached:
+        if ended or not isinstance(result, PrefillOutput) or held > session.reached:
             session.post(result)
         session.reached = max(session.reached, held)
 
@@ -148,7 +150,7 @@ class Scheduler:
             slots = [lane.slot for lane in staying.values()]
             if not staying or (
                 len(staying) < self._parallel
-                and self._keeper.fits(session.request.text, _salt(session), more, slots)
+                and self._cache_manager.fits(session.request.text, _salt(session), more, slots)
             ):
                 for leaver in leavers[:count]:
                     self._unseat(leaver, wanted)
@@ -158,18 +160,18 @@ class Scheduler:
     def _seat(self, session: Session, promised: int) -> None:
         request, began = session.request, time.perf_counter()
         # The last token is always read, for its logits.
-        slot = self._keeper.take(request.text[:-1], request.label, _salt(session), promised)
+        slot = self._cache_manager.take(request.text[:-1], request.label, _salt(session), promised)
         self._seated[session] = Lane(request, slot)
         held = len(slot.tokens)
         # What it has to read again does not count towards its turn, or it might never get further.
         session.steps = -2 * max(0, session.reached - held) / _TOKENS_A_STEP
         if session.reached < 0:
             session.reached = held
-            session.post(Read(held, 0, time.perf_counter() - began))
+            session.post(PrefillOutput(held, 0, time.perf_counter() - began))
 
     def _awaits_prefix(self, session: Session, wanted: Sequence[Session]) -> bool:
         """Whether another is still reading a long stretch that this one will be able to share."""
-        return self._decoder.target.cuttable and any(
+        return self._decoder.target.can_seq_rm and any(
             shared_length(lane.request.text, session.request.text) - len(lane.slot.tokens) > _TURN
             for other, lane in self._seated.items()
             if other in wanted and not lane.writing and _salt(other) == _salt(session)
@@ -183,7 +185,7 @@ class Scheduler:
         if lane := self._seated.pop(session, None):
             session.turns, session.passes = session.turns + (session in wanted), 0
             lane.close()
-            self._keeper.release(lane.slot)
+            self._cache_manager.release(lane.slot)
 
     def _end(self, session: Session) -> None:
         self.sessions.remove(session)

@@ -17,7 +17,7 @@ from localspec.errors import ClosedError
 from localspec.interrupt import Interrupt
 
 # Waiting in short spells lets a signal through on any system.
-SPELL_SECONDS = 0.2
+POLL_SECONDS = 0.2
 # The thread stays for this long without work. Its end also ends llama.cpp's OpenMP threads, which
 # would slow the passes of any other model.
 _LINGER_SECONDS = 0.05
@@ -26,7 +26,7 @@ _Result = TypeVar("_Result")
 Task = Callable[[], object]
 
 
-class Worker:
+class EngineThread:
     """Runs tasks in order, and between them `step` for as long as that finds work."""
 
     def __init__(self, step: Callable[[], bool], shut_down: Task) -> None:
@@ -109,22 +109,22 @@ class Worker:
         self._shut_down()
 
 
-_WORKERS = weakref.WeakSet[Worker]()
+_WORKERS = weakref.WeakSet[EngineThread]()
 
 
-def _on_all(action: Callable[[Worker], None]) -> Task:
+def _on_all(action: Callable[[EngineThread], None]) -> Task:
     return lambda: list(map(action, list(_WORKERS)))
 
 
 if hasattr(os, "register_at_fork"):
     # A child has none of its parent's threads, so it must not inherit a step that is half done.
-    _resume = _on_all(Worker.resume)
+    _resume = _on_all(EngineThread.resume)
     os.register_at_fork(
-        before=_on_all(Worker.halt), after_in_parent=_resume, after_in_child=_resume
+        before=_on_all(EngineThread.halt), after_in_parent=_resume, after_in_child=_resume
     )
 
 
-def apart(work: Callable[[Interrupt], _Result]) -> _Result:
+def run_interruptible(work: Callable[[Interrupt], _Result]) -> _Result:
     """Runs native work on a thread of its own, and lets Ctrl+C stop it through the flag.
 
     In the main thread, the signal would land in one of llama.cpp's callbacks and be lost.
@@ -168,7 +168,7 @@ def _attempt(work: Callable[[], _Result]) -> Callable[[], _Result]:
 def _wait(outcome: queue.SimpleQueue[_Result], meanwhile: Task = int) -> _Result:
     while True:
         with contextlib.suppress(queue.Empty):
-            return outcome.get(timeout=SPELL_SECONDS)
+            return outcome.get(timeout=POLL_SECONDS)
         meanwhile()
 
 

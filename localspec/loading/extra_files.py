@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from localspec.backend.model import preflight
-from localspec.backend.model.llama_model import Weights
+from localspec.backend.model.llama_model import LlamaModel
 from localspec.errors import LoadError
 from localspec.interrupt import Interrupt
 from localspec.loading import ollama
@@ -16,7 +16,7 @@ from localspec_registry.metadata import modelfile
 
 
 @dataclass(frozen=True)
-class Additions:
+class ExtraFiles:
     """`notes` say what of the model's manifest is not honoured."""
 
     adapters: tuple[Path, ...] = ()
@@ -25,7 +25,7 @@ class Additions:
     notes: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, target: LocalModel, options: LoadOptions) -> "Additions":
+    def of(cls, target: LocalModel, options: LoadOptions) -> "ExtraFiles":
         lora, named = options["lora"], options["projector"]
         adapters = [lora] if isinstance(lora, str | os.PathLike) else lora or ()
         defaults, notes = ChatDefaults(), list[str]()
@@ -41,9 +41,9 @@ class Additions:
             tuple(notes),
         )
 
-    def adapt(self, weights: Weights, name: str, threads: int, interrupt: Interrupt) -> None:
+    def adapt(self, weights: LlamaModel, name: str, threads: int, interrupt: Interrupt) -> None:
         if self.adapters:
-            preflight.require_sound(weights.path, threads, interrupt, True, adapters=self.adapters)
+            preflight.check_loadable(weights.path, threads, interrupt, True, adapters=self.adapters)
             weights.adapters.load(weights.handle, name, self.adapters)
 
 

@@ -10,12 +10,12 @@ import math
 from collections.abc import Callable, Iterator
 
 from localspec.backend.ffi import devices
-from localspec.backend.ffi.layout import Cache, Device
+from localspec.backend.ffi.layout import Device, KVCacheConfig
 from localspec.errors import LoadError
 from localspec.loading import hardware, metal
-from localspec.loading.load_plan import Member, Survey
+from localspec.loading.load_plan import LoadPlan, ModelPlan
 from localspec.loading.placement import search
-from localspec.loading.placement.search import HOST_SHARE, Machine, Objection, context_sizes
+from localspec.loading.placement.search import HOST_SHARE, Machine, RejectReason, context_sizes
 
 # Main memory that a growing context leaves to the rest of the system.
 KEPT_FREE = 512 << 20
@@ -29,14 +29,14 @@ class GrowthPlanner:
     """
 
     def __init__(
-        self, survey: Survey, first: Survey, has_projector: Callable[[], bool] = bool
+        self, survey: LoadPlan, first: LoadPlan, has_projector: Callable[[], bool] = bool
     ) -> None:
         self._has_projector = has_projector
         self._survey, self._excess = survey, first.plans[0].excess
         self.longest = survey.target.longest
         self._least_host: dict[int, float] = {}
 
-    def limit(self, current: Survey, loaded: bool = True) -> int:
+    def limit(self, current: LoadPlan, loaded: bool = True) -> int:
         """The size that the context could have, with the memory that is free at this moment.
 
         Unless the plan is `loaded`, its own memory is still among what is free.
@@ -52,7 +52,7 @@ class GrowthPlanner:
             return sizes[-1]
         return [size, *sizes][bisect.bisect_left(sizes, True, key=is_too_large)]
 
-    def plans(self, current: Survey, tokens: int, aside: int) -> list[Survey]:
+    def plans(self, current: LoadPlan, tokens: int, aside: int) -> list[LoadPlan]:
         """Those to try in turn for at least so many tokens, with `aside` bytes of main memory out.
 
         The context doubles where that costs nothing, and otherwise takes the smallest step.
@@ -65,11 +65,11 @@ class GrowthPlanner:
         doubled = next((each for each in sizes if each >= 2 * size), sizes[-1])
         return self._plans_within(current, sorted({sizes[0], doubled}), budget)
 
-    def plans_again(self, current: Survey) -> list[Survey]:
+    def plans_again(self, current: LoadPlan) -> list[LoadPlan]:
         """Those to try in turn for the present size, with the memory that is free now."""
         return self._plans_within(current, [current.target.settings.size], self._budget(current))
 
-    def _plans_within(self, current: Survey, sizes: list[int], budget: int) -> list[Survey]:
+    def _plans_within(self, current: LoadPlan, sizes: list[int], budget: int) -> list[LoadPlan]:
         machine = dataclasses.replace(
             self._survey.machine,
             devices=tuple(self._devices(current)),
@@ -83,7 +83,7 @@ class GrowthPlanner:
                 plans.append(plan)
         return [plan for plan in plans if plan.plans[0].excess <= self._excess]
 
-    def give_up(self, current: Survey, tokens: int) -> None:
+    def give_up(self, current: LoadPlan, tokens: int) -> None:
         """No plan for so many tokens could be carried out, so later requests are held to fewer."""
         size = current.target.settings.size
         smaller = (each for each in context_sizes(size, self.longest) if each < tokens)
@@ -98,7 +98,7 @@ class GrowthPlanner:
             return "Shorten it, or load the model with a larger context, or with context auto."
         return "Shorten it, or use a model that was trained on longer texts."
 
-    def _least_main_memory(self, current: Survey, tokens: int) -> float:
+    def _least_main_memory(self, current: LoadPlan, tokens: int) -> float:
         """Without the drafts and the head that nobody asked for, as those would make way."""
         if tokens not in self._least_host:
             survey = self._resized(current, [tokens], self._survey.machine)
@@ -109,12 +109,12 @@ class GrowthPlanner:
                 plans = search.place(survey.target.demand, drafts, survey.machine)
             except LoadError:
                 plans = []
-            possible = (p for p in plans if p.objection == Objection.NONE)
+            possible = (p for p in plans if p.objection == RejectReason.NONE)
             hosts = (plan.host for plan in possible if plan.excess <= self._excess)
             self._least_host[tokens] = min(hosts, default=math.inf)
         return self._least_host[tokens]
 
-    def _resized(self, current: Survey, sizes: list[int], machine: Machine) -> Survey:
+    def _resized(self, current: LoadPlan, sizes: list[int], machine: Machine) -> LoadPlan:
         """The load's survey for other sizes. What has been left out or rounded stays so."""
         survey = self._survey
         if survey.head and not current.head:
@@ -128,7 +128,7 @@ class GrowthPlanner:
             notes=(),
         )
 
-    def _devices(self, current: Survey) -> Iterator[Device]:
+    def _devices(self, current: LoadPlan) -> Iterator[Device]:
         """Each with what it would have free without our models. Others may have taken some."""
         gpus = metal.beside_others(devices.gpus(), current.target.model.path)
         free = {gpu.name: gpu.free for gpu in gpus}
@@ -137,7 +137,7 @@ class GrowthPlanner:
             now = free.get(device.name, device.free) + held[device.name]
             yield dataclasses.replace(device, free=min(device.free, now))
 
-    def _budget(self, current: Survey, loaded: bool = True) -> int:
+    def _budget(self, current: LoadPlan, loaded: bool = True) -> int:
         """The main memory that the models may take in all."""
         plan = current.plans[0]
         counted_as_free = mapped_bytes(current) if loaded else plan.host
@@ -147,18 +147,18 @@ class GrowthPlanner:
         return int(min(plan.host + spare, HOST_SHARE * hardware.total_memory()))
 
 
-def _resized(first: Member, now: Member, sizes: list[int]) -> Member:
+def _resized(first: ModelPlan, now: ModelPlan, sizes: list[int]) -> ModelPlan:
     own = tuple(min(size, first.longest) for size in sizes)
     demand = dataclasses.replace(first.demand, sizes=own, projector_must_fit=True)
     if (kv_type := now.settings.kv_type) != first.settings.kv_type:
-        rounded = demand.with_cache(Cache(own[0], kv_type))
+        rounded = demand.with_cache(KVCacheConfig(own[0], kv_type))
         demand = dataclasses.replace(demand, footprint=rounded, may_round=False)
     # Where memory was short for repacking the weights, it has not become more.
     unpacked = not now.kernels and not now.seat.is_off_cpu
     return dataclasses.replace(first, demand=demand, kernels=None if unpacked else first.kernels)
 
 
-def mapped_bytes(plan: Survey) -> int:
+def mapped_bytes(plan: LoadPlan) -> int:
     """The weights that the CPU reads from their files' pages, which the system counts as free."""
     mapped = 0.0
     for member in (plan.target, *plan.drafts):

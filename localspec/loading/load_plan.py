@@ -8,21 +8,21 @@ from dataclasses import dataclass
 from localspec.backend import kernels
 from localspec.backend.context import memory_estimate
 from localspec.backend.context.params import ContextSettings
-from localspec.backend.ffi.layout import Device, Footprint, Offload
+from localspec.backend.ffi.layout import Device, MemoryEstimate, Offload
 from localspec.backend.kernels import Kernels
 from localspec.backend.model import projector
 from localspec.backend.rpc import client
 from localspec.errors import LoadError, OptionError
 from localspec.loading import hardware, integrated, metal
-from localspec.loading.extra_files import Additions
+from localspec.loading.extra_files import ExtraFiles
 from localspec.loading.placement import explain, search
-from localspec.loading.placement.layers import Seat
-from localspec.loading.placement.search import CONTEXTS, Demand, Machine, Plan
+from localspec.loading.placement.layers import ModelPlacement
+from localspec.loading.placement.search import CONTEXTS, Machine, MemoryRequest, Placement
 from localspec.options import LoadOptions
 from localspec_registry import library, pairing
 from localspec_registry.library import LocalModel, ModelName
 from localspec_registry.metadata import model_arch
-from localspec_registry.metadata.model_arch import Outline
+from localspec_registry.metadata.model_arch import ModelArch
 from localspec_registry.progress import Progress, Report, ignore
 
 Draft = ModelName | Sequence[ModelName] | None
@@ -33,7 +33,7 @@ _STEPS_DOWN = (1.0, 0.85, 0.7, 0.5, 0.25, 0.0)
 
 
 @dataclass(frozen=True)
-class Member:
+class ModelPlan:
     """One model of the pair or cascade. Its context may grow to `longest` tokens.
 
     `thread_choices` are the numbers of threads to try for it, the one in its settings first.
@@ -41,11 +41,11 @@ class Member:
 
     model: LocalModel
     settings: ContextSettings
-    demand: Demand
+    demand: MemoryRequest
     kernels: Kernels | None
     longest: int
     offload: Offload = dataclasses.field(default_factory=Offload)
-    additions: Additions = dataclasses.field(default_factory=Additions)
+    additions: ExtraFiles = dataclasses.field(default_factory=ExtraFiles)
     thread_choices: tuple[int, ...] = ()
 
     @property
@@ -53,29 +53,29 @@ class Member:
         return self.offload.describe(self.demand.footprint)
 
     @property
-    def seat(self) -> Seat:
-        return Seat(self.demand.footprint, self.offload)
+    def seat(self) -> ModelPlacement:
+        return ModelPlacement(self.demand.footprint, self.offload)
 
 
 @dataclass(frozen=True)
-class Head:
+class HeadPlan:
     """A trained draft head. Its memory is in the target's footprint."""
 
     model: LocalModel
     required: bool
-    outline: Outline
+    outline: ModelArch
 
 
 @dataclass(frozen=True)
-class Survey:
+class LoadPlan:
     """Once it is `placed`, `plans` has all that were weighed, the chosen one first."""
 
-    target: Member
-    drafts: tuple[Member, ...]
+    target: ModelPlan
+    drafts: tuple[ModelPlan, ...]
     machine: Machine
     notes: tuple[str, ...]
-    plans: tuple[Plan, ...] = ()
-    head: Head | None = None
+    plans: tuple[Placement, ...] = ()
+    head: HeadPlan | None = None
 
     @property
     def devices(self) -> tuple[Device, ...]:
@@ -89,7 +89,7 @@ class Survey:
         options: LoadOptions,
         report: Report = ignore,
         installed: library.Library | None = None,
-    ) -> "Survey":
+    ) -> "LoadPlan":
         installed = installed or library.scan()
         target = library.resolve(name, installed)
         if target.facts.unfit:
@@ -116,14 +116,14 @@ class Survey:
         choices = (options["threads"],) if options["threads"] else hardware.thread_choices()
         ours = kernels.start() if options["kernels"] == "auto" else None
 
-        def member(model: LocalModel, verifies: bool) -> Member:
+        def member(model: LocalModel, verifies: bool) -> ModelPlan:
             limit = longest if verifies else _trained(model, longest)
             own = tuple(min(size, limit) for size in sizes)
             layers = options["gpu_layers"] if verifies else options["draft_gpu_layers"]
             may_round = options["kv_type"] == "auto"
             cache = "f16" if may_round else options["kv_type"], options["flash_attention"]
             settings = ContextSettings(own[0], choices[0], *cache, verifies, options["parallel"])
-            additions = Additions.of(model, options) if verifies else Additions()
+            additions = ExtraFiles.of(model, options) if verifies else ExtraFiles()
             settings = dataclasses.replace(settings, sees=bool(additions.projector))
             for_gpu = bool(found) and layers != 0
             needs = memory_estimate.measure(
@@ -131,10 +131,12 @@ class Survey:
             )
             experts, required = options["cpu_experts"], draft != "auto"
             images = projector.memory_for(additions.projector) if additions.projector else 0
-            demand = Demand(model.name, needs, own, may_round, layers, experts, required, images)
-            return Member(model, settings, demand, ours, limit, Offload(), additions, choices)
+            demand = MemoryRequest(
+                model.name, needs, own, may_round, layers, experts, required, images
+            )
+            return ModelPlan(model, settings, demand, ours, limit, Offload(), additions, choices)
 
-        def with_head(alone: Member, model: LocalModel) -> Member:
+        def with_head(alone: ModelPlan, model: LocalModel) -> ModelPlan:
             if options["rpc"]:
                 raise LoadError("A head cannot run beside a worker. Choose a draft model.")
             for_gpu = bool(found) and options["gpu_layers"] != 0
@@ -148,7 +150,7 @@ class Survey:
             try:
                 if pairing.is_head(model):
                     verifier = with_head(verifier, model)
-                    head = Head(model, draft != "auto", model_arch.describe(model.path))
+                    head = HeadPlan(model, draft != "auto", model_arch.describe(model.path))
                 else:
                     members.append(member(model, False))
             except LoadError as error:
@@ -162,7 +164,7 @@ class Survey:
         machine = Machine(tuple(found), memory, free, reserve, carve_out)
         return cls(verifier, tuple(members), machine, tuple(notes), head=head)
 
-    def with_threads(self, threads: int) -> "Survey":
+    def with_threads(self, threads: int) -> "LoadPlan":
         """All models get the same number, since OpenMP ends and starts threads at each change."""
         target, *drafts = (
             dataclasses.replace(each, settings=dataclasses.replace(each.settings, threads=threads))
@@ -170,14 +172,14 @@ class Survey:
         )
         return dataclasses.replace(self, target=target, drafts=tuple(drafts))
 
-    def without_head(self, reason: str) -> "Survey":
+    def without_head(self, reason: str) -> "LoadPlan":
         assert self.head
         notes = (*self.notes, f"The draft head {self.head.model.name} is left out: {reason}")
         return dataclasses.replace(
             self, target=_with_head(self.target, None), notes=notes, head=None
         )
 
-    def placed(self, share: float = 1.0) -> "Survey":
+    def placed(self, share: float = 1.0) -> "LoadPlan":
         """With each model's cache and offload, if only `share` of all free memory is trusted."""
         trusted = tuple(dataclasses.replace(d, free=int(share * d.free)) for d in self.devices)
         free = self.machine.free
@@ -213,9 +215,9 @@ class Survey:
                 )
             )
         drafts = tuple(members[1:])
-        return Survey(members[0], drafts, self.machine, tuple(notes), tuple(plans), self.head)
+        return LoadPlan(members[0], drafts, self.machine, tuple(notes), tuple(plans), self.head)
 
-    def attempts(self) -> Iterator["Survey"]:
+    def attempts(self) -> Iterator["LoadPlan"]:
         """The placed survey, and then ever smaller ones for when allocation fails."""
         tried: list[object] = []
         for share in _STEPS_DOWN:
@@ -233,7 +235,7 @@ class Survey:
             yield plan
 
 
-def _with_head(target: Member, head: Footprint | None) -> Member:
+def _with_head(target: ModelPlan, head: MemoryEstimate | None) -> ModelPlan:
     needs = dataclasses.replace(target.demand.footprint, head=head)
     return dataclasses.replace(target, demand=dataclasses.replace(target.demand, footprint=needs))
 

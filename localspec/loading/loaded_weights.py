@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from localspec.backend.ffi.layout import ALL_LAYERS, Offload
-from localspec.backend.model.llama_model import Weights
+from localspec.backend.model.llama_model import LlamaModel
 from localspec.interrupt import Interrupt
-from localspec.loading.extra_files import Additions
-from localspec.loading.load_plan import Member, Survey
+from localspec.loading.extra_files import ExtraFiles
+from localspec.loading.load_plan import LoadPlan, ModelPlan
 from localspec_registry.library import LocalModel
 from localspec_registry.progress import Progress, Report
 
@@ -18,21 +18,21 @@ class WeightsSpec:
 
     key: tuple[object, ...]
     model: LocalModel
-    member: Member
+    member: ModelPlan
     offload: Offload
-    additions: Additions
+    additions: ExtraFiles
     mtp: bool
 
 
-def specs_of(plan: Survey) -> list[WeightsSpec]:
+def specs_of(plan: LoadPlan) -> list[WeightsSpec]:
     """Those of the target, of each draft model, and last of a head that has a file of its own."""
 
     def spec(
-        role: object, model: LocalModel, like: Member, offload: Offload, mtp: bool
+        role: object, model: LocalModel, like: ModelPlan, offload: Offload, mtp: bool
     ) -> WeightsSpec:
         shares = tuple((device.name, layers) for device, layers in offload.shares)
         key = role, shares, offload.cpu_experts, bool(like.kernels), mtp
-        additions = like.additions if role == "target" else Additions()
+        additions = like.additions if role == "target" else ExtraFiles()
         return WeightsSpec(key, model, like, offload, additions, mtp)
 
     target, head = plan.target, plan.head
@@ -48,15 +48,15 @@ def specs_of(plan: Survey) -> list[WeightsSpec]:
 
 class LoadedWeights:
     def __init__(self) -> None:
-        self._loaded: dict[object, Weights] = {}
+        self._loaded: dict[object, LlamaModel] = {}
 
     def __contains__(self, spec: WeightsSpec) -> bool:
         return spec.key in self._loaded
 
-    def __iter__(self) -> Iterator[Weights]:
+    def __iter__(self) -> Iterator[LlamaModel]:
         return iter(self._loaded.values())
 
-    def get(self, spec: WeightsSpec, interrupt: Interrupt, report: Report) -> Weights:
+    def get(self, spec: WeightsSpec, interrupt: Interrupt, report: Report) -> LlamaModel:
         """Loads them unless they are loaded. `report` must not raise, as llama.cpp calls it."""
         if spec not in self:
             self._loaded[spec.key] = _load(spec, interrupt, report)
@@ -70,14 +70,14 @@ class LoadedWeights:
                 self._loaded.pop(key).close()
 
 
-def _load(spec: WeightsSpec, interrupt: Interrupt, report: Report) -> Weights:
+def _load(spec: WeightsSpec, interrupt: Interrupt, report: Report) -> LlamaModel:
     def advance(share: float) -> None:
         report(Progress("load", model.name, int(share * size), size))
 
     model, kernels, threads = spec.model, spec.member.kernels, spec.member.settings.threads
     size = model.facts.size
     report(Progress("check", model.name))
-    weights = Weights(
+    weights = LlamaModel(
         model.path, spec.offload, kernels, threads, interrupt, mtp=spec.mtp, advance=advance
     )
     try:

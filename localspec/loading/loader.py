@@ -11,12 +11,12 @@ from localspec.backend.context.head import HeadContext
 from localspec.backend.context.llama_context import LlamaContext
 from localspec.backend.ffi import native
 from localspec.backend.model import file_watch, preflight
-from localspec.backend.model.llama_model import Weights
+from localspec.backend.model.llama_model import LlamaModel
 from localspec.backend.model.tokenizer import Tokenizer
 from localspec.errors import DecodeError, LoadError, WorkerError
 from localspec.interrupt import Interrupt, Interrupted
 from localspec.loading import hardware, metal
-from localspec.loading.load_plan import Head, Member, Survey
+from localspec.loading.load_plan import HeadPlan, LoadPlan, ModelPlan
 from localspec.loading.loaded_weights import LoadedWeights, specs_of
 from localspec.loading.profile import Profile, timer_of
 from localspec.loading.threads import threads_for
@@ -25,14 +25,18 @@ from localspec_registry.progress import Report, ignore
 _Result = TypeVar("_Result")
 
 
-class Opened:
+class LoadedModel:
     """One model's context. Its saved states fit any other with the same `key`.
 
     With LongRoPE they are of no use to a context whose `long_rope` differs.
     """
 
     def __init__(
-        self, member: Member, weights: Weights, interrupt: Interrupt, contexts: contextlib.ExitStack
+        self,
+        member: ModelPlan,
+        weights: LlamaModel,
+        interrupt: Interrupt,
+        contexts: contextlib.ExitStack,
     ) -> None:
         settings, model, self.weights = member.settings, member.model, weights
         self.context = context = LlamaContext(weights, settings)
@@ -63,11 +67,15 @@ class Opened:
         self.long_rope = bool(size) and context.cells > int(short or model.facts.trained_context)
 
 
-class OpenedHead:
+class LoadedHead:
     """A trained head's context."""
 
     def __init__(
-        self, head: Head, weights: Weights, target: Opened, contexts: contextlib.ExitStack
+        self,
+        head: HeadPlan,
+        weights: LlamaModel,
+        target: LoadedModel,
+        contexts: contextlib.ExitStack,
     ) -> None:
         self.name, own, settings = head.model.name, head.outline, target.context.settings
         self.context = HeadContext(target.context, weights, settings, own.kind, own.rates_itself)
@@ -81,13 +89,15 @@ def _digest(facts: object) -> str:
     return hashlib.sha256(repr(facts).encode(errors="replace")).hexdigest()[:24]
 
 
-class Ensemble:
+class LoadedModels:
     """The models of one load. `plan` is the `survey` as it has turned out.
 
     Closing `resources` frees everything.
     """
 
-    def __init__(self, survey: Survey, plan: Survey, interrupt: Interrupt, report: Report) -> None:
+    def __init__(
+        self, survey: LoadPlan, plan: LoadPlan, interrupt: Interrupt, report: Report
+    ) -> None:
         self.survey = survey
         self._weights, self._contexts = LoadedWeights(), contextlib.ExitStack()
         with contextlib.ExitStack() as resources:
@@ -102,7 +112,7 @@ class Ensemble:
     def gpu_has_failed(self) -> bool:
         return any(weights.gpu_has_failed for weights in self._weights)
 
-    def can_reopen(self, plan: Survey) -> bool:
+    def can_reopen(self, plan: LoadPlan) -> bool:
         """Weights can move between devices only while their files are where they were."""
         if all(spec in self._weights for spec in specs_of(plan)):
             return True
@@ -111,7 +121,7 @@ class Ensemble:
         return in_place and adapters == self.target.weights.adapters.identity
 
     def reopen(
-        self, plans: Iterable[Survey], interrupt: Interrupt, unloading: Callable[[], None]
+        self, plans: Iterable[LoadPlan], interrupt: Interrupt, unloading: Callable[[], None]
     ) -> None:
         """Frees all contexts, and makes those of the first plan that works.
 
@@ -119,7 +129,7 @@ class Ensemble:
         or if the projector is to move.
         """
 
-        def attempt(plan: Survey) -> None:
+        def attempt(plan: LoadPlan) -> None:
             self._contexts.close()
             specs = specs_of(plan)
             if specs[0] not in self._weights:
@@ -134,15 +144,15 @@ class Ensemble:
 
         _first_that_works(plans, attempt)
 
-    def _open(self, plan: Survey, interrupt: Interrupt, report: Report, first: bool) -> None:
-        def weights(index: int) -> Weights:
+    def _open(self, plan: LoadPlan, interrupt: Interrupt, report: Report, first: bool) -> None:
+        def weights(index: int) -> LlamaModel:
             return self._weights.get(specs[index], interrupt, report)
 
         specs = specs_of(plan)
         if first:
             self._threads = threads_for(plan.target, weights(0), interrupt)
         plan = plan.with_threads(self._threads)
-        self.target = Opened(plan.target, weights(0), interrupt, self._contexts)
+        self.target = LoadedModel(plan.target, weights(0), interrupt, self._contexts)
         if self.target.context.max_rows == 1:
             notes = (
                 *(note for note in plan.notes if "lookup" not in note),
@@ -150,42 +160,42 @@ class Ensemble:
                 "back, so it decodes without speculation.",
             )
             plan = dataclasses.replace(plan, drafts=(), notes=notes, head=None)
-        self.head: OpenedHead | None = None
+        self.head: LoadedHead | None = None
         if head := plan.head:
             try:
                 if first:
                     threads, path = plan.target.settings.threads, plan.target.model.path
-                    preflight.require_sound(path, threads, interrupt, True, head.model.path)
+                    preflight.check_loadable(path, threads, interrupt, True, head.model.path)
                 with contextlib.ExitStack() as own:
                     its_weights = self.target.weights if specs[0].mtp else weights(-1)
-                    self.head = OpenedHead(head, its_weights, self.target, own)
+                    self.head = LoadedHead(head, its_weights, self.target, own)
                     self._contexts.enter_context(own.pop_all())
             except (LoadError, DecodeError) as error:
                 if head.required:
                     raise
                 self._weights.keep_only(specs[: 1 + len(plan.drafts)])
                 plan = plan.without_head(str(error))
-        self.plan: Survey = plan
+        self.plan: LoadPlan = plan
         for device, mapped in plan.target.seat.weights().items():
             if device and device.metal:
                 total = plan.plans[0].on_devices()[device.name]
                 self._contexts.enter_context(metal.announced(plan.target.model.path, mapped, total))
         self.drafts = [
-            Opened(member, weights(index), interrupt, self._contexts)
+            LoadedModel(member, weights(index), interrupt, self._contexts)
             for index, member in enumerate(plan.drafts, 1)
         ]
         if interrupt.is_set():
             raise Interrupted
 
 
-def open_models(survey: Survey, interrupt: Interrupt, report: Report = ignore) -> Ensemble:
+def open_models(survey: LoadPlan, interrupt: Interrupt, report: Report = ignore) -> LoadedModels:
     """`report` must not raise, as llama.cpp calls it."""
     return _first_that_works(
-        survey.attempts(), lambda plan: Ensemble(survey, plan, interrupt, report)
+        survey.attempts(), lambda plan: LoadedModels(survey, plan, interrupt, report)
     )
 
 
-def _first_that_works(plans: Iterable[Survey], attempt: Callable[[Survey], _Result]) -> _Result:
+def _first_that_works(plans: Iterable[LoadPlan], attempt: Callable[[LoadPlan], _Result]) -> _Result:
     for plan in plans:
         try:
             return attempt(plan)

@@ -7,7 +7,7 @@ from typing import Protocol, TypeGuard
 
 import numpy as np
 
-from localspec.backend.interface import Slot
+from localspec.backend.interface import KVSequence
 from localspec.spec.cost_curve import SURPRISE, CostCurve
 from localspec.spec.shapes import SETTLING
 from localspec_registry.storage import Cache
@@ -27,7 +27,7 @@ class Timed(Protocol):
     """A model's context, or a head's."""
 
     size: int
-    steady: bool
+    static_shapes: bool
     recurrent: bool
 
 
@@ -35,12 +35,12 @@ class Profile:
     def __init__(self, context: Timed, timer: Timer, *circumstances: object) -> None:
         """`circumstances` are all the things that the time of a pass depends on.
 
-        A context with slow passes stops being `steady`.
+        A context with slow passes stops being `static_shapes`.
         """
         self._key = key_of(*circumstances)
-        context.steady = context.steady and repeated(timer)(1) < _SLOW_PASS
-        sizes = _STEADY_ROWS if context.steady else _TIMED_ROWS
-        timer = repeated(timer) if context.steady else timer
+        context.static_shapes = context.static_shapes and repeated(timer)(1) < _SLOW_PASS
+        sizes = _STEADY_ROWS if context.static_shapes else _TIMED_ROWS
+        timer = repeated(timer) if context.static_shapes else timer
         state = CURVES.read().get(self._key)
         if _is_sound(state):
             self.curve = spot_check(CostCurve(state), timer, sizes)
@@ -57,7 +57,7 @@ def key_of(*circumstances: object) -> str:
     return hashlib.sha256(repr(circumstances).encode(errors="replace")).hexdigest()[:16]
 
 
-def timer_of(slot: Slot, vocabulary_size: int, clock: Callable[[], float]) -> Timer:
+def timer_of(slot: KVSequence, vocabulary_size: int, clock: Callable[[], float]) -> Timer:
     """Finds the slot empty and leaves it so."""
 
     def timer(rows: int) -> float:

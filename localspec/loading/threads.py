@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable, Sequence
 
 from localspec.backend.context.llama_context import LlamaContext
-from localspec.backend.model.llama_model import Weights
+from localspec.backend.model.llama_model import LlamaModel
 from localspec.interrupt import Interrupt
 from localspec.loading import hardware
-from localspec.loading.load_plan import Member
+from localspec.loading.load_plan import ModelPlan
 from localspec.loading.profile import CURVES, key_of, timer_of
 
 # A usual pass of speculation, in which both memory and arithmetic count.
@@ -21,7 +21,7 @@ _QUICK_PASS = 0.05
 _MOST_SECONDS = 6.0
 
 
-def threads_for(member: Member, weights: Weights, interrupt: Interrupt) -> int:
+def threads_for(member: ModelPlan, weights: LlamaModel, interrupt: Interrupt) -> int:
     """Only our kernels share work evenly among unequal cores, so others keep the default."""
     choices = member.thread_choices
     if len(choices) < 2 or not (weights.kernels and weights.served > 0.5):

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from localspec.backend.grammar.definition import Grammar
-from localspec.backend.grammar.matcher import Matcher
+from localspec.backend.grammar.matcher import GrammarMatcher
 from localspec.backend.interface import Ids
 from localspec.backend.model.tokenizer import Tokenizer
 from localspec.options import RequestOptions
@@ -35,9 +35,11 @@ def constraint_for(
     elif grammar and answer:
         opening = prompt.answer_opening or ()
         breaks = _MOST_BREAKS if prompt.tags and not opening else 0
-        answer = CallOrAnswer(Matcher(grammar, tokenizer), answer, opening, breaks, tokenizer)
+        answer = CallOrAnswer(
+            GrammarMatcher(grammar, tokenizer), answer, opening, breaks, tokenizer
+        )
     elif grammar:
-        answer = Matcher(grammar, tokenizer)
+        answer = GrammarMatcher(grammar, tokenizer)
     if not (answer and prompt.tags):
         return answer
     call_opening = grammar.ends_reasoning if grammar else ""
@@ -46,7 +48,7 @@ def constraint_for(
 
 def _of_options(options: RequestOptions, tokenizer: Tokenizer) -> Constraint | None:
     if options["grammar"] is not None:
-        return Matcher(Grammar(options["grammar"]), tokenizer)
+        return GrammarMatcher(Grammar(options["grammar"]), tokenizer)
     if options["json_schema"] is not None:
         return schema.matcher(Grammar(schema.as_json(options["json_schema"]), "schema"), tokenizer)
     return None
@@ -114,7 +116,7 @@ class Triggered:
     def __init__(self, grammar: Grammar, tokenizer: Tokenizer) -> None:
         self._grammar, self._tokenizer = grammar, tokenizer
         self._patterns = [re.compile(pattern.encode()) for pattern in grammar.trigger_patterns]
-        self._matcher = Matcher(grammar, tokenizer)
+        self._matcher = GrammarMatcher(grammar, tokenizer)
         self._text, self._tokens, self._starts = bytearray(), list[int](), list[int]()
         self._searched = 0
         self.free = True
@@ -147,10 +149,13 @@ class Triggered:
         while first and 0x80 <= self._text[self._starts[first]] < 0xC0:  # Inside a character.
             first -= 1
         lead = self._text[self._starts[first] : start].decode(errors="replace")
-        matcher = Matcher(self._grammar, self._tokenizer, lead) if lead else self._matcher
+        matcher = GrammarMatcher(self._grammar, self._tokenizer, lead) if lead else self._matcher
         for token in self._tokens[first:]:
             if not matcher.allows(np.array([token]))[0]:
-                self._matcher, self._searched = Matcher(self._grammar, self._tokenizer), start + 1
+                self._matcher, self._searched = (
+                    GrammarMatcher(self._grammar, self._tokenizer),
+                    start + 1,
+                )
                 return
             matcher.accept(token)
         self._matcher, self.free = matcher, False

@@ -5,7 +5,7 @@ import operator
 
 import numpy as np
 
-from localspec.backend.interface import Ids, Leaders, Logits, Row
+from localspec.backend.interface import Ids, Logits, Row, TopKLogits
 
 _LANES = 256
 _LOWEST = np.finfo(np.float32).min
@@ -16,7 +16,7 @@ Score = tuple[float, list[tuple[int, float]]]
 
 def top(row: Row, count: int) -> tuple[Ids, Logits]:
     """The `count` largest logits, best first. Several times quicker than `argpartition`."""
-    if isinstance(row, Leaders) and count <= len(row.ids):
+    if isinstance(row, TopKLogits) and count <= len(row.ids):
         # NumPy would give up the GIL to sort.
         values = row.logits.tolist()
         if math.isfinite(sum(values)):
@@ -38,7 +38,7 @@ def top(row: Row, count: int) -> tuple[Ids, Logits]:
 
 def among_best(row: Row, count: int) -> tuple[Ids, Logits]:
     """Some logits, in any order, that include the `count` largest."""
-    if isinstance(row, Leaders) and count <= len(row.ids):
+    if isinstance(row, TopKLogits) and count <= len(row.ids):
         return row.ids, row.logits
     return top(row, count)
 

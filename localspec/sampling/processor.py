@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from localspec.backend.interface import Ids, Logits, Row
-from localspec.backend.sampling.chain import Filters, History
+from localspec.backend.sampling.chain import SamplerChain, TokenHistory
 from localspec.errors import DecodeError, GrammarError, OptionError
 from localspec.options import RequestOptions
 from localspec.sampling.logits import among_best, top
@@ -29,7 +29,7 @@ class Constraint(Protocol):
     def accept(self, token: int) -> None: ...
 
 
-class Candidates:
+class LogitsProcessor:
     """Gives what the bias, the constraint and then the filters would leave of the whole row."""
 
     def __init__(
@@ -38,9 +38,9 @@ class Candidates:
         size: int,
         constraint: Constraint | None,
         suppressed: Sequence[int],
-        history: History,
+        history: TokenHistory,
     ) -> None:
-        self._filters = filters = Filters(options, size, history)
+        self._filters = filters = SamplerChain(options, size, history)
         self._constraint, self._size, self._count = constraint, size, filters.top_k
         bias = {int(token): shift for token, shift in (options["logit_bias"] or {}).items()}
         if stray := [token for token in bias if not 0 <= token < size]:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from localspec.backend.interface import Ids, Logits, Row
-from localspec.backend.sampling.chain import History
+from localspec.backend.sampling.chain import TokenHistory
 from localspec.options import RequestOptions
 from localspec.sampling.logits import Score, score, softmax
 from localspec.sampling.noise import coin, gumbel
-from localspec.sampling.processor import Candidates, Constraint
+from localspec.sampling.processor import Constraint, LogitsProcessor
 
 
 class Sampler:
@@ -30,14 +30,14 @@ class Sampler:
         vocabulary_size: int,
         constraint: Constraint | None = None,
         suppressed: Sequence[int] = (),
-        history: History | None = None,
+        history: TokenHistory | None = None,
     ) -> None:
         seed = secrets.randbits(64) if options["seed"] is None else options["seed"] % 2**64
         self.random = np.random.default_rng(seed)
         self._key = int(self.random.integers(2**63))
         self._options = options
-        self._candidates = Candidates(
-            options, vocabulary_size, constraint, suppressed, history or History()
+        self._candidates = LogitsProcessor(
+            options, vocabulary_size, constraint, suppressed, history or TokenHistory()
         )
         self.scores: list[Score] = []
         self._row: Row | None = None
@@ -63,7 +63,7 @@ class Sampler:
         if self._options["logprobs"] is not None and self._row is not None:
             self.scores.append(score(np.asarray(self._row), token, self._options["logprobs"]))
 
-    def foresee(self, ids: Ids, logits: Logits, depth: int) -> list[float]:
+    def draft_probs(self, ids: Ids, logits: Logits, depth: int) -> list[float]:
         """A draft's belief in each token, given the noise of the draw `depth` tokens ahead."""
         scores, temperature = logits.tolist(), self._options["temperature"]
         if not temperature or self._options["verify"] == "rejection":

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from localspec.backend.grammar.definition import Grammar
-from localspec.backend.grammar.matcher import Matcher, compile_seconds, process
+from localspec.backend.grammar.matcher import GrammarMatcher, compile_seconds, process
 from localspec.backend.model.tokenizer import Tokenizer
-from localspec.backend.sandbox import Failure
+from localspec.backend.sandbox import SandboxError
 from localspec.errors import GrammarError
 from localspec.text.tools import tool_grammar
 from localspec.text.tools.json_schema import (
@@ -39,7 +39,7 @@ def as_json(schema: Mapping[str, Any] | type) -> str:
         raise _invalid(error) from error
 
 
-def matcher(grammar: Grammar, tokenizer: Tokenizer) -> Matcher:
+def matcher(grammar: Grammar, tokenizer: Tokenizer) -> GrammarMatcher:
     patterns: dict[str, str] = {}
     try:
         schema = json.loads(grammar.text)
@@ -59,11 +59,11 @@ def matcher(grammar: Grammar, tokenizer: Tokenizer) -> Matcher:
     if any(_has_large_integer(part) for part, _ in subschemas(schema)):
         try:
             lark = process.call(compile_seconds(text), tool_grammar.write_value, text)
-        except Failure as failure:
+        except SandboxError as failure:
             raise _invalid(failure) from None
-        return Matcher(Grammar(lark, "calls"), tokenizer)
+        return GrammarMatcher(Grammar(lark, "calls"), tokenizer)
     try:
-        return Matcher(Grammar(text, "schema"), tokenizer)
+        return GrammarMatcher(Grammar(text, "schema"), tokenizer)
     except GrammarError as error:
         if "coerce_one_of" in str(error):
             raise GrammarError(
@@ -131,7 +131,7 @@ def _blame(patterns: dict[str, str], tokenizer: Tokenizer) -> None:
     """llguidance does not say where a pattern stands."""
     for pattern, where in list(patterns.items())[:_MOST_PATTERNS]:
         try:
-            Matcher(
+            GrammarMatcher(
                 Grammar(json.dumps({"type": "string", "pattern": pattern}), "schema"), tokenizer
             )
         except GrammarError as error:

@@ -10,7 +10,7 @@ OVERFLOW = "context_length_exceeded"
 GONE = 499
 
 
-class Refusal(Exception):
+class APIError(Exception):
     """An overflow has the prompt's `tokens` and the model's `context`."""
 
     tokens = context = 0
@@ -22,12 +22,12 @@ class Refusal(Exception):
         self.status, self.param, self.code = status, param and _encodable(param), code
 
     @classmethod
-    def of(cls, error: BaseException) -> "Refusal":
+    def of(cls, error: BaseException) -> "APIError":
         """Strips the error of its frames, whose cycles would keep the request and its reply."""
-        if not isinstance(error, Refusal | LocalspecError):
+        if not isinstance(error, APIError | LocalspecError):
             logging.getLogger(__name__).error("A request failed.", exc_info=error)
         error.__traceback__ = error.__context__ = error.__cause__ = None
-        if isinstance(error, Refusal):
+        if isinstance(error, APIError):
             return error
         if not isinstance(error, LocalspecError):
             return cls(500, f"localspec failed with {type(error).__name__}. See the server's log.")

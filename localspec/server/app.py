@@ -13,7 +13,7 @@ from starlette.routing import Route
 
 from localspec.api.model import Model
 from localspec.errors import OptionError
-from localspec.server.api_error import GONE, Refusal
+from localspec.server.api_error import GONE, APIError
 from localspec.server.bodies import Json
 from localspec.server.connection import Connection
 from localspec.server.pool import Pool
@@ -26,10 +26,10 @@ from localspec.server.protocols import (
     openai_models,
     responses,
 )
-from localspec.server.request_context import Exchange, Service, json_response
+from localspec.server.request_context import RequestContext, Service, json_response
 from localspec.server.security import guarded, is_loopback
 
-Handler = Callable[[Exchange], Awaitable[Response | Json]]
+Handler = Callable[[RequestContext], Awaitable[Response | Json]]
 GRACE_SECONDS = 2
 # By the status. The official clients would repeat a request that fails, and its load, twice.
 _HEADERS = {
@@ -39,7 +39,7 @@ _HEADERS = {
 }
 
 
-async def _health(exchange: Exchange) -> Response:
+async def _health(exchange: RequestContext) -> Response:
     pool = exchange.pool
     lost = pool.names.only and pool.loaded[0].has_lost_worker()
     status, code = ("worker lost", 503) if lost else ("ok", 200)
@@ -76,7 +76,7 @@ ROUTES: dict[str, Handler] = {
     "GET /props": llama_cpp.props,
 }
 # By the start of the path. Any other has OpenAI's shape.
-_ERRORS: dict[tuple[str, ...], Callable[[Refusal], Json]] = {
+_ERRORS: dict[tuple[str, ...], Callable[[APIError], Json]] = {
     ("/v1/messages",): anthropic.error,
     ("/api/",): ollama.error,
     ("/infill", "/completion", "/tokenize", "/detokenize", "/props"): llama_cpp.error,
@@ -138,15 +138,15 @@ def make_server(
 
 def _route(service: Service, route: str, handler: Handler) -> Route:
     async def endpoint(request: Request) -> Response:
-        exchange, status = Exchange(service, request), GONE
+        exchange, status = RequestContext(service, request), GONE
         try:
             result = await handler(exchange)
             status = 200
             return result if isinstance(result, Response) else json_response(result)
         except ClientDisconnect:
-            return _refuse(request, Refusal(GONE, "The body was cut off."))
+            return _refuse(request, APIError(GONE, "The body was cut off."))
         except Exception as error:
-            refusal = Refusal.of(error)
+            refusal = APIError.of(error)
             status = refusal.status
             return _refuse(request, refusal)
         finally:
@@ -156,7 +156,7 @@ def _route(service: Service, route: str, handler: Handler) -> Route:
     return Route(path, endpoint, methods=[method])
 
 
-def _refuse(request: Request, refusal: Refusal) -> Response:
+def _refuse(request: Request, refusal: APIError) -> Response:
     shapes = (
         shape for starts, shape in _ERRORS.items() if request.scope["path"].startswith(starts)
     )
@@ -167,4 +167,4 @@ def _refuse(request: Request, refusal: Refusal) -> Response:
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     message = f"{error.detail}: {request.method} {request.scope['path']:.200}."
-    return _refuse(request, Refusal(error.status_code, message))
+    return _refuse(request, APIError(error.status_code, message))

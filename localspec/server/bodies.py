@@ -16,7 +16,7 @@ from pydantic import (
 )
 from starlette.requests import Request
 
-from localspec.server.api_error import Refusal
+from localspec.server.api_error import APIError
 
 MAX_BYTES, MAX_BYTES_WITH_IMAGES = 4_000_000, 32_000_000
 MAX_NESTING, MAX_CONTAINERS = 48, 200_000
@@ -89,11 +89,11 @@ class Body(Shape):
         except ValidationError as error:
             deepest = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
             where = _place(given, deepest["loc"], deepest["type"] == "missing")
-            raise Refusal(400, f"`{where}`: {deepest['msg']:.300}.", where) from None
+            raise APIError(400, f"`{where}`: {deepest['msg']:.300}.", where) from None
 
 
-def unsupported(name: str, detail: str = "") -> Refusal:
-    return Refusal(400, f"This server does not support `{name}`{detail:.200}. Leave it out.", name)
+def unsupported(name: str, detail: str = "") -> APIError:
+    return APIError(400, f"This server does not support `{name}`{detail:.200}. Leave it out.", name)
 
 
 async def read(request: Request, when_large: Callable[[], object]) -> bytes:
@@ -103,18 +103,18 @@ async def read(request: Request, when_large: Callable[[], object]) -> bytes:
             async for chunk in request.stream():
                 data += chunk
                 if len(data) > MAX_BYTES_WITH_IMAGES:
-                    raise Refusal(413, _TOO_LARGE)
+                    raise APIError(413, _TOO_LARGE)
                 if len(data) > _LARGE:
                     when_large()
                 if len(data) >= due:
                     due = len(data) + _PROGRESS
                     deadline.reschedule(clock() + TIMEOUT_SECONDS)
     except TimeoutError:
-        raise Refusal(408, "The body stopped coming. Send the request again.") from None
+        raise APIError(408, "The body stopped coming. Send the request again.") from None
     if (excess := len(data) - MAX_BYTES) > 0:
         images = (found.end() - found.start() for found in _IMAGE.finditer(data))
         if sum(images) < excess:
-            raise Refusal(413, _TOO_LARGE)
+            raise APIError(413, _TOO_LARGE)
     return bytes(data)
 
 
@@ -122,11 +122,11 @@ def _json(data: bytes) -> Json:
     try:
         body = json.loads(data, parse_constant=_no_number)
     except RecursionError:
-        raise Refusal(400, _TOO_DEEP) from None
+        raise APIError(400, _TOO_DEEP) from None
     except ValueError as error:
-        raise Refusal(400, f"The body is not JSON: {error}.") from None
+        raise APIError(400, f"The body is not JSON: {error}.") from None
     if not isinstance(body, dict):
-        raise Refusal(400, "The body must be a JSON object.")
+        raise APIError(400, "The body must be a JSON object.")
     level: list[Any] = [body]
     count = 0
     for _ in range(MAX_NESTING):
@@ -135,11 +135,11 @@ def _json(data: bytes) -> Json:
         )
         level = [child for child in children if isinstance(child, dict | list)]
         if (count := count + len(level)) > MAX_CONTAINERS:
-            raise Refusal(
+            raise APIError(
                 400, f"The body has over {MAX_CONTAINERS:,} lists and objects. Send less."
             )
     if level:
-        raise Refusal(400, _TOO_DEEP)
+        raise APIError(400, _TOO_DEEP)
     return body
 
 

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from localspec.events import Event, Finish, InvalidToolCall, Reasoning, Text, ToolCallPiece
-from localspec.server.api_error import Refusal
+from localspec.server.api_error import APIError
 
 # As lenient as any client's parser.
 _DECODER = json.JSONDecoder(strict=False, parse_int=str)
 
 
-class InvalidCallRefusal(Refusal):
+class InvalidCallError(APIError):
     """Ends a stream that has begun a call which then does not fit its tool."""
 
     def __init__(self, call: InvalidToolCall) -> None:
@@ -35,7 +35,7 @@ class CallFilter:
     """Passes on the events of one reply, with an invalid call as text.
 
     With `in_pieces` a call's arguments pass as they come, all but the piece that completes their
-    JSON. An invalid call cannot be taken back then, and raises `InvalidCallRefusal`.
+    JSON. An invalid call cannot be taken back then, and raises `InvalidCallError`.
     """
 
     def __init__(self, in_pieces: bool) -> None:
@@ -83,7 +83,7 @@ class CallFilter:
             if call.sent is None:
                 yield Text(f"{call.invalid.name}({call.invalid.arguments})")
             elif not cut:
-                raise InvalidCallRefusal(call.invalid)
+                raise InvalidCallError(call.invalid)
         yield from call.later
 
     def _piece(self, call: _Pending, end: int) -> ToolCallPiece:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from localspec.api.embeddings import Embeddings
 from localspec.api.model import Model
 from localspec.errors import ContextError
-from localspec.server.api_error import OVERFLOW, Refusal
+from localspec.server.api_error import OVERFLOW, APIError
 from localspec.server.names import Named
-from localspec.server.request_context import Exchange
+from localspec.server.request_context import RequestContext
 
 log = logging.getLogger(__name__)
 MAX_INPUTS = 2048
@@ -18,7 +18,7 @@ _TOGETHER = 32
 
 
 async def embedded(
-    exchange: Exchange,
+    exchange: RequestContext,
     name: str,
     texts: Sequence[str],
     dimensions: int | None = None,
@@ -27,7 +27,7 @@ async def embedded(
 ) -> tuple[str, list[list[float]], int]:
     """The model's name, a unit vector for each text, and the count of all their tokens."""
     if len(texts) > MAX_INPUTS:
-        raise Refusal(400, f"`input` may have {MAX_INPUTS} texts. Send fewer.", "input")
+        raise APIError(400, f"`input` may have {MAX_INPUTS} texts. Send fewer.", "input")
 
     def work(model: Model, named: Named) -> tuple[str, list[list[float]], int]:
         vectors, tokens = [], 0
@@ -48,7 +48,7 @@ def _embed(model: Model, texts: Sequence[str], truncate: bool) -> Embeddings:
         return model.embed(texts)
     except ContextError:
         if not truncate:
-            raise Refusal(
+            raise APIError(
                 400,
                 f"This model's maximum context length is {model.context} tokens. However, a text "
                 "in `input` is longer. Split it, or send `truncate: true` to embed its start.",
@@ -63,6 +63,6 @@ def _shortened(vector: list[float], dimensions: int | None) -> list[float]:
     if dimensions is None:
         return vector
     if not 1 <= dimensions <= len(vector):
-        raise Refusal(400, f"`dimensions` must be from 1 to {len(vector)}.", "dimensions")
+        raise APIError(400, f"`dimensions` must be from 1 to {len(vector)}.", "dimensions")
     length = math.hypot(*vector[:dimensions]) or 1.0
     return [value / length for value in vector[:dimensions]]

@@ -11,7 +11,7 @@ from pydantic import AliasChoices, Field
 from localspec.api.model import Model
 from localspec.api.reply import Reply
 from localspec.options import RequestOptions, declared
-from localspec.server.api_error import Refusal
+from localspec.server.api_error import APIError
 from localspec.server.bodies import Body, Items, Json, Shape, unsupported
 from localspec.server.names import Preset
 
@@ -50,7 +50,7 @@ class Raw:
 
 
 @dataclass(frozen=True)
-class Ask:
+class GenerateRequest:
     """Each of `prompts`, which are raw or messages in OpenAI's shape, gets `n` replies.
 
     `options` are the API's. They win over a preset's, and those over the route's `defaults`.
@@ -69,7 +69,7 @@ class Ask:
 
     def __post_init__(self) -> None:
         if not 1 <= self.n * len(self.prompts) <= MAX_CHOICES:
-            raise Refusal(400, f"`n` times the prompts must be from 1 to {MAX_CHOICES}.", "n")
+            raise APIError(400, f"`n` times the prompts must be from 1 to {MAX_CHOICES}.", "n")
 
     @property
     def prefill_only(self) -> bool:
@@ -297,7 +297,7 @@ def among(tools: list[Json], names: Sequence[str]) -> list[Json]:
     offered = {each["function"]["name"]: each for each in tools}
     if unknown := [name for name in names if name not in offered]:
         problem = f"`tool_choice` allows {unknown[0]!r:.80}, which is not in `tools`."
-        raise Refusal(400, f"{problem} Add it there.", "tool_choice")
+        raise APIError(400, f"{problem} Add it there.", "tool_choice")
     return [each for name, each in offered.items() if name in names]
 
 
@@ -313,5 +313,5 @@ def _bias_of(given: Json | list[list[Any]]) -> dict[int, object] | None:
     """llama.cpp's clients give pairs, and ban a token with false."""
     pairs = list(given.items()) if isinstance(given, dict) else given
     if not all(len(pair) == 2 and re.fullmatch("[0-9]{1,9}", str(pair[0])) for pair in pairs):
-        raise Refusal(400, "`logit_bias` must map token ids to numbers.", "logit_bias")
+        raise APIError(400, "`logit_bias` must map token ids to numbers.", "logit_bias")
     return {int(token): -100 if bias is False else bias for token, bias in pairs} or None

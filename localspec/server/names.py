@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
 
-from localspec.server.api_error import Refusal
+from localspec.server.api_error import APIError
 from localspec_registry import library
 from localspec_registry.errors import LocalspecError
 from localspec_registry.library import Library, LocalModel
@@ -76,7 +76,7 @@ class Names:
             return found
         problem = f"No installed model is called {name!r:.200}" if name else "Name a `model`"
         advice = "/v1/models lists them, and `localspec pull` installs more"
-        raise Refusal(404, f"{problem}: {advice}.", "model", "model_not_found")
+        raise APIError(404, f"{problem}: {advice}.", "model", "model_not_found")
 
     def _preset(self, name: str, installed: Library) -> Named | None:
         preset = self.presets[name]

@@ -17,14 +17,14 @@ from localspec.api.model import Model, grow_context
 from localspec.api.reply import Reply
 from localspec.events import Event, Finish, Notice, Prefill, Step
 from localspec.server import bodies
-from localspec.server.api_error import GONE, Refusal
+from localspec.server.api_error import GONE, APIError
 from localspec.server.bodies import Body
-from localspec.server.calls import CallFilter, InvalidCallRefusal
-from localspec.server.generate_request import Ask
+from localspec.server.calls import CallFilter, InvalidCallError
+from localspec.server.generate_request import GenerateRequest
 from localspec.server.names import Named
 from localspec.server.pool import Loaded, Pool
 from localspec.server.recent import RecentItems
-from localspec.server.response import Answer, Writer, dumped
+from localspec.server.response import ChoiceState, ResponseFormatter, dumped
 from localspec.server.security import DROPPED_HEADER
 from localspec.server.threads import in_thread
 
@@ -33,7 +33,7 @@ PING_SECONDS = 10.0
 _MOST_NAMES_LOGGED = 12
 _Body = TypeVar("_Body", bound=Body)
 _Result = TypeVar("_Result")
-_Batch = tuple[Answer, list[Event]]
+_Batch = tuple[ChoiceState, list[Event]]
 
 
 @dataclass
@@ -54,7 +54,7 @@ class Service:
 
     def require_place(self) -> None:
         if self.requests >= self.pool.parallel + self.queue:
-            raise Refusal(429, f"{self.queue} requests are already waiting. Try again shortly.")
+            raise APIError(429, f"{self.queue} requests are already waiting. Try again shortly.")
 
 
 class _Stream(StreamingResponse):
@@ -64,7 +64,7 @@ class _Stream(StreamingResponse):
         await self.stream_response(send)
 
 
-class Exchange:
+class RequestContext:
     """Its place is kept until its work has ended, whenever the client leaves."""
 
     def __init__(self, service: Service, request: Request) -> None:
@@ -72,11 +72,11 @@ class Exchange:
         self.service, self._seated = service, False
         self._work: asyncio.Task[Any] | None = None
         # Decoding fills this at its own pace, so a slow client never holds a place.
-        self._batches = asyncio.Queue[_Batch | Refusal]()
-        self._failure: Refusal | None = None
+        self._batches = asyncio.Queue[_Batch | APIError]()
+        self._failure: APIError | None = None
         self._model = ""
         self._replies: list[Reply] = []
-        self._answers: list[Answer] = []
+        self._answers: list[ChoiceState] = []
         self._ignored: list[str] = []
 
     @property
@@ -110,13 +110,13 @@ class Exchange:
             raise self._failure
         return task.result()
 
-    async def answer(self, ask: Ask, writer: Writer) -> Response:
+    async def answer(self, ask: GenerateRequest, writer: ResponseFormatter) -> Response:
         """A stream starts with the first event, so that a refusal before it keeps its status."""
         work = self._start(self._decode(ask, writer))
         first = None
         while not first and not (ask.stream and self._replies):
             first = await self._next(PING_SECONDS)
-        if isinstance(first, Refusal) and not (ask.stream and writer.streams(first)):
+        if isinstance(first, APIError) and not (ask.stream and writer.streams(first)):
             raise first
         dropped = max((reply.dropped for reply in self._replies), default=0)
         headers = {DROPPED_HEADER: str(dropped)} if dropped else {}
@@ -124,7 +124,7 @@ class Exchange:
             headers |= {"Content-Type": writer.media_type, "Cache-Control": "no-cache"}
             return _Stream(self._stream(work, first, writer), headers=headers)
         batch = first
-        while not isinstance(batch, Refusal):
+        while not isinstance(batch, APIError):
             assert batch
             list(writer.follow(*batch, stream=False))
             if await _has_ended(work, writer):
@@ -162,11 +162,11 @@ class Exchange:
             for cause in causes:
                 cause.cancel()
             if task.cancelled() and self.service.stopped.is_set():
-                self._failure = Refusal(503, "The server was stopped.")
+                self._failure = APIError(503, "The server was stopped.")
             elif task.cancelled():
-                self._failure = Refusal(GONE, "The client has left.")
+                self._failure = APIError(GONE, "The client has left.")
             elif error := task.exception():
-                self._failure = Refusal.of(error)
+                self._failure = APIError.of(error)
             if self._failure:
                 self._batches.put_nowait(self._failure)
 
@@ -182,7 +182,7 @@ class Exchange:
         self._model = named.name
         return named
 
-    async def _decode(self, ask: Ask, writer: Writer) -> None:
+    async def _decode(self, ask: GenerateRequest, writer: ResponseFormatter) -> None:
         named = await self._find(ask.model)
         async with self.pool.use(named, ask.keep_alive) as loaded:
             async with loaded.preparing:
@@ -194,7 +194,7 @@ class Exchange:
             writer.model = named.name
             in_pieces = ask.stream and writer.calls_in_pieces
             writer.answers = self._answers = [
-                Answer(index, reply, reply.stats, CallFilter(in_pieces))
+                ChoiceState(index, reply, reply.stats, CallFilter(in_pieces))
                 for index, reply in enumerate(self._replies)
             ]
             try:
@@ -203,7 +203,7 @@ class Exchange:
                 for reply in self._replies:
                     reply.cancel()
 
-    async def _read(self, answer: Answer, ask: Ask, loaded: Loaded) -> None:
+    async def _read(self, answer: ChoiceState, ask: GenerateRequest, loaded: Loaded) -> None:
         batch: list[Event] = []
         async with contextlib.aclosing(answer.reply.aevents()) as events:
             async for event in events:
@@ -216,26 +216,26 @@ class Exchange:
                 elif not ask.prefill_only:
                     try:
                         batch += answer.filter.passed(event)
-                    except InvalidCallRefusal:
+                    except InvalidCallError:
                         self._batches.put_nowait((answer, batch))
                         raise
                 if isinstance(event, Prefill | Step | Finish):
                     self._batches.put_nowait((answer, batch))
                     batch = []
 
-    async def _next(self, seconds: float) -> _Batch | Refusal | None:
+    async def _next(self, seconds: float) -> _Batch | APIError | None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 return await self._batches.get()
         return None
 
     async def _stream(
-        self, work: asyncio.Task[None], batch: _Batch | Refusal | None, writer: Writer
+        self, work: asyncio.Task[None], batch: _Batch | APIError | None, writer: ResponseFormatter
     ) -> AsyncIterator[str]:
         clock = asyncio.get_running_loop().time
         yield "".join(map(writer.line, writer.opening()))
         due = clock() + PING_SECONDS
-        while not isinstance(batch, Refusal):
+        while not isinstance(batch, APIError):
             lines = "".join(map(writer.line, writer.follow(*batch, stream=True))) if batch else ""
             if await _has_ended(work, writer):
                 yield lines + writer.last_line
@@ -278,7 +278,7 @@ def _parsed(kind: type[_Body], data: bytes) -> tuple[_Body, list[str]]:
     return body, list(dict.fromkeys(body.ignored()))[:_MOST_NAMES_LOGGED]
 
 
-async def _has_ended(work: asyncio.Task[None], writer: Writer) -> bool:
+async def _has_ended(work: asyncio.Task[None], writer: ResponseFormatter) -> bool:
     """If so, the place is free before the client can ask again."""
     if ended := all(answer.reason for answer in writer.answers):
         await asyncio.wait([work])

@@ -19,7 +19,7 @@ from localspec.events import (
     Text,
     ToolCallPiece,
 )
-from localspec.server.api_error import Refusal
+from localspec.server.api_error import APIError
 from localspec.server.bodies import Json
 from localspec.server.calls import CallFilter
 
@@ -49,7 +49,7 @@ class Block:
 
 
 @dataclass
-class Answer:
+class ChoiceState:
     """As much of a reply as the client has been given. `stats` are those of that moment."""
 
     index: int
@@ -73,7 +73,7 @@ class Answer:
         return list(map(_logprob_entry, unsent))
 
 
-class Writer:
+class ResponseFormatter:
     """A dialect's side of a reply. `whole` gives a body, and the others a stream's frames."""
 
     media_type: ClassVar[str] = "text/event-stream"
@@ -82,7 +82,7 @@ class Writer:
     # Whether a stream gives a call's arguments as they come.
     calls_in_pieces: ClassVar[bool] = True
     model: str
-    answers: Sequence[Answer] = ()
+    answers: Sequence[ChoiceState] = ()
 
     def __init__(self, model: str) -> None:
         self.model = model
@@ -94,22 +94,22 @@ class Writer:
     def opening(self) -> Frames:
         return ()
 
-    def opened(self, answer: Answer, block: Block) -> Frames:
+    def opened(self, answer: ChoiceState, block: Block) -> Frames:
         return ()
 
-    def grew(self, answer: Answer, block: Block, piece: str) -> Frames:
+    def grew(self, answer: ChoiceState, block: Block, piece: str) -> Frames:
         raise NotImplementedError
 
-    def closed(self, answer: Answer, block: Block) -> Frames:
+    def closed(self, answer: ChoiceState, block: Block) -> Frames:
         return ()
 
-    def ended(self, answer: Answer) -> Frames:
+    def ended(self, answer: ChoiceState) -> Frames:
         raise NotImplementedError
 
-    def failed(self, refusal: Refusal) -> Frames:
+    def failed(self, refusal: APIError) -> Frames:
         raise NotImplementedError
 
-    def streams(self, refusal: Refusal) -> bool:
+    def streams(self, refusal: APIError) -> bool:
         """Whether clients look for it in a stream, even if that has not begun."""
         return False
 
@@ -121,7 +121,7 @@ class Writer:
         """Keeps a silent stream from timing out."""
         return ": ping\n\n"
 
-    def follow(self, answer: Answer, events: Sequence[Event], stream: bool) -> Iterator[Json]:
+    def follow(self, answer: ChoiceState, events: Sequence[Event], stream: bool) -> Iterator[Json]:
         """Takes in the events of one step. What one block gains in it makes one frame."""
         pieces: list[tuple[Block, str]] = []
         for event in events:
@@ -146,7 +146,7 @@ class Writer:
             yield from self._close(answer, stream)
             yield from self.ended(answer) if stream else ()
 
-    def _close(self, answer: Answer, stream: bool) -> Frames:
+    def _close(self, answer: ChoiceState, stream: bool) -> Frames:
         return self.closed(answer, answer.blocks[-1]) if stream and answer.blocks else ()
 
 

@@ -11,10 +11,10 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from localspec.errors import OptionError
-from localspec.server.api_error import Refusal
+from localspec.server.api_error import APIError
 
 DROPPED_HEADER = "x-localspec-dropped-messages"
-Refuse = Callable[[Request, Refusal], Response]
+Refuse = Callable[[Request, APIError], Response]
 
 
 def is_loopback(host: str) -> bool:
@@ -39,18 +39,18 @@ def guarded(
 ) -> ASGIApp:
     """The key is checked after CORS, as a preflight has none and a page must see its 401."""
 
-    def check_source(request: Request) -> Refusal | None:
+    def check_source(request: Request) -> APIError | None:
         headers = request.headers
         # A page can point its own name at 127.0.0.1, but the Host header still gives it away.
         if local and not is_loopback(re.sub(r":\d+$", "", headers.get("host", ""))):
-            return Refusal(403, "The Host header is not this machine. Use 127.0.0.1 or localhost.")
+            return APIError(403, "The Host header is not this machine. Use 127.0.0.1 or localhost.")
         # A page's image or script is fetched with no Origin.
         from_page = "origin" in headers or headers.get("sec-fetch-site", "").endswith("-site")
         if from_page and headers.get("origin") not in origins:
-            return Refusal(403, "This web page is not served. Name its origin in --allow-origin.")
+            return APIError(403, "This web page is not served. Name its origin in --allow-origin.")
         return None
 
-    def check_key(request: Request) -> Refusal | None:
+    def check_key(request: Request) -> APIError | None:
         if not api_key or request.scope["path"] == "/health":
             return None
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
@@ -58,9 +58,9 @@ def guarded(
         if any(secrets.compare_digest(key.encode("latin-1"), api_key.encode()) for key in offered):
             return None
         advice = "Send the server's key as `Authorization: Bearer KEY` or `x-api-key: KEY`."
-        return Refusal(401, advice, code="invalid_api_key")
+        return APIError(401, advice, code="invalid_api_key")
 
-    def behind(check: Callable[[Request], Refusal | None], inner: ASGIApp) -> ASGIApp:
+    def behind(check: Callable[[Request], APIError | None], inner: ASGIApp) -> ASGIApp:
         async def outer(scope: Scope, receive: Receive, send: Send) -> None:
             request = Request(scope)
             refusal = check(request)

@@ -40,7 +40,7 @@ class CostCurve:
         """Seconds for 1, 2, ... rows, and for at least `rows`, after `held` tokens in all."""
         return self._times(held, texts, rows, hopeful=False)
 
-    def hopeful_times(self, held: int, texts: int, rows: int) -> list[float]:
+    def lower_bound_times(self, held: int, texts: int, rows: int) -> list[float]:
         """The same, less some of the doubt about each size beside one row."""
         return self._times(held, texts, rows, hopeful=True)
 

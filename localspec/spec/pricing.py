@@ -37,7 +37,7 @@ def pass_gain(value: float, chance: float, lift: float, row: float) -> float:
     return max(0.0, after) - max(0.0, before)
 
 
-class Pace:
+class SpeedupEMA:
     """The recent speed as a multiple of plain decoding's."""
 
     def __init__(self) -> None:

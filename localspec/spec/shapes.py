@@ -15,7 +15,7 @@ SETTLING = 2
 _SAMPLED = 6
 
 
-class Width:
+class ShapeBucket:
     """The rows of each text in a pass, and what each other number has lately gained over it."""
 
     def __init__(self) -> None:

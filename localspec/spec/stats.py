@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from localspec.spec.cost_curve import CostCurve
 from localspec.spec.pricing import MEMORY, pass_gain
-from localspec.spec.proposers.base import Follower, Source
-from localspec.spec.shapes import Width
+from localspec.spec.proposers.base import Proposer, ProposerState
+from localspec.spec.shapes import ShapeBucket
 from localspec.spec.tree import Node
 
 # What a well-matched draft model's pass gives.
@@ -25,7 +25,7 @@ _USUAL_REPLY = 48
 
 
 @dataclass(eq=False)
-class Record:
+class ProposerStats:
     """`curve` is what the drafter's passes cost, if it needs any.
 
     `bias` corrects its log-odds. `lift` is the share of the gap between the best guess and
@@ -33,13 +33,13 @@ class Record:
     holds the shape of its passes, where that matters.
     """
 
-    source: Source
+    source: Proposer
     curve: CostCurve | None = None
     bias: float = 0.0
     lift: float = _USUAL_LIFT
     credit: float = 0.0
     tries: int = 0
-    width: Width | None = None
+    width: ShapeBucket | None = None
 
     def learn(self, node: Node, token: int, asleep: bool) -> None:
         """`token` is what truly followed the node."""
@@ -71,8 +71,8 @@ class Voice:
     `asleep` says why it is not worth asking.
     """
 
-    record: Record
-    follower: Follower
+    record: ProposerStats
+    follower: ProposerState
     times: list[float] = field(default_factory=list)
     window: int = 0
     asleep: str | None = None

@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 
 from localspec.sampling.request import Request
 from localspec.spec import pricing
-from localspec.spec.proposers.base import Ask
-from localspec.spec.stats import Record, Voice
+from localspec.spec.proposers.base import DraftRequest
+from localspec.spec.stats import ProposerStats, Voice
 from localspec.spec.tree import Node, best_first
 
 # A guess below this value never pays for its row, and children of one below its root neither.
@@ -15,7 +15,7 @@ _LEAST_VALUE = 0.02
 _QUICK = 0.002
 
 
-class Plan:
+class DraftTree:
     """One request's drafters, the cheapest first, and its tree in this step."""
 
     def __init__(self, request: Request, voices: Sequence[Voice], ends: Collection[int]) -> None:
@@ -71,10 +71,10 @@ class Plan:
         return {token: weight / total for token, weight in odds.items()}, sources
 
 
-Wish = tuple[Plan, Voice, Node]
+Wish = tuple[DraftTree, Voice, Node]
 
 
-class Drafting:
+class TreeBuilder:
     """One step's terms: `prices[k]` is that of the pass with k guesses, and `rate` of a second.
 
     `shared` is set where other texts wait for this step. `seconds` is spent in drafters' passes.
@@ -91,7 +91,7 @@ class Drafting:
             self._row_prices[count] = pricing.row_price(self.prices, count)
         return self._row_prices[count]
 
-    def trees(self, plans: Sequence[Plan], branches: int) -> tuple[dict[Node, Node], int]:
+    def trees(self, plans: Sequence[DraftTree], branches: int) -> tuple[dict[Node, Node], int]:
         """Spends drafters' passes while one is expected to pay.
 
         Gives the guesses, the best first and each with its root, and how many are worth a row.
@@ -117,7 +117,7 @@ class Drafting:
                 return guesses, count
             self._run(wishes)
 
-    def chain(self, plan: Plan, fixed: bool) -> list[Node]:
+    def chain(self, plan: DraftTree, fixed: bool) -> list[Node]:
         """Decides on each guess before it is known, and never takes one back.
 
         The rejection rule needs that. A `fixed` chain is the classic method, whatever it costs.
@@ -141,7 +141,7 @@ class Drafting:
         tip.children.clear()
         return chain
 
-    def try_out(self, plan: Plan, voice: Voice) -> None:
+    def try_out(self, plan: DraftTree, voice: Voice) -> None:
         """A sleeper pays for what its pass truly took, so a quick one earns the next."""
         before = self.seconds + voice.follower.reading_seconds
         self._run([(plan, voice, plan.root)])
@@ -157,7 +157,9 @@ class Drafting:
             )
             times, texts = wishes[0][1].times, len(wishes)
             rows = record.width.for_draft(max(needs), times[texts - 1 :: texts] or times[-1:])
-        asks = [Ask(voice.follower, tip.path, voice.window, rows) for _, voice, tip in wishes]
+        asks = [
+            DraftRequest(voice.follower, tip.path, voice.window, rows) for _, voice, tip in wishes
+        ]
         work = record.source.run(asks, self._shared)
         self.seconds += work.seconds
         timed = work.seconds > _QUICK or any(not ask.path for ask in asks)
@@ -173,7 +175,7 @@ class Drafting:
                 self._spent.add(voice)
 
     def _offer(
-        self, record: Record, nodes: dict[Plan, list[Node]], row: float
+        self, record: ProposerStats, nodes: dict[DraftTree, list[Node]], row: float
     ) -> tuple[float, list[Wish]]:
         """What the drafter's best pass would net, with one node from each text that gains by it."""
         net, rows, wishes = 0.0, 0, list[Wish]()
@@ -200,7 +202,7 @@ class Drafting:
         return (net - self.rate * wishes[0][1].time(rows) if wishes else 0.0), wishes
 
 
-def _commit(plan: Plan, node: Node) -> Node:
+def _commit(plan: DraftTree, node: Node) -> Node:
     """Leaves the node with one child: the likeliest, or for the rejection rule a drawn one."""
     best = node.best_child()
     token, source, proposal = best.token, best.source, None

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from localspec.backend.interface import Outputs, Row
 from localspec.sampling.request import Request
 from localspec.sampling.sampler import Sampler
-from localspec.spec.proposers.base import Outcome
+from localspec.spec.proposers.base import VerifyResult
 from localspec.spec.tree import Node
 
 Rule = Callable[[Node, Row, Sampler], int]
@@ -37,7 +37,7 @@ RULES: dict[str, Rule] = {"match": match, "rejection": rejection}
 
 def verify(
     request: Request, rows: Sequence[Node], logits: Outputs, ends: Collection[int]
-) -> Outcome:
+) -> VerifyResult:
     """Follows the target's own tokens down the tree for as long as a row has guessed them."""
     rule = RULES[request.options["verify"]]
     tokens, kept = list[int](), [0]
@@ -47,5 +47,5 @@ def verify(
         request.sampler.accept(token)
         child = node.children.get(token)
         if token in ends or child is None or child not in rows:
-            return Outcome(rows, logits, kept, tokens)
+            return VerifyResult(rows, logits, kept, tokens)
         kept.append(rows.index(child))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from localspec.backend.ffi import native
 from localspec_registry.errors import ModelFileError
 from localspec_registry.metadata import header
-from localspec_registry.metadata.modelfile import Facts
+from localspec_registry.metadata.modelfile import ModelInfo
 from tests.support import tiny
 
 
@@ -63,7 +63,7 @@ def test_any_damage_gives_facts_or_our_error(whole, changes):
     for at, junk in changes:
         data[at : at + len(junk)] = junk
     with contextlib.suppress(ModelFileError):
-        assert Facts.of([parse(bytes(data))], len(data)).size == len(data)
+        assert ModelInfo.of([parse(bytes(data))], len(data)).size == len(data)
 
 
 @given(st.floats(0, 0.999))

@@ -97,7 +97,7 @@ def test_each_kind_is_told_by_its_header_and_chosen(tmp_path, kind):
 def test_a_misfit_is_named_before_llama_cpp_sees_it(
     tmp_path, monkeypatch, kind, changes, target, told
 ):
-    monkeypatch.delattr("localspec.backend.model.llama_model.Weights.__init__")
+    monkeypatch.delattr("localspec.backend.model.llama_model.LlamaModel.__init__")
     plan, _, other = target.partition(" as ")
     path = random_file(tmp_path / "target.gguf", plan, **({"architecture": other} if other else {}))
     head = random_file(tmp_path / "head.gguf", kind, **changes)

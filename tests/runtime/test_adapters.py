@@ -16,7 +16,7 @@ GREEDY = {"temperature": 0, "max_tokens": 30}
 RANK, ALPHA = 32, 16.0
 SHAPES = {"blk.0.attn_v.weight": (64, 64), "blk.1.ffn_down.weight": (64, 128)}
 SHAPES["output.weight"] = (len(tiny.vocabulary()), 64)
-require_sound = preflight.require_sound
+check_loadable = preflight.check_loadable
 
 
 def write_adapter(path, seed=0, kind="F32", shapes=SHAPES, architecture="llama", alpha=ALPHA):
@@ -92,7 +92,7 @@ def test_kept_prompts_on_disk_belong_to_one_adapter(files, tmp_path, load):
 )
 def test_an_adapter_that_does_not_fit_is_refused(files, tmp_path, load, monkeypatch, changes, told):
     if "crashes" in told:
-        monkeypatch.setattr(preflight, "require_sound", require_sound)
+        monkeypatch.setattr(preflight, "check_loadable", check_loadable)
     write_adapter(path := tmp_path / "adapter.gguf", **changes)
     with pytest.raises(localspec.LoadError, match=told):
         load(files["target"], lora=path)

@@ -238,7 +238,7 @@ def test_closing_during_a_step_raises_in_the_reader(load, files):
         reading = pool.submit(model.chat("Hi").text)
         gate.entered.wait()
         closing = pool.submit(model.close)
-        while not model._engine.worker.closed:
+        while not model._engine.thread.closed:
             pass
         gate.released.set()
         closing.result()

@@ -12,7 +12,7 @@ from localspec.api.model import engine_of
 from localspec.backend.context.llama_context import LlamaContext
 from localspec.backend.model import preflight
 from localspec.backend.model.projector import Projector
-from localspec.loading.load_plan import Survey
+from localspec.loading.load_plan import LoadPlan
 from localspec.options import load_options
 from tests.support import gpu, heads, vision
 from tests.support.planning import as_on_a_gpu
@@ -22,7 +22,7 @@ from tests.support.vision import picture
 GREEDY = {"temperature": 0, "max_tokens": 24, "logprobs": 0}
 ONE, OTHER = picture(1), picture(2)
 architectures = pytest.mark.parametrize("architecture", ["qwen2vl", "qwen35", "gemma3"])
-require_sound = preflight.require_sound
+check_loadable = preflight.check_loadable
 
 
 def cases(name, quick, *slow):
@@ -169,7 +169,7 @@ def test_a_reply_that_is_cancelled_at_an_image_leaves_it_whole(
     with monkeypatch.context() as patch:
         patch.setattr(Projector, "read", lambda *given: (read(*given), reply.cancel()))
         assert reply.text() == ""
-        engine_of(model).worker.call(int)
+        engine_of(model).thread.call(int)
     again = model.chat("What?", images=[ONE, OTHER], **GREEDY)
     assert said(again) == expected(model, "@@What?", ONE, OTHER)
     assert again.stats.cached_tokens > 60
@@ -244,7 +244,7 @@ def test_a_build_without_mtmd_says_what_to_do(models, load, monkeypatch, tmp_pat
 
 
 def test_a_projector_that_does_not_fit_is_refused(models, files, tmp_path, load, monkeypatch):
-    monkeypatch.setattr(preflight, "require_sound", require_sound)
+    monkeypatch.setattr(preflight, "check_loadable", check_loadable)
     wide = vision.write_projector(tmp_path / "wide.gguf", "qwen2vl", width=96)
     warped = {"v.blk.0.attn_q.weight": (32, 24)}
     warped = vision.write_projector(tmp_path / "warped.gguf", "qwen2vl", changes=warped)
@@ -260,7 +260,7 @@ def test_a_projector_that_does_not_fit_is_refused(models, files, tmp_path, load,
 
 def test_a_closed_model_reads_no_image(models, load):
     model = load(models["qwen2vl"])
-    reply, see = model.chat("Hi", images=[ONE]), engine_of(model).vision.see
+    reply, see = model.chat("Hi", images=[ONE]), engine_of(model).multimodal.see
     model.close()
     for late in (reply.text, lambda: see(OTHER)):
         with pytest.raises(localspec.ClosedError):
@@ -268,6 +268,6 @@ def test_a_closed_model_reads_no_image(models, load):
 
 
 def test_the_plan_counts_the_projector(models):
-    survey = Survey.of(models["qwen2vl"], None, load_options({"gpu_layers": 0})).placed()
+    survey = LoadPlan.of(models["qwen2vl"], None, load_options({"gpu_layers": 0})).placed()
     plan, size = survey.plans[0], survey.target.additions.projector.stat().st_size
     assert plan.host == plan.target.footprint.total + 2 * size

@@ -58,7 +58,7 @@ class User:
 
         def finish():
             if runner._engine:
-                runner._engine.worker.call(done.is_set)
+                runner._engine.thread.call(done.is_set)
             done.set()
 
         await self.pilot.pause()

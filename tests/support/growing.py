@@ -6,7 +6,7 @@ from localspec.api.model import engine_of
 from localspec.backend.ffi import devices
 from localspec.backend.rpc import client
 from localspec.loading import growth, hardware
-from localspec.loading.load_plan import Survey
+from localspec.loading.load_plan import LoadPlan
 from localspec.options import load_options
 
 
@@ -15,7 +15,7 @@ def size_of(model):
 
 
 def planned(path, draft=None, **options):
-    return Survey.of(path, draft, load_options(options)).placed().plans[0]
+    return LoadPlan.of(path, draft, load_options(options)).placed().plans[0]
 
 
 def least_memory(model, tokens):

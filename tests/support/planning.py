@@ -4,7 +4,7 @@ import contextlib
 import math
 from unittest import mock
 
-from localspec.backend.model.llama_model import Weights
+from localspec.backend.model.llama_model import LlamaModel
 from localspec.doctor.planning import FixedCurve, eager
 
 __all__ = ["EXACT", "FixedCurve", "as_on_a_gpu", "eager"]
@@ -16,14 +16,14 @@ EXACT = {"kv_type": "f32", "flash_attention": False, "threads": 1}
 @contextlib.contextmanager
 def as_on_a_gpu():
     """Models that are loaded in here hold their shapes and take top-k in the graph, on the CPU."""
-    load = Weights.__init__
+    load = LlamaModel.__init__
 
     def loading(weights, *arguments, **options):
         load(weights, *arguments, **options)
         weights.offloaded = True
 
     with (
-        mock.patch.object(Weights, "__init__", loading),
+        mock.patch.object(LlamaModel, "__init__", loading),
         mock.patch("localspec.loading.profile._SLOW_PASS", math.inf),
     ):
         yield

@@ -12,8 +12,8 @@ from localspec.options import request_options
 from localspec.sampling.constraint import constraint_for
 from localspec.text.input.default_templates import CHATML
 from localspec.text.input.messages import messages_of
-from localspec.text.input.processor import Prompts
-from localspec.text.output.detokenizer import TextStream
+from localspec.text.input.processor import InputProcessor
+from localspec.text.output.detokenizer import IncrementalDetokenizer
 from tests.support import templates
 
 ASK = [{"role": "user", "content": "Fix it."}]
@@ -61,7 +61,7 @@ class Speaker:
     """A chat template on a vocabulary."""
 
     def __init__(self, tokenizer, template):
-        self.tokenizer, self.prompts = tokenizer, Prompts(tokenizer, template, 1_000_000)
+        self.tokenizer, self.prompts = tokenizer, InputProcessor(tokenizer, template, 1_000_000)
 
     def prompt(self, chat=ASK, **options):
         return self.prompts.chat(messages_of(chat, None), None, request_options(options))
@@ -86,7 +86,7 @@ class Speaker:
                 if not constraint.allows(np.array([token]))[0]:
                     raise Forbidden(repr(self.spelled(tokens[: at + 1])))
                 constraint.accept(token)
-        stream = TextStream(self.tokenizer, prompt, ())
+        stream = IncrementalDetokenizer(self.tokenizer, prompt, ())
         events = [event for token in tokens for event in stream.feed(token, "target")]
         return Read(events + stream.flush(ends))
 

@@ -7,7 +7,7 @@ from localspec.backend.chat.template import Template
 from localspec.backend.ffi import native
 from localspec.backend.ffi.binding import llama_cpp
 from localspec.backend.model.tokenizer import Tokenizer
-from localspec.backend.sandbox import Failure
+from localspec.backend.sandbox import SandboxError
 from scripts import vendored
 from tests.support import tiny
 from tests.support.toolchain import CACHE
@@ -31,7 +31,7 @@ def markers(template):
     roles = "user", "assistant", "user"
     chat = [{"role": role, "content": f"Qq{index}"} for index, role in enumerate(roles)]
     shown = ""
-    with contextlib.suppress(Failure):
+    with contextlib.suppress(SandboxError):
         shown = Template(template, "<s>", "</s>", ()).render(chat).partition("Qq1")[2]
     found = [*_MARKER.findall(shown.partition("Qq2")[0]), "</s>", *_MARKER.findall(template)]
     found += ["<think>", "</think>"] if "</think>" in found else []

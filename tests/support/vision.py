@@ -11,7 +11,7 @@ import pytest
 from localspec.api.model import engine_of
 from localspec.backend.ffi.binding import llama_cpp, mtmd
 from localspec.backend.ffi.layout import Offload
-from localspec.backend.model.llama_model import Weights
+from localspec.backend.model.llama_model import LlamaModel
 from localspec.interrupt import Interrupt
 from tests.support import tiny
 
@@ -95,7 +95,7 @@ def write_model(folder, architecture, width=64, **options):
 def reference(model, prompt, images, count):
     """Greedy tokens and their log probabilities, after a prompt with a `@` for each image."""
     engine, library = engine_of(model), mtmd()
-    weights = Weights(engine.target.weights.path, Offload(), None, 1, Interrupt())
+    weights = LlamaModel(engine.target.weights.path, Offload(), None, 1, Interrupt())
     path = engine.plan.target.additions.projector
     params = llama_cpp.llama_context_default_params()
     params.n_ctx, params.n_threads, params.n_threads_batch = 2048, 1, 1

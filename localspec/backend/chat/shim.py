@@ -19,11 +19,11 @@ from localspec.errors import LoadError
 
 FOLDER = Path(__file__).parent
 SECONDS, _LOAD_SECONDS = 5.0, 60.0
-process = sandbox.Guarded()
+process = sandbox.Sandbox()
 _built = functools.cache(library_in)
 
 
-class Refused(sandbox.Failure):
+class Refused(sandbox.SandboxError):
     """llama.cpp threw, and its process lives on."""
 
 
@@ -31,7 +31,7 @@ def require() -> None:
     built = _built(FOLDER)
     try:
         process.call(_LOAD_SECONDS, child.load, str(built.path))
-    except sandbox.Failure as failure:
+    except sandbox.SandboxError as failure:
         raise built.failure(failure.reason) from None
 
 

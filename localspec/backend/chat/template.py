@@ -49,8 +49,8 @@ class Template:
 
     def rules(
         self, messages: Sequence[Json], think: bool | str = True, variables: Json | None = None
-    ) -> "Rules":
-        return Rules(self, _keyed("apply", **self._request(messages, (), think, variables)))
+    ) -> "ReplyRules":
+        return ReplyRules(self, _keyed("apply", **self._request(messages, (), think, variables)))
 
     def ask(self, request: Json, *needs: Json) -> Json:
         with shim.process.lock:
@@ -80,7 +80,7 @@ class Template:
         }
 
 
-class Rules:
+class ReplyRules:
     """The parser of a reply's reasoning and text. It reads `lead`, the end of the prompt, first.
 
     Control tokens that are `preserved` must reach it.

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from localspec.backend.context.batch import Batch
-from localspec.backend.context.handle import Runner
+from localspec.backend.context.handle import ContextHandle
 from localspec.backend.ffi.binding import llama_cpp
 from localspec.backend.ffi.threads import ThreadPool
-from localspec.backend.model.llama_model import Weights
+from localspec.backend.model.llama_model import LlamaModel
 from localspec.errors import DecodeError, LoadError
 
 Vector = NDArray[np.float64]
@@ -21,7 +21,7 @@ _NONE, _MEAN, _LAST, _RANK = 0, 1, 3, 4
 _SLICE = 64
 
 
-def frame(weights: Weights) -> tuple[list[int], list[int]]:
+def frame(weights: LlamaModel) -> tuple[list[int], list[int]]:
     """The tokens that the model expects before and after a text, such as [CLS] and [SEP]."""
     ids = (llama_cpp.llama_token * 4)()
     added = ids[: llama_cpp.llama_tokenize(weights.vocabulary, b"", 0, ids, len(ids), True, False)]
@@ -35,7 +35,7 @@ class EmbeddingContext:
     A model that `writes` has no pooling of its own, and gets the mean over its tokens.
     """
 
-    def __init__(self, weights: Weights, threads: int, size: int, writes: bool) -> None:
+    def __init__(self, weights: LlamaModel, threads: int, size: int, writes: bool) -> None:
         def stated(key: str) -> str:
             return weights.metadata(f"{weights.architecture}.{key}")
 
@@ -53,7 +53,7 @@ class EmbeddingContext:
         with contextlib.ExitStack() as resources:
             pool = ThreadPool(threads, polls=weights.offloaded)
             resources.callback(pool.close)
-            self._runner = Runner(weights, params, pool, weights.kernels)
+            self._runner = ContextHandle(weights, params, pool, weights.kernels)
             resources.callback(self._runner.close)
             self.close = resources.pop_all().close
         self._handle = self._runner.handle

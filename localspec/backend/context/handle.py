@@ -10,34 +10,34 @@ import numpy as np
 
 from localspec.backend import kernels
 from localspec.backend.context.batch import Batch
-from localspec.backend.context.top_k import DeviceTop
+from localspec.backend.context.top_k import BackendTopK
 from localspec.backend.ffi import devices, native
 from localspec.backend.ffi.binding import llama_cpp
 from localspec.backend.ffi.threads import ThreadPool
 from localspec.backend.interface import Outputs
 from localspec.backend.kernels import library
-from localspec.backend.kernels.draft_vocab import Shortlist
-from localspec.backend.model.llama_model import Weights
+from localspec.backend.kernels.draft_vocab import DraftVocab
+from localspec.backend.model.llama_model import LlamaModel
 from localspec.errors import DecodeError, LoadError
 from localspec.interrupt import Interrupted
 
 # The best logits that a GPU picks from each row: the largest usual top-k, and enough for a draft.
-TARGET_LEADERS, DRAFT_LEADERS = 64, 16
+TARGET_TOP_K, DRAFT_TOP_K = 64, 16
 _ABORTED = 2
 # For so long, the look at the file after one pass of a reply also serves before its next.
 _FRESH_SECONDS = 0.1
 
 
-def _device_top(weights: Weights, params: Any, count: int) -> DeviceTop | None:
+def _device_top(weights: LlamaModel, params: Any, count: int) -> BackendTopK | None:
     """In unified memory a copy is cheap."""
     if not (count and weights.offloaded) or os.environ.get("LOCALSPEC_WHOLE_LOGITS"):
         return None
     if any(gpu.unified for gpu in devices.gpus()):
         return None
-    return DeviceTop(library.load(), params, min(count, weights.vocabulary_size), weights)
+    return BackendTopK(library.load(), params, min(count, weights.vocabulary_size), weights)
 
 
-class Runner:
+class ContextHandle:
     """Runs on `ours` if given. A GPU gives only so many `leaders` of a row, or with 0 all of it.
 
     If its results are `trusted`, it looks at the file again after each pass.
@@ -45,11 +45,11 @@ class Runner:
 
     def __init__(
         self,
-        weights: Weights,
+        weights: LlamaModel,
         params: Any,
         pool: ThreadPool,
         ours: kernels.Kernels | None,
-        shortlist: Shortlist | None = None,
+        draft_vocab: DraftVocab | None = None,
         leaders: int = 0,
         trusted: bool = False,
     ) -> None:
@@ -57,13 +57,13 @@ class Runner:
             self._top = _device_top(weights, params, leaders)
             if self._top:
                 resources.callback(self._top.close)
-            opening = ours and ours.opening(pool.handle, shortlist, weights.gpu_prefill)
+            opening = ours and ours.opening(pool.handle, draft_vocab, weights.gpu_prefill)
             with native.logged() as log, opening or contextlib.nullcontext():
                 handle = llama_cpp.llama_init_from_model(weights.handle, params)
             if not handle:
                 raise LoadError(
                     f"Cannot make a context of {params.n_ctx} tokens for {weights.path.name}: "
-                    f"{native.complaint(log)}. Try a smaller context or another kv_type."
+                    f"{native.last_error(log)}. Try a smaller context or another kv_type."
                 )
             resources.callback(llama_cpp.llama_free, handle)
             pool.attach(handle)
@@ -91,7 +91,7 @@ class Runner:
             raise Interrupted
         if status:
             raise DecodeError(
-                f"llama.cpp failed to decode (status {status}): {native.complaint(log)}. "
+                f"llama.cpp failed to decode (status {status}): {native.last_error(log)}. "
                 "Try again with a smaller context or fewer gpu_layers."
             )
         if self._trusted:

@@ -8,18 +8,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from localspec.backend.context.batch import Batch, grouped
-from localspec.backend.context.handle import DRAFT_LEADERS, TARGET_LEADERS, Runner
-from localspec.backend.context.params import ContextSettings, Dimensions
+from localspec.backend.context.handle import DRAFT_TOP_K, TARGET_TOP_K, ContextHandle
+from localspec.backend.context.params import ContextParams, ContextSettings
 from localspec.backend.ffi.binding import llama_cpp
 from localspec.backend.ffi.threads import ThreadPool
-from localspec.backend.image_chunks import Tile
-from localspec.backend.interface import MAX_ROWS, Outputs, Rows
-from localspec.backend.kernels.draft_vocab import Shortlist
-from localspec.backend.kv.branches import Spares
-from localspec.backend.kv.hidden_states import Tap
-from localspec.backend.kv.memory import Cells
-from localspec.backend.kv.sequence import LlamaSlot
-from localspec.backend.model.llama_model import Weights
+from localspec.backend.image_chunks import ImageChunk
+from localspec.backend.interface import MAX_ROWS, Outputs, SeqBatch
+from localspec.backend.kernels.draft_vocab import DraftVocab
+from localspec.backend.kv.branches import BranchSeqPool
+from localspec.backend.kv.hidden_states import HiddenStateReader
+from localspec.backend.kv.memory import KVMemory
+from localspec.backend.kv.sequence import LlamaSequence
+from localspec.backend.model.llama_model import LlamaModel
 from localspec.errors import DecodeError
 from localspec.interrupt import Interrupt, Interrupted
 
@@ -34,39 +34,39 @@ class LlamaContext:
     """The `Context` of real models. All its `slots` draw on one pool of `cells`.
 
     Only a cuttable model's slots can share cells. Without `ignores_idle`, every pass also pays for
-    the cells of the texts that are not in it. A head sets `tap`, and gives the slots trails.
+    the cells of the texts that are not in it. A head sets `hidden_reader`.
     """
 
-    def __init__(self, weights: Weights, settings: ContextSettings) -> None:
-        dimensions = Dimensions(weights, settings)
-        self.recurrent, self.cuttable = weights.recurrent, dimensions.cuttable
+    def __init__(self, weights: LlamaModel, settings: ContextSettings) -> None:
+        dimensions = ContextParams(weights, settings)
+        self.recurrent, self.can_seq_rm = weights.recurrent, dimensions.can_seq_rm
         self.chunk, self.branches = dimensions.chunk, len(dimensions.spare)
         self.batch = dimensions.batch
         # A draft is padded by going back, which takes a recurrent one to its last checkpoint.
-        self.steady = weights.offloaded and (settings.verifies or not weights.recurrent)
+        self.static_shapes = weights.offloaded and (settings.verifies or not weights.recurrent)
         self.flash_attention = dimensions.flash_attention
         self.ignores_idle = self.flash_attention is not False
         ours = weights.kernels
         # A wrong guess costs only time, so a draft need not look at every token.
         narrow = ours and not settings.verifies and not weights.offloaded
-        self.shortlist = Shortlist(weights.vocabulary_size) if narrow else None
+        self.draft_vocab = DraftVocab(weights.vocabulary_size) if narrow else None
         # A recurrent model's pass may be several graphs, each with leaders of its own.
-        leaders = 0 if self.recurrent else TARGET_LEADERS if settings.verifies else DRAFT_LEADERS
+        leaders = 0 if self.recurrent else TARGET_TOP_K if settings.verifies else DRAFT_TOP_K
         with contextlib.ExitStack() as resources:
             # Between a GPU's layers, the CPU's work comes in many short graphs.
             self.pool = pool = ThreadPool(settings.threads, polls=weights.offloaded)
             resources.callback(pool.close)
             params = dimensions.params()
-            self._runner = Runner(
-                weights, params, pool, ours, self.shortlist, leaders, trusted=True
+            self._runner = ContextHandle(
+                weights, params, pool, ours, self.draft_vocab, leaders, trusted=True
             )
             resources.callback(self._runner.close)
             self._resources = resources.pop_all()
         self.handle = handle = self._runner.handle
         self.weights, self.settings = weights, settings
-        self.tap: Tap | None = None
+        self.hidden_reader: HiddenStateReader | None = None
         self._batch = Batch(self.chunk, 1 + self.branches)
-        self._spares = Spares(Cells(handle), dimensions.spare, self.cuttable)
+        self._branch_pool = BranchSeqPool(KVMemory(handle), dimensions.spare, self.can_seq_rm)
         self._interrupt = Interrupt()
         undoable = llama_cpp.llama_n_rs_seq(handle)
         self.max_rows = min(1 + undoable if self.recurrent else MAX_ROWS, settings.size)
@@ -76,7 +76,9 @@ class LlamaContext:
         window = 0 if self.recurrent else weights.window
         links, layout = weights.links, dimensions.layout
         self.slots = [
-            LlamaSlot(handle, n, self.run, self._spares, self.cuttable, window, links, layout)
+            LlamaSequence(
+                handle, n, self.run, self._branch_pool, self.can_seq_rm, window, links, layout
+            )
             for n in range(dimensions.slots)
         ]
 
@@ -93,9 +95,9 @@ class LlamaContext:
         """At most as many as its settings have."""
         llama_cpp.llama_set_n_threads(self.handle, threads, threads)
 
-    def run(self, parts: Sequence[Rows]) -> list[Outputs]:
+    def run(self, parts: Sequence[SeqBatch]) -> list[Outputs]:
         logits: list[Outputs] = []
-        self._spares.begin_pass()
+        self._branch_pool.begin_pass()
         try:
             for group in grouped([self._past_images(part) for part in parts], self.chunk):
                 logits = [np.array(view, np.float32) for view in logits]
@@ -116,21 +118,21 @@ class LlamaContext:
         self.slots.clear()
         self._resources.close()
 
-    def _past_images(self, part: Rows) -> Rows:
+    def _past_images(self, part: SeqBatch) -> SeqBatch:
         """Reads up to the end of its last tile, and gives the rows that are left."""
         slot, tokens, done = part.slot, part.tokens, 0
         if part.parents or min(tokens, default=0) >= 0:
             return part
-        assert isinstance(slot, LlamaSlot)
+        assert isinstance(slot, LlamaSequence)
         if part.outputs and tokens[-1] < 0:
             raise DecodeError("The prompt ends with an image. Put some text after it.")
         for at, tile in enumerate(tokens):
-            if isinstance(tile, Tile):
-                self._decode([Rows(slot, tokens[done:at], 0)] if at > done else [])
+            if isinstance(tile, ImageChunk):
+                self._decode([SeqBatch(slot, tokens[done:at], 0)] if at > done else [])
                 slot.see(tokens[at : (done := at + tile.cells)])
-        return Rows(slot, tokens[done:], part.outputs)
+        return SeqBatch(slot, tokens[done:], part.outputs)
 
-    def _decode(self, parts: Sequence[Rows]) -> Outputs:
+    def _decode(self, parts: Sequence[SeqBatch]) -> Outputs:
         if self._interrupt.is_set():
             raise Interrupted
         if not parts:
@@ -138,11 +140,11 @@ class LlamaContext:
         first = parts[0]
         while len(first.tokens) > self.chunk:
             count = min(self.chunk, len(first.tokens) - first.outputs)
-            self._decode([Rows(first.slot, first.tokens[:count], 0)])
-            parts = [first := Rows(first.slot, first.tokens[count:], first.outputs)]
+            self._decode([SeqBatch(first.slot, first.tokens[:count], 0)])
+            parts = [first := SeqBatch(first.slot, first.tokens[count:], first.outputs)]
         self._batch.clear()
         for part in parts:
-            assert isinstance(part.slot, LlamaSlot)
+            assert isinstance(part.slot, LlamaSequence)
             self._batch.add(part.tokens, *part.slot.place(part), part.outputs)
         try:
             self._runner.run(self._batch)
@@ -153,19 +155,19 @@ class LlamaContext:
         outputs = self._runner.outputs(sum(part.outputs for part in parts))
         for part in parts:
             part.slot.tokens += () if part.parents else part.tokens
-        if self.tap:
-            self._hand_out(parts, self.tap)
+        if self.hidden_reader:
+            self._hand_out(parts, self.hidden_reader)
         return outputs
 
-    def _hand_out(self, parts: Sequence[Rows], tap: Tap) -> None:
+    def _hand_out(self, parts: Sequence[SeqBatch], hidden_reader: HiddenStateReader) -> None:
         """Gives the pass's hidden states to the trails of its texts."""
-        states = tap.read(sum(map(len, parts)), sum(part.outputs for part in parts))
+        states = hidden_reader.read(sum(map(len, parts)), sum(part.outputs for part in parts))
         for part in parts:
-            assert isinstance(part.slot, LlamaSlot)
-            assert part.slot.trail
-            count = part.outputs if tap.masked else len(part)
+            assert isinstance(part.slot, LlamaSequence)
+            assert part.slot.head_state
+            count = part.outputs if hidden_reader.masked else len(part)
             if part.parents:
-                part.slot.trail.offer(states[:count])
+                part.slot.head_state.offer(states[:count])
             else:
-                part.slot.trail.add(len(part.slot.tokens) - count, states[:count])
+                part.slot.head_state.add(len(part.slot.tokens) - count, states[:count])
             states = states[count:]

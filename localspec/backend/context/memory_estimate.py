@@ -10,20 +10,20 @@ from pathlib import Path
 
 from localspec.backend.context.head import HeadContext
 from localspec.backend.context.llama_context import LlamaContext
-from localspec.backend.context.params import ContextSettings, Dimensions
+from localspec.backend.context.params import ContextParams, ContextSettings
 from localspec.backend.ffi import native
 from localspec.backend.ffi.layout import (
     EXPERTS,
     VALUE_BYTES,
-    Cache,
-    Footprint,
-    Growth,
+    KVCacheConfig,
+    KVCacheSpec,
+    MemoryEstimate,
     Offload,
     padded,
 )
 from localspec.backend.kernels import Kernels
 from localspec.backend.model import preflight
-from localspec.backend.model.llama_model import Weights
+from localspec.backend.model.llama_model import LlamaModel
 from localspec.interrupt import Interrupt
 from localspec_registry.metadata import model_arch, modelfile
 
@@ -42,7 +42,7 @@ def measure(
     kernels: Kernels | None,
     for_gpu: bool,
     adapters: Sequence[Path] = (),
-) -> Footprint:
+) -> MemoryEstimate:
     """With the cache of `settings`. It holds for others too, of up to `largest` tokens.
 
     llama.cpp puts each tensor of the `adapters` with the matrix that it changes.
@@ -68,9 +68,9 @@ def measure_head(
     largest: int,
     kernels: Kernels | None,
     for_gpu: bool,
-) -> Footprint:
+) -> MemoryEstimate:
     """What a head adds to its target. One that is built in has the target's own `path`."""
-    preflight.require_sound(target, settings.threads, Interrupt(), computes=False, head=path)
+    preflight.check_loadable(target, settings.threads, Interrupt(), computes=False, head=path)
     own, inside = model_arch.describe(path), path == target
     with contextlib.ExitStack() as resources:
         weights = theirs = _dry(target, settings, kernels, for_gpu, mtp=inside)
@@ -87,29 +87,29 @@ def measure_head(
         growth = _growth(weights, settings, largest, make)
         # The target copies each state that the head reads, for every row of a batch.
         states = 4 * own.target_width * max(1, len(own.target_layers))
-        compute = growth.compute + states * Dimensions(theirs, settings).chunk
+        compute = growth.compute + states * ContextParams(theirs, settings).chunk
     values = 0 if own.kind == "assistant" else growth.values
-    growth = Growth(values, compute, growth.compute_a_token)
+    growth = KVCacheSpec(values, compute, growth.compute_a_token)
     prefix = f"blk.{own.layers}." if inside else ""
     return _footprint(weights, settings, growth, lambda name: name.startswith(prefix))
 
 
 def _dry(
     path: Path, settings: ContextSettings, kernels: Kernels | None, for_gpu: bool, mtp: bool = False
-) -> Weights:
-    weights = Weights(path, Offload(), kernels, settings.threads, Interrupt(), True, mtp)
+) -> LlamaModel:
+    weights = LlamaModel(path, Offload(), kernels, settings.threads, Interrupt(), True, mtp)
     # The batch, and so the compute buffer, is larger where there is a GPU to use it.
     weights.offloaded = for_gpu
     return weights
 
 
 def _footprint(
-    weights: Weights,
+    weights: LlamaModel,
     settings: ContextSettings,
-    growth: Growth,
+    growth: KVCacheSpec,
     counts: Callable[[str], bool],
     adapters: Sequence[Path] = (),
-) -> Footprint:
+) -> MemoryEstimate:
     headers = [each for path in (weights.path, *adapters) for each in modelfile.headers_of(path)]
     blocks, experts, others = Counter[int](), Counter[int](), Counter[str]()
     architecture, largest = headers[0].text("general.architecture"), 0
@@ -127,7 +127,7 @@ def _footprint(
     embeddings = sum(size for name, size in others.items() if "token_embd" in name)
     # Embeddings stay on the host. Where they double as the output layer, a GPU gets a copy.
     tied = 0 if "output.weight" in others else others["token_embd.weight"]
-    return Footprint(
+    return MemoryEstimate(
         blocks=tuple(blocks[index] for index in sorted(blocks)),
         experts=tuple(experts[index] for index in sorted(blocks)),
         active=weights.active,
@@ -135,7 +135,7 @@ def _footprint(
         embeddings=embeddings,
         tied=tied,
         growth=growth,
-        cache=Cache(settings.size, settings.kv_type),
+        cache=KVCacheConfig(settings.size, settings.kv_type),
         served=weights.served,
         long_rope="rope_factors_long.weight" in others,
         largest_matrix=largest,
@@ -144,11 +144,11 @@ def _footprint(
 
 
 def _growth(
-    weights: Weights,
+    weights: LlamaModel,
     settings: ContextSettings,
     largest: int,
     make: Callable[[ContextSettings], list[str]],
-) -> Growth:
+) -> KVCacheSpec:
     """`make` makes and frees a context, and gives what llama.cpp logged."""
     logs = []
     for size in sorted({settings.size, largest}):
@@ -159,10 +159,10 @@ def _growth(
     def logged(pattern: str, log: str = logs[-1]) -> float:
         return sum(map(float, re.findall(pattern, log))) * 2**20
 
-    dimensions = Dimensions(weights, settings)
+    dimensions = ContextParams(weights, settings)
     a_value = padded(max(largest, dimensions.batch)) * VALUE_BYTES[settings.kv_type]
     slope = (logged(_COMPUTE) - logged(_COMPUTE, logs[0])) / max(1, largest - settings.size)
-    return Growth(
+    return KVCacheSpec(
         values=(logged(_SIZE) - logged(_STATE)) / a_value,
         compute=logged(_COMPUTE) - slope * largest,
         compute_a_token=slope,

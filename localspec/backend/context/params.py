@@ -6,7 +6,7 @@ from localspec.backend import kernels
 from localspec.backend.ffi.binding import llama_cpp
 from localspec.backend.interface import MAX_BRANCHES, MAX_ROWS
 from localspec.backend.kv.state_layout import GGML_TYPES, StateLayout
-from localspec.backend.model.llama_model import Weights
+from localspec.backend.model.llama_model import LlamaModel
 
 # Each undoable row costs a hybrid model one more copy of its recurrent state.
 _UNDOABLE_ROWS = 5
@@ -33,19 +33,19 @@ class ContextSettings:
     sees: bool = False
 
 
-class Dimensions:
+class ContextParams:
     """The first `slots` sequences hold texts, and the `spare` ones the branches of trees."""
 
-    def __init__(self, weights: Weights, settings: ContextSettings) -> None:
+    def __init__(self, weights: LlamaModel, settings: ContextSettings) -> None:
         self._settings, self._recurrent = settings, weights.recurrent
-        self.cuttable = not (weights.recurrent or weights.window)
+        self.can_seq_rm = not (weights.recurrent or weights.window)
         # A GPU pass cannot be interrupted but is quick; a recurrent one must not be.
         self.chunk = 512 if weights.offloaded else 48 if weights.recurrent else 128
         # The cells of Gemma's images all attend to each other, and so must be in one pass.
         two_way = settings.sees and weights.architecture.startswith("gemma")
         self.batch = max(self.chunk, _TWO_WAY_ROWS * two_way)
         self.flash_attention = _flash_attention(settings, weights)
-        self.slots = settings.parallel + (_IDLE_SLOTS if self.cuttable else 0)
+        self.slots = settings.parallel + (_IDLE_SLOTS if self.can_seq_rm else 0)
         # llama.cpp gives a window-sized cache a window for every sequence. And it reuses no cell
         # that a branch shares, so a tree would find that cache full.
         forks = settings.verifies and not (weights.recurrent or settings.windowed)
@@ -76,7 +76,7 @@ class Dimensions:
         return params
 
 
-def _flash_attention(settings: ContextSettings, weights: Weights) -> bool | None:
+def _flash_attention(settings: ContextSettings, weights: LlamaModel) -> bool | None:
     """None leaves it to llama.cpp, which would turn it off on finding that our kernels take it."""
     if settings.flash_attention is not None:
         return settings.flash_attention

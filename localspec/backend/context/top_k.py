@@ -9,8 +9,8 @@ import numpy as np
 
 from localspec.backend.ffi import native
 from localspec.backend.ffi.binding import llama_cpp
-from localspec.backend.interface import MAX_ROWS, Leaders, Logits
-from localspec.backend.model.llama_model import Weights
+from localspec.backend.interface import MAX_ROWS, Logits, TopKLogits
+from localspec.backend.model.llama_model import LlamaModel
 from localspec.errors import DecodeError
 
 
@@ -25,16 +25,16 @@ class _Tensors(ctypes.Structure):
     )
 
 
-class DeviceTop:
+class BackendTopK:
     """Joins the context that is made with `params`, and must be closed after it."""
 
-    def __init__(self, library: ctypes.CDLL, params: Any, count: int, weights: Weights) -> None:
+    def __init__(self, library: ctypes.CDLL, params: Any, count: int, weights: LlamaModel) -> None:
         self._tensors, self._size = _Tensors(count), weights.vocabulary_size
         self._links = weights.links
         self._best = np.empty((MAX_ROWS, 2, count), np.float32)
         self._ids, self._address = np.empty((MAX_ROWS, count), np.intp), self._best.ctypes.data
         self._rows = [
-            Leaders(self._ids[row], self._best[row, 0], functools.partial(self._whole, row))
+            TopKLogits(self._ids[row], self._best[row, 0], functools.partial(self._whole, row))
             for row in range(MAX_ROWS)
         ]
         self._get = native.ggml(
@@ -58,7 +58,7 @@ class DeviceTop:
         params.samplers, params.n_samplers = self._configs, len(self._configs)
         params.n_outputs_max_per_seq = MAX_ROWS
 
-    def read(self, outputs: int) -> list[Leaders]:
+    def read(self, outputs: int) -> list[TopKLogits]:
         """The rows of the pass that has just ended, which are valid until the next."""
         tensors = self._tensors
         if tensors.rows != outputs:

@@ -29,7 +29,7 @@ class Device:
 
 
 @dataclass(frozen=True)
-class Cache:
+class KVCacheConfig:
     """For `size` tokens. If `windowed`, sliding-window layers keep only about their windows."""
 
     size: int
@@ -38,7 +38,7 @@ class Cache:
 
 
 @dataclass(frozen=True)
-class Growth:
+class KVCacheSpec:
     """What a context needs beside the weights.
 
     A token takes `values` numbers of the cache. `window_values` of them are in sliding-window
@@ -56,7 +56,7 @@ class Growth:
 
 
 @dataclass(frozen=True)
-class Footprint:
+class MemoryEstimate:
     """A model's bytes with this `cache`. `tied` is what `output` shares with the embeddings.
 
     `experts` are the part of each block of which a token reads only the share `active`.
@@ -72,11 +72,11 @@ class Footprint:
     output: int
     embeddings: int
     tied: int
-    growth: Growth
-    cache: Cache
+    growth: KVCacheSpec
+    cache: KVCacheConfig
     served: float = 0.0
     long_rope: bool = False
-    head: "Footprint | None" = None
+    head: "MemoryEstimate | None" = None
     largest_matrix: int = 0
     attending: int = 0
 
@@ -98,8 +98,8 @@ class Footprint:
         return self.largest_matrix + cached
 
     @property
-    def cached_head(self) -> "Footprint | None":
-        cache = Cache(self.cache.size, self.cache.kv_type)
+    def cached_head(self) -> "MemoryEstimate | None":
+        cache = KVCacheConfig(self.cache.size, self.cache.kv_type)
         return self.head and dataclasses.replace(self.head, cache=cache)
 
     @property
@@ -136,7 +136,7 @@ class Offload:
     def layers(self) -> int:
         return sum(layers for _, layers in self.shares)
 
-    def spans(self, footprint: Footprint) -> dict[Device | None, slice]:
+    def spans(self, footprint: MemoryEstimate) -> dict[Device | None, slice]:
         """The layers of each device, and under None those of the CPU."""
         start = len(footprint.layers) - self.layers
         spans: dict[Device | None, slice] = {None: slice(0, start)}
@@ -144,7 +144,7 @@ class Offload:
             spans[device] = slice(start, start := start + count)
         return spans
 
-    def describe(self, footprint: Footprint) -> str:
+    def describe(self, footprint: MemoryEstimate) -> str:
         count = len(footprint.layers)
         shares = [(device.name, layers) for device, layers in self.shares]
         shares += [("CPU", count - self.layers)] if self.layers < count else []

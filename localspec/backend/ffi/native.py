@@ -61,7 +61,7 @@ def gpu_has_failed(lines: list[str]) -> bool:
     return any("command buffer" in line and "fail" in line for line in lines)
 
 
-def complaint(lines: list[str] | None = None) -> str:
+def last_error(lines: list[str] | None = None) -> str:
     """What the log gives as the cause of a failure."""
     words = ("error", "failed", "invalid", "unable", "requires", "does not")
     causes = [line for line in lines or list(_tail) if any(word in line.lower() for word in words)]
@@ -76,7 +76,7 @@ def ggml(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
     return ctypes.CFUNCTYPE(result, *arguments)(_symbol(name))
 
 
-def offered(registry: int, name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
+def get_proc_address(registry: int, name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
     """A function that a back end offers by name."""
     pointer = ctypes.c_void_p
     find = ggml("ggml_backend_reg_get_proc_address", pointer, pointer, ctypes.c_char_p)
@@ -84,7 +84,7 @@ def offered(registry: int, name: str, result: Any, *arguments: Any) -> Callable[
 
 
 @functools.cache
-def brief(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
+def bind_holding_gil(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
     """A call of microseconds keeps the GIL, which a busy thread would not give back for 5 ms."""
     return ctypes.PYFUNCTYPE(result, *arguments)(_symbol(name))
 

@@ -30,7 +30,7 @@ _MOST_VOCABULARIES = 2
 _CANDIDATE = np.dtype(llama_cpp.llama_token_data)
 
 
-class _Gbnf:
+class GbnfBackend:
     def __init__(self, vocabulary: VocabularyCopy, grammar: Grammar, lead: str) -> None:
         # llama.cpp takes an empty text for a grammar that allows all.
         text, root = grammar.text + "\n", "root"
@@ -80,7 +80,7 @@ class _Gbnf:
         self._begun = unfinished(self._begun + self._vocabulary.pieces[token]) or b""
 
 
-class _Guided:
+class LLGuidanceBackend:
     def __init__(self, vocabulary: VocabularyCopy, grammar: Grammar, lead: str = "") -> None:
         import llguidance
 
@@ -116,7 +116,7 @@ class _Guided:
 
 
 _vocabularies: dict[int, VocabularyCopy] = {}
-_matchers: dict[int, tuple[_Gbnf | _Guided, int]] = {}
+_matchers: dict[int, tuple[GbnfBackend | LLGuidanceBackend, int]] = {}
 
 
 def add_vocabulary(key: int, pieces: Pieces) -> None:
@@ -168,20 +168,22 @@ def _opaque(vocabulary: VocabularyCopy, grammar: Grammar) -> frozenset[int]:
     )
 
 
-def _compile(vocabulary: VocabularyCopy, grammar: Grammar, lead: str) -> _Gbnf | _Guided:
+def _compile(
+    vocabulary: VocabularyCopy, grammar: Grammar, lead: str
+) -> GbnfBackend | LLGuidanceBackend:
     """llguidance takes what llama.cpp cannot: Lark, left recursion and long repetitions."""
     if grammar.kind != "gbnf":
-        return _Guided(vocabulary, grammar, lead)
+        return LLGuidanceBackend(vocabulary, grammar, lead)
     plain = grammar == Grammar(grammar.text)
     bounds = re.findall(r"\{\s*\d+\s*,\s*(\d+)\s*\}", _GBNF_TEXT.sub(" ", grammar.text))
     if any(int(bound) > _MOST_REPEATS for bound in bounds):
-        return _Guided(vocabulary, grammar)
+        return LLGuidanceBackend(vocabulary, grammar)
     try:
-        return _Gbnf(vocabulary, grammar, lead)
+        return GbnfBackend(vocabulary, grammar, lead)
     except ValueError as refusal:
         if not plain:
             raise
         try:
-            return _Guided(vocabulary, grammar)
+            return LLGuidanceBackend(vocabulary, grammar)
         except ValueError as error:
             raise refusal if "::=" in grammar.text else error from None

@@ -27,7 +27,7 @@ _NAMES = {
     "schema": ("JSON schema", "json_schema"),
     "calls": ("schema of a tool", "tools"),
 }
-process = sandbox.Guarded()
+process = sandbox.Sandbox()
 _keys = itertools.count()
 _dropped = collections.deque[int]()
 _vocabulary_keys = weakref.WeakKeyDictionary[Tokenizer, int]()
@@ -38,7 +38,7 @@ def compile_seconds(tools: str) -> float:
     return COMPILE_SECONDS * min(1 + len(tools) / 100_000, 6)
 
 
-class Matcher:
+class GrammarMatcher:
     """Matches the text `lead`, then the grammar. Testing changes nothing, so nothing is undone."""
 
     free = False
@@ -59,7 +59,7 @@ class Matcher:
                     self._start()
                 accepted, self._sent = self._tokens[self._sent :], len(self._tokens)
                 verdicts = process.call(TOKEN_SECONDS, child.allows, self._key, accepted, tested)
-        except sandbox.Failure as failure:
+        except sandbox.SandboxError as failure:
             what, option = _NAMES[self._grammar.kind]
             raise GrammarError(
                 f"The {what} cannot be enforced: {failure.reason:.400}. Correct or simplify it.",

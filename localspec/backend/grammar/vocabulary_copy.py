@@ -33,7 +33,7 @@ class Pieces:
     def of(cls, tokenizer: Tokenizer) -> "Pieces":
         number, pointer = ctypes.c_int32, ctypes.c_void_p
         arguments = pointer, number, pointer, number, number, ctypes.c_bool
-        to_piece = native.brief("llama_token_to_piece", number, *arguments)
+        to_piece = native.bind_holding_gil("llama_token_to_piece", number, *arguments)
         buffer, pieces = ctypes.create_string_buffer(256), []
         with tokenizer.lock:
             vocabulary = tokenizer.require_open()
@@ -88,7 +88,7 @@ class VocabularyCopy:
             writer.close()
             model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         if not model:
-            raise ValueError(f"llama.cpp refuses the vocabulary ({native.complaint()})")
+            raise ValueError(f"llama.cpp refuses the vocabulary ({native.last_error()})")
         weakref.finalize(self, llama_cpp.llama_model_free, model)
         return llama_cpp.llama_model_get_vocab(model), lacking
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from localspec.backend.kernels import library
-from localspec.backend.kernels.draft_vocab import Shortlist
+from localspec.backend.kernels.draft_vocab import DraftVocab
 from localspec.backend.kernels.prefill import GpuPrefill
 from localspec.errors import LoadError
 
@@ -32,7 +32,7 @@ class Settings(ctypes.Structure):
         ("loading", ctypes.c_int32),
         ("threads", ctypes.c_int32),
         ("pool", ctypes.c_void_p),
-        ("shortlist", ctypes.c_void_p),
+        ("draft_vocab", ctypes.c_void_p),
         ("vocabulary_size", ctypes.c_int64),
         ("offered", ctypes.c_int64),
         ("taken", ctypes.c_int64),
@@ -55,16 +55,16 @@ class Kernels:
         return self._steered(Settings(loading=True, threads=threads))
 
     def opening(
-        self, pool: int, shortlist: Shortlist | None, prefill: GpuPrefill | None = None
+        self, pool: int, draft_vocab: DraftVocab | None, prefill: GpuPrefill | None = None
     ) -> contextlib.AbstractContextManager[Settings]:
         """Within this, a context that this thread makes runs on the kernels.
 
         The pool of threads and the shortlist must live as long as the context.
         """
         settings = Settings(pool=pool)
-        if shortlist:
-            settings.shortlist = shortlist.bands.ctypes.data
-            settings.vocabulary_size = shortlist.vocabulary_size
+        if draft_vocab:
+            settings.draft_vocab = draft_vocab.bands.ctypes.data
+            settings.vocabulary_size = draft_vocab.vocabulary_size
         if prefill:
             settings.prefill_gpu = prefill.gpu.handle
             settings.prefill_least_tokens = prefill.least_tokens

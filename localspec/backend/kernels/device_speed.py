@@ -35,7 +35,9 @@ def on_cpu(ours: Kernels | None, threads: int, rows: Sequence[int]) -> list[floa
     named = native.ggml("ggml_backend_dev_by_name", c_void_p, c_char_p)
     device = named(b"localspec") if ours else devices.cpu().handle
     registry = _call("ggml_backend_dev_backend_reg", device)
-    set_threads = native.offered(registry, "ggml_backend_set_n_threads", None, c_void_p, c_int)
+    set_threads = native.get_proc_address(
+        registry, "ggml_backend_set_n_threads", None, c_void_p, c_int
+    )
     with contextlib.closing(ThreadPool(threads, polls=False)) as pool:
         with ours.loading(threads) if ours else contextlib.nullcontext():
             weights_type = _call("ggml_backend_dev_buffer_type", device)
@@ -60,7 +62,7 @@ def _time(backend: int, weights_type: int, rows: Sequence[int]) -> list[float]:
         def allocate(context: int, buffer_type: int) -> None:
             buffer = _call("ggml_backend_alloc_ctx_tensors_from_buft", context, buffer_type)
             if not buffer:
-                raise DecodeError(f"There is no memory to time a device: {native.complaint()}.")
+                raise DecodeError(f"There is no memory to time a device: {native.last_error()}.")
             resources.callback(_call, "ggml_backend_buffer_free", buffer)
             native.ggml("ggml_backend_buffer_clear", None, c_void_p, c_uint8)(buffer, _FILLING)
 
@@ -85,13 +87,13 @@ def _seconds(backend: int, graph: int) -> float:
     with native.logged() as log:
         status = compute(backend, graph)
     if status or native.gpu_has_failed(log):
-        raise DecodeError(f"A device failed while it was timed: {native.complaint(log)}.")
+        raise DecodeError(f"A device failed while it was timed: {native.last_error(log)}.")
     return time.perf_counter() - began
 
 
 def _start(device: int) -> int:
     if not (backend := _call("ggml_backend_dev_init", device, 0)):
-        raise DecodeError(f"A device does not start: {native.complaint()}.")
+        raise DecodeError(f"A device does not start: {native.last_error()}.")
     return backend
 
 

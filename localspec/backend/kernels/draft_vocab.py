@@ -9,7 +9,7 @@ _BAND = 32
 _COMMON_SHARE, _LEAST_COMMON = 0.25, 12_288
 
 
-class Shortlist:
+class DraftVocab:
     """The kernels read `bands` at every pass."""
 
     def __init__(self, vocabulary_size: int) -> None:

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from localspec.backend.kv.memory import Cells
+from localspec.backend.kv.memory import KVMemory
 
 
-class Spares:
+class BranchSeqPool:
     """A spare shares the cells of a text's start. Joining them all takes long in a long text, so
     a `lasting` spare stays in them from pass to pass. A sliding window could then never free one.
     """
 
-    def __init__(self, cells: Cells, sequences: Sequence[int], lasting: bool) -> None:
+    def __init__(self, cells: KVMemory, sequences: Sequence[int], lasting: bool) -> None:
         self._cells, self._lasting = cells, lasting
         self._sequences, self._lent = sequences, 0
         self._shares: dict[int, tuple[int, int]] = {}

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from localspec.backend.ffi.binding import llama_cpp
-from localspec.backend.ffi.native import brief, floats
+from localspec.backend.ffi.native import bind_holding_gil, floats
 
 States = NDArray[np.float32]
 
 
-class Tap:
+class HiddenStateReader:
     """Joins the inputs of `layers`. With none, or for the id after the last, it is the final state.
 
     If `masked`, only rows with logits have a state, which spares the others part of a layer.
@@ -27,11 +27,15 @@ class Tap:
         for layer in layers or [last]:
             if layer == last:
                 llama_cpp.llama_set_embeddings_nextn(context, True, masked)
-                final = partial(brief("llama_get_embeddings_nextn", c_void_p, c_void_p), context)
+                final = partial(
+                    bind_holding_gil("llama_get_embeddings_nextn", c_void_p, c_void_p), context
+                )
                 self._parts.append((final, llama_cpp.llama_model_n_embd_out(model)))
             else:
                 llama_cpp.llama_set_embeddings_layer_inp(context, layer, True)
-                get = brief("llama_get_embeddings_layer_inp", c_void_p, c_void_p, c_uint32)
+                get = bind_holding_gil(
+                    "llama_get_embeddings_layer_inp", c_void_p, c_void_p, c_uint32
+                )
                 self._parts.append(
                     (partial(get, context, layer), llama_cpp.llama_model_n_embd(model))
                 )

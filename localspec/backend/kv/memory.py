@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any
 
 from localspec.backend.ffi.binding import llama_cpp
-from localspec.backend.ffi.native import brief
+from localspec.backend.ffi.native import bind_holding_gil
 
 
-class Cells:
+class KVMemory:
     """A range of positions has a start, and an end that is -1 for all the rest."""
 
     def __init__(self, context: Any) -> None:
@@ -16,7 +16,8 @@ class Cells:
 
         def method(name: str, result: Any, numbers: int) -> Any:
             return partial(
-                brief(f"llama_memory_{name}", result, c_void_p, *[c_int32] * numbers), memory
+                bind_holding_gil(f"llama_memory_{name}", result, c_void_p, *[c_int32] * numbers),
+                memory,
             )
 
         self.remove = method("seq_rm", c_bool, 3)

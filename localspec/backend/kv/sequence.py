@@ -3,62 +3,62 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from localspec.backend.image_chunks import UNPLACED, Tile
-from localspec.backend.interface import Outputs, Rows
+from localspec.backend.image_chunks import UNPLACED, ImageChunk
+from localspec.backend.interface import Outputs, SeqBatch
 from localspec.backend.kv import states
-from localspec.backend.kv.branches import Spares
-from localspec.backend.kv.head_state import Trail
-from localspec.backend.kv.memory import Cells
+from localspec.backend.kv.branches import BranchSeqPool
+from localspec.backend.kv.head_state import HeadKVState
+from localspec.backend.kv.memory import KVMemory
 from localspec.backend.kv.state_layout import StateLayout
-from localspec.backend.kv.states import Snapshot, State
-from localspec.backend.rpc.client import Links
+from localspec.backend.kv.states import SeqState, State
+from localspec.backend.rpc.client import RpcConnections
 
 # llama.cpp keeps a row's sequences in a hash set, which in libstdc++ starts with so many buckets.
 _BUCKETS = 13
 
 
-class LlamaSlot:
+class LlamaSequence:
     """Between passes its sequence holds exactly `tokens`.
 
     `shared` has, for each other slot, the number of leading cells that both use. `window` is the
-    length of a sliding window, or 0. `trail` is what a head has of the text.
+    length of a sliding window, or 0. `head_state` is what a head has of the text.
     """
 
     def __init__(
         self,
         context: Any,
         sequence: int,
-        run: Callable[[Sequence[Rows]], list[Outputs]],
-        spares: Spares,
-        cuttable: bool,
+        run: Callable[[Sequence[SeqBatch]], list[Outputs]],
+        branch_pool: BranchSeqPool,
+        can_seq_rm: bool,
         window: int,
-        links: Links,
+        links: RpcConnections,
         layout: StateLayout,
     ) -> None:
         self.sequence, self._links, self._layout = sequence, links, layout
         self.tokens: list[int] = []
-        self.shared: dict[LlamaSlot, int] = {}
-        self.trail: Trail | None = None
-        self._context, self._cells = context, Cells(context)
-        self._run, self._cuttable, self._window = run, cuttable, window
-        self._spares = spares
+        self.shared: dict[LlamaSequence, int] = {}
+        self.head_state: HeadKVState | None = None
+        self._context, self._cells = context, KVMemory(context)
+        self._run, self._can_seq_rm, self._window = run, can_seq_rm, window
+        self._branch_pool = branch_pool
         self._checkpoints: dict[int, State] = {}
         self._passing = self._unplaced = 0
         self._tree: Sequence[int] = ()
         self._owners: list[list[int]] = []
 
     def feed(self, tokens: Sequence[int], outputs: int = 1) -> Outputs:
-        return self._run([Rows(self, tokens, outputs)])[0]
+        return self._run([SeqBatch(self, tokens, outputs)])[0]
 
     def see(self, cells: Sequence[int]) -> None:
         """Appends one tile of an image, in passes of its own."""
         tile = cells[0]
-        assert isinstance(tile, Tile)
+        assert isinstance(tile, ImageChunk)
         tile.read(self._context, self.sequence, self._position(len(self.tokens)))
         self.tokens += cells
         self._unplaced += cells.count(UNPLACED)
 
-    def place(self, rows: Rows) -> tuple[Sequence[int], list[list[int]]]:
+    def place(self, rows: SeqBatch) -> tuple[Sequence[int], list[list[int]]]:
         """Each row's position and sequences."""
         start, count = self._position(len(self.tokens)), len(rows.tokens)
         if not rows.parents:
@@ -70,7 +70,10 @@ class LlamaSlot:
             tips = list(range(rows.trunk - 1, count))
         else:
             tips = sorted(set(range(count)) - set(rows.parents))
-        sequences = [self.sequence, *(self._spares.lend(self.sequence, start) for _ in tips[1:])]
+        sequences = [
+            self.sequence,
+            *(self._branch_pool.lend(self.sequence, start) for _ in tips[1:]),
+        ]
         # Each tip has a sequence, and a row belongs to those of all the tips below it.
         self._tree, self._owners = rows.tokens, [[] for _ in range(count)]
         for row, sequence in zip(tips[::-1], sequences[::-1], strict=True):
@@ -91,8 +94,8 @@ class LlamaSlot:
             self._cells.copy(kept, self.sequence, self._position(start), -1)
         self._drop_branches(start)
         self.tokens += [tree[row] for row in path]
-        if self.trail:
-            self.trail.keep(start, path)
+        if self.head_state:
+            self.head_state.keep(start, path)
         if len(path) < len(tree) and (lost := self.truncate(len(self.tokens))):
             self.feed(lost, 0)
 
@@ -100,7 +103,7 @@ class LlamaSlot:
         self._drop_branches(length)
         held = length = min(length, len(self.tokens))
         # llama.cpp would also undo a recurrent model's older rows, from copies that may be stale.
-        direct = self._cuttable or self._window or length == len(self.tokens)
+        direct = self._can_seq_rm or self._window or length == len(self.tokens)
         if not (direct and self._cut(length)):
             # A checkpoint restores only what cannot be cut, so the rest must still be.
             held = max((saved for saved in self._checkpoints if saved <= length), default=0)
@@ -111,8 +114,8 @@ class LlamaSlot:
         lost = self.tokens[held:length]
         self._unplaced = held - self._position(held)
         del self.tokens[held:]
-        if self.trail:
-            self.trail.cut(held)
+        if self.head_state:
+            self.head_state.cut(held)
         self._checkpoints = {n: state for n, state in self._checkpoints.items() if n <= held}
         for other, count in self.shared.items():
             other.shared[self] = self.shared[other] = min(count, held)
@@ -120,7 +123,7 @@ class LlamaSlot:
 
     def checkpoint(self, lasting: bool) -> None:
         length = len(self.tokens)
-        if self._cuttable or not length or length in self._checkpoints:
+        if self._can_seq_rm or not length or length in self._checkpoints:
             return
         self._checkpoints.pop(self._passing, None)
         self._passing = 0 if lasting else length
@@ -129,31 +132,31 @@ class LlamaSlot:
 
     def reach(self, text: Sequence[int]) -> int:
         """How much of `text` need not be read again."""
-        return states.reach(self.tokens, self._checkpoints, text, self._cuttable)
+        return states.reach(self.tokens, self._checkpoints, text, self._can_seq_rm)
 
-    def share(self, source: "LlamaSlot", length: int) -> None:
+    def share(self, source: "LlamaSequence", length: int) -> None:
         """Makes this empty slot hold the start of another's text, in the same cells."""
         self._cells.copy(source.sequence, self.sequence, 0, source._position(length))
         self.tokens, self._unplaced = source.tokens[:length], length - source._position(length)
-        if self.trail and source.trail:
-            self.trail.share(source.trail, length)
+        if self.head_state and source.head_state:
+            self.head_state.share(source.head_state, length)
         self._note_sharing(source, length)
 
-    def save(self) -> Snapshot:
+    def save(self) -> SeqState:
         state = states.copy_out(self._context, self.sequence, True)
-        trail = self.trail.save() if self.trail else b""
+        head_state = self.head_state.save() if self.head_state else b""
         state = b"" if self._links.loss else state
-        return Snapshot(list(self.tokens), state, dict(self._checkpoints), trail)
+        return SeqState(list(self.tokens), state, dict(self._checkpoints), head_state)
 
-    def save_tail(self, source: "LlamaSlot", length: int) -> Snapshot:
+    def save_tail(self, source: "LlamaSequence", length: int) -> SeqState:
         """Leaves out the first cells, which it shares with `source`. The slot is spoilt by that."""
         self._cells.remove(self.sequence, 0, self._position(length))
-        if self.trail and source.trail:
-            self.trail.drop_shared(source.trail, length)
+        if self.head_state and source.head_state:
+            self.head_state.drop_shared(source.head_state, length)
         return self.save()
 
     def restore(
-        self, snapshot: Snapshot, source: "LlamaSlot | None" = None, length: int = 0
+        self, snapshot: SeqState, source: "LlamaSequence | None" = None, length: int = 0
     ) -> None:
         """Fills this empty slot, or leaves it empty if llama.cpp refuses the state.
 
@@ -162,12 +165,12 @@ class LlamaSlot:
         if self._copy_in(snapshot.state, whole=True):
             self.tokens, self._checkpoints = list(snapshot.tokens), dict(snapshot.checkpoints)
             self._unplaced = self.tokens.count(UNPLACED)
-            if self.trail:
-                self.trail.restore(snapshot.trail)
+            if self.head_state:
+                self.head_state.restore(snapshot.head_state)
             if source:
                 self._cells.copy(source.sequence, self.sequence, 0, self._position(length))
-                if self.trail and source.trail:
-                    self.trail.regain_shared(source.trail, length)
+                if self.head_state and source.head_state:
+                    self.head_state.regain_shared(source.head_state, length)
                 self._note_sharing(source, length)
         self._passing = 0
         self.truncate(len(self.tokens))
@@ -175,7 +178,7 @@ class LlamaSlot:
     def _copy_in(self, state: State, whole: bool) -> bool:
         return states.copy_in(self._context, self.sequence, state, whole, self._layout)
 
-    def _note_sharing(self, source: "LlamaSlot", length: int) -> None:
+    def _note_sharing(self, source: "LlamaSequence", length: int) -> None:
         for other, count in (source.shared | {source: length}).items():
             if other is not self:
                 other.shared[self] = self.shared[other] = min(count, length)
@@ -186,7 +189,7 @@ class LlamaSlot:
 
     def _drop_branches(self, length: int) -> None:
         if length < len(self.tokens) or (self._owners and len(self._owners[0]) > 1):
-            self._spares.cut(self.sequence, self._position(length))
+            self._branch_pool.cut(self.sequence, self._position(length))
         self._owners = []
 
     def _cut(self, length: int) -> bool:

@@ -20,28 +20,28 @@ _CHECKPOINT_BYTES = 512 << 20
 
 
 @dataclass(frozen=True, eq=False)
-class Snapshot:
+class SeqState:
     """A text as a context held it. `checkpoints` are by the number of tokens that each has seen.
 
-    `trail` is what a head had of it.
+    `head_state` is what a head had of it.
     """
 
     tokens: list[int]
     state: State
     checkpoints: Mapping[int, State]
-    trail: bytes = b""
+    head_state: bytes = b""
 
     @property
     def size(self) -> int:
-        return len(self.state) + len(self.trail) + sum(map(len, self.checkpoints.values()))
+        return len(self.state) + len(self.head_state) + sum(map(len, self.checkpoints.values()))
 
 
 def reach(
-    held: Sequence[int], checkpoints: Iterable[int], text: Sequence[int], cuttable: bool
+    held: Sequence[int], checkpoints: Iterable[int], text: Sequence[int], can_seq_rm: bool
 ) -> int:
     """How much of `text` need not be read, given a state of the tokens `held`."""
     shared = shared_length(held, text)
-    if cuttable or shared == len(held):
+    if can_seq_rm or shared == len(held):
         return shared
     return max((length for length in checkpoints if length <= shared), default=0)
 

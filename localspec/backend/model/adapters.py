@@ -8,7 +8,7 @@ from typing import Any
 
 from localspec.backend.ffi import native
 from localspec.backend.ffi.binding import llama_cpp
-from localspec.backend.model.file_watch import SealedFile
+from localspec.backend.model.file_watch import ModelFileWatch
 from localspec.errors import LoadError
 
 
@@ -22,12 +22,12 @@ class Adapters:
     def load(self, model: Any, name: str, paths: Sequence[Path]) -> None:
         """Before any context is made, as llama.cpp sizes its graphs by the adapters it has."""
         for path in paths:
-            (file := SealedFile(path)).close()
+            (file := ModelFileWatch(path)).close()
             with native.logged() as log:
                 handle = llama_cpp.llama_adapter_lora_init(model, os.fsencode(path))
             if not handle:
                 raise LoadError(
-                    f"The adapter {path} does not fit {name}: {native.complaint(log)}. "
+                    f"The adapter {path} does not fit {name}: {native.last_error(log)}. "
                     "Load it with the model that it was trained on."
                 )
             if llama_cpp.llama_adapter_get_alora_n_invocation_tokens(handle):

@@ -10,7 +10,7 @@ from localspec_registry.metadata import modelfile
 _SAMPLES, _SAMPLE_BYTES = 64, 1024
 
 
-class SealedFile:
+class ModelFileWatch:
     """Follows the open files of a model's parts, so that moving or deleting them does no harm.
 
     `identity` tells these weights from any others without reading all of them.
@@ -59,7 +59,7 @@ class SealedFile:
 def identity_of(path: Path) -> str | None:
     """None if the file cannot be read."""
     try:
-        (file := SealedFile(path)).close()
+        (file := ModelFileWatch(path)).close()
     except LoadError:
         return None
     return file.identity

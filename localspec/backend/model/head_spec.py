@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Wiring:
+class HeadSpec:
     """A head's row for the target's position p is at p + `lead`, and holds the target's state.
 
     If `paired`, it also holds the token at p + 1. A head that is not `cached` reads the target's
@@ -24,10 +24,10 @@ class Wiring:
 
 
 WIRINGS = {
-    "mtp": Wiring(nextn=True, lead=1, paired=True, all_states=True),
-    "assistant": Wiring(nextn=True, lead=1, paired=True, cached=False),
-    "dflash": Wiring(),
-    "dspark": Wiring(),
-    "dflash2": Wiring(lattice=True, all_states=True),
-    "eagle3": Wiring(paired=True, encodes=True, all_states=True, all_logits=True),
+    "mtp": HeadSpec(nextn=True, lead=1, paired=True, all_states=True),
+    "assistant": HeadSpec(nextn=True, lead=1, paired=True, cached=False),
+    "dflash": HeadSpec(),
+    "dspark": HeadSpec(),
+    "dflash2": HeadSpec(lattice=True, all_states=True),
+    "eagle3": HeadSpec(paired=True, encodes=True, all_states=True, all_logits=True),
 }

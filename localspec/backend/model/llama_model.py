@@ -13,7 +13,7 @@ from localspec.backend.kernels import Kernels
 from localspec.backend.kernels.prefill import GpuPrefill
 from localspec.backend.model import preflight
 from localspec.backend.model.adapters import Adapters
-from localspec.backend.model.file_watch import SealedFile
+from localspec.backend.model.file_watch import ModelFileWatch
 from localspec.backend.rpc import client
 from localspec.errors import DecodeError, LoadError
 from localspec.interrupt import Interrupt, Interrupted
@@ -32,7 +32,7 @@ def _overrides(cpu_experts: int) -> ctypes.Array[_Override]:
     return (_Override * 2)(_Override(pattern, cpu))
 
 
-class Weights:
+class LlamaModel:
     """`served` is the share of the matrices on the CPU that `kernels` has taken, by bytes.
 
     `active` is the share of the experts that a token uses. Once `gpu_has_failed`, their contexts
@@ -59,11 +59,11 @@ class Weights:
         # A head cannot run alone, so it is tried with its target.
         is_head = modelfile.describe(path).unfit == modelfile.HEAD
         if not is_head:
-            preflight.require_sound(path, threads, interrupt, computes=not sizes_only)
+            preflight.check_loadable(path, threads, interrupt, computes=not sizes_only)
         params = llama_cpp.llama_model_default_params()
         params.load_mtp = mtp
-        self.file = SealedFile(path)
-        self.links = links = client.Links(device for device, _ in offload.shares)
+        self.file = ModelFileWatch(path)
+        self.links = links = client.RpcConnections(device for device, _ in offload.shares)
         handles = links.handles
         # llama.cpp keeps pointers to these arrays.
         self._overrides = _overrides(offload.cpu_experts)
@@ -98,7 +98,7 @@ class Weights:
             if interrupt.is_set():
                 raise Interrupted
             raise loss or LoadError(
-                f"llama.cpp cannot load {path}: {native.complaint(log)}. "
+                f"llama.cpp cannot load {path}: {native.last_error(log)}. "
                 "Try another copy of the model, or fewer gpu_layers."
             )
         self.handle = handle
@@ -134,7 +134,7 @@ class Weights:
         if native.gpu_has_failed(log):
             self.gpu_has_failed = True
             raise DecodeError(
-                f"The GPU failed in a pass of {self.path.name}: {native.complaint(log)}. "
+                f"The GPU failed in a pass of {self.path.name}: {native.last_error(log)}. "
                 "If memory is short, close other programs. Then try again."
             )
 

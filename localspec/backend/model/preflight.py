@@ -31,7 +31,7 @@ _STORED = Cache("trials", version=1)
 _passed: dict[str, object] = {}
 
 
-def require_sound(
+def check_loadable(
     path: Path,
     threads: int,
     interrupt: Interrupt,

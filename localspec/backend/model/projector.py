@@ -11,7 +11,7 @@ from localspec.backend.ffi import devices, native
 from localspec.backend.ffi.binding import llama_cpp, mtmd
 from localspec.backend.ffi.layout import Device
 from localspec.backend.model import preflight
-from localspec.backend.model.llama_model import Weights
+from localspec.backend.model.llama_model import LlamaModel
 from localspec.errors import DecodeError, LoadError, OptionError
 from localspec.interrupt import Interrupt, Interrupted
 
@@ -29,7 +29,7 @@ def memory_for(path: Path) -> int:
     return size + min(size, _MOST_COMPUTE_BYTES)
 
 
-class Parts:
+class ImageChunks:
     """An image as the model is to see it: tiles, and the tokens around them.
 
     `layout` has a list of tokens for each text, and the cells and positions of each tile.
@@ -49,7 +49,7 @@ class Parts:
             else:
                 self.layout.append((size.value, library.mtmd_input_chunk_get_n_pos(chunk)))
 
-    def remove_prefix(self, prefix: "Parts") -> None:
+    def remove_prefix(self, prefix: "ImageChunks") -> None:
         """mtmd joins the text that ends one image to the text that starts the next."""
         count, last = len(prefix.layout), prefix.layout[-1]
         if isinstance(last, list) and (own := self.layout[count - 1][len(last) :]):
@@ -62,7 +62,12 @@ class Projector:
     """Any thread may `split`, and the model's own `read`. A `two_way` tile needs a single pass."""
 
     def __init__(
-        self, path: Path, weights: Weights, gpu: Device | None, threads: int, interrupt: Interrupt
+        self,
+        path: Path,
+        weights: LlamaModel,
+        gpu: Device | None,
+        threads: int,
+        interrupt: Interrupt,
     ) -> None:
         """It takes the `gpu` that was planned for it, unless others have filled that since."""
         self._mtmd = library = mtmd()
@@ -70,7 +75,7 @@ class Projector:
         self._path, self._weights = path, weights
         params = library.mtmd_context_params_default()
         params.use_gpu, params.print_timings, params.n_threads = False, False, threads
-        preflight.require_sound(weights.path, threads, interrupt, False, projector=path)
+        preflight.check_loadable(weights.path, threads, interrupt, False, projector=path)
         if gpu and devices.describe(gpu.handle).free >= memory_for(path):
             params.use_gpu, params.device = True, gpu.handle
         goes_on = library.mtmd_progress_callback(lambda *_: not interrupt.is_set())
@@ -80,13 +85,13 @@ class Projector:
         if interrupt.is_set() and not self._handle:
             raise Interrupted
         if not self._handle:
-            raise self._misfit(native.complaint(log))
+            raise self._misfit(native.last_error(log))
         if not library.mtmd_support_vision(self._handle):
             self.close()
             raise self._misfit("it is for sound alone")
         self.two_way: bool = library.mtmd_decode_use_non_causal(self._handle, None)
 
-    def split(self, width: int, height: int, rgb: bytes, images_before: int = 0) -> Parts:
+    def split(self, width: int, height: int, rgb: bytes, images_before: int = 0) -> ImageChunks:
         """The image is given without the prompt, so that mtmd looks for its marker in no text.
 
         MiniCPM-V and Hunyuan are told each image's index, which mtmd finds only by counting. So
@@ -101,7 +106,9 @@ class Projector:
             raise self._misfit("the model lacks its tokens")
         return parts
 
-    def read(self, parts: Parts, index: int, context: Any, sequence: int, position: int) -> None:
+    def read(
+        self, parts: ImageChunks, index: int, context: Any, sequence: int, position: int
+    ) -> None:
         rows, after = llama_cpp.llama_n_ubatch(context), llama_cpp.llama_pos()
         self._weights.file.require_unchanged()
         self._weights.links.require_alive()
@@ -123,14 +130,14 @@ class Projector:
             raise Interrupted
         if status:
             raise DecodeError(
-                f"llama.cpp failed to read an image (status {status}): {native.complaint(log)}. "
+                f"llama.cpp failed to read an image (status {status}): {native.last_error(log)}. "
                 "Try a smaller image, or fewer gpu_layers."
             )
 
     def close(self) -> None:
         self._mtmd.mtmd_free(self._handle)
 
-    def _tokenize(self, images: Sequence[tuple[int, int, bytes | None]]) -> Parts:
+    def _tokenize(self, images: Sequence[tuple[int, int, bytes | None]]) -> ImageChunks:
         library, bitmaps = self._mtmd, []
         for width, height, rgb in images:
             data = ctypes.cast(ctypes.c_char_p(rgb), ctypes.POINTER(ctypes.c_uint8))
@@ -144,11 +151,11 @@ class Projector:
             )
         for bitmap in bitmaps:
             library.mtmd_bitmap_free(bitmap)
-        parts = Parts(library, chunks)
+        parts = ImageChunks(library, chunks)
         if status:
             raise OptionError(
                 f"{self._path.name} cannot read an image of {width}×{height} pixels: "
-                f"{native.complaint(log)}. Try another size."
+                f"{native.last_error(log)}. Try another size."
             )
         return parts
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from localspec.backend.ffi import devices
 from localspec.backend.ffi.layout import Device
-from localspec.backend.ffi.native import ggml, offered
+from localspec.backend.ffi.native import get_proc_address, ggml
 from localspec.backend.kernels import library
 from localspec.backend.rpc import proxy, worker_keys
 from localspec.errors import WorkerError
@@ -26,12 +26,12 @@ ANSWER_SECONDS = 10.0
 _SERIALS = itertools.count()
 _NAMES: dict[tuple[str, int], str] = {}
 # A worker serves one connection at a time, so a process's models share it.
-_LINKS = weakref.WeakValueDictionary[str, "_Link"]()
+_LINKS = weakref.WeakValueDictionary[str, "_RpcConnection"]()
 _LINKING = threading.Lock()
 
 
 def connect(endpoint: str) -> list[Device]:
-    """A worker's devices, which only `Links` can put to use. Each `handle` is just an index."""
+    """A worker's devices, for use through `RpcConnections`. Each `handle` is just an index."""
     worker_keys.parse_endpoint(endpoint)
     return [
         dataclasses.replace(
@@ -45,7 +45,7 @@ def connect(endpoint: str) -> list[Device]:
     ]
 
 
-class Links:
+class RpcConnections:
     """Keeps the workers of these devices, if any, until `close`. `handles` are for llama.cpp.
 
     Once one is lost llama.cpp's calls still return, but what they give is made up.
@@ -53,7 +53,7 @@ class Links:
 
     def __init__(self, chosen: Iterable[Device]) -> None:
         self.handles: list[int] = []
-        self._links: list[_Link] = []
+        self._links: list[_RpcConnection] = []
         try:
             for device in chosen:
                 self.handles.append(self._hold(device) if device.remote else device.handle)
@@ -80,7 +80,7 @@ class Links:
         return found[device.handle].handle
 
 
-class _Link:
+class _RpcConnection:
     """A relay, and llama.cpp's one connection to it. Both end with the last reference to this."""
 
     def __init__(self, endpoint: str) -> None:
@@ -125,15 +125,15 @@ class _Link:
 
 
 def procedure(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
-    return offered(library.load().localspec_rpc(), name, result, *arguments)
+    return get_proc_address(library.load().localspec_rpc(), name, result, *arguments)
 
 
-def _link_to(endpoint: str) -> _Link:
+def _link_to(endpoint: str) -> _RpcConnection:
     with _LINKING:
         if link := _LINKS.get(endpoint):
             link.survey()
         if not link or link.loss:
-            link = _LINKS[endpoint] = _Link(endpoint)
+            link = _LINKS[endpoint] = _RpcConnection(endpoint)
     if loss := link.loss:
         raise loss
     return link

@@ -49,7 +49,7 @@ _MADE_UP = {
 }
 
 
-class Relay:
+class RpcProxy:
     """The worker is lost after `seconds` of silence, which count only while it is waited for.
 
     Any local user can connect to the relay, so it passes nothing on until the parent has claimed
@@ -241,7 +241,7 @@ def _repeated(pattern: bytes, start: int, count: int) -> bytes:
     return (pattern * (count // len(pattern) + 2))[start : start + count]
 
 
-def _open(host: str, port: int, seconds: float, page: mmap.mmap, identities: list[str]) -> Relay:
+def _open(host: str, port: int, seconds: float, page: mmap.mmap, identities: list[str]) -> RpcProxy:
     """Tries each identity, and exits with the reason if none is the worker's."""
     # Without any, a handshake still shows whether a worker is there.
     for identity in identities or [""]:
@@ -254,7 +254,7 @@ def _open(host: str, port: int, seconds: float, page: mmap.mmap, identities: lis
                 "Start `localspec worker` there, and check its --host or the tunnel."
             )
         try:
-            return Relay(context.wrap_socket(connection), seconds, page)
+            return RpcProxy(context.wrap_socket(connection), seconds, page)
         except ssl.SSLCertVerificationError:
             continue
         except TimeoutError:

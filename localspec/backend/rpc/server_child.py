@@ -76,7 +76,7 @@ class RpcServer:
         self._print(devices=[device.name for device in lent], port=self._port)
         self._exit_unless_admitted(_CONNECT_SECONDS)
         start(f"{_HOST}:{self._port}".encode(), None, threads, len(lent), handles)
-        cause = native.complaint()
+        cause = native.last_error()
         if not self._admitted and not any(words in cause for words in _CONTESTED):
             raise LoadError(f"The worker stopped: {cause}. Start it again.")
 

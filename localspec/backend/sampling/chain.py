@@ -20,7 +20,7 @@ _NEGLIGIBLE = 1e-30
 
 
 @dataclass(frozen=True)
-class History:
+class TokenHistory:
     """What the penalties need to know of a request.
 
     `limit` is the most tokens of prompt and reply together. It bounds every window, for which
@@ -32,18 +32,22 @@ class History:
     tokenizer: Tokenizer | None = None
 
 
-class Filters:
+class SamplerChain:
     """Penalties, DRY, top-n-sigma, top-k, typical, top-p, min-p and XTC, in llama.cpp's order.
 
     Applying them changes nothing, so it can be done several times for one token. For that reason
     XTC is a step of its own, which draws no random number.
     """
 
-    def __init__(self, options: RequestOptions, vocabulary_size: int, history: History) -> None:
-        self._apply = native.brief(
+    def __init__(
+        self, options: RequestOptions, vocabulary_size: int, history: TokenHistory
+    ) -> None:
+        self._apply = native.bind_holding_gil(
             "llama_sampler_apply", None, ctypes.c_void_p, llama_cpp.llama_token_data_array_p
         )
-        self._accept = native.brief("llama_sampler_accept", None, ctypes.c_void_p, ctypes.c_int32)
+        self._accept = native.bind_holding_gil(
+            "llama_sampler_accept", None, ctypes.c_void_p, ctypes.c_int32
+        )
         self._reserve(0)
         excludes = options["xtc_probability"] > 0 and options["xtc_threshold"] <= 0.5
         self.typical = options["typical_p"] < 1
@@ -101,7 +105,9 @@ class Filters:
         """Counts a token of the reply."""
         self._accept(self._chain, token)
 
-    def _penalty_samplers(self, options: RequestOptions, size: int, history: History) -> list[Any]:
+    def _penalty_samplers(
+        self, options: RequestOptions, size: int, history: TokenHistory
+    ) -> list[Any]:
         """As in llama.cpp's server, windows reach into the prompt. OpenAI's penalties do not."""
 
         def window(tokens: int) -> int:

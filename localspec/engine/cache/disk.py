@@ -15,14 +15,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from localspec.backend.kv.states import Snapshot
+from localspec.backend.kv.states import SeqState
 from localspec_registry import folders, private, storage
 
 VERSION = 1
 
 
 @dataclass(frozen=True)
-class Stored:
+class DiskEntry:
     """What a file holds, short of the states themselves."""
 
     path: Path
@@ -32,11 +32,11 @@ class Stored:
     def has_label(self, label: str) -> bool:
         return self.path.name.split("-")[1] == _hashed(label)
 
-    def load(self) -> Snapshot | None:
+    def load(self) -> SeqState | None:
         with _discarding_if_unsound(self.path), zipfile.ZipFile(self.path) as archive:
             checkpoints = {n: archive.read(f"checkpoint-{n}") for n in self.checkpoints}
-            trail = archive.read("trail") if "trail" in archive.namelist() else b""
-            snapshot = Snapshot(self.tokens, archive.read("state"), checkpoints, trail)
+            head_state = archive.read("trail") if "trail" in archive.namelist() else b""
+            snapshot = SeqState(self.tokens, archive.read("state"), checkpoints, head_state)
             self.touch()
             return snapshot
         return None
@@ -49,14 +49,14 @@ class Stored:
         _remove(self.path)
 
 
-class Disk:
+class DiskPromptCache:
     """One model's files. All models' together stay within `limit` bytes, by last use."""
 
     def __init__(self, key: str, limit: int) -> None:
         self._key, self._limit, self._folder = key, limit, folder()
-        self._known: dict[Path, Stored] = {}
+        self._known: dict[Path, DiskEntry] = {}
 
-    def listed(self, salt: str | None = None) -> list[Stored]:
+    def listed(self, salt: str | None = None) -> list[DiskEntry]:
         paths = _files(self._folder, f"{self._key}[.-]*.zip")
         self._known = {path: self._known[path] for path in paths if path in self._known}
         paths = [path for path in paths if path.match(f"{self._prefix(salt)}-*")]
@@ -65,13 +65,13 @@ class Disk:
                 self._known[path] = self._known.get(path) or _describe(path)
         return [self._known[path] for path in paths if path in self._known]
 
-    def store(self, snapshot: Snapshot, label: str, salt: str | None = None) -> bool:
+    def store(self, snapshot: SeqState, label: str, salt: str | None = None) -> bool:
         path = self._folder / f"{self._prefix(salt)}-{_hashed(label)}-{uuid.uuid4().hex}.zip"
         scratch = path.with_suffix(".part")
         about = {"tokens": snapshot.tokens, "checkpoints": list(snapshot.checkpoints)}
         members = {"about.json": json.dumps(about).encode(), "state": snapshot.state}
         members |= {f"checkpoint-{n}": state for n, state in snapshot.checkpoints.items()}
-        members |= {"trail": snapshot.trail} if snapshot.trail else {}
+        members |= {"trail": snapshot.head_state} if snapshot.head_state else {}
         if not snapshot.state or snapshot.size >= self._limit:
             return False
         try:
@@ -112,10 +112,10 @@ def clear(label: str | None = None) -> None:
         _remove(path)
 
 
-def _describe(path: Path) -> Stored:
+def _describe(path: Path) -> DiskEntry:
     with zipfile.ZipFile(path) as archive:
         about = json.loads(archive.read("about.json"))
-    return Stored(path, list(about["tokens"]), list(about["checkpoints"]))
+    return DiskEntry(path, list(about["tokens"]), list(about["checkpoints"]))
 
 
 def _files(place: Path, pattern: str) -> list[Path]:

@@ -4,36 +4,36 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from localspec.backend.context.llama_context import LlamaContext
-from localspec.backend.interface import Slot
-from localspec.backend.kv.sequence import LlamaSlot
-from localspec.backend.kv.states import Snapshot
-from localspec.engine.cache.host import TRIFLE, Owner, Shelf, is_covered
+from localspec.backend.interface import KVSequence
+from localspec.backend.kv.sequence import LlamaSequence
+from localspec.backend.kv.states import SeqState
+from localspec.engine.cache.host import MIN_REUSE_TOKENS, CacheKey, PromptCache, is_covered
 
 
-class SavedText(NamedTuple):
+class SavedSequence(NamedTuple):
     """Its first `shared` cells are left out, and are those of the text at the index `source`."""
 
-    snapshot: Snapshot
-    owner: Owner
+    snapshot: SeqState
+    owner: CacheKey
     source: int
     shared: int
 
 
-class Handover(NamedTuple):
+class SavedCache(NamedTuple):
     """What a context and its shelf held, for the larger context that replaces it."""
 
-    texts: list[SavedText]
-    shelved: dict[Snapshot, Owner]
+    texts: list[SavedSequence]
+    shelved: dict[SeqState, CacheKey]
 
 
-class Keeper:
+class KVCacheManager:
     """The `Lender` of real models. `_idle` goes from the least recently used slot to the most."""
 
-    def __init__(self, context: LlamaContext, shelf: Shelf) -> None:
-        self._context, self._shelf = context, shelf
+    def __init__(self, context: LlamaContext, prompt_cache: PromptCache) -> None:
+        self._context, self._prompt_cache = context, prompt_cache
         self._idle = list(context.slots)
-        self._busy: list[LlamaSlot] = []
-        self._owners = dict.fromkeys(context.slots, Owner())
+        self._busy: list[LlamaSequence] = []
+        self._owners = dict.fromkeys(context.slots, CacheKey())
 
     @property
     def cells_in_use(self) -> int:
@@ -46,32 +46,32 @@ class Keeper:
         return self._context.cells - _cells(self._busy)
 
     def fits(
-        self, text: Sequence[int], salt: str | None, more: int, beside: Sequence[Slot]
+        self, text: Sequence[int], salt: str | None, more: int, beside: Sequence[KVSequence]
     ) -> bool:
         """Whether the text and `more` cells would fit, if only these slots were in use."""
         busy = [slot for slot in self._busy if slot in beside]
-        sources = self._with_salt(busy, salt) if self._context.cuttable else []
+        sources = self._with_salt(busy, salt) if self._context.can_seq_rm else []
         shared = max((slot.reach(text) for slot in sources), default=0)
         return _cells(busy) + len(text) - shared + more <= self._context.cells
 
     def take(
         self, text: Sequence[int], label: str | None, salt: str | None = None, promised: int = 0
-    ) -> LlamaSlot:
+    ) -> LlamaSequence:
         """`promised` cells are for other texts, though those do not hold them yet."""
-        spare, cuttable = self.spare - promised, self._context.cuttable
+        spare, can_seq_rm = self.spare - promised, self._context.can_seq_rm
         # Where cells are short, only those that are in use anyway can be shared.
         roomy = len(text) <= spare
-        usable = [slot for slot in self._busy if cuttable or len(slot.tokens) <= spare]
+        usable = [slot for slot in self._busy if can_seq_rm or len(slot.tokens) <= spare]
         sources = self._with_salt([*self._idle[::-1] * roomy, *usable], salt)
         reaches = {slot: slot.reach(text) for slot in sources}
         source = max(reaches, key=reaches.__getitem__, default=None)
         reach = reaches[source] if source else 0
-        snapshot = self._shelf.find(text, salt, reach, spare) if roomy else None
+        snapshot = self._prompt_cache.find(text, salt, reach, spare) if roomy else None
         if snapshot or not (source and reach):
             slot = self._vacant()
-        elif source in self._idle and len(source.tokens) - reach <= TRIFLE:
+        elif source in self._idle and len(source.tokens) - reach <= MIN_REUSE_TOKENS:
             slot = source
-        elif cuttable:
+        elif can_seq_rm:
             slot = self._vacant(but=source)
             slot.share(source, reach)
         elif source in self._idle:
@@ -80,15 +80,15 @@ class Keeper:
             slot, snapshot = self._vacant(), source.save()
         self._idle.remove(slot)
         self._busy.append(slot)
-        self._owners[slot] = Owner(label, salt)
+        self._owners[slot] = CacheKey(label, salt)
         for other in () if self._context.ignores_idle else self._idle:
             self._evict(other)
-        if snapshot and self.make_room(len(snapshot.tokens)):
+        if snapshot and self.ensure_free(len(snapshot.tokens)):
             slot.restore(snapshot)
         slot.truncate(slot.reach(text))
         return slot
 
-    def make_room(self, cells: int) -> bool:
+    def ensure_free(self, cells: int) -> bool:
         if sum([len(slot.tokens) for slot in self._context.slots]) + cells <= self._context.cells:
             return True
         if cells > self.spare:
@@ -99,30 +99,32 @@ class Keeper:
             self._evict(slot)
         return True
 
-    def release(self, slot: Slot) -> None:
-        assert isinstance(slot, LlamaSlot)
+    def release(self, slot: KVSequence) -> None:
+        assert isinstance(slot, LlamaSequence)
         self._busy.remove(slot)
         self._idle.append(slot)
         slot.truncate(len(slot.tokens))
 
     def discard(self, label: str | None = None) -> None:
         """Forgets the texts with this label, or all. One that is in use will not go to disk."""
-        self._shelf.discard(label)
+        self._prompt_cache.discard(label)
         for slot, owner in self._owners.items():
             if label in (owner.label, None):
-                self._owners[slot] = Owner(None, owner.salt)
+                self._owners[slot] = CacheKey(None, owner.salt)
                 if slot in self._idle:
                     slot.truncate(0)
 
     def flush(self) -> None:
         """Writes all that is worth it to disk, one text at a time."""
-        self._shelf.flush()
+        self._prompt_cache.flush()
         for slot in self._idle:
-            if not self._is_covered(slot) and self._shelf.wants(slot.tokens, self._owners[slot]):
-                self._shelf.store(slot.save(), self._owners[slot])
+            if not self._is_covered(slot) and self._prompt_cache.wants(
+                slot.tokens, self._owners[slot]
+            ):
+                self._prompt_cache.store(slot.save(), self._owners[slot])
             slot.truncate(0)
 
-    def hand_over(self, with_cache: bool) -> Handover:
+    def hand_over(self, with_cache: bool) -> SavedCache:
         """Copies out all texts, none of which may be in use. The context is spoilt by that."""
         slots, texts = [slot for slot in self._idle if slot.tokens and with_cache], []
         for index, slot in enumerate(slots):
@@ -131,10 +133,10 @@ class Keeper:
                 default=(0, 0),
             )
             snapshot = slot.save_tail(slots[source], shared) if shared else slot.save()
-            texts.append(SavedText(snapshot, self._owners[slot], source, shared))
-        return Handover(texts, self._shelf.hand_over())
+            texts.append(SavedSequence(snapshot, self._owners[slot], source, shared))
+        return SavedCache(texts, self._prompt_cache.hand_over())
 
-    def take_over(self, handover: Handover) -> None:
+    def take_over(self, handover: SavedCache) -> None:
         """Fills a new context. Texts that shared cells do so again."""
         for slot, (snapshot, owner, source, shared) in zip(
             self._idle, handover.texts, strict=False
@@ -147,35 +149,35 @@ class Keeper:
                 slot.restore(snapshot, self._idle[source], shared)
         handover.texts.clear()
         for snapshot, owner in handover.shelved.items():
-            self._shelf.put(snapshot, owner)
+            self._prompt_cache.put(snapshot, owner)
 
-    def _with_salt(self, slots: Iterable[LlamaSlot], salt: str | None) -> list[LlamaSlot]:
+    def _with_salt(self, slots: Iterable[LlamaSequence], salt: str | None) -> list[LlamaSequence]:
         return [slot for slot in slots if self._owners[slot].salt == salt]
 
-    def _vacant(self, but: LlamaSlot | None = None) -> LlamaSlot:
+    def _vacant(self, but: LlamaSequence | None = None) -> LlamaSequence:
         others = [slot for slot in self._idle if slot is not but]
         slot = next((slot for slot in others if not slot.tokens), others[0])
         self._evict(slot)
         return slot
 
-    def _evict(self, slot: LlamaSlot) -> None:
+    def _evict(self, slot: LlamaSequence) -> None:
         if slot.tokens:
             self._shelve(slot)
             slot.truncate(0)
 
-    def _shelve(self, slot: LlamaSlot) -> None:
+    def _shelve(self, slot: LlamaSequence) -> None:
         if not self._is_covered(slot):
-            self._shelf.put(slot.save(), self._owners[slot])
+            self._prompt_cache.put(slot.save(), self._owners[slot])
 
-    def _is_covered(self, slot: LlamaSlot) -> bool:
+    def _is_covered(self, slot: LlamaSequence) -> bool:
         owner = self._owners[slot]
         alike = (n for other, n in slot.shared.items() if self._owners[other] == owner)
         return is_covered(len(slot.tokens), max(alike, default=0))
 
 
-def _cells(slots: Iterable[LlamaSlot]) -> int:
+def _cells(slots: Iterable[LlamaSequence]) -> int:
     """Shared cells are prefixes, so each slot adds what it has beyond the longest seen so far."""
-    total, seen = 0, list[LlamaSlot]()
+    total, seen = 0, list[LlamaSequence]()
     for slot in slots:
         if slot.tokens:
             total += len(slot.tokens) - max(

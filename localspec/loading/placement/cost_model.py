@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 
 from localspec.backend.ffi.layout import Device
-from localspec.loading.placement.layers import Seat
+from localspec.loading.placement.layers import ModelPlacement
 
 # Bytes read in a second, and the share of a pass that each further row adds.
 _GPU, _UNIFIED_GPU = (250e9, 0.04), (90e9, 0.06)
@@ -27,7 +27,7 @@ _WITHOUT_TREES, _LESSER_DRAFT = 1.03, 1.01
 _SLOW_READER = 1.05
 
 
-def pass_seconds(seat: Seat, most_rows: int = 1) -> list[float]:
+def pass_seconds(seat: ModelPlacement, most_rows: int = 1) -> list[float]:
     """For 1 to `most_rows` rows."""
     footprint, kept = seat.footprint, seat.offload.cpu_experts
     attention = 2 * _TEXT * footprint.growth.values / len(footprint.blocks)
@@ -52,7 +52,9 @@ def pass_seconds(seat: Seat, most_rows: int = 1) -> list[float]:
     return times
 
 
-def token_seconds(target: Seat, drafts: Sequence[Seat], longest_text: int) -> float:
+def token_seconds(
+    target: ModelPlacement, drafts: Sequence[ModelPlacement], longest_text: int
+) -> float:
     """With the best length of draft, which may be none."""
     cache, passes = target.footprint.cache, pass_seconds(target, _LONGEST_DRAFT + 1)
     seconds = passes[0]

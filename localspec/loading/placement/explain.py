@@ -4,21 +4,28 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from localspec.loading.placement.search import CONTEXTS, Demand, Machine, Objection, Plan, place
+from localspec.loading.placement.search import (
+    CONTEXTS,
+    Machine,
+    MemoryRequest,
+    Placement,
+    RejectReason,
+    place,
+)
 from localspec_registry.progress import size_text
 
 # The system finds about so much more than is free, before the user feels it.
 _SPARED_BY_THE_SYSTEM = 1 << 30
 _OBJECTIONS = {
-    Objection.SLOWS_TARGET: "takes GPU memory that the target needs",
-    Objection.WASTEFUL: "takes much main memory that nobody asked for",
-    Objection.NOT_FREE: "needs more main memory than is free",
-    Objection.TOO_LARGE: "does not fit in memory",
+    RejectReason.SLOWS_TARGET: "takes GPU memory that the target needs",
+    RejectReason.WASTEFUL: "takes much main memory that nobody asked for",
+    RejectReason.NOT_FREE: "needs more main memory than is free",
+    RejectReason.TOO_LARGE: "does not fit in memory",
 }
 
 
 @dataclass(frozen=True)
-class Rival:
+class Alternative:
     """The best plan with a `choice` that the chosen one did not make. `time` is relative to it."""
 
     choice: str
@@ -27,26 +34,29 @@ class Rival:
     why_not: str
 
 
-def rivals(plans: Sequence[Plan]) -> list[Rival]:
+def rivals(plans: Sequence[Placement]) -> list[Alternative]:
     """`plans` are ranked, the chosen one first."""
-    best: dict[tuple[int, str], Plan] = {}
+    best: dict[tuple[int, str], Placement] = {}
     chosen = plans[0]
     for plan in plans:
         for choice in _choices(plan):
             known = best.setdefault(choice, plan)
             # The user can lift this objection, so a far faster plan that it bars is worth telling.
-            held_back = plan.objection == Objection.ROUNDS_TARGET and plan.excess <= known.excess
+            held_back = plan.objection == RejectReason.ROUNDS_TARGET and plan.excess <= known.excess
             if held_back and known is not chosen and plan.seconds < 0.85 * known.seconds:
                 best[choice] = plan
     return [
-        Rival(choice, _where(plan), plan.seconds / chosen.seconds, _why_not(plan, chosen))
+        Alternative(choice, _where(plan), plan.seconds / chosen.seconds, _why_not(plan, chosen))
         for (_, choice), plan in sorted(best.items(), key=lambda item: item[0][0])
         if plan is not chosen
     ]
 
 
 def notices(
-    plans: Sequence[Plan], target: Demand, drafts: Sequence[Demand], machine: Machine
+    plans: Sequence[Placement],
+    target: MemoryRequest,
+    drafts: Sequence[MemoryRequest],
+    machine: Machine,
 ) -> Iterator[str]:
     plan, name = plans[0], target.name
     footprint, offload = plan.target.footprint, plan.target.offload
@@ -79,7 +89,10 @@ def notices(
 
 
 def memory_notices(
-    plans: Sequence[Plan], target: Demand, drafts: Sequence[Demand], machine: Machine
+    plans: Sequence[Placement],
+    target: MemoryRequest,
+    drafts: Sequence[MemoryRequest],
+    machine: Machine,
 ) -> Iterator[str]:
     """What is owed to the main memory that other programs hold."""
     plan, name, free = plans[0], target.name, size_text(machine.free)
@@ -100,7 +113,7 @@ def memory_notices(
             )
 
 
-def _choices(plan: Plan) -> list[tuple[int, str]]:
+def _choices(plan: Placement) -> list[tuple[int, str]]:
     """Each with the number of the question that it answers."""
     cache, offload = plan.target.footprint.cache, plan.target.offload
     draft = "no draft model"
@@ -119,11 +132,11 @@ def _choices(plan: Plan) -> list[tuple[int, str]]:
     )
 
 
-def _where(plan: Plan) -> str:
+def _where(plan: Placement) -> str:
     return plan.target.offload.describe(plan.target.footprint)
 
 
-def _why_not(plan: Plan, chosen: Plan) -> str:
+def _why_not(plan: Placement, chosen: Placement) -> str:
     ours, theirs = plan.target.footprint.cache, chosen.target.footprint.cache
     if plan.objection in _OBJECTIONS:
         return _OBJECTIONS[plan.objection]
@@ -138,9 +151,9 @@ def _why_not(plan: Plan, chosen: Plan) -> str:
     return "a longer context fits" if ours.size < theirs.size else "no faster"
 
 
-def _why_left_out(plans: Sequence[Plan], may_use_gpu: bool) -> str:
+def _why_left_out(plans: Sequence[Placement], may_use_gpu: bool) -> str:
     lost = next(other for other in plans if other.drafts)
-    if lost.objection != Objection.NONE:
+    if lost.objection != RejectReason.NONE:
         return "too little memory is free"
     if plans[0].target.offload.layers and not lost.drafts[0].offload.layers:
         cause = "the GPU has no room for it, and " if may_use_gpu else ""

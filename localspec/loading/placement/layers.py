@@ -5,17 +5,17 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from localspec.backend.ffi.layout import Device, Footprint, Growth, Offload
+from localspec.backend.ffi.layout import Device, KVCacheSpec, MemoryEstimate, Offload
 from localspec.options import Layers
 
 Room = Mapping[Device, int]
 
 
 @dataclass(frozen=True)
-class Seat:
+class ModelPlacement:
     """A model, with the cache that it gets, in its place."""
 
-    footprint: Footprint
+    footprint: MemoryEstimate
     offload: Offload = dataclasses.field(default_factory=Offload)
 
     @property
@@ -40,11 +40,13 @@ class Seat:
 
     def weights(self) -> dict[Device | None, int]:
         """The same without the cache and the buffers of a pass."""
-        bare = dataclasses.replace(self.footprint, growth=Growth(0, 0), largest_matrix=0)
-        return Seat(bare, self.offload).memory()
+        bare = dataclasses.replace(self.footprint, growth=KVCacheSpec(0, 0), largest_matrix=0)
+        return ModelPlacement(bare, self.offload).memory()
 
 
-def fit(footprint: Footprint, room: Room, layers: Layers, cpu_experts: Layers) -> list[Seat]:
+def fit(
+    footprint: MemoryEstimate, room: Room, layers: Layers, cpu_experts: Layers
+) -> list[ModelPlacement]:
     """The ways to use the room: with whole layers, and with experts making way for more layers."""
     count = len(footprint.blocks) if any(footprint.experts) else 0
     wanted = _count(layers, len(footprint.layers))
@@ -66,7 +68,7 @@ def fit(footprint: Footprint, room: Room, layers: Layers, cpu_experts: Layers) -
             counts = _spread(wanted, room)
         shares = tuple((device, number) for device, number in counts.items() if number)
         parted = shares and kept > len(footprint.layers) - sum(counts.values())
-        seats.append(Seat(footprint, Offload(shares, kept if parted else 0)))
+        seats.append(ModelPlacement(footprint, Offload(shares, kept if parted else 0)))
     return seats
 
 
@@ -74,14 +76,16 @@ def _count(asked: Layers, most: int) -> int:
     return min(asked, most) if isinstance(asked, int) and asked >= 0 else most
 
 
-def _sizes(footprint: Footprint, cpu_experts: int) -> list[int]:
+def _sizes(footprint: MemoryEstimate, cpu_experts: int) -> list[int]:
     sizes = list(footprint.layers)
     for index in range(cpu_experts):
         sizes[index] -= footprint.experts[index]
     return sizes
 
 
-def _fill(footprint: Footprint, room: Room, wanted: int, cpu_experts: int) -> dict[Device, int]:
+def _fill(
+    footprint: MemoryEstimate, room: Room, wanted: int, cpu_experts: int
+) -> dict[Device, int]:
     """Unless the GPUs take everything, each keeps room to prefill what stays on the CPU."""
 
     def keeping(copied: int) -> dict[Device, int]:
@@ -95,7 +99,7 @@ def _fill(footprint: Footprint, room: Room, wanted: int, cpu_experts: int) -> di
 
 
 def _fill_devices(
-    footprint: Footprint, room: Room, wanted: int, cpu_experts: int
+    footprint: MemoryEstimate, room: Room, wanted: int, cpu_experts: int
 ) -> dict[Device, int]:
     """As many of the last `wanted` layers as fit, on the last device first."""
     remaining = _sizes(footprint, cpu_experts)[len(footprint.layers) - wanted :]

@@ -10,10 +10,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from localspec.backend.ffi.layout import Cache, Device, Footprint
+from localspec.backend.ffi.layout import Device, KVCacheConfig, MemoryEstimate
 from localspec.errors import LoadError
 from localspec.loading.placement import cost_model
-from localspec.loading.placement.layers import Room, Seat, fit
+from localspec.loading.placement.layers import ModelPlacement, Room, fit
 from localspec.options import Layers
 from localspec_registry.progress import size_text
 
@@ -44,7 +44,7 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Demand:
+class MemoryRequest:
     """A model that wants memory, for one of the context `sizes`, which go up.
 
     Its cache may become q8_0 if `may_round`. A draft that is `required` is never left out.
@@ -52,7 +52,7 @@ class Demand:
     """
 
     name: str
-    footprint: Footprint
+    footprint: MemoryEstimate
     sizes: tuple[int, ...]
     may_round: bool = False
     layers: Layers = "auto"
@@ -66,11 +66,11 @@ class Demand:
         rounds = self.may_round and self.footprint.growth.quantisable
         return ["f16", "q8_0"] if rounds else [self.footprint.cache.kv_type]
 
-    def with_cache(self, cache: Cache) -> Footprint:
+    def with_cache(self, cache: KVCacheConfig) -> MemoryEstimate:
         return dataclasses.replace(self.footprint, cache=cache)
 
 
-class Objection(enum.IntEnum):
+class RejectReason(enum.IntEnum):
     """Why a plan is ruled out, from the mildest reason to the gravest."""
 
     NONE = enum.auto()
@@ -82,19 +82,19 @@ class Objection(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Plan:
+class Placement:
     """`seconds` is the expected time of a token, and `host` the bytes of main memory.
 
     `excess` is by how much layers that were asked for overfill their devices. The `projector`'s
     bytes are on the CPU unless there is a `projector_gpu`.
     """
 
-    target: Seat
-    drafts: tuple[Seat, ...]
+    target: ModelPlacement
+    drafts: tuple[ModelPlacement, ...]
     seconds: float
     host: int
     excess: int
-    objection: Objection
+    objection: RejectReason
     projector: int = 0
     projector_gpu: Device | None = None
 
@@ -122,10 +122,12 @@ def context_sizes(smallest: int, largest: int) -> list[int]:
     return [size for size in steps if smallest < size < largest] + [largest]
 
 
-def place(target: Demand, drafts: Sequence[Demand], machine: Machine) -> list[Plan]:
+def place(
+    target: MemoryRequest, drafts: Sequence[MemoryRequest], machine: Machine
+) -> list[Placement]:
     """All plans that were weighed, the chosen one first."""
 
-    def rank(plan: Plan) -> tuple[float, ...]:
+    def rank(plan: Placement) -> tuple[float, ...]:
         cache = plan.target.footprint.cache
         cost = plan.seconds * (_SHORT_CONTEXT if cache.size < _USUAL_CONTEXT else 1)
         cost *= _ROUNDED_CACHE if cache.kv_type != target.kv_types[0] else 1
@@ -133,7 +135,7 @@ def place(target: Demand, drafts: Sequence[Demand], machine: Machine) -> list[Pl
         return plan.objection, plan.excess, round(cost, 9), -cache.size
 
     bare = sorted(_plans(target, (), machine), key=rank)
-    if bare[0].objection != Objection.NONE:
+    if bare[0].objection != RejectReason.NONE:
         raise _refusal(target, bare, machine)
     if not drafts:
         return bare
@@ -141,7 +143,7 @@ def place(target: Demand, drafts: Sequence[Demand], machine: Machine) -> list[Pl
     asked_for = required or any(draft.layers not in ("auto", 0) for draft in drafts)
     drafted = [_beside(bare[0], p, asked_for, machine) for p in _plans(target, drafts, machine)]
     drafted.sort(key=rank)
-    if asked_for and drafted[0].objection == Objection.NONE:
+    if asked_for and drafted[0].objection == RejectReason.NONE:
         return drafted
     if required:
         needed = min(sum(seat.footprint.total for seat in plan.drafts) for plan in drafted)
@@ -152,7 +154,7 @@ def place(target: Demand, drafts: Sequence[Demand], machine: Machine) -> list[Pl
     return sorted(bare + drafted, key=rank)
 
 
-def against_head(with_head: Demand, without: Demand, machine: Machine) -> str:
+def against_head(with_head: MemoryRequest, without: MemoryRequest, machine: Machine) -> str:
     """Why a head that nobody asked for should be left out, if it should.
 
     Unlike a draft model it may take layers from a GPU, as it gains more than a few of those do.
@@ -174,21 +176,23 @@ def against_head(with_head: Demand, without: Demand, machine: Machine) -> str:
     return ""
 
 
-def _plans(target: Demand, drafts: Sequence[Demand], machine: Machine) -> Iterator[Plan]:
+def _plans(
+    target: MemoryRequest, drafts: Sequence[MemoryRequest], machine: Machine
+) -> Iterator[Placement]:
     room = {device: device.free - machine.reserve for device in machine.devices}
     growth = target.footprint.growth
     for size, kv_type in itertools.product(target.sizes, target.kv_types):
         saves = growth.window_values > 0 and growth.window_cells < size
         for seats, left in _draft_seats(drafts, size, room):
             for windowed in (False, True) if saves else (False,):
-                footprint = target.with_cache(Cache(size, kv_type, windowed))
+                footprint = target.with_cache(KVCacheConfig(size, kv_type, windowed))
                 for seat in fit(footprint, left, target.layers, target.cpu_experts):
                     yield _weigh(seat, seats, target, machine)
 
 
 def _draft_seats(
-    drafts: Sequence[Demand], size: int, room: Room
-) -> Iterator[tuple[tuple[Seat, ...], Room]]:
+    drafts: Sequence[MemoryRequest], size: int, room: Room
+) -> Iterator[tuple[tuple[ModelPlacement, ...], Room]]:
     """With the room that they leave. A cascade's caches shrink alike, and its last go first."""
     if not drafts:
         yield (), room
@@ -201,7 +205,7 @@ def _draft_seats(
     for count, most, kind in itertools.product(on_gpu, sizes, kinds):
         seats, left = [], dict(room)
         for index, draft in enumerate(drafts):
-            cache = Cache(min(most, draft.sizes[-1]), draft.kv_types[: kind + 1][-1])
+            cache = KVCacheConfig(min(most, draft.sizes[-1]), draft.kv_types[: kind + 1][-1])
             layers = 0 if draft.layers == "auto" and index >= count else draft.layers
             [seat] = fit(draft.with_cache(cache), {d: left[d] for d in local}, layers, 0)
             if layers == "auto" and not seat.is_off_cpu:
@@ -213,7 +217,12 @@ def _draft_seats(
             yield tuple(seats), left
 
 
-def _weigh(target: Seat, drafts: tuple[Seat, ...], demand: Demand, machine: Machine) -> Plan:
+def _weigh(
+    target: ModelPlacement,
+    drafts: tuple[ModelPlacement, ...],
+    demand: MemoryRequest,
+    machine: Machine,
+) -> Placement:
     taken, caches = Counter[Device | None](), 0.0
     for seat in (target, *drafts):
         taken.update(seat.memory())
@@ -235,34 +244,36 @@ def _weigh(target: Seat, drafts: tuple[Seat, ...], demand: Demand, machine: Mach
     taken[projector_gpu] += demand.projector
     host, least_size = on_host(), demand.sizes[0]
     excess = sum(max(0, n - d.free + machine.reserve) for d, n in taken.items() if d)
-    size, objection = target.footprint.cache.size, Objection.NONE
+    size, objection = target.footprint.cache.size, RejectReason.NONE
     share = _CACHE_SHARE if size <= _USUAL_CONTEXT else _CACHE_SHARE / 2
     if (host if demand.projector_must_fit else for_text) > HOST_SHARE * machine.memory:
-        objection = Objection.TOO_LARGE
+        objection = RejectReason.TOO_LARGE
     elif size > least_size and host > machine.free:
-        objection = Objection.NOT_FREE
+        objection = RejectReason.NOT_FREE
     elif size > least_size and caches > share * (machine.memory + machine.carve_out):
-        objection = Objection.WASTEFUL
+        objection = RejectReason.WASTEFUL
     seconds = cost_model.token_seconds(target, drafts, least_size)
-    return Plan(target, drafts, seconds, host, excess, objection, demand.projector, projector_gpu)
+    return Placement(
+        target, drafts, seconds, host, excess, objection, demand.projector, projector_gpu
+    )
 
 
-def _beside(alone: Plan, plan: Plan, asked_for: bool, machine: Machine) -> Plan:
+def _beside(alone: Placement, plan: Placement, asked_for: bool, machine: Machine) -> Placement:
     """No draft changes what the target writes, and one that nobody asked for costs it nothing."""
     ours, before, objections = plan.target, alone.target, [plan.objection]
     if ours.footprint.cache.kv_type != before.footprint.cache.kv_type:
-        objections.append(Objection.ROUNDS_TARGET)
+        objections.append(RejectReason.ROUNDS_TARGET)
     if not asked_for:
         slower = cost_model.pass_seconds(ours)[0] > cost_model.pass_seconds(before)[0] + 1e-9
         if slower or ours.offload.layers < before.offload.layers:
-            objections.append(Objection.SLOWS_TARGET)
+            objections.append(RejectReason.SLOWS_TARGET)
         # What a GPU holds is never swapped out, but what the CPU reads would be.
         if plan.host > machine.free and not all(seat.is_off_cpu for seat in (ours, *plan.drafts)):
-            objections.append(Objection.NOT_FREE)
+            objections.append(RejectReason.NOT_FREE)
     return dataclasses.replace(plan, objection=max(objections))
 
 
-def _refusal(target: Demand, plans: Sequence[Plan], machine: Machine) -> LoadError:
+def _refusal(target: MemoryRequest, plans: Sequence[Placement], machine: Machine) -> LoadError:
     needed = min(plan.target.footprint.total for plan in plans)
     apart = [max(0, d.free - machine.reserve) for d in machine.devices if not d.unified]
     on_gpus = sum(apart) + machine.carve_out

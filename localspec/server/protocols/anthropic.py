@@ -9,10 +9,10 @@ from starlette.responses import Response
 from localspec.api.model import Model
 from localspec.errors import ContextError
 from localspec.server import generate_request
-from localspec.server.api_error import OVERFLOW, Refusal
+from localspec.server.api_error import OVERFLOW, APIError
 from localspec.server.bodies import Items, Json, Parts, Shape
-from localspec.server.calls import InvalidCallRefusal
-from localspec.server.generate_request import Ask, Generating
+from localspec.server.calls import InvalidCallError
+from localspec.server.generate_request import GenerateRequest, Generating
 from localspec.server.names import Named
 from localspec.server.protocols.anthropic_messages import (
     Message,
@@ -22,8 +22,8 @@ from localspec.server.protocols.anthropic_messages import (
     signature_of,
 )
 from localspec.server.protocols.openai import Format
-from localspec.server.request_context import Exchange
-from localspec.server.response import Answer, Block, Frames, Writer
+from localspec.server.request_context import RequestContext
+from localspec.server.response import Block, ChoiceState, Frames, ResponseFormatter
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -93,7 +93,7 @@ class _Body(Generating):
     output_format: Format | None = None
     context_management: _ContextManagement = _ContextManagement()
 
-    def ask(self) -> Ask:
+    def ask(self) -> GenerateRequest:
         choice, thinking = self.tool_choice, self.thinking
         choices = {"any": "required", "tool": generate_request.forced(choice.name)}
         wanted = self.output_config.format or self.output_format
@@ -109,7 +109,9 @@ class _Body(Generating):
             json_schema=wanted and wanted.wanted(),
         )
         # As at Anthropic, a model thinks only when it is asked to.
-        return Ask(self.model, [self._messages()], options, self.stream, defaults={"think": False})
+        return GenerateRequest(
+            self.model, [self._messages()], options, self.stream, defaults={"think": False}
+        )
 
     def _messages(self) -> list[Json]:
         texts = (_BILLING.sub("", part.text) for part in self.system)
@@ -127,14 +129,14 @@ class _Body(Generating):
         return messages
 
 
-async def messages(exchange: Exchange) -> Response:
+async def messages(exchange: RequestContext) -> Response:
     body = await exchange.body(_Body)
     asked = body.ask()
     omits = bool(body.thinking and body.thinking.display == "omitted")
     return await exchange.answer(asked, _Writer(asked, omits))
 
 
-async def count_tokens(exchange: Exchange) -> Json:
+async def count_tokens(exchange: RequestContext) -> Json:
     asked = (await exchange.body(_Body)).ask()
 
     def count(model: Model, named: Named) -> int:
@@ -146,7 +148,7 @@ async def count_tokens(exchange: Exchange) -> Json:
     return {"input_tokens": await exchange.call(asked.model, count)}
 
 
-def error(refusal: Refusal) -> Json:
+def error(refusal: APIError) -> Json:
     message = str(refusal)
     if refusal.code == OVERFLOW:
         # Claude Code shortens its history when it reads these words, and by their difference.
@@ -156,10 +158,10 @@ def error(refusal: Refusal) -> Json:
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 
-class _Writer(Writer):
+class _Writer(ResponseFormatter):
     """With `omits_thinking` the reasoning goes in its block's signature, and comes back there."""
 
-    def __init__(self, asked: Ask, omits_thinking: bool) -> None:
+    def __init__(self, asked: GenerateRequest, omits_thinking: bool) -> None:
         super().__init__(asked.model)
         functions = (tool["function"] for tool in asked.options.get("tools", ()))
         self._strict = {function["name"] for function in functions if function.get("strict")}
@@ -174,30 +176,30 @@ class _Writer(Writer):
     def opening(self) -> Frames:
         return [{"type": "message_start", "message": self._message(self.answers[0])}]
 
-    def opened(self, answer: Answer, block: Block) -> Frames:
+    def opened(self, answer: ChoiceState, block: Block) -> Frames:
         empty = self._block(block)
         yield {"type": "content_block_start", "index": block.index, "content_block": empty}
 
-    def grew(self, answer: Answer, block: Block, piece: str) -> Frames:
+    def grew(self, answer: ChoiceState, block: Block, piece: str) -> Frames:
         if block.kind == "reasoning" and self._omits_thinking:
             return
         kind, key = _DELTAS[block.kind]
         delta = {"type": kind, key: piece}
         yield {"type": "content_block_delta", "index": block.index, "delta": delta}
 
-    def closed(self, answer: Answer, block: Block) -> Frames:
+    def closed(self, answer: ChoiceState, block: Block) -> Frames:
         if block.kind == "reasoning":
             delta = {"type": "signature_delta", "signature": self._block(block)["signature"]}
             yield {"type": "content_block_delta", "index": block.index, "delta": delta}
         yield {"type": "content_block_stop", "index": block.index}
 
-    def ended(self, answer: Answer) -> Frames:
+    def ended(self, answer: ChoiceState) -> Frames:
         yield {"type": "message_delta", "delta": self._stop(answer), "usage": _usage(answer)}
         yield {"type": "message_stop"}
 
-    def failed(self, refusal: Refusal) -> Frames:
+    def failed(self, refusal: APIError) -> Frames:
         """Only a strict tool has a stop reason for a call that does not fit it."""
-        if isinstance(refusal, InvalidCallRefusal) and self._broke_schema(self.answers[0]):
+        if isinstance(refusal, InvalidCallError) and self._broke_schema(self.answers[0]):
             [answer] = self.answers
             return [*self.closed(answer, answer.blocks[-1]), *self.ended(answer)]
         return [error(refusal)]
@@ -205,7 +207,7 @@ class _Writer(Writer):
     def ping(self) -> str:
         return self.line({"type": "ping"})
 
-    def _message(self, answer: Answer) -> Json:
+    def _message(self, answer: ChoiceState) -> Json:
         head = {"id": f"msg_{self.id}", "type": "message", "role": "assistant", "model": self.model}
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
         return head | empty | {"usage": _usage(answer)}
@@ -220,7 +222,7 @@ class _Writer(Writer):
             return {"type": "thinking", "thinking": "", "signature": signature_of(block.text)}
         return {"type": "thinking", "thinking": block.text, "signature": ""}
 
-    def _stop(self, answer: Answer) -> Json:
+    def _stop(self, answer: ChoiceState) -> Json:
         if answer.reason == "length":
             within_limit = self._limit is not None and answer.stats.tokens < self._limit
             reason = "model_context_window_exceeded" if within_limit else "max_tokens"
@@ -232,11 +234,11 @@ class _Writer(Writer):
             reason = "stop_sequence" if answer.stop else "end_turn"
         return {"stop_reason": reason, "stop_sequence": answer.stop}
 
-    def _broke_schema(self, answer: Answer) -> bool:
+    def _broke_schema(self, answer: ChoiceState) -> bool:
         return any(call.name in self._strict for call in answer.filter.invalid)
 
 
-def _usage(answer: Answer) -> Json:
+def _usage(answer: ChoiceState) -> Json:
     stats = answer.stats
     return {
         "input_tokens": stats.prompt_tokens - stats.cached_tokens,

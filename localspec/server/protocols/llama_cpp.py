@@ -13,14 +13,14 @@ from starlette.responses import Response
 from localspec.api.memory_usage import residence_of
 from localspec.api.model import Model, engine_of
 from localspec.events import Event, Finish, Text
-from localspec.server.api_error import OVERFLOW, Refusal
+from localspec.server.api_error import OVERFLOW, APIError
 from localspec.server.bodies import Body, Items, Json, Shape
 from localspec.server.capabilities import capabilities_of
-from localspec.server.generate_request import Ask, Generating, Raw
+from localspec.server.generate_request import GenerateRequest, Generating, Raw
 from localspec.server.names import Named
 from localspec.server.protocols import openai
-from localspec.server.request_context import Exchange
-from localspec.server.response import Answer, Block, Frames, Writer, timings
+from localspec.server.request_context import RequestContext
+from localspec.server.response import Block, ChoiceState, Frames, ResponseFormatter, timings
 
 
 class _Body(Generating):
@@ -31,9 +31,9 @@ class _Body(Generating):
     return_tokens: bool = False
     response_fields: Items[str] = Field(default_factory=list)
 
-    def ask(self, prompt: Raw, **defaults: object) -> Ask:
+    def ask(self, prompt: Raw, **defaults: object) -> GenerateRequest:
         options = self.sampling(logprobs=self.n_probs or self.logprobs or None)
-        return Ask(self.model, [prompt], options, self.stream, defaults=defaults)
+        return GenerateRequest(self.model, [prompt], options, self.stream, defaults=defaults)
 
 
 class _CompletionBody(_Body):
@@ -63,12 +63,12 @@ class _DetokenizeBody(Body):
     tokens: Items[int] = Field(default_factory=list)
 
 
-async def complete(exchange: Exchange) -> Response:
+async def complete(exchange: RequestContext) -> Response:
     body = await exchange.body(_CompletionBody)
     return await exchange.answer(body.ask(Raw(body.prompt)), _Writer(body))
 
 
-async def infill(exchange: Exchange) -> Response:
+async def infill(exchange: RequestContext) -> Response:
     body = await exchange.body(_InfillBody)
     files: dict[str, list[str]] = {}
     for extra in body.input_extra:
@@ -79,7 +79,7 @@ async def infill(exchange: Exchange) -> Response:
     return await exchange.answer(body.ask(prompt, truncate=True), _Writer(body))
 
 
-async def tokenize(exchange: Exchange) -> Json:
+async def tokenize(exchange: RequestContext) -> Json:
     body = await exchange.body(_TokenizeBody)
 
     def work(model: Model, named: Named) -> Json:
@@ -94,12 +94,12 @@ async def tokenize(exchange: Exchange) -> Json:
     return await exchange.call(body.model, work)
 
 
-async def detokenize(exchange: Exchange) -> Json:
+async def detokenize(exchange: RequestContext) -> Json:
     body = await exchange.body(_DetokenizeBody)
     return {"content": await exchange.call(body.model, lambda m, _: m.detokenize(body.tokens))}
 
 
-async def props(exchange: Exchange) -> Json:
+async def props(exchange: RequestContext) -> Json:
     def work(model: Model, named: Named) -> Json:
         able = capabilities_of(named.file, model)
         return {
@@ -119,7 +119,7 @@ async def props(exchange: Exchange) -> Json:
     return await exchange.call(exchange.request.query_params.get("model", ""), work)
 
 
-def error(refusal: Refusal) -> Json:
+def error(refusal: APIError) -> Json:
     kind = openai.error(refusal)["error"]["type"]
     details = {"code": refusal.status, "message": str(refusal), "type": kind}
     if refusal.code == OVERFLOW:
@@ -136,14 +136,14 @@ def _piece(data: bytes) -> str | list[int]:
         return list(data)
 
 
-class _Writer(Writer):
+class _Writer(ResponseFormatter):
     """Also ends the text at a line that is indented too little, or that starts too late."""
 
     def __init__(self, body: _Body) -> None:
         super().__init__(body.model)
         self._body, self._held = body, ""
 
-    def follow(self, answer: Answer, events: Sequence[Event], stream: bool) -> Iterator[Json]:
+    def follow(self, answer: ChoiceState, events: Sequence[Event], stream: bool) -> Iterator[Json]:
         text = self._held + "".join(event.text for event in events if isinstance(event, Text))
         rest = [event for event in events if not isinstance(event, Text)]
         if (end := self._end(text, answer)) is not None:
@@ -160,16 +160,16 @@ class _Writer(Writer):
         [answer] = self.answers
         return self._last(answer, answer.said("text"))
 
-    def grew(self, answer: Answer, block: Block, piece: str) -> Frames:
+    def grew(self, answer: ChoiceState, block: Block, piece: str) -> Frames:
         return [self._frame(answer, piece)]
 
-    def ended(self, answer: Answer) -> Frames:
+    def ended(self, answer: ChoiceState) -> Frames:
         return [self._last(answer, "")]
 
-    def failed(self, refusal: Refusal) -> Frames:
+    def failed(self, refusal: APIError) -> Frames:
         return [error(refusal)]
 
-    def _end(self, text: str, answer: Answer) -> int | None:
+    def _end(self, text: str, answer: ChoiceState) -> int | None:
         body = self._body
         late = 0 < body.t_max_predict_ms < 1000 * answer.reply.stats.decode_seconds
         for line in re.finditer(r"\n([ \t]*)([^\r\n])?", text):
@@ -177,12 +177,12 @@ class _Writer(Writer):
                 return line.start() + 1
         return None
 
-    def _frame(self, answer: Answer, text: str) -> Json:
+    def _frame(self, answer: ChoiceState, text: str) -> Json:
         entries = answer.unsent_logprobs()
         frame = {"index": 0, "content": text, "stop": False}
         return frame | ({"completion_probabilities": entries} if entries else {})
 
-    def _last(self, answer: Answer, text: str) -> Json:
+    def _last(self, answer: ChoiceState, text: str) -> Json:
         """`response_fields` chooses fields by paths such as `timings/prompt_n`."""
         tokens = answer.reply.tokens[: answer.stats.tokens] if self._body.return_tokens else []
         frame: Json = self._frame(answer, text) | self._ending(answer) | {"tokens": tokens}
@@ -192,7 +192,7 @@ class _Writer(Writer):
                 chosen[path] = functools.reduce(operator.getitem, path.split("/"), frame)
         return chosen if self._body.response_fields else frame
 
-    def _ending(self, answer: Answer) -> Json:
+    def _ending(self, answer: ChoiceState) -> Json:
         stats, ending = answer.stats, "word" if answer.stop else "eos"
         return {
             "model": self.model,

@@ -12,14 +12,14 @@ from starlette.responses import Response
 
 from localspec.api.model import Model, grow_context
 from localspec.server import generate_request
-from localspec.server.api_error import Refusal
+from localspec.server.api_error import APIError
 from localspec.server.bodies import Body, Items, Json, Shape
-from localspec.server.generate_request import Ask, Raw, Sampling, Switches
+from localspec.server.generate_request import GenerateRequest, Raw, Sampling, Switches
 from localspec.server.names import Named
 from localspec.server.pool import KeepAlive
 from localspec.server.protocols.openai_messages import Tool
-from localspec.server.request_context import Exchange, json_response
-from localspec.server.response import Answer, Block, Frames, Writer, dumped
+from localspec.server.request_context import RequestContext, json_response
+from localspec.server.response import Block, ChoiceState, Frames, ResponseFormatter, dumped
 
 _LOST_IMAGE = "[An image was shown here.]\n"
 
@@ -62,7 +62,7 @@ class _Body(Body):
     chat_template_kwargs: Switches | None = None
     keep_alive: KeepAlive = None
 
-    def ask(self, prompt: list[Json] | Raw, tools: Sequence[Tool] = ()) -> Ask:
+    def ask(self, prompt: list[Json] | Raw, tools: Sequence[Tool] = ()) -> GenerateRequest:
         sampling = self.options
         if self.chat_template_kwargs:
             sampling = sampling.model_copy(
@@ -76,7 +76,7 @@ class _Body(Body):
             truncate=self.truncate,
             cache_salt=self.cache_salt,
         )
-        return Ask(
+        return GenerateRequest(
             self.model,
             [prompt],
             options,
@@ -129,15 +129,15 @@ class _GenerateBody(_Body):
         """The system prompt and the turns before this one. `context` is the bytes of their JSON."""
         try:
             earlier = _ChatBody.parse(bytes(self.context) or b"{}").messages
-        except (ValueError, Refusal):
+        except (ValueError, APIError):
             advice = "Send back the one that the last reply gave, or use /api/chat."
-            raise Refusal(400, f"`context` is not this server's. {advice}", "context") from None
+            raise APIError(400, f"`context` is not this server's. {advice}", "context") from None
         kept = [each for each in earlier if not (self.system and each.role == "system")]
         system = [{"role": "system", "content": self.system}] if self.system else []
         return system + [{"role": each.role, "content": each.content} for each in kept]
 
 
-async def chat(exchange: Exchange) -> Response:
+async def chat(exchange: RequestContext) -> Response:
     body = await exchange.body(_ChatBody)
     writer = _Chat(body.model)
     if not body.messages:
@@ -145,7 +145,7 @@ async def chat(exchange: Exchange) -> Response:
     return await exchange.answer(body.ask(list(body.translated()), body.tools), writer)
 
 
-async def generate(exchange: Exchange) -> Response:
+async def generate(exchange: RequestContext) -> Response:
     body = await exchange.body(_GenerateBody)
     if not (body.prompt or body.suffix or body.images):
         return await _load(exchange, body, _Lines(body.model))
@@ -153,7 +153,7 @@ async def generate(exchange: Exchange) -> Response:
         for name in "images", "system", "context":
             if getattr(body, name):
                 advice = "Leave it out, or `raw` and `suffix`."
-                raise Refusal(400, f"`{name}` needs the chat template. {advice}", name)
+                raise APIError(400, f"`{name}` needs the chat template. {advice}", name)
         asked = body.ask(Raw(body.prompt, body.suffix or None))
         return await exchange.answer(asked, _Lines(body.model))
     history, content = (
@@ -165,11 +165,11 @@ async def generate(exchange: Exchange) -> Response:
     return await exchange.answer(asked, _Generated(body.model, history))
 
 
-def error(refusal: Refusal) -> Json:
+def error(refusal: APIError) -> Json:
     return {"error": str(refusal)}
 
 
-async def _load(exchange: Exchange, body: _Body, writer: "_Lines") -> Response:
+async def _load(exchange: RequestContext, body: _Body, writer: "_Lines") -> Response:
     """A request without a prompt only loads its model, or with a `keep_alive` of 0 unloads it."""
 
     def grow(model: Model, named: Named) -> None:
@@ -184,7 +184,7 @@ async def _load(exchange: Exchange, body: _Body, writer: "_Lines") -> Response:
     return json_response(writer.frame() | {"done": True, "done_reason": reason})
 
 
-class _Lines(Writer):
+class _Lines(ResponseFormatter):
     media_type = "application/x-ndjson"
     calls_in_pieces = False
 
@@ -193,19 +193,19 @@ class _Lines(Writer):
         said = self.frame(answer.said("text"), answer.said("reasoning"), answer.calls)
         return said | self._ending(answer)
 
-    def grew(self, answer: Answer, block: Block, piece: str) -> Frames:
+    def grew(self, answer: ChoiceState, block: Block, piece: str) -> Frames:
         if block.kind != "call":
             frame = self.frame(piece) if block.kind == "text" else self.frame(thinking=piece)
             yield frame | _logprobs(answer)
 
-    def closed(self, answer: Answer, block: Block) -> Frames:
+    def closed(self, answer: ChoiceState, block: Block) -> Frames:
         """Arguments are objects here, so a call is sent whole."""
         return [self.frame(calls=[block])] if block.kind == "call" else []
 
-    def ended(self, answer: Answer) -> Frames:
+    def ended(self, answer: ChoiceState) -> Frames:
         return [self.frame() | self._ending(answer)]
 
-    def failed(self, refusal: Refusal) -> Frames:
+    def failed(self, refusal: APIError) -> Frames:
         return [error(refusal)]
 
     def line(self, frame: Json) -> str:
@@ -221,7 +221,7 @@ class _Lines(Writer):
     def _said(self, text: str, thinking: Json, calls: Sequence[Block]) -> Json:
         return {"response": text} | thinking
 
-    def _ending(self, answer: Answer) -> Json:
+    def _ending(self, answer: ChoiceState) -> Json:
         stats = answer.stats
         seconds = {
             "total_duration": time.time() - self.created,
@@ -246,7 +246,7 @@ class _Generated(_Lines):
         super().__init__(model)
         self._history = history
 
-    def _ending(self, answer: Answer) -> Json:
+    def _ending(self, answer: ChoiceState) -> Json:
         messages = [*self._history, {"role": "assistant", "content": answer.said("text")}]
         encoded = json.dumps({"messages": messages}, ensure_ascii=False).encode(errors="replace")
         return super()._ending(answer) | {"context": list(encoded)}
@@ -263,6 +263,6 @@ class _Chat(_Lines):
         return {"message": message | ({"tool_calls": whole} if whole else {})}
 
 
-def _logprobs(answer: Answer) -> Json:
+def _logprobs(answer: ChoiceState) -> Json:
     entries = answer.unsent_logprobs()
     return {"logprobs": entries} if entries else {}

@@ -13,7 +13,7 @@ from localspec.server.capabilities import capabilities_of
 from localspec.server.embedding import embedded
 from localspec.server.names import Named, identity_of
 from localspec.server.pool import KeepAlive, Loaded
-from localspec.server.request_context import Exchange
+from localspec.server.request_context import RequestContext
 from localspec.server.threads import in_thread
 from localspec_registry.library import LocalModel
 from localspec_registry.metadata import modelfile
@@ -42,22 +42,22 @@ class _EmbedOneBody(Body):
     keep_alive: KeepAlive = None
 
 
-async def version(exchange: Exchange) -> Json:
+async def version(exchange: RequestContext) -> Json:
     return {"version": _VERSION, "server": "localspec"}
 
 
-async def tags(exchange: Exchange) -> Json:
+async def tags(exchange: RequestContext) -> Json:
     names = await in_thread(exchange.pool.names.listed)
     return {
         "models": [_entry(n.name, n.file) | {"modified_at": n.modified.isoformat()} for n in names]
     }
 
 
-async def ps(exchange: Exchange) -> Json:
+async def ps(exchange: RequestContext) -> Json:
     return {"models": [_running(loaded) for loaded in exchange.pool.loaded]}
 
 
-async def show(exchange: Exchange) -> Json:
+async def show(exchange: RequestContext) -> Json:
     """Loads nothing, as clients ask about every model in turn."""
     body = await exchange.body(_ShowBody)
     named = await exchange.pool.find(body.model or body.name)
@@ -67,7 +67,7 @@ async def show(exchange: Exchange) -> Json:
     return _shown(named, await in_thread(capabilities_of, named.file, None), context)
 
 
-async def embed(exchange: Exchange) -> Json:
+async def embed(exchange: RequestContext) -> Json:
     body, began = await exchange.body(_EmbedBody), time.time()
     texts = [body.input] if isinstance(body.input, str) else body.input
     name, vectors, tokens = await embedded(
@@ -77,7 +77,7 @@ async def embed(exchange: Exchange) -> Json:
     return {"model": name, "embeddings": vectors, **figures}
 
 
-async def embed_one(exchange: Exchange) -> Json:
+async def embed_one(exchange: RequestContext) -> Json:
     body = await exchange.body(_EmbedOneBody)
     _, [vector], _ = await embedded(
         exchange, body.model, [body.prompt], None, body.truncate, body.keep_alive

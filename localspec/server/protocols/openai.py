@@ -9,13 +9,13 @@ from starlette.responses import Response
 
 from localspec.events import Stats
 from localspec.server import generate_request
-from localspec.server.api_error import Refusal
+from localspec.server.api_error import APIError
 from localspec.server.bodies import Items, Json, Parts, Shape, unsupported
-from localspec.server.generate_request import Ask, Generating, Raw
+from localspec.server.generate_request import GenerateRequest, Generating, Raw
 from localspec.server.pool import KeepAlive
 from localspec.server.protocols.openai_messages import Message, TextPart, Tool
-from localspec.server.request_context import Exchange
-from localspec.server.response import Answer, Block, Frames, Writer, timings
+from localspec.server.request_context import RequestContext
+from localspec.server.response import Block, ChoiceState, Frames, ResponseFormatter, timings
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _DELTAS = {"text": "content", "reasoning": "reasoning_content"}
@@ -46,7 +46,7 @@ class Format(_Schema):
         inner = self.json_schema.definition
         schema = self.definition if inner is None else inner
         if self.type == "json_schema" and schema is None:
-            raise Refusal(400, "A format of `json_schema` needs its `schema`.", "response_format")
+            raise APIError(400, "A format of `json_schema` needs its `schema`.", "response_format")
         if self.type == "json_object":
             return schema or {"type": "object"}
         return None if self.type == "text" else schema
@@ -88,13 +88,13 @@ class _Body(OpenAIBody):
     response_format: Format = Format(type="text")
     prediction: _Prediction | None = None
 
-    def ask(self, prompts: Sequence[list[Json] | Raw], **own: object) -> Ask:
+    def ask(self, prompts: Sequence[list[Json] | Raw], **own: object) -> GenerateRequest:
         options = self.sampling(
             json_schema=self.response_format.wanted(),
             prediction=self.prediction and "".join(part.text for part in self.prediction.content),
             **own,
         )
-        return Ask(
+        return GenerateRequest(
             self.model,
             prompts,
             options,
@@ -167,7 +167,7 @@ class _CompletionBody(_Body):
     logprobs: int | Literal[False] = False
 
 
-async def chat(exchange: Exchange) -> Response:
+async def chat(exchange: RequestContext) -> Response:
     body = await exchange.body(_ChatBody)
     body.require_usual_ending()
     asked = body.ask(
@@ -180,7 +180,7 @@ async def chat(exchange: Exchange) -> Response:
     return await exchange.answer(asked, _Chat(body))
 
 
-async def complete(exchange: Exchange) -> Response:
+async def complete(exchange: RequestContext) -> Response:
     body = await exchange.body(_CompletionBody)
     given: Any = body.prompt
     prompts = [given] if isinstance(given, str) or not given or type(given[0]) is int else given
@@ -191,13 +191,13 @@ async def complete(exchange: Exchange) -> Response:
     return await exchange.answer(asked, _Completion(body))
 
 
-def error(refusal: Refusal) -> Json:
+def error(refusal: APIError) -> Json:
     kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
     details = {"message": str(refusal), "type": _ERROR_TYPES.get(refusal.status, kind)}
     return {"error": details | {"param": refusal.param, "code": refusal.code}}
 
 
-class _Choices(Writer):
+class _Choices(ResponseFormatter):
     last_line = "data: [DONE]\n\n"
     prefix: str
     kinds: tuple[str, str]
@@ -206,10 +206,10 @@ class _Choices(Writer):
         super().__init__(body.model)
         self._n, self._with_usage = body.n, body.stream_options.include_usage
 
-    def failed(self, refusal: Refusal) -> Frames:
+    def failed(self, refusal: APIError) -> Frames:
         return [error(refusal)]
 
-    def ended(self, answer: Answer) -> Frames:
+    def ended(self, answer: ChoiceState) -> Frames:
         yield self._chunk(answer, {}, answer.reason)
         if self._with_usage and all(each.reason for each in self.answers):
             yield self._body(self.kinds[1], []) | self._usage()
@@ -218,19 +218,19 @@ class _Choices(Writer):
         choices = [self._choice(each, self._said(each), each.reason) for each in self.answers]
         return self._body(self.kinds[0], choices) | self._usage()
 
-    def _said(self, answer: Answer) -> Json:
+    def _said(self, answer: ChoiceState) -> Json:
         raise NotImplementedError
 
     def _delta(self, delta: Json) -> Json:
         raise NotImplementedError
 
-    def _logprobs(self, answer: Answer, entries: list[Json]) -> Json:
+    def _logprobs(self, answer: ChoiceState, entries: list[Json]) -> Json:
         raise NotImplementedError
 
-    def _chunk(self, answer: Answer, delta: Json, reason: str | None = None) -> Json:
+    def _chunk(self, answer: ChoiceState, delta: Json, reason: str | None = None) -> Json:
         return self._body(self.kinds[1], [self._choice(answer, self._delta(delta), reason)])
 
-    def _choice(self, answer: Answer, said: Json, reason: str | None) -> Json:
+    def _choice(self, answer: ChoiceState, said: Json, reason: str | None) -> Json:
         entries = answer.unsent_logprobs()
         logprobs = self._logprobs(answer, entries) if entries else None
         return {"index": answer.index, **said, "logprobs": logprobs, "finish_reason": reason}
@@ -264,18 +264,18 @@ class _Chat(_Choices):
     def opening(self) -> Frames:
         return [self._chunk(each, {"role": "assistant", "content": ""}) for each in self.answers]
 
-    def opened(self, answer: Answer, block: Block) -> Frames:
+    def opened(self, answer: ChoiceState, block: Block) -> Frames:
         if block.kind == "call":
             call = {"index": block.call} | generate_request.call(block.id, block.name, "")
             yield self._chunk(answer, {"tool_calls": [call]})
 
-    def grew(self, answer: Answer, block: Block, piece: str) -> Frames:
+    def grew(self, answer: ChoiceState, block: Block, piece: str) -> Frames:
         if block.kind == "call":
             call = {"index": block.call, "function": {"arguments": piece}}
             return [self._chunk(answer, {"tool_calls": [call]})]
         return [self._chunk(answer, {_DELTAS[block.kind]: piece})]
 
-    def _said(self, answer: Answer) -> Json:
+    def _said(self, answer: ChoiceState) -> Json:
         calls = [generate_request.call(block.id, block.name, block.text) for block in answer.calls]
         more = {"reasoning_content": answer.said("reasoning"), "tool_calls": calls}
         message = {"role": "assistant", "content": answer.said("text") or (None if calls else "")}
@@ -284,7 +284,7 @@ class _Chat(_Choices):
     def _delta(self, delta: Json) -> Json:
         return {"delta": delta}
 
-    def _logprobs(self, answer: Answer, entries: list[Json]) -> Json:
+    def _logprobs(self, answer: ChoiceState, entries: list[Json]) -> Json:
         return {"content": entries}
 
 
@@ -295,16 +295,16 @@ class _Completion(_Choices):
         super().__init__(body)
         self._offsets: dict[int, int] = {}
 
-    def grew(self, answer: Answer, block: Block, piece: str) -> Frames:
+    def grew(self, answer: ChoiceState, block: Block, piece: str) -> Frames:
         return [self._chunk(answer, {"text": piece})]
 
-    def _said(self, answer: Answer) -> Json:
+    def _said(self, answer: ChoiceState) -> Json:
         return {"text": answer.said("text")}
 
     def _delta(self, delta: Json) -> Json:
         return {"text": ""} | delta
 
-    def _logprobs(self, answer: Answer, entries: list[Json]) -> Json:
+    def _logprobs(self, answer: ChoiceState, entries: list[Json]) -> Json:
         lengths, start = (len(e["token"]) for e in entries), self._offsets.get(answer.index, 0)
         *offsets, self._offsets[answer.index] = itertools.accumulate(lengths, initial=start)
         return {

@@ -6,12 +6,12 @@ from typing import Literal
 
 from pydantic import Field
 
-from localspec.server.api_error import Refusal
+from localspec.server.api_error import APIError
 from localspec.server.bodies import Body, Items, Json
 from localspec.server.embedding import embedded
 from localspec.server.names import Named
 from localspec.server.pool import KeepAlive
-from localspec.server.request_context import Exchange
+from localspec.server.request_context import RequestContext
 from localspec.server.threads import in_thread
 
 
@@ -24,26 +24,26 @@ class _EmbeddingBody(Body):
     keep_alive: KeepAlive = None
 
 
-async def listing(exchange: Exchange) -> Json:
+async def listing(exchange: RequestContext) -> Json:
     names = await in_thread(exchange.pool.names.listed)
     return {"object": "list", "data": [_card(named) for named in names], "has_more": False}
 
 
-async def entry(exchange: Exchange) -> Json:
+async def entry(exchange: RequestContext) -> Json:
     names, name = exchange.pool.names, exchange.request.path_params["name"]
     named = await in_thread(names.find, name)
     if names.only and named.name != name:
-        raise Refusal(404, f"This server lists only {named.name}.", "model", "model_not_found")
+        raise APIError(404, f"This server lists only {named.name}.", "model", "model_not_found")
     return _card(named)
 
 
-async def embed(exchange: Exchange) -> Json:
+async def embed(exchange: RequestContext) -> Json:
     body = await exchange.body(_EmbeddingBody)
     given = [body.input] if isinstance(body.input, str) else body.input
     texts = [text for text in given if isinstance(text, str)]
     if len(texts) < len(given):
         # They are valid ids of any large vocabulary, and would give vectors of scrambled text.
-        raise Refusal(
+        raise APIError(
             400,
             "`input` must be text, since OpenAI's token ids are not this model's. With "
             "LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False.",

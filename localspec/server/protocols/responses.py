@@ -8,9 +8,9 @@ from pydantic import Field
 from starlette.responses import Response
 
 from localspec.server import generate_request
-from localspec.server.api_error import OVERFLOW, Refusal
+from localspec.server.api_error import OVERFLOW, APIError
 from localspec.server.bodies import Items, Json, Shape
-from localspec.server.generate_request import Ask
+from localspec.server.generate_request import GenerateRequest
 from localspec.server.protocols.openai import Format, OpenAIBody
 from localspec.server.protocols.responses_items import (
     Input,
@@ -21,8 +21,8 @@ from localspec.server.protocols.responses_items import (
     messages_of,
 )
 from localspec.server.recent import RecentItems
-from localspec.server.request_context import Exchange
-from localspec.server.response import Answer, Block, Frames, Writer
+from localspec.server.request_context import RequestContext
+from localspec.server.response import Block, ChoiceState, Frames, ResponseFormatter
 
 _LOGPROBS = "message.output_text.logprobs"
 _PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
@@ -114,7 +114,7 @@ def _resolved(item: Item | Reference, recent: RecentItems) -> Item:
     if not isinstance(item, Reference):
         return item
     if not (found := recent.get(item.id)):
-        raise Refusal(
+        raise APIError(
             400,
             f"The `item_reference` {item.id!r:.80} is not among the server's recent items. Send "
             "`store: false`, and the items themselves.",
@@ -123,7 +123,7 @@ def _resolved(item: Item | Reference, recent: RecentItems) -> Item:
     return _resolved(_Body.model_validate({"input": [found]}).input[0], recent)
 
 
-async def respond(exchange: Exchange) -> Response:
+async def respond(exchange: RequestContext) -> Response:
     body, recent = await exchange.body(_Body), exchange.service.recent
     options = body.sampling(
         max_tokens=0 if body.prompt_cache_options.prewarm else body.max_output_tokens,
@@ -133,7 +133,7 @@ async def respond(exchange: Exchange) -> Response:
         parallel_tool_calls=body.parallel_tool_calls,
         logprobs=(body.top_logprobs or 0) if _LOGPROBS in body.include else body.top_logprobs,
     )
-    asked = Ask(
+    asked = GenerateRequest(
         body.model,
         [body.messages(recent)],
         options,
@@ -144,7 +144,7 @@ async def respond(exchange: Exchange) -> Response:
     return await exchange.answer(asked, _Writer(body, recent if body.store else None))
 
 
-class _Writer(Writer):
+class _Writer(ResponseFormatter):
     def __init__(self, body: _Body, recent: RecentItems | None) -> None:
         super().__init__(body.model)
         self._numbers, self._recent = itertools.count(), recent
@@ -186,20 +186,20 @@ class _Writer(Writer):
         response = self._response("in_progress")
         return [self._frame(kind, response=response) for kind in ("created", "in_progress")]
 
-    def opened(self, answer: Answer, block: Block) -> Frames:
+    def opened(self, answer: ChoiceState, block: Block) -> Frames:
         item = self._item(answer, block) | {"status": "in_progress"}
         item |= {} if block.kind == "call" else {"content": []}
         yield self._frame("output_item.added", output_index=block.index, item=item)
         if block.kind != "call":
             yield self._about(block, "content_part.added", part=self._part(block))
 
-    def grew(self, answer: Answer, block: Block, piece: str) -> Frames:
+    def grew(self, answer: ChoiceState, block: Block, piece: str) -> Frames:
         if self._is_custom(block):
             return ()  # Its text is known only once its JSON is whole.
         more = {"logprobs": self._fresh_logprobs(answer)} if block.kind == "text" else {}
         return [self._about(block, f"{_STREAMS[block.kind]}.delta", delta=piece, **more)]
 
-    def closed(self, answer: Answer, block: Block) -> Frames:
+    def closed(self, answer: ChoiceState, block: Block) -> Frames:
         done = f"{_STREAMS[block.kind]}.done"
         item = self._item(answer, block)
         if self._is_custom(block):
@@ -212,16 +212,16 @@ class _Writer(Writer):
             yield self._about(block, "content_part.done", part=self._part(block))
         yield self._frame("output_item.done", output_index=block.index, item=item)
 
-    def ended(self, answer: Answer) -> Frames:
+    def ended(self, answer: ChoiceState) -> Frames:
         response = self.whole()
         return [self._frame(response["status"], response=response)]
 
-    def failed(self, refusal: Refusal) -> Frames:
+    def failed(self, refusal: APIError) -> Frames:
         code = OVERFLOW if refusal.code == OVERFLOW else "server_error"
         error = {"code": code, "message": str(refusal)}
         return [self._frame("failed", response=self._response("failed") | {"error": error})]
 
-    def streams(self, refusal: Refusal) -> bool:
+    def streams(self, refusal: APIError) -> bool:
         """That is where Codex learns that it must shorten its history."""
         return refusal.code == OVERFLOW
 
@@ -234,7 +234,7 @@ class _Writer(Writer):
         state: Json = {"model": self.model, "status": status, "error": None, "output": []}
         return head | state | self._settings
 
-    def _item(self, answer: Answer, block: Block) -> Json:
+    def _item(self, answer: ChoiceState, block: Block) -> Json:
         cut = answer.reason == "length" and block is answer.blocks[-1]
         cut = block.arguments is None if block.kind == "call" else cut
         item: Json = {"id": self._id(block), "status": "incomplete" if cut else "completed"}
@@ -257,7 +257,7 @@ class _Writer(Writer):
         more = {"annotations": [], "logprobs": list(self._logprobs)} if block.kind == "text" else {}
         return {"type": _STREAMS[block.kind], "text": block.text, **more}
 
-    def _fresh_logprobs(self, answer: Answer) -> list[Json]:
+    def _fresh_logprobs(self, answer: ChoiceState) -> list[Json]:
         fresh = answer.unsent_logprobs()
         self._logprobs += fresh
         return fresh

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from localspec.backend.interface import Outputs, Slot
+from localspec.backend.interface import KVSequence, Outputs
 from localspec.sampling.request import Request
 from localspec.spec.tree import Node, Odds, Path
 
@@ -13,7 +13,7 @@ MOST_PIECES = 4
 
 
 @dataclass(frozen=True)
-class Outcome:
+class VerifyResult:
     """A verified tree with the target's logits. `tokens` came of the rows `kept`, one of each."""
 
     rows: Sequence[Node]
@@ -22,7 +22,7 @@ class Outcome:
     tokens: Sequence[int]
 
 
-class Follower(ABC):
+class ProposerState(ABC):
     """What a drafter knows of one request's text, which grows between steps.
 
     `reading_seconds` is the time that it has spent on the prompt.
@@ -58,7 +58,7 @@ class Follower(ABC):
         """The distribution to draw a guess from under the rejection rule, if it has one."""
         return None
 
-    def learn(self, outcome: Outcome) -> None:
+    def learn(self, outcome: VerifyResult) -> None:
         """Takes in a verified pass, before its tokens join the text."""
         return None
 
@@ -68,20 +68,20 @@ class Follower(ABC):
 
 
 @dataclass(frozen=True)
-class Ask:
+class DraftRequest:
     """A wish for guesses down `path`. To catch up, only the text's last `window` tokens count.
 
     With `rows`, passes keep their shape: each has so many rows of the text, all with logits.
     """
 
-    follower: Follower
+    follower: ProposerState
     path: Path
     window: int
     rows: int = 0
 
 
 @dataclass(frozen=True)
-class Work:
+class DraftTiming:
     """A pass of `rows` after `held` tokens in all. `seconds` leaves out long catching up."""
 
     rows: int = 0
@@ -89,19 +89,19 @@ class Work:
     seconds: float = 0.0
 
 
-class Source(ABC):
+class Proposer(ABC):
     """A drafter as its model keeps it. `kind` is what `Text.source` calls its guesses."""
 
     name: str
     kind: str
 
     @abstractmethod
-    def follow(self, request: Request, slot: Slot) -> Follower | None:
+    def follow(self, request: Request, slot: KVSequence) -> ProposerState | None:
         """None if it has nothing to offer this request, whose text the target holds in `slot`.
 
         Must cost next to nothing.
         """
 
-    def run(self, asks: Sequence[Ask], briefly: bool) -> Work:
+    def run(self, asks: Sequence[DraftRequest], briefly: bool) -> DraftTiming:
         """One pass for several texts. `briefly` leaves most of a long lag to later steps."""
-        return Work()
+        return DraftTiming()

@@ -5,18 +5,30 @@ from collections.abc import Callable, Sequence
 
 from localspec.backend.interface import (
     MAX_ROWS,
-    Context,
-    Lender,
+    KVAllocator,
+    KVSequence,
+    ModelContext,
     Outputs,
-    Rows,
-    Slot,
+    SeqBatch,
     shared_length,
 )
-from localspec.backend.kernels.draft_vocab import Shortlist
+from localspec.backend.kernels.draft_vocab import DraftVocab
 from localspec.sampling.logits import top
 from localspec.sampling.request import Request
-from localspec.spec.proposers.base import MOST_PIECES, Ask, Follower, Outcome, Work
-from localspec.spec.proposers.model_base import CONSIDERED, GUESSES, LEAST_BELIEF, Best, Neural
+from localspec.spec.proposers.base import (
+    MOST_PIECES,
+    DraftRequest,
+    DraftTiming,
+    ProposerState,
+    VerifyResult,
+)
+from localspec.spec.proposers.model_base import (
+    CONSIDERED,
+    GUESSES,
+    LEAST_BELIEF,
+    Best,
+    ModelProposerBase,
+)
 from localspec.spec.tree import Odds, Path
 
 # Attention leans on a text's first tokens, so they are read even when its middle is skipped.
@@ -28,35 +40,35 @@ _SHORT_LAG = 32
 _BASE, _BY_ENTROPY = 4.4, -1.7
 
 
-class DraftModel(Neural):
+class DraftModelProposer(ModelProposerBase):
     kind = "draft"
 
     def __init__(
         self,
         name: str,
-        context: Context,
-        lender: Lender,
+        context: ModelContext,
+        allocator: KVAllocator,
         clock: Callable[[], float],
         target_vocabulary_size: int,
-        shortlist: Shortlist | None = None,
+        draft_vocab: DraftVocab | None = None,
     ) -> None:
-        super().__init__(name, clock, shortlist)
-        self.context, self.lender = context, lender
+        super().__init__(name, clock, draft_vocab)
+        self.context, self.allocator = context, allocator
         self.shared_ids = min(context.vocabulary_size, target_vocabulary_size)
 
-    def follow(self, request: Request, slot: Slot) -> Follower:
-        return self.enlist(ModelFollower(self, request), request)
+    def follow(self, request: Request, slot: KVSequence) -> ProposerState:
+        return self.enlist(DraftModelState(self, request), request)
 
-    def run(self, asks: Sequence[Ask], briefly: bool) -> Work:
-        parts: dict[ModelFollower, Rows] = {}
+    def run(self, asks: Sequence[DraftRequest], briefly: bool) -> DraftTiming:
+        parts: dict[DraftModelState, SeqBatch] = {}
         most = self.context.chunk if briefly else self.context.size
         for ask in asks:
-            assert isinstance(ask.follower, ModelFollower)
+            assert isinstance(ask.follower, DraftModelState)
             waiting = sum(len(part.tokens) for part in parts.values())
             if part := ask.follower.prepare(ask, most, waiting):
                 parts[ask.follower] = part
         if not parts:
-            return Work()
+            return DraftTiming()
         began, held = self.clock(), sum(len(part.slot.tokens) for part in parts.values())
         longest = max(len(part.tokens) for part in parts.values())
         width = asks[0].rows if longest <= MOST_PIECES * asks[0].rows else 0
@@ -68,24 +80,26 @@ class DraftModel(Neural):
                 pieces, self.context.run(list(pieces.values())), strict=True
             ):
                 follower.take(logits)
-        return Work(sum(len(part.tokens) for part in parts.values()), held, self.clock() - began)
+        return DraftTiming(
+            sum(len(part.tokens) for part in parts.values()), held, self.clock() - began
+        )
 
 
-def _piece(part: Rows, start: int, width: int) -> Rows:
+def _piece(part: SeqBatch, start: int, width: int) -> SeqBatch:
     tokens = part.tokens[start : start + width]
-    return Rows(part.slot, tokens, len(tokens)) if width else part
+    return SeqBatch(part.slot, tokens, len(tokens)) if width else part
 
 
-class ModelFollower(Follower):
+class DraftModelState(ProposerState):
     """The slot's first `_settled` tokens stand for the text's first `_read`.
 
     The two differ once part of the text has been skipped, from `_gap` on. After the settled tokens
     come guesses, and `_tops` has the best logits after each position that had an output.
     """
 
-    def __init__(self, model: DraftModel, request: Request) -> None:
+    def __init__(self, model: DraftModelProposer, request: Request) -> None:
         self._model, self._request, self._text = model, request, request.text
-        self.slot = model.lender.take(request.text, request.label, request.options["cache_salt"])
+        self.slot = model.allocator.take(request.text, request.label, request.options["cache_salt"])
         self._settled = self._read = 0
         self._gap: int | None = None
         self._tops: dict[int, Best] = {}
@@ -112,7 +126,7 @@ class ModelFollower(Follower):
     def guess(self, path: Path) -> Odds | None:
         if not (best := self._top(path)):
             return None
-        beliefs = self._request.sampler.foresee(*best, len(path))
+        beliefs = self._request.sampler.draft_probs(*best, len(path))
         ranked = sorted(zip(beliefs, best[0].tolist(), strict=True), reverse=True)[:GUESSES]
         entropy = -sum(belief * math.log(belief) for belief in beliefs if belief > 0)
         scale = math.exp(_BASE + _BY_ENTROPY * entropy)
@@ -122,14 +136,14 @@ class ModelFollower(Follower):
         best = self._top(path)
         return best and self._request.sampler.proposal(*best)
 
-    def learn(self, outcome: Outcome) -> None:
+    def learn(self, outcome: VerifyResult) -> None:
         self._model.count(outcome, self._top)
 
     def close(self) -> None:
         self._model.followers.remove(self)
-        self._model.lender.release(self.slot)
+        self._model.allocator.release(self.slot)
 
-    def prepare(self, ask: Ask, most: int, waiting: int) -> Rows | None:
+    def prepare(self, ask: DraftRequest, most: int, waiting: int) -> SeqBatch | None:
         """Reads up to `most` tokens of a long lag, and gives the rows that are left for the pass.
 
         `waiting` rows of other texts will need cells too.
@@ -148,7 +162,7 @@ class ModelFollower(Follower):
         rows += [] if self.lag() else self._own(path[max(0, known - 1) :])
         # At the very end of its context the model has no view of the deeper nodes.
         rows = (slot.truncate(first) + rows)[: context.size - len(slot.tokens)]
-        if not self._model.lender.make_room(waiting + len(rows) + ask.rows):
+        if not self._model.allocator.ensure_free(waiting + len(rows) + ask.rows):
             # The next `advance` finds what the slot still shares with the text.
             self._settled, self._read, self._gap, self._tops = 0, 0, None, {}
             return None
@@ -161,9 +175,9 @@ class ModelFollower(Follower):
             first = max(0, len(slot.tokens) - -len(rows) % ask.rows)
             rows = slot.tokens[first:] + rows
             rows = slot.truncate(first) + rows
-            return Rows(slot, rows, min(len(rows), MAX_ROWS))
+            return SeqBatch(slot, rows, min(len(rows), MAX_ROWS))
         outputs = min(len(rows), len(slot.tokens) + len(rows) - self._settled + 1, MAX_ROWS)
-        return Rows(slot, rows, outputs) if rows else None
+        return SeqBatch(slot, rows, outputs) if rows else None
 
     def take(self, outputs: Outputs) -> None:
         """These are of the slot's last tokens."""

@@ -4,9 +4,9 @@ import math
 from collections import deque
 from collections.abc import Sequence
 
-from localspec.backend.interface import Slot, shared_length
+from localspec.backend.interface import KVSequence, shared_length
 from localspec.sampling.request import Request
-from localspec.spec.proposers.base import Follower, Source
+from localspec.spec.proposers.base import Proposer, ProposerState
 from localspec.spec.tree import Odds, Path
 
 _SIZES = (10, 4, 2, 1)
@@ -20,7 +20,7 @@ _BASE, _BY_LENGTH, _BY_SHARE, _BY_COUNT = -2.6, 1.15, 1.7, 0.7
 _PREDICTED = 2.0
 
 
-class Index:
+class NgramIndex:
     """Where each n-gram of `corpus` occurs, with constant work for each token."""
 
     def __init__(self) -> None:
@@ -70,30 +70,30 @@ class Index:
         return [hash(tail[-size:]) for size in _SIZES if size <= len(tail)]
 
 
-class Lookup(Source):
+class NgramProposer(Proposer):
     """Keeps the last few indexes, so that a long chat's is not built anew for each turn."""
 
     name = kind = "lookup"
 
     def __init__(self) -> None:
-        self.idle = deque[Index](maxlen=_KEPT_INDEXES)
+        self.idle = deque[NgramIndex](maxlen=_KEPT_INDEXES)
 
-    def follow(self, request: Request, slot: Slot) -> Follower:
-        return _InText(self, request.text)
+    def follow(self, request: Request, slot: KVSequence) -> ProposerState:
+        return _NgramState(self, request.text)
 
-    def index_for(self, text: list[int]) -> Index:
+    def index_for(self, text: list[int]) -> NgramIndex:
         for index in reversed(self.idle):
             if 2 * (shared := shared_length(index.corpus, text)) >= len(index.corpus):
                 self.idle.remove(index)
                 index.truncate(shared)
                 return index
-        return Index()
+        return NgramIndex()
 
 
-class _InText(Follower):
-    def __init__(self, source: Lookup, text: list[int]) -> None:
+class _NgramState(ProposerState):
+    def __init__(self, source: NgramProposer, text: list[int]) -> None:
         self._source, self._text = source, text
-        self._index = Index()
+        self._index = NgramIndex()
 
     def advance(self) -> None:
         if not self._index.corpus:
@@ -108,18 +108,18 @@ class _InText(Follower):
             self._source.idle.append(self._index)
 
 
-class Prediction(Source):
+class PredictionProposer(Proposer):
     """Looks up in a text that the caller expects the reply to resemble."""
 
     name, kind = "prediction", "lookup"
 
-    def follow(self, request: Request, slot: Slot) -> Follower | None:
-        return _InPrediction(request) if request.prediction else None
+    def follow(self, request: Request, slot: KVSequence) -> ProposerState | None:
+        return _PredictionState(request) if request.prediction else None
 
 
-class _InPrediction(Follower):
+class _PredictionState(ProposerState):
     def __init__(self, request: Request) -> None:
-        self._text, self._index = request.text, Index()
+        self._text, self._index = request.text, NgramIndex()
         # With the prompt's end in front of it, the prediction's start matches the reply's.
         prompt = request.text[: request.prompt_length]
         self._expected = [*prompt[-_LONGEST_MATCH:], *request.prediction]

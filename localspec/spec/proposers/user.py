@@ -3,17 +3,17 @@
 import itertools
 import operator
 
-from localspec.backend.interface import MAX_ROWS, Slot
+from localspec.backend.interface import MAX_ROWS, KVSequence
 from localspec.errors import DecodeError
 from localspec.sampling.request import Request
-from localspec.spec.proposers.base import Follower, Source
+from localspec.spec.proposers.base import Proposer, ProposerState
 from localspec.spec.proposers.protocol import Drafter
 from localspec.spec.tree import Odds, Path
 
 _UNSTATED_CONFIDENCE = 0.7
 
 
-class Custom(Source):
+class UserProposer(Proposer):
     kind = "custom"
 
     def __init__(self, drafter: Drafter, vocabulary_size: int) -> None:
@@ -21,8 +21,8 @@ class Custom(Source):
         self._drafter = drafter
         self._vocabulary_size = vocabulary_size
 
-    def follow(self, request: Request, slot: Slot) -> Follower:
-        return _Chain(self, request.text)
+    def follow(self, request: Request, slot: KVSequence) -> ProposerState:
+        return _UserState(self, request.text)
 
     def propose(self, text: list[int]) -> list[tuple[int, float]]:
         proposed = itertools.islice(self._drafter.propose(tuple(text), MAX_ROWS), MAX_ROWS)
@@ -41,8 +41,8 @@ class Custom(Source):
         )
 
 
-class _Chain(Follower):
-    def __init__(self, source: Custom, text: list[int]) -> None:
+class _UserState(ProposerState):
+    def __init__(self, source: UserProposer, text: list[int]) -> None:
         self._source, self._text = source, text
         self._guesses: list[tuple[int, float]] = []
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from localspec.backend.model.tokenizer import Tokenizer
 from localspec.options import RequestOptions, request_options
 from localspec.text.input.messages import Message
-from localspec.text.input.processor import Prompts
+from localspec.text.input.processor import InputProcessor
 from localspec.text.output.encoded import EncodedPrompt
 
 _TOOLS_NOTICE = "Chats with tools use the template in the model's file, and not Ollama's."
@@ -26,7 +26,7 @@ class ChatDefaults:
     options: RequestOptions = field(default_factory=RequestOptions)
 
 
-class PromptsWithDefaults(Prompts):
+class InputProcessorWithDefaults(InputProcessor):
     """`options` are those of the defaults, less the stop strings that spell a control token.
 
     Those end the model's turn, as its end token does, whatever stops a request has.
@@ -38,7 +38,9 @@ class PromptsWithDefaults(Prompts):
         super().__init__(tokenizer, source or defaults.template, context)
         self._defaults, self._told_of_tools = defaults, False
         self._without_tools = (
-            Prompts(tokenizer, defaults.template, context) if source and defaults.template else None
+            InputProcessor(tokenizer, defaults.template, context)
+            if source and defaults.template
+            else None
         )
         ends = {tokenizer.piece(token).decode(errors="replace") for token in tokenizer.end_tokens}
         stops = [stop for stop in defaults.options.get("stop") or () if stop not in ends]

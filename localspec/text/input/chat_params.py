@@ -5,32 +5,37 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 
-from localspec.backend.chat.template import Rules, Template
+from localspec.backend.chat.template import ReplyRules, Template
 from localspec.backend.grammar import matcher
 from localspec.backend.grammar.definition import Grammar
 from localspec.backend.model.tokenizer import Tokenizer
-from localspec.backend.sandbox import Failure
+from localspec.backend.sandbox import SandboxError
 from localspec.errors import GrammarError
 from localspec.options import RequestOptions
 from localspec.text.input import generic_tools, history
 from localspec.text.input.messages import IMAGE, Message
-from localspec.text.input.special_tokens import Markup
+from localspec.text.input.special_tokens import SpecialTokens
 from localspec.text.input.stand_ins import StandIns
-from localspec.text.input.template_caps import Style, sample_chat
+from localspec.text.input.template_caps import TemplateCaps, sample_chat
 from localspec.text.input.variables import variables_of
 from localspec.text.output.encoded import EncodedPrompt
-from localspec.text.output.parser import OfferedTools, Reading
+from localspec.text.output.parser import OfferedTools, ParserParams
 from localspec.text.output.prose import NoRules
 from localspec.text.tools import tool_grammar
 from localspec.text.tools.call_format import SPACE, CallFormat, escaped, trigger_patterns
 from localspec.text.tools.tool_set import offer_of
 
 
-class Turn:
+class ChatParams:
     """`begun` is the start of the answer, where the caller gave one."""
 
     def __init__(
-        self, style: Style, markup: Markup, options: RequestOptions, last_role: str, begun: str
+        self,
+        style: TemplateCaps,
+        markup: SpecialTokens,
+        options: RequestOptions,
+        last_role: str,
+        begun: str,
     ) -> None:
         self._style, self._markup = style, markup
         self._offer = offer = offer_of(options)
@@ -66,7 +71,7 @@ class Turn:
             headers = [format.anchor, *format.triggers] if format else []
             markup = " ".join([*shown, lead, style.answer_opening, *headers])
             split = style.tags if rules.closings else None
-            reading = Reading(
+            reading = ParserParams(
                 rules, self._markup.runs(lead), markup, split, thinking and bool(split)
             )
             prompt = replace(prompt, reading=reading)
@@ -110,7 +115,7 @@ class Turn:
             style.template.render(listed, tools, self._think, variables=self._variables)
         )
 
-    def _find_rules(self, last_role: str) -> Rules | None:
+    def _find_rules(self, last_role: str) -> ReplyRules | None:
         style = self._style
         if not (style.rules and isinstance(style.template, Template)):
             return None
@@ -140,7 +145,7 @@ class Turn:
         self, prompt: EncodedPrompt, format: CallFormat, ending: str, tokenizer: Tokenizer
     ) -> EncodedPrompt:
         """Adds the grammar of the calls, and how to read them."""
-        offer, reading = self._offer, prompt.reading or Reading(NoRules())
+        offer, reading = self._offer, prompt.reading or ParserParams(NoRules())
         # After a channel of reasoning, the model starts another message.
         anchor = format.anchor if ending and not self._answers else ""
         lead = ""
@@ -197,7 +202,7 @@ def _grammar(
         return matcher.process.call(
             matcher.compile_seconds(functions), tool_grammar.write, *arguments
         )
-    except Failure as failure:
+    except SandboxError as failure:
         raise GrammarError(
             f"The schema of a tool cannot be enforced: {failure.reason:.400}. "
             "Correct or simplify it.",

@@ -11,7 +11,7 @@ from localspec.errors import OptionError
 from localspec.text.input.messages import Message
 
 
-class Habits(Protocol):
+class HistoryCaps(Protocol):
     """What a template renders faithfully. Each is asked only if the chat needs it."""
 
     @property
@@ -30,7 +30,7 @@ class Habits(Protocol):
     def takes_lone_result(self) -> bool: ...
 
 
-def tidied(messages: Iterable[Message], habits: Habits) -> list[Message]:
+def tidied(messages: Iterable[Message], habits: HistoryCaps) -> list[Message]:
     """A system message that the template would lose stays where it is, as the user's."""
     chat: list[Message] = []
     was_system = False
@@ -57,7 +57,7 @@ def tidied(messages: Iterable[Message], habits: Habits) -> list[Message]:
     return [part for message in chat for part in _with_its_text(message, habits)]
 
 
-def _with_its_text(message: Message, habits: Habits) -> list[Message]:
+def _with_its_text(message: Message, habits: HistoryCaps) -> list[Message]:
     """Text that the template would lose beside a call goes before it, as a message of its own."""
     if not (message.calls and message.content.strip()) or habits.takes_text_beside_call:
         return [message]

@@ -7,21 +7,21 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from localspec.backend.model.tokenizer import Tokenizer
-from localspec.backend.sandbox import Failure
+from localspec.backend.sandbox import SandboxError
 from localspec.errors import ContextError, OptionError, TemplateError
 from localspec.options import RequestOptions, request_options
 from localspec.text.input import default_templates, truncation
-from localspec.text.input.chat_params import Turn
+from localspec.text.input.chat_params import ChatParams
 from localspec.text.input.messages import IMAGE, Message
-from localspec.text.input.special_tokens import Markup
-from localspec.text.input.template_caps import Style
+from localspec.text.input.special_tokens import SpecialTokens
+from localspec.text.input.template_caps import TemplateCaps
 from localspec.text.output.encoded import EncodedPrompt
 
 # No real text averages more characters a token, so anything longer is refused untokenised.
 MOST_CHARACTERS_A_TOKEN = 32
 
 
-class Prompts:
+class InputProcessor:
     """`images` gives the ids that stand for a picture. `context` follows what memory allows.
 
     `advice` ends the error for a prompt that does not fit.
@@ -39,12 +39,12 @@ class Prompts:
             self._notices = (f"This model has no chat template, so {name} is used.",)
         self.source = source
         self.images: Callable[[bytes, int], list[int]] = _blind
-        self._markup = Markup(tokenizer.specials, source, tokenizer.encode)
+        self._markup = SpecialTokens(tokenizer.specials, source, tokenizer.encode)
 
     @property
     def capabilities(self) -> frozenset[str]:
         found = {"infill": self._tokenizer.infill is not None}
-        with contextlib.suppress(Failure):
+        with contextlib.suppress(SandboxError):
             found |= {"thinking": bool(self._style.tags), "tools": True}
         return frozenset(name for name, has in found.items() if has)
 
@@ -138,7 +138,7 @@ class Prompts:
             messages, begun = messages[:-1], messages[-1].content
         self._require_room(len(begun) // MOST_CHARACTERS_A_TOKEN, at_least=True)
         with _template_errors():
-            turn = Turn(self._style, self._markup, options, messages[-1].role, begun)
+            turn = ChatParams(self._style, self._markup, options, messages[-1].role, begun)
 
             def encode(kept: list[Message]) -> EncodedPrompt:
                 self._require_room(
@@ -170,8 +170,8 @@ class Prompts:
         return replace(prompt, notices=notices, stops=prompt.stops + stops)
 
     @functools.cached_property
-    def _style(self) -> Style:
-        return Style(self.source, self._tokenizer, self._markup)
+    def _style(self) -> TemplateCaps:
+        return TemplateCaps(self.source, self._tokenizer, self._markup)
 
     def _encode(self, text: str, messages: list[Message]) -> list[int]:
         self._require_room(len(text) // MOST_CHARACTERS_A_TOKEN, at_least=True)
@@ -207,7 +207,7 @@ def _blind(image: bytes, index: int) -> list[int]:
 def _template_errors() -> Iterator[None]:
     try:
         yield
-    except Failure as failure:
+    except SandboxError as failure:
         raise TemplateError(
             f"The model's chat template failed: {failure.reason[-300:]}. Check the order of the "
             "messages, or try another copy of the model."

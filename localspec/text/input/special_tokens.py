@@ -11,7 +11,7 @@ _BREAK = "\ufdd0"
 _KNOWN_CHARACTERS = 1_000_000
 
 
-class Markup:
+class SpecialTokens:
     """The tokens that give a prompt its structure."""
 
     def __init__(

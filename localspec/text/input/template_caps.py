@@ -6,13 +6,13 @@ from functools import cached_property
 from typing import Any
 
 from localspec.backend.chat.shim import Refused
-from localspec.backend.chat.template import Rules, Template
+from localspec.backend.chat.template import ReplyRules, Template
 from localspec.backend.model.tokenizer import Tokenizer
 from localspec.events import ToolCall
 from localspec.options import EFFORTS
 from localspec.text.input import format_probe, history
 from localspec.text.input.messages import Message
-from localspec.text.input.special_tokens import Markup
+from localspec.text.input.special_tokens import SpecialTokens
 from localspec.text.output.reasoning import Tags, find_tags
 from localspec.text.tools.call_format import CallFormat
 from localspec.text.tools.tool_set import spellings
@@ -31,17 +31,17 @@ def sample_chat(last_role: str) -> list[dict[str, Any]]:
     return history.as_json([_ASK, _CALLING, _RESULT] if last_role == "tool" else [_ASK])
 
 
-class Style:
+class TemplateCaps:
     """Members raise `guarded.Failure`."""
 
-    def __init__(self, source: str, tokenizer: Tokenizer, markup: Markup) -> None:
+    def __init__(self, source: str, tokenizer: Tokenizer, markup: SpecialTokens) -> None:
         self._source, self._specials = source, tokenizer.specials
         self._ends = [tokenizer.piece(t).decode(errors="replace") for t in tokenizer.end_tokens]
         self._bos, self._eos = (
             tokenizer.piece(token).decode(errors="replace")
             for token in (tokenizer.bos, tokenizer.eos)
         )
-        self.rules: Rules | None = None
+        self.rules: ReplyRules | None = None
         self.template = Template(source, self._bos, self._eos, self._specials)
         try:
             self.rules = self.template.rules(sample_chat("user"))

@@ -12,7 +12,7 @@ from localspec.text.output.stops import StopMatcher, TokenStopMatcher, Written
 from localspec.text.output.token_parts import TokenParts
 
 
-class TextStream:
+class IncrementalDetokenizer:
     """Assembles UTF-8, splits off reasoning and calls, and ends the answer at a stop string.
 
     The prompt's own stops end the model's turn. The request's are looked for only in the answer,

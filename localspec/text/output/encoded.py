@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from localspec.backend.grammar.definition import Grammar
-from localspec.text.output.parser import Reading
+from localspec.text.output.parser import ParserParams
 from localspec.text.output.reasoning import Tags
 
 
@@ -23,6 +23,6 @@ class EncodedPrompt:
     notices: tuple[str, ...] = ()
     dropped: int = 0
     grammar: Grammar | None = None
-    reading: Reading | None = None
+    reading: ParserParams | None = None
     preserved: frozenset[int] = frozenset()
     answer_opening: tuple[int, ...] | None = None

@@ -6,7 +6,7 @@ import string
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from localspec.backend.chat.template import Rules, Run
+from localspec.backend.chat.template import ReplyRules, Run
 from localspec.events import InvalidToolCall, Notice, Reasoning, Text, ToolCallPiece
 from localspec.text.output.prose import NoRules, ProseParser
 from localspec.text.output.reasoning import ReasoningSplitter, Tags
@@ -34,13 +34,13 @@ class OfferedTools:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParserParams:
     """How to read a reply. `lead` and `markup` are those of `ProseParser`.
 
     `tags` enclose any reasoning that reaches the parser, and `thinking` says that it is open.
     """
 
-    rules: Rules | NoRules
+    rules: ReplyRules | NoRules
     lead: Sequence[Run] = ()
     markup: str = ""
     tags: Tags | None = None
@@ -51,7 +51,7 @@ class Reading:
 class Parser:
     """Never fails: what it cannot read becomes text. `ids` are those of the valid calls."""
 
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, reading: ParserParams) -> None:
         self._prose = ProseParser(reading.rules, reading.lead, reading.markup)
         self._finder = _CallFinder(reading, reading.tools) if reading.tools else None
         self._tools = reading.tools
@@ -133,7 +133,7 @@ class Parser:
 class _CallFinder:
     """Holds back what may be the head of a call. Gives the runs before it, and those from it on."""
 
-    def __init__(self, reading: Reading, tools: OfferedTools) -> None:
+    def __init__(self, reading: ParserParams, tools: OfferedTools) -> None:
         self._tools, self._format = tools, tools.format
         self._head = frame(*tools.format.heads)
         self._trigger = frame(*tools.format.triggers) if tools.format.triggers else None

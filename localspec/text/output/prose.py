@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from localspec.backend.chat.template import Parsed, Rules, Run
+from localspec.backend.chat.template import Parsed, ReplyRules, Run
 from localspec.backend.interface import shared_length
-from localspec.backend.sandbox import Failure
+from localspec.backend.sandbox import SandboxError
 from localspec.events import Notice, Reasoning, Text
 
 # Each parse starts from the beginning, so it waits until the reply has grown by this share.
@@ -27,8 +27,8 @@ class ProseParser:
     `lead` is the end of the prompt. The words in `markup` belong to the template.
     """
 
-    def __init__(self, rules: Rules | NoRules, lead: Sequence[Run], markup: str) -> None:
-        self._rules = rules if isinstance(rules, Rules) else None
+    def __init__(self, rules: ReplyRules | NoRules, lead: Sequence[Run], markup: str) -> None:
+        self._rules = rules if isinstance(rules, ReplyRules) else None
         self._runs, self._markup = list(lead), markup
         self._shown = self._parse(whole=False) or Parsed()
         self._unread: list[Run] = []
@@ -64,7 +64,7 @@ class ProseParser:
     def _parse(self, whole: bool) -> Parsed | None:
         try:
             return self._rules.parse(self._runs, whole) if self._rules else None
-        except Failure:
+        except SandboxError:
             return None
 
     def _news(self, parsed: Parsed, source: str) -> list[Reasoning | Text | Notice]:

@@ -24,7 +24,7 @@ _NAME = re.compile(f"[{NAME_CHARACTERS}]{{1,128}}")
 
 
 @dataclass(frozen=True)
-class Offer:
+class ToolSet:
     """`schemas` are described to the model, and it may call `allowed`. Both have OpenAI's shape."""
 
     schemas: tuple[dict[str, Any], ...] = ()
@@ -33,20 +33,20 @@ class Offer:
     parallel: bool = False
 
 
-def offer_of(options: RequestOptions) -> Offer:
+def offer_of(options: RequestOptions) -> ToolSet:
     schemas = tuple(map(_schema, options["tools"] or ()))
     named = {schema["function"]["name"]: schema for schema in schemas}
     if len(named) < len(schemas):
         raise OptionError("Two tools have the same name. Rename one.")
     match choice := options["tool_choice"]:
         case "none":
-            return Offer()
+            return ToolSet()
         case "auto" | "required":
             if choice == "required" and not schemas:
                 raise OptionError("tool_choice is required, but there are no tools. Give some.")
-            return Offer(schemas, schemas, choice == "required", options["parallel_tool_calls"])
+            return ToolSet(schemas, schemas, choice == "required", options["parallel_tool_calls"])
         case str(name) | {"function": {"name": str(name)}} | {"name": str(name)} if name in named:
-            return Offer(schemas, (named[name],), forced=True)
+            return ToolSet(schemas, (named[name],), forced=True)
     wanted = ", ".join(["auto", "none", "required", *named])
     raise OptionError(f"tool_choice must be one of {wanted:.300}, not {choice!r:.80}.")
 

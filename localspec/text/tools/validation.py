@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from localspec.backend.grammar import matcher
-from localspec.backend.sandbox import Failure
+from localspec.backend.sandbox import SandboxError
 
 # Enough to divide any two doubles exactly.
 DIGITS = 2000
@@ -29,7 +29,7 @@ def fault(name: str, arguments: str, schemas: Mapping[str, str]) -> str:
         return f"its arguments are not valid JSON ({error!s:.200})"
     try:
         return _first_error(arguments, schemas[name], None)
-    except Failure as failure:
+    except SandboxError as failure:
         return f"its schema cannot be checked ({failure.reason:.200})"
 
 
@@ -37,7 +37,7 @@ def fits(key: str, value: str, schema: str) -> bool:
     """Whether the schema allows the JSON `value` for this parameter."""
     try:
         return not _first_error(f"{{{json.dumps(key)}: {value}}}", schema, key)
-    except Failure:
+    except SandboxError:
         return False
 
 

@@ -7,7 +7,7 @@ from localspec_registry import library
 from localspec_registry.errors import ModelFileError, ModelNotFoundError
 from localspec_registry.library import LocalModel, discovery, index
 from localspec_registry.metadata import modelfile
-from localspec_registry.metadata.modelfile import EMBEDDER, HEAD, PROJECTOR, Facts
+from localspec_registry.metadata.modelfile import EMBEDDER, HEAD, PROJECTOR, ModelInfo
 from localspec_registry.progress import Progress, Report
 
 
@@ -39,7 +39,7 @@ def import_path(path: Path, quant: str, report: Report) -> list[LocalModel]:
     return _register(accepted)
 
 
-def _refusal(path: Path, facts: Facts | ModelFileError) -> ModelFileError | None:
+def _refusal(path: Path, facts: ModelInfo | ModelFileError) -> ModelFileError | None:
     if isinstance(facts, ModelFileError):
         return facts
     if facts.unfit in ("", HEAD, EMBEDDER):
@@ -61,7 +61,7 @@ def _register(paths: list[Path]) -> list[LocalModel]:
             name = known.get(os.path.realpath(path))
             if name is None or records[name].origin not in index.OWNED:
                 name = name or library.unused_name([modelfile.stem(path.name).lower()], taken)
-                records[name] = index.Record.of(path, "imported")
+                records[name] = index.LibraryEntry.of(path, "imported")
             taken.add(name)
             names.append(name)
     installed = library.scan()

@@ -113,12 +113,12 @@ def _as_pinned(file: RemoteFile, entry: catalog.Entry) -> RemoteFile:
 def _download_gguf(remote: list[RemoteFile], folder: Path, report: Report) -> list[Path]:
     def check(paths: list[Path]) -> None:
         labels = (f"{file.repo}/{file.name}" for file in remote)
-        modelfile.Facts.of(list(map(read_header, paths, labels)), 0)
+        modelfile.ModelInfo.of(list(map(read_header, paths, labels)), 0)
 
     return download(remote, folder, report, check=check)
 
 
-def _matches(path: Path, record: index.Record, report: Report) -> bool:
+def _matches(path: Path, record: index.LibraryEntry, report: Report) -> bool:
     known = record.hashes.get(path.name, "")
     return path.is_file() and digest(path, path.name, report, known) == known
 

@@ -99,7 +99,7 @@ class Companions:
         target = self._target
         for file in projectors.best_first(self._files, target.path.name)[:_MOST_TRIED]:
             headers = select_file.headers(target.repo, file, self._revision, self._report)
-            if modelfile.Facts.of(headers, 0).unfit == modelfile.PROJECTOR:
+            if modelfile.ModelInfo.of(headers, 0).unfit == modelfile.PROJECTOR:
                 installer.install_projector(target, file, self._revision, self._report)
                 return file
         return None
@@ -130,9 +130,11 @@ class Companions:
         assert source.file
         target, repo, file = self._target, source.repo, source.file
         headers = select_file.headers(repo, file, source.revision, self._report)
-        if modelfile.Facts.of(headers, 0).unfit != modelfile.HEAD:
+        if modelfile.ModelInfo.of(headers, 0).unfit != modelfile.HEAD:
             return None
-        if reason := heads.misfit(model_arch.describe(target.path), model_arch.Outline.of(headers)):
+        if reason := heads.misfit(
+            model_arch.describe(target.path), model_arch.ModelArch.of(headers)
+        ):
             self._note(f"The head {file} does not fit {target.name}: {reason}.")
             return None
         name = select_file.free_name(source, [name])

@@ -86,5 +86,5 @@ def remove_if_unwanted(draft: str) -> None:
         remove(Removal([draft], [], []))
 
 
-def _pulled_for(draft: str, records: dict[str, index.Record]) -> set[str]:
+def _pulled_for(draft: str, records: dict[str, index.LibraryEntry]) -> set[str]:
     return {name for name, record in records.items() if draft in (record.draft, record.head)}

@@ -9,7 +9,7 @@ from localspec_registry.library import index, references
 from localspec_registry.library.references import HubReference
 from localspec_registry.metadata import modelfile
 from localspec_registry.metadata.header import Header
-from localspec_registry.metadata.modelfile import EMBEDDER, Facts
+from localspec_registry.metadata.modelfile import EMBEDDER, ModelInfo
 from localspec_registry.progress import Report
 
 _PREFERRED = ("q4_k_m", "q4_k_s", "q4_0", "q4_k_xl", "mxfp4", "q5_k_m", "q8_0")
@@ -68,7 +68,7 @@ class Repo:
 
     def _read(self, file: str) -> str:
         try:
-            return Facts.of(headers(self.name, file, self.revision, self._report), 0).unfit
+            return ModelInfo.of(headers(self.name, file, self.revision, self._report), 0).unfit
         except ModelFileError:
             if modelfile.marks(file):
                 return "not a model"

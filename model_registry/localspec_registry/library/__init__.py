@@ -11,7 +11,7 @@ from localspec_registry.library import catalog, discovery, index, references
 from localspec_registry.library.discovery import Found
 from localspec_registry.library.ollama import VariantFacts
 from localspec_registry.metadata import modelfile
-from localspec_registry.metadata.modelfile import EMBEDDER, HEAD, Facts
+from localspec_registry.metadata.modelfile import EMBEDDER, HEAD, ModelInfo
 
 ModelName = str | os.PathLike[str]
 
@@ -22,7 +22,7 @@ class LocalModel:
 
     name: str
     path: Path
-    facts: Facts
+    facts: ModelInfo
     origin: str = "path"
     repo: str = ""
     changed: bool = False
@@ -91,7 +91,9 @@ def scan() -> Library:
             continue
         else:
             # A projector or a head must not take the name of the model that it lies beside.
-            beside = isinstance(facts, Facts) and facts.unfit not in ("", EMBEDDER) and found.repo
+            beside = (
+                isinstance(facts, ModelInfo) and facts.unfit not in ("", EMBEDDER) and found.repo
+            )
             names = [modelfile.stem(found.path.name).lower()] if beside else found.names
             taken.add(name := unused_name(names, taken))
             library.aliases.setdefault(found.names[-1], name)
@@ -109,7 +111,7 @@ def scan() -> Library:
     return library
 
 
-def found_at(name: str, record: index.Record) -> Found:
+def found_at(name: str, record: index.LibraryEntry) -> Found:
     revisions = (record.revision,) if record.revision else ()
     return Found([name], record.location, record.origin, record.repo, record.file, revisions)
 

@@ -17,7 +17,7 @@ OWNED = ("downloaded", "built")
 
 
 @dataclass(frozen=True)
-class Record:
+class LibraryEntry:
     """`path` is relative to the models folder for our own files, so that the folder can move.
 
     It came from `file` at `revision` of `repo`, as far as those are known. `hashes` are of the
@@ -38,7 +38,7 @@ class Record:
     lacks: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, path: Path, origin: str, **fields: Any) -> "Record":
+    def of(cls, path: Path, origin: str, **fields: Any) -> "LibraryEntry":
         stored = path.relative_to(folders.models()).as_posix() if origin in OWNED else str(path)
         return cls(stored, origin, modelfile.stamp(path), **fields)
 
@@ -55,11 +55,11 @@ class Record:
         return [*modelfile.parts(self.location), *(folder / Path(n).name for n in self.hashes)]
 
 
-def read() -> dict[str, Record]:
+def read() -> dict[str, LibraryEntry]:
     """A file of version 1 stays as it is until something changes."""
     entries = storage.read(_path(), VERSION)
     try:
-        records = {name: Record(**fields) for name, fields in entries.items()}
+        records = {name: LibraryEntry(**fields) for name, fields in entries.items()}
     except TypeError as error:
         raise storage.damaged(_path()) from error
     # Version 1 shows that a draft came with a model only by listing it right after that.
@@ -74,7 +74,7 @@ def add(name: str, path: Path, origin: str, repo: str = "", **fields: Any) -> No
     with editing() as records:
         if old := records.get(name):
             fields |= {"draft": old.draft, "head": old.head, "asked": old.asked}
-        records[name] = Record.of(path, origin, repo=repo, **fields)
+        records[name] = LibraryEntry.of(path, origin, repo=repo, **fields)
 
 
 def change(name: str, **fields: Any) -> None:
@@ -85,7 +85,7 @@ def change(name: str, **fields: Any) -> None:
 
 
 @contextlib.contextmanager
-def editing() -> Iterator[dict[str, Record]]:
+def editing() -> Iterator[dict[str, LibraryEntry]]:
     from filelock import FileLock
 
     try:

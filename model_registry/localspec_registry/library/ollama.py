@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from localspec_registry.library.references import safe_name
-from localspec_registry.metadata.modelfile import Facts
+from localspec_registry.metadata.modelfile import ModelInfo
 
 # A draft changes only the speed, and Ollama itself ignores `embed`.
 _WITHOUT_EFFECT = ("license", "draft", "embed")
@@ -47,7 +47,7 @@ class Manifest:
 
 
 @dataclass(frozen=True)
-class VariantFacts(Facts):
+class VariantFacts(ModelInfo):
     """Those of weights under a manifest, which differ from those under any other."""
 
     variant: str

@@ -65,6 +65,6 @@ def _belongs(path: Path, model: LocalModel, beside: list[str]) -> bool:
     # Its name tells nothing, so no other model in the folder may have a claim to it.
     others = [path.with_name(name) for name in _models(beside) if modelfile.subject(name) != ours]
     return not any(
-        isinstance(other, model_arch.Outline) and other.width == width and not other.kind
+        isinstance(other, model_arch.ModelArch) and other.width == width and not other.kind
         for other in model_arch.describe_all(others)
     )

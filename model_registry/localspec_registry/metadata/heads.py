@@ -1,6 +1,6 @@
 """Whether a trained draft head fits a target. llama.cpp ends the process at most misfits."""
 
-from localspec_registry.metadata.model_arch import Outline
+from localspec_registry.metadata.model_arch import ModelArch
 
 # The architectures whose graphs in llama.cpp give their final state, and their layers' inputs.
 _WITH_MTP = ("qwen35", "qwen35moe", "qwen3next")
@@ -8,7 +8,7 @@ _GIVE_STATE = (*_WITH_MTP, "gemma4", "gpt-oss")
 _GIVE_LAYERS = (*_GIVE_STATE, "llama", "qwen3", "qwen3moe", "qwen3vl", "granite")
 
 
-def misfit(target: Outline, head: Outline) -> str:
+def misfit(target: ModelArch, head: ModelArch) -> str:
     """The first reason why the head cannot run with the target; nothing if it can."""
     if not head.kind:
         return f"it is {head.title} ({head.architecture})"
@@ -33,7 +33,7 @@ def misfit(target: Outline, head: Outline) -> str:
     return _caches(target, head) if head.kind == "assistant" else _layers(target, head)
 
 
-def _architecture(target: Outline, head: Outline) -> str:
+def _architecture(target: ModelArch, head: ModelArch) -> str:
     ours = target.architecture
     if head.kind == "assistant":
         return "" if ours == "gemma4" else f"it is {head.title}, and the target is {ours}"
@@ -45,7 +45,7 @@ def _architecture(target: Outline, head: Outline) -> str:
     return "" if ours in _WITH_MTP else f"localspec cannot drive the MTP head of {ours}"
 
 
-def _layers(target: Outline, head: Outline) -> str:
+def _layers(target: ModelArch, head: ModelArch) -> str:
     # For EAGLE-3, the layer after the last stands for the final state.
     count = target.layers + (head.kind == "eagle3" and target.architecture in _GIVE_STATE)
     for layer in head.target_layers:
@@ -54,7 +54,7 @@ def _layers(target: Outline, head: Outline) -> str:
     return ""
 
 
-def _caches(target: Outline, head: Outline) -> str:
+def _caches(target: ModelArch, head: ModelArch) -> str:
     """Its sliding layers read the cache of the target's last layer but one; the rest, the last."""
     theirs = target.attention[: target.layers][-2:]
     if [slides for slides, *_ in theirs] != [True, False]:

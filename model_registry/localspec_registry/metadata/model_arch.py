@@ -27,7 +27,7 @@ _OUTLINES = Cache("outlines", version=1)
 
 
 @dataclass(frozen=True)
-class Outline:
+class ModelArch:
     """`layers` leaves out those of an MTP head. `kind` is that of the head in the file, if any.
 
     llama.cpp reads `state_width` numbers of the final state, whatever the `width` is.
@@ -55,7 +55,7 @@ class Outline:
         return _TITLES[self.kind]
 
     @classmethod
-    def of(cls, headers: list[Header], path: Path | None = None) -> "Outline":
+    def of(cls, headers: list[Header], path: Path | None = None) -> "ModelArch":
         """With the file's `path`, the ids of a reduced vocabulary are checked too."""
         file = _File(headers)
         kind, first = file.kind(), headers[0]
@@ -80,18 +80,18 @@ class Outline:
         )
 
 
-def describe(path: Path) -> Outline:
+def describe(path: Path) -> ModelArch:
     [outline] = describe_all([path])
     if isinstance(outline, ModelFileError):
         raise outline
     return outline
 
 
-def describe_all(paths: Iterable[Path]) -> list[Outline | ModelFileError]:
-    def read(path: Path) -> Outline:
-        return Outline.of(modelfile.headers_of(path), path)
+def describe_all(paths: Iterable[Path]) -> list[ModelArch | ModelFileError]:
+    def read(path: Path) -> ModelArch:
+        return ModelArch.of(modelfile.headers_of(path), path)
 
-    return modelfile.remembered(_OUTLINES, Outline, read, paths)
+    return modelfile.remembered(_OUTLINES, ModelArch, read, paths)
 
 
 class _File:

@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Facts:
+class ModelInfo:
     """`unfit` says what the file is, if it cannot generate text alone."""
 
     size: int
@@ -40,7 +40,7 @@ class Facts:
     unfit: str
 
     @classmethod
-    def of(cls, headers: list[Header], size: int) -> "Facts":
+    def of(cls, headers: list[Header], size: int) -> "ModelInfo":
         """`headers` are those of the model's parts, in order."""
         first = headers[0]
         vocabulary = Vocabulary.of(first)
@@ -107,15 +107,17 @@ def stamp(path: Path) -> list[int]:
     return [sum(stat.st_size for stat in stats), max(stat.st_mtime_ns for stat in stats)]
 
 
-def describe(path: Path) -> Facts:
+def describe(path: Path) -> ModelInfo:
     facts = describe_all([path])[0]
     if isinstance(facts, ModelFileError):
         raise facts
     return facts
 
 
-def describe_all(paths: Iterable[Path]) -> list[Facts | ModelFileError]:
-    return remembered(_FACTS, Facts, lambda path: Facts.of(headers_of(path), stamp(path)[0]), paths)
+def describe_all(paths: Iterable[Path]) -> list[ModelInfo | ModelFileError]:
+    return remembered(
+        _FACTS, ModelInfo, lambda path: ModelInfo.of(headers_of(path), stamp(path)[0]), paths
+    )
 
 
 def headers_of(path: Path) -> list[Header]:

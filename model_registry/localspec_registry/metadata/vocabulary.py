@@ -16,7 +16,7 @@ Match = Literal["exact", "close", "none"]
 
 
 @dataclass(frozen=True)
-class Verdict:
+class VocabMatch:
     match: Match
     reason: str
 
@@ -48,10 +48,10 @@ class Vocabulary:
         return _digest(b"\0".join(self.tokens))
 
 
-def compare(target: Vocabulary, draft: Vocabulary) -> Verdict:
+def compare(target: Vocabulary, draft: Vocabulary) -> VocabMatch:
     """The target verifies every guess, so only the ordinary tokens have to agree."""
     if not target.tokens or not draft.tokens:
-        return Verdict("none", "one of the files has no vocabulary")
+        return VocabMatch("none", "one of the files has no vocabulary")
     pairs = enumerate(zip(target.tokens, draft.tokens, strict=False))
     differing = [
         token
@@ -60,19 +60,21 @@ def compare(target: Vocabulary, draft: Vocabulary) -> Verdict:
     ]
     for token in differing:
         if target.is_ordinary(token) or draft.is_ordinary(token):
-            return Verdict("none", f"the vocabularies differ: {_show(token, target, draft)}")
+            return VocabMatch("none", f"the vocabularies differ: {_show(token, target, draft)}")
     shorter, longer = sorted((target, draft), key=lambda vocabulary: len(vocabulary.tokens))
     common = len(shorter.tokens)
     extra = sum(map(longer.is_ordinary, range(common, len(longer.tokens))))
     if extra:
         match: Match = "close" if extra <= MAX_EXTRA_TOKENS else "none"
-        return Verdict(match, f"from id {common} on, one has {extra} tokens that the other lacks")
+        return VocabMatch(
+            match, f"from id {common} on, one has {extra} tokens that the other lacks"
+        )
     if differing:
         first = _show(differing[0], target, draft)
-        return Verdict("close", f"only {len(differing)} special tokens differ: {first}")
+        return VocabMatch("close", f"only {len(differing)} special tokens differ: {first}")
     if len(longer.tokens) > common:
-        return Verdict("exact", "the same vocabulary, apart from padding")
-    return Verdict("exact", "the same vocabulary")
+        return VocabMatch("exact", "the same vocabulary, apart from padding")
+    return VocabMatch("exact", "the same vocabulary")
 
 
 def _show(token: int, target: Vocabulary, draft: Vocabulary) -> str:

@@ -9,8 +9,8 @@ from localspec_registry.errors import DraftMismatchError
 from localspec_registry.library import Library, LocalModel, ModelName, catalog, index, resolve
 from localspec_registry.metadata import heads, model_arch, modelfile, vocabulary
 from localspec_registry.metadata.header import read_header
-from localspec_registry.metadata.modelfile import HEAD, Facts
-from localspec_registry.metadata.vocabulary import Verdict, Vocabulary
+from localspec_registry.metadata.modelfile import HEAD, ModelInfo
+from localspec_registry.metadata.vocabulary import VocabMatch, Vocabulary
 from localspec_registry.pairing import priors
 from localspec_registry.storage import Cache
 
@@ -32,7 +32,7 @@ class Candidate:
     """
 
     model: LocalModel
-    verdict: Verdict
+    verdict: VocabMatch
     objection: str
     score: float
     measured: float | None
@@ -68,28 +68,30 @@ def resolve_draft(target: LocalModel, name: ModelName, library: Library) -> Loca
     return own[0]
 
 
-def judge(target: LocalModel, draft: LocalModel) -> Verdict:
+def judge(target: LocalModel, draft: LocalModel) -> VocabMatch:
     if is_head(draft):
         return _judge_head(target, draft)
     if draft.facts.unfit:
-        return Verdict("none", f"it is {draft.facts.unfit}, which cannot draft")
+        return VocabMatch("none", f"it is {draft.facts.unfit}, which cannot draft")
     return _compare(target, draft)
 
 
-def _judge_head(target: LocalModel, head: LocalModel) -> Verdict:
+def _judge_head(target: LocalModel, head: LocalModel) -> VocabMatch:
     theirs = model_arch.describe(head.path)
     if reason := heads.misfit(model_arch.describe(target.path), theirs):
-        return Verdict("none", reason)
+        return VocabMatch("none", reason)
     # A head may leave the tokens' texts to its target.
-    verdict = _compare(target, head) if head.facts.vocabulary_size else Verdict("exact", "no texts")
+    verdict = (
+        _compare(target, head) if head.facts.vocabulary_size else VocabMatch("exact", "no texts")
+    )
     if verdict.match == "none":
         return verdict
-    return Verdict(verdict.match, f"{theirs.title} that fits this architecture and width")
+    return VocabMatch(verdict.match, f"{theirs.title} that fits this architecture and width")
 
 
-def _compare(target: LocalModel, draft: LocalModel) -> Verdict:
+def _compare(target: LocalModel, draft: LocalModel) -> VocabMatch:
     if target.facts.vocabulary_checksum == draft.facts.vocabulary_checksum:
-        return Verdict("exact", "the same vocabulary")
+        return VocabMatch("exact", "the same vocabulary")
     return vocabulary.compare(vocabulary_of(target), vocabulary_of(draft))
 
 
@@ -102,7 +104,7 @@ def require_match(target: LocalModel, draft: LocalModel) -> None:
         )
 
 
-def is_cheap(draft: Facts, target: Facts) -> bool:
+def is_cheap(draft: ModelInfo, target: ModelInfo) -> bool:
     """Whether a pass of the draft can cost little enough to be worth its memory."""
     smaller = 2 * draft.parameters <= target.parameters and draft.size < target.size
     return smaller or 5 * draft.size <= 3 * target.size

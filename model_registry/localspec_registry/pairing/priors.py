@@ -5,7 +5,7 @@ import re
 
 from localspec_registry.library import LocalModel, catalog
 from localspec_registry.metadata import modelfile
-from localspec_registry.metadata.modelfile import Facts
+from localspec_registry.metadata.modelfile import ModelInfo
 
 OWN_HEAD = 0.85
 # A head's guess reads a layer or so and the output matrix, whatever else its file holds.
@@ -46,7 +46,7 @@ def _family(words: str) -> str:
     return re.sub("[- ]", "", found[0]) if found else ""
 
 
-def score(target: Facts, draft_size: int, acceptance: float, is_head: bool) -> float:
+def score(target: ModelInfo, draft_size: int, acceptance: float, is_head: bool) -> float:
     """Tokens per unit of time for the best chain, taking a pass to cost its file's size."""
     cost = min(draft_size / target.size, _HEAD_COST if is_head else math.inf) + 0.1
     return max(sum(acceptance**i for i in range(k + 1)) / (1 + k * cost) for k in range(1, 8))

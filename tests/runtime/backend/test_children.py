@@ -17,7 +17,7 @@ from tests.support.systems import wine_lacks
 
 @pytest.fixture
 def process():
-    yield (running := sandbox.Guarded())
+    yield (running := sandbox.Sandbox())
     running.stop()
 
 
@@ -34,7 +34,7 @@ def test_every_byte_passes_both_ways(process):
 @pytest.mark.parametrize("crash", [(os.abort,), (faulthandler._sigsegv,), (ctypes.string_at, 8)])
 def test_a_crash_ends_the_child_and_the_next_call_has_another(process, crash):
     first = process.call(60, os.getpid)
-    with pytest.raises(sandbox.Failure, match="status"):
+    with pytest.raises(sandbox.SandboxError, match="status"):
         process.call(60, *crash)
     assert process.call(60, os.getpid) != first
 
@@ -51,7 +51,7 @@ def test_a_crash_ends_the_child_and_the_next_call_has_another(process, crash):
     ],
 )
 def test_an_endless_call_is_ended(process, call):
-    with pytest.raises(sandbox.Failure, match="processor time"):
+    with pytest.raises(sandbox.SandboxError, match="processor time"):
         process.call(0.2, *call)
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from localspec.api.model import engine_of
 from localspec.backend.ffi import devices
-from localspec.backend.interface import Leaders, Rows
+from localspec.backend.interface import SeqBatch, TopKLogits
 from localspec.sampling.logits import top
 from tests.support import gpu, tiny
 from tests.support.slots import target_slot
@@ -28,7 +28,7 @@ def test_they_are_the_best_of_each_row(target, rows):
         expected = target_slot(model).feed(TEXT, rows).copy()
     with gpu.on_gpu(target) as model:
         outputs = target_slot(model).feed(TEXT, rows)
-        assert [type(row) for row in outputs] == [Leaders] * rows
+        assert [type(row) for row in outputs] == [TopKLogits] * rows
         for row, on_cpu in zip(outputs, expected, strict=True):
             whole = row.whole()
             assert whole == pytest.approx(on_cpu, abs=gpu.ROUNDING)
@@ -44,6 +44,8 @@ def test_trees_of_any_form_share_one_graph(target):
         before = context.passes()[1]
         for _ in range(12):
             parents = [-1, 0, 1, *(int(random.integers(row)) for row in range(3, 14))]
-            context.run([Rows(slot, random.integers(6, 260, 14).tolist(), 14, parents, trunk=3)])
+            context.run(
+                [SeqBatch(slot, random.integers(6, 260, 14).tolist(), 14, parents, trunk=3)]
+            )
             slot.keep([0, 1])
         assert context.passes()[1] - before == 11

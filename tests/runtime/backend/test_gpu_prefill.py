@@ -15,7 +15,7 @@ from localspec.backend.ffi import devices, native
 from localspec.backend.ffi.layout import Device, Offload
 from localspec.backend.interface import MAX_ROWS
 from localspec.backend.kernels.prefill import GpuPrefill
-from localspec.backend.model.llama_model import Weights
+from localspec.backend.model.llama_model import LlamaModel
 from localspec.interrupt import Interrupt
 from localspec_registry.metadata.header import read_header
 from tests.support.gpu import ROUNDING, RPC, model_file, on_cpu, on_gpu
@@ -132,7 +132,7 @@ def test_real_shapes_are_shared_out_alike_and_the_plan_has_room_for_the_copies(
     settings, ours = ContextSettings(16384, 1, kv_type, None, True, 4), kernels.start()
     sizes = memory_estimate.measure(path, settings, settings.size, ours, for_gpu=True)
     offload = Offload((((gpu := devices.gpus()[0]), layers),), cpu_experts)
-    weights = Weights(path, offload, ours, 1, Interrupt(), sizes_only=True)
+    weights = LlamaModel(path, offload, ours, 1, Interrupt(), sizes_only=True)
     with contextlib.closing(weights), native.logged() as log:
         LlamaContext(weights, settings).close()
     *_, decoding, prefill = copies(log)

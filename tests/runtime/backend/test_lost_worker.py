@@ -143,13 +143,13 @@ def test_a_loss_while_loading_is_no_reason_to_step_down(load, files, cable, coun
 
 
 def test_a_loss_while_the_devices_are_surveyed(load, files, cable, monkeypatch):
-    survey = client._Link.survey
+    survey = client._RpcConnection.survey
 
     def cut(link):
         cable.fail_in(1, "requests")
         survey(link)
 
-    monkeypatch.setattr(client._Link, "survey", cut)
+    monkeypatch.setattr(client._RpcConnection, "survey", cut)
     with pytest.raises(localspec.LoadError, match=LOST):
         load(files["target"], rpc=[cable.address])
 

@@ -34,7 +34,7 @@ def test_offload_gives_the_tokens_of_the_cpu(
     load, tmp_path, workers, monkeypatch, count, layers, expected
 ):
     # The log is collected by thread.
-    monkeypatch.setattr(entry, "apart", lambda work: work(Interrupt()))
+    monkeypatch.setattr(entry, "run_interruptible", lambda work: work(Interrupt()))
     target = tiny.random_model(tmp_path / "target.gguf", layers=4)
     draft = tiny.random_model(tmp_path / "draft.gguf", layers=4, noise=0.4)
     with native.logged() as log:
@@ -58,7 +58,7 @@ def test_a_failed_allocation_steps_down(load, files, workers, monkeypatch):
             raise localspec.LoadError("out of memory")
         return real(path, offload, *rest, **named)
 
-    monkeypatch.setattr(loaded_weights, "Weights", short_of_memory)
+    monkeypatch.setattr(loaded_weights, "LlamaModel", short_of_memory)
     model = load(files["target"], rpc=workers[:1])
     reply = model.complete("x", max_tokens=2)
     reply.text()

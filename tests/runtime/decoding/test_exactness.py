@@ -4,7 +4,7 @@ import pytest
 
 from localspec import Notice, Step
 from localspec.api.model import engine_of
-from localspec.backend.kv.sequence import LlamaSlot
+from localspec.backend.kv.sequence import LlamaSequence
 from tests.support import tiny
 from tests.support.slots import fullest_slot, target_slot
 
@@ -27,14 +27,16 @@ def run(model, prompt="Once upon a time", **options):
 def paths(monkeypatch):
     """The rows that were kept of each verified tree, with the tree's parents."""
     seen = []
-    place, keep = LlamaSlot.place, LlamaSlot.keep
+    place, keep = LlamaSequence.place, LlamaSequence.keep
 
     def placing(slot, rows):
         seen.extend([[rows.parents]] if rows.parents else [])
         return place(slot, rows)
 
-    monkeypatch.setattr(LlamaSlot, "place", placing)
-    monkeypatch.setattr(LlamaSlot, "keep", lambda s, path: seen[-1].append(path) or keep(s, path))
+    monkeypatch.setattr(LlamaSequence, "place", placing)
+    monkeypatch.setattr(
+        LlamaSequence, "keep", lambda s, path: seen[-1].append(path) or keep(s, path)
+    )
     return seen
 
 

@@ -14,7 +14,7 @@ from localspec.sampling.logits import top
 from localspec.sampling.noise import gumbel
 from localspec.spec import pricing, shapes
 from localspec.spec.cost_curve import CostCurve
-from localspec.spec.proposers.ngram import Index, Lookup
+from localspec.spec.proposers.ngram import NgramIndex, NgramProposer
 from localspec.spec.tree import Node, best_first
 
 SIZE = 5000
@@ -94,18 +94,18 @@ def test_a_hopeless_cached_curve_is_replaced_at_the_next_load():
     assert slower.times(0) == pytest.approx(TARGET)
 
 
-@pytest.mark.parametrize(("seconds", "steady"), [(0.02, True), (0.2, False)])
-def test_only_quick_passes_are_held_and_timed_once_they_repeat(seconds, steady):
+@pytest.mark.parametrize(("seconds", "static_shapes"), [(0.02, True), (0.2, False)])
+def test_only_quick_passes_are_held_and_timed_once_they_repeat(seconds, static_shapes):
     timed = []
 
     def timer(rows):
         timed.append(rows)
         return seconds * TARGET[rows - 1] + (0 if timed[-3:] == [rows] * 3 else 0.003)
 
-    context = SimpleNamespace(steady=True, size=4096, recurrent=False)
+    context = SimpleNamespace(static_shapes=True, size=4096, recurrent=False)
     times = Profile(context, timer).curve.times(0)
-    assert context.steady is steady
-    assert times[7] == pytest.approx(seconds * TARGET[7] + (0 if steady else 0.003))
+    assert context.static_shapes is static_shapes
+    assert times[7] == pytest.approx(seconds * TARGET[7] + (0 if static_shapes else 0.003))
 
 
 def test_a_first_curve_costs_a_few_small_passes():
@@ -176,7 +176,7 @@ def on_gpu(*takes, **variant):
 @pytest.mark.parametrize("texts", [1, 3])
 def test_steady_shapes_are_reused_and_pay_on_a_gpu(texts):
     takes = [recorded(400, 0.75, seed=n) for n in range(texts)]
-    held, free = on_gpu(*takes), on_gpu(*takes, steady=False)
+    held, free = on_gpu(*takes), on_gpu(*takes, static_shapes=False)
     assert min(held.target.reuse(), held.drafts[0].reuse()) > 0.8 > free.target.reuse()
     assert held.clock() < free.clock()
 
@@ -198,15 +198,15 @@ def test_padding_is_never_a_guess():
 
 
 def test_time_outside_the_passes_counts(monkeypatch):
-    def slow_learning(speculator, plan, outcome):
+    def slow_learning(spec_controller, plan, outcome):
         stage.target.seconds += 2
-        learn(speculator, plan, outcome)
+        learn(spec_controller, plan, outcome)
 
     learn = replay.Speculator.learn
     monkeypatch.setattr(replay.Speculator, "learn", slow_learning)
     stage = replay.Stage([TARGET, replay.shaped(0.02, {1: 1, 32: 3})], replay.Variant(), SIZE)
     [step] = list(stage.steps(recorded(300, 0.8)))[-5]
-    believed = stage.speculator.curve.times(300)[step.drafted]
+    believed = stage.spec_controller.curve.times(300)[step.drafted]
     assert believed == pytest.approx(TARGET[step.drafted] + 2, rel=0.1)
 
 
@@ -257,9 +257,9 @@ def test_a_tokens_noise_does_not_depend_on_its_company(counter, tokens):
 
 @given(st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=40), min_size=2, max_size=4))
 def test_a_reused_lookup_guesses_as_a_fresh_one(texts):
-    lookup = Lookup()
+    lookup = NgramProposer()
     for text in texts:
-        text, fresh = texts[0][:15] + text, Index()
+        text, fresh = texts[0][:15] + text, NgramIndex()
         fresh.extend(text)
         follower = lookup.follow(SimpleNamespace(text=text), None)
         follower.advance()
@@ -268,6 +268,6 @@ def test_a_reused_lookup_guesses_as_a_fresh_one(texts):
 
 
 def test_lookup_prefers_the_longest_match():
-    index, text = Index(), [1, 2, 3, 7, 9, 2, 3, 8, 1, 2]
+    index, text = NgramIndex(), [1, 2, 3, 7, 9, 2, 3, 8, 1, 2]
     index.extend(text)
     assert list(index.continuations(text, (3,), 0)) == [7, 8]

@@ -8,7 +8,7 @@ import pytest
 
 from localspec import Step
 from localspec.api.model import engine_of
-from localspec.backend.context.top_k import DeviceTop
+from localspec.backend.context.top_k import BackendTopK
 from localspec.errors import DecodeError
 from localspec.spec.cost_curve import CostCurve
 from tests.support import tiny
@@ -32,7 +32,7 @@ def tokens(model, prompt=PROMPT, **options):
 
 
 @pytest.fixture
-def steady(load):
+def static_shapes(load):
     def loading(*models, **options):
         with as_on_a_gpu():
             return load(*models, **options)
@@ -42,23 +42,25 @@ def steady(load):
 
 @pytest.mark.parametrize("sampling", FROM_LEADERS + FROM_WHOLE_ROWS)
 def test_whole_rows_are_fetched_only_where_sampling_needs_them(
-    load, steady, files, monkeypatch, sampling
+    load, static_shapes, files, monkeypatch, sampling
 ):
-    fetched, whole = [], DeviceTop._whole
+    fetched, whole = [], BackendTopK._whole
     monkeypatch.setattr(
-        DeviceTop, "_whole", lambda top, row: fetched.append(row) or whole(top, row)
+        BackendTopK, "_whole", lambda top, row: fetched.append(row) or whole(top, row)
     )
-    model, plain = steady(files["target"], files["fair"]), load(files["target"])
+    model, plain = static_shapes(files["target"], files["fair"]), load(files["target"])
     assert tokens(model, **sampling) == tokens(plain, speculation="off", **sampling)
     assert bool(fetched) == (sampling in FROM_WHOLE_ROWS)
     assert len(fetched) <= 60
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma3", "qwen3moe", "qwen35"])
-def test_the_text_is_that_of_plain_decoding(load, steady, tmp_path, kind):
+def test_the_text_is_that_of_plain_decoding(load, static_shapes, tmp_path, kind):
     shape = {"layers": 6 if kind == "gemma3" else 2}
     target = tiny.random_model(tmp_path / "target.gguf", kind, **shape)
-    model = steady(target, tiny.random_model(tmp_path / "draft.gguf", kind, noise=0.5, **shape))
+    model = static_shapes(
+        target, tiny.random_model(tmp_path / "draft.gguf", kind, noise=0.5, **shape)
+    )
     plain = load(target)
     for prompt, speculation in [
         (PROMPT, "auto"),
@@ -70,10 +72,13 @@ def test_the_text_is_that_of_plain_decoding(load, steady, tmp_path, kind):
         assert tokens(model, prompt, seed=3, speculation=speculation) == expected
 
 
-def test_most_passes_reuse_their_graph(steady, files):
-    model = steady(files["target"], files["good"])
-    speculator = engine_of(model).speculator
-    speculator.curve, speculator.records[-1].curve = FixedCurve(20, 0.05), FixedCurve(2, 0.05)
+def test_most_passes_reuse_their_graph(static_shapes, files):
+    model = static_shapes(files["target"], files["good"])
+    spec_controller = engine_of(model).spec_controller
+    spec_controller.curve, spec_controller.records[-1].curve = (
+        FixedCurve(20, 0.05),
+        FixedCurve(2, 0.05),
+    )
     reply = model.complete(PROMPT, max_tokens=400, seed=7)
     reply.text()
     assert reply.stats.accepted > 200
@@ -83,16 +88,16 @@ def test_most_passes_reuse_their_graph(steady, files):
         assert reused / passes >= 0.8
 
 
-def test_several_replies_share_the_branches(load, steady, files):
-    model, plain = steady(files["target"], files["fair"]), load(files["target"])
+def test_several_replies_share_the_branches(load, static_shapes, files):
+    model, plain = static_shapes(files["target"], files["fair"]), load(files["target"])
     prompts = [PROMPT, PROMPT + " And more.", "Something else"]
     with concurrent.futures.ThreadPoolExecutor() as pool:
         together = list(pool.map(lambda prompt: tokens(model, prompt, seed=1), prompts))
     assert together == [tokens(plain, prompt, seed=1, speculation="off") for prompt in prompts]
 
 
-def test_padding_stays_within_the_context_and_is_not_reported(load, steady, files):
-    model = steady(files["target"], files["fair"], context=128)
+def test_padding_stays_within_the_context_and_is_not_reported(load, static_shapes, files):
+    model = static_shapes(files["target"], files["fair"], context=128)
     reply = model.complete(PROMPT, seed=1, max_tokens=None)
     steps = [event for event in reply.events() if type(event) is Step]
     assert reply.tokens == tokens(load(files["target"], context=128), seed=1, max_tokens=None)
@@ -103,10 +108,10 @@ def test_padding_stays_within_the_context_and_is_not_reported(load, steady, file
     assert last.stats.drafted == 0
 
 
-def test_whole_logits_can_be_asked_for(steady, files, monkeypatch):
+def test_whole_logits_can_be_asked_for(static_shapes, files, monkeypatch):
     monkeypatch.setenv("LOCALSPEC_WHOLE_LOGITS", "1")
-    monkeypatch.delattr(DeviceTop, "read")
-    assert len(tokens(steady(files["target"], files["fair"]), seed=1)) == 60
+    monkeypatch.delattr(BackendTopK, "read")
+    assert len(tokens(static_shapes(files["target"], files["fair"]), seed=1)) == 60
 
 
 def rows_of_the_draft(model, monkeypatch):
@@ -116,20 +121,20 @@ def rows_of_the_draft(model, monkeypatch):
     return rows
 
 
-def test_a_hybrid_draft_does_not_read_its_text_again(steady, tmp_path, monkeypatch):
+def test_a_hybrid_draft_does_not_read_its_text_again(static_shapes, tmp_path, monkeypatch):
     target = tiny.random_model(tmp_path / "target.gguf", "qwen35")
-    model = steady(target, tiny.random_model(tmp_path / "draft.gguf", "qwen35", noise=0.3))
+    model = static_shapes(target, tiny.random_model(tmp_path / "draft.gguf", "qwen35", noise=0.3))
     rows = rows_of_the_draft(model, monkeypatch)
     tokens(model, noise(300), seed=1, speculation=3)
     assert 300 < len(rows) < 500
 
 
-def test_more_replies_than_the_context_has_tokens(steady, files):
-    model = steady(files["target"], files["good"], context=8, parallel=16)
+def test_more_replies_than_the_context_has_tokens(static_shapes, files):
+    model = static_shapes(files["target"], files["good"], context=8, parallel=16)
     engine, gate, started = engine_of(model), threading.Event(), threading.Semaphore(0)
     # As a curve that was measured in this context.
-    engine.speculator.records[-1].curve = CostCurve([2.0] * 7 + [0, 0])
-    engine.worker.submit(gate.wait)
+    engine.spec_controller.records[-1].curve = CostCurve([2.0] * 7 + [0, 0])
+    engine.thread.submit(gate.wait)
     start = engine.start
     engine.start = lambda session: start(session) or started.release()
     with concurrent.futures.ThreadPoolExecutor(16) as pool:
@@ -141,10 +146,10 @@ def test_more_replies_than_the_context_has_tokens(steady, files):
 
 
 @pytest.mark.parametrize("temperature", [0, 0.8])
-def test_logits_that_are_not_numbers_give_an_error(load, steady, tmp_path, temperature):
+def test_logits_that_are_not_numbers_give_an_error(load, static_shapes, tmp_path, temperature):
     file = gguf.GGUFReader(path := tiny.random_model(tmp_path / "damaged.gguf"), "r+")
     next(t for t in file.tensors if t.name == "output.weight").data[:] = float("nan")
     file.data.flush()
-    for loading in (steady, load):
+    for loading in (static_shapes, load):
         with pytest.raises(DecodeError, match="no usable logits"):
             tokens(loading(path), temperature=temperature)

@@ -7,7 +7,7 @@ import pytest
 
 from localspec.backend.context.llama_context import LlamaContext
 from localspec.backend.ffi import devices, native
-from localspec.backend.kv.sequence import LlamaSlot
+from localspec.backend.kv.sequence import LlamaSequence
 from localspec.doctor import passes, speculation, tools
 from localspec.doctor.job import Job
 from localspec.doctor.results import GGML_KERNELS, OUR_KERNELS, Failed
@@ -67,7 +67,7 @@ def test_wrong_passes_of_several_rows_are_a_fault(job, noisy):
 
 
 def test_one_wrong_cell_in_the_cache_is_a_fault(job, monkeypatch):
-    keep, spoilt = LlamaSlot.keep, []
+    keep, spoilt = LlamaSequence.keep, []
 
     def keeping_another_token(slot, path):
         keep(slot, path)
@@ -77,7 +77,7 @@ def test_one_wrong_cell_in_the_cache_is_a_fault(job, monkeypatch):
             slot.feed([400], 0)
             slot.tokens[-1] = spoilt[0]
 
-    monkeypatch.setattr(LlamaSlot, "keep", keeping_another_token)
+    monkeypatch.setattr(LlamaSequence, "keep", keeping_another_token)
     with pytest.raises(Failed, match="from plain decoding's: more than rounding"):
         speculation.check(job(GGML_KERNELS))
 
@@ -103,7 +103,7 @@ def test_a_device_that_is_always_wrong_alike_is_a_fault(job, monkeypatch):
 
 def test_a_draft_that_is_never_rejected_shows_nothing(job, monkeypatch):
     monkeypatch.setattr(speculation, "_DRAFT_NOISE", 0.0)
-    monkeypatch.setattr("localspec.spec.proposers.ngram.Lookup.follow", lambda *_: None)
+    monkeypatch.setattr("localspec.spec.proposers.ngram.NgramProposer.follow", lambda *_: None)
     with pytest.raises(Failed, match=r"(\d+) of \1 guesses were accepted"):
         speculation.check(job(OUR_KERNELS))
 
@@ -124,7 +124,7 @@ def test_a_slow_device_does_less_in_its_time(job, monkeypatch, capsys, seconds_a
         now[0] += seconds_a_row * len(tokens)
 
     monkeypatch.setattr("localspec.loading.loader.timer_of", lambda *_: float)
-    monkeypatch.setattr(LlamaSlot, "feed", feed)
+    monkeypatch.setattr(LlamaSequence, "feed", feed)
     monkeypatch.setattr(passes, "time", type("Clock", (), {"perf_counter": lambda: now[0]}))
     monkeypatch.setattr(Job, "seconds_left", property(lambda _: 10 - now[0]))
     monkeypatch.setattr(passes, "_WHOLE", passes._SLICE)

@@ -72,7 +72,7 @@ def together(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(request, "_STEPS_AHEAD", 10**6)
             patch.setattr(LlamaContext, "run", recording)
-            engine.worker.submit(started.wait)
+            engine.thread.submit(started.wait)
             for reply in replies:
                 reply._generation.poll()
             started.set()

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import localspec
 from localspec.api.model import engine_of
-from localspec.backend.kv.head_state import Trail
+from localspec.backend.kv.head_state import HeadKVState
 from tests.support import heads, tiny
 from tests.support.planning import EXACT, eager
 from tests.support.processes import wait_until
@@ -91,8 +91,10 @@ def machine(target, draft, reference):
                 for number in list(self.open):
                     self.check(number, whole=True)
                 engine = engine_of(self.model)
-                wait_until(lambda: engine.worker.submit() or not engine.scheduler.sessions, 10)
-                assert {keeper.spare for keeper in engine.pipeline.keepers} == {256}
+                wait_until(lambda: engine.thread.submit() or not engine.scheduler.sessions, 10)
+                assert {
+                    cache_manager.spare for cache_manager in engine.pipeline.cache_managers
+                } == {256}
 
     return Replies
 
@@ -110,12 +112,12 @@ def test_each_reply_is_a_fresh_models(load, tmp_path, kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["mtp", "assistant", "dflash", "eagle3"])
 def test_a_head_keeps_up_with_every_reply(load, tmp_path, monkeypatch, kind):
-    def restarting(trail, end):
-        lost.extend([end] if trail.states and end > 1 and kind != "assistant" else [])
-        restart(trail, end)
+    def restarting(head_state, end):
+        lost.extend([end] if head_state.states and end > 1 and kind != "assistant" else [])
+        restart(head_state, end)
 
-    lost, restart = [], Trail.restart
-    monkeypatch.setattr(Trail, "restart", restarting)
+    lost, restart = [], HeadKVState.restart
+    monkeypatch.setattr(HeadKVState, "restart", restarting)
     target, head = heads.random_pair(tmp_path, kind)
     stateful.run_state_machine_as_test(
         machine(target, head or "built-in", load(target)),

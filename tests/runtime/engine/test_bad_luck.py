@@ -14,7 +14,7 @@ import pytest
 
 import localspec
 from localspec.backend.kv import states
-from localspec.engine.cache.manager import Keeper
+from localspec.engine.cache.manager import KVCacheManager
 from localspec.interrupt import Interrupt
 from tests.support.planning import EXACT
 from tests.support.systems import changes_a_loaded_file, windows_lacks
@@ -115,7 +115,7 @@ def test_a_text_that_there_is_no_memory_to_keep_is_dropped(load, fresh, files, m
 def test_an_error_between_passes_reaches_the_reader(load, files, monkeypatch):
     model = load(files["target"])
     with monkeypatch.context() as patch:
-        patch.delattr(Keeper, "take")
+        patch.delattr(KVCacheManager, "take")
         with pytest.raises(AttributeError, match="take"):
             model.complete("Hi").text()
     assert len(finished(model.complete("Hi", **BRIEF)).tokens) == 8

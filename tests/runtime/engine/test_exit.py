@@ -66,7 +66,7 @@ def answer():
 begun, projector.Projector.read = threading.Event(), read
 projector.mtmd().mtmd_input_chunks_free = lambda _: print("freed")
 model = localspec.load({str(path)!r}, None, **{EXACT})
-worker, reply = engine_of(model).worker, model.chat("What?", images=[{vision.picture(1)!r}])
+worker, reply = engine_of(model).thread, model.chat("What?", images=[{vision.picture(1)!r}])
 threading.Thread(target=answer, daemon=True).start()
 begun.wait()
 """)

@@ -12,7 +12,7 @@ from localspec.api.model import engine_of, grow_context, read_ahead
 from localspec.backend.context.embedding import EmbeddingContext
 from localspec.backend.context.llama_context import LlamaContext
 from localspec.backend.ffi import devices
-from localspec.backend.model.llama_model import Weights
+from localspec.backend.model.llama_model import LlamaModel
 from localspec.loading import hardware, loader
 from localspec.loading.placement import cost_model
 from localspec_registry import library, pairing
@@ -81,9 +81,11 @@ def test_running_replies_and_cached_prompts_are_kept(load, tmp_path, prefilled, 
     running = [model.complete(prompt, speculation="off", **options) for prompt in prompts]
     for reply in running:
         next(iter(reply))
-    before = engine_of(model).pipeline.keepers[0].cells_in_use
+    before = engine_of(model).pipeline.cache_managers[0].cells_in_use
     grow_context(model, 1000)
-    assert before <= engine_of(model).pipeline.keepers[0].cells_in_use < 250, "they share cells"
+    assert before <= engine_of(model).pipeline.cache_managers[0].cells_in_use < 250, (
+        "they share cells"
+    )
     prefilled.clear()
     again = finished(model.complete(start + noise(30, 1), **BRIEF))
     tokens = [finished(reply).tokens for reply in running]
@@ -116,8 +118,8 @@ def test_a_head_keeps_its_cache(load, tmp_path, kind):
         finished(model.complete(rules.text(0, 100) + rules.text(7, 30), **BRIEF))
         reply = finished(model.complete(rules.text(0, 200), **options))
         engine = engine_of(model)
-        trail = fullest_slot(engine.target).trail
-        cache = trail._cells.first(trail.sequence) if kind != "assistant" else 0
+        head_state = fullest_slot(engine.target).head_state
+        cache = head_state._cells.first(head_state.sequence) if kind != "assistant" else 0
         return reply.text(), reply.stats.accepted >= 85, cache, size_of(model)
 
     assert replies() == replies(context=512) == (rules.text(200, 120), True, 0, 512)
@@ -334,7 +336,7 @@ def test_an_embedding_under_way_when_layers_move(crowded, tmp_path, monkeypatch)
 
     def growing_meanwhile(context, tokens, start):
         if start == 64 and size_of(model) == 256:
-            engine.worker.submit(lambda: engine._grow(1000, 1000))
+            engine.thread.submit(lambda: engine._grow(1000, 1000))
         return read(context, tokens, start)
 
     monkeypatch.setattr(EmbeddingContext, "read", growing_meanwhile)
@@ -366,7 +368,7 @@ def test_layers_stay_if_the_file_has_been_replaced(crowded, tmp_path):
 
 def test_closing_stops_the_loading_of_weights(crowded, tmp_path, monkeypatch):
     model = crowded(tiny.random_model(tmp_path / "m.gguf", layers=4, context=4096))
-    loading, real = threading.Event(), Weights.__init__
+    loading, real = threading.Event(), LlamaModel.__init__
 
     def slowly(weights, path, offload, kernels, threads, interrupt, **options):
         loading.set()
@@ -374,7 +376,7 @@ def test_closing_stops_the_loading_of_weights(crowded, tmp_path, monkeypatch):
             pass
         real(weights, path, offload, kernels, threads, interrupt, **options)
 
-    monkeypatch.setattr(Weights, "__init__", slowly)
+    monkeypatch.setattr(LlamaModel, "__init__", slowly)
     reply = model.complete(noise(1000))
     reply._generation.poll()
     assert loading.wait(60)

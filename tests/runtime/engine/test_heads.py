@@ -16,7 +16,7 @@ import localspec
 from localspec.api.model import engine_of
 from localspec.errors import DecodeError
 from localspec.events import Step, Text
-from localspec.loading.load_plan import Survey
+from localspec.loading.load_plan import LoadPlan
 from localspec.spec.proposers.heads.calibration import Calibration, classed
 from tests.support import gpu, rules
 from tests.support.planning import FixedCurve, as_on_a_gpu, eager
@@ -80,7 +80,7 @@ class Misleading:
 @kinds(KINDS, "mtp", "dflash2", "eagle3")
 def test_a_head_shares_a_tree_with_other_drafters(load, pairs, together, kind):
     model = load(*pairs[kind], drafters=[Misleading()])
-    misleading, head = engine_of(model).speculator.records[-2:]
+    misleading, head = engine_of(model).spec_controller.records[-2:]
     # Where trees can branch, the planner goes on ranking the head second.
     for record, bias in ((misleading, -3.0), (head, -4.0)) if kind != "mtp" else ():
         record.bias, record.learn = bias, lambda *_: None
@@ -204,8 +204,11 @@ def test_sampling_with_a_head_keeps_the_targets_distribution(load, pairs, kind, 
 @kinds(WIRINGS, "mtp", "dflash")
 def test_a_head_sleeps_while_it_is_wrong_and_wakes_when_it_is_right(load, pairs, kind):
     model = load(*pairs[kind])
-    speculator = engine_of(model).speculator
-    speculator.curve, speculator.records[-1].curve = FixedCurve(1000.0, 0.1), FixedCurve(100.0, 0.0)
+    spec_controller = engine_of(model).spec_controller
+    spec_controller.curve, spec_controller.records[-1].curve = (
+        FixedCurve(1000.0, 0.1),
+        FixedCurve(100.0, 0.0),
+    )
     # Where the prompt does not count, the cells that the head reads mislead it for 40 words.
     jumbled = "".join(rules.word(500 - 3 * step) for step in range(48))
     for _ in range(4):
@@ -236,14 +239,14 @@ def test_a_head_drafts_to_the_end_of_a_crowded_context(load, pairs, kind):
 
 
 def test_an_assistant_reads_a_window_sized_cache(load, pairs, monkeypatch):
-    placed = Survey.placed
+    placed = LoadPlan.placed
 
     def windowed(survey, share):
         plan = placed(survey, share)
         settings = dataclasses.replace(plan.target.settings, windowed=True)
         return dataclasses.replace(plan, target=dataclasses.replace(plan.target, settings=settings))
 
-    monkeypatch.setattr(Survey, "placed", windowed)
+    monkeypatch.setattr(LoadPlan, "placed", windowed)
     count(load(*pairs["assistant"], parallel=1), 0, 300, max_tokens=200)
 
 
@@ -294,7 +297,7 @@ def test_a_head_holds_its_shape_as_on_a_gpu(load, pairs, kind):
     context = head_of(model).context
     passes, reused = context.passes()
     count(model, 0, 60, speculation=4, max_tokens=150)
-    if context.wiring.paired:
+    if context.head_spec.paired:
         assert context.passes()[1] - reused > 0.9 * (context.passes()[0] - passes)
 
 

@@ -5,8 +5,8 @@ import pytest
 
 from localspec import Step, Text
 from localspec.backend.context import head as head_context
-from localspec.backend.kv.head_state import Trail
-from localspec.backend.kv.hidden_states import Tap
+from localspec.backend.kv.head_state import HeadKVState
+from localspec.backend.kv.hidden_states import HiddenStateReader
 from tests.support import rules
 from tests.support.architectures import KINDS, tapped
 
@@ -81,16 +81,16 @@ def without_the_prompt(start, rows, seen):
     ],
 )
 def test_wrong_states_are_noticed(count, monkeypatch, kind, mistake):
-    add, seen = Trail.add, []
+    add, seen = HeadKVState.add, []
 
-    def adding(trail, start, rows):
+    def adding(head_state, start, rows):
         if not start:
             seen.clear()
         if len(rows):
-            add(trail, start, mistake(start, rows, seen))
+            add(head_state, start, mistake(start, rows, seen))
             seen.append(rows)
 
-    monkeypatch.setattr(Trail, "add", adding)
+    monkeypatch.setattr(HeadKVState, "add", adding)
     assert acceptance(count(kind)) < 0.4
 
 
@@ -106,9 +106,9 @@ def test_one_wrong_layer_is_noticed(count, kind, which):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in READ_LAYERS])
 def test_the_last_layer_s_input_for_its_output_is_noticed(count, monkeypatch, kind):
-    def tap(context, layers=None, masked=False):
+    def hidden_reader(context, layers=None, masked=False):
         is_target = layers is not None
-        return Tap(context, [rules.SIZE.layers - 1] if is_target else (), masked)
+        return HiddenStateReader(context, [rules.SIZE.layers - 1] if is_target else (), masked)
 
-    monkeypatch.setattr(head_context, "Tap", tap)
+    monkeypatch.setattr(head_context, "Tap", hidden_reader)
     assert acceptance(count(kind)) < 0.4

@@ -10,7 +10,7 @@ import pytest
 import localspec
 from localspec.api.model import engine_of
 from localspec.backend.ffi import native
-from localspec.backend.interface import Rows
+from localspec.backend.interface import SeqBatch
 from localspec.interrupt import Interrupt, Interrupted
 from localspec.loading import hardware
 from localspec_registry.convert.quantise import quantise
@@ -108,7 +108,7 @@ def test_logits_are_the_same_after_trees_have_shuffled_the_cache(load, make, kin
     slot, rows = bare_slot(context), []
     while len(slot.tokens) < 120:
         parents = [-1, *(int(random.integers(row)) for row in range(1, 10))]
-        [tree] = context.run([Rows(slot, random.integers(6, 260, 10).tolist(), 10, parents)])
+        [tree] = context.run([SeqBatch(slot, random.integers(6, 260, 10).tolist(), 10, parents)])
         path = [9]
         while path[0]:
             path.insert(0, parents[path[0]])

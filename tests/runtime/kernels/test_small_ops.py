@@ -47,7 +47,9 @@ class Graph:
         kernels.start()
         backend = call("ggml_backend_init_by_name", c_char_p(b"localspec"), 0)
         registry = call("ggml_backend_reg_by_name", c_char_p(b"localspec"))
-        native.offered(registry, "ggml_backend_set_n_threads", None, c_void_p, c_int)(backend, 4)
+        native.get_proc_address(registry, "ggml_backend_set_n_threads", None, c_void_p, c_int)(
+            backend, 4
+        )
         call("ggml_backend_graph_compute", backend, graph)
         call("ggml_backend_free", backend)
         data = ctypes.string_at(call("ggml_get_data", nodes[0]), VALUES.nbytes)

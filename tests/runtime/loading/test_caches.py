@@ -12,7 +12,7 @@ from localspec.backend.ffi import devices, native
 from localspec.backend.ffi.layout import Device
 from localspec.interrupt import Interrupt
 from localspec.loading import hardware, loader
-from localspec.loading.load_plan import Survey
+from localspec.loading.load_plan import LoadPlan
 from localspec.options import load_options
 from tests.support import tiny
 from tests.support.planning import EXACT
@@ -36,11 +36,11 @@ def squeezed(load, monkeypatch):
     """Loads on a machine with a little less memory than the roomiest plan would take."""
 
     def load_squeezed(path, draft=None, short=100_000, **options):
-        roomy = Survey.of(path, draft, load_options(EXACT | options)).placed().plans[0]
+        roomy = LoadPlan.of(path, draft, load_options(EXACT | options)).placed().plans[0]
         with monkeypatch.context() as patch, native.logged() as log:
             patch.setattr(hardware, "total_memory", lambda: int((roomy.host - short) / 0.9))
             # The log is collected by thread.
-            patch.setattr(entry, "apart", lambda work: work(Interrupt()))
+            patch.setattr(entry, "run_interruptible", lambda work: work(Interrupt()))
             model = load(path, draft, **options)
         return model, "".join(log)
 
@@ -121,7 +121,7 @@ def test_texts_that_take_turns_in_a_window_sized_cache(load, squeezed, gemma):
 @pytest.mark.parametrize("kind", ["llama", "qwen35", "mamba"])
 def test_the_cache_and_buffers_of_a_chosen_size_are_as_planned(load, tmp_path, monkeypatch, kind):
     path = tiny.random_model(tmp_path / "m.gguf", kind, context=40_000)
-    monkeypatch.setattr(entry, "apart", lambda work: work(Interrupt()))
+    monkeypatch.setattr(entry, "run_interruptible", lambda work: work(Interrupt()))
     with native.logged() as log:
         planned = engine_of(load(path, gpu_layers=0)).plan.target.demand.footprint
     real = "".join(log).rpartition("constructing llama_context")[2]
@@ -174,5 +174,5 @@ def test_flash_attention_follows_where_the_model_lands(files, monkeypatch):
     monkeypatch.setattr(devices, "gpus", lambda: [Device("GPU0", "a full card", 1 << 29, 4 << 30)])
     with localspec.load(files["target"], None, kernels="off") as model:
         assert (model.device, engine_of(model).target.flash_attention) == ("CPU", False)
-    survey = Survey.of(files["target"], None, load_options({"gpu_reserve": 100}))
+    survey = LoadPlan.of(files["target"], None, load_options({"gpu_reserve": 100}))
     assert survey.placed().target.where == "GPU0"

@@ -55,7 +55,9 @@ def test_a_model_loads_where_no_child_can_start(load, tmp_path, monkeypatch):
 def test_a_trial_can_be_interrupted(tmp_path):
     (interrupt := Interrupt()).set()
     with pytest.raises(Interrupted):
-        preflight.require_sound(tiny.random_model(tmp_path / "m.gguf"), 1, interrupt, computes=True)
+        preflight.check_loadable(
+            tiny.random_model(tmp_path / "m.gguf"), 1, interrupt, computes=True
+        )
 
 
 def test_a_trained_context_of_one_token_is_ignored(load, tmp_path):

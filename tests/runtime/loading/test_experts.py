@@ -40,7 +40,7 @@ def test_they_lie_in_our_buffer_and_give_the_tokens_of_the_cpu(
     load, mixture, rpc, monkeypatch, asked, kernels, layers
 ):
     # The log is collected by thread.
-    monkeypatch.setattr(entry, "apart", lambda work: work(Interrupt()))
+    monkeypatch.setattr(entry, "run_interruptible", lambda work: work(Interrupt()))
     with native.logged() as log:
         model = load(mixture, rpc=rpc, cpu_experts=asked, kernels=kernels)
     buffers = re.findall(r"(localspec|RPC)\S* model buffer size = +([\d.]+)", "".join(log))

@@ -8,7 +8,7 @@ from localspec.backend.ffi import devices
 from localspec.backend.ffi.layout import Device
 from localspec.loading import hardware
 from localspec.loading.growth import GrowthPlanner
-from localspec.loading.load_plan import Survey
+from localspec.loading.load_plan import LoadPlan
 from localspec.options import load_options
 from tests.support import tiny
 from tests.support.shapes import SHAPES, hollow_model
@@ -34,7 +34,7 @@ def on_a_card(qwen, monkeypatch):
         monkeypatch.setattr(devices, "gpus", lambda: [Device("GPU", "a card", 7100 * MIB, 8 * GIB)])
         monkeypatch.setattr(hardware, "total_memory", lambda: 32 * GIB)
         monkeypatch.setattr(hardware, "available_memory", lambda: int(free_gib * GIB))
-        survey = Survey.of(qwen, None, load_options(options))
+        survey = LoadPlan.of(qwen, None, load_options(options))
         return GrowthPlanner(survey, first := survey.placed()), first
 
     return planner
@@ -80,7 +80,7 @@ def test_a_context_leaves_room_for_a_projector_that_is_not_loaded_yet(qwen, monk
     monkeypatch.setattr(devices, "gpus", list)
     monkeypatch.setattr(hardware, "total_memory", lambda: 32 * GIB)
     monkeypatch.setattr(hardware, "available_memory", lambda: 7 * GIB)
-    survey = Survey.of(qwen, None, load_options({"kernels": "off"}))
+    survey = LoadPlan.of(qwen, None, load_options({"kernels": "off"}))
     demand = dataclasses.replace(survey.target.demand, projector=GIB)
     seeing = dataclasses.replace(survey, target=dataclasses.replace(survey.target, demand=demand))
 

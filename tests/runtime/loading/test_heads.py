@@ -10,7 +10,7 @@ import localspec
 from localspec.backend.ffi import native
 from localspec.interrupt import Interrupt
 from localspec.loading import hardware
-from localspec.loading.load_plan import Survey
+from localspec.loading.load_plan import LoadPlan
 from localspec.loading.loader import open_models
 from localspec.options import load_options
 from localspec_registry.install.import_files import import_path
@@ -23,7 +23,7 @@ OPTIONS = load_options({"threads": 1, "context": 16384, "gpu_layers": 0, "kernel
 
 
 def surveyed(target, draft="auto"):
-    return Survey.of(target, draft, OPTIONS).placed()
+    return LoadPlan.of(target, draft, OPTIONS).placed()
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 import localspec
 from localspec.backend.context import memory_estimate
 from localspec.backend.context.params import ContextSettings
-from localspec.backend.ffi.layout import Cache, Device
+from localspec.backend.ffi.layout import Device, KVCacheConfig
 from localspec.loading.placement import cost_model, explain
-from localspec.loading.placement.search import CONTEXTS, Demand, Machine, against_head, place
+from localspec.loading.placement.search import CONTEXTS, Machine, MemoryRequest, against_head, place
 from localspec_registry.library import catalog
 from tests.support.shapes import SHAPES, hollow_model
 
@@ -66,7 +66,7 @@ def demand(tmp_path_factory):
 
     def make(name, context=None, **options):
         sizes = (context,) if context else CONTEXTS
-        return Demand(name, measured(name), sizes, **{"may_round": True} | options)
+        return MemoryRequest(name, measured(name), sizes, **{"may_round": True} | options)
 
     return make
 
@@ -191,10 +191,10 @@ def test_real_cases(plan, name, machine):
 @pytest.mark.parametrize(
     ("cache", "mib"),
     [
-        (Cache(4096), 1536),
-        (Cache(32768), 12_288),
-        (Cache(32768, windowed=True), 3488),
-        (Cache(32768, "q8_0"), 6528),
+        (KVCacheConfig(4096), 1536),
+        (KVCacheConfig(32768), 12_288),
+        (KVCacheConfig(32768, windowed=True), 3488),
+        (KVCacheConfig(32768, "q8_0"), 6528),
     ],
 )
 def test_gemmas_caches_have_the_sizes_that_llama_cpp_allocates(demand, cache, mib):
@@ -215,7 +215,7 @@ def test_a_draft_cuts_its_own_cache_to_stay_on_the_gpu(plan):
     """The target leaves 1,290 MiB. The draft takes 440, and 952 for 16,384 tokens at q8_0."""
     chosen, told = plan("qwen3:8b", card(9200), 16384)
     assert outcome(chosen) == "37 layers, 16384, draft on GPU"
-    assert chosen.drafts[0].footprint.cache == Cache(8192, "q8_0")
+    assert chosen.drafts[0].footprint.cache == KVCacheConfig(8192, "q8_0")
     assert "rests beyond 8,192 tokens" in told
 
 
@@ -263,7 +263,7 @@ def test_a_draft_without_memory_is_left_out_where_a_named_one_is_an_error(plan):
 def test_the_context_in_main_memory_follows_what_is_spare(plan, memory, free, context):
     """The cache takes 1,152 MiB at 8,192 tokens."""
     chosen, _ = plan("qwen3:4b", cpu(memory, free), draft=None)
-    assert chosen.target.footprint.cache == Cache(context)
+    assert chosen.target.footprint.cache == KVCacheConfig(context)
 
 
 def test_unified_memory_counts_once_and_a_carve_out_adds_to_it(plan):

@@ -16,7 +16,7 @@ from localspec.backend.kernels import device_speed
 from localspec.errors import DecodeError
 from localspec.loading import hardware, metal
 from localspec.loading.capacity import Capacity
-from localspec.loading.load_plan import Survey
+from localspec.loading.load_plan import LoadPlan
 from localspec.options import load_options
 from tests.support.gpu import model_file, on_gpu
 
@@ -42,7 +42,7 @@ def measured(monkeypatch):
 
 
 def placed(path, **options):
-    return Survey.of(path, None, load_options(options)).placed()
+    return LoadPlan.of(path, None, load_options(options)).placed()
 
 
 def test_a_slow_integrated_gpu_is_measured_once_and_left_out(measured, files, load):
@@ -107,7 +107,7 @@ def free_gib(monkeypatch):
     def free(model, wired=2):
         monkeypatch.setattr(hardware, "total_memory", lambda: 20 * GIB)
         monkeypatch.setattr(host_memory, "wired", lambda: wired * GIB)
-        return Survey.of(model, None, load_options({})).devices[0].free / GIB
+        return LoadPlan.of(model, None, load_options({})).devices[0].free / GIB
 
     monkeypatch.setattr(devices, "gpus", lambda: [APPLE])
     return free

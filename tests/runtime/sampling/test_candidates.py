@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import localspec
-from localspec.backend.interface import Leaders
-from localspec.backend.sampling.chain import History
+from localspec.backend.interface import TopKLogits
+from localspec.backend.sampling.chain import TokenHistory
 from localspec.options import request_options
-from localspec.sampling.processor import Candidates
+from localspec.sampling.processor import LogitsProcessor
 from tests.support import templates, tiny
 from tests.support.planning import as_on_a_gpu
 from tests.support.samplers import whole_row
@@ -35,7 +35,7 @@ class Mask:
 
 def leaders(row, whole):
     ids = np.sort(np.argsort(-row)[:64])
-    return Leaders(ids, row[ids], whole)
+    return TopKLogits(ids, row[ids], whole)
 
 
 @pytest.fixture(scope="module")
@@ -86,8 +86,8 @@ def test_few_tokens_give_what_the_whole_row_would(
     options = request_options(given | {"logit_bias": bias, "xtc_probability": int(xtc)})
     prompt = [*random.choice(likely, 30).tolist(), *random.choice(SIZE, 30).tolist()]
     reply = [*random.choice(likely, random.choice([3, 150])).tolist(), *prompt[:4]]
-    history = History(prompt, 500, vocabulary)
-    candidates = Candidates(options, SIZE, Mask(allowed) if share < 1 else None, (), history)
+    history = TokenHistory(prompt, 500, vocabulary)
+    candidates = LogitsProcessor(options, SIZE, Mask(allowed) if share < 1 else None, (), history)
     for token in reply:
         candidates.accept(token)
     expected = whole_row(row, allowed, options, vocabulary, prompt, reply)
@@ -112,7 +112,9 @@ def test_few_tokens_give_what_the_whole_row_would(
 def test_a_long_reply_under_a_penalty_needs_no_whole_row(vocabulary, given):
     row = np.random.default_rng(0).normal(0, 2, SIZE).astype(np.float32)
     row[[50, 60]] = 20, 19
-    candidates = Candidates(request_options(given), SIZE, None, (), History((), 2000, vocabulary))
+    candidates = LogitsProcessor(
+        request_options(given), SIZE, None, (), TokenHistory((), 2000, vocabulary)
+    )
     for token in range(100, 1100):
         candidates.accept(token)
     assert set(candidates.of(leaders(row, pytest.fail))[0].tolist()) <= {50, 60}
@@ -125,7 +127,7 @@ def test_a_confident_model_needs_few_tests_and_no_whole_row(temperature, allowed
     row[[5, 6]] = 20, 15
     mask = Mask(np.arange(SIZE) == allowed)
     options = request_options({"temperature": temperature})
-    candidates = Candidates(options, SIZE, mask, (), History())
+    candidates = LogitsProcessor(options, SIZE, mask, (), TokenHistory())
     assert candidates.of(leaders(row, pytest.fail))[0].tolist() == [allowed]
     assert mask.asked == tests
 

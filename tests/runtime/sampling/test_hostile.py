@@ -136,9 +136,9 @@ def test_each_is_served_or_refused(model, hurried, fuzz, examples):
 
 @pytest.mark.slow
 def test_memory_is_limited_too():
-    process = sandbox.Guarded()
+    process = sandbox.Sandbox()
     hoarding = "kept = []\nfor _ in range(1500): kept.append(b'x' * 10**6)\nwhile True: pass"
-    with pytest.raises(sandbox.Failure, match="over 1000 MB"):
+    with pytest.raises(sandbox.SandboxError, match="over 1000 MB"):
         process.call(60, exec, hoarding, {})
     assert process.call(5, abs, -1) == 1
     process.stop()

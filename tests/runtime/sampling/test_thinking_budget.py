@@ -11,8 +11,8 @@ from localspec.sampling.constraint import constraint_for
 from localspec.sampling.thinking_budget import with_thinking_budget
 from localspec.text.input.default_templates import CHATML
 from localspec.text.input.messages import messages_of
-from localspec.text.input.processor import Prompts
-from localspec.text.output.detokenizer import TextStream
+from localspec.text.input.processor import InputProcessor
+from localspec.text.output.detokenizer import IncrementalDetokenizer
 from tests.support import templates, tiny
 from tests.support.texts import finished
 
@@ -39,13 +39,13 @@ class Writer:
 
     def __init__(self, tokenizer, template, **options):
         options = request_options({"think": True} | options)
-        prompts = Prompts(tokenizer, template, 100_000)
+        prompts = InputProcessor(tokenizer, template, 100_000)
         self.prompt = prompt = prompts.chat(messages_of("Hi", None), None, options)
         inner = constraint_for(options, tokenizer, prompt)
         self._constraint = with_thinking_budget(
             inner, options["thinking_budget"], tokenizer, prompt
         )
-        self._tokenizer, self._stream = tokenizer, TextStream(tokenizer, prompt, ())
+        self._tokenizer, self._stream = tokenizer, IncrementalDetokenizer(tokenizer, prompt, ())
         self._events = []
 
     def write(self, text):

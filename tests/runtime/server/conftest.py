@@ -27,7 +27,7 @@ def shared(tmp_path_factory):
         with pytest.MonkeyPatch.context() as patch:
             for name in ("LOCALSPEC_HOME", "HOME", "USERPROFILE"):
                 patch.setenv(name, str(folder))
-            patch.setattr("localspec.backend.model.preflight.require_sound", lambda *_, **__: None)
+            patch.setattr("localspec.backend.model.preflight.check_loadable", lambda *_, **__: None)
             yield
 
     def start(write):

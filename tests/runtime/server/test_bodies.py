@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from localspec.server import bodies
-from localspec.server.api_error import Refusal
+from localspec.server.api_error import APIError
 from localspec.server.app import ROUTES
 from localspec.server.protocols import openai
 from tests.support.serving import HI, WEATHER
@@ -154,7 +154,7 @@ def test_checking_stops_at_the_first_error_of_every_list():
         )
     many = json.dumps({"messages": [{"role": "user", "content": [0] * 100_000}]}).encode()
     tracemalloc.start()
-    with pytest.raises(Refusal, match=r"messages\.0\.content\.0"):
+    with pytest.raises(APIError, match=r"messages\.0\.content\.0"):
         openai._ChatBody.parse(many)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()

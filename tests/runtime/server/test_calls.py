@@ -5,7 +5,7 @@ import json
 import pytest
 
 from localspec.events import Finish, InvalidToolCall, Stats, Text, ToolCallPiece
-from localspec.server.calls import CallFilter, InvalidCallRefusal
+from localspec.server.calls import CallFilter, InvalidCallError
 from tests.support.serving import HI, WEATHER
 
 WRITTEN = 'weather({"city": "Oslo"})'
@@ -138,7 +138,7 @@ def test_no_start_of_a_bad_call_is_complete_json(arguments, reason):
             received += getattr(event, "arguments", "")
             with pytest.raises(json.JSONDecodeError):
                 json.loads(received, strict=False)
-    except InvalidCallRefusal:
+    except InvalidCallError:
         failed = True
     assert failed == (reason == "stop")
     assert len(received) >= len(arguments) - 3

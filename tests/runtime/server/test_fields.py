@@ -21,7 +21,7 @@ from openai.types.chat import completion_create_params as chat_create_params
 from openai.types.responses import response_create_params
 
 from localspec.api.embeddings import Embeddings
-from localspec.server.api_error import Refusal
+from localspec.server.api_error import APIError
 from localspec.server.app import ROUTES
 from localspec.server.names import Preset
 from localspec.server.recent import RecentItems
@@ -182,7 +182,7 @@ def outcome(route, body, loop):
     recorder = Recorder(in_context(route, body))
     try:
         loop.run(ROUTES[f"POST {route}"](recorder))
-    except Refusal as refusal:
+    except APIError as refusal:
         return refusal
     return repr(recorder.seen)
 
@@ -211,7 +211,7 @@ def unaccounted(route, kind):
             path = variation.path
             outcomes = [outcome(route, body, loop) for body in variation.bodies]
             served = {each for each in outcomes if isinstance(each, str)}
-            named = [e for e in outcomes if isinstance(e, Refusal) and names(e, path)]
+            named = [e for e in outcomes if isinstance(e, APIError) and names(e, path)]
             if path[-1].startswith("["):
                 settled |= set() if served else {path}
                 idle += [] if served or named else [path]

@@ -12,7 +12,7 @@ from localspec.api.reply import Reply
 from localspec.backend.kv import states
 from localspec.sampling.request import Request
 from localspec.server.bodies import Body
-from localspec.server.request_context import Exchange
+from localspec.server.request_context import RequestContext
 from tests.support.processes import wait_until
 from tests.support.serving import HI
 from tests.support.texts import noise
@@ -20,7 +20,7 @@ from tests.support.texts import noise
 
 def alive():
     return sum(
-        issubclass(type(each), Exchange | Body | Reply | Request) for each in gc.get_objects()
+        issubclass(type(each), RequestContext | Body | Reply | Request) for each in gc.get_objects()
     )
 
 

@@ -6,8 +6,8 @@ from localspec import InvalidToolCall
 from localspec.options import request_options
 from localspec.text.input.default_templates import CHATML
 from localspec.text.input.messages import messages_of
-from localspec.text.input.processor import Prompts
-from localspec.text.output.detokenizer import TextStream
+from localspec.text.input.processor import InputProcessor
+from localspec.text.output.detokenizer import IncrementalDetokenizer
 from tests.support import templates, tiny
 
 TAGS = {"<think>": 4, "</think>": 4, "<|user|>": 3}
@@ -71,8 +71,10 @@ def test_a_stop_does_not_hide_that_an_earlier_call_is_invalid(tmp_path):
     with templates.tokenizer(templates.vocabulary_file(tmp_path / "v.gguf", template)) as tokenizer:
         schema = {"type": "object", "properties": {"a": {"type": "integer", "minimum": 5}}}
         options = request_options({"tools": [{"name": "add", "parameters": schema}]})
-        prompt = Prompts(tokenizer, template, 4096).chat(messages_of("Hi", None), None, options)
-        stream = TextStream(tokenizer, prompt, ["END"])
+        prompt = InputProcessor(tokenizer, template, 4096).chat(
+            messages_of("Hi", None), None, options
+        )
+        stream = IncrementalDetokenizer(tokenizer, prompt, ["END"])
         reply = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>' + "END" * 9
         events = []
         for token in tokenizer.encode(reply, True):

@@ -13,8 +13,8 @@ from localspec.options import request_options
 from localspec.sampling.constraint import constraint_for
 from localspec.text.input.default_templates import CHATML
 from localspec.text.input.messages import messages_of
-from localspec.text.input.processor import Prompts
-from localspec.text.output.detokenizer import TextStream
+from localspec.text.input.processor import InputProcessor
+from localspec.text.output.detokenizer import IncrementalDetokenizer
 from tests.support import templates
 
 NAMES = ["Qwen3.5-4B", "google-gemma-4-31B-it", "openai-gpt-oss-120b", "google-gemma-2-2b-it"]
@@ -56,7 +56,7 @@ def family(request, tmp_path_factory):
     template = templates.collection()[request.param]
     path = templates.vocabulary_file(tmp_path_factory.mktemp("hostile") / "v.gguf", template)
     with templates.tokenizer(path) as tokenizer:
-        yield tokenizer, Prompts(tokenizer, template, 100_000)
+        yield tokenizer, InputProcessor(tokenizer, template, 100_000)
 
 
 def ask(prompts, chat="Hi", **options):
@@ -82,7 +82,7 @@ def test_any_reply(family, data):
     parts = [b"\xff", b"\0", b"{", b"[", b'"', b"\n", b"call:f{a:", b" to=functions.f", b"final"]
     parts += [b'<tool_call>\n{"name": "f", "arguments": {"a": ', b"\n<function=f>\n<parameter=a>\n"]
     runs = [[6 + byte for byte in part] for part in parts] + [[s.token] for s in tokenizer.specials]
-    stream = TextStream(tokenizer, ask(prompts, tools=TOOLS), ())
+    stream = IncrementalDetokenizer(tokenizer, ask(prompts, tools=TOOLS), ())
     tokens = [token for run in data.draw(st.lists(st.sampled_from(runs))) for token in run]
     events = [event for token in tokens for event in stream.feed(token, "target")]
     assert all(event.text for event in events + stream.flush(True) if type(event) is Text)
@@ -91,7 +91,7 @@ def test_any_reply(family, data):
 @pytest.mark.parametrize("family", NAMES[-1:], indirect=True)
 def test_a_reply_outlives_the_shims_process(family):
     tokenizer, prompts = family
-    stream, pieces = TextStream(tokenizer, ask(prompts, tools=TOOLS), ()), []
+    stream, pieces = IncrementalDetokenizer(tokenizer, ask(prompts, tools=TOOLS), ()), []
     for part in '<tool_call>\n{"name": "f", "arguments": {"a"', ": 1}}\n</tool_call>":
         pieces += [piece for token in tokenizer.encode(part) for piece in stream.feed(token, "")]
         shim.process.stop()
@@ -113,6 +113,6 @@ def test_a_template_that_never_ends(family, template, monkeypatch):
     tokenizer, _ = family
     monkeypatch.setattr(shim, "SECONDS", 0.3)
     with pytest.raises(localspec.LocalspecError, match="chat template failed"):
-        ask(Prompts(tokenizer, template, 1000))
+        ask(InputProcessor(tokenizer, template, 1000))
     monkeypatch.undo()
-    assert ask(Prompts(tokenizer, CHATML, 1000)).tokens
+    assert ask(InputProcessor(tokenizer, CHATML, 1000)).tokens

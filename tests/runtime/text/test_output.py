@@ -6,8 +6,8 @@ from localspec import Reasoning, Step, Text
 from localspec.options import request_options
 from localspec.text.input.default_templates import CHATML
 from localspec.text.input.messages import messages_of
-from localspec.text.input.processor import Prompts
-from localspec.text.output.detokenizer import TextStream
+from localspec.text.input.processor import InputProcessor
+from localspec.text.output.detokenizer import IncrementalDetokenizer
 from localspec.text.output.reasoning import ReasoningSplitter, Tags
 from localspec.text.output.stops import StopMatcher
 from tests.support import templates, tiny
@@ -80,12 +80,12 @@ def test_channels_are_told_apart(tmp_path):
         "<|channel|>analysis<|message|>Hmm<|end|><|start|>assistant<|channel|>final<|message|>Four"
     )
     with templates.tokenizer(path) as tokenizer:
-        prompts = Prompts(tokenizer, template, 4096)
+        prompts = InputProcessor(tokenizer, template, 4096)
 
         def prompt(**options):
             return prompts.chat(messages_of("2+2?", None), None, request_options(options))
 
-        stream = TextStream(tokenizer, prompt(), ())
+        stream = IncrementalDetokenizer(tokenizer, prompt(), ())
         events = [
             e for token in tokenizer.encode(reply, True) for e in stream.feed(token, "target")
         ]

@@ -1,8 +1,8 @@
-from localspec.backend.chat.template import Parsed, Rules
+from localspec.backend.chat.template import Parsed, ReplyRules
 from localspec.text.output.prose import ProseParser
 
 
-class Revising(Rules):
+class Revising(ReplyRules):
     """Takes the start of a tag for text, until the tag is whole."""
 
     def __init__(self):

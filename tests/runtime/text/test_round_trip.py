@@ -13,7 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from localspec.text.input import generic_tools
 from localspec.text.input.default_templates import CHATML
 from localspec.text.input.messages import messages_of
-from localspec.text.input.processor import Prompts
+from localspec.text.input.processor import InputProcessor
 from localspec.text.tools.call_parser import frame
 from localspec_registry.library import catalog
 from tests.support import replies, templates
@@ -278,7 +278,9 @@ def test_a_plain_chat_is_what_the_template_writes_when_given_only_messages(name,
     chat = [*ASK, {"role": "assistant", "content": "Four"}, {"role": "user", "content": "Why?"}]
     jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
     with templates.tokenizer(templates.vocabulary_file(tmp_path / "v.gguf", template)) as tokenizer:
-        tokens = Prompts(tokenizer, template, 100_000).chat(messages_of(chat, None), None).tokens
+        tokens = (
+            InputProcessor(tokenizer, template, 100_000).chat(messages_of(chat, None), None).tokens
+        )
         assert b"".join(map(tokenizer.piece, tokens)).decode() == jinja.from_string(
             template
         ).render(

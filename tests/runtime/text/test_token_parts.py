@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from localspec import Step, Text
 from localspec.options import request_options
 from localspec.text.input.messages import messages_of
-from localspec.text.input.processor import Prompts
-from localspec.text.output.detokenizer import TextStream
+from localspec.text.input.processor import InputProcessor
+from localspec.text.output.detokenizer import IncrementalDetokenizer
 from localspec.text.output.encoded import EncodedPrompt
 from localspec.text.output.reasoning import Tags
 from tests.support import templates, tiny
@@ -73,7 +73,11 @@ def test_a_cancelled_reply_has_the_entries_of_its_held_text(saying):
 
 def read(tokenizer, prompt, tokens, stops=(), skip=True):
     """The answer, and the part and the bytes of each token that was fed."""
-    stream, events, settled = TextStream(tokenizer, prompt, stops, skip, track_parts=True), [], []
+    stream, events, settled = (
+        IncrementalDetokenizer(tokenizer, prompt, stops, skip, track_parts=True),
+        [],
+        [],
+    )
     fed = 0
     while fed < len(tokens) and not stream.stopped:
         events += stream.feed(tokens[fed], "target")
@@ -152,7 +156,9 @@ def test_parts_follow_llama_cpps_parser(tmp_path, name, expected):
     template = templates.collection()[name]
     with templates.tokenizer(templates.vocabulary_file(tmp_path / "v.gguf", template)) as tokenizer:
         options = request_options({"tools": TOOLS, "think": True})
-        prompt = Prompts(tokenizer, template, 100_000).chat(messages_of("Hi", None), None, options)
+        prompt = InputProcessor(tokenizer, template, 100_000).chat(
+            messages_of("Hi", None), None, options
+        )
         tokens = tokenizer.encode("".join(text for _, text in expected), True)
         runs = itertools.groupby(read(tokenizer, prompt, tokens)[1], lambda each: each[0])
         assert [(part, b"".join(p for _, p in run).decode()) for part, run in runs] == expected

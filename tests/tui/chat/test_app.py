@@ -216,7 +216,7 @@ async def test_a_long_chat_is_not_read_again_and_deleting_it_deletes_that(says):
         await user.until("for good")
         await user.press("down", "enter")
         await user.until(lambda: len(disk.sizes()) == 1)
-    [kept] = disk.Disk("*", 1).listed()
+    [kept] = disk.DiskPromptCache("*", 1).listed()
     assert tiny.byte_token("g") not in kept.tokens
 
 
@@ -271,7 +271,7 @@ async def test_switching_models_frees_the_old_and_survives_a_failed_load(tmp_pat
         old = user.app.runner._model
         await user.enter("/model broken")
         await user.until("cannot load")
-        assert old._engine.worker.closed
+        assert old._engine.thread.closed
         await user.press("f4")
         await user.until("second")
         await user.press("down", "down", "enter")

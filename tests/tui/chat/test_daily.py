@@ -17,7 +17,7 @@ from localspec_registry.progress import ignore
 from localspec_tui.chat import attachments, completion
 from localspec_tui.chat.entries import ASKING
 from localspec_tui.chat.history import history_path
-from localspec_tui.chat.palette import Look
+from localspec_tui.chat.palette import Palette
 from localspec_tui.settings.reading import read_defaults
 from localspec_tui.settings.saving import save_preset
 from localspec_tui.settings.values import ChatSettings, Defaults, Preset
@@ -329,7 +329,7 @@ async def test_a_heads_guesses_are_their_own_source(tmp_path):
         await user.press("f2")
         await user.until("Text by source")
         assert re.search(r"draft +0%.*head +▇+ +[1-9]", user.sees, re.DOTALL)
-        look = Look.of(user.app)
+        look = Palette.of(user.app)
         drawn = (part for y in range(40) for part in user.screen.transcript.render_line(y))
         colours = {part.style.color.name for part in drawn}
         assert colours & {look.head, look.draft, look.lookup} == {look.head}

@@ -153,14 +153,14 @@ async def test_another_window_writes_nothing_of_a_deleted_chat(model, home, hist
 
 
 async def test_a_chat_deleted_while_another_window_writes_it_is_cleared(model, home, monkeypatch):
-    store = disk.Disk.store
+    store = disk.DiskPromptCache.store
 
     def store_after_a_delete(*arguments):
         with contextlib.closing(History(history_path())) as other:
             other.delete(other.search()[0].id)
         return store(*arguments)
 
-    monkeypatch.setattr(disk.Disk, "store", store_after_a_delete)
+    monkeypatch.setattr(disk.DiskPromptCache, "store", store_after_a_delete)
     async with chatting(model) as user:
         await user.ask(LONG)
     assert holding_it(home) == set()

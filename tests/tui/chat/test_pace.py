@@ -10,7 +10,7 @@ def test_dear_frames_are_drawn_less_often_but_never_stop(monkeypatch, cost, tick
     clock = SimpleNamespace(wall=0.0, busy=0.0)
     fake = SimpleNamespace(monotonic=lambda: clock.wall, thread_time=lambda: clock.busy)
     monkeypatch.setattr(frame_limiter, "time", fake)
-    frames, drawn = frame_limiter.Pace(), []
+    frames, drawn = frame_limiter.FrameLimiter(), []
     for tick in range(12):
         clock.wall += frame_limiter.FRAME_SECONDS
         if frames.due():

@@ -18,7 +18,7 @@ import localspec
 from localspec_tui.chat import commands, prompt_cache, themes
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.history import History, Summary, deleted_chats, history_path
-from localspec_tui.chat.model_thread import Loaded, Runner
+from localspec_tui.chat.model_thread import Loaded, ModelThread
 from localspec_tui.chat.screens.conversation import Conversation
 from localspec_tui.chat.tools import Toolbox
 from localspec_tui.settings.values import Defaults, Preset
@@ -75,7 +75,7 @@ class ChatApp(App[None]):
             self._problem = f"{error} The file is untouched, and this window's chats are not saved."
             self.history, deleted = History(None), None
             chat = self._first_chat(resume=False)
-        self.runner = Runner(
+        self.runner = ModelThread(
             prompt_cache.PromptCache(deleted),
             updated=lambda loaded: self.post_message(ModelUpdated(loaded)),
         )

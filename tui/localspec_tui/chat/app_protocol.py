@@ -5,15 +5,15 @@ from typing import Any, Protocol
 
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.history import History, Summary
-from localspec_tui.chat.model_thread import Loaded, Runner
+from localspec_tui.chat.model_thread import Loaded, ModelThread
 from localspec_tui.chat.tools import Toolbox
 from localspec_tui.settings.values import Defaults, Preset
 
 
-class Owner(Protocol):
+class AppProtocol(Protocol):
     defaults: Defaults
     history: History
-    runner: Runner
+    runner: ModelThread
     toolbox: Toolbox
     reads_ahead: bool
     loaded: Loaded | None

@@ -11,11 +11,11 @@ from textual.strip import Strip
 
 from localspec_tui.chat.lines import BLANK, GrowingText, one_line, wrap
 from localspec_tui.chat.message import Call, Message
-from localspec_tui.chat.palette import Look
+from localspec_tui.chat.palette import Palette
 from localspec_tui.safe import safe
 
 if TYPE_CHECKING:
-    from localspec_tui.chat.markdown.streaming import GrowingMarkdown
+    from localspec_tui.chat.markdown.streaming import StreamingMarkdown
 
 ASKING = "❯"  # noqa: RUF001
 _FOLDED_PROMPT_LINES = 12
@@ -40,7 +40,7 @@ _FIRST_STEPS = (
 @dataclass(frozen=True)
 class View:
     width: int
-    look: Look
+    look: Palette
     sources: bool
 
 
@@ -105,7 +105,7 @@ class _Drawing:
     """What has been drawn of a reply, so that a frame only adds to it."""
 
     view: View
-    answer: "GrowingMarkdown"
+    answer: "StreamingMarkdown"
     reasoning: GrowingText
     coloured: GrowingText
 
@@ -131,9 +131,9 @@ class Turn:
         if self.message.role == "user":
             return self._question(view) + self._footer(view)
         if self._drawing is None or self._drawing.view != view:
-            from localspec_tui.chat.markdown.streaming import GrowingMarkdown
+            from localspec_tui.chat.markdown.streaming import StreamingMarkdown
 
-            answer = GrowingMarkdown(view.width, view.look)
+            answer = StreamingMarkdown(view.width, view.look)
             self._drawing = _Drawing(view, answer, GrowingText(view.width), GrowingText(view.width))
         calls = [run for call in self.message.calls for run in self._call(call, view)]
         parts = [

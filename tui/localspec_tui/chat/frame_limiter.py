@@ -8,7 +8,7 @@ _LONGEST_SECONDS = 0.4
 _DRAWING_SHARE = 0.05
 
 
-class Pace:
+class FrameLimiter:
     """Lets frames go by while this thread has had more than its share of the processor."""
 
     def __init__(self) -> None:

@@ -15,7 +15,7 @@ from localspec_tui.chat.message import Message
 from localspec_tui.chat.prompt_cache import PromptCache
 
 if TYPE_CHECKING:
-    from localspec.engine.core import Engine
+    from localspec.engine.core import EngineCore
 
 
 @dataclass
@@ -92,7 +92,7 @@ class Job:
         return (event for event in reply.events() if not prompting.is_about_dropping(event))
 
 
-class Runner:
+class ModelThread:
     """Tasks run in order, so a message that is sent during a load simply waits for it.
 
     Every callback is called on the runner's thread. `updated` gets the model's state whenever a
@@ -231,7 +231,7 @@ class Runner:
         return not self._thread.is_alive()
 
     @property
-    def _engine(self) -> "Engine | None":
+    def _engine(self) -> "EngineCore | None":
         with contextlib.suppress(localspec.LocalspecError):  # A failure has closed the model.
             return _engine_of(self._model) if self._model else None
         return None
@@ -274,7 +274,7 @@ class Runner:
             self._cache.clean(None)
 
 
-def _engine_of(model: "localspec.Model") -> "Engine":
+def _engine_of(model: "localspec.Model") -> "EngineCore":
     from localspec.api.model import engine_of
 
     return engine_of(model)

@@ -7,7 +7,7 @@ from textual.color import Color
 
 
 @dataclass(frozen=True)
-class Look:
+class Palette:
     """`band` lies behind the user's messages, and `tint` behind code."""
 
     dark: bool
@@ -22,7 +22,7 @@ class Look:
     error: str
 
     @classmethod
-    def of(cls, app: App[None]) -> "Look":
+    def of(cls, app: App[None]) -> "Palette":
         variables, dark = app.get_css_variables(), app.current_theme.dark
         background = Color.parse(variables["background"])
         ink = Color(255, 255, 255) if dark else Color(0, 0, 0)

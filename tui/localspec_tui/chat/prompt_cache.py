@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from localspec import LocalspecError
 
 if TYPE_CHECKING:
-    from localspec.engine.core import Engine
+    from localspec.engine.core import EngineCore
 
 DEFAULT_MEGABYTES = 4096
 # The label of a prompt that was read ahead with text that the history does not hold.
@@ -36,7 +36,7 @@ class PromptCache:
         if self._deleted_chats:
             _discard(_chat_label(chat), None)
 
-    def discard(self, chat: int, engine: "Engine | None") -> None:
+    def discard(self, chat: int, engine: "EngineCore | None") -> None:
         """Deletes a chat's prompts from this model's memory, and every model's from the disk."""
         if self._deleted_chats:
             _discard(_chat_label(chat), engine)
@@ -44,10 +44,10 @@ class PromptCache:
         elif engine:
             engine.forget()
 
-    def discard_unsent(self, engine: "Engine | None") -> None:
+    def discard_unsent(self, engine: "EngineCore | None") -> None:
         _discard(_UNSENT, engine)
 
-    def clean(self, engine: "Engine | None") -> None:
+    def clean(self, engine: "EngineCore | None") -> None:
         """Deletes the prompts of deleted chats, and unsent text that has spilled to the disk."""
         deleted: set[int] = set()
         # A history that cannot be read is tried again at the next call.
@@ -63,7 +63,7 @@ def _chat_label(chat: int) -> str:
     return f"chat {chat}"
 
 
-def _discard(label: str, engine: "Engine | None") -> None:
+def _discard(label: str, engine: "EngineCore | None") -> None:
     """Deletes the files with this label at once, and what the engine holds after its step."""
     from localspec.engine.cache import disk
 

@@ -19,10 +19,10 @@ _OLLAMA_LAYERS = ("system", "messages", "template", "prompt", "params")
 
 def fingerprint(model: str, loading: dict[str, Any], pictures: Sequence[Path]) -> str:
     """A digest of the target, of all that is loaded with it but drafts, and of the pictures."""
-    from localspec.loading.extra_files import Additions
+    from localspec.loading.extra_files import ExtraFiles
 
     target = library.resolve(model)
-    added = Additions.of(target, load_options({k: v for k, v in loading.items() if k != "draft"}))
+    added = ExtraFiles.of(target, load_options({k: v for k, v in loading.items() if k != "draft"}))
     paths = [*modelfile.parts(target.path), *added.adapters, *filter(None, [added.projector])]
     if manifest := target.found.manifest:
         paths += [path for kind in _OLLAMA_LAYERS for path in manifest.files(kind)]

@@ -8,11 +8,11 @@ from localspec_registry.errors import ModelFileError
 from localspec_registry.library import Library, LocalModel, projectors
 from localspec_registry.metadata import model_arch, modelfile
 from localspec_registry.metadata.heads import misfit
-from localspec_registry.metadata.model_arch import Outline
+from localspec_registry.metadata.model_arch import ModelArch
 from localspec_registry.progress import size_text
 from localspec_tui.cli.output import print_json, print_table, tell
 
-Outlines = dict[Path, Outline | ModelFileError]
+Outlines = dict[Path, ModelArch | ModelFileError]
 
 
 def print_models(as_json: bool) -> None:
@@ -49,9 +49,9 @@ def _row(model: LocalModel, installed: Library, outlines: Outlines) -> dict[str,
     own, projector = outlines[model.path], projectors.find(model)
     kind = {"": "model", modelfile.HEAD: "head"}.get(model.facts.unfit, "embedding")
     notes = ["reads images"] if projector else ["for embeddings"] if kind == "embedding" else []
-    if isinstance(own, Outline) and kind == "head":
+    if isinstance(own, ModelArch) and kind == "head":
         notes.append(_uses(model, own, installed, outlines))
-    elif isinstance(own, Outline) and own.kind and not misfit(own, own):
+    elif isinstance(own, ModelArch) and own.kind and not misfit(own, own):
         notes.append(f"has {own.title}")
     return {
         "name": model.name,
@@ -67,13 +67,13 @@ def _row(model: LocalModel, installed: Library, outlines: Outlines) -> dict[str,
     }
 
 
-def _uses(head: LocalModel, own: Outline, installed: Library, outlines: Outlines) -> str:
+def _uses(head: LocalModel, own: ModelArch, installed: Library, outlines: Outlines) -> str:
     if own.flaw or not own.kind:
         return f"{own.title} that cannot be used" + (f": {own.flaw}" if own.flaw else "")
     fitting = [
         model.name
         for model in installed.models
-        if isinstance(theirs := outlines[model.path], Outline) and not misfit(theirs, own)
+        if isinstance(theirs := outlines[model.path], ModelArch) and not misfit(theirs, own)
         if model.facts.vocabulary_key == head.facts.vocabulary_key
         or pairing.judge(model, head).match != "none"
     ]

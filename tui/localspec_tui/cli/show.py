@@ -13,7 +13,7 @@ from localspec_tui.cli.output import print_json, print_table, say
 from localspec_tui.cli.parameters import AsJson, Loading, OptionalModel, loads_a_model
 
 if TYPE_CHECKING:
-    from localspec.loading.load_plan import Member, Survey
+    from localspec.loading.load_plan import LoadPlan, ModelPlan
 
 
 @loads_a_model
@@ -69,11 +69,11 @@ def print_plan(model: str, loading: Loading) -> None:
 
 def _report(model: str, loading: Loading) -> dict[str, Any]:
     from localspec.loading.growth import GrowthPlanner
-    from localspec.loading.load_plan import Survey
+    from localspec.loading.load_plan import LoadPlan
     from localspec.loading.placement.explain import rivals
 
     draft = loading.pop("draft", "auto")
-    unplaced = Survey.of(model, draft, load_options(loading))
+    unplaced = LoadPlan.of(model, draft, load_options(loading))
     survey = unplaced.placed()
     return {
         "version": 1,
@@ -93,7 +93,7 @@ def _report(model: str, loading: Loading) -> dict[str, Any]:
     }
 
 
-def _member(member: "Member", role: str) -> dict[str, Any]:
+def _member(member: "ModelPlan", role: str) -> dict[str, Any]:
     footprint, offload = member.demand.footprint, member.offload
     on_cpu = offload.layers < len(footprint.layers) or offload.cpu_experts
     return {
@@ -111,7 +111,7 @@ def _member(member: "Member", role: str) -> dict[str, Any]:
     }
 
 
-def _head(survey: "Survey") -> list[dict[str, Any]]:
+def _head(survey: "LoadPlan") -> list[dict[str, Any]]:
     target = survey.target
     if not (survey.head and (footprint := target.demand.footprint.cached_head)):
         return []
@@ -123,7 +123,7 @@ def _head(survey: "Survey") -> list[dict[str, Any]]:
     return [_member(head, "head")]
 
 
-def _memory(survey: "Survey") -> list[dict[str, Any]]:
+def _memory(survey: "LoadPlan") -> list[dict[str, Any]]:
     plan, machine = survey.plans[0], survey.machine
     taken = plan.on_devices()
     rows = [(d.name, taken[d.name], d.free, machine.reserve) for d in machine.devices]

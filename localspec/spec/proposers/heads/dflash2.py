@@ -5,12 +5,12 @@ import numpy as np
 from localspec.backend.interface import Outputs
 from localspec.backend.kv.hidden_states import States
 from localspec.sampling.logits import top
-from localspec.spec.proposers.heads.dflash import DFlash
+from localspec.spec.proposers.heads.dflash import DFlashState
 from localspec.spec.proposers.model_base import CONSIDERED, Best
 from localspec.spec.tree import Path
 
 
-class DFlash2(DFlash):
+class DFlash2State(DFlashState):
     """A row of the lattice holds k ids, and then k scores for each candidate of the row before."""
 
     def take(self, path: Path, logits: Outputs, own: States) -> None:

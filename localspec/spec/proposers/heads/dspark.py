@@ -2,12 +2,12 @@
 
 from localspec.backend.interface import Outputs
 from localspec.backend.kv.hidden_states import States
-from localspec.spec.proposers.heads.dflash import DFlash
+from localspec.spec.proposers.heads.dflash import DFlashState
 from localspec.spec.proposers.model_base import LEAST_BELIEF, Best
 from localspec.spec.tree import Path
 
 
-class DSpark(DFlash):
+class DSparkState(DFlashState):
     def take(self, path: Path, logits: Outputs, own: States) -> None:
         super().take(path, logits, own)
         self._ratings: list[float] = own[int(not self._context.anchored) :, 0].tolist()

@@ -12,7 +12,7 @@ from localspec.options import EFFORTS, LoadOptions, declared, refuse_unknown
 from localspec_registry import library
 from localspec_registry.library import catalog
 from localspec_tui.chat import attachments
-from localspec_tui.chat.app_protocol import Owner
+from localspec_tui.chat.app_protocol import AppProtocol
 from localspec_tui.chat.screens.conversation import Conversation
 from localspec_tui.chat.screens.dialogs import pick
 from localspec_tui.chat.screens.settings import SettingsForm
@@ -31,7 +31,7 @@ _SWITCH = {"on": "", "off": ""}
 _SIZES = ("auto", *(str(1024 << power) for power in range(2, 8)))
 
 
-def arguments(owner: Owner, command: str) -> dict[str, str]:
+def arguments(owner: AppProtocol, command: str) -> dict[str, str]:
     """The words that the menu offers after a command."""
     with contextlib.suppress(LocalspecError):
         match command:
@@ -197,7 +197,7 @@ def _meant(typed: str, names: Collection[str]) -> str:
     return matches[0]
 
 
-def _drafts(owner: Owner) -> dict[str, str]:
+def _drafts(owner: AppProtocol) -> dict[str, str]:
     from localspec_tui.chat.screens.models import draft_choices
 
     if not owner.loaded:

@@ -11,7 +11,7 @@ from textual.strip import Strip
 
 from localspec_tui.chat.lines import BLANK, filled, strip, wrap
 from localspec_tui.chat.markdown import dialect
-from localspec_tui.chat.palette import Look
+from localspec_tui.chat.palette import Palette
 from localspec_tui.safe import safe
 
 _STYLES = {"strong": "bold", "em": "italic", "s": "strike", "link": "underline"}
@@ -21,10 +21,10 @@ _ROOM_TO_GROW = 2
 Row = tuple[str, ...]
 
 
-class Painter:
+class MarkdownRenderer:
     """While `widths` is set, each table keeps its columns, so that its pieces line up."""
 
-    def __init__(self, look: Look) -> None:
+    def __init__(self, look: Palette) -> None:
         self._look = look
         self._source: list[str] = []
         self.widths: dict[Row, tuple[int, ...]] | None = None
@@ -112,7 +112,7 @@ def _shared(wanted: list[int], room: int) -> tuple[int, ...]:
 
 @functools.lru_cache(maxsize=1024)
 def _row(
-    cells: Row, style: str, widths: tuple[int, ...], right: tuple[bool, ...], look: Look
+    cells: Row, style: str, widths: tuple[int, ...], right: tuple[bool, ...], look: Palette
 ) -> list[Strip]:
     columns = [_prose(cell, style, width, look) for cell, width in zip(cells, widths, strict=True)]
     lines = []
@@ -126,14 +126,14 @@ def _row(
 
 
 @functools.lru_cache(maxsize=256)
-def _prose(source: str, style: str, width: int, look: Look) -> list[Strip]:
+def _prose(source: str, style: str, width: int, look: Palette) -> list[Strip]:
     text = _inline(source, look).copy()
     text.stylize_before(style)
     return wrap(text, width)
 
 
 @functools.lru_cache(maxsize=4096)
-def _inline(source: str, look: Look) -> Text:
+def _inline(source: str, look: Palette) -> Text:
     text, opened = Text(), []
     for token in dialect.spans(source):
         if token.nesting > 0:
@@ -154,7 +154,7 @@ def _inline(source: str, look: Look) -> Text:
 
 
 @functools.lru_cache(maxsize=64)
-def _code(code: str, language: str, ended: bool, width: int, look: Look) -> list[Strip]:
+def _code(code: str, language: str, ended: bool, width: int, look: Palette) -> list[Strip]:
     theme = "github-dark" if look.dark else "xcode"
     syntax = Syntax(
         "", language.partition(" ")[0] or "text", theme=theme, background_color=look.tint

@@ -8,8 +8,8 @@ from textual.strip import Strip
 
 from localspec_tui.chat.lines import BLANK
 from localspec_tui.chat.markdown import dialect
-from localspec_tui.chat.markdown.renderer import Painter
-from localspec_tui.chat.palette import Look
+from localspec_tui.chat.markdown.renderer import MarkdownRenderer
+from localspec_tui.chat.palette import Palette
 from localspec_tui.safe import safe
 
 _OPEN_LINES = 16
@@ -43,11 +43,11 @@ class _Long:
     kept: int = 0
 
 
-class GrowingMarkdown:
+class StreamingMarkdown:
     """Closed blocks are never touched again. A long open one is drawn in pieces."""
 
-    def __init__(self, width: int, look: Look) -> None:
-        self._width, self._painter = width, Painter(look)
+    def __init__(self, width: int, look: Palette) -> None:
+        self._width, self._painter = width, MarkdownRenderer(look)
         self._settled: list[Strip] = []
         self._read = 0
         self._rest = ""

@@ -6,13 +6,15 @@ from collections.abc import Callable
 from textual.app import App
 
 from localspec import LocalspecError
-from localspec_tui.chat.app_protocol import Owner
+from localspec_tui.chat.app_protocol import AppProtocol
 from localspec_tui.chat.message import Call
 from localspec_tui.chat.screens.approval import Approval
 from localspec_tui.settings.saving import allow_tool
 
 
-async def run_call(call: Call, owner: Owner, app: App[None], changed: Callable[[], None]) -> bool:
+async def run_call(
+    call: Call, owner: AppProtocol, app: App[None], changed: Callable[[], None]
+) -> bool:
     """Fills in its state and result, and tells whether the model should go on."""
     if call.state == "failed":  # It does not fit its tool, as its result says.
         return True

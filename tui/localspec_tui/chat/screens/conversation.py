@@ -20,10 +20,10 @@ from textual.worker import Worker
 
 import localspec
 from localspec_tui.chat import attachments, commands
-from localspec_tui.chat.app_protocol import Owner
+from localspec_tui.chat.app_protocol import AppProtocol
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.entries import ASKING, Entry, Note, Turn, Welcome
-from localspec_tui.chat.frame_limiter import FRAME_SECONDS, Pace
+from localspec_tui.chat.frame_limiter import FRAME_SECONDS, FrameLimiter
 from localspec_tui.chat.memory import Memory
 from localspec_tui.chat.message import Attachment, Message
 from localspec_tui.chat.model_thread import Fitted, Job
@@ -67,7 +67,7 @@ class Conversation(Screen[None]):
         Binding("pagedown", "page(1)", id="page-down", priority=True),
     ]
 
-    def __init__(self, owner: Owner, chat: Chat) -> None:
+    def __init__(self, owner: AppProtocol, chat: Chat) -> None:
         super().__init__()
         self.owner, self.chat = owner, chat
         self.stream: Stream | None = None
@@ -84,7 +84,7 @@ class Conversation(Screen[None]):
         # Errors stay after the message that they followed. Other notes go with the next reply.
         self._errors = defaultdict[Message | None, list[Entry]](list)
         self._used = 0
-        self._pace = Pace()
+        self._pace = FrameLimiter()
         self._pause: Timer | None = None
         self._calling: Worker[None] | None = None
         self._unsaved_told = False

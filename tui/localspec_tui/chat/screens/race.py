@@ -10,7 +10,7 @@ from textual.screen import Screen
 
 from localspec_tui.chat.entries import Turn
 from localspec_tui.chat.message import Message
-from localspec_tui.chat.model_thread import Job, Runner
+from localspec_tui.chat.model_thread import Job, ModelThread
 from localspec_tui.chat.stream import Stream
 from localspec_tui.chat.widgets.status import Line, keys_text, prefill_text
 from localspec_tui.chat.widgets.transcript import Transcript
@@ -23,7 +23,11 @@ class Race(Screen[None]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,ctrl+c", "dismiss(None)", "Back")]
 
     def __init__(
-        self, runner: Runner, chat: int | None, messages: list[Message], options: dict[str, Any]
+        self,
+        runner: ModelThread,
+        chat: int | None,
+        messages: list[Message],
+        options: dict[str, Any],
     ) -> None:
         super().__init__()
         shared = {"seed": secrets.randbits(32), "max_tokens": _LONGEST} | options

@@ -10,7 +10,7 @@ from textual.widgets import Sparkline, Static
 
 import localspec
 from localspec_tui import figures
-from localspec_tui.chat.palette import Look
+from localspec_tui.chat.palette import Palette
 from localspec_tui.chat.stream import Stream
 from localspec_tui.safe import safe
 
@@ -29,7 +29,7 @@ class Panel(VerticalScroll, can_focus=False):
         yield Static(id="curve", markup=False)
 
     def show(self, stream: Stream | None, curve: Sequence[float]) -> None:
-        look, written = Look.of(self.app), stream.written if stream else Counter()
+        look, written = Palette.of(self.app), stream.written if stream else Counter()
         lines = []
         for source in _SOURCES:
             share = written[source] / max(1, written.total())

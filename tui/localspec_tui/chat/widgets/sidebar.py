@@ -10,7 +10,7 @@ from textual.containers import Vertical
 from textual.content import Content
 from textual.widgets import Input, OptionList, Static
 
-from localspec_tui.chat.app_protocol import Owner
+from localspec_tui.chat.app_protocol import AppProtocol
 from localspec_tui.chat.history import Summary
 from localspec_tui.safe import safe
 
@@ -23,7 +23,7 @@ class Sidebar(Vertical):
         Binding("ctrl+d", "ask('delete')", show=False, priority=True),
     ]
 
-    def __init__(self, owner: Owner) -> None:
+    def __init__(self, owner: AppProtocol) -> None:
         super().__init__()
         self._owner = owner
         self._chats: Sequence[Summary] = ()

@@ -13,7 +13,7 @@ from textual.strip import Strip
 
 from localspec_tui.chat.entries import GAP, Entry, Run, Turn, View
 from localspec_tui.chat.lines import BLANK, filled, strip
-from localspec_tui.chat.palette import Look
+from localspec_tui.chat.palette import Palette
 
 # The same as `max-width` of #desk in the style sheet.
 _WIDEST = 96
@@ -136,7 +136,7 @@ class Transcript(ScrollView, can_focus=False):
     def _restyle(self) -> None:
         column = min(self.outer_size.width - 2, _WIDEST)
         self._margin = (self.outer_size.width - column) // 2 + 1
-        view = View(max(8, column - _GUTTER - 3), Look.of(self.app), self._sources)
+        view = View(max(8, column - _GUTTER - 3), Palette.of(self.app), self._sources)
         if column > 0 and view != self._view:
             self._view, self._drawn = view, {}
         self._lay_out()
