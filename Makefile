@@ -30,10 +30,10 @@ test-sanitized: setup
 	$(BIN)/python -m scripts.native --into build/sanitized --sanitize
 	LOCALSPEC_KERNELS_FOLDER=$(CURDIR)/build/sanitized/kernels LOCALSPEC_TEST_SANITIZED=address \
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
-	ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q -rN tests/runtime/kernels \
-	--ignore tests/runtime/kernels/test_library.py --capture=sys $(ARGS)
+	ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q -rN tests/runtime/backend/kernels \
+	--ignore tests/runtime/backend/kernels/test_library.py --capture=sys $(ARGS)
 	LOCALSPEC_TEST_SANITIZED=thread $(BIN)/pytest -q -rN --capture=sys $(ARGS) \
-	tests/runtime/kernels/test_products.py tests/runtime/kernels/test_attention.py
+	tests/runtime/backend/kernels/test_products.py tests/runtime/backend/kernels/test_attention.py
 
 lint: setup
 	$(BIN)/ruff check .

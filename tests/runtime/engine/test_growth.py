@@ -16,7 +16,7 @@ from localspec.backend.model.llama_model import LlamaModel
 from localspec.loading import hardware, loader
 from localspec.loading.placement import cost_model
 from localspec_registry import library, pairing
-from tests.runtime.test_adapters import write_adapter
+from tests.runtime.loading.test_adapters import write_adapter
 from tests.support import rules, tiny, vision
 from tests.support.gpu import ROUNDING
 from tests.support.growing import least_memory, limit_devices, limit_main_memory, planned, size_of

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 import localspec
-from tests.runtime.test_ollama_models import create  # noqa: F401
+from tests.runtime.loading.test_ollama_models import create  # noqa: F401
 from tests.support import tiny
 from tests.support.calling import calling_model
 from tests.support.processes import COMMAND, started, wait_until

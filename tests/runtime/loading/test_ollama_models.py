@@ -13,7 +13,7 @@ from localspec.options import request_options
 from localspec.server.names import Names
 from localspec.server.pool import Pool
 from localspec_registry import library
-from tests.runtime.test_adapters import write_adapter
+from tests.runtime.loading.test_adapters import write_adapter
 from tests.support import tiny
 from tests.support.chatting import chatting
 from tests.support.planning import EXACT

@@ -21,7 +21,7 @@ from localspec_tui.chat.palette import Palette
 from localspec_tui.settings.reading import read_defaults
 from localspec_tui.settings.saving import save_preset
 from localspec_tui.settings.values import ChatSettings, Defaults, Preset
-from tests.runtime.test_adapters import write_adapter
+from tests.runtime.loading.test_adapters import write_adapter
 from tests.support import rules, tiny, vision
 from tests.support.chatting import chatting
 from tests.support.systems import WINDOWS, only_windows, wine_lacks
