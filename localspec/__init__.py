@@ -33,7 +33,7 @@ from localspec_registry.progress import Progress
 # These bring NumPy and llama.cpp with them, so they are imported when first used.
 _LATE = {
     "Conversation": "api.conversation",
-    "Drafter": "drafters.protocol",
+    "Drafter": "spec.proposers.protocol",
     "Model": "api.model",
     "Reply": "api.reply",
     "load": "api.entry",

@@ -1,6 +1,5 @@
 """A loaded model: the object that programs talk to."""
 
-import dataclasses
 import weakref
 from collections.abc import Mapping, Sequence
 from types import TracebackType
@@ -143,29 +142,19 @@ class Model:
         messages = with_images(messages_of(prompt, system), options["images"])
         return self._prompts().chat(messages, options["max_tokens"], options)
 
-    def _reply(self, prompt: "EncodedPrompt", options: RequestOptions) -> Reply:
+    def _reply(
+        self,
+        prompt: "EncodedPrompt",
+        options: RequestOptions,
+        label: str | None = "",
+        prefill_only: bool = False,
+    ) -> Reply:
         from localspec.engine.output_processor import OutputProcessor
 
-        return Reply(OutputProcessor(self._engine, prompt, options), keep_alive=self)
+        processor = OutputProcessor(self._engine, prompt, options, not prefill_only, label=label)
+        return Reply(processor, keep_alive=self)
 
 
 def engine_of(model: Model) -> "EngineCore":
     """For localspec's own front ends and benchmarks; not part of the public interface."""
     return model._open()
-
-
-def grow_context(model: Model, tokens: int) -> None:
-    """Grows an automatic context to this size, or as near to it as it can. Not public either."""
-    model._open().reserve(tokens)
-
-
-def read_ahead(
-    model: Model, messages: Prompt, max_tokens: int | None = None, **options: Any
-) -> Reply:
-    """A reply without tokens, which leaves the prompt in the contexts. Not public either."""
-    from localspec.engine.output_processor import OutputProcessor
-
-    encoded = model._encoded(messages, None, request_options(options | {"max_tokens": max_tokens}))
-    prompt = dataclasses.replace(encoded, grammar=None, reading=None)
-    generation = OutputProcessor(model._open(), prompt, request_options({}), writes=False)
-    return Reply(generation, keep_alive=model)

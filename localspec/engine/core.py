@@ -31,7 +31,7 @@ from localspec.text.input.chat_defaults import InputProcessorWithDefaults
 class EngineCore:
     """Any thread may call its methods. The contexts and all above them belong to `thread`.
 
-    The texts of later requests are kept under `label`. `sampling` is what the file recommends.
+    `sampling` is what the file recommends.
     `pipeline` is replaced whenever the context grows.
     """
 
@@ -39,7 +39,6 @@ class EngineCore:
         self, models: LoadedModels, options: LoadOptions, drafters: Sequence[Drafter]
     ) -> None:
         self.tokenizer, self.notices = models.tokenizer, list(models.plan.notes)
-        self.label: str | None = ""
         self.parallel = options["parallel"]
         member, target = models.plan.target, models.target.context
         self._models, self._freed = models, False

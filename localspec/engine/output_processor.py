@@ -24,7 +24,8 @@ _STEPS_TO_ESTIMATE = 4
 class OutputProcessor:
     """Checks all that can be checked when it is made. Nothing runs until the first `poll`.
 
-    With `writes` off it only reads the prompt, for a later request to find.
+    With `writes` off it only reads the prompt, for a later request to find. The prompt cache files
+    the request under `label`, and with None never writes it to disk.
     """
 
     def __init__(
@@ -33,6 +34,7 @@ class OutputProcessor:
         prompt: EncodedPrompt,
         options: RequestOptions,
         writes: bool = True,
+        label: str | None = "",
     ) -> None:
         target, mode, length = engine.target, options["speculation"], len(prompt.tokens)
         if isinstance(mode, int) and mode and not engine.loaded_with_drafts and target.max_rows > 1:
@@ -54,7 +56,7 @@ class OutputProcessor:
                 options, target.vocabulary_size, constraint, tokenizer.suppressed, history
             ),
             prediction=engine.prompts.tokenize((options["prediction"] or "")[: 8 * context]),
-            label=engine.label,
+            label=label,
         )
         self.session = Session(request, self)
         self.cancelled, self.dropped = False, prompt.dropped

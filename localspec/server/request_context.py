@@ -13,7 +13,8 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from localspec.api.model import Model, grow_context
+from localspec.api.internal import grow_context
+from localspec.api.model import Model
 from localspec.api.reply import Reply
 from localspec.events import Event, Finish, Notice, Prefill, Step
 from localspec.server import bodies

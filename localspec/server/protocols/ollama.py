@@ -10,7 +10,8 @@ from typing import Literal
 from pydantic import Field
 from starlette.responses import Response
 
-from localspec.api.model import Model, grow_context
+from localspec.api.internal import grow_context
+from localspec.api.model import Model
 from localspec.server import generate_request
 from localspec.server.api_error import APIError
 from localspec.server.bodies import Body, Items, Json, Shape

@@ -12,7 +12,8 @@ import psutil
 import pytest
 
 import localspec
-from localspec.api.model import engine_of, read_ahead
+from localspec.api.internal import prefill
+from localspec.api.model import engine_of
 from localspec.loading import profile
 from tests.support import tiny
 from tests.support.processes import wait_until
@@ -284,7 +285,7 @@ def test_a_prediction_saves_steps(load, tmp_path):
 def test_reading_ahead_changes_nothing_but_the_wait(load, files):
     model = load(files["target"], files["good"])
     engine, pasted = engine_of(model), "pasted " * 40
-    assert read_ahead(model, pasted + "so far", 9).text() == ""
+    assert prefill(model, pasted + "so far", max_tokens=9).text() == ""
     assert len(fullest_slot(engine.drafts[0].context).tokens) > len(pasted)
     reply = model.chat(pasted + "and the end", seed=1, max_tokens=20)
     assert (

@@ -14,6 +14,7 @@ import localspec
 from localspec.api.model import engine_of
 from localspec.engine import pipeline
 from localspec.engine.cache import disk
+from localspec.options import request_options
 from tests.support import tiny
 from tests.support.planning import EXACT
 from tests.support.processes import localspec_command
@@ -25,11 +26,15 @@ LONG = noise(600)
 ON_DISK = {"disk_cache": 4096}
 
 
+def complete(model, prompt, label, salt=None):
+    options = request_options(BRIEF | {"cache_salt": salt})
+    return finished(model._reply(model._prompts().raw(prompt, False), options, label))
+
+
 def ask(path, prompt=LONG, label="", salt=None, **options):
     """One request to a model that is loaded for it alone."""
     with localspec.load(path, None, **EXACT | ON_DISK | options) as model:
-        engine_of(model).label = label
-        return finished(model.complete(prompt, cache_salt=salt, **BRIEF))
+        return complete(model, prompt, label, salt)
 
 
 def stored():
@@ -152,8 +157,7 @@ def test_discarding_a_label_spares_the_others(load, roomy):
     ask(roomy["llama"], noise(600, 1), label="kept")
     ask(roomy["llama"], noise(600, 2), label="gone")
     model = load(roomy["llama"], **ON_DISK)
-    engine_of(model).label = "gone"
-    finished(model.complete(noise(600, 3), **BRIEF))
+    complete(model, noise(600, 3), "gone")
     engine_of(model).discard("gone")
     model.close()
     reused = [ask(roomy["llama"], noise(600, n)).stats.cached_tokens > 500 for n in (1, 2, 3)]

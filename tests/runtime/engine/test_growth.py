@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import localspec
+from localspec.api.internal import grow_context, prefill
 from localspec.api.memory_usage import expected_context, residence_of
-from localspec.api.model import engine_of, grow_context, read_ahead
+from localspec.api.model import engine_of
 from localspec.backend.context.embedding import EmbeddingContext
 from localspec.backend.context.llama_context import LlamaContext
 from localspec.backend.ffi import devices
@@ -267,7 +268,7 @@ def test_it_grows_after_its_files_have_gone(load, tmp_path):
 
 def test_reading_ahead_grows_it_too(load, roomy):
     model = load(roomy["llama"])
-    finished(read_ahead(model, noise(600)))
+    finished(prefill(model, noise(600)))
     assert finished(model.chat(noise(600), **BRIEF)).stats.cached_tokens > 600
 
 

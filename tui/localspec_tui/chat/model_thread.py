@@ -144,9 +144,9 @@ class ModelThread:
     ) -> Job:
         def task() -> None:
             try:
-                model = self._labelled(self._cache.label(chat))
+                model, label = self._require_model(), self._cache.label(chat)
                 prompt = prompting.prompt_for(model, messages)
-                reply, notices = prompting.ask(model, prompt, options)
+                reply, notices = prompting.ask(model, prompt, label, options)
                 job.model = Loaded.of(model).reference
                 job.events.extend(notices)
                 if fitted:
@@ -180,8 +180,10 @@ class ModelThread:
             with contextlib.suppress(localspec.LocalspecError):
                 if job.cancelled:
                     return
-                model = self._labelled(self._cache.label(chat, unsent=bool(messages[-1].text())))
-                reply = prompting.prefill(model, prompting.prompt_for(model, messages), options)
+                model = self._require_model()
+                label = self._cache.label(chat, unsent=bool(messages[-1].text()))
+                prompt = prompting.prompt_for(model, messages)
+                reply = prompting.prefill(model, prompt, label, options)
                 fitted(Fitted.of(reply, messages))
                 # What growing the context has cost is told with the next reply.
                 for _ in job.run(reply):
@@ -201,10 +203,10 @@ class ModelThread:
 
         def task() -> None:
             with contextlib.suppress(localspec.LocalspecError):
-                model = self._labelled(None)
+                model = self._require_model()
                 prompt = prompting.prompt_for(model, messages, sending=False)
                 try:
-                    fitted(Fitted.of(prompting.prefill(model, prompt, options), messages))
+                    fitted(Fitted.of(prompting.prefill(model, prompt, None, options), messages))
                 except localspec.ContextError:
                     fitted(Fitted(0, messages[-1]))
 
@@ -251,11 +253,9 @@ class ModelThread:
             self._cache.clean(self._engine)
         self._free()
 
-    def _labelled(self, label: str | None) -> "localspec.Model":
-        """The model, set to cache its next prompt under this label."""
+    def _require_model(self) -> "localspec.Model":
         if self._model is None:
             raise localspec.LoadError("No model is loaded. Press F4 to choose one, then Ctrl+R.")
-        _engine_of(self._model).label = label
         return self._model
 
     def _update(self) -> None:

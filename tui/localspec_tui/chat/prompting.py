@@ -17,12 +17,14 @@ def prompt_for(model: "localspec.Model", messages: list[Message], sending: bool 
 
 
 def ask(
-    model: "localspec.Model", prompt: Prompt, options: dict[str, Any]
+    model: "localspec.Model", prompt: Prompt, label: str | None, options: dict[str, Any]
 ) -> tuple["localspec.Reply", list["localspec.Notice"]]:
     """A tool's schema is its server's to correct, so one that cannot be enforced is left out."""
+    from localspec.api import internal
+
     options = options | {"truncate": True}
     with contextlib.suppress(localspec.GrammarError):
-        return model.chat(prompt, **options), []
+        return internal.chat(model, prompt, label, **options), []
     usable, notices = [], []
     for tool in options.get("tools") or ():
         try:
@@ -32,14 +34,16 @@ def ask(
         else:
             usable.append(tool)
     fewer: dict[str, Any] = options | {"tools": usable or None}
-    return model.chat(prompt, **fewer), notices
+    return internal.chat(model, prompt, label, **fewer), notices
 
 
-def prefill(model: "localspec.Model", prompt: Prompt, options: dict[str, Any]) -> "localspec.Reply":
+def prefill(
+    model: "localspec.Model", prompt: Prompt, label: str | None, options: dict[str, Any]
+) -> "localspec.Reply":
     """A reply without tokens. Its prompt is fitted to the context at once, and read with it."""
-    from localspec.api.model import read_ahead
+    from localspec.api import internal
 
-    return read_ahead(model, prompt, **options | {"truncate": True})
+    return internal.prefill(model, prompt, label, **options | {"truncate": True})
 
 
 def last_dropped(messages: list[Message], dropped: int) -> Message | None:
