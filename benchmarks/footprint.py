@@ -31,7 +31,7 @@ def main() -> None:
     for name in parser.parse_args().models:
         model, actual = load_measured(name)
         with model:
-            estimate = engine_of(model).plan.target.demand.footprint.total
+            estimate = engine_of(model).plan.target.memory_request.footprint.total
         print(
             f"{name}: {estimate / 1e6:.0f} MB of {actual / 1e6:.0f}, {estimate / actual - 1:+.1%}"
         )

@@ -45,7 +45,7 @@ def load(
 
     def start(interrupt: Interrupt) -> Model:
         installed = library.scan()
-        if (found := library.resolve(model, installed)).facts.unfit == modelfile.EMBEDDER:
+        if (found := library.resolve(model, installed)).info.unfit == modelfile.EMBEDDER:
             return EmbeddingModel(PoolingEngine(found, checked, interrupt))
         shim.prepare()
         with _cancelling(progress or ignore, interrupt) as report:

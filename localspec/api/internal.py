@@ -18,7 +18,7 @@ def chat(model: Model, messages: Prompt, label: str | None, **options: Any) -> R
 def prefill(model: Model, messages: Prompt, label: str | None = "", **options: Any) -> Reply:
     """A reply of no tokens, which leaves the prompt in the KV cache for a later request."""
     encoded = model._encoded(messages, None, request_options(options))
-    prompt = dataclasses.replace(encoded, grammar=None, reading=None)
+    prompt = dataclasses.replace(encoded, grammar=None, parser_params=None)
     return model._reply(prompt, request_options({}), label, prefill_only=True)
 
 

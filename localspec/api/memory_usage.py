@@ -41,7 +41,7 @@ def residence_of(model: Model) -> MemoryUsage:
             return MemoryUsage(encoder.model, encoder.tokenizer, size)
         return MemoryUsage(encoder.model, encoder.tokenizer, 0, {model.device: size})
     engine = engine_of(model)
-    plan, file = engine.plan.plans[0], engine.plan.target.model
+    plan, file = engine.plan.placement, engine.plan.target.model
     return MemoryUsage(
         file,
         engine.tokenizer,
@@ -56,7 +56,7 @@ def residence_of(model: Model) -> MemoryUsage:
 def expected_context(file: LocalModel, loading: Mapping[str, Any]) -> int:
     """What `Model.context` is likely to be once it is loaded, from the file's header alone."""
     asked = loading.get("context")
-    if file.facts.unfit:
+    if file.info.unfit:
         return longest_text(file, asked)
     return asked if isinstance(asked, int) else capacity.likely_context(file)
 
@@ -72,7 +72,7 @@ def fits_beside(
         return False  # A worker serves one model at a time.
     held = sum(other.host for other in others)
     room = min(hardware.available_memory(), HOST_SHARE * hardware.total_memory() - held)
-    if file.facts.unfit:
+    if file.info.unfit:
         return memory_for(file) <= room
     options = load_options({name: value for name, value in loading.items() if name != "draft"})
     survey = LoadPlan.of(file.path, loading.get("draft", "auto"), options)
@@ -82,6 +82,6 @@ def fits_beside(
         for d in machine.devices
     )
     alone = dataclasses.replace(machine, devices=emptied, free=machine.free + held)
-    plan = dataclasses.replace(survey, machine=alone).placed().plans[0]
+    plan = dataclasses.replace(survey, machine=alone).placed().placement
     free = {device.name: device.free - machine.reserve for device in machine.devices}
     return plan.host <= room and all(n <= free[name] for name, n in plan.on_devices().items())

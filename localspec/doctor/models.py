@@ -79,7 +79,7 @@ def load(job: Job, device: str, target: Path, draft: Path | None = None, **given
         EngineCore(open_models(survey, Interrupt(), lambda _: job.step(doing)), options, ())
     )
     plan = engine_of(model).plan
-    if gpu and not plan.target.seat.is_off_cpu:
+    if gpu and not plan.target.placement.is_off_cpu:
         model.close()
         raise Failed(f"The model runs on {plan.target.where}. {' '.join(plan.notes)}")
     return model

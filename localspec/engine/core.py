@@ -48,18 +48,18 @@ class EngineCore:
         ]
         make = functools.partial(Pipeline, models, free, options["disk_cache"] * 10**6)
         self.multimodal = MultiModalProcessor(
-            member.additions.projector,
+            member.extra_files.projector,
             member.model.name,
             lambda: self._growth.loaded_target(),
             self.review_context,
-            lambda: self.plan.plans[0].projector_gpu,
+            lambda: self.plan.placement.projector_gpu,
         )
         self._growth: ContextGrowth = ContextGrowth(models, make, self.multimodal.is_loaded)
         # The drafts may have to make way for a larger context, which must fail no request.
         self.loaded_with_drafts = bool(self.drafts)
         self.scheduler = Scheduler(lambda: self.pipeline, self.parallel, self._grow)
         self.thread = EngineThread(self._step, self._shut_down)
-        template, defaults = target.weights.chat_template, member.additions.defaults
+        template, defaults = target.weights.chat_template, member.extra_files.defaults
         self.prompts = InputProcessorWithDefaults(self.tokenizer, template, target.size, defaults)
         self.sampling = sampling_defaults(target.weights.metadata) | self.prompts.options
         self.review_context()

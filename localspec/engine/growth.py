@@ -26,7 +26,7 @@ class ContextGrowth:
     ) -> None:
         self._models, self._make_pipeline = models, make_pipeline
         self.pipeline = make_pipeline()
-        self.planner = GrowthPlanner(models.survey, models.plan, has_projector)
+        self.planner = GrowthPlanner(models.unplaced, models.plan, has_projector)
         self.closing = Interrupt()
         self.failure: LoadError | None = None
 
@@ -77,7 +77,9 @@ class ContextGrowth:
         """What a copy of the cached texts would take."""
         plan, cache_managers = self.pipeline.plan, self.pipeline.cache_managers
         return sum(
-            member.demand.footprint.cache_bytes * cache_manager.cells_in_use // member.settings.size
+            member.memory_request.footprint.cache_bytes
+            * cache_manager.cells_in_use
+            // member.settings.size
             for cache_manager, member in zip(
                 cache_managers, (plan.target, *plan.drafts), strict=True
             )

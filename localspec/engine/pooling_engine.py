@@ -22,12 +22,12 @@ _LONGEST = 8192
 
 def memory_for(model: LocalModel) -> int:
     """It is not planned. It keeps no cache, so this covers its weights and buffers."""
-    return 2 * model.facts.size
+    return 2 * model.info.size
 
 
 def longest_text(model: LocalModel, context: object) -> int:
     """Beyond its training a BERT has no positions, and llama.cpp aborts."""
-    trained = model.facts.trained_context or _LONGEST
+    trained = model.info.trained_context or _LONGEST
     return min(trained, context if isinstance(context, int) else _LONGEST)
 
 
@@ -39,8 +39,10 @@ class PoolingEngine:
             raise OptionError(f"{model.name} is an embedding model. Leave out rpc and projector.")
         additions = ExtraFiles.of(model, options)
         needed = memory_for(model) + (options["gpu_reserve"] << 20)
-        gpus = integrated.worthwhile_gpus(options)[0] if options["gpu_layers"] != 0 else []
-        gpu = max(metal.beside_others(gpus, model.path), key=lambda each: each.free, default=None)
+        gpus = integrated.usable_gpus(options)[0] if options["gpu_layers"] != 0 else []
+        gpu = max(
+            metal.with_real_free_memory(gpus, model.path), key=lambda each: each.free, default=None
+        )
         if gpu and gpu.free < needed and options["gpu_layers"] == "auto":
             gpu = None
         self.model, self.device = model, gpu.name if gpu else "CPU"

@@ -28,9 +28,9 @@ class Capacity:
 
     @classmethod
     def here(cls) -> "Capacity":
-        from localspec.loading.integrated import worthwhile_gpus
+        from localspec.loading.integrated import usable_gpus
 
-        gpus, _ = worthwhile_gpus(load_options({}))
+        gpus, _ = usable_gpus(load_options({}))
         apart = sum(gpu.total for gpu in gpus if not gpu.unified) + hardware.carve_out(gpus)
         return cls(sum(gpu.total for gpu in gpus), HOST_SHARE * hardware.total_memory() + apart)
 
@@ -54,10 +54,10 @@ class Capacity:
 
 def likely_context(model: LocalModel) -> int:
     """About how far an automatic context could grow, if the model had the machine to itself."""
-    trained = model.facts.trained_context if model.facts.trained_context > 1 else CONTEXTS[0]
-    [shape] = modelfile.remembered(_KV_SHAPES, _KVShape, _KVShape.of, [model.path])
+    trained = model.info.trained_context if model.info.trained_context > 1 else CONTEXTS[0]
+    [shape] = modelfile.cached(_KV_SHAPES, _KVShape, _KVShape.of, [model.path])
     a_token = shape.values * VALUE_BYTES["q8_0"] if isinstance(shape, _KVShape) else 0
-    room = Capacity.here().overall - 1.1 * model.facts.size - _WORKING_MEMORY
+    room = Capacity.here().overall - 1.1 * model.info.size - _WORKING_MEMORY
     fitting = (size for size in context_sizes(0, trained) if size * a_token <= room)
     return max([min(trained, CONTEXTS[0]), *fitting])
 

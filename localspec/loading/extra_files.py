@@ -29,7 +29,7 @@ class ExtraFiles:
         lora, named = options["lora"], options["projector"]
         adapters = [lora] if isinstance(lora, str | os.PathLike) else lora or ()
         defaults, notes = ChatDefaults(), list[str]()
-        if manifest := target.found.manifest:
+        if manifest := target.source.manifest:
             adapters = [*manifest.files("adapter"), *adapters]
             defaults, notes = ollama.read_defaults(target.name, manifest)
         return cls(

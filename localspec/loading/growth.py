@@ -22,18 +22,18 @@ KEPT_FREE = 512 << 20
 
 
 class GrowthPlanner:
-    """`survey` is the load's, before it was placed, and `first` is how it turned out.
+    """`unplaced` is the load's, before it was placed, and `first` is how it turned out.
 
     The context never passes `longest`. Any thread may ask for the `limit`. `has_projector` says
     whether the projector has been loaded yet.
     """
 
     def __init__(
-        self, survey: LoadPlan, first: LoadPlan, has_projector: Callable[[], bool] = bool
+        self, unplaced: LoadPlan, first: LoadPlan, has_projector: Callable[[], bool] = bool
     ) -> None:
         self._has_projector = has_projector
-        self._survey, self._excess = survey, first.plans[0].excess
-        self.longest = survey.target.longest
+        self._unplaced, self._excess = unplaced, first.placement.excess
+        self.longest = unplaced.target.longest
         self._least_host: dict[int, float] = {}
 
     def limit(self, current: LoadPlan, loaded: bool = True) -> int:
@@ -59,7 +59,7 @@ class GrowthPlanner:
         """
         size, budget = current.target.settings.size, self._budget(current) - aside
         # A copy of the cache is made while the old context is still there.
-        if aside and budget < current.plans[0].host:
+        if aside and budget < current.placement.host:
             return []
         sizes = [each for each in context_sizes(size, self.longest) if each >= tokens]
         doubled = next((each for each in sizes if each >= 2 * size), sizes[-1])
@@ -71,17 +71,17 @@ class GrowthPlanner:
 
     def _plans_within(self, current: LoadPlan, sizes: list[int], budget: int) -> list[LoadPlan]:
         machine = dataclasses.replace(
-            self._survey.machine,
+            self._unplaced.machine,
             devices=tuple(self._devices(current)),
             memory=math.ceil((budget + 1) / HOST_SHARE),
             free=budget,
         )
-        survey = self._resized(current, sizes, machine)
+        unplaced = self._resized(current, sizes, machine)
         plans = []
         with contextlib.suppress(LoadError):
-            for plan in survey.attempts():
+            for plan in unplaced.attempts():
                 plans.append(plan)
-        return [plan for plan in plans if plan.plans[0].excess <= self._excess]
+        return [plan for plan in plans if plan.placement.excess <= self._excess]
 
     def give_up(self, current: LoadPlan, tokens: int) -> None:
         """No plan for so many tokens could be carried out, so later requests are held to fewer."""
@@ -91,38 +91,40 @@ class GrowthPlanner:
 
     def advice(self, limit: int) -> str:
         """What to do about a prompt that is over the limit."""
-        target = self._survey.target
+        target = self._unplaced.target
         if limit < target.longest:
             return "Shorten it, or free some memory for more, or use a smaller model."
-        if limit < target.model.facts.trained_context:
+        if limit < target.model.info.trained_context:
             return "Shorten it, or load the model with a larger context, or with context auto."
         return "Shorten it, or use a model that was trained on longer texts."
 
     def _least_main_memory(self, current: LoadPlan, tokens: int) -> float:
         """Without the drafts and the head that nobody asked for, as those would make way."""
         if tokens not in self._least_host:
-            survey = self._resized(current, [tokens], self._survey.machine)
-            if survey.head and not survey.head.required:
-                survey = survey.without_head("")
-            drafts = [draft.demand for draft in survey.drafts if draft.demand.required]
+            unplaced = self._resized(current, [tokens], self._unplaced.machine)
+            if unplaced.head and not unplaced.head.required:
+                unplaced = unplaced.without_head("")
+            drafts = [
+                draft.memory_request for draft in unplaced.drafts if draft.memory_request.required
+            ]
             try:
-                plans = search.place(survey.target.demand, drafts, survey.machine)
+                plans = search.place(unplaced.target.memory_request, drafts, unplaced.machine)
             except LoadError:
                 plans = []
-            possible = (p for p in plans if p.objection == RejectReason.NONE)
+            possible = (p for p in plans if p.reject_reason == RejectReason.NONE)
             hosts = (plan.host for plan in possible if plan.excess <= self._excess)
             self._least_host[tokens] = min(hosts, default=math.inf)
         return self._least_host[tokens]
 
     def _resized(self, current: LoadPlan, sizes: list[int], machine: Machine) -> LoadPlan:
         """The load's survey for other sizes. What has been left out or rounded stays so."""
-        survey = self._survey
-        if survey.head and not current.head:
-            survey = survey.without_head("")
-        drafts = zip(survey.drafts, current.drafts, strict=False)
+        unplaced = self._unplaced
+        if unplaced.head and not current.head:
+            unplaced = unplaced.without_head("")
+        drafts = zip(unplaced.drafts, current.drafts, strict=False)
         return dataclasses.replace(
-            survey,
-            target=_resized(survey.target, current.target, sizes),
+            unplaced,
+            target=_resized(unplaced.target, current.target, sizes),
             drafts=tuple(_resized(first, now, sizes) for first, now in drafts),
             machine=machine,
             notes=(),
@@ -130,16 +132,16 @@ class GrowthPlanner:
 
     def _devices(self, current: LoadPlan) -> Iterator[Device]:
         """Each with what it would have free without our models. Others may have taken some."""
-        gpus = metal.beside_others(devices.gpus(), current.target.model.path)
+        gpus = metal.with_real_free_memory(devices.gpus(), current.target.model.path)
         free = {gpu.name: gpu.free for gpu in gpus}
-        held = current.plans[0].on_devices(with_projector=self._has_projector())
-        for device in self._survey.devices:
+        held = current.placement.on_devices(with_projector=self._has_projector())
+        for device in self._unplaced.devices:
             now = free.get(device.name, device.free) + held[device.name]
             yield dataclasses.replace(device, free=min(device.free, now))
 
     def _budget(self, current: LoadPlan, loaded: bool = True) -> int:
         """The main memory that the models may take in all."""
-        plan = current.plans[0]
+        plan = current.placement
         counted_as_free = mapped_bytes(current) if loaded else plan.host
         if loaded and not self._has_projector():
             counted_as_free += plan.projector_on_host
@@ -149,19 +151,21 @@ class GrowthPlanner:
 
 def _resized(first: ModelPlan, now: ModelPlan, sizes: list[int]) -> ModelPlan:
     own = tuple(min(size, first.longest) for size in sizes)
-    demand = dataclasses.replace(first.demand, sizes=own, projector_must_fit=True)
+    memory_request = dataclasses.replace(first.memory_request, sizes=own, projector_must_fit=True)
     if (kv_type := now.settings.kv_type) != first.settings.kv_type:
-        rounded = demand.with_cache(KVCacheConfig(own[0], kv_type))
-        demand = dataclasses.replace(demand, footprint=rounded, may_round=False)
+        rounded = memory_request.with_cache(KVCacheConfig(own[0], kv_type))
+        memory_request = dataclasses.replace(memory_request, footprint=rounded, may_round=False)
     # Where memory was short for repacking the weights, it has not become more.
-    unpacked = not now.kernels and not now.seat.is_off_cpu
-    return dataclasses.replace(first, demand=demand, kernels=None if unpacked else first.kernels)
+    unpacked = not now.kernels and not now.placement.is_off_cpu
+    return dataclasses.replace(
+        first, memory_request=memory_request, kernels=None if unpacked else first.kernels
+    )
 
 
 def mapped_bytes(plan: LoadPlan) -> int:
     """The weights that the CPU reads from their files' pages, which the system counts as free."""
     mapped = 0.0
-    for member in (plan.target, *plan.drafts):
-        packed = member.demand.footprint.served if member.kernels else 0
-        mapped += member.seat.weights()[None] * (1 - packed)
+    for model_plan in (plan.target, *plan.drafts):
+        packed = model_plan.memory_request.footprint.served if model_plan.kernels else 0
+        mapped += model_plan.placement.weights()[None] * (1 - packed)
     return int(mapped)

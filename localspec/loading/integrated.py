@@ -19,7 +19,7 @@ _PREFILL_ROWS = 64
 _SLOWER = 1.1
 
 
-def worthwhile_gpus(options: LoadOptions) -> tuple[list[Device], list[str]]:
+def usable_gpus(options: LoadOptions) -> tuple[list[Device], list[str]]:
     """The GPUs to use, and a notice for each other. An option that asks for a GPU gets it."""
     layers = options["gpu_layers"], options["draft_gpu_layers"]
     asked = options["cpu_experts"] != "auto" or any(each not in ("auto", 0) for each in layers)

@@ -41,20 +41,20 @@ class ModelPlan:
 
     model: LocalModel
     settings: ContextSettings
-    demand: MemoryRequest
+    memory_request: MemoryRequest
     kernels: Kernels | None
     longest: int
     offload: Offload = dataclasses.field(default_factory=Offload)
-    additions: ExtraFiles = dataclasses.field(default_factory=ExtraFiles)
+    extra_files: ExtraFiles = dataclasses.field(default_factory=ExtraFiles)
     thread_choices: tuple[int, ...] = ()
 
     @property
     def where(self) -> str:
-        return self.offload.describe(self.demand.footprint)
+        return self.offload.describe(self.memory_request.footprint)
 
     @property
-    def seat(self) -> ModelPlacement:
-        return ModelPlacement(self.demand.footprint, self.offload)
+    def placement(self) -> ModelPlacement:
+        return ModelPlacement(self.memory_request.footprint, self.offload)
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class HeadPlan:
 
     model: LocalModel
     required: bool
-    outline: ModelArch
+    arch: ModelArch
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,12 @@ class LoadPlan:
     drafts: tuple[ModelPlan, ...]
     machine: Machine
     notes: tuple[str, ...]
-    plans: tuple[Placement, ...] = ()
+    placements: tuple[Placement, ...] = ()
     head: HeadPlan | None = None
+
+    @property
+    def placement(self) -> Placement:
+        return self.placements[0]
 
     @property
     def devices(self) -> tuple[Device, ...]:
@@ -92,8 +96,8 @@ class LoadPlan:
     ) -> "LoadPlan":
         installed = installed or library.scan()
         target = library.resolve(name, installed)
-        if target.facts.unfit:
-            raise LoadError(f"{target.name} is {target.facts.unfit}. Choose a language model.")
+        if target.info.unfit:
+            raise LoadError(f"{target.name} is {target.info.unfit}. Choose a language model.")
         report(Progress("check", target.name))
         drafts = _drafts(target, draft, installed)
         found = [
@@ -101,8 +105,8 @@ class LoadPlan:
             for endpoint in dict.fromkeys(options["rpc"] or ())
             for device in client.connect(endpoint)
         ]
-        gpus, notes = integrated.worthwhile_gpus(options)
-        found += metal.beside_others(gpus, target.path)
+        gpus, notes = integrated.usable_gpus(options)
+        found += metal.with_real_free_memory(gpus, target.path)
 
         trained, asked = _trained(target, CONTEXTS[0]), options["context"]
         automatic = sorted({min(size, trained) for size in CONTEXTS})
@@ -116,25 +120,27 @@ class LoadPlan:
         choices = (options["threads"],) if options["threads"] else hardware.thread_choices()
         ours = kernels.start() if options["kernels"] == "auto" else None
 
-        def member(model: LocalModel, verifies: bool) -> ModelPlan:
+        def model_plan(model: LocalModel, verifies: bool) -> ModelPlan:
             limit = longest if verifies else _trained(model, longest)
             own = tuple(min(size, limit) for size in sizes)
             layers = options["gpu_layers"] if verifies else options["draft_gpu_layers"]
             may_round = options["kv_type"] == "auto"
             cache = "f16" if may_round else options["kv_type"], options["flash_attention"]
             settings = ContextSettings(own[0], choices[0], *cache, verifies, options["parallel"])
-            additions = ExtraFiles.of(model, options) if verifies else ExtraFiles()
-            settings = dataclasses.replace(settings, sees=bool(additions.projector))
+            extra_files = ExtraFiles.of(model, options) if verifies else ExtraFiles()
+            settings = dataclasses.replace(settings, sees=bool(extra_files.projector))
             for_gpu = bool(found) and layers != 0
             needs = memory_estimate.measure(
-                model.path, settings, min(largest, limit), ours, for_gpu, additions.adapters
+                model.path, settings, min(largest, limit), ours, for_gpu, extra_files.adapters
             )
             experts, required = options["cpu_experts"], draft != "auto"
-            images = projector.memory_for(additions.projector) if additions.projector else 0
-            demand = MemoryRequest(
+            images = projector.memory_for(extra_files.projector) if extra_files.projector else 0
+            memory_request = MemoryRequest(
                 model.name, needs, own, may_round, layers, experts, required, images
             )
-            return ModelPlan(model, settings, demand, ours, limit, Offload(), additions, choices)
+            return ModelPlan(
+                model, settings, memory_request, ours, limit, Offload(), extra_files, choices
+            )
 
         def with_head(alone: ModelPlan, model: LocalModel) -> ModelPlan:
             if options["rpc"]:
@@ -144,25 +150,25 @@ class LoadPlan:
             needs = memory_estimate.measure_head(*paths, alone.settings, largest, ours, for_gpu)
             return _with_head(alone, needs)
 
-        verifier, members, head = member(target, True), [], None
-        notes += verifier.additions.notes
+        verifier, model_plans, head = model_plan(target, True), [], None
+        notes += verifier.extra_files.notes
         for model in drafts:
             try:
                 if pairing.is_head(model):
                     verifier = with_head(verifier, model)
                     head = HeadPlan(model, draft != "auto", model_arch.describe(model.path))
                 else:
-                    members.append(member(model, False))
+                    model_plans.append(model_plan(model, False))
             except LoadError as error:
                 if draft != "auto":
                     raise
                 notes.append(f"The draft {model.name} is left out. {error}")
-            if draft == "auto" and (head or members):
+            if draft == "auto" and (head or model_plans):
                 break
         memory, free = hardware.total_memory(), hardware.available_memory()
         reserve, carve_out = options["gpu_reserve"] << 20, hardware.carve_out(found)
         machine = Machine(tuple(found), memory, free, reserve, carve_out)
-        return cls(verifier, tuple(members), machine, tuple(notes), head=head)
+        return cls(verifier, tuple(model_plans), machine, tuple(notes), head=head)
 
     def with_threads(self, threads: int) -> "LoadPlan":
         """All models get the same number, since OpenMP ends and starts threads at each change."""
@@ -184,46 +190,55 @@ class LoadPlan:
         trusted = tuple(dataclasses.replace(d, free=int(share * d.free)) for d in self.devices)
         free = self.machine.free
         machine = dataclasses.replace(self.machine, devices=trusted, free=int(share * free))
-        demands = self.target.demand, [draft.demand for draft in self.drafts]
+        requests = self.target.memory_request, [draft.memory_request for draft in self.drafts]
         if self.head and not self.head.required:
-            bare = _with_head(self.target, None).demand
-            if reason := search.against_head(self.target.demand, bare, machine):
+            bare = _with_head(self.target, None).memory_request
+            if reason := search.against_head(self.target.memory_request, bare, machine):
                 return self.without_head(reason).placed(share)
-        plans = search.place(*demands, machine)
-        members, notes = [], [*self.notes, *explain.notices(plans, *demands, machine)]
-        notes += explain.memory_notices(plans, *demands, self.machine)
-        seats = plans[0].target, *plans[0].drafts
+        plans = search.place(*requests, machine)
+        model_plans, notes = [], [*self.notes, *explain.notices(plans, *requests, machine)]
+        notes += explain.memory_notices(plans, *requests, self.machine)
+        placements = plans[0].target, *plans[0].drafts
         # The drafts have no seats where they are left out.
-        for member, seat in zip((self.target, *self.drafts), seats, strict=False):
-            ours, memory = member.kernels, seat.memory()
+        for model_plan, placement in zip((self.target, *self.drafts), placements, strict=False):
+            ours, memory = model_plan.kernels, placement.memory()
             unified = sum(size for device, size in memory.items() if device and device.unified)
             free -= memory[None] + max(0, unified - machine.carve_out)
-            if seat.is_off_cpu:
+            if placement.is_off_cpu:
                 ours = None
             elif ours and free < 0:
                 # Packed weights are private memory, which the system could only swap out.
                 ours = None
                 notes.append(
-                    f"Too little memory is free to repack {member.model.name}, so it runs on "
+                    f"Too little memory is free to repack {model_plan.model.name}, so it runs on "
                     "llama.cpp's slower kernels. Close other programs, or choose a smaller model."
                 )
-            settings = dataclasses.replace(member.settings, **vars(seat.footprint.cache))
-            demand = dataclasses.replace(member.demand, footprint=seat.footprint)
-            members.append(
+            settings = dataclasses.replace(model_plan.settings, **vars(placement.footprint.cache))
+            memory_request = dataclasses.replace(
+                model_plan.memory_request, footprint=placement.footprint
+            )
+            model_plans.append(
                 dataclasses.replace(
-                    member, settings=settings, demand=demand, kernels=ours, offload=seat.offload
+                    model_plan,
+                    settings=settings,
+                    memory_request=memory_request,
+                    kernels=ours,
+                    offload=placement.offload,
                 )
             )
-        drafts = tuple(members[1:])
-        return LoadPlan(members[0], drafts, self.machine, tuple(notes), tuple(plans), self.head)
+        drafts = tuple(model_plans[1:])
+        return LoadPlan(model_plans[0], drafts, self.machine, tuple(notes), tuple(plans), self.head)
 
     def attempts(self) -> Iterator["LoadPlan"]:
         """The placed survey, and then ever smaller ones for when allocation fails."""
         tried: list[object] = []
         for share in _STEPS_DOWN:
             plan = self.placed(share)
-            members = [(member.where, member.settings) for member in (plan.target, *plan.drafts)]
-            if (members, plan.head) in tried:
+            model_plans = [
+                (model_plan.where, model_plan.settings)
+                for model_plan in (plan.target, *plan.drafts)
+            ]
+            if (model_plans, plan.head) in tried:
                 continue
             if tried:
                 note = (
@@ -231,18 +246,20 @@ class LoadPlan:
                     f"{plan.target.where}, with a context of {plan.target.settings.size:,} tokens."
                 )
                 plan = dataclasses.replace(plan, notes=(*plan.notes, note))
-            tried.append((members, plan.head))
+            tried.append((model_plans, plan.head))
             yield plan
 
 
 def _with_head(target: ModelPlan, head: MemoryEstimate | None) -> ModelPlan:
-    needs = dataclasses.replace(target.demand.footprint, head=head)
-    return dataclasses.replace(target, demand=dataclasses.replace(target.demand, footprint=needs))
+    needs = dataclasses.replace(target.memory_request.footprint, head=head)
+    return dataclasses.replace(
+        target, memory_request=dataclasses.replace(target.memory_request, footprint=needs)
+    )
 
 
 def _trained(model: LocalModel, default: int) -> int:
     """No text fits in less than two tokens, so such a figure says nothing."""
-    return model.facts.trained_context if model.facts.trained_context > 1 else default
+    return model.info.trained_context if model.info.trained_context > 1 else default
 
 
 def _drafts(target: LocalModel, draft: Draft, installed: library.Library) -> list[LocalModel]:

@@ -18,9 +18,9 @@ class WeightsSpec:
 
     key: tuple[object, ...]
     model: LocalModel
-    member: ModelPlan
+    model_plan: ModelPlan
     offload: Offload
-    additions: ExtraFiles
+    extra_files: ExtraFiles
     mtp: bool
 
 
@@ -32,8 +32,8 @@ def specs_of(plan: LoadPlan) -> list[WeightsSpec]:
     ) -> WeightsSpec:
         shares = tuple((device.name, layers) for device, layers in offload.shares)
         key = role, shares, offload.cpu_experts, bool(like.kernels), mtp
-        additions = like.additions if role == "target" else ExtraFiles()
-        return WeightsSpec(key, model, like, offload, additions, mtp)
+        extra_files = like.extra_files if role == "target" else ExtraFiles()
+        return WeightsSpec(key, model, like, offload, extra_files, mtp)
 
     target, head = plan.target, plan.head
     built_in = bool(head and head.model.path == target.model.path)
@@ -42,7 +42,7 @@ def specs_of(plan: LoadPlan) -> list[WeightsSpec]:
     if head and not built_in:
         # A head goes with the target's output layer.
         last = Offload(tuple((device, ALL_LAYERS) for device, _ in target.offload.shares[-1:]))
-        specs.append(spec("head", head.model, target, last, head.outline.kind == "mtp"))
+        specs.append(spec("head", head.model, target, last, head.arch.kind == "mtp"))
     return specs
 
 
@@ -74,15 +74,15 @@ def _load(spec: WeightsSpec, interrupt: Interrupt, report: Report) -> LlamaModel
     def advance(share: float) -> None:
         report(Progress("load", model.name, int(share * size), size))
 
-    model, kernels, threads = spec.model, spec.member.kernels, spec.member.settings.threads
-    size = model.facts.size
+    model, kernels, threads = spec.model, spec.model_plan.kernels, spec.model_plan.settings.threads
+    size = model.info.size
     report(Progress("check", model.name))
     weights = LlamaModel(
         model.path, spec.offload, kernels, threads, interrupt, mtp=spec.mtp, advance=advance
     )
     try:
         report(Progress("measure", model.name))
-        spec.additions.adapt(weights, model.name, threads, interrupt)
+        spec.extra_files.adapt(weights, model.name, threads, interrupt)
     except BaseException:
         weights.close()
         raise

@@ -18,7 +18,7 @@ from localspec.interrupt import Interrupt, Interrupted
 from localspec.loading import hardware, metal
 from localspec.loading.load_plan import HeadPlan, LoadPlan, ModelPlan
 from localspec.loading.loaded_weights import LoadedWeights, specs_of
-from localspec.loading.profile import Profile, timer_of
+from localspec.loading.profile import Profile, make_timer
 from localspec.loading.threads import threads_for
 from localspec_registry.progress import Report, ignore
 
@@ -33,38 +33,38 @@ class LoadedModel:
 
     def __init__(
         self,
-        member: ModelPlan,
+        model_plan: ModelPlan,
         weights: LlamaModel,
         interrupt: Interrupt,
         contexts: contextlib.ExitStack,
     ) -> None:
-        settings, model, self.weights = member.settings, member.model, weights
+        settings, model, self.weights = model_plan.settings, model_plan.model, weights
         self.context = context = LlamaContext(weights, settings)
         contexts.callback(context.close)
         context.watch(interrupt)
         arithmetic = (
             native.VERSION,
-            member.kernels and member.kernels.build,
-            [(device.description, layers) for device, layers in member.offload.shares],
-            member.offload.cpu_experts,
+            model_plan.kernels and model_plan.kernels.build,
+            [(device.description, layers) for device, layers in model_plan.offload.shares],
+            model_plan.offload.cpu_experts,
             settings.kv_type,
             context.flash_attention,
             *self.weights.adapters.identity,
         )
         self.profile = Profile(
             context,
-            timer_of(context.slots[0], context.vocabulary_size, time.perf_counter),
+            make_timer(context.slots[0], context.vocabulary_size, time.perf_counter),
             arithmetic,
             hardware.processor(),
             model.path.name,
-            model.facts.size,
+            model.info.size,
             (min(settings.size, 64), settings.threads, settings.verifies),
         )
-        size = settings.size if member.demand.footprint.long_rope else None
+        size = settings.size if model_plan.memory_request.footprint.long_rope else None
         whole = arithmetic, self.weights.file.identity, size, settings.verifies
         self.key = _digest(whole)
         short = weights.metadata(f"{weights.architecture}.rope.scaling.original_context_length")
-        self.long_rope = bool(size) and context.cells > int(short or model.facts.trained_context)
+        self.long_rope = bool(size) and context.cells > int(short or model.info.trained_context)
 
 
 class LoadedHead:
@@ -77,7 +77,7 @@ class LoadedHead:
         target: LoadedModel,
         contexts: contextlib.ExitStack,
     ) -> None:
-        self.name, own, settings = head.model.name, head.outline, target.context.settings
+        self.name, own, settings = head.model.name, head.arch, target.context.settings
         self.context = HeadContext(target.context, weights, settings, own.kind, own.rates_itself)
         contexts.callback(self.context.close)
         self.key = _digest((target.key, weights.file.identity))
@@ -90,15 +90,15 @@ def _digest(facts: object) -> str:
 
 
 class LoadedModels:
-    """The models of one load. `plan` is the `survey` as it has turned out.
+    """The models of one load. `plan` is the `unplaced` as it has turned out.
 
     Closing `resources` frees everything.
     """
 
     def __init__(
-        self, survey: LoadPlan, plan: LoadPlan, interrupt: Interrupt, report: Report
+        self, unplaced: LoadPlan, plan: LoadPlan, interrupt: Interrupt, report: Report
     ) -> None:
-        self.survey = survey
+        self.unplaced = unplaced
         self._weights, self._contexts = LoadedWeights(), contextlib.ExitStack()
         with contextlib.ExitStack() as resources:
             resources.callback(self._weights.keep_only, ())
@@ -116,7 +116,7 @@ class LoadedModels:
         """Weights can move between devices only while their files are where they were."""
         if all(spec in self._weights for spec in specs_of(plan)):
             return True
-        adapters = list(map(file_watch.identity_of, plan.target.additions.adapters))
+        adapters = list(map(file_watch.identity_of, plan.target.extra_files.adapters))
         in_place = all(weights.file.is_at_its_path() for weights in self._weights)
         return in_place and adapters == self.target.weights.adapters.identity
 
@@ -134,7 +134,7 @@ class LoadedModels:
             specs = specs_of(plan)
             if specs[0] not in self._weights:
                 self.tokenizer.detach()
-            moves = plan.plans[0].projector_place != self.plan.plans[0].projector_place
+            moves = plan.placement.projector_place != self.plan.placement.projector_place
             if moves or specs[0] not in self._weights:
                 unloading()
             self._weights.keep_only(specs)
@@ -176,22 +176,24 @@ class LoadedModels:
                 self._weights.keep_only(specs[: 1 + len(plan.drafts)])
                 plan = plan.without_head(str(error))
         self.plan: LoadPlan = plan
-        for device, mapped in plan.target.seat.weights().items():
+        for device, mapped in plan.target.placement.weights().items():
             if device and device.metal:
-                total = plan.plans[0].on_devices()[device.name]
-                self._contexts.enter_context(metal.announced(plan.target.model.path, mapped, total))
+                total = plan.placement.on_devices()[device.name]
+                self._contexts.enter_context(
+                    metal.record_usage(plan.target.model.path, mapped, total)
+                )
         self.drafts = [
-            LoadedModel(member, weights(index), interrupt, self._contexts)
-            for index, member in enumerate(plan.drafts, 1)
+            LoadedModel(model_plan, weights(index), interrupt, self._contexts)
+            for index, model_plan in enumerate(plan.drafts, 1)
         ]
         if interrupt.is_set():
             raise Interrupted
 
 
-def open_models(survey: LoadPlan, interrupt: Interrupt, report: Report = ignore) -> LoadedModels:
+def open_models(unplaced: LoadPlan, interrupt: Interrupt, report: Report = ignore) -> LoadedModels:
     """`report` must not raise, as llama.cpp calls it."""
     return _first_that_works(
-        survey.attempts(), lambda plan: LoadedModels(survey, plan, interrupt, report)
+        unplaced.attempts(), lambda plan: LoadedModels(unplaced, plan, interrupt, report)
     )
 
 

@@ -26,7 +26,7 @@ def _folder() -> Path:
 
 
 @contextlib.contextmanager
-def announced(model: Path, weights: int, total: int) -> Iterator[None]:
+def record_usage(model: Path, weights: int, total: int) -> Iterator[None]:
     """Of the `total` bytes on the GPU, `weights` are pages of the model's file."""
     note, started = _folder() / f"{uuid.uuid4().hex}.json", psutil.Process().create_time()
     said = {"pid": os.getpid(), "started": started, "model": os.path.realpath(model)}
@@ -40,7 +40,7 @@ def announced(model: Path, weights: int, total: int) -> Iterator[None]:
             note.unlink()
 
 
-def beside_others(found: Sequence[Device], model: Path) -> list[Device]:
+def with_real_free_memory(found: Sequence[Device], model: Path) -> list[Device]:
     """The devices, with what is truly free for this model."""
     return [_reduced(device, model) if device.metal else device for device in found]
 

@@ -57,7 +57,7 @@ def key_of(*circumstances: object) -> str:
     return hashlib.sha256(repr(circumstances).encode(errors="replace")).hexdigest()[:16]
 
 
-def timer_of(slot: KVSequence, vocabulary_size: int, clock: Callable[[], float]) -> Timer:
+def make_timer(slot: KVSequence, vocabulary_size: int, clock: Callable[[], float]) -> Timer:
     """Finds the slot empty and leaves it so."""
 
     def timer(rows: int) -> float:

@@ -10,7 +10,7 @@ from localspec.backend.model.llama_model import LlamaModel
 from localspec.interrupt import Interrupt
 from localspec.loading import hardware
 from localspec.loading.load_plan import ModelPlan
-from localspec.loading.profile import CURVES, key_of, timer_of
+from localspec.loading.profile import CURVES, key_of, make_timer
 
 # A usual pass of speculation, in which both memory and arithmetic count.
 _ROWS = 4
@@ -21,22 +21,22 @@ _QUICK_PASS = 0.05
 _MOST_SECONDS = 6.0
 
 
-def threads_for(member: ModelPlan, weights: LlamaModel, interrupt: Interrupt) -> int:
+def threads_for(model_plan: ModelPlan, weights: LlamaModel, interrupt: Interrupt) -> int:
     """Only our kernels share work evenly among unequal cores, so others keep the default."""
-    choices = member.thread_choices
+    choices = model_plan.thread_choices
     if len(choices) < 2 or not (weights.kernels and weights.served > 0.5):
-        return member.settings.threads
-    model = member.model.path.name, member.model.facts.size, weights.offloaded
+        return model_plan.settings.threads
+    model = model_plan.model.path.name, model_plan.model.info.size, weights.offloaded
     key = key_of("threads", hardware.processor(), choices, weights.kernels.build, model)
     if type(stored := CURVES.read().get(key)) is int and stored in choices:
         return stored
     # What is best beside another program's work is not worth keeping.
     if hardware.is_busy():
         return choices[0]
-    settings = dataclasses.replace(member.settings, size=64, threads=max(choices), parallel=1)
+    settings = dataclasses.replace(model_plan.settings, size=64, threads=max(choices), parallel=1)
     with contextlib.closing(LlamaContext(weights, settings)) as context:
         context.watch(interrupt)
-        timer = timer_of(context.slots[0], context.vocabulary_size, time.perf_counter)
+        timer = make_timer(context.slots[0], context.vocabulary_size, time.perf_counter)
 
         def seconds_on(threads: int) -> float:
             context.use_threads(threads)

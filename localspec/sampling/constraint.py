@@ -16,7 +16,7 @@ from localspec.options import RequestOptions
 from localspec.sampling import schema
 from localspec.sampling.processor import Constraint
 from localspec.text.output.encoded import EncodedPrompt
-from localspec.text.output.reasoning import Tags
+from localspec.text.output.reasoning import ReasoningTags
 
 # No trigger matches more bytes.
 _LONGEST_TRIGGER = 512
@@ -171,7 +171,7 @@ class AfterReasoning:
         self,
         answer: Constraint,
         tokenizer: Tokenizer,
-        tags: Tags,
+        tags: ReasoningTags,
         thinking: bool,
         call_opening: str,
     ) -> None:

@@ -9,7 +9,7 @@ from localspec.backend.interface import Ids
 from localspec.backend.model.tokenizer import Tokenizer
 from localspec.sampling.processor import Constraint
 from localspec.text.output.encoded import EncodedPrompt
-from localspec.text.output.reasoning import ANSWER_CHANNELS, Tags
+from localspec.text.output.reasoning import ANSWER_CHANNELS, ReasoningTags
 
 # The most tokens that a character may still need when the budget ends inside it.
 _REST_OF_A_CHARACTER = 3
@@ -36,11 +36,11 @@ class ThinkingBudget:
         budget: int,
         tokenizer: Tokenizer,
         prompt: EncodedPrompt,
-        tags: Tags,
+        tags: ReasoningTags,
     ) -> None:
         self._inner, self._left, self._tokenizer = inner, budget, tokenizer
         # llama.cpp's parser may also take the start of a call for the end of the reasoning.
-        parsed = prompt.reading.rules.closings if prompt.reading else []
+        parsed = prompt.parser_params.rules.closings if prompt.parser_params else []
         self._closings = [tag.encode() for tag in (tags.closing, *parsed)]
         self._opening = tags.opening.encode()
         # A channel opens with a marker and a name, where a tag is a token or plain text.

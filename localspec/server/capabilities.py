@@ -15,7 +15,7 @@ _THINKING = re.compile(r"think>|\[THINK\]|thinking|reasoning")
 
 def capabilities_of(file: LocalModel, loaded: Model | None) -> frozenset[str]:
     """`Model.capabilities`, or what the header makes likely. An embedding model has none."""
-    if file.facts.unfit:
+    if file.info.unfit:
         return frozenset()
     if loaded:
         return loaded.capabilities

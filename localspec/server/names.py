@@ -15,7 +15,7 @@ _LONGEST_NAME = 500
 
 def identity_of(file: LocalModel) -> object:
     """Ollama's models may share their weights, and differ in an adapter or a system prompt."""
-    return file.path, file.facts, file.found.manifest
+    return file.path, file.info, file.source.manifest
 
 
 @dataclass(frozen=True)
@@ -96,5 +96,5 @@ class Names:
                 return library.resolve(name or self.default or "", installed)
             except LocalspecError:
                 return None
-        meanings = library.meanings_of(name[:_LONGEST_NAME], installed)
+        meanings = library.candidate_names(name[:_LONGEST_NAME], installed)
         return next((usable[each] for each in meanings if each in usable), None)

@@ -122,7 +122,7 @@ class Pool:
         """Editors that name no model get the one that was used last."""
         self._retire_changed()
         if not (name or self.names.only or self.names.default):
-            writers = [each for each in self.loaded if not each.file.facts.unfit]
+            writers = [each for each in self.loaded if not each.file.info.unfit]
             if last := max(writers, key=lambda each: each.used, default=None):
                 return Named(last.model.name, last.file, Preset(load=last.loading))
         return await in_thread(self.names.find, name)

@@ -116,7 +116,7 @@ def test_pull_builds_what_is_not_published_and_says_so(hub, load, tmp_path, home
     pair = localspec.pull("smollm2:360m-q8_0", reports.append)
     assert any("No published GGUF" in report.message for report in reports)
     assert {"convert", "quantise"} <= {report.stage for report in reports}
-    assert pair.draft.facts.size < pair.target.facts.size
+    assert pair.draft.info.size < pair.target.info.size
     assert load(pair.target.name, pair.draft.name).complete("Hi", max_tokens=3, seed=1).text()
     kept = {path for path in (home / "models").glob("smollm2*/**/*") if path.is_file()}
     assert kept == {pair.target.path, pair.draft.path}

@@ -125,7 +125,7 @@ def test_a_model_runs_without_a_built_in_head_that_is_not_whole(load, tmp_path, 
 
 def test_eagle_may_read_the_final_state_where_the_target_gives_it(tmp_path):
     pair = random_pair(tmp_path, "eagle3", "gemma4", **keyed(target_layers=[0, 1, 4]))
-    assert pairing.judge(*map(library.resolve, pair)).match == "exact"
+    assert pairing.check_match(*map(library.resolve, pair)).match == "exact"
 
 
 @pytest.mark.parametrize("kind", ["mtp-file", "assistant", "dflash", "eagle3"])
@@ -225,8 +225,8 @@ def test_a_head_is_fetched_from_beside_its_model(hub, tmp_path):
         hub.put("some/repo", f"{name}.gguf", head)
     import_path(random_file(tmp_path / "stranger.gguf", "dflash"), "q8_0", ignore)
     pair = localspec.pull("some/repo")
-    assert pair.target.found.file == "fox-MTP-Q4_K_M.gguf"
-    assert pair.draft.found.file == "MTP/fox-MTP-Q8_0.gguf"
+    assert pair.target.source.file == "fox-MTP-Q4_K_M.gguf"
+    assert pair.draft.source.file == "MTP/fox-MTP-Q8_0.gguf"
     assert pairing.choose(pair.target, library.scan()) == [pair.draft]
 
 

@@ -48,7 +48,7 @@ def test_a_split_model_is_one_model(load, tmp_path):
     tiny.random_model(tmp_path / "split.gguf", split_max_tensors=8)
     parts = sorted(tmp_path.glob("*.gguf"))
     [model] = import_path(tmp_path, "q8_0", ignore)
-    assert (len(parts), model.facts.size) == (3, sum(part.stat().st_size for part in parts))
+    assert (len(parts), model.info.size) == (3, sum(part.stat().st_size for part in parts))
     with load(parts[1]) as whole:
         assert whole.chat("Hi", max_tokens=3).text()
     parts[1].unlink()
@@ -79,7 +79,7 @@ def test_a_changed_or_moved_file_is_noticed(files, tmp_path):
     tiny.random_model(path, layers=3)
     after = library.resolve("mine")
     assert (before.changed, after.changed) == (False, True)
-    assert after.facts.parameters > before.facts.parameters
+    assert after.info.parameters > before.info.parameters
     moved = place(path, tmp_path / "elsewhere/mine.gguf")
     os.remove(path)
     assert "missing" in library.scan().broken[0].problem
@@ -272,7 +272,7 @@ def version_1(files, home):
 def test_version_1_is_migrated_whole_or_not_at_all(version_1, files, home, killed_at):
     kill = f"{killed_at} = lambda *_, **__: os._exit(9)" if killed_at else ""
     program = (
-        f"import json, os; from localspec_registry import index\n{kill}\n"
+        f"import json, os; from localspec_registry.library import index\n{kill}\n"
         "index.change('fox', revision='main')"
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == (9 if killed_at else 0)

@@ -42,10 +42,10 @@ def shuffled():
 def test_verdicts(files, tmp_path, tokens, match, reason, same_key):
     target = library.resolve(files["target"])
     draft = library.resolve(tiny.random_model(tmp_path / "d.gguf", tokens=tokens))
-    verdict = pairing.judge(target, draft)
-    assert verdict.match == match == pairing.judge(draft, target).match
+    verdict = pairing.check_match(target, draft)
+    assert verdict.match == match == pairing.check_match(draft, target).match
     assert reason in verdict.reason
-    assert (target.facts.vocabulary_key == draft.facts.vocabulary_key) == same_key
+    assert (target.info.vocabulary_key == draft.info.vocabulary_key) == same_key
 
 
 def test_a_named_draft_that_does_not_match_is_an_error(files, tmp_path):
@@ -71,7 +71,7 @@ def test_projectors_heads_and_embedders_are_never_offered(files, tmp_path):
     installed, target = library.scan(), library.resolve(files["target"])
     assert (installed.models, len(installed.others)) == ([], 4)
     assert pairing.choose(target, installed) == []
-    assert {pairing.judge(target, other).match for other in installed.others} == {"none"}
+    assert {pairing.check_match(target, other).match for other in installed.others} == {"none"}
 
 
 def test_auto_ranks_by_name_and_then_by_what_it_measured(tmp_path):

@@ -15,7 +15,7 @@ def size_of(model):
 
 
 def planned(path, draft=None, **options):
-    return LoadPlan.of(path, draft, load_options(options)).placed().plans[0]
+    return LoadPlan.of(path, draft, load_options(options)).placed().placement
 
 
 def least_memory(model, tokens):
@@ -29,7 +29,7 @@ def limit_main_memory(monkeypatch, model, total):
 
     def available():
         mapped = growth.mapped_bytes(engine.plan)
-        return total - engine.plan.plans[0].host + mapped + growth.KEPT_FREE
+        return total - engine.plan.placement.host + mapped + growth.KEPT_FREE
 
     monkeypatch.setattr(hardware, "available_memory", available)
 

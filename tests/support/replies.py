@@ -104,7 +104,7 @@ class Speaker:
         pieces = [self.tokenizer.piece(token) for token in ids]
         weights = np.array([30.0 if len(p) > 1 or p in b"\"'}])>" else 1.0 for p in pieces])
         weights[[piece.isspace() for piece in pieces]] = 0.2
-        syntax = self.prompt(**options).reading.tools.format.syntax
+        syntax = self.prompt(**options).parser_params.tools.format.syntax
         tokens, planned = [], []
         while len(tokens) < 5000:
             allowed = constraint.allows(None)

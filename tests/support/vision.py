@@ -96,7 +96,7 @@ def reference(model, prompt, images, count):
     """Greedy tokens and their log probabilities, after a prompt with a `@` for each image."""
     engine, library = engine_of(model), mtmd()
     weights = LlamaModel(engine.target.weights.path, Offload(), None, 1, Interrupt())
-    path = engine.plan.target.additions.projector
+    path = engine.plan.target.extra_files.projector
     params = llama_cpp.llama_context_default_params()
     params.n_ctx, params.n_threads, params.n_threads_batch = 2048, 1, 1
     params.type_k = params.type_v = params.flash_attn_type = 0

@@ -27,12 +27,12 @@ _WITHOUT_TREES, _LESSER_DRAFT = 1.03, 1.01
 _SLOW_READER = 1.05
 
 
-def pass_seconds(seat: ModelPlacement, most_rows: int = 1) -> list[float]:
+def pass_seconds(placement: ModelPlacement, most_rows: int = 1) -> list[float]:
     """For 1 to `most_rows` rows."""
-    footprint, kept = seat.footprint, seat.offload.cpu_experts
+    footprint, kept = placement.footprint, placement.offload.cpu_experts
     attention = 2 * _TEXT * footprint.growth.values / len(footprint.blocks)
     times = [_LAYER * len(footprint.layers)] * most_rows
-    for device, span in seat.offload.spans(footprint).items():
+    for device, span in placement.offload.spans(footprint).items():
         blocks = range(len(footprint.blocks))[span]
         dense = sum((*footprint.blocks, footprint.output)[span]) - sum(footprint.experts[span])
         if device:

@@ -16,7 +16,7 @@ from localspec_registry.progress import size_text
 
 # The system finds about so much more than is free, before the user feels it.
 _SPARED_BY_THE_SYSTEM = 1 << 30
-_OBJECTIONS = {
+_REJECT_REASONS = {
     RejectReason.SLOWS_TARGET: "takes GPU memory that the target needs",
     RejectReason.WASTEFUL: "takes much main memory that nobody asked for",
     RejectReason.NOT_FREE: "needs more main memory than is free",
@@ -34,7 +34,7 @@ class Alternative:
     why_not: str
 
 
-def rivals(plans: Sequence[Placement]) -> list[Alternative]:
+def alternatives(plans: Sequence[Placement]) -> list[Alternative]:
     """`plans` are ranked, the chosen one first."""
     best: dict[tuple[int, str], Placement] = {}
     chosen = plans[0]
@@ -42,7 +42,9 @@ def rivals(plans: Sequence[Placement]) -> list[Alternative]:
         for choice in _choices(plan):
             known = best.setdefault(choice, plan)
             # The user can lift this objection, so a far faster plan that it bars is worth telling.
-            held_back = plan.objection == RejectReason.ROUNDS_TARGET and plan.excess <= known.excess
+            held_back = (
+                plan.reject_reason == RejectReason.ROUNDS_TARGET and plan.excess <= known.excess
+            )
             if held_back and known is not chosen and plan.seconds < 0.85 * known.seconds:
                 best[choice] = plan
     return [
@@ -81,10 +83,10 @@ def notices(
     if drafts and not plan.drafts:
         reason = _why_left_out(plans, may_use_gpu=has_gpu and drafts[0].layers == "auto")
         yield f"The draft {drafts[0].name} is left out: {reason}."
-    for draft, seat in zip(drafts, plan.drafts, strict=False):
-        if has_gpu and draft.layers == "auto" and not seat.offload.layers:
+    for draft, placement in zip(drafts, plan.drafts, strict=False):
+        if has_gpu and draft.layers == "auto" and not placement.offload.layers:
             yield f"The draft {draft.name} runs on the CPU: the GPU has no room for it."
-        if (size := seat.footprint.cache.size) < min(cache.size, draft.sizes[-1]):
+        if (size := placement.footprint.cache.size) < min(cache.size, draft.sizes[-1]):
             yield f"To save memory, the draft {draft.name} rests beyond {size:,} tokens of text."
 
 
@@ -138,8 +140,8 @@ def _where(plan: Placement) -> str:
 
 def _why_not(plan: Placement, chosen: Placement) -> str:
     ours, theirs = plan.target.footprint.cache, chosen.target.footprint.cache
-    if plan.objection in _OBJECTIONS:
-        return _OBJECTIONS[plan.objection]
+    if plan.reject_reason in _REJECT_REASONS:
+        return _REJECT_REASONS[plan.reject_reason]
     if plan.excess > chosen.excess:
         return "does not fit in GPU memory"
     if plan.seconds > 1.025 * chosen.seconds:
@@ -153,7 +155,7 @@ def _why_not(plan: Placement, chosen: Placement) -> str:
 
 def _why_left_out(plans: Sequence[Placement], may_use_gpu: bool) -> str:
     lost = next(other for other in plans if other.drafts)
-    if lost.objection != RejectReason.NONE:
+    if lost.reject_reason != RejectReason.NONE:
         return "too little memory is free"
     if plans[0].target.offload.layers and not lost.drafts[0].offload.layers:
         cause = "the GPU has no room for it, and " if may_use_gpu else ""

@@ -58,7 +58,7 @@ def fit(
         choices = sorted({0, bisect.bisect_left(range(count), True, key=all_fit)})
     else:
         choices = [_count(cpu_experts, count)]
-    seats = []
+    placements = []
     for kept in choices:
         counts = _fill(footprint, room, wanted, kept)
         whole = sum(counts.values()) == wanted
@@ -68,8 +68,8 @@ def fit(
             counts = _spread(wanted, room)
         shares = tuple((device, number) for device, number in counts.items() if number)
         parted = shares and kept > len(footprint.layers) - sum(counts.values())
-        seats.append(ModelPlacement(footprint, Offload(shares, kept if parted else 0)))
-    return seats
+        placements.append(ModelPlacement(footprint, Offload(shares, kept if parted else 0)))
+    return placements
 
 
 def _count(asked: Layers, most: int) -> int:

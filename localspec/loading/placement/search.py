@@ -94,7 +94,7 @@ class Placement:
     seconds: float
     host: int
     excess: int
-    objection: RejectReason
+    reject_reason: RejectReason
     projector: int = 0
     projector_gpu: Device | None = None
 
@@ -111,8 +111,10 @@ class Placement:
         taken = Counter[str]()
         if self.projector_gpu and with_projector:
             taken[self.projector_gpu.name] = self.projector
-        for seat in (self.target, *self.drafts):
-            taken.update({device.name: size for device, size in seat.memory().items() if device})
+        for placement in (self.target, *self.drafts):
+            taken.update(
+                {device.name: size for device, size in placement.memory().items() if device}
+            )
         return taken
 
 
@@ -132,10 +134,10 @@ def place(
         cost = plan.seconds * (_SHORT_CONTEXT if cache.size < _USUAL_CONTEXT else 1)
         cost *= _ROUNDED_CACHE if cache.kv_type != target.kv_types[0] else 1
         cost *= _PROJECTOR_ON_CPU if plan.projector and not plan.projector_gpu else 1
-        return plan.objection, plan.excess, round(cost, 9), -cache.size
+        return plan.reject_reason, plan.excess, round(cost, 9), -cache.size
 
     bare = sorted(_plans(target, (), machine), key=rank)
-    if bare[0].objection != RejectReason.NONE:
+    if bare[0].reject_reason != RejectReason.NONE:
         raise _refusal(target, bare, machine)
     if not drafts:
         return bare
@@ -143,10 +145,12 @@ def place(
     asked_for = required or any(draft.layers not in ("auto", 0) for draft in drafts)
     drafted = [_beside(bare[0], p, asked_for, machine) for p in _plans(target, drafts, machine)]
     drafted.sort(key=rank)
-    if asked_for and drafted[0].objection == RejectReason.NONE:
+    if asked_for and drafted[0].reject_reason == RejectReason.NONE:
         return drafted
     if required:
-        needed = min(sum(seat.footprint.total for seat in plan.drafts) for plan in drafted)
+        needed = min(
+            sum(placement.footprint.total for placement in plan.drafts) for plan in drafted
+        )
         raise LoadError(
             f"The draft {' with '.join(draft.name for draft in drafts)} needs {size_text(needed)} "
             f"that is not free beside {target.name}. Choose a smaller draft or context, or none."
@@ -183,14 +187,14 @@ def _plans(
     growth = target.footprint.growth
     for size, kv_type in itertools.product(target.sizes, target.kv_types):
         saves = growth.window_values > 0 and growth.window_cells < size
-        for seats, left in _draft_seats(drafts, size, room):
+        for placements, left in _draft_placements(drafts, size, room):
             for windowed in (False, True) if saves else (False,):
                 footprint = target.with_cache(KVCacheConfig(size, kv_type, windowed))
-                for seat in fit(footprint, left, target.layers, target.cpu_experts):
-                    yield _weigh(seat, seats, target, machine)
+                for placement in fit(footprint, left, target.layers, target.cpu_experts):
+                    yield _weigh(placement, placements, target, machine)
 
 
-def _draft_seats(
+def _draft_placements(
     drafts: Sequence[MemoryRequest], size: int, room: Room
 ) -> Iterator[tuple[tuple[ModelPlacement, ...], Room]]:
     """With the room that they leave. A cascade's caches shrink alike, and its last go first."""
@@ -203,33 +207,33 @@ def _draft_seats(
     on_gpu = range(len(drafts) if local else 0, -1, -1)
     kinds = range(max(len(draft.kv_types) for draft in drafts))
     for count, most, kind in itertools.product(on_gpu, sizes, kinds):
-        seats, left = [], dict(room)
+        placements, left = [], dict(room)
         for index, draft in enumerate(drafts):
             cache = KVCacheConfig(min(most, draft.sizes[-1]), draft.kv_types[: kind + 1][-1])
             layers = 0 if draft.layers == "auto" and index >= count else draft.layers
-            [seat] = fit(draft.with_cache(cache), {d: left[d] for d in local}, layers, 0)
-            if layers == "auto" and not seat.is_off_cpu:
+            [placement] = fit(draft.with_cache(cache), {d: left[d] for d in local}, layers, 0)
+            if layers == "auto" and not placement.is_off_cpu:
                 break
-            memory = seat.memory()
+            memory = placement.memory()
             left = {device: free - memory.get(device, 0) for device, free in left.items()}
-            seats.append(seat)
+            placements.append(placement)
         else:
-            yield tuple(seats), left
+            yield tuple(placements), left
 
 
 def _weigh(
     target: ModelPlacement,
     drafts: tuple[ModelPlacement, ...],
-    demand: MemoryRequest,
+    memory_request: MemoryRequest,
     machine: Machine,
 ) -> Placement:
     taken, caches = Counter[Device | None](), 0.0
-    for seat in (target, *drafts):
-        taken.update(seat.memory())
-        blocks = range(len(seat.footprint.blocks))
-        for device, span in seat.offload.spans(seat.footprint).items():
+    for placement in (target, *drafts):
+        taken.update(placement.memory())
+        blocks = range(len(placement.footprint.blocks))
+        for device, span in placement.offload.spans(placement.footprint).items():
             if not device or device.unified:
-                caches += seat.footprint.cache_bytes * len(blocks[span]) / len(blocks)
+                caches += placement.footprint.cache_bytes * len(blocks[span]) / len(blocks)
 
     def on_host() -> int:
         unified = sum(taken[device] for device in machine.devices if device.unified)
@@ -237,40 +241,49 @@ def _weigh(
 
     # A model that fits only without its projector can still be given text.
     for_text, projector_gpu = on_host(), None
-    if demand.projector and target.offload.layers:
+    if memory_request.projector and target.offload.layers:
         spare = {d: d.free - machine.reserve - taken[d] for d in machine.devices if not d.remote}
-        roomy = (device for device in spare if spare[device] >= demand.projector)
+        roomy = (device for device in spare if spare[device] >= memory_request.projector)
         projector_gpu = max(roomy, key=spare.__getitem__, default=None)
-    taken[projector_gpu] += demand.projector
-    host, least_size = on_host(), demand.sizes[0]
+    taken[projector_gpu] += memory_request.projector
+    host, least_size = on_host(), memory_request.sizes[0]
     excess = sum(max(0, n - d.free + machine.reserve) for d, n in taken.items() if d)
-    size, objection = target.footprint.cache.size, RejectReason.NONE
+    size, reject_reason = target.footprint.cache.size, RejectReason.NONE
     share = _CACHE_SHARE if size <= _USUAL_CONTEXT else _CACHE_SHARE / 2
-    if (host if demand.projector_must_fit else for_text) > HOST_SHARE * machine.memory:
-        objection = RejectReason.TOO_LARGE
+    if (host if memory_request.projector_must_fit else for_text) > HOST_SHARE * machine.memory:
+        reject_reason = RejectReason.TOO_LARGE
     elif size > least_size and host > machine.free:
-        objection = RejectReason.NOT_FREE
+        reject_reason = RejectReason.NOT_FREE
     elif size > least_size and caches > share * (machine.memory + machine.carve_out):
-        objection = RejectReason.WASTEFUL
+        reject_reason = RejectReason.WASTEFUL
     seconds = cost_model.token_seconds(target, drafts, least_size)
     return Placement(
-        target, drafts, seconds, host, excess, objection, demand.projector, projector_gpu
+        target,
+        drafts,
+        seconds,
+        host,
+        excess,
+        reject_reason,
+        memory_request.projector,
+        projector_gpu,
     )
 
 
 def _beside(alone: Placement, plan: Placement, asked_for: bool, machine: Machine) -> Placement:
     """No draft changes what the target writes, and one that nobody asked for costs it nothing."""
-    ours, before, objections = plan.target, alone.target, [plan.objection]
+    ours, before, reasons = plan.target, alone.target, [plan.reject_reason]
     if ours.footprint.cache.kv_type != before.footprint.cache.kv_type:
-        objections.append(RejectReason.ROUNDS_TARGET)
+        reasons.append(RejectReason.ROUNDS_TARGET)
     if not asked_for:
         slower = cost_model.pass_seconds(ours)[0] > cost_model.pass_seconds(before)[0] + 1e-9
         if slower or ours.offload.layers < before.offload.layers:
-            objections.append(RejectReason.SLOWS_TARGET)
+            reasons.append(RejectReason.SLOWS_TARGET)
         # What a GPU holds is never swapped out, but what the CPU reads would be.
-        if plan.host > machine.free and not all(seat.is_off_cpu for seat in (ours, *plan.drafts)):
-            objections.append(RejectReason.NOT_FREE)
-    return dataclasses.replace(plan, objection=max(objections))
+        if plan.host > machine.free and not all(
+            placement.is_off_cpu for placement in (ours, *plan.drafts)
+        ):
+            reasons.append(RejectReason.NOT_FREE)
+    return dataclasses.replace(plan, reject_reason=max(reasons))
 
 
 def _refusal(target: MemoryRequest, plans: Sequence[Placement], machine: Machine) -> LoadError:

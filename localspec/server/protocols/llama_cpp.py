@@ -108,7 +108,7 @@ async def props(exchange: RequestContext) -> Json:
             "default_generation_settings": {"n_ctx": model.context},
             "total_slots": exchange.pool.parallel,
             "modalities": {"vision": "images" in able, "audio": False},
-            "chat_template": "" if named.file.facts.unfit else engine_of(model).prompts.source,
+            "chat_template": "" if named.file.info.unfit else engine_of(model).prompts.source,
             # A template without tools gets our generic format.
             "chat_template_caps": dict.fromkeys(
                 ("supports_tools", "supports_tool_calls", "supports_parallel_tool_calls"),

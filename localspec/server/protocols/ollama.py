@@ -174,7 +174,7 @@ async def _load(exchange: RequestContext, body: _Body, writer: "_Lines") -> Resp
     """A request without a prompt only loads its model, or with a `keep_alive` of 0 unloads it."""
 
     def grow(model: Model, named: Named) -> None:
-        if body.options.num_ctx and not named.file.facts.unfit:
+        if body.options.num_ctx and not named.file.info.unfit:
             grow_context(model, body.options.num_ctx)
 
     if (keep_alive := body.keep_alive) == 0:

@@ -88,12 +88,12 @@ async def embed_one(exchange: RequestContext) -> Json:
 def _entry(name: str, file: LocalModel) -> Json:
     """The digest tells files apart, and is not that of the weights, which would take minutes."""
     digest = hashlib.sha256(ascii(identity_of(file)).encode()).hexdigest()
-    entry = {"name": name, "model": name, "size": file.facts.size, "digest": digest}
+    entry = {"name": name, "model": name, "size": file.info.size, "digest": digest}
     return entry | {"details": _details(file)}
 
 
 def _details(file: LocalModel) -> Json:
-    family, count = file.facts.architecture, file.facts.parameters
+    family, count = file.info.architecture, file.info.parameters
     return {
         "parent_model": "",
         "format": "gguf",
@@ -122,7 +122,7 @@ def _running(loaded: Loaded) -> Json:
 
 
 def _shown(named: Named, able: frozenset[str], context: int) -> Json:
-    facts = named.file.facts
+    facts = named.file.info
     own = [theirs for ours, theirs in _CAPABILITIES.items() if ours in able]
     return {
         # Clients only search it, for the names of what Ollama's own templates can take.

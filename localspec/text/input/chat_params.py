@@ -14,8 +14,8 @@ from localspec.errors import GrammarError
 from localspec.options import RequestOptions
 from localspec.text.input import generic_tools, history
 from localspec.text.input.messages import IMAGE, Message
+from localspec.text.input.placeholders import NumberPlaceholders
 from localspec.text.input.special_tokens import SpecialTokens
-from localspec.text.input.stand_ins import StandIns
 from localspec.text.input.template_caps import TemplateCaps, sample_chat
 from localspec.text.input.variables import variables_of
 from localspec.text.output.encoded import EncodedPrompt
@@ -23,7 +23,7 @@ from localspec.text.output.parser import OfferedTools, ParserParams
 from localspec.text.output.prose import NoRules
 from localspec.text.tools import tool_grammar
 from localspec.text.tools.call_format import SPACE, CallFormat, escaped, trigger_patterns
-from localspec.text.tools.tool_set import offer_of
+from localspec.text.tools.tool_set import tool_set_of
 
 
 class ChatParams:
@@ -31,50 +31,50 @@ class ChatParams:
 
     def __init__(
         self,
-        style: TemplateCaps,
-        markup: SpecialTokens,
+        caps: TemplateCaps,
+        special_tokens: SpecialTokens,
         options: RequestOptions,
         last_role: str,
         begun: str,
     ) -> None:
-        self._style, self._markup = style, markup
-        self._offer = offer = offer_of(options)
+        self._caps, self._special_tokens = caps, special_tokens
+        self._tool_set = tool_set = tool_set_of(options)
         structured = options["json_schema"] is not None or options["grammar"] is not None
-        self._begun, self._constrained = self._protect(begun), structured or offer.forced
-        self._schemas = history.with_strings(offer.schemas, self._protect)
+        self._begun, self._constrained = self._protect(begun), structured or tool_set.forced
+        self._schemas = history.with_strings(tool_set.schemas, self._protect)
         think, variables = variables_of(options)
         self._variables = history.with_strings(variables, self._protect)
-        shown = style.shown(self._schemas) if offer.schemas else None
-        self._native, self._schemas = not offer.schemas or bool(shown), shown or self._schemas
+        shown = caps.shown(self._schemas) if tool_set.schemas else None
+        self._native, self._schemas = not tool_set.schemas or bool(shown), shown or self._schemas
         # Only the template's own format of calls can lead the model from one channel to the next.
-        foreign = not self._native or (structured and not offer.schemas)
-        self._answers = bool(begun or (foreign and style.answer_opening))
-        self._think = not self._answers and style.effort(think, self._variables)
-        self._answers |= not (self._think or offer.schemas)
+        foreign = not self._native or (structured and not tool_set.schemas)
+        self._answers = bool(begun or (foreign and caps.answer_opening))
+        self._think = not self._answers and caps.effort(think, self._variables)
+        self._answers |= not (self._think or tool_set.schemas)
         self._rules = self._find_rules(last_role)
 
     def prompt(self, chat: Sequence[Message], tokenizer: Tokenizer) -> tuple[str, EncodedPrompt]:
         """The prompt's text, and all else but its tokens."""
-        style, rules = self._style, self._rules
+        caps, rules = self._caps, self._rules
         rendered = self._render(chat)
         ending, thinking = self._ending(rendered, rules.lead if rules else "")
         # Given the tags, a grammar would let the model open another block.
-        settled = self._constrained or self._begun or (self._answers and style.answer_opening)
-        tags = style.tags if self._think or not settled else None
+        settled = self._constrained or self._begun or (self._answers and caps.answer_opening)
+        tags = caps.tags if self._think or not settled else None
         prompt = EncodedPrompt([], tags, thinking, tuple(rules.stops) if rules else ())
         shown = [*prompt.stops, *((tags.opening, tags.closing) if tags else ())]
         format = self._format
-        in_channels = bool(style.answer_opening) and not self._answers
+        in_channels = bool(caps.answer_opening) and not self._answers
         if rules and (in_channels or self._opener):
             lead = rules.lead + ending + self._begun
             shown += rules.preserved
             headers = [format.anchor, *format.triggers] if format else []
-            markup = " ".join([*shown, lead, style.answer_opening, *headers])
-            split = style.tags if rules.closings else None
-            reading = ParserParams(
-                rules, self._markup.runs(lead), markup, split, thinking and bool(split)
+            markup = " ".join([*shown, lead, caps.answer_opening, *headers])
+            split = caps.tags if rules.closings else None
+            params = ParserParams(
+                rules, self._special_tokens.runs(lead), markup, split, thinking and bool(split)
             )
-            prompt = replace(prompt, reading=reading)
+            prompt = replace(prompt, parser_params=params)
         joined = "\0".join([*shown, *(format.texts if format else ())])
         preserved = frozenset(s.token for s in tokenizer.specials if s.spelling in joined)
         prompt = replace(prompt, preserved=preserved)
@@ -84,9 +84,9 @@ class ChatParams:
 
     @property
     def _format(self) -> CallFormat | None:
-        if not self._offer.schemas:
+        if not self._tool_set.schemas:
             return None
-        return self._style.call_format if self._native else generic_tools.FORMAT
+        return self._caps.call_format if self._native else generic_tools.FORMAT
 
     @property
     def _opener(self) -> str:
@@ -96,48 +96,51 @@ class ChatParams:
         return next((each for each in self._format.triggers if each in self._rules.closings), "")
 
     def _render(self, messages: Sequence[Message]) -> str:
-        style, schemas = self._style, self._schemas
+        caps, schemas = self._caps, self._schemas
         chat = [self._protected(message) for message in messages]
         has_calls = any(message.calls or message.role == "tool" for message in chat)
-        if not self._native or (has_calls and not style.call_format):
+        if not self._native or (has_calls and not caps.call_format):
             chat, schemas = list(generic_tools.rewritten(chat, schemas)), ()
-        stand_ins = StandIns()
+        stand_ins = NumberPlaceholders()
         for at, message in enumerate(chat):
-            if message.calls and style.call_format:
-                nulls = style.call_format.syntax.kind == "gemma"
+            if message.calls and caps.call_format:
+                nulls = caps.call_format.syntax.kind == "gemma"
                 calls = (
                     replace(c, arguments=stand_ins.hide(c.arguments, True, nulls))
                     for c in message.calls
                 )
                 chat[at] = replace(message, calls=tuple(calls))
-        listed, tools = history.as_json(history.tidied(chat, style)), stand_ins.hide(schemas)
+        listed, tools = (
+            history.as_json(history.normalize_messages(chat, caps)),
+            stand_ins.hide(schemas),
+        )
         return stand_ins.restore(
-            style.template.render(listed, tools, self._think, variables=self._variables)
+            caps.template.render(listed, tools, self._think, variables=self._variables)
         )
 
     def _find_rules(self, last_role: str) -> ReplyRules | None:
-        style = self._style
-        if not (style.rules and isinstance(style.template, Template)):
+        caps = self._caps
+        if not (caps.rules and isinstance(caps.template, Template)):
             return None
-        chat = sample_chat(last_role if self._offer.schemas and self._native else "user")
-        return style.template.rules(chat, self._think, self._variables)
+        chat = sample_chat(last_role if self._tool_set.schemas and self._native else "user")
+        return caps.template.rules(chat, self._think, self._variables)
 
     def _ending(self, rendered: str, lead: str) -> tuple[str, bool]:
         """What opens or closes the reasoning, and whether the reply then starts inside it."""
-        style, tags = self._style, self._style.tags
-        if self._answers and style.answer_opening:
-            return style.answer_opening, False
+        caps, tags = self._caps, self._caps.tags
+        if self._answers and caps.answer_opening:
+            return caps.answer_opening, False
         if not tags:
             return "", False
         after = lead.rpartition(tags.opening)[2] if tags.opening in lead else tags.closing
         opened = rendered.rstrip().endswith(tags.opening) or tags.closing not in after
         gap = "\n" if tags.closing == "</think>" else ""
         if self._think:
-            opens = not opened and self._constrained and style.answer_opening
+            opens = not opened and self._constrained and caps.answer_opening
             return (tags.opening, True) if opens else ("", opened)
         if opened:
             return f"{gap}{tags.closing}{gap}{gap}", False
-        if style.switches_thinking or rendered.rstrip().endswith(tags.closing):
+        if caps.switches_thinking or rendered.rstrip().endswith(tags.closing):
             return "", False
         return f"{tags.opening}{gap}{gap}{tags.closing}{gap}{gap}", False
 
@@ -145,16 +148,16 @@ class ChatParams:
         self, prompt: EncodedPrompt, format: CallFormat, ending: str, tokenizer: Tokenizer
     ) -> EncodedPrompt:
         """Adds the grammar of the calls, and how to read them."""
-        offer, reading = self._offer, prompt.reading or ParserParams(NoRules())
+        tool_set, params = self._tool_set, prompt.parser_params or ParserParams(NoRules())
         # After a channel of reasoning, the model starts another message.
         anchor = format.anchor if ending and not self._answers else ""
         lead = ""
-        if self._constrained and self._native and self._style.answer_opening:
+        if self._constrained and self._native and self._caps.answer_opening:
             lead = escaped(anchor) + SPACE
-        elif offer.forced and (prompt.tags or not format.exact):
+        elif tool_set.forced and (prompt.tags or not format.exact):
             lead = r"[ \n]{0,2}"
-        functions = [tool["function"] for tool in offer.allowed]
-        written = _grammar(format, json.dumps(functions), offer.parallel, lead, prompt.stops)
+        functions = [tool["function"] for tool in tool_set.allowed]
+        written = _grammar(format, json.dumps(functions), tool_set.parallel, lead, prompt.stops)
         schemas = {each["name"]: json.dumps(each["parameters"]) for each in functions}
         marks = "\0".join([*format.texts, *prompt.stops])
         grammar = Grammar(
@@ -168,11 +171,11 @@ class ChatParams:
             tokens = (format.trigger_token,) if format.trigger_token >= 0 else ()
             patterns = trigger_patterns(format, list(schemas))
             grammar = replace(grammar, trigger_tokens=tokens, trigger_patterns=patterns)
-        elif not offer.forced:
-            opening = "" if self._answers else anchor + self._style.answer_opening
-            prompt = replace(prompt, answer_opening=tuple(self._markup.encode(opening)))
+        elif not tool_set.forced:
+            opening = "" if self._answers else anchor + self._caps.answer_opening
+            prompt = replace(prompt, answer_opening=tuple(self._special_tokens.encode(opening)))
         tools = OfferedTools(format, schemas, written.types, self._constrained, bool(self._opener))
-        return replace(prompt, grammar=grammar, reading=replace(reading, tools=tools))
+        return replace(prompt, grammar=grammar, parser_params=replace(params, tools=tools))
 
     def _protected(self, message: Message) -> Message:
         protect = self._protect
@@ -183,13 +186,13 @@ class ChatParams:
         # Hardly any template shows a speaker's name.
         speaks = message.name and (message.content or not calls)
         named = f"{message.name}: ".replace(IMAGE, "\ufffd") if speaks else ""
-        content = self._markup.protect(named + message.content)
+        content = self._special_tokens.protect(named + message.content)
         return replace(
             message, content=content, reasoning=protect(message.reasoning), calls=calls, name=""
         )
 
     def _protect(self, text: str) -> str:
-        return self._markup.protect(text.replace(IMAGE, "\ufffd"))
+        return self._special_tokens.protect(text.replace(IMAGE, "\ufffd"))
 
 
 @functools.lru_cache(8)

@@ -9,9 +9,9 @@ from localspec.backend.interface import shared_length
 from localspec.backend.model.tokenizer import Special
 from localspec.events import ToolCall
 from localspec.text.input.messages import Message
-from localspec.text.output.reasoning import Tags
+from localspec.text.output.reasoning import ReasoningTags
 from localspec.text.tools.call_format import ID, NAME, CallFormat, Syntax
-from localspec.text.tools.call_parser import CallReader
+from localspec.text.tools.call_parser import CallParser
 
 Render = Callable[[Message], str]
 """Gives a chat that ends with this message of the assistant, or nothing if the template fails."""
@@ -30,14 +30,14 @@ def learn(
     render: Render,
     ends: Sequence[str],
     specials: Sequence[Special],
-    tags: Tags | None,
+    tags: ReasoningTags | None,
     channels: bool,
 ) -> CallFormat | None:
     """None if a `CallFormat` cannot say it.
 
     `ends` are the texts that end the model's turn, and `channels` says that an answer has one.
     """
-    turns = _Turns(render, ends, tags)
+    turns = _CallRenderer(render, ends, tags)
     try:
         learned = _format(turns)
     except ValueError:
@@ -62,10 +62,10 @@ def learn(
     return replace(learned, syntax=syntax, trigger_token=tokens.get(trigger or NAME, -1))
 
 
-class _Turns:
+class _CallRenderer:
     """Renders what the model itself would write for some calls."""
 
-    def __init__(self, render: Render, ends: Sequence[str], tags: Tags | None) -> None:
+    def __init__(self, render: Render, ends: Sequence[str], tags: ReasoningTags | None) -> None:
         self._render, self._tags = render, tags
         self._ends = re.compile("|".join(map(re.escape, filter(None, ends))) or "(?!)")
         self._plain = render(Message("assistant", _ANSWER))
@@ -85,7 +85,7 @@ class _Turns:
         return (own if later else own.removesuffix(ending)).strip()
 
 
-def _format(turns: _Turns) -> CallFormat:
+def _format(turns: _CallRenderer) -> CallFormat:
     """Raises `ValueError` where the template leaves out a part of a call."""
     before, key_closing, after = _around(turns.of({_KEY: _VALUE}), _VALUE)
     if re.search(r'\{\s*"\Z', before) and re.fullmatch(r'":\s*"', key_closing):
@@ -109,7 +109,7 @@ def _format(turns: _Turns) -> CallFormat:
     return CallFormat((head,), next_head, closing, syntax, (trigger[0],) if trigger else ())
 
 
-def _tags(turns: _Turns, before: str, after: str) -> tuple[Syntax, str, str]:
+def _tags(turns: _CallRenderer, before: str, after: str) -> tuple[Syntax, str, str]:
     """The syntax, the head and the closing, where each argument stands between tags."""
     empty = turns.of({})
     head = _shared_start(empty, before).removesuffix("<").rstrip()
@@ -192,10 +192,10 @@ def _harmony(learned: CallFormat) -> CallFormat:
     )
 
 
-def _reads_back(learned: CallFormat, turns: _Turns) -> bool:
+def _reads_back(learned: CallFormat, turns: _CallRenderer) -> bool:
     wanted: list[dict[str, object]] = [_MIXED, {}] if learned.next_head else [_MIXED]
     kinds = {"qa": "string", "qb": "array", "qd": "boolean", "qe": "number"}
-    reader = CallReader(learned, lambda _, key: frozenset({kinds.get(key, "string")}))
+    reader = CallParser(learned, lambda _, key: frozenset({kinds.get(key, "string")}))
     reader.feed(turns.of(*wanted))
     reader.finish()
     try:

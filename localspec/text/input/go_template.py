@@ -80,10 +80,12 @@ def to_jinja(source: str) -> str:
     if ending:
         raise UnsupportedTemplateError(f"has a stray `{ending[0]}`")
     if "Messages" in fields:
-        return _PRELUDE + _Writer().run(nodes)
+        return _PRELUDE + _JinjaWriter().run(nodes)
     if "Response" not in fields:
         nodes.append(_Action([".Response"]))
-    return _PRELUDE + _TURNS % _Writer().run(nodes) + _Writer(until_response=True).run(nodes)
+    return (
+        _PRELUDE + _TURNS % _JinjaWriter().run(nodes) + _JinjaWriter(until_response=True).run(nodes)
+    )
 
 
 def _pieces(source: str) -> Iterator[str | list[str]]:
@@ -134,7 +136,7 @@ def _block(words: list[str], pieces: Iterator[str | list[str]], depth: int) -> _
     return _Action(words, body, otherwise)
 
 
-class _Writer:
+class _JinjaWriter:
     """Every variable becomes an attribute of one namespace, which a loop can assign to."""
 
     def __init__(self, until_response: bool = False) -> None:

@@ -30,7 +30,7 @@ class HistoryCaps(Protocol):
     def takes_lone_result(self) -> bool: ...
 
 
-def tidied(messages: Iterable[Message], habits: HistoryCaps) -> list[Message]:
+def normalize_messages(messages: Iterable[Message], caps: HistoryCaps) -> list[Message]:
     """A system message that the template would lose stays where it is, as the user's."""
     chat: list[Message] = []
     was_system = False
@@ -38,30 +38,30 @@ def tidied(messages: Iterable[Message], habits: HistoryCaps) -> list[Message]:
         follows_system, was_system = was_system, message.role == "system"
         if was_system:
             leading = all(earlier.role == "system" for earlier in chat)
-            if not (habits.takes_system if leading else habits.takes_later_system):
+            if not (caps.takes_system if leading else caps.takes_later_system):
                 message = replace(message, role="user")
         before = chat[-1].role if chat else "system"
         repeated = bool(chat) and before == message.role != "tool"
         if repeated and (
-            before != "user" or was_system or follows_system or not habits.takes_any_order
+            before != "user" or was_system or follows_system or not caps.takes_any_order
         ):
             message = _joined(chat.pop(), message)
-        elif (before, message.role) in _GAPS and not habits.takes_any_order:
+        elif (before, message.role) in _GAPS and not caps.takes_any_order:
             chat.append(Message(_GAPS[before, message.role], ""))
         chat.append(message)
         lone = message.role == "tool" and not any(m.calls or m.role == "tool" for m in chat[-2:-1])
-        if lone and not habits.takes_lone_result:
+        if lone and not caps.takes_lone_result:
             raise OptionError("A tool's result must follow the message that calls it. Add that.")
-    if any(len(message.calls) > 1 for message in chat) and not habits.takes_several_calls:
+    if any(len(message.calls) > 1 for message in chat) and not caps.takes_several_calls:
         chat = list(_call_by_call(chat))
-    return [part for message in chat for part in _with_its_text(message, habits)]
+    return [part for message in chat for part in _with_its_text(message, caps)]
 
 
-def _with_its_text(message: Message, habits: HistoryCaps) -> list[Message]:
+def _with_its_text(message: Message, caps: HistoryCaps) -> list[Message]:
     """Text that the template would lose beside a call goes before it, as a message of its own."""
-    if not (message.calls and message.content.strip()) or habits.takes_text_beside_call:
+    if not (message.calls and message.content.strip()) or caps.takes_text_beside_call:
         return [message]
-    gap = [] if habits.takes_text_before_call else [Message("user", "")]
+    gap = [] if caps.takes_text_before_call else [Message("user", "")]
     text = Message("assistant", message.content, images=message.images)
     return [text, *gap, replace(message, content="", images=())]
 

@@ -39,19 +39,23 @@ class InputProcessor:
             self._notices = (f"This model has no chat template, so {name} is used.",)
         self.source = source
         self.images: Callable[[bytes, int], list[int]] = _blind
-        self._markup = SpecialTokens(tokenizer.specials, source, tokenizer.encode)
+        self._special_tokens = SpecialTokens(tokenizer.specials, source, tokenizer.encode)
 
     @property
     def capabilities(self) -> frozenset[str]:
         found = {"infill": self._tokenizer.infill is not None}
         with contextlib.suppress(SandboxError):
-            found |= {"thinking": bool(self._style.tags), "tools": True}
+            found |= {"thinking": bool(self._caps.tags), "tools": True}
         return frozenset(name for name, has in found.items() if has)
 
     def tokenize(self, text: str, special: bool = False) -> list[int]:
         if not isinstance(text, str):
             raise OptionError(f"The text must be a string, not {text!r:.60}.")
-        return self._tokenizer.encode(text, True) if special else self._markup.encode_text(text)
+        return (
+            self._tokenizer.encode(text, True)
+            if special
+            else self._special_tokens.encode_text(text)
+        )
 
     def detokenize(self, ids: Sequence[int]) -> str:
         return b"".join(map(self._tokenizer.piece, self.checked_ids(ids))).decode(errors="replace")
@@ -138,7 +142,7 @@ class InputProcessor:
             messages, begun = messages[:-1], messages[-1].content
         self._require_room(len(begun) // MOST_CHARACTERS_A_TOKEN, at_least=True)
         with _template_errors():
-            turn = ChatParams(self._style, self._markup, options, messages[-1].role, begun)
+            turn = ChatParams(self._caps, self._special_tokens, options, messages[-1].role, begun)
 
             def encode(kept: list[Message]) -> EncodedPrompt:
                 self._require_room(
@@ -170,8 +174,8 @@ class InputProcessor:
         return replace(prompt, notices=notices, stops=prompt.stops + stops)
 
     @functools.cached_property
-    def _style(self) -> TemplateCaps:
-        return TemplateCaps(self.source, self._tokenizer, self._markup)
+    def _caps(self) -> TemplateCaps:
+        return TemplateCaps(self.source, self._tokenizer, self._special_tokens)
 
     def _encode(self, text: str, messages: list[Message]) -> list[int]:
         self._require_room(len(text) // MOST_CHARACTERS_A_TOKEN, at_least=True)
@@ -179,10 +183,10 @@ class InputProcessor:
         parts = text.split(IMAGE)
         if len(parts) != len(pictures) + 1:
             raise TemplateError("The model's chat template loses an image. Send it as the user.")
-        tokens = self._markup.encode(parts[0])
+        tokens = self._special_tokens.encode(parts[0])
         for index, (picture, part) in enumerate(zip(pictures, parts[1:], strict=True)):
             self._require_room(len(tokens), at_least=True)
-            tokens += self.images(picture, index) + self._markup.encode(part)
+            tokens += self.images(picture, index) + self._special_tokens.encode(part)
         return self._with_bos(tokens)
 
     def _bounded(self, text: str, special: bool = False) -> list[int]:

@@ -13,7 +13,7 @@ from localspec.options import EFFORTS
 from localspec.text.input import format_probe, history
 from localspec.text.input.messages import Message
 from localspec.text.input.special_tokens import SpecialTokens
-from localspec.text.output.reasoning import Tags, find_tags
+from localspec.text.output.reasoning import ReasoningTags, find_tags
 from localspec.text.tools.call_format import CallFormat
 from localspec.text.tools.tool_set import spellings
 
@@ -49,7 +49,7 @@ class TemplateCaps:
             self.template.bare = True
         self.tags = find_tags(source, {special.spelling for special in tokenizer.specials})
         if self.rules and self.rules.opening and self.rules.closings:
-            self.tags = Tags(self.rules.opening, self.rules.closings[0].strip())
+            self.tags = ReasoningTags(self.rules.opening, self.rules.closings[0].strip())
 
     def effort(self, think: bool | str | None, variables: Mapping[str, Any]) -> bool | str:
         """The nearest that the template knows. A variable may be a switch of the template's own."""

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from localspec.backend.model.tokenizer import Tokenizer
 from localspec.events import InvalidToolCall, Reasoning, Text, ToolCallPiece
 from localspec.text.output.encoded import EncodedPrompt
-from localspec.text.output.parser import Parser, Piece
+from localspec.text.output.parser import Piece, ReplyParser
 from localspec.text.output.reasoning import ReasoningSplitter
-from localspec.text.output.stops import StopMatcher, TokenStopMatcher, Written
+from localspec.text.output.stops import DecodedToken, StopMatcher, TokenStopMatcher
 from localspec.text.output.token_parts import TokenParts
 
 
@@ -34,9 +34,9 @@ class IncrementalDetokenizer:
         controls = {special.token for special in tokenizer.specials if special.control}
         self._silent = controls - prompt.preserved if skip_special_tokens else set()
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        tags = None if prompt.reading and prompt.reading.rules.closings else prompt.tags
+        tags = None if prompt.parser_params and prompt.parser_params.rules.closings else prompt.tags
         self._splitter = ReasoningSplitter(tags, bool(tags) and prompt.thinking)
-        self._parser = Parser(prompt.reading) if prompt.reading else None
+        self._parser = ReplyParser(prompt.parser_params) if prompt.parser_params else None
         self._turn, self._stops = StopMatcher(prompt.stops), StopMatcher(stops)
         markup = [self._spellings[token] for token in controls | prompt.preserved] if stops else []
         spelling = [stop for stop in stops if any(m in stop and m.strip() for m in markup)]
@@ -67,7 +67,7 @@ class IncrementalDetokenizer:
         if self.parts:
             self.parts.add(self._piece(token), silent)
         text = self._spellings[token] if silent else self._utf8.decode(self._piece(token))
-        written = Written(text, token, source)
+        written = DecodedToken(text, token, source)
         safe = self._token_stops.feed(written) if self._token_stops else [written]
         return self._placed(self._cut(self._split(safe)))
 
@@ -79,7 +79,7 @@ class IncrementalDetokenizer:
         held = self._stops.flush()
         return pieces + self._placed([Text(held)] if held else [])
 
-    def _split(self, tokens: Iterable[Written]) -> Iterator[Piece]:
+    def _split(self, tokens: Iterable[DecodedToken]) -> Iterator[Piece]:
         for text, token, source in tokens:
             if token not in self._silent:
                 yield from self._read(*self._splitter.feed(text), source, token)

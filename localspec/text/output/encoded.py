@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from localspec.backend.grammar.definition import Grammar
 from localspec.text.output.parser import ParserParams
-from localspec.text.output.reasoning import Tags
+from localspec.text.output.reasoning import ReasoningTags
 
 
 @dataclass(frozen=True)
@@ -17,12 +17,12 @@ class EncodedPrompt:
     """
 
     tokens: list[int]
-    tags: Tags | None = None
+    tags: ReasoningTags | None = None
     thinking: bool = False
     stops: tuple[str, ...] = ()
     notices: tuple[str, ...] = ()
     dropped: int = 0
     grammar: Grammar | None = None
-    reading: ParserParams | None = None
+    parser_params: ParserParams | None = None
     preserved: frozenset[int] = frozenset()
     answer_opening: tuple[int, ...] | None = None

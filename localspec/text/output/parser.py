@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from localspec.backend.chat.template import ReplyRules, Run
 from localspec.events import InvalidToolCall, Notice, Reasoning, Text, ToolCallPiece
 from localspec.text.output.prose import NoRules, ProseParser
-from localspec.text.output.reasoning import ReasoningSplitter, Tags
+from localspec.text.output.reasoning import ReasoningSplitter, ReasoningTags
 from localspec.text.tools import validation
 from localspec.text.tools.call_format import CallFormat
-from localspec.text.tools.call_parser import DELIMITER_TOKEN, CallReader, frame, name_in
+from localspec.text.tools.call_parser import DELIMITER_TOKEN, CallParser, frame, name_in
 from localspec.text.tools.schema import TYPES
 
 Piece = Reasoning | Text | ToolCallPiece | InvalidToolCall | Notice
@@ -43,19 +43,19 @@ class ParserParams:
     rules: ReplyRules | NoRules
     lead: Sequence[Run] = ()
     markup: str = ""
-    tags: Tags | None = None
+    tags: ReasoningTags | None = None
     thinking: bool = False
     tools: OfferedTools | None = None
 
 
-class Parser:
+class ReplyParser:
     """Never fails: what it cannot read becomes text. `ids` are those of the valid calls."""
 
-    def __init__(self, reading: ParserParams) -> None:
-        self._prose = ProseParser(reading.rules, reading.lead, reading.markup)
-        self._finder = _CallFinder(reading, reading.tools) if reading.tools else None
-        self._tools = reading.tools
-        self._reader: CallReader | None = None
+    def __init__(self, params: ParserParams) -> None:
+        self._prose = ProseParser(params.rules, params.lead, params.markup)
+        self._finder = _CallFinder(params, params.tools) if params.tools else None
+        self._tools = params.tools
+        self._reader: CallParser | None = None
         # The id of each call so far, and how much of the last one's arguments has been given.
         self._begun: list[str] = []
         self._first = self._judged = self._given = 0
@@ -93,7 +93,7 @@ class Parser:
         def fits(name: str, key: str, value: str) -> bool:
             return name not in tools.schemas or validation.fits(key, value, tools.schemas[name])
 
-        self._reader, self._first = CallReader(tools.format, types_of, fits), len(self._begun)
+        self._reader, self._first = CallParser(tools.format, types_of, fits), len(self._begun)
         return [*pieces, *self._prose.finish(at_call=True), *self._read_calls(calls)]
 
     def _read_calls(self, runs: Sequence[Run]) -> list[Piece]:
@@ -108,7 +108,7 @@ class Parser:
             pieces += self.feed(reader.rest, -1, "target")
         return pieces
 
-    def _news(self, reader: CallReader, unfinished: str) -> list[Piece]:
+    def _news(self, reader: CallParser, unfinished: str) -> list[Piece]:
         """`unfinished` is the fault of a call that has not ended, once the reply has."""
         assert self._tools
         pieces: list[Piece] = []
@@ -133,11 +133,11 @@ class Parser:
 class _CallFinder:
     """Holds back what may be the head of a call. Gives the runs before it, and those from it on."""
 
-    def __init__(self, reading: ParserParams, tools: OfferedTools) -> None:
+    def __init__(self, params: ParserParams, tools: OfferedTools) -> None:
         self._tools, self._format = tools, tools.format
         self._head = frame(*tools.format.heads)
         self._trigger = frame(*tools.format.triggers) if tools.format.triggers else None
-        self._splitter = ReasoningSplitter(reading.tags, reading.thinking)
+        self._splitter = ReasoningSplitter(params.tags, params.thinking)
         self._held: list[Run] = []
         # The end of the text before what is held, and how long the answer is with what is held.
         self._before, self._answer_length = "", 0

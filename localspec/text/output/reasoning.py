@@ -7,15 +7,15 @@ from localspec.text.output.stops import StopMatcher
 
 
 @dataclass(frozen=True)
-class Tags:
+class ReasoningTags:
     opening: str
     closing: str
 
 
 _KNOWN = (
-    Tags("<think>", "</think>"),
-    Tags("<|channel>thought", "<channel|>"),
-    Tags("[THINK]", "[/THINK]"),
+    ReasoningTags("<think>", "</think>"),
+    ReasoningTags("<|channel>thought", "<channel|>"),
+    ReasoningTags("[THINK]", "[/THINK]"),
 )
 
 # Where the answer has a channel too, by the reasoning's opening: what starts another message, the
@@ -25,7 +25,7 @@ ANSWER_CHANNELS = {
 }
 
 
-def find_tags(template: str, spellings: Collection[str]) -> Tags | None:
+def find_tags(template: str, spellings: Collection[str]) -> ReasoningTags | None:
     known = (t for t in _KNOWN if t.opening in template or t.closing in template)
     return next(known, None) or next((t for t in _KNOWN if t.closing in spellings), None)
 
@@ -33,7 +33,7 @@ def find_tags(template: str, spellings: Collection[str]) -> Tags | None:
 class ReasoningSplitter:
     """A block counts only at the start of a reply, so that an answer can talk about the tags."""
 
-    def __init__(self, tags: Tags | None, thinking: bool) -> None:
+    def __init__(self, tags: ReasoningTags | None, thinking: bool) -> None:
         self._opening = tags.opening if tags else ""
         self._closing = StopMatcher([tags.closing] if tags else [])
         self._start: str | None = "" if tags and not thinking else None

@@ -35,7 +35,7 @@ class StopMatcher:
         return held
 
 
-class Written(NamedTuple):
+class DecodedToken(NamedTuple):
     """A token with its text, and the drafter that guessed it."""
 
     text: str
@@ -48,13 +48,13 @@ class TokenStopMatcher:
 
     def __init__(self, markers: Sequence[str]) -> None:
         self._matcher, self._safe = StopMatcher(markers), 0
-        self.held = collections.deque[Written]()
+        self.held = collections.deque[DecodedToken]()
 
     @property
     def found(self) -> str | None:
         return self._matcher.found
 
-    def feed(self, written: Written) -> list[Written]:
+    def feed(self, written: DecodedToken) -> list[DecodedToken]:
         """The tokens that are now safe. The one in which a marker starts is cut there."""
         held, released = self.held, []
         held.append(written)
@@ -67,7 +67,7 @@ class TokenStopMatcher:
             held[0] = held[0]._replace(text=held[0].text[self._safe :])
         return released
 
-    def flush(self) -> list[Written]:
+    def flush(self) -> list[DecodedToken]:
         """What was held back as the possible start of a marker."""
         if self.found:
             return []

@@ -11,7 +11,7 @@ from localspec.text.tools.call_format import NAME, NAME_CHARACTERS, CallFormat, 
 
 _Result = TypeVar("_Result")
 # Each of these yields when it needs more text.
-Reading = Generator[None, None, _Result]
+Parsing = Generator[None, None, _Result]
 
 # Stands for the delimiter's token. No decoded text holds a surrogate, so its spelling stays text.
 DELIMITER_TOKEN = "\ud800"
@@ -23,7 +23,7 @@ _TYPES = {dict: "object", list: "array", bool: "boolean", int: "integer", float:
 
 
 @dataclass
-class Call:
+class PartialCall:
     """`arguments` is JSON so far. `complete` says that they have ended."""
 
     name: str
@@ -75,12 +75,12 @@ class _Scanner:
         taken, self.text = self.text[:count], self.text[count:]
         return taken
 
-    def more(self) -> Reading[None]:
+    def more(self) -> Parsing[None]:
         if self.ended:
             raise _Mismatch
         yield
 
-    def look(self, *frames: Frame) -> Reading[tuple[int, re.Match[str]] | None]:
+    def look(self, *frames: Frame) -> Parsing[tuple[int, re.Match[str]] | None]:
         """The first of the frames that comes next, after any white space, and its place."""
         for at, each in enumerate(frames):
             while not (found := each.whole.match(self.text, self._spaces())):
@@ -91,7 +91,7 @@ class _Scanner:
                 return at, found
         return None
 
-    def raw_string(self) -> Reading[None]:
+    def raw_string(self) -> Parsing[None]:
         """Reads past the delimiter."""
         self._emit('"')
         while (end := self.text.find(self.delimiter)) < 0:
@@ -102,12 +102,12 @@ class _Scanner:
         self._emit(_quoted(self.take(end))[1:])
         self.take(len(self.delimiter))
 
-    def until(self, end: str) -> Reading[str]:
+    def until(self, end: str) -> Parsing[str]:
         while (at := self.text.find(end)) < 0:
             yield from self.more()
         return self.take(at + len(end))[:at]
 
-    def value(self) -> Reading[None]:
+    def value(self) -> Parsing[None]:
         """Reads JSON, and Python's and Gemma's variations of it."""
         brackets, at_key = list[str](), False
         while True:
@@ -129,7 +129,7 @@ class _Scanner:
                 return
             at_key = first in "{(," and brackets[-1] != "["
 
-    def _scalar(self, key_of: str) -> Reading[None]:
+    def _scalar(self, key_of: str) -> Parsing[None]:
         """`key_of` is the bracket of the object whose key this is, if it is one."""
         if self._kind == "gemma":
             while len(self.text) < len(self.delimiter) and self.delimiter.startswith(self.text):
@@ -148,7 +148,7 @@ class _Scanner:
             raise _Mismatch
         return self._emit(_WORDS.get(word, word))
 
-    def _quoted_string(self) -> Reading[None]:
+    def _quoted_string(self) -> Parsing[None]:
         quote = self.take(1)
         self._emit('"')
         while True:
@@ -167,7 +167,7 @@ class _Scanner:
         return len(self.text) - len(self.text.lstrip(_SPACES))
 
 
-class CallReader:
+class CallParser:
     """Reads a reply from the head of its first call, until `done`. `rest` is what then follows.
 
     `types_of` gives the JSON types that a tool's parameter may have. `fits` says whether a value of
@@ -183,7 +183,7 @@ class CallReader:
         self._format, self._types_of, self._fits = format, types_of, fits
         self._scanner = _Scanner(format.syntax, self._emit)
         self._reading = self._read()
-        self.calls: list[Call] = []
+        self.calls: list[PartialCall] = []
         self.done = False
 
     @property
@@ -208,12 +208,12 @@ class CallReader:
         delimiter = self._format.syntax.delimiter
         return text.replace(DELIMITER_TOKEN, _quoted(delimiter)[1:-1] if quoted else delimiter)
 
-    def _read(self) -> Reading[None]:
+    def _read(self) -> Parsing[None]:
         scanner, format = self._scanner, self._format
         head: Frame | None = frame(*format.heads)
         while head and (found := (yield from scanner.look(head))):
             scanner.take(found[1].end())
-            self.calls.append(Call(name_in(found[1])))
+            self.calls.append(PartialCall(name_in(found[1])))
             try:
                 yield from self._tagged() if format.syntax.kind == "tags" else scanner.value()
             except _Mismatch:
@@ -231,10 +231,10 @@ class CallReader:
         elif self.calls and closing.begun.match(left):
             scanner.text = ""
         if cut and scanner.text.strip():
-            self.calls.append(Call(name_in(cut)))
+            self.calls.append(PartialCall(name_in(cut)))
             scanner.text = ""
 
-    def _tagged(self) -> Reading[None]:
+    def _tagged(self) -> Parsing[None]:
         scanner, syntax = self._scanner, self._format.syntax
         key_opening = frame(syntax.key_opening, exact_end=True)
         end = frame("".join(self._format.closing.partition(">")[:2]))
@@ -250,7 +250,7 @@ class CallReader:
             separator = ","
         raise _Mismatch
 
-    def _key(self) -> Reading[tuple[str, frozenset[str]]]:
+    def _key(self) -> Parsing[tuple[str, frozenset[str]]]:
         """The key, and the types that its schema and its closing tag allow."""
         scanner = self._scanner
         while True:
@@ -260,7 +260,7 @@ class CallReader:
                     return key, types & self._types_of(self.calls[-1].name, key) or types
             yield from scanner.more()
 
-    def _tagged_value(self, key: str, types: frozenset[str]) -> Reading[None]:
+    def _tagged_value(self, key: str, types: frozenset[str]) -> Parsing[None]:
         scanner = self._scanner
         if types == {"string"}:
             yield from scanner.raw_string()

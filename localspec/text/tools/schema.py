@@ -19,7 +19,7 @@ class Unenforceable(Exception):
     """A strict tool's schema asks for something that no grammar here can enforce."""
 
 
-class Parts:
+class AllOf:
     """Schemas that a value must all fit. Their references and combinators are already followed."""
 
     def __init__(self, parts: Sequence[Schema]) -> None:
@@ -97,7 +97,7 @@ class ToolSchema:
         if self.strict:
             raise Unenforceable(f"it is strict, and no grammar can enforce {what}")
 
-    def alternatives(self, schemas: Sequence[Any]) -> list[Parts]:
+    def alternatives(self, schemas: Sequence[Any]) -> list[AllOf]:
         """A value fits all of the schemas if it fits one of these."""
         found: list[list[Schema]] = [[]]
         for schema in schemas:
@@ -105,9 +105,9 @@ class ToolSchema:
             if len(found) * len(own) > _MOST_ALTERNATIVES:
                 raise ValueError(f"it has over {_MOST_ALTERNATIVES} alternatives in one place")
             found = [[*before, *after] for before in found for after in own]
-        return [Parts(list({id(part): part for part in parts}.values())) for parts in found]
+        return [AllOf(list({id(part): part for part in parts}.values())) for parts in found]
 
-    def values(self, parts: Parts) -> list[Any] | None:
+    def values(self, parts: AllOf) -> list[Any] | None:
         """The only values that fit, if they are listed."""
         lists = [*([value] for value in parts.each("const")), *parts.each("enum")]
         if not lists:
@@ -118,7 +118,7 @@ class ToolSchema:
         exact = validation.loads(json.dumps([value, {"allOf": list(schemas)}]))
         return bool(self._validator.evolve(schema=exact[1]).is_valid(exact[0]))
 
-    def formats(self, parts: Parts) -> list[str]:
+    def formats(self, parts: AllOf) -> list[str]:
         """Those to enforce. A tool that is not strict may take `ä` in a `uri`, for one."""
         known = filter(None, map(known_format, parts.each("format")))
         return [name for name in known if self.strict or name in _PLAIN_FORMATS]
@@ -126,7 +126,7 @@ class ToolSchema:
     def types(self, schemas: Sequence[Any]) -> frozenset[str]:
         return frozenset().union(*map(self._types, self.alternatives(schemas)))
 
-    def _types(self, parts: Parts) -> frozenset[str]:
+    def _types(self, parts: AllOf) -> frozenset[str]:
         values = self.values(parts)
         types = parts.types if values is None else frozenset(map(type_of, values))
         return types | {"integer"} if "number" in types else types
@@ -163,7 +163,7 @@ class ToolSchema:
         yield from ([each] for each in schema.get("allOf", ()))
         yield from (schema[keyword] for keyword in ("anyOf", "oneOf") if keyword in schema)
 
-    def _exclusive(self, first: Parts, second: Parts) -> bool:
+    def _exclusive(self, first: AllOf, second: AllOf) -> bool:
         """Whether their types, their listed values or those of a required key tell them apart."""
         for one, other in (first, second), (second, first):
             if (values := self.values(one)) is not None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from localspec.text.tools.call_format import escaped
 from localspec.text.tools.json_schema import LOWER_BOUNDS, UPPER_BOUNDS
-from localspec.text.tools.schema import Parts
+from localspec.text.tools.schema import AllOf
 
 ANY_TEXT = "/(?s:.*)/"
 # A double has no more digits before its point.
@@ -70,7 +70,7 @@ class Bound(NamedTuple):
 _ZERO, _ABOVE_ZERO = Bound(Decimal(0)), Bound(Decimal(0), exclusive=True)
 
 
-def bounds(parts: Parts, step: Decimal | None = None) -> tuple[Bound | None, Bound | None]:
+def bounds(parts: AllOf, step: Decimal | None = None) -> tuple[Bound | None, Bound | None]:
     """The tightest below and above. With a `step`, they are the nearest multiples within."""
 
     def highest(keywords: tuple[str, str], sign: int) -> Bound | None:
@@ -98,7 +98,7 @@ def numbers(low: Bound | None, high: Bound | None, whole: bool) -> str | None:
     return " | ".join(filter(None, (positive, negative and f'"-" {negative}'))) or None
 
 
-def text_limits(parts: Parts, formats: Sequence[str]) -> Iterator[tuple[str, str]]:
+def text_limits(parts: AllOf, formats: Sequence[str]) -> Iterator[tuple[str, str]]:
     """For each limit on a string, its name and the terminal for the raw text that keeps to it."""
     least, most = parts.counts("Length")
     if least or most is not None:

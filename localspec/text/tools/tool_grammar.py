@@ -15,9 +15,9 @@ from typing import Any
 from localspec.text.tools import validation
 from localspec.text.tools.call_format import SPACE, CallFormat, escaped, pattern
 from localspec.text.tools.json_schema import Schema
-from localspec.text.tools.schema import Parts, ToolSchema, Unenforceable
+from localspec.text.tools.schema import AllOf, ToolSchema, Unenforceable
 from localspec.text.tools.terminals import literal
-from localspec.text.tools.values import Rules, Values, either
+from localspec.text.tools.values import LarkRules, ValueGrammar, either
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def write(
     format: CallFormat, tools: str, parallel: bool, lead: str, stops: Sequence[str]
 ) -> CallGrammar:
     """`tools` is the JSON of functions. `lead` is a pattern for what may come before the calls."""
-    rules = Rules()
+    rules = LarkRules()
     firsts, further, types = [], [], {}
     for function in json.loads(tools):
         name = function["name"]
@@ -62,10 +62,10 @@ def write(
 
 def write_value(schema: str) -> str:
     """The grammar of one JSON value that fits all of a schema."""
-    rules = Rules()
+    rules = LarkRules()
     with decimal.localcontext(prec=validation.DIGITS):
         root = ToolSchema(json.loads(schema), strict=True)
-        value = Values(rules, root, CallFormat((), "", "")).of([root.root])
+        value = ValueGrammar(rules, root, CallFormat((), "", "")).of([root.root])
     if not value:
         raise ValueError("no value can fit it")
     return "\n".join([f"calls: {value}", *rules.lines])
@@ -80,7 +80,7 @@ def _closed(parameters: Schema) -> Schema:
     combined = parameters.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
     if "properties" not in parameters or "additionalProperties" in parameters or combined:
         return parameters
-    unlisted: Schema = {key: {} for key in Parts([parameters]).required}
+    unlisted: Schema = {key: {} for key in AllOf([parameters]).required}
     return parameters | {
         "properties": unlisted | parameters["properties"],
         "additionalProperties": False,
@@ -90,9 +90,9 @@ def _closed(parameters: Schema) -> Schema:
 class _Arguments:
     """The arguments of one tool, whose own syntax may differ from that of the values in them."""
 
-    def __init__(self, rules: Rules, schema: ToolSchema, format: CallFormat) -> None:
+    def __init__(self, rules: LarkRules, schema: ToolSchema, format: CallFormat) -> None:
         self._rules, self._schema, self._syntax = rules, schema, format.syntax
-        self._values = Values(rules, schema, format)
+        self._values = ValueGrammar(rules, schema, format)
         self.types: dict[str | None, frozenset[str]] = {}
 
     def rule(self) -> str:
@@ -106,7 +106,7 @@ class _Arguments:
             raise ValueError("no arguments can fit its schema")
         return found
 
-    def _python(self, parts: Parts) -> str | None:
+    def _python(self, parts: AllOf) -> str | None:
         rules, values = self._rules, self._values
 
         def member(name: str | None, keys: str, schemas: Sequence[Any]) -> str | None:
@@ -119,7 +119,7 @@ class _Arguments:
         opening, closing = rules.regex(rf"\({SPACE}"), rules.regex(rf"{SPACE}\)")
         return members and f"{opening} {members} {closing}"
 
-    def _tagged(self, parts: Parts) -> str | None:
+    def _tagged(self, parts: AllOf) -> str | None:
         return self._values.members(parts, r'/[^<>"\n]+/', self._tagged_member, "")
 
     def _tagged_member(self, name: str | None, keys: str, schemas: Sequence[Any]) -> str | None:

@@ -33,7 +33,7 @@ class ToolSet:
     parallel: bool = False
 
 
-def offer_of(options: RequestOptions) -> ToolSet:
+def tool_set_of(options: RequestOptions) -> ToolSet:
     schemas = tuple(map(_schema, options["tools"] or ()))
     named = {schema["function"]["name"]: schema for schema in schemas}
     if len(named) < len(schemas):

@@ -10,7 +10,7 @@ from typing import Any
 from localspec.text.tools import terminals
 from localspec.text.tools.call_format import SPACE, CallFormat, escaped
 from localspec.text.tools.json_schema import LARGEST_BOUND, Schema
-from localspec.text.tools.schema import TYPES, Parts, ToolSchema, type_of
+from localspec.text.tools.schema import TYPES, AllOf, ToolSchema, type_of
 from localspec.text.tools.terminals import ANY_TEXT, literal
 
 Member = Callable[[str | None, str, Sequence[Any]], str | None]
@@ -36,7 +36,7 @@ def either(bodies: Sequence[str]) -> str:
     return "\n  | ".join(dict.fromkeys(bodies))
 
 
-class Rules:
+class LarkRules:
     """A grammar's lines so far. Equal definitions share a name."""
 
     def __init__(self) -> None:
@@ -64,10 +64,10 @@ class Rules:
         return self._names[letter, body]
 
 
-class Values:
+class ValueGrammar:
     """Each method gives a rule's name or body, or None if no value fits."""
 
-    def __init__(self, rules: Rules, schema: ToolSchema, format: CallFormat) -> None:
+    def __init__(self, rules: LarkRules, schema: ToolSchema, format: CallFormat) -> None:
         self._rules, self._schema, self._syntax = rules, schema, format.syntax
         self._python = format.syntax.kind in ("python", "tags")
         self._gemma = format.syntax.kind == "gemma"
@@ -99,7 +99,7 @@ class Values:
             f"<[{token}]>" if token >= 0 else self._rules.terminal(literal(self._syntax.delimiter))
         )
 
-    def raw_string(self, parts: Parts) -> str:
+    def raw_string(self, parts: AllOf) -> str:
         """Text without escapes, and the delimiter that ends it."""
         text = " & ".join(self._limits(parts)) or ANY_TEXT
         if self._syntax.delimiter_token >= 0:
@@ -114,7 +114,7 @@ class Values:
         ends_there = (text + delimiter).index(delimiter) == len(text)
         return self._rules.terminal(literal(text + delimiter)) if ends_there else None
 
-    def members(self, parts: Parts, any_key: str, member: Member, comma: str) -> str | None:
+    def members(self, parts: AllOf, any_key: str, member: Member, comma: str) -> str | None:
         """An object's members in any order: each required key once, and any other at most once."""
         rules, required = self._rules, parts.required
         names = [*required, *(key for each in parts.each("properties") for key in each)]
@@ -149,7 +149,7 @@ class Values:
         return f"{first}::0x0"
 
     def _other_members(
-        self, parts: Parts, any_key: str, member: Member, declared: Sequence[str]
+        self, parts: AllOf, any_key: str, member: Member, declared: Sequence[str]
     ) -> Iterator[str]:
         """Members with undeclared keys. A key that matches two patterns is left out."""
         patterns = {
@@ -158,7 +158,7 @@ class Values:
             for each in group
         }
         if not all(self._compiles(f"the pattern {p!r:.80}", t) for p, t in patterns.items()):
-            patterns, parts = {}, Parts([])
+            patterns, parts = {}, AllOf([])
         limits = [any_key, *(f"~{literal(name)}" for name in dict.fromkeys(declared))]
         if named := parts.each("propertyNames"):
             if not (keys := list(self._keys(named, declared))):
@@ -177,7 +177,7 @@ class Values:
             elif "string" in parts.types:
                 yield f"({' & '.join(self._limits(parts)) or ANY_TEXT})"
 
-    def _bodies(self, parts: Parts, types: frozenset[str]) -> Iterator[str | None]:
+    def _bodies(self, parts: AllOf, types: frozenset[str]) -> Iterator[str | None]:
         if (listed := self._schema.values(parts)) is not None:
             yield from (self._constant(value) for value in listed if type_of(value) in types)
             return
@@ -197,11 +197,11 @@ class Values:
         if isinstance(value, dict):
             own = {key: {"const": each} for key, each in value.items()}
             closed = {"properties": own, "required": list(own), "additionalProperties": False}
-            return self._object(Parts([closed]))
+            return self._object(AllOf([closed]))
         if isinstance(value, list):
             items = [{"const": each} for each in value]
             return self._array(
-                Parts([{"prefixItems": items, "items": False, "minItems": len(items)}])
+                AllOf([{"prefixItems": items, "items": False, "minItems": len(items)}])
             )
         if isinstance(value, str) and self._gemma:
             rest = self.raw_constant(value)
@@ -218,7 +218,7 @@ class Values:
             spellings.append(_PYTHON_WORDS.get(spellings[0], spellings[0]))
         return f"({' | '.join(map(literal, dict.fromkeys(spellings)))})"
 
-    def _object(self, parts: Parts) -> str | None:
+    def _object(self, parts: AllOf) -> str | None:
         any_key = f"/{_BARE_KEY}/" if self._gemma else _JSON_KEY
         members = self.members(parts, any_key, self._member, self._comma)
         return members and self._bracketed("{", members, "}")
@@ -247,7 +247,7 @@ class Values:
         choices += [f"{self.delimiter} {delimited} {terminal(colon)}"] if delimited else []
         return f"{self._rules.rule(either(choices))} {value}"
 
-    def _array(self, parts: Parts) -> str | None:
+    def _array(self, parts: AllOf) -> str | None:
         least, most = parts.counts("Items")
         items = []
         # The last of these stands for all that follow it.
@@ -270,7 +270,7 @@ class Values:
         regex, space = self._rules.regex, self._space
         return f"{regex(escaped(opening) + space)} {body} {regex(space + escaped(closing))}"
 
-    def _string(self, parts: Parts) -> str:
+    def _string(self, parts: AllOf) -> str:
         if self._gemma:
             return f"{self.delimiter} {self.raw_string(parts)}"
         least, most = parts.counts("Length")
@@ -281,7 +281,7 @@ class Values:
         plain = _PYTHON_STRING if self._python else _JSON_STRING
         return self._json("string", limits) or self._rules.terminal(plain)
 
-    def _number(self, parts: Parts, kind: str) -> str | None:
+    def _number(self, parts: AllOf, kind: str) -> str | None:
         whole = kind == "integer"
         strict = self._schema.strict
         if not (whole or strict):
@@ -314,7 +314,7 @@ class Values:
                 kept.append(limit)
         return self._rules.rule(body(kept)) if kept else None
 
-    def _limits(self, parts: Parts) -> list[str]:
+    def _limits(self, parts: AllOf) -> list[str]:
         limits = terminals.text_limits(parts, self._schema.formats(parts))
         return [terminal for what, terminal in limits if self._compiles(what, terminal)]
 

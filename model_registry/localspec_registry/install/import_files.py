@@ -29,24 +29,24 @@ def import_path(path: Path, quant: str, report: Report) -> list[LocalModel]:
 
         return [install_folder(path, quant.lower(), report)]
     accepted = []
-    for file, facts in zip(files, modelfile.describe_all(files), strict=True):
-        if not (refusal := _refusal(file, facts)):
+    for file, info in zip(files, modelfile.describe_all(files), strict=True):
+        if not (refusal := _refusal(file, info)):
             accepted.append(file)
-        elif isinstance(facts, ModelFileError) or facts.unfit != PROJECTOR:
+        elif isinstance(info, ModelFileError) or info.unfit != PROJECTOR:
             skip(refusal)
     if not accepted:
         raise ModelNotFoundError(f"{path} holds no usable .gguf or .safetensors model. Check it.")
     return _register(accepted)
 
 
-def _refusal(path: Path, facts: ModelInfo | ModelFileError) -> ModelFileError | None:
-    if isinstance(facts, ModelFileError):
-        return facts
-    if facts.unfit in ("", HEAD, EMBEDDER):
+def _refusal(path: Path, info: ModelInfo | ModelFileError) -> ModelFileError | None:
+    if isinstance(info, ModelFileError):
+        return info
+    if info.unfit in ("", HEAD, EMBEDDER):
         return None
-    advice = "Put it beside its model, and import that" if facts.unfit == PROJECTOR else ""
+    advice = "Put it beside its model, and import that" if info.unfit == PROJECTOR else ""
     return ModelFileError(
-        f"{path} is {facts.unfit}, which cannot write text. {advice or 'Import a model instead'}."
+        f"{path} is {info.unfit}, which cannot write text. {advice or 'Import a model instead'}."
     )
 
 

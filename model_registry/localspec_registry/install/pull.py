@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from localspec_registry import library
 from localspec_registry.errors import DownloadError, LocalspecError, ModelNotFoundError
 from localspec_registry.install import installer, select_file
-from localspec_registry.install.pull_extras import Companions
+from localspec_registry.install.pull_extras import ExtrasPuller
 from localspec_registry.library import LocalModel, catalog, index, references
 from localspec_registry.library.references import HubReference
 from localspec_registry.metadata import modelfile
@@ -38,15 +38,15 @@ def pull(
             "See `localspec catalog`, or give OWNER/REPO or a huggingface.co link."
         )
     index.change(target.name, asked=True)
-    if target.facts.unfit:
+    if target.info.unfit:
         return Pair(target, None)
-    companions = Companions(target, report)
+    extras = ExtrasPuller(target, report)
     if with_projector:
-        companions.projector()
+        extras.projector()
     if not with_draft:
         return Pair(target, None)
     try:
-        draft = companions.head() or companions.draft_model(build)
+        draft = extras.head() or extras.draft_model(build)
     except LocalspecError as error:
         raise DownloadError(
             f"{target.name} is installed and usable, but its draft is not. {error}"
@@ -54,14 +54,14 @@ def pull(
     if draft is None:
         report(Progress("note", f"No smaller model suits {target.name}; it will run on lookup."))
     elif draft.path != target.path:
-        index.change(target.name, **{"head" if draft.facts.unfit else "draft": draft.name})
+        index.change(target.name, **{"head" if draft.info.unfit else "draft": draft.name})
     return Pair(target, draft)
 
 
 def _pull_from_hub(text: str, reference: HubReference, report: Report, build: bool) -> LocalModel:
     repo, revision, file = reference.repo, reference.revision, reference.file
     if not build:
-        for name in library.meanings_of(text, library.scan(), strict=True):
+        for name in library.candidate_names(text, library.scan(), strict=True):
             if model := installer.intact(name, report):
                 report(Progress("note", f"{model.name} is already installed."))
                 return model

@@ -20,7 +20,7 @@ from localspec_registry.install import installer, removal, select_file
 from localspec_registry.library import LocalModel, catalog, index, projectors, references
 from localspec_registry.library.references import HubReference
 from localspec_registry.metadata import heads, model_arch, modelfile
-from localspec_registry.metadata.modelfile import marks
+from localspec_registry.metadata.modelfile import sidecar_words
 from localspec_registry.metadata.vocabulary import Vocabulary, compare
 from localspec_registry.pairing import priors
 from localspec_registry.progress import Progress, Report
@@ -31,12 +31,12 @@ _MOST_TRIED = 6
 T = TypeVar("T")
 
 
-class Companions:
+class ExtrasPuller:
     """What the hub turns out to lack is recorded, so that a second pull needs no network."""
 
     def __init__(self, target: LocalModel, report: Report) -> None:
         self._target, self._report, self._cut_off = target, report, False
-        self._revision = (target.found.revisions or ("main",))[0] if target.owned else "main"
+        self._revision = (target.source.revisions or ("main",))[0] if target.owned else "main"
 
     def projector(self) -> None:
         if self._target.origin == "downloaded" and not projectors.find(self._target):
@@ -106,14 +106,16 @@ class Companions:
 
     def _head_beside(self) -> LocalModel | None:
         target = self._target
-        ours, files = target.found.file or target.path.name, self._files
-        subjects = {modelfile.subject(file) for file in files if marks(file) <= marks(ours)}
+        ours, files = target.source.file or target.path.name, self._files
+        subjects = {
+            modelfile.subject(file) for file in files if sidecar_words(file) <= sidecar_words(ours)
+        }
         subjects -= {modelfile.subject(ours), ""}
         beside = [
             file
             for file in files
             # Where the models have `MTP` in their names, a head has such a word once more.
-            if marks(file) > marks(ours)
+            if sidecar_words(file) > sidecar_words(ours)
             if modelfile.subject(file) not in subjects and "mmproj" not in file.lower()
         ]
         beside.sort(key=lambda file: (modelfile.quant(file) != "q8_0", len(file), file))
@@ -132,7 +134,7 @@ class Companions:
         headers = select_file.headers(repo, file, source.revision, self._report)
         if modelfile.ModelInfo.of(headers, 0).unfit != modelfile.HEAD:
             return None
-        if reason := heads.misfit(
+        if reason := heads.incompatibility(
             model_arch.describe(target.path), model_arch.ModelArch.of(headers)
         ):
             self._note(f"The head {file} does not fit {target.name}: {reason}.")
@@ -146,7 +148,7 @@ class Companions:
         if candidate.usable:
             return head
         self._note(f"The head {file} is of no use to {target.name}: {candidate.reason}.")
-        if candidate.verdict.match == "none":
+        if candidate.vocab.match == "none":
             index.change(target.name, head=None)
             removal.remove_if_unwanted(head.name)
         return None
@@ -175,7 +177,7 @@ class Companions:
 
 def _search_catalog(target: LocalModel, report: Report) -> catalog.Entry | None:
     """The likeliest catalog draft that proves to match, before any weights are fetched."""
-    ours = target.facts
+    ours = target.info
     words = f"{target.name} {ours.title}".lower()
 
     def unlikeliness(entry: catalog.Entry) -> tuple[bool, int, int]:

@@ -20,7 +20,7 @@ class Removal:
 def plan_removal(text: str) -> Removal:
     """The model goes, and what came with it, unless that is needed or was asked for too."""
     installed, records = library.scan(), index.read()
-    name = next((n for n in library.meanings_of(text, installed) if n in records), None)
+    name = next((n for n in library.candidate_names(text, installed) if n in records), None)
     if name is None:
         model = library.resolve(text, installed)
         if model.name not in records or records[model.name].location != model.path:

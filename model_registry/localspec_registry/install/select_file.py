@@ -33,8 +33,8 @@ class Repo:
             return file
         others = [file for file in self.ggufs if self._unfit.get(file, "") in ("", EMBEDDER)]
         if tag and others:
-            plainest = min(map(modelfile.marks, others))
-            others = [file for file in others if modelfile.marks(file) == plainest]
+            plainest = min(map(modelfile.sidecar_words, others))
+            others = [file for file in others if modelfile.sidecar_words(file) == plainest]
             tags = ", ".join(dict.fromkeys(map(modelfile.quant, others)))
             raise ModelNotFoundError(f"{self.name} has no {tag} model. Choose from: {tags}.")
         first = self.ggufs[0]
@@ -53,7 +53,7 @@ class Repo:
     def _models(self, tag: str | None) -> Iterator[str]:
         def rank(file: str) -> tuple[bool, int, int]:
             place = [*_PREFERRED, quant := modelfile.quant(file)].index(quant)
-            beside = modelfile.marks(file)
+            beside = modelfile.sidecar_words(file)
             if tag:
                 path = modelfile.stem(file).lower()
                 return not (path.endswith(tag) or path.startswith(f"{tag}/")), 0, beside
@@ -70,7 +70,7 @@ class Repo:
         try:
             return ModelInfo.of(headers(self.name, file, self.revision, self._report), 0).unfit
         except ModelFileError:
-            if modelfile.marks(file):
+            if modelfile.sidecar_words(file):
                 return "not a model"
             raise
 
@@ -84,8 +84,8 @@ def free_name(source: HubReference, names: list[str]) -> str:
     """The name that this file has here already, or else the first that no other file has."""
     installed, records = library.scan(), index.read()
     for name, record in records.items():
-        if record.origin == "downloaded" and library.found_at(name, record).is_from(source):
+        if record.origin == "downloaded" and library.source_of(name, record).is_from(source):
             return name
-    if same := [model.name for model in installed.everything if model.found.is_from(source)]:
+    if same := [model.name for model in installed.everything if model.source.is_from(source)]:
         return same[0]
     return library.unused_name(names, {*records, *(model.name for model in installed.everything)})

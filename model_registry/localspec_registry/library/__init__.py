@@ -8,8 +8,8 @@ from pathlib import Path
 
 from localspec_registry.errors import ModelFileError, ModelNotFoundError
 from localspec_registry.library import catalog, discovery, index, references
-from localspec_registry.library.discovery import Found
-from localspec_registry.library.ollama import VariantFacts
+from localspec_registry.library.discovery import ModelSource
+from localspec_registry.library.ollama import VariantInfo
 from localspec_registry.metadata import modelfile
 from localspec_registry.metadata.modelfile import EMBEDDER, HEAD, ModelInfo
 
@@ -22,11 +22,11 @@ class LocalModel:
 
     name: str
     path: Path
-    facts: ModelInfo
+    info: ModelInfo
     origin: str = "path"
     repo: str = ""
     changed: bool = False
-    found: Found = field(default=Found([], Path(), ""), compare=False, repr=False)
+    source: ModelSource = field(default=ModelSource([], Path(), ""), compare=False, repr=False)
 
     @property
     def owned(self) -> bool:
@@ -34,7 +34,7 @@ class LocalModel:
 
 
 @dataclass(frozen=True)
-class Broken:
+class BrokenModel:
     name: str
     path: Path
     problem: str
@@ -49,7 +49,7 @@ class Library:
 
     models: list[LocalModel]
     others: list[LocalModel]
-    broken: list[Broken]
+    broken: list[BrokenModel]
     aliases: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -58,11 +58,11 @@ class Library:
 
     @property
     def heads(self) -> list[LocalModel]:
-        return [model for model in self.others if model.facts.unfit == HEAD]
+        return [model for model in self.others if model.info.unfit == HEAD]
 
     @property
     def embedders(self) -> list[LocalModel]:
-        return [model for model in self.others if model.facts.unfit == EMBEDDER]
+        return [model for model in self.others if model.info.unfit == EMBEDDER]
 
     def get(self, name: str) -> LocalModel | None:
         """Only a model that generates text."""
@@ -75,12 +75,12 @@ class Library:
 def scan() -> Library:
     """Reads only the headers of files that are new or changed, and never the network."""
     records, refusals = index.read(), list[OSError]()
-    listed = [found_at(name, record) for name, record in records.items()]
+    listed = [source_of(name, record) for name, record in records.items()]
     listed += discovery.discover(refusals.append)
     library = Library([], [], list(dict.fromkeys(map(unreadable, refusals))))
     taken, name_of = set(records), dict[tuple[str, str], str]()
     described = modelfile.describe_all(found.path for found in listed)
-    for number, (found, facts) in enumerate(zip(listed, described, strict=True)):
+    for number, (found, info) in enumerate(zip(listed, described, strict=True)):
         variant = found.manifest.variant if found.manifest else ""
         real, record = (os.path.realpath(found.path), variant), None
         if number < len(records):
@@ -91,38 +91,36 @@ def scan() -> Library:
             continue
         else:
             # A projector or a head must not take the name of the model that it lies beside.
-            beside = (
-                isinstance(facts, ModelInfo) and facts.unfit not in ("", EMBEDDER) and found.repo
-            )
+            beside = isinstance(info, ModelInfo) and info.unfit not in ("", EMBEDDER) and found.repo
             names = [modelfile.stem(found.path.name).lower()] if beside else found.names
             taken.add(name := unused_name(names, taken))
             library.aliases.setdefault(found.names[-1], name)
         name_of.setdefault(real, name)
-        if isinstance(facts, ModelFileError):
-            library.broken.append(Broken(name, found.path, str(facts)))
+        if isinstance(info, ModelFileError):
+            library.broken.append(BrokenModel(name, found.path, str(info)))
             continue
         if variant:
-            facts = VariantFacts(**vars(facts), variant=variant)
+            info = VariantInfo(**vars(info), variant=variant)
         changed = bool(record and record.stamp != modelfile.stamp(found.path))
-        model = LocalModel(name, found.path, facts, found.origin, found.repo, changed, found)
-        (library.others if facts.unfit else library.models).append(model)
+        model = LocalModel(name, found.path, info, found.origin, found.repo, changed, found)
+        (library.others if info.unfit else library.models).append(model)
     for models in (library.models, library.others):
         models.sort(key=lambda model: model.name)
     return library
 
 
-def found_at(name: str, record: index.LibraryEntry) -> Found:
+def source_of(name: str, record: index.LibraryEntry) -> ModelSource:
     revisions = (record.revision,) if record.revision else ()
-    return Found([name], record.location, record.origin, record.repo, record.file, revisions)
+    return ModelSource([name], record.location, record.origin, record.repo, record.file, revisions)
 
 
-def unreadable(error: OSError) -> Broken:
+def unreadable(error: OSError) -> BrokenModel:
     wanted, remedy = Path(error.filename), "Give yourself the right to read it"
     # Nothing below a closed folder can be seen to exist.
     path = next(filter(os.path.exists, (wanted, *wanted.parents)))
     if any(map(wanted.is_relative_to, discovery.OLLAMA_SERVICES)):
         remedy = "Run `sudo usermod -aG ollama $USER` and log in again"
-    return Broken(
+    return BrokenModel(
         str(path), path, f"{path} may not be read, so no model in it is listed. {remedy}."
     )
 
@@ -141,7 +139,7 @@ def resolve(name: ModelName, library: Library | None = None) -> LocalModel:
     path = Path(os.path.abspath(os.path.expanduser(text)))
     if isinstance(name, str):
         everything = {model.name: model for model in library.everything}
-        meanings = meanings_of(text, library)
+        meanings = candidate_names(text, library)
         if known := next((everything[n] for n in meanings if n in everything), None):
             return known
         if broken := next((item for item in library.broken if item.name in meanings), None):
@@ -151,7 +149,7 @@ def resolve(name: ModelName, library: Library | None = None) -> LocalModel:
     return _at_path(path, library)
 
 
-def meanings_of(text: str, library: Library, strict: bool = False) -> list[str]:
+def candidate_names(text: str, library: Library, strict: bool = False) -> list[str]:
     """The full names that `text` may stand for, the likeliest first.
 
     If `strict`, a repo's name means only a file that the same name would choose on the hub.
@@ -164,15 +162,15 @@ def meanings_of(text: str, library: Library, strict: bool = False) -> list[str]:
     if not (reference := references.parse(text)):
         return names
     if reference.file:
-        same = [model for model in library.everything if model.found.is_from(reference)]
-        same.sort(key=lambda model: not model.found.revisions)
+        same = [model for model in library.everything if model.source.is_from(reference)]
+        same.sort(key=lambda model: not model.source.revisions)
         file = modelfile.part_names(reference.file)[0]
         broken = [item.name for item in library.broken if item.path.name == Path(file).name]
         possible = references.names_for(reference.repo, file, reference.revision)
         return [model.name for model in same] + [name for name in broken if name in possible]
     tag, ranked = reference.quant, []
     for model in library.models + library.embedders:
-        file, revisions = model.found.file or model.path.name, model.found.revisions
+        file, revisions = model.source.file or model.path.name, model.source.revisions
         if model.repo.lower() != reference.repo.lower() or (
             tag and not references.has_tag(file, tag)
         ):
@@ -194,14 +192,14 @@ def _at_path(path: Path, library: Library) -> LocalModel:
         )
     path = modelfile.parts(path)[0]
     known = [model for model in library.everything if model.path == path]
-    if plain := [model for model in known if not isinstance(model.facts, VariantFacts)]:
+    if plain := [model for model in known if not isinstance(model.info, VariantInfo)]:
         return plain[0]
     # Several of Ollama's models may share these weights, so a path brings only their projector.
-    found = Found([], path, "")
-    if known and (manifest := known[0].found.manifest):
+    found = ModelSource([], path, "")
+    if known and (manifest := known[0].source.manifest):
         projectors = tuple(("projector", file) for file in manifest.files("projector"))
         found = found._replace(manifest=replace(manifest, layers=projectors, config=None))
-    return LocalModel(modelfile.stem(path.name), path, modelfile.describe(path), found=found)
+    return LocalModel(modelfile.stem(path.name), path, modelfile.describe(path), source=found)
 
 
 def _not_found(text: str, library: Library) -> ModelNotFoundError:

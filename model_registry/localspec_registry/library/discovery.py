@@ -24,7 +24,7 @@ Refused = Callable[[OSError], object]
 """Hears of a folder that may not be read."""
 
 
-class Found(NamedTuple):
+class ModelSource(NamedTuple):
     """It takes the first of its `names` that is free. No `revisions` means that any may be it."""
 
     names: list[str]
@@ -43,17 +43,17 @@ class Found(NamedTuple):
         return same and here and link.repo.lower() == self.repo.lower()
 
 
-def discover(refused: Refused) -> Iterator[Found]:
+def discover(refused: Refused) -> Iterator[ModelSource]:
     yield from _hub_cache(refused)
     llama_cache = _setting("LLAMA_CACHE", platformdirs.user_cache_path("llama.cpp", False))
     for path in gguf_files(llama_cache, refused):
-        yield Found([modelfile.stem(path.name).lower()], path, "llama.cpp")
+        yield ModelSource([modelfile.stem(path.name).lower()], path, "llama.cpp")
     for folder in (".lmstudio/models", ".cache/lm-studio/models"):
         root = Path.home() / folder
         for path in _shortest_first(gguf_files(root, refused)):
             *folders, name = path.relative_to(root).parts
             repo, file = "/".join(folders[:2]) or "lmstudio", "/".join([*folders[2:], name])
-            yield Found(names_for(repo, file), path, "LM Studio", repo, file)
+            yield ModelSource(names_for(repo, file), path, "LM Studio", repo, file)
     own = _setting("OLLAMA_MODELS", Path.home() / ".ollama/models")
     for root in [own] if os.environ.get("OLLAMA_MODELS") else [own, *OLLAMA_SERVICES]:
         yield from _ollama(root, refused)
@@ -99,7 +99,7 @@ def _shortest_first(paths: list[Path]) -> list[Path]:
     return sorted(paths, key=lambda path: len(str(path)))
 
 
-def _hub_cache(refused: Refused) -> Iterator[Found]:
+def _hub_cache(refused: Refused) -> Iterator[ModelSource]:
     for folder in sorted(hub_cache_folder().glob("models--*")):
         repo = folder.name.removeprefix("models--").replace("--", "/", 1)
         refs = {}
@@ -121,10 +121,10 @@ def _hub_cache(refused: Refused) -> Iterator[Found]:
             names = names_for(repo, file, commit if file in current else "main")
             revisions += [] if file in current else ["main"]
             current.add(file)
-            yield Found(names, path, "hub cache", repo, file, tuple(revisions))
+            yield ModelSource(names, path, "hub cache", repo, file, tuple(revisions))
 
 
-def _ollama(root: Path, refused: Refused) -> Iterator[Found]:
+def _ollama(root: Path, refused: Refused) -> Iterator[ModelSource]:
     manifests = sorted(_files(root / "manifests", refused))
     for path in sorted(manifests, key=lambda path: path.parent.parent.name != "library"):
         try:
@@ -137,7 +137,7 @@ def _ollama(root: Path, refused: Refused) -> Iterator[Found]:
         owner, model, tag = (part.lower() for part in path.parts[-3:])
         names = [f"ollama/{model}:{tag}", f"ollama/{owner}/{model}:{tag}"]
         if manifest:
-            yield Found(names, manifest.model, "Ollama", manifest=manifest)
+            yield ModelSource(names, manifest.model, "Ollama", manifest=manifest)
 
 
 def _setting(variable: str, default: Path) -> Path:

@@ -47,7 +47,7 @@ class Manifest:
 
 
 @dataclass(frozen=True)
-class VariantFacts(ModelInfo):
+class VariantInfo(ModelInfo):
     """Those of weights under a manifest, which differ from those under any other."""
 
     variant: str

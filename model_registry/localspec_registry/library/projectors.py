@@ -16,12 +16,12 @@ _PREFERRED = ("f16", "bf16", "q8_0", "f32")
 
 def find(model: LocalModel) -> Path | None:
     """The one that Ollama names for the model, or else one that lies beside it and is for it."""
-    if manifest := model.found.manifest:
+    if manifest := model.source.manifest:
         return next(iter(manifest.files("projector")), None)
-    if model.facts.unfit:
+    if model.info.unfit:
         return None
     # A repo may have its models in folders, and their projector above those.
-    for folder in model.path.parents[: 1 if model.owned else 1 + model.found.file.count("/")]:
+    for folder in model.path.parents[: 1 if model.owned else 1 + model.source.file.count("/")]:
         try:
             names = os.listdir(folder)
         except OSError:

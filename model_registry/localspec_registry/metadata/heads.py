@@ -8,7 +8,7 @@ _GIVE_STATE = (*_WITH_MTP, "gemma4", "gpt-oss")
 _GIVE_LAYERS = (*_GIVE_STATE, "llama", "qwen3", "qwen3moe", "qwen3vl", "granite")
 
 
-def misfit(target: ModelArch, head: ModelArch) -> str:
+def incompatibility(target: ModelArch, head: ModelArch) -> str:
     """The first reason why the head cannot run with the target; nothing if it can."""
     if not head.kind:
         return f"it is {head.title} ({head.architecture})"

@@ -23,7 +23,7 @@ _TITLES: dict[Kind, str] = {
     "eagle3": "an EAGLE-3 head",
 }
 _I64 = 27
-_OUTLINES = Cache("outlines", version=1)
+_ARCH_CACHE = Cache("outlines", version=1)
 
 
 @dataclass(frozen=True)
@@ -81,17 +81,17 @@ class ModelArch:
 
 
 def describe(path: Path) -> ModelArch:
-    [outline] = describe_all([path])
-    if isinstance(outline, ModelFileError):
-        raise outline
-    return outline
+    [arch] = describe_all([path])
+    if isinstance(arch, ModelFileError):
+        raise arch
+    return arch
 
 
 def describe_all(paths: Iterable[Path]) -> list[ModelArch | ModelFileError]:
     def read(path: Path) -> ModelArch:
         return ModelArch.of(modelfile.headers_of(path), path)
 
-    return modelfile.remembered(_OUTLINES, ModelArch, read, paths)
+    return modelfile.cached(_ARCH_CACHE, ModelArch, read, paths)
 
 
 class _File:

@@ -20,7 +20,7 @@ SIDECAR = re.compile(r"(?i)mmproj|imatrix|mtp|assistant|draft|dflash2?|dspark|ea
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 _QUANT = re.compile(r"(?<![a-z0-9])((?:i|t)?q\d(?:_[a-z0-9]{1,3})*|b?f16|f32|mxfp4)(?![a-z0-9])")
 _HEAD = re.compile(r"eagle|dflash|mtp|assistant")
-_FACTS = Cache("headers", version=1)
+_INFO_CACHE = Cache("headers", version=1)
 
 T = TypeVar("T")
 
@@ -82,7 +82,7 @@ def quant(name: str) -> str:
     return found[-1] if found else lowered.rpartition("/")[2]
 
 
-def marks(name: str) -> int:
+def sidecar_words(name: str) -> int:
     """How many of its words suggest that the file is not the model itself."""
     return len(SIDECAR.findall(name))
 
@@ -108,15 +108,15 @@ def stamp(path: Path) -> list[int]:
 
 
 def describe(path: Path) -> ModelInfo:
-    facts = describe_all([path])[0]
-    if isinstance(facts, ModelFileError):
-        raise facts
-    return facts
+    info = describe_all([path])[0]
+    if isinstance(info, ModelFileError):
+        raise info
+    return info
 
 
 def describe_all(paths: Iterable[Path]) -> list[ModelInfo | ModelFileError]:
-    return remembered(
-        _FACTS, ModelInfo, lambda path: ModelInfo.of(headers_of(path), stamp(path)[0]), paths
+    return cached(
+        _INFO_CACHE, ModelInfo, lambda path: ModelInfo.of(headers_of(path), stamp(path)[0]), paths
     )
 
 
@@ -124,7 +124,7 @@ def headers_of(path: Path) -> list[Header]:
     return [read_header(part) for part in parts(path)]
 
 
-def remembered(
+def cached(
     cache: Cache, kind: type[T], read: Callable[[Path], T], paths: Iterable[Path]
 ) -> list[T | ModelFileError]:
     """What `read` makes of each file: a flat dataclass, which is kept until the file changes."""

@@ -28,36 +28,36 @@ _FOREIGN_HEAD = 0.3
 class Candidate:
     """`score` is a rough speed-up, good only for ranking. `measured` is an acceptance rate.
 
-    `objection` says why it is not worth using, although it matches.
+    `reject_reason` says why it is not worth using, although it matches.
     """
 
     model: LocalModel
-    verdict: VocabMatch
-    objection: str
+    vocab: VocabMatch
+    reject_reason: str
     score: float
     measured: float | None
 
     @property
     def usable(self) -> bool:
-        return self.verdict.match != "none" and not self.objection
+        return self.vocab.match != "none" and not self.reject_reason
 
     @property
     def reason(self) -> str:
-        doubted = self.objection and self.verdict.match != "none"
-        return self.verdict.reason + (f"; but {self.objection}" if doubted else "")
+        doubted = self.reject_reason and self.vocab.match != "none"
+        return self.vocab.reason + (f"; but {self.reject_reason}" if doubted else "")
 
 
 def is_head(draft: LocalModel) -> bool:
-    return draft.facts.unfit == HEAD
+    return draft.info.unfit == HEAD
 
 
 def built_in(target: LocalModel) -> list[LocalModel]:
     """The head in the target's own file, if it has one."""
     own = model_arch.describe(target.path)
-    if target.facts.unfit or not own.kind:
+    if target.info.unfit or not own.kind:
         return []
-    facts = dataclasses.replace(target.facts, size=own.head_size, unfit=HEAD)
-    return [LocalModel(BUILT_IN, target.path, facts, "built in", target.repo)]
+    info = dataclasses.replace(target.info, size=own.head_size, unfit=HEAD)
+    return [LocalModel(BUILT_IN, target.path, info, "built in", target.repo)]
 
 
 def resolve_draft(target: LocalModel, name: ModelName, library: Library) -> LocalModel:
@@ -68,38 +68,36 @@ def resolve_draft(target: LocalModel, name: ModelName, library: Library) -> Loca
     return own[0]
 
 
-def judge(target: LocalModel, draft: LocalModel) -> VocabMatch:
+def check_match(target: LocalModel, draft: LocalModel) -> VocabMatch:
     if is_head(draft):
         return _judge_head(target, draft)
-    if draft.facts.unfit:
-        return VocabMatch("none", f"it is {draft.facts.unfit}, which cannot draft")
+    if draft.info.unfit:
+        return VocabMatch("none", f"it is {draft.info.unfit}, which cannot draft")
     return _compare(target, draft)
 
 
 def _judge_head(target: LocalModel, head: LocalModel) -> VocabMatch:
     theirs = model_arch.describe(head.path)
-    if reason := heads.misfit(model_arch.describe(target.path), theirs):
+    if reason := heads.incompatibility(model_arch.describe(target.path), theirs):
         return VocabMatch("none", reason)
     # A head may leave the tokens' texts to its target.
-    verdict = (
-        _compare(target, head) if head.facts.vocabulary_size else VocabMatch("exact", "no texts")
-    )
-    if verdict.match == "none":
-        return verdict
-    return VocabMatch(verdict.match, f"{theirs.title} that fits this architecture and width")
+    vocab = _compare(target, head) if head.info.vocabulary_size else VocabMatch("exact", "no texts")
+    if vocab.match == "none":
+        return vocab
+    return VocabMatch(vocab.match, f"{theirs.title} that fits this architecture and width")
 
 
 def _compare(target: LocalModel, draft: LocalModel) -> VocabMatch:
-    if target.facts.vocabulary_checksum == draft.facts.vocabulary_checksum:
+    if target.info.vocabulary_checksum == draft.info.vocabulary_checksum:
         return VocabMatch("exact", "the same vocabulary")
     return vocabulary.compare(vocabulary_of(target), vocabulary_of(draft))
 
 
 def require_match(target: LocalModel, draft: LocalModel) -> None:
-    verdict = judge(target, draft)
-    if verdict.match == "none":
+    vocab = check_match(target, draft)
+    if vocab.match == "none":
         raise DraftMismatchError(
-            f"{draft.name} cannot draft for {target.name}: {verdict.reason}. "
+            f"{draft.name} cannot draft for {target.name}: {vocab.reason}. "
             f"`localspec pair {target.name}` lists the drafts that can."
         )
 
@@ -118,14 +116,14 @@ def rank(target: LocalModel, library: Library) -> list[Candidate]:
 
 def usable(target: LocalModel, library: Library) -> list[LocalModel]:
     """The drafts that are worth using, the best first."""
-    ours = target.facts
+    ours = target.info
     # Publishers disagree on which tokens are special, so a near size also earns a comparison.
     likely = [
         model
         for model in library.models
-        if is_cheap(model.facts, ours)
-        if model.facts.vocabulary_key == ours.vocabulary_key
-        or abs(model.facts.vocabulary_size - ours.vocabulary_size) <= _SIZE_SLACK
+        if is_cheap(model.info, ours)
+        if model.info.vocabulary_key == ours.vocabulary_key
+        or abs(model.info.vocabulary_size - ours.vocabulary_size) <= _SIZE_SLACK
     ]
     found = [] if ours.unfit else ranked(target, [*built_in(target), *library.heads, *likely])
     return [candidate.model for candidate in found if candidate.usable]
@@ -138,7 +136,7 @@ def choose(target: LocalModel, library: Library) -> list[LocalModel]:
 
 def better_in_catalog(target: LocalModel, library: Library) -> catalog.Entry | None:
     """A catalog draft, not yet installed, that should beat the installed ones."""
-    ours = target.facts
+    ours = target.info
     listed = catalog.find(target.name)
     if listed:
         options = catalog.find(listed[0].draft) if listed[0].draft else []
@@ -189,31 +187,31 @@ def ranked(target: LocalModel, models: list[LocalModel]) -> list[Candidate]:
     candidates = []
     for model in models:
         hits, tries = _counts(measured.get(_pair_key(target, model)))
-        words, size = f"{model.name} {model.facts.title}", model.facts.size
+        words, size = f"{model.name} {model.info.title}", model.info.size
         prior = (
             priors.of_head(target, model)
             if is_head(model)
             else priors.of_model(target, words, size)
         )
         acceptance = (hits + _PRIOR_WEIGHT * prior) / (tries + _PRIOR_WEIGHT)
-        objection = ""
-        if not is_head(model) and not is_cheap(model.facts, target.facts):
-            objection = "too large to save time"
+        reject_reason = ""
+        if not is_head(model) and not is_cheap(model.info, target.info):
+            reject_reason = "too large to save time"
         elif is_head(model) and acceptance < _FOREIGN_HEAD:
-            objection = "it is seldom right, so it was probably trained for other weights"
+            reject_reason = "it is seldom right, so it was probably trained for other weights"
         candidates.append(
             Candidate(
                 model,
-                judge(target, model),
-                objection,
-                priors.score(target.facts, size, acceptance, is_head(model)),
+                check_match(target, model),
+                reject_reason,
+                priors.score(target.info, size, acceptance, is_head(model)),
                 hits / tries if tries >= _PRIOR_WEIGHT else None,
             )
         )
     outdone = _outdone(target, models)
     return sorted(
         candidates,
-        key=lambda c: (not c.usable, c.verdict.match == "none", c.model.name in outdone, -c.score),
+        key=lambda c: (not c.usable, c.vocab.match == "none", c.model.name in outdone, -c.score),
     )
 
 
@@ -234,4 +232,4 @@ def _counts(entry: object) -> tuple[float, float]:
 
 
 def _pair_key(target: LocalModel, draft: LocalModel) -> str:
-    return "|".join(f"{model.path.name}:{model.facts.size}" for model in (target, draft))
+    return "|".join(f"{model.path.name}:{model.info.size}" for model in (target, draft))

@@ -21,20 +21,20 @@ def is_made_for(head: LocalModel, target: LocalModel) -> bool:
 
 def of_head(target: LocalModel, head: LocalModel) -> float:
     """A head suffers more than a draft model from other weights, so a name weighs more."""
-    words = f"{head.name} {head.facts.title}".lower()
+    words = f"{head.name} {head.info.title}".lower()
     named = 3 * _unlikeness(target, words) if _family(words) else 0
     return OWN_HEAD if is_made_for(head, target) else OWN_HEAD - 0.01 - named
 
 
 def of_model(target: LocalModel, draft_words: str, draft_size: int) -> float:
     """A guess at a draft model's acceptance."""
-    share = min(1.0, draft_size / target.facts.size)
+    share = min(1.0, draft_size / target.info.size)
     return 0.82 + 0.03 * math.log(share) - _unlikeness(target, draft_words)
 
 
 def _unlikeness(target: LocalModel, draft_words: str) -> float:
     """What acceptance may lose: a vocabulary cannot tell base from instruct, but names can."""
-    ours, theirs = f"{target.name} {target.facts.title}".lower(), draft_words.lower()
+    ours, theirs = f"{target.name} {target.info.title}".lower(), draft_words.lower()
     tunings = ("coder", "math", "distill", r"\bbase\b")
     differing = sum(bool(re.search(t, ours)) != bool(re.search(t, theirs)) for t in tunings)
     return 0.06 * (_family(ours) != _family(theirs)) + 0.05 * differing

@@ -269,5 +269,5 @@ def test_a_closed_model_reads_no_image(models, load):
 
 def test_the_plan_counts_the_projector(models):
     survey = LoadPlan.of(models["qwen2vl"], None, load_options({"gpu_layers": 0})).placed()
-    plan, size = survey.plans[0], survey.target.additions.projector.stat().st_size
+    plan, size = survey.placement, survey.target.extra_files.projector.stat().st_size
     assert plan.host == plan.target.footprint.total + 2 * size

@@ -123,7 +123,7 @@ def test_a_slow_device_does_less_in_its_time(job, monkeypatch, capsys, seconds_a
     def feed(slot, tokens, outputs=1):
         now[0] += seconds_a_row * len(tokens)
 
-    monkeypatch.setattr("localspec.loading.loader.timer_of", lambda *_: float)
+    monkeypatch.setattr("localspec.loading.loader.make_timer", lambda *_: float)
     monkeypatch.setattr(LlamaSequence, "feed", feed)
     monkeypatch.setattr(passes, "time", type("Clock", (), {"perf_counter": lambda: now[0]}))
     monkeypatch.setattr(Job, "seconds_left", property(lambda _: 10 - now[0]))

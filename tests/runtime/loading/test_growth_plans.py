@@ -72,7 +72,7 @@ def test_memory_that_others_have_taken_on_the_card_counts(on_a_card, monkeypatch
     planner, plan = on_a_card()
     monkeypatch.setattr(devices, "gpus", lambda: [Device("GPU", "a card", 0, 8 * GIB)])
     grown = planner.plans(plan, 10_000, 0)[0]
-    assert grown.plans[0].on_devices()["GPU"] <= plan.plans[0].on_devices()["GPU"] - GIB
+    assert grown.placement.on_devices()["GPU"] <= plan.placement.on_devices()["GPU"] - GIB
 
 
 def test_a_context_leaves_room_for_a_projector_that_is_not_loaded_yet(qwen, monkeypatch):
@@ -81,8 +81,10 @@ def test_a_context_leaves_room_for_a_projector_that_is_not_loaded_yet(qwen, monk
     monkeypatch.setattr(hardware, "total_memory", lambda: 32 * GIB)
     monkeypatch.setattr(hardware, "available_memory", lambda: 7 * GIB)
     survey = LoadPlan.of(qwen, None, load_options({"kernels": "off"}))
-    demand = dataclasses.replace(survey.target.demand, projector=GIB)
-    seeing = dataclasses.replace(survey, target=dataclasses.replace(survey.target, demand=demand))
+    demand = dataclasses.replace(survey.target.memory_request, projector=GIB)
+    seeing = dataclasses.replace(
+        survey, target=dataclasses.replace(survey.target, memory_request=demand)
+    )
 
     def limit(survey, has_projector):
         return GrowthPlanner(survey, plan := survey.placed(), lambda: has_projector).limit(plan)

@@ -37,7 +37,7 @@ def test_a_head_is_found_and_takes_the_memory_that_was_planned(tmp_path, kind):
             models = open_models(plan, Interrupt())
             models.resources.close()
         assert bool(models.head) == bool(draft)
-        planned.append(plan.plans[0].host)
+        planned.append(plan.placement.host)
         # A compute buffer is logged each time that it is reserved, but only once when freed.
         sizes = re.findall(r"(?:(?<!compute) buffer size =|buffer size is) +([\d.]+)", "".join(log))
         made.append(sum(map(float, sizes)) * 2**20)
@@ -57,10 +57,10 @@ def test_a_built_in_head_yields_to_a_draft_that_is_named(tmp_path, files):
 
 def test_a_head_without_room_is_left_out_unless_it_was_named(tmp_path, monkeypatch):
     target, _ = random_pair(tmp_path, "mtp")
-    needed = surveyed(target, None).plans[0].host
+    needed = surveyed(target, None).placement.host
     monkeypatch.setattr(hardware, "total_memory", lambda: int(needed / 0.9) + 1000)
     plan = surveyed(target)
-    assert (plan.head, plan.plans[0].host) == (None, needed)
+    assert (plan.head, plan.placement.host) == (None, needed)
     assert "built-in is left out: too little memory" in plan.notes[-1]
     with pytest.raises(localspec.LoadError, match="needs"):
         surveyed(target, "built-in")

@@ -170,7 +170,7 @@ def test_what_is_not_honoured_is_said(create, load, files, layers, told):
 @pytest.mark.parametrize("kind", ["adapter", "system", "params", "messages", "template"])
 def test_a_missing_layer_is_an_error(create, load, kind):
     name = create("m", **{kind: "gone"})
-    library.resolve(name).found.manifest.files(kind)[0].unlink()
+    library.resolve(name).source.manifest.files(kind)[0].unlink()
     with pytest.raises(localspec.LoadError, match="sha256-"):
         load(name)
 

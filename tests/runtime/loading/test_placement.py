@@ -315,7 +315,7 @@ def test_a_worker_takes_target_layers_and_never_the_draft(plan):
 
 def test_every_other_choice_has_its_reason(demand):
     plans = place(demand("qwen3:8b"), [demand("qwen3:0.6b", required=False)], MACHINES["8 GB"])
-    told = {rival.choice: rival for rival in explain.rivals(plans)}
+    told = {rival.choice: rival for rival in explain.alternatives(plans)}
     assert told["no draft model"].why_not == "slower"
     assert told["no draft model"].time > 1.5
     assert "kv_type q8_0" in told["a context of 8,192"].why_not

@@ -120,7 +120,7 @@ def test_what_other_programs_have_wired_is_not_free_on_a_macs_gpu(free_gib, file
 def test_nor_is_what_our_other_processes_have_loaded(free_gib, files, home):
     program = f"""
 from localspec.loading import metal
-with metal.announced({str(files["target"])!r}, {5 * GIB}, {7 * GIB}):
+with metal.record_usage({str(files["target"])!r}, {5 * GIB}, {7 * GIB}):
     print(flush=True)
     input()
 """
@@ -133,13 +133,13 @@ with metal.announced({str(files["target"])!r}, {5 * GIB}, {7 * GIB}):
             child.kill()
             child.wait()
         server.kill()
-    with metal.announced(files["good"], GIB, GIB):
+    with metal.record_usage(files["good"], GIB, GIB):
         assert free_gib(files["target"]) == 11
     assert not list((home / "cache/metal.v1").iterdir())
 
 
 @pytest.mark.gpu
-def test_a_model_on_metal_is_announced_for_as_long_as_it_is_loaded(monkeypatch, tmp_path, home):
+def test_a_model_on_metal_is_recorded_for_as_long_as_it_is_loaded(monkeypatch, tmp_path, home):
     gpus = [dataclasses.replace(gpu, metal=True) for gpu in devices.gpus()]
     monkeypatch.setattr(devices, "gpus", lambda: gpus)
     with on_gpu(model_file(tmp_path / "m.gguf")) as model:

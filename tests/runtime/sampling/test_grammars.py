@@ -10,7 +10,7 @@ from localspec.backend.grammar.definition import Grammar
 from localspec.options import request_options
 from localspec.sampling.constraint import constraint_for
 from localspec.text.output.encoded import EncodedPrompt
-from localspec.text.output.reasoning import Tags
+from localspec.text.output.reasoning import ReasoningTags
 from tests.support import tiny
 from tests.support.systems import changes_a_loaded_file
 
@@ -112,7 +112,9 @@ def next_after(constraint, tokenizer, tokens):
 )
 def test_a_trigger_counts_outside_reasoning(tokenizer, thinking, text, following):
     grammar = Grammar(CALL, trigger_patterns=("<call>",))
-    constraint = constrain(tokenizer, grammar, tags=Tags("<think>", "</think>"), thinking=thinking)
+    constraint = constrain(
+        tokenizer, grammar, tags=ReasoningTags("<think>", "</think>"), thinking=thinking
+    )
     assert next_after(constraint, tokenizer, tokenizer.encode(text)) == following
 
 

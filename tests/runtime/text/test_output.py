@@ -8,7 +8,7 @@ from localspec.text.input.default_templates import CHATML
 from localspec.text.input.messages import messages_of
 from localspec.text.input.processor import InputProcessor
 from localspec.text.output.detokenizer import IncrementalDetokenizer
-from localspec.text.output.reasoning import ReasoningSplitter, Tags
+from localspec.text.output.reasoning import ReasoningSplitter, ReasoningTags
 from localspec.text.output.stops import StopMatcher
 from tests.support import templates, tiny
 
@@ -67,7 +67,7 @@ def test_reasoning_is_kept_apart(load, tmp_path, template, pieces, special):
 
 @pytest.mark.parametrize("text", ["Use <think> like </think> this", "<thin", " <b>"])
 def test_an_answer_may_mention_the_tags(text):
-    splitter = ReasoningSplitter(Tags("<think>", "</think>"), thinking=False)
+    splitter = ReasoningSplitter(ReasoningTags("<think>", "</think>"), thinking=False)
     parts = [*map(splitter.feed, text), splitter.flush()]
     assert ["".join(side) for side in zip(*parts, strict=True)] == ["", text]
 

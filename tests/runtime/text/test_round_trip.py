@@ -139,7 +139,7 @@ def written(model, *arguments, name="edit_all", **options):
     """What the template renders for these calls, after any reasoning that the prompt asks for."""
     options = {"tools": TOOLS, "think": False} | options
     prompt = model.prompt(**options)
-    format = prompt.reading.tools.format
+    format = prompt.parser_params.tools.format
     text = model.rendered(calling(*arguments, name=name), **options).rpartition("Fix it.")[2]
     heads = frame(*format.heads).whole.finditer(text)
     text = text[next(found.start() for found in heads if name in found[0]) :].partition("Done.")[0]
@@ -162,7 +162,7 @@ def test_the_format_is_the_templates_own_where_that_can_be_enforced(model):
     """docs/tools.md gives the counts."""
     awkward = {"a": {"type": "array"}, "b": {"anyOf": [{"type": "string"}, {"type": "null"}]}}
     for tools in TOOLS, [{"name": "f"}], [{"name": "f", "parameters": {"properties": awkward}}]:
-        format = model.prompt(tools=tools).reading.tools.format
+        format = model.prompt(tools=tools).parser_params.tools.format
         assert (format == generic_tools.FORMAT) == (model.name in GENERIC)
 
 

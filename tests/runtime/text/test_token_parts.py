@@ -12,7 +12,7 @@ from localspec.text.input.messages import messages_of
 from localspec.text.input.processor import InputProcessor
 from localspec.text.output.detokenizer import IncrementalDetokenizer
 from localspec.text.output.encoded import EncodedPrompt
-from localspec.text.output.reasoning import Tags
+from localspec.text.output.reasoning import ReasoningTags
 from tests.support import templates, tiny
 from tests.support.texts import finished
 
@@ -110,7 +110,7 @@ BYTES = [tiny.byte_token(character) for character in "ab\n<\xc3\xa9\xed\xa0\x80"
     skip=st.booleans(),
 )
 def test_the_text_entries_spell_the_answer(vocabulary, tokens, stops, turn, thinking, skip):
-    prompt = EncodedPrompt([], Tags("<think>", "</think>"), thinking, turn)
+    prompt = EncodedPrompt([], ReasoningTags("<think>", "</think>"), thinking, turn)
     answer, settled = read(vocabulary, prompt, tokens, stops, skip)
     spelled = b"".join(piece for part, piece in settled if part == "text")
     assert spelled.decode(errors="replace") == answer

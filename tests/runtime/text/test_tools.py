@@ -12,7 +12,7 @@ from localspec.api.model import engine_of
 from localspec.options import request_options
 from localspec.text.input.default_templates import CHATML
 from localspec.text.input.messages import messages_of
-from localspec.text.tools.tool_set import offer_of
+from localspec.text.tools.tool_set import tool_set_of
 from tests.support import templates, tiny
 from tests.support.calling import calling_model
 
@@ -134,7 +134,7 @@ def test_a_forced_call_of_a_random_model_is_valid(load, tmp_path, name):
     model = random_model(load, tmp_path, name)
     choice = {"type": "function", "function": {"name": "paint"}}
     options = {"tools": [add, paint], "tool_choice": choice, "think": False}
-    [schema] = offer_of(request_options(options)).allowed
+    [schema] = tool_set_of(request_options(options)).allowed
     # A random model would not end of itself, where the grammar lets it go on.
     ends = {special.token: 100 for special in engine_of(model).tokenizer.specials}
     reply = model.chat("Hi", seed=1, max_tokens=500, logit_bias=ends, **options)

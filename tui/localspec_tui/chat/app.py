@@ -305,6 +305,6 @@ def _starting_model(wishes: Iterable[str | None], fixed: str | None) -> str:
         with contextlib.suppress(localspec.LocalspecError):
             if wish == fixed or library.resolve(wish, installed):
                 return wish
-    by_size = sorted(installed.models, key=lambda m: (m.facts.parameters, -m.facts.size))
-    modest = [model for model in by_size if model.facts.size < 6e9]
+    by_size = sorted(installed.models, key=lambda m: (m.info.parameters, -m.info.size))
+    modest = [model for model in by_size if model.info.size < 6e9]
     return (modest or by_size[:1])[-1].name if by_size else catalog.STARTER

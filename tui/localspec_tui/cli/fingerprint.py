@@ -24,7 +24,7 @@ def fingerprint(model: str, loading: dict[str, Any], pictures: Sequence[Path]) -
     target = library.resolve(model)
     added = ExtraFiles.of(target, load_options({k: v for k, v in loading.items() if k != "draft"}))
     paths = [*modelfile.parts(target.path), *added.adapters, *filter(None, [added.projector])]
-    if manifest := target.found.manifest:
+    if manifest := target.source.manifest:
         paths += [path for kind in _OLLAMA_LAYERS for path in manifest.files(kind)]
     digests = [
         *map(_digest, paths),

@@ -7,7 +7,7 @@ from localspec_registry import library, pairing
 from localspec_registry.errors import ModelFileError
 from localspec_registry.library import Library, LocalModel, projectors
 from localspec_registry.metadata import model_arch, modelfile
-from localspec_registry.metadata.heads import misfit
+from localspec_registry.metadata.heads import incompatibility
 from localspec_registry.metadata.model_arch import ModelArch
 from localspec_registry.progress import size_text
 from localspec_tui.cli.output import print_json, print_table, tell
@@ -47,20 +47,20 @@ def print_models(as_json: bool) -> None:
 
 def _row(model: LocalModel, installed: Library, outlines: Outlines) -> dict[str, Any]:
     own, projector = outlines[model.path], projectors.find(model)
-    kind = {"": "model", modelfile.HEAD: "head"}.get(model.facts.unfit, "embedding")
+    kind = {"": "model", modelfile.HEAD: "head"}.get(model.info.unfit, "embedding")
     notes = ["reads images"] if projector else ["for embeddings"] if kind == "embedding" else []
     if isinstance(own, ModelArch) and kind == "head":
         notes.append(_uses(model, own, installed, outlines))
-    elif isinstance(own, ModelArch) and own.kind and not misfit(own, own):
+    elif isinstance(own, ModelArch) and own.kind and not incompatibility(own, own):
         notes.append(f"has {own.title}")
     return {
         "name": model.name,
         "kind": kind,
         "path": model.path,
-        "size": model.facts.size,
+        "size": model.info.size,
         "origin": model.origin,
-        "architecture": model.facts.architecture,
-        "vocabulary": model.facts.vocabulary_key,
+        "architecture": model.info.architecture,
+        "vocabulary": model.info.vocabulary_key,
         "changed": model.changed,
         "projector": projector,
         "note": ", ".join(notes),
@@ -73,9 +73,10 @@ def _uses(head: LocalModel, own: ModelArch, installed: Library, outlines: Outlin
     fitting = [
         model.name
         for model in installed.models
-        if isinstance(theirs := outlines[model.path], ModelArch) and not misfit(theirs, own)
-        if model.facts.vocabulary_key == head.facts.vocabulary_key
-        or pairing.judge(model, head).match != "none"
+        if isinstance(theirs := outlines[model.path], ModelArch)
+        and not incompatibility(theirs, own)
+        if model.info.vocabulary_key == head.info.vocabulary_key
+        or pairing.check_match(model, head).match != "none"
     ]
     nobody = f"a model of width {own.target_width}, and none here fits"
     return f"{own.title} for {', '.join(fitting) or nobody}"

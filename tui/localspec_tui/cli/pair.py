@@ -21,7 +21,7 @@ def pair(
     installed = library.scan()
     model = library.resolve(required(target), installed)
     if draft:
-        verdict = pairing.judge(model, pairing.resolve_draft(model, draft, installed))
+        verdict = pairing.check_match(model, pairing.resolve_draft(model, draft, installed))
         if as_json:
             print_json({"match": verdict.match, "reason": verdict.reason})
         else:
@@ -36,7 +36,7 @@ def pair(
             {
                 "name": candidate.model.name,
                 "kind": "head" if pairing.is_head(candidate.model) else "model",
-                "match": candidate.verdict.match,
+                "match": candidate.vocab.match,
                 "reason": candidate.reason,
                 "acceptance": candidate.measured,
             }
@@ -50,8 +50,8 @@ def pair(
             (
                 (
                     candidate.model.name,
-                    size_text(candidate.model.facts.size),
-                    candidate.verdict.match,
+                    size_text(candidate.model.info.size),
+                    candidate.vocab.match,
                     "-" if candidate.measured is None else f"{candidate.measured:.0%}",
                     candidate.reason,
                 )

@@ -23,13 +23,13 @@ def pull(
 
     with pull_progress() as report:
         pair = localspec.pull(model, report, draft=draft, convert=convert, projector=projector)
-    name, unfit = pair.target.name, pair.target.facts.unfit
+    name, unfit = pair.target.name, pair.target.info.unfit
     for role, installed in (
         ("Installed" if unfit else "Target", pair.target),
         ("Draft", pair.draft),
     ):
         if installed:
-            say(f"{role}: {installed.name} ({size_text(installed.facts.size)})")
+            say(f"{role}: {installed.name} ({size_text(installed.info.size)})")
     if file := projectors.find(pair.target):
         say(f"Projector: {file.name} ({size_text(file.stat().st_size)})")
     if not unfit:
@@ -51,4 +51,4 @@ def import_models(
     with pull_progress() as report:
         models = import_path(path, quant, report)
     for model in models:
-        say(f"Imported {model.name} ({size_text(model.facts.size)})")
+        say(f"Imported {model.name} ({size_text(model.info.size)})")

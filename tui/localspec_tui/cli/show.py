@@ -57,11 +57,11 @@ def print_plan(model: str, loading: Loading) -> None:
             for each in report["memory"]
         ),
     )
-    if rivals := report["rivals"]:
+    if alternatives := report["rivals"]:
         say("\nThe best plan with each other choice. Times are estimated from sizes, not measured.")
         print_table(
             ("WITH", "TIME A TOKEN", "TARGET ON", "WHY NOT"),
-            ((r["choice"], f"{r['time']:.2f}×", r["place"], r["why_not"]) for r in rivals),
+            ((r["choice"], f"{r['time']:.2f}×", r["place"], r["why_not"]) for r in alternatives),
         )
     if report["notices"]:
         say("\n" + "\n".join(report["notices"]))
@@ -70,7 +70,7 @@ def print_plan(model: str, loading: Loading) -> None:
 def _report(model: str, loading: Loading) -> dict[str, Any]:
     from localspec.loading.growth import GrowthPlanner
     from localspec.loading.load_plan import LoadPlan
-    from localspec.loading.placement.explain import rivals
+    from localspec.loading.placement.explain import alternatives
 
     draft = loading.pop("draft", "auto")
     unplaced = LoadPlan.of(model, draft, load_options(loading))
@@ -83,18 +83,18 @@ def _report(model: str, loading: Loading) -> dict[str, Any]:
             *(_member(member, "draft") for member in survey.drafts),
         ],
         "context_limit": GrowthPlanner(unplaced, survey).limit(survey, loaded=False),
-        "head": survey.head and pairing.judge(survey.target.model, survey.head.model).reason,
-        "projector": survey.target.additions.projector,
-        "projector_bytes": survey.plans[0].projector,
-        "projector_place": survey.plans[0].projector_place,
+        "head": survey.head and pairing.check_match(survey.target.model, survey.head.model).reason,
+        "projector": survey.target.extra_files.projector,
+        "projector_bytes": survey.placement.projector,
+        "projector_place": survey.placement.projector_place,
         "memory": _memory(survey),
-        "rivals": [dataclasses.asdict(rival) for rival in rivals(survey.plans)],
+        "rivals": [dataclasses.asdict(rival) for rival in alternatives(survey.placements)],
         "notices": survey.notes,
     }
 
 
 def _member(member: "ModelPlan", role: str) -> dict[str, Any]:
-    footprint, offload = member.demand.footprint, member.offload
+    footprint, offload = member.memory_request.footprint, member.offload
     on_cpu = offload.layers < len(footprint.layers) or offload.cpu_experts
     return {
         "role": role,
@@ -113,18 +113,20 @@ def _member(member: "ModelPlan", role: str) -> dict[str, Any]:
 
 def _head(survey: "LoadPlan") -> list[dict[str, Any]]:
     target = survey.target
-    if not (survey.head and (footprint := target.demand.footprint.cached_head)):
+    if not (survey.head and (footprint := target.memory_request.footprint.cached_head)):
         return []
     last = Offload(tuple((d, len(footprint.layers)) for d, _ in target.offload.shares[-1:]))
-    demand = dataclasses.replace(target.demand, footprint=footprint)
+    demand = dataclasses.replace(target.memory_request, footprint=footprint)
     settings = dataclasses.replace(target.settings, windowed=False)
     model = survey.head.model
-    head = dataclasses.replace(target, model=model, settings=settings, demand=demand, offload=last)
+    head = dataclasses.replace(
+        target, model=model, settings=settings, memory_request=demand, offload=last
+    )
     return [_member(head, "head")]
 
 
 def _memory(survey: "LoadPlan") -> list[dict[str, Any]]:
-    plan, machine = survey.plans[0], survey.machine
+    plan, machine = survey.placement, survey.machine
     taken = plan.on_devices()
     rows = [(d.name, taken[d.name], d.free, machine.reserve) for d in machine.devices]
     rows.append(("main", plan.host, machine.free, 0))

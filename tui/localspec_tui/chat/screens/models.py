@@ -69,11 +69,11 @@ class Models(Screen[Choice | None]):
         rows: list[tuple[LocalModel | catalog.Entry, list[str]]] = []
         for model in installed.models:
             drafts = pairing.choose(model, installed)
-            fit = capacity.fit(sum(part.facts.size for part in (model, *drafts)))
+            fit = capacity.fit(sum(part.info.size for part in (model, *drafts)))
             mark, names = "✓", [draft.name for draft in drafts]
             if self._in_use and self._in_use.name == model.name:
                 mark, names = "●", self._in_use.drafts
-            size = size_text(model.facts.size)
+            size = size_text(model.info.size)
             rows.append((model, [mark, model.name, size, fit, " + ".join(names) or "lookup"]))
         for entry in catalog.entries():
             if not installed.get(entry.name):
@@ -109,5 +109,5 @@ class Models(Screen[Choice | None]):
 def draft_choices(target: LocalModel) -> dict[str, str]:
     """What `draft` may be for it, each with a description."""
     ranked = pairing.rank(target, library.scan())
-    matching = {each.model.name: each.reason for each in ranked if each.verdict.match != "none"}
+    matching = {each.model.name: each.reason for each in ranked if each.vocab.match != "none"}
     return {"auto": "the best that is installed", "none": "lookup only"} | matching

@@ -6,7 +6,7 @@ import secrets
 from typing import Any
 
 
-class StandIns:
+class NumberPlaceholders:
     """Puts integers that no text holds in the place of such values, and the values back later."""
 
     def __init__(self) -> None:
