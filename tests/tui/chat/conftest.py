@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-import localspec
+from localspec.api import internal
 from localspec.backend.context.llama_context import LlamaContext
 from tests.support import tiny
 
@@ -30,11 +30,11 @@ def held(monkeypatch):
 @pytest.fixture
 def asked(monkeypatch):
     """The messages and the options of each request that reaches a model."""
-    requests, chat = [], localspec.Model.chat
+    requests, chat = [], internal.chat
 
-    def noted(model, messages, **options):
+    def noted(model, messages, label, **options):
         requests.append((messages, options))
-        return chat(model, messages, **options)
+        return chat(model, messages, label, **options)
 
-    monkeypatch.setattr(localspec.Model, "chat", noted)
+    monkeypatch.setattr(internal, "chat", noted)
     return requests

@@ -15,15 +15,14 @@ from tests.support.chatting import chatting
 @pytest.fixture
 def prompts(monkeypatch):
     """The text that the model was given for each reply."""
-    texts, chat = [], localspec.Model.chat
+    texts, start = [], localspec.Model._reply
 
-    def noted(model, messages, **options):
-        reply = chat(model, messages, **options)
-        request = reply._generation.session.request
-        texts.append(model.detokenize(request.text))
-        return reply
+    def noted(model, prompt, *arguments, prefill_only=False):
+        if not prefill_only:
+            texts.append(model.detokenize(prompt.tokens))
+        return start(model, prompt, *arguments, prefill_only=prefill_only)
 
-    monkeypatch.setattr(localspec.Model, "chat", noted)
+    monkeypatch.setattr(localspec.Model, "_reply", noted)
     return texts
 
 
