@@ -1,14 +1,20 @@
 """The real SmolLM2 360M with its 135M draft, as our own converter builds them."""
 
 import json
+import re
 import threading
 
 import pytest
 from tokenizers import Tokenizer
 
 import localspec
-from benchmarks.footprint import load_measured
 from localspec.api.model import engine_of
+from localspec.backend.ffi import native
+from localspec.engine.core import EngineCore
+from localspec.interrupt import Interrupt
+from localspec.loading.load_plan import LoadPlan
+from localspec.loading.loader import open_models
+from localspec.options import load_options
 from localspec.text.input.messages import messages_of
 from localspec_registry import hub
 from localspec_registry.hub import download
@@ -20,6 +26,16 @@ from tests.support.slots import bare_slot, fullest_slot
 
 pytestmark = pytest.mark.slow
 STORY = "Write a short story about a lighthouse."
+
+
+def load_measured(target, draft):
+    """Returns the model on the CPU, and the bytes of the buffers that llama.cpp logs for it."""
+    options = load_options({"gpu_layers": 0, "draft_gpu_layers": 0})
+    plan = LoadPlan.of(target, draft, options)
+    with native.logged() as log:
+        model = localspec.Model(EngineCore(open_models(plan, Interrupt()), options, ()))
+    sizes = re.findall(r"(?:model|KV|RS|compute|output) buffer size = +([\d.]+) MiB", "".join(log))
+    return model, sum(map(float, sizes)) * 2**20
 
 
 @pytest.fixture(scope="module")
