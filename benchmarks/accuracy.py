@@ -12,7 +12,7 @@ import numpy as np
 
 import localspec
 from localspec.api.model import engine_of
-from localspec.bench.prompts import OWN, BenchPrompt, read_prompts
+from localspec.bench.prompts import BUILT_IN, BenchPrompt, read_prompts
 from localspec.text.input.messages import messages_of
 from tests.support.slots import logits_along, target_slot
 
@@ -45,7 +45,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("reference")
     parser.add_argument("models", nargs="+")
-    parser.add_argument("--prompts", type=Path, default=OWN)
+    parser.add_argument("--prompts", type=Path, default=BUILT_IN)
     parser.add_argument("--tokens", type=int, default=96, help="of each reply, at most")
     arguments = parser.parse_args()
     chats = answered(arguments.reference, read_prompts(arguments.prompts), arguments.tokens)

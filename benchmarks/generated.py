@@ -3,12 +3,12 @@
 import argparse
 from pathlib import Path
 
-from localspec.generated.weights import Shape, write
+from localspec.generated.weights import ModelShape, write
 
 # The mixture has the layers of Qwen3-30B-A3B, but 8 of its 48.
 SHAPES = {
-    "qwen3-4b": Shape("qwen3", 36, 2560, 9728, context=4096),
-    "experts": Shape("qwen3moe", 8, 2048, 768, kv_heads=4, context=4096, experts=128),
+    "qwen3-4b": ModelShape("qwen3", 36, 2560, 9728, context=4096),
+    "experts": ModelShape("qwen3moe", 8, 2048, 768, kv_heads=4, context=4096, experts=128),
 }
 
 

@@ -19,7 +19,7 @@ from gguf import GGMLQuantizationType as Type
 
 from localspec.bench.prompts import BenchPrompt
 from localspec.generated import file, tokens, weights
-from localspec.generated.weights import Shape
+from localspec.generated.weights import ModelShape
 
 RIGHT = 0.75
 # The share of the text outside the lowest quarter of the ids, where tokenizers put common words.
@@ -50,7 +50,7 @@ def _following(vocabulary: int) -> np.ndarray:
     return following
 
 
-def _blurring_norm(shape: Shape, right: float) -> np.ndarray:
+def _blurring_norm(shape: ModelShape, right: float) -> np.ndarray:
     """In units of a wrong word's spread, the right word's is about 1.5 against the best of them."""
     normal = NormalDist()
     best_wrong = normal.inv_cdf(1 - 0.4 / shape.vocabulary)
@@ -60,7 +60,7 @@ def _blurring_norm(shape: Shape, right: float) -> np.ndarray:
     return np.float32((best_wrong + lift) / 2 * (signs + lift * shape.width**-0.5))
 
 
-def _write(path: Path, shape: Shape, own: dict[str, object]) -> Path:
+def _write(path: Path, shape: ModelShape, own: dict[str, object]) -> Path:
     table = shape.vocabulary, shape.width
     output, kind = weights.matrix(Type.Q6_K, *table)
     output[: len(tokens.vocabulary())] = 0
@@ -70,11 +70,11 @@ def _write(path: Path, shape: Shape, own: dict[str, object]) -> Path:
         "output.weight": (output, kind),
     }
     tensors |= weights.layers(shape) | own
-    plan, words = shape.plan(), tokens.large_vocabulary(shape.vocabulary)
+    plan, words = shape.layout(), tokens.large_vocabulary(shape.vocabulary)
     return file.write(path, plan.architecture, plan.keys, tensors, words, _TEMPLATE)
 
 
-def target(path: Path, shape: Shape, right: float = RIGHT) -> Path:
+def target(path: Path, shape: ModelShape, right: float = RIGHT) -> Path:
     """With the architecture "mtp", it has a head that is right so often."""
     if shape.architecture != "mtp":
         return _write(path, shape, {})
@@ -86,6 +86,6 @@ def target(path: Path, shape: Shape, right: float = RIGHT) -> Path:
     return _write(path, shape, {f"blk.{shape.layers}.nextn.{n}.weight": v for n, v in head.items()})
 
 
-def draft(path: Path, shape: Shape, right: float = RIGHT) -> Path:
+def draft(path: Path, shape: ModelShape, right: float = RIGHT) -> Path:
     """For any target with a vocabulary of its size."""
     return _write(path, shape, {"output_norm.weight": _blurring_norm(shape, right)})

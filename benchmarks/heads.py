@@ -15,16 +15,16 @@ from pathlib import Path
 from benchmarks import guessable
 from benchmarks.servers import PEER, Server, our_command, peer_command, started
 from localspec.bench.prompts import BenchPrompt
-from localspec.bench.series import Trial, run_series
+from localspec.bench.race import Trial, run_race
 from localspec.bench.summary import OURS, PLAIN, decoding, ratio, whole_request
-from localspec.generated.weights import Shape
+from localspec.generated.weights import ModelShape
 
-_QWEN35 = {"head": 256, "vocabulary": 248_320, "context": 262_144}
+_QWEN35 = {"head_dim": 256, "vocabulary": 248_320, "context": 262_144}
 SHAPES = {
-    "Qwen3.5-2B": Shape("mtp", 24, 2048, 6144, 8, 2, ssm_heads=16, **_QWEN35),
-    "Qwen3.5-4B": Shape("mtp", 32, 2560, 9216, 16, 4, **_QWEN35),
-    "Qwen3.5-9B": Shape("mtp", 32, 4096, 12288, 16, 4, **_QWEN35),
-    "small": Shape("mtp", 4, 1024, 256, 2, 1, vocabulary=16_384, ssm_heads=16),
+    "Qwen3.5-2B": ModelShape("mtp", 24, 2048, 6144, 8, 2, ssm_heads=16, **_QWEN35),
+    "Qwen3.5-4B": ModelShape("mtp", 32, 2560, 9216, 16, 4, **_QWEN35),
+    "Qwen3.5-9B": ModelShape("mtp", 32, 4096, 12288, 16, 4, **_QWEN35),
+    "small": ModelShape("mtp", 4, 1024, 256, 2, 1, vocabulary=16_384, ssm_heads=16),
 }
 NO_KERNELS, USELESS = f"{OURS}, kernels off", f"{OURS}, useless head"
 
@@ -55,7 +55,7 @@ def race(commands: Commands, prompts: list[BenchPrompt], tokens: int, crowd: int
             for name in names[first:][:crowd]:
                 fields = {"speculation": "off"} if name == PLAIN else {}
                 group.append(stack.enter_context(started(name, commands[name], **fields)))
-            for trial, own in zip(trials, run_series(group, prompts, tokens), strict=True):
+            for trial, own in zip(trials, run_race(group, prompts, tokens), strict=True):
                 trial.timings.update(own.timings)
         servers += group
     _require_one_text(servers, prompts, tokens)

@@ -16,8 +16,8 @@ import sys
 from pathlib import Path
 
 from benchmarks.servers import PEER, our_command, peer_command, started
-from localspec.bench.prompts import OWN, BenchPrompt, read_prompts
-from localspec.bench.series import Trial, run_series
+from localspec.bench.prompts import BUILT_IN, BenchPrompt, read_prompts
+from localspec.bench.race import Trial, run_race
 from localspec.bench.summary import OURS, PLAIN, decoding, first_token, ratio, whole_request
 from localspec_registry import library
 
@@ -64,7 +64,7 @@ def main() -> None:
     parser.add_argument("--flags", action="append", required=True, help="of a llama-server")
     parser.add_argument("--also", action="append", default=[], help="NAME=COMMAND of a server")
     parser.add_argument("--no-plain", action="store_true")
-    parser.add_argument("--prompts", type=Path, default=OWN)
+    parser.add_argument("--prompts", type=Path, default=BUILT_IN)
     parser.add_argument("--every", type=int, default=1, help="use every n-th prompt")
     parser.add_argument("--preamble", type=int, default=0, help="words before each prompt")
     parser.add_argument("--busy", action="store_true", help="keep one core busy meanwhile")
@@ -87,7 +87,7 @@ def main() -> None:
             hog = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
             stack.callback(hog.kill)
         asked = lengthened(prompts, arguments.preamble) if arguments.preamble else prompts
-        trials = run_series(servers, asked, 96)
+        trials = run_race(servers, asked, 96)
     if arguments.json:
         arguments.json.write_text(json.dumps([dataclasses.asdict(trial) for trial in trials]))
     report(trials)

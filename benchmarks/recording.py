@@ -8,7 +8,7 @@ from pathlib import Path
 import localspec
 from localspec.api.model import engine_of
 from localspec.backend.interface import KVSequence
-from localspec.bench.prompts import OWN, read_prompts
+from localspec.bench.prompts import BUILT_IN, read_prompts
 from localspec.sampling.logits import top
 from localspec.text.input.messages import messages_of
 from tests.support.slots import bare_slot, logits_along
@@ -47,7 +47,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("output", type=Path)
     parser.add_argument("--draft", action="append", required=True, help="largest first")
-    parser.add_argument("--prompts", type=Path, default=OWN)
+    parser.add_argument("--prompts", type=Path, default=BUILT_IN)
     parser.add_argument("--temperature", type=float, default=0.0)
     parser.add_argument("--max-tokens", type=int, default=96)
     arguments = parser.parse_args()

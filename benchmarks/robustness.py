@@ -12,8 +12,8 @@ import numpy as np
 
 import localspec
 from localspec.api.model import engine_of
-from localspec.bench.prompts import OWN, read_prompts
-from localspec.bench.series import Ours, run_series
+from localspec.bench.prompts import BUILT_IN, read_prompts
+from localspec.bench.race import InProcess, run_race
 from localspec.bench.summary import CONTROL, OURS, PLAIN, decoding, ratio, whole_request
 
 
@@ -30,7 +30,7 @@ def spoil(draft: Path, folder: str) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--prompts", type=Path, default=OWN)
+    parser.add_argument("--prompts", type=Path, default=BUILT_IN)
     parser.add_argument("--every", type=int, default=1, help="use every n-th prompt")
     arguments = parser.parse_args()
     with contextlib.ExitStack() as stack:
@@ -38,15 +38,15 @@ def main() -> None:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         shuffled = spoil(engine_of(model).plan.drafts[0].model.path, folder)
         spoiled = stack.enter_context(localspec.load(arguments.model, shuffled))
-        plain = Ours(PLAIN, model, {"temperature": 0, "speculation": "off"})
+        plain = InProcess(PLAIN, model, {"temperature": 0, "speculation": "off"})
         others = [
             dataclasses.replace(plain, name=CONTROL),
-            Ours("useless draft", spoiled, {"temperature": 0}),
-            Ours(OURS, model, {"temperature": 0}),
-            Ours("sampled", model, {"seed": 1}),
+            InProcess("useless draft", spoiled, {"temperature": 0}),
+            InProcess(OURS, model, {"temperature": 0}),
+            InProcess("sampled", model, {"seed": 1}),
         ]
         prompts = read_prompts(arguments.prompts)[:: arguments.every]
-        trials = run_series([plain, *others], prompts, 96)
+        trials = run_race([plain, *others], prompts, 96)
     for other in others:
         ratios = (ratio(trials, other.name, PLAIN, speed) for speed in (decoding, whole_request))
         print("{} over plain: decoding {}, whole request {}".format(other.name, *ratios))

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import httpx2
 
-from localspec.bench.peer import serving
-from localspec.bench.series import Timing
+from localspec.bench.race import Timing
+from localspec.bench.servers import serving
 from localspec.loading import hardware
 
 PEER = "llama-server"

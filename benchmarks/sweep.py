@@ -5,9 +5,9 @@ import contextlib
 from pathlib import Path
 
 import localspec
-from localspec.bench.peer import llama_server
 from localspec.bench.prompts import read_prompts
-from localspec.bench.series import run_series
+from localspec.bench.race import run_race
+from localspec.bench.servers import llama_server
 from localspec.bench.summary import decoding, ratio
 from localspec.options import request_options
 
@@ -40,7 +40,7 @@ def main() -> None:
             stack.enter_context(llama_server(arguments.llama_server, model, greedy, flags.split()))
             for flags in arguments.flags or SETTINGS
         ]
-        trials = run_series(servers, prompts, arguments.max_tokens)
+        trials = run_race(servers, prompts, arguments.max_tokens)
     for server in servers:
         print(ratio(trials, server.name, servers[0].name, decoding), server.name)
 

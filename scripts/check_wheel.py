@@ -21,8 +21,8 @@ tiny.scripted_model(sys.argv[1], ["It ", "works"])
 """
 CALL_A_TOOL = """
 from pathlib import Path
-from localspec.doctor import process, results, series
-process.run(result := results.Result(series.TOOLS), Path.cwd(), 0, len)
+from localspec.doctor import process, results, runner
+process.run(result := results.CheckResult(runner.TOOLS), Path.cwd(), 0, len)
 raise SystemExit(None if result.state == "passed" else result.log + result.summary)
 """
 OPEN_CHAT = """

@@ -13,7 +13,7 @@ from localspec.bench.summary import OURS, PLAIN, decoding, ratio
 
 _HYBRID, (_TARGET, _DRAFT) = "Qwen3.5-9B", pairs.PAIRS["qwen3"]
 _SHAPES = {_HYBRID: heads.SHAPES[_HYBRID]} | pairs.PAIRS["qwen3"]
-_SMALL = {"width": 1024, "hidden": 256, "heads": 2, "kv_heads": 1, "vocabulary": 16_384}
+_SMALL = {"width": 1024, "ffn_width": 256, "heads": 2, "kv_heads": 1, "vocabulary": 16_384}
 
 
 def _path(place: Workplace, name: str) -> Path:

@@ -8,22 +8,22 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.gpu.workplace import Workplace
-from localspec.generated.weights import Shape, write
+from localspec.generated.weights import ModelShape, write
 
 _LLAMA = {"vocabulary": 128_256, "context": 131_072}
 # In the formats that the catalog gives them.
 PAIRS = {
     "qwen3": {
-        "Qwen3-8B": Shape("qwen3", 36, 4096, 12288, tied=False),
-        "Qwen3-0.6B": Shape("qwen3", 28, 1024, 3072, heads=16, format="q4_0"),
+        "Qwen3-8B": ModelShape("qwen3", 36, 4096, 12288, tied=False),
+        "Qwen3-0.6B": ModelShape("qwen3", 28, 1024, 3072, heads=16, format="q4_0"),
     },
     "llama": {
-        "Llama-3.2-3B": Shape("llama", 28, 3072, 8192, heads=24, **_LLAMA),
-        "Llama-3.2-1B": Shape("llama", 16, 2048, 8192, head=64, format="q4_0", **_LLAMA),
+        "Llama-3.2-3B": ModelShape("llama", 28, 3072, 8192, heads=24, **_LLAMA),
+        "Llama-3.2-1B": ModelShape("llama", 16, 2048, 8192, head_dim=64, format="q4_0", **_LLAMA),
     },
 }
 _SMALL = {"width": 256, "heads": 2, "kv_heads": 1, "vocabulary": 4096}
-_SMALL_TARGET, _SMALL_DRAFT = {"layers": 3, "hidden": 1024}, {"layers": 1, "hidden": 256}
+_SMALL_TARGET, _SMALL_DRAFT = {"layers": 3, "ffn_width": 1024}, {"layers": 1, "ffn_width": 256}
 
 
 def paths(place: Workplace, pair: str) -> list[Path]:

@@ -7,7 +7,7 @@ from benchmarks import servers
 from benchmarks.gpu import pairs
 from benchmarks.gpu.workplace import Workplace
 from localspec.bench.prompts import read_prompts
-from localspec.bench.series import Trial, run_series
+from localspec.bench.race import Trial, run_race
 from localspec.bench.summary import OURS, decoding, ratio
 
 MODES = {"greedy": {}, "sampled": {"temperature": 0.8, "seed": 1}}
@@ -27,7 +27,7 @@ def run(place: Workplace, pair: str) -> None:
         with servers.started(name, command) as server:
             for mode, options in MODES.items():
                 asking = dataclasses.replace(server, fields=fields | options)
-                series = run_series([asking], prompts, tokens)
+                series = run_race([asking], prompts, tokens)
                 for trial, own in zip(trials[mode], series, strict=True):
                     trial.timings.update(own.timings)
     print(f"## Plain decoding: {target.stem}\n")

@@ -6,7 +6,7 @@ from pathlib import Path
 from localspec.errors import OptionError
 from localspec.text.jsonl import read_lines
 
-OWN = Path(__file__).with_name("prompts.jsonl")
+BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class BenchPrompt:
     text: str
 
 
-def read_prompts(path: Path = OWN) -> list[BenchPrompt]:
+def read_prompts(path: Path = BUILT_IN) -> list[BenchPrompt]:
     """The first turn of each line."""
     prompts = []
     for line in read_lines(path):

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from localspec.bench.series import Timing, Trial
+from localspec.bench.race import Timing, Trial
 
 PLAIN, CONTROL, OURS = "plain", "plain again", "localspec"
 ALL = "all"
@@ -27,7 +27,7 @@ class Ratio:
 
 
 @dataclass(frozen=True)
-class Row:
+class SummaryRow:
     """One contender on one kind of prompt; the ratios are against plain decoding.
 
     `sources` has the share of the tokens that each kind of drafter guessed, the largest first.
@@ -78,7 +78,7 @@ def ratio(
     return Ratio(math.exp(mean), math.exp(mean - margin), math.exp(mean + margin))
 
 
-def summarise(trials: Sequence[Trial]) -> list[Row]:
+def summarise(trials: Sequence[Trial]) -> list[SummaryRow]:
     rows = []
     for kind in [*dict.fromkeys(t.prompt.kind for t in trials if t.prompt.kind != ALL), ALL]:
         for name in trials[0].timings:
@@ -87,7 +87,7 @@ def summarise(trials: Sequence[Trial]) -> list[Row]:
             drafted, tokens = sum(t.drafted for t in timings), sum(t.tokens for t in timings)
             sources = sum((Counter(t.sources) for t in timings), Counter[str]())
             rows.append(
-                Row(
+                SummaryRow(
                     kind=kind,
                     contender=name,
                     tokens_per_second=statistics.geometric_mean(speeds) if speeds else 0.0,

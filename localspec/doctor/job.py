@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from localspec.doctor.results import Failed, Skipped
+from localspec.doctor.results import CheckFailed, CheckSkipped
 from localspec_registry import children
 
 
@@ -53,9 +53,9 @@ def main(function: str, folder: str, device: str, seconds: str) -> None:
     job = Job(Path(folder), device, time.monotonic() + float(seconds), send)
     try:
         send("passed", pkgutil.resolve_name(function)(job))
-    except Skipped as reason:
+    except CheckSkipped as reason:
         send("skipped", str(reason))
-    except Failed as fault:
+    except CheckFailed as fault:
         send("failed", str(fault))
     except Exception as error:
         traceback.print_exc()

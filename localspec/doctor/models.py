@@ -12,7 +12,7 @@ from localspec.backend.ffi import devices, native
 from localspec.backend.ffi.layout import Device
 from localspec.backend.interface import KVSequence
 from localspec.doctor.job import Job
-from localspec.doctor.results import GGML_KERNELS, OUR_KERNELS, Failed, Skipped
+from localspec.doctor.results import GGML_KERNELS, OUR_KERNELS, CheckFailed, CheckSkipped
 from localspec.engine.core import EngineCore
 from localspec.interrupt import Interrupt
 from localspec.loading.load_plan import LoadPlan
@@ -40,14 +40,14 @@ def start(job: Job) -> None:
 
 def require_device(job: Job) -> None:
     if job.device == OUR_KERNELS and not kernels.start():
-        raise Skipped("This processor has neither AVX2 nor NEON with dot product.")
+        raise CheckSkipped("This processor has neither AVX2 nor NEON with dot product.")
 
 
 def gpu_of(device: str) -> Device | None:
     if device in (OUR_KERNELS, GGML_KERNELS):
         return None
     if not (found := [gpu for gpu in devices.gpus() if gpu.name == device]):
-        raise Failed(f"llama.cpp no longer finds {device}.")
+        raise CheckFailed(f"llama.cpp no longer finds {device}.")
     return found[0]
 
 
@@ -81,7 +81,7 @@ def load(job: Job, device: str, target: Path, draft: Path | None = None, **given
     plan = engine_of(model).plan
     if gpu and not plan.target.placement.is_off_cpu:
         model.close()
-        raise Failed(f"The model runs on {plan.target.where}. {' '.join(plan.notes)}")
+        raise CheckFailed(f"The model runs on {plan.target.where}. {' '.join(plan.notes)}")
     return model
 
 

@@ -16,11 +16,11 @@ from localspec.api.model import Model, engine_of
 from localspec.doctor import models
 from localspec.doctor.job import Job
 from localspec.generated import weights
-from localspec.generated.weights import Shape
+from localspec.generated.weights import ModelShape
 from localspec.loading import hardware
 from localspec.spec.shapes import SETTLING
 
-_WHOLE = Shape("qwen3", 28, 2048, 6144, heads=16)
+_WHOLE = ModelShape("qwen3", 28, 2048, 6144, heads=16)
 _SLICE = replace(_WHOLE, layers=1, vocabulary=4096)
 _WHOLE_BYTES = 1100 * 10**6
 # The whole's weights over the slice's, and the passes of one row that it takes to load and time it.
@@ -31,7 +31,7 @@ PREFILL = 512
 _ROUNDS = 5
 
 
-class Timer:
+class PassTimer:
     """Passes after a prompt. `fits` expects a pass to cost no more for each row than any so far."""
 
     def __init__(self, job: Job, model: Model) -> None:
@@ -60,7 +60,7 @@ def measure(job: Job) -> str:
     models.start(job)
     models.require_device(job)
     with _load(job, "slice", _SLICE) as model:
-        timer = Timer(job, model)
+        timer = PassTimer(job, model)
         whole_pass = _RATIO * min(timer.timed(1) for _ in range(SETTLING + 1))
         if reason := _against_whole(job, whole_pass):
             job.write(f"One layer of Qwen3-1.7B's shape and 4,096 tokens, since {reason}.", "")
@@ -70,7 +70,7 @@ def measure(job: Job) -> str:
         return _time(job, model)
 
 
-def _load(job: Job, name: str, shape: Shape) -> Model:
+def _load(job: Job, name: str, shape: ModelShape) -> Model:
     def write(path: Path) -> None:
         weights.write(path, shape)
 
@@ -90,7 +90,7 @@ def _against_whole(job: Job, whole_pass: float) -> str | None:
 
 
 def _time(job: Job, model: Model) -> str:
-    engine, timer = engine_of(model), Timer(job, model)
+    engine, timer = engine_of(model), PassTimer(job, model)
     # A GPU prepares a shape at its first passes, and then runs it quicker than a new one.
     warm_up = SETTLING if models.gpu_of(job.device) else 0
     timer.timed(1)

@@ -16,7 +16,7 @@ from typing import IO
 
 import psutil
 
-from localspec.doctor.results import Result
+from localspec.doctor.results import CheckResult
 from localspec_registry import children
 
 # A GPU's driver may first have to compile its kernels, and says nothing meanwhile.
@@ -28,7 +28,9 @@ _START = (
 _LOG_BYTES = 100_000
 
 
-def run(result: Result, folder: Path, seconds: float, stepped: Callable[[str], object]) -> None:
+def run(
+    result: CheckResult, folder: Path, seconds: float, stepped: Callable[[str], object]
+) -> None:
     """Fills in the result as the check goes on, so that Ctrl+C leaves what it has found so far."""
     check, began = result.check, time.monotonic()
     command = [sys.executable, "-c", _START, check.function, str(folder), check.device]
@@ -52,7 +54,7 @@ def run(result: Result, folder: Path, seconds: float, stepped: Callable[[str], o
 
 
 def _follow(
-    child: subprocess.Popen[bytes], result: Result, stepped: Callable[[str], object]
+    child: subprocess.Popen[bytes], result: CheckResult, stepped: Callable[[str], object]
 ) -> None:
     lines = queue.SimpleQueue[bytes]()
     threading.Thread(target=_read, args=(child.stdout, lines), daemon=True).start()

@@ -4,13 +4,13 @@ import re
 from collections.abc import Sequence
 
 from localspec.doctor.privacy import Redactor
-from localspec.doctor.results import Result
+from localspec.doctor.results import CheckResult
 
 _LOG_LINES, _LINE_LENGTH = 60, 400
 _CONTROLS = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def verdict(results: Sequence[Result]) -> str:
+def verdict(results: Sequence[CheckResult]) -> str:
     bad = [result.check.title for result in results if result.is_bad]
     if bad:
         return f"{len(bad)} of {len(results)} checks did not pass: {'; '.join(bad)}."
@@ -22,7 +22,7 @@ def verdict(results: Sequence[Result]) -> str:
     return f"All {len(results)} checks passed."
 
 
-def markdown(results: Sequence[Result], redactor: Redactor) -> str:
+def markdown(results: Sequence[CheckResult], redactor: Redactor) -> str:
     def foreign(text: str) -> list[str]:
         # Lines are cut last, since a part of a name would not be recognised.
         lines = redactor.message(_CONTROLS.sub("", text)).splitlines()

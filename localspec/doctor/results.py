@@ -19,7 +19,7 @@ class Check:
 
 
 @dataclass
-class Result:
+class CheckResult:
     """`lines` are Markdown of our own. `notes` and `log` are others' words, and may hold anything.
 
     So may the `summary` of a check that has not passed.
@@ -39,9 +39,9 @@ class Result:
         return self.state in ("failed", "crashed", "hung")
 
 
-class Failed(Exception):
+class CheckFailed(Exception):
     """A check has found a fault, which the message names."""
 
 
-class Skipped(Exception):
+class CheckSkipped(Exception):
     """A check does not apply to this machine, and the message says why."""

@@ -21,20 +21,20 @@ from localspec.backend.interface import Logits, shared_length
 from localspec.doctor import models
 from localspec.doctor.job import Job
 from localspec.doctor.planning import eager
-from localspec.doctor.results import GGML_KERNELS, OUR_KERNELS, Failed
-from localspec.doctor.watching import Watcher
+from localspec.doctor.recorder import LogitsRecorder
+from localspec.doctor.results import GGML_KERNELS, OUR_KERNELS, CheckFailed
 from localspec.events import Stats
 from localspec.generated import weights
 from localspec.generated.file import Tensor
-from localspec.generated.weights import Shape
+from localspec.generated.weights import ModelShape
 from localspec.options import Speculation
 
-_DENSE = Shape("qwen3", 2, 512, 512, heads=4, kv_heads=2, vocabulary=1024, tied=False)
+_DENSE = ModelShape("qwen3", 2, 512, 512, heads=4, kv_heads=2, vocabulary=1024, tied=False)
 # The first is always checked, and the others while there is time.
 SHAPES = {
     "dense": _DENSE,
     # All of its experts are in use, so no rounding can choose another.
-    "mixture": replace(_DENSE, architecture="qwen3moe", hidden=256, experts=4),
+    "mixture": replace(_DENSE, architecture="qwen3moe", ffn_width=256, experts=4),
     "hybrid": replace(_DENSE, architecture="qwen35", interval=2, ssm_heads=2, ssm_groups=2),
     "sliding-window": replace(_DENSE, architecture="gemma4", interval=2),
 }
@@ -50,7 +50,7 @@ _EMBEDDING, _FOCUS = 0.4, 1.5
 
 
 @dataclass(frozen=True)
-class Run:
+class RecordedReply:
     """A reply, with the row from which each token was chosen."""
 
     tokens: list[int]
@@ -88,21 +88,23 @@ def _check_model(job: Job, name: str) -> tuple[bool, float]:
     with eager(models.load(job, job.device, target, draft, context=256)) as model:
         engine = engine_of(model)
         if job.device == OUR_KERNELS and not engine.served:
-            raise Failed(f"Our kernels took none of the {name} model's weights.")
-        watcher = Watcher(engine.target)
+            raise CheckFailed(f"Our kernels took none of the {name} model's weights.")
+        watcher = LogitsRecorder(engine.target)
         decode = functools.partial(_decode, job, model, watcher, _affordable_tokens(job, model))
         plain = decode("off", f"decoding the {name} model plainly")
         runs = {w: decode(mode, f"decoding the {name} model with {w}") for w, mode in _WAYS.items()}
         for way, run in runs.items():
             _judge(job, model, run, plain, name, way)
         if engine.target.branches and not watcher.branched:
-            raise Failed(f"No tree on the {name} model had a branch.")
+            raise CheckFailed(f"No tree on the {name} model had a branch.")
     gap = 0.0
     if job.device != GGML_KERNELS:
         with models.load(job, GGML_KERNELS, target, context=256) as reference:
             gap = distance(plain.logits, _logits_along(job, reference, plain.tokens))
     if not gap <= ROUNDING:
-        raise Failed(f"The {name} model's logits are {gap:.2f} from the CPU's: more than rounding.")
+        raise CheckFailed(
+            f"The {name} model's logits are {gap:.2f} from the CPU's: more than rounding."
+        )
     return all(run.tokens == plain.tokens for run in runs.values()), gap
 
 
@@ -113,7 +115,9 @@ def _affordable_tokens(job: Job, model: Model) -> int:
     return int(min(max(fitting, _FEWEST_TOKENS), _MOST_TOKENS))
 
 
-def _judge(job: Job, model: Model, run: Run, plain: Run, name: str, way: str) -> None:
+def _judge(
+    job: Job, model: Model, run: RecordedReply, plain: RecordedReply, name: str, way: str
+) -> None:
     same, accepted = shared_length(run.tokens, plain.tokens), run.stats.accepted
     length = len(run.tokens)
     expected = plain.logits if same == length else _logits_along(job, model, run.tokens)
@@ -121,11 +125,13 @@ def _judge(job: Job, model: Model, run: Run, plain: Run, name: str, way: str) ->
     job.write(f"| {name} | {way} | {accepted} | {rejected} | {same} of {length} | {gap:.3f} |")
     where = f"With {way} on the {name} model"
     if not gap <= ROUNDING:
-        raise Failed(f"{where}, logits are {gap:.2f} from plain decoding's: more than rounding.")
+        raise CheckFailed(
+            f"{where}, logits are {gap:.2f} from plain decoding's: more than rounding."
+        )
     if gap and job.device == OUR_KERNELS and not engine_of(model).target.recurrent:
-        raise Failed(f"{where}, the logits do not have the bits of plain decoding's.")
+        raise CheckFailed(f"{where}, the logits do not have the bits of plain decoding's.")
     if not (accepted and rejected):
-        raise Failed(f"{where}, {accepted} of {run.stats.drafted} guesses were accepted.")
+        raise CheckFailed(f"{where}, {accepted} of {run.stats.drafted} guesses were accepted.")
 
 
 def distance(logits: Logits, expected: Logits) -> float:
@@ -134,7 +140,7 @@ def distance(logits: Logits, expected: Logits) -> float:
     return float((errors / expected.std(axis=1)).max())
 
 
-def _write(path: Path, shape: Shape, noise: float) -> None:
+def _write(path: Path, shape: ModelShape, noise: float) -> None:
     """A draft is its target with noise in the last norm."""
     norm = _SHARPNESS * (1 + noise * np.random.default_rng(0).standard_normal(shape.width))
     table, scale = (shape.vocabulary, shape.width), _EMBEDDING * shape.width**0.5
@@ -146,29 +152,29 @@ def _write(path: Path, shape: Shape, noise: float) -> None:
     if shape.architecture == "gemma4":
         # Gemma scales up its embeddings, and does not scale down its attention's scores.
         changed["token_embd.weight"] = weights.matrix(Type.Q4_K, *table, seed=1, scale=2.0)
-        focus *= shape.head**-0.5
-    for name in shape.plan().shapes:
+        focus *= shape.head_dim**-0.5
+    for name in shape.layout().shapes:
         if "attn_q_norm" in name:
-            changed[name] = np.full(shape.head, focus, np.float32)
+            changed[name] = np.full(shape.head_dim, focus, np.float32)
     weights.write(path, shape, changed)
 
 
 def _decode(
-    job: Job, model: Model, watcher: Watcher, length: int, mode: Speculation, doing: str
-) -> Run:
+    job: Job, model: Model, watcher: LogitsRecorder, length: int, mode: Speculation, doing: str
+) -> RecordedReply:
     engine_of(model).forget()
     reply = model.complete(_PROMPT, temperature=0, max_tokens=length, speculation=mode)
     for _ in reply.events():
         job.step(doing)
     if len(tokens := reply.tokens) != length:
-        raise Failed(f"While {doing}, a reply ended after {len(tokens)} of {length} tokens.")
+        raise CheckFailed(f"While {doing}, a reply ended after {len(tokens)} of {length} tokens.")
     logits = watcher.take(_PROMPT, tokens)
     if not np.isfinite(logits).all():
-        raise Failed(f"While {doing}, some logits were not finite.")
+        raise CheckFailed(f"While {doing}, some logits were not finite.")
     # On a GPU this tests its top-k, since the watcher has fetched whole rows.
     if (logits[range(length), tokens] < logits.max(axis=1)).any():
-        raise Failed(f"While {doing}, a token was not the best of its row.")
-    return Run(tokens, logits, reply.stats)
+        raise CheckFailed(f"While {doing}, a token was not the best of its row.")
+    return RecordedReply(tokens, logits, reply.stats)
 
 
 def _logits_along(job: Job, model: Model, tokens: Sequence[int]) -> Logits:

@@ -7,11 +7,11 @@ import json
 
 from localspec.doctor import models
 from localspec.doctor.job import Job
-from localspec.doctor.results import GGML_KERNELS, Failed
+from localspec.doctor.results import GGML_KERNELS, CheckFailed
 from localspec.generated import weights
-from localspec.generated.weights import Shape
+from localspec.generated.weights import ModelShape
 
-_SHAPE = Shape("llama", 1, 256, 256, heads=2, kv_heads=1, vocabulary=512, tied=False)
+_SHAPE = ModelShape("llama", 1, 256, 256, heads=2, kv_heads=1, vocabulary=512, tied=False)
 _CITIES, _DAYS = ["Zürich", "Kraków"], [1, 2, 3]
 _SCHEMA = {
     "type": "object",
@@ -52,7 +52,7 @@ def check(job: Job) -> str:
         calls, spelled = reply.tool_calls, model.detokenize(reply.tokens)
         fits = [call.name for call in calls] == ["forecast"] and _fits(calls[0].arguments)
         if not (fits and "<call>" in spelled):
-            raise Failed(f"The reply is no call in the template's form: {spelled!r:.300}")
+            raise CheckFailed(f"The reply is no call in the template's form: {spelled!r:.300}")
         job.step("following a schema")
         reply = model.chat(_QUESTION, json_schema=_SCHEMA, temperature=0, max_tokens=_MOST_TOKENS)
         text = reply.text()
@@ -61,7 +61,7 @@ def check(job: Job) -> str:
     except ValueError:
         value = None
     if not _fits(value):
-        raise Failed(f"The reply does not fit its schema: {text!r:.300}")
+        raise CheckFailed(f"The reply does not fit its schema: {text!r:.300}")
     return "Both are valid."
 
 

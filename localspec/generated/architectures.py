@@ -9,15 +9,15 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
-class Size:
+class HParams:
     """`interval` makes every nth layer of qwen35 and gemma4 full attention."""
 
     width: int = 64
     layers: int = 4
-    hidden: int = 128
+    ffn_width: int = 128
     heads: int = 4
     kv_heads: int = 2
-    head: int = 16
+    head_dim: int = 16
     vocabulary: int = len(vocabulary())
     context: int = 512
     interval: int = 2
@@ -29,7 +29,7 @@ class Size:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ModelLayout:
     """Shapes are NumPy's. `keys` lack the architecture's name; `metadata` has whole keys."""
 
     architecture: str
@@ -38,18 +38,18 @@ class Plan:
     metadata: dict[str, object] = field(default_factory=dict)
 
 
-def common_keys(size: Size) -> dict[str, object]:
+def common_keys(size: HParams) -> dict[str, object]:
     return {
         "context_length": size.context,
         "embedding_length": size.width,
         "block_count": size.layers,
-        "feed_forward_length": size.hidden,
+        "feed_forward_length": size.ffn_width,
         "attention.head_count": size.heads,
         "attention.head_count_kv": size.kv_heads,
-        "attention.key_length": size.head,
-        "attention.value_length": size.head,
+        "attention.key_length": size.head_dim,
+        "attention.value_length": size.head_dim,
         "attention.layer_norm_rms_epsilon": 1e-6,
-        "rope.dimension_count": size.head,
+        "rope.dimension_count": size.head_dim,
     }
 
 
@@ -70,19 +70,19 @@ def without(shapes: Shapes, *names: str) -> Shapes:
     return {name: shape for name, shape in shapes.items() if name not in names}
 
 
-def ends(size: Size) -> Shapes:
+def ends(size: HParams) -> Shapes:
     table = (size.vocabulary, size.width)
     return named("", {"token_embd": table, "output": table, "output_norm": (size.width,)})
 
 
-def _feed_forward(size: Size) -> Shapes:
-    wide = (size.hidden, size.width)
+def _feed_forward(size: HParams) -> Shapes:
+    wide = (size.ffn_width, size.width)
     return {"attn_norm": (size.width,), "ffn_gate": wide, "ffn_up": wide, "ffn_down": wide[::-1]}
 
 
-def llama_layer(size: Size, reads: int = 1) -> Shapes:
+def llama_layer(size: HParams, reads: int = 1) -> Shapes:
     """Its attention reads that many rows of the model's width."""
-    queries, keys = size.heads * size.head, size.kv_heads * size.head
+    queries, keys = size.heads * size.head_dim, size.kv_heads * size.head_dim
     return _feed_forward(size) | {
         "attn_q": (queries, reads * size.width),
         "attn_k": (keys, reads * size.width),
@@ -92,14 +92,14 @@ def llama_layer(size: Size, reads: int = 1) -> Shapes:
     }
 
 
-def qwen3_layer(size: Size) -> Shapes:
-    return llama_layer(size) | {"attn_q_norm": (size.head,), "attn_k_norm": (size.head,)}
+def qwen3_layer(size: HParams) -> Shapes:
+    return llama_layer(size) | {"attn_q_norm": (size.head_dim,), "attn_k_norm": (size.head_dim,)}
 
 
-def _qwen35_layer(size: Size, full: bool) -> Shapes:
+def _qwen35_layer(size: HParams, full: bool) -> Shapes:
     after = {"post_attention_norm": (size.width,)}
     if full:
-        gated = {"attn_q": (2 * size.heads * size.head, size.width)}
+        gated = {"attn_q": (2 * size.heads * size.head_dim, size.width)}
         return without(qwen3_layer(size), "ffn_norm") | gated | after
     values = size.ssm_heads * size.ssm_state
     mixed = values + 2 * size.ssm_groups * size.ssm_state
@@ -117,36 +117,40 @@ def _qwen35_layer(size: Size, full: bool) -> Shapes:
     return _feed_forward(size) | recurrent | after
 
 
-def gemma4_layer(size: Size) -> Shapes:
+def gemma4_layer(size: HParams) -> Shapes:
     after = dict.fromkeys(("post_attention_norm", "post_ffw_norm"), (size.width,))
     return qwen3_layer(size) | after | {"layer_output_scale": (1,)}
 
 
-def _full(size: Size) -> list[bool]:
+def _full(size: HParams) -> list[bool]:
     return [(index + 1) % size.interval == 0 for index in range(size.layers)]
 
 
-def llama(size: Size) -> Plan:
-    return Plan("llama", common_keys(size), ends(size) | blocks([llama_layer(size)] * size.layers))
+def llama(size: HParams) -> ModelLayout:
+    return ModelLayout(
+        "llama", common_keys(size), ends(size) | blocks([llama_layer(size)] * size.layers)
+    )
 
 
-def qwen3(size: Size) -> Plan:
-    return Plan("qwen3", common_keys(size), ends(size) | blocks([qwen3_layer(size)] * size.layers))
+def qwen3(size: HParams) -> ModelLayout:
+    return ModelLayout(
+        "qwen3", common_keys(size), ends(size) | blocks([qwen3_layer(size)] * size.layers)
+    )
 
 
-def qwen3moe(size: Size) -> Plan:
+def qwen3moe(size: HParams) -> ModelLayout:
     layer = qwen3_layer(size) | {"ffn_gate_inp": (size.experts, size.width)}
     for name in ("ffn_gate", "ffn_up", "ffn_down"):
         layer[f"{name}_exps"] = (size.experts, *layer.pop(name))
     keys = common_keys(size) | {
         "expert_count": size.experts,
-        "expert_feed_forward_length": size.hidden,
+        "expert_feed_forward_length": size.ffn_width,
     }
     keys["expert_used_count"] = min(8, size.experts)
-    return Plan("qwen3moe", keys, ends(size) | blocks([layer] * size.layers))
+    return ModelLayout("qwen3moe", keys, ends(size) | blocks([layer] * size.layers))
 
 
-def qwen35(size: Size) -> Plan:
+def qwen35(size: HParams) -> ModelLayout:
     keys = common_keys(size) | {
         "ssm.conv_kernel": 4,
         "ssm.state_size": size.ssm_state,
@@ -154,35 +158,35 @@ def qwen35(size: Size) -> Plan:
         "ssm.group_count": size.ssm_groups,
         "ssm.inner_size": size.ssm_heads * size.ssm_state,
         "full_attention_interval": size.interval,
-        "rope.dimension_sections": [size.head // 4, size.head // 8, size.head // 8, 0],
+        "rope.dimension_sections": [size.head_dim // 4, size.head_dim // 8, size.head_dim // 8, 0],
     }
     layers = [_qwen35_layer(size, full) for full in _full(size)]
-    return Plan("qwen35", keys, ends(size) | blocks(layers))
+    return ModelLayout("qwen35", keys, ends(size) | blocks(layers))
 
 
-def gemma4(size: Size) -> Plan:
+def gemma4(size: HParams) -> ModelLayout:
     keys = common_keys(size) | {
         "attention.sliding_window": size.window,
         "attention.sliding_window_pattern": [not full for full in _full(size)],
-        "attention.key_length_swa": size.head,
-        "attention.value_length_swa": size.head,
-        "rope.dimension_count_swa": size.head,
+        "attention.key_length_swa": size.head_dim,
+        "attention.value_length_swa": size.head_dim,
+        "rope.dimension_count_swa": size.head_dim,
         "embedding_length_per_layer_input": 0,
     }
     shapes = ends(size) | blocks([gemma4_layer(size)] * size.layers)
-    return Plan("gemma4", keys, shapes | {"rope_freqs.weight": (size.head // 2,)})
+    return ModelLayout("gemma4", keys, shapes | {"rope_freqs.weight": (size.head_dim // 2,)})
 
 
-def mtp_file(size: Size) -> Plan:
+def mtp_file(size: HParams) -> ModelLayout:
     width = size.width
     joining: Shapes = {"nextn.eh_proj": (width, 2 * width)}
     joining |= dict.fromkeys(("nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm"), (width,))
     block = named(f"blk.{size.layers}.", _qwen35_layer(size, full=True) | joining)
     keys = qwen35(size).keys | {"block_count": size.layers + 1, "nextn_predict_layers": 1}
-    return Plan("qwen35", keys, ends(size) | block)
+    return ModelLayout("qwen35", keys, ends(size) | block)
 
 
-def mtp(size: Size) -> Plan:
+def mtp(size: HParams) -> ModelLayout:
     """The target with its head built in."""
     head = mtp_file(size)
     return replace(head, shapes=qwen35(size).shapes | head.shapes)

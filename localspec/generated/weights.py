@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from localspec.backend.ffi.native import ggml
 from localspec.generated import file, tokens
-from localspec.generated.architectures import TARGETS, Plan, Size
+from localspec.generated.architectures import TARGETS, HParams, ModelLayout
 from localspec.generated.file import Quantised, Tensor
 from localspec.text.input.default_templates import CHATML
 
@@ -25,16 +25,16 @@ _FLOATS = ("ffn_gate_inp", "ssm_conv1d")
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelShape:
     """A `tied` model's output matrix is its embeddings."""
 
     architecture: str
     layers: int
     width: int
-    hidden: int
+    ffn_width: int
     heads: int = 32
     kv_heads: int = 8
-    head: int = 128
+    head_dim: int = 128
     vocabulary: int = 151_936
     context: int = 40_960
     tied: bool = True
@@ -44,10 +44,10 @@ class Shape:
     ssm_groups: int = 16
     interval: int = 4
 
-    def plan(self) -> Plan:
+    def layout(self) -> ModelLayout:
         """Recurrent layers are those of Qwen3.5. The architecture "mtp" is that with its head."""
-        own = {f.name: asdict(self)[f.name] for f in fields(Size) if hasattr(self, f.name)}
-        return TARGETS[self.architecture](Size(**own, ssm_state=128))
+        own = {f.name: asdict(self)[f.name] for f in fields(HParams) if hasattr(self, f.name)}
+        return TARGETS[self.architecture](HParams(**own, ssm_state=128))
 
 
 def quantised(values: NDArray[Any], kind: Type) -> NDArray[np.uint8]:
@@ -77,12 +77,12 @@ def floats(name: str, shape: tuple[int, ...]) -> NDArray[Any]:
     return np.ones_like(values) if len(shape) == 1 else values * np.float32(shape[-1] ** -0.5)
 
 
-def layers(shape: Shape) -> dict[str, Tensor]:
+def layers(shape: ModelShape) -> dict[str, Tensor]:
     """All tensors but the embeddings and the output matrix."""
     usual, fine = FORMATS[shape.format]
     shared = functools.cache(matrix)  # Layers repeat, which spares time and memory.
     tensors: dict[str, Tensor] = {}
-    for name, lengths in shape.plan().shapes.items():
+    for name, lengths in shape.layout().shapes.items():
         if len(lengths) == 1 or any(part in name for part in _FLOATS):
             tensors[name] = floats(name, lengths)
         elif name.startswith("blk."):
@@ -93,7 +93,7 @@ def layers(shape: Shape) -> dict[str, Tensor]:
 
 
 def write(
-    path: Path, shape: Shape, changed: dict[str, Tensor] | None = None, template: str = CHATML
+    path: Path, shape: ModelShape, changed: dict[str, Tensor] | None = None, template: str = CHATML
 ) -> Path:
     """Its replies never end, and are valid text. `changed` replaces some tensors."""
     table = shape.vocabulary, shape.width
@@ -104,5 +104,5 @@ def write(
         tensors["token_embd.weight"] = matrix(FORMATS[shape.format][0], *table, seed=1)
         tensors["output.weight"] = output
     tensors |= layers(shape) | (changed or {})
-    plan, words = shape.plan(), tokens.large_vocabulary(shape.vocabulary)
-    return file.write(path, plan.architecture, plan.keys, tensors, words, template)
+    layout, words = shape.layout(), tokens.large_vocabulary(shape.vocabulary)
+    return file.write(path, layout.architecture, layout.keys, tensors, words, template)

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from localspec.generated.architectures import (
     TARGETS,
-    Plan,
-    Size,
+    HParams,
+    ModelLayout,
     blocks,
     common_keys,
     ends,
@@ -19,10 +19,10 @@ from localspec.generated.architectures import (
 )
 from tests.support import tiny
 
-__all__ = ["HEADS", "KINDS", "MASK", "TARGETS", "TINY", "Size", "tapped"]
+__all__ = ["HEADS", "KINDS", "MASK", "TARGETS", "TINY", "HParams", "tapped"]
 
 MASK = tiny.CONTROLS.index("<pad>")
-TINY = Size()
+TINY = HParams()
 
 
 def assistant(size):
@@ -33,10 +33,10 @@ def assistant(size):
     others = {
         "nextn.pre_projection": (own.width, 2 * size.width),
         "nextn.post_projection": (size.width, own.width),
-        "rope_freqs": (size.head // 2,),
+        "rope_freqs": (size.head_dim // 2,),
     }
     shapes = without(ends(own), "output.weight") | named("", others) | blocks([layer] * 2)
-    return Plan("gemma4-assistant", keys, shapes)
+    return ModelLayout("gemma4-assistant", keys, shapes)
 
 
 def tapped(size):
@@ -51,7 +51,7 @@ def dflash(size, layers=2, block=8, more=(), more_in_layer=()):
     others = {"fc": (width, 3 * width), "enc.output_norm": (width,), "output_norm": (width,)}
     layered = blocks([qwen3_layer(own) | dict(more_in_layer)] * layers)
     shapes = named("", others | dict(more)) | layered
-    return Plan("dflash", keys, shapes, {"tokenizer.ggml.mask_token_id": MASK})
+    return ModelLayout("dflash", keys, shapes, {"tokenizer.ggml.mask_token_id": MASK})
 
 
 def dspark(size, rank=32):
@@ -66,9 +66,9 @@ def dflash2(size, rank=32, taps=2, group=16):
     for part in ("attn", "ffn"):
         convolutions[f"{part}_conv_base."] = (2, taps, size.width)
         convolutions[f"{part}_conv_proj"] = (2 * taps * size.width // group, size.width)
-    plan = dflash(size, more=more, more_in_layer=convolutions)
+    layout = dflash(size, more=more, more_in_layer=convolutions)
     keys = {"conv_kernel_size": taps, "conv_group_size": group}
-    return replace(plan, keys=plan.keys | keys | {"selector_rank": rank, "selector_top_k": 4})
+    return replace(layout, keys=layout.keys | keys | {"selector_rank": rank, "selector_top_k": 4})
 
 
 def eagle3(size):
@@ -78,14 +78,14 @@ def eagle3(size):
     keys |= {"target_layers": tapped(size), "target_hidden_size": width}
     layer = llama_layer(size, reads=2) | {"attn_norm_2": (width,)}
     others = {"fc": (width, 3 * width), "output_norm": (width,)}
-    return Plan("eagle3", keys, named("", others) | blocks([layer]))
+    return ModelLayout("eagle3", keys, named("", others) | blocks([layer]))
 
 
 def eagle3_d2t(size):
     """It has an output matrix of its own, for some of the words."""
-    plan, words = eagle3(size), size.vocabulary * 7 // 8
+    layout, words = eagle3(size), size.vocabulary * 7 // 8
     more = {"output.weight": (words, size.width), "d2t": (words,)}
-    return replace(plan, shapes=plan.shapes | more)
+    return replace(layout, shapes=layout.shapes | more)
 
 
 HEADS = {

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 
-from localspec.doctor.results import Check, Failed
+from localspec.doctor.results import Check, CheckFailed
 
 
 def check(name, device=""):
@@ -22,7 +22,7 @@ def passes(job):
 
 
 def fails(job):
-    raise Failed("Not fine.")
+    raise CheckFailed("Not fine.")
 
 
 def crashes(job):

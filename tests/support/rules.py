@@ -11,14 +11,14 @@ import math
 import numpy as np
 
 from tests.support import heads, tiny
-from tests.support.architectures import HEADS, KINDS, TARGETS, Size, tapped
+from tests.support.architectures import HEADS, KINDS, TARGETS, HParams, tapped
 
 BASES = (3, 5, 7, 8)
 TOKEN, STATE, NEAR, FAR = DIGITS = range(len(BASES))
 COUNT, FIRST = math.prod(BASES), len(tiny.vocabulary())
 ONE = sum(BASES)  # The constant's place.
 W = 64
-SIZE = Size(width=W, hidden=W, head=W, kv_heads=4, vocabulary=FIRST + COUNT)
+SIZE = HParams(width=W, ffn_width=W, head_dim=W, kv_heads=4, vocabulary=FIRST + COUNT)
 STRIDE = 11
 END = SIZE.layers * STRIDE  # What the target's last state has had added.
 FAR_BACK, BLOCK_BACK = 40, 16

@@ -46,7 +46,9 @@ def test_logits_are_the_cpus(tmp_path, kind, options, where):
     ids=["all layers", "some layers", "a quantised cache"],
 )
 def test_a_quantised_models_logits_are_the_cpus(tmp_path, options):
-    shape = weights.Shape("qwen3", 2, 256, 512, heads=4, kv_heads=2, vocabulary=1024, tied=False)
+    shape = weights.ModelShape(
+        "qwen3", 2, 256, 512, heads=4, kv_heads=2, vocabulary=1024, tied=False
+    )
     target = weights.write(tmp_path / "target.gguf", shape)
     with on_gpu(target, context=512, **options) as model, on_cpu(target, context=512) as reference:
         # Its logits spread by only 1, but the CPU rounds the inputs of each product to 8 bits.

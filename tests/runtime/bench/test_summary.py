@@ -3,7 +3,7 @@ import pytest
 import localspec
 from localspec.bench import summary
 from localspec.bench.prompts import BenchPrompt, read_prompts
-from localspec.bench.series import Ours, Timing, Trial, run_series
+from localspec.bench.race import InProcess, Timing, Trial, run_race
 from tests.support import rules
 
 
@@ -26,16 +26,16 @@ def test_ratios_are_geometric_and_noise_widens_their_intervals():
 
 
 def test_a_repeated_prompt_gains_nothing_from_memory(load, files):
-    ours = Ours("ours", load(files["target"]), {"temperature": 0})
-    first, second = run_series([ours], [BenchPrompt("1", "a", "Hi")] * 2, max_tokens=40)
+    ours = InProcess("ours", load(files["target"]), {"temperature": 0})
+    first, second = run_race([ours], [BenchPrompt("1", "a", "Hi")] * 2, max_tokens=40)
     assert second.timings["ours"].steps > 0.8 * first.timings["ours"].steps
 
 
 def test_a_head_is_a_source_of_its_own(load, tmp_path):
     model = load(*rules.pair(tmp_path, "eagle3", gaps=True), context=512)
-    ours = Ours(summary.OURS, model, {"temperature": 0, "speculation": 3})
-    plain = Ours(summary.PLAIN, model, {"temperature": 0, "speculation": "off"})
-    trials = run_series([plain, ours], [BenchPrompt("1", "a", "Count.")], max_tokens=200)
+    ours = InProcess(summary.OURS, model, {"temperature": 0, "speculation": 3})
+    plain = InProcess(summary.PLAIN, model, {"temperature": 0, "speculation": "off"})
+    trials = run_race([plain, ours], [BenchPrompt("1", "a", "Count.")], max_tokens=200)
     accepted = trials[0].timings[summary.OURS].accepted
     assert accepted > 100
     assert [row.sources for row in summary.summarise(trials)] == [{}, {"head": accepted / 200}] * 2

@@ -10,8 +10,8 @@ from localspec.backend.ffi import devices, native
 from localspec.backend.kv.sequence import LlamaSequence
 from localspec.doctor import passes, speculation, tools
 from localspec.doctor.job import Job
-from localspec.doctor.results import GGML_KERNELS, OUR_KERNELS, Failed
-from localspec.doctor.watching import Watcher
+from localspec.doctor.recorder import LogitsRecorder
+from localspec.doctor.results import GGML_KERNELS, OUR_KERNELS, CheckFailed
 
 
 def said(kind, text):
@@ -56,13 +56,13 @@ def test_our_kernels_pass_on_every_model(job):
 def test_rounding_may_change_words_but_not_on_our_kernels(job, noisy):
     noisy(0.15, with_guesses)
     assert not speculation._check_model(job(GGML_KERNELS, math.inf), "dense")[0]
-    with pytest.raises(Failed, match="do not have the bits"):
+    with pytest.raises(CheckFailed, match="do not have the bits"):
         speculation.check(job(OUR_KERNELS))
 
 
 def test_wrong_passes_of_several_rows_are_a_fault(job, noisy):
     noisy(0.4, with_guesses)
-    with pytest.raises(Failed, match="from plain decoding's: more than rounding"):
+    with pytest.raises(CheckFailed, match="from plain decoding's: more than rounding"):
         speculation.check(job(GGML_KERNELS))
 
 
@@ -78,15 +78,17 @@ def test_one_wrong_cell_in_the_cache_is_a_fault(job, monkeypatch):
             slot.tokens[-1] = spoilt[0]
 
     monkeypatch.setattr(LlamaSequence, "keep", keeping_another_token)
-    with pytest.raises(Failed, match="from plain decoding's: more than rounding"):
+    with pytest.raises(CheckFailed, match="from plain decoding's: more than rounding"):
         speculation.check(job(GGML_KERNELS))
 
 
 def test_a_wrong_choice_from_the_right_logits_is_a_fault(job, monkeypatch):
     """As from a faulty top-k on a GPU."""
-    run = Watcher.run
-    monkeypatch.setattr(Watcher, "run", lambda *given: [np.roll(r, 1, 1) for r in run(*given)])
-    with pytest.raises(Failed, match="not the best of its row"):
+    run = LogitsRecorder.run
+    monkeypatch.setattr(
+        LogitsRecorder, "run", lambda *given: [np.roll(r, 1, 1) for r in run(*given)]
+    )
+    with pytest.raises(CheckFailed, match="not the best of its row"):
         speculation.check(job(GGML_KERNELS))
 
 
@@ -97,14 +99,14 @@ def test_a_device_that_is_always_wrong_alike_is_a_fault(job, monkeypatch):
         return [rows * (1.3 if context.weights.kernels else 1) for rows in run(context, parts)]
 
     monkeypatch.setattr(LlamaContext, "run", scaled)
-    with pytest.raises(Failed, match="from the CPU's"):
+    with pytest.raises(CheckFailed, match="from the CPU's"):
         speculation.check(job(OUR_KERNELS))
 
 
 def test_a_draft_that_is_never_rejected_shows_nothing(job, monkeypatch):
     monkeypatch.setattr(speculation, "_DRAFT_NOISE", 0.0)
     monkeypatch.setattr("localspec.spec.proposers.ngram.NgramProposer.follow", lambda *_: None)
-    with pytest.raises(Failed, match=r"(\d+) of \1 guesses were accepted"):
+    with pytest.raises(CheckFailed, match=r"(\d+) of \1 guesses were accepted"):
         speculation.check(job(OUR_KERNELS))
 
 
@@ -112,7 +114,7 @@ def test_a_call_needs_the_templates_own_form(job, monkeypatch):
     assert tools.check(job("")) == "Both are valid."
     next(job("").folder.glob("*.gguf")).unlink()
     monkeypatch.setattr(tools, "_TEMPLATE", "{% for m in messages %}{{ m.content }}{% endfor %}")
-    with pytest.raises(Failed, match="no call in the template's form"):
+    with pytest.raises(CheckFailed, match="no call in the template's form"):
         tools.check(job(""))
 
 

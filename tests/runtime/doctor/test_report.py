@@ -13,8 +13,8 @@ import psutil
 import pytest
 from typer.testing import CliRunner
 
-from localspec.doctor import process, series
-from localspec.doctor.results import Result
+from localspec.doctor import process, runner
+from localspec.doctor.results import CheckResult
 from localspec_registry.errors import StorageError
 from localspec_registry.library import index
 from localspec_tui.cli.commands import make_app
@@ -38,8 +38,8 @@ def doctor(monkeypatch):
     """Runs the command with these checks in the place of its own."""
 
     def run(first, *others, arguments=()):
-        monkeypatch.setattr(series, "MACHINE", first)
-        monkeypatch.setattr(series, "checks_for", lambda gpus: others)
+        monkeypatch.setattr(runner, "MACHINE", first)
+        monkeypatch.setattr(runner, "checks_for", lambda gpus: others)
         words = ["doctor", "--report", *arguments]
         return CliRunner().invoke(make_app(["doctor"]), words, catch_exceptions=False)
 
@@ -68,7 +68,7 @@ def test_a_check_that_hangs_is_ended_with_its_children(tmp_path, monkeypatch):
     def impatient(doing):
         monkeypatch.setattr(process, "SILENCE_SECONDS", 0)
 
-    process.run(result := Result(check("hangs")), tmp_path, 0, impatient)
+    process.run(result := CheckResult(check("hangs")), tmp_path, 0, impatient)
     assert (result.state, result.summary) == ("hung", "No progress for 0 s while sleeping.")
     with pytest.raises(psutil.NoSuchProcess):  # noqa: PT012
         if psutil.Process(pid := int(result.lines[0])).status() == psutil.STATUS_ZOMBIE:
@@ -150,7 +150,7 @@ def test_nothing_personal_comes_through_an_error_or_the_log(doctor, files, tmp_p
 
 @pytest.mark.slow
 def test_all_checks_pass_and_do_less_without_time(monkeypatch, home):
-    monkeypatch.setattr(series, "SECONDS", 0)
+    monkeypatch.setattr(runner, "SECONDS", 0)
     done = CliRunner().invoke(make_app(["doctor"]), ["doctor", "--report"], catch_exceptions=False)
     assert done.exit_code == 0, written()
     assert "The same text on 1 of 4 models." in written()

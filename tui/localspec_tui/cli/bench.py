@@ -18,7 +18,7 @@ from localspec_tui.cli.output import print_json, print_table, say
 from localspec_tui.cli.parameters import AsJson, Loading, OptionalModel, loads_a_model, usage_errors
 
 if TYPE_CHECKING:
-    from localspec.bench.summary import Row
+    from localspec.bench.summary import SummaryRow
 
 
 @loads_a_model
@@ -39,8 +39,8 @@ def bench(
 ) -> None:
     """Measure what speculation gains on this machine."""
     from localspec.api.model import engine_of
-    from localspec.bench import peer, series, summary
-    from localspec.bench.prompts import OWN, read_prompts
+    from localspec.bench import race, servers, summary
+    from localspec.bench.prompts import BUILT_IN, read_prompts
     from localspec.loading import hardware
     from localspec_tui.cli.progress import bars
 
@@ -50,30 +50,30 @@ def bench(
     if llama_server_flags and not llama_server:
         raise typer.BadParameter("--llama-server-flags needs --llama-server PATH.")
     try:
-        flag_sets = [[], list(peer.NO_DRAFT), *map(_words, llama_server_flags or [])]
+        flag_sets = [[], list(servers.NO_DRAFT), *map(_words, llama_server_flags or [])]
     except ValueError as error:
         raise typer.BadParameter(f"--llama-server-flags: {error}.") from error
-    questions = read_prompts(prompts or OWN) * rounds
+    questions = read_prompts(prompts or BUILT_IN) * rounds
     model, loading = with_settings(model, loading)
     loading["disk_cache"] = 0  # A prompt from the disk would flatter whoever comes first.
     with contextlib.ExitStack() as stack:
         loaded = stack.enter_context(localspec.load(required(model), **loading))
         plain = sampling | RequestOptions(speculation="off")
-        contenders: list[series.Contender] = [
-            series.Ours(summary.CONTROL, loaded, plain),
-            series.Ours(summary.PLAIN, loaded, plain),
-            series.Ours(summary.OURS, loaded, sampling),
+        contenders: list[race.Contender] = [
+            race.InProcess(summary.CONTROL, loaded, plain),
+            race.InProcess(summary.PLAIN, loaded, plain),
+            race.InProcess(summary.OURS, loaded, sampling),
         ]
         if llama_server:
             options = request_options(engine_of(loaded).sampling | sampling)
             for flags in flag_sets:
-                server = peer.llama_server(llama_server.expanduser(), loaded, options, flags)
+                server = servers.llama_server(llama_server.expanduser(), loaded, options, flags)
                 contenders.append(stack.enter_context(server))
         # A bar that redrew itself would take time from the runs.
         with bars(refresh=False) as display:
             task = display.add_task("Timing", total=len(questions) * len(contenders))
             display.refresh()
-            trials = series.run_series(
+            trials = race.run_race(
                 contenders,
                 questions,
                 max_tokens,
@@ -116,7 +116,7 @@ def bench(
     _print_rows("CONTENDER", [(row.contender, row) for row in rows if row.kind == summary.ALL])
 
 
-def _print_rows(head: str, rows: "list[tuple[str, Row]]") -> None:
+def _print_rows(head: str, rows: "list[tuple[str, SummaryRow]]") -> None:
     print_table(
         (head, "TOK/S", "SPEED-UP", "WITH PROMPT", "TOK/STEP", "ACCEPTED", "FIRST", "MEMORY"),
         (

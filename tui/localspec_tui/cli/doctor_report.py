@@ -10,16 +10,16 @@ from typing import TextIO
 import rich.progress
 import typer
 
-from localspec.doctor import report, series
+from localspec.doctor import report, runner
 from localspec.doctor.privacy import Redactor
-from localspec.doctor.results import Check, Result
+from localspec.doctor.results import Check, CheckResult
 from localspec_tui.cli.output import say, tell
 from localspec_tui.cli.progress import bars
 from localspec_tui.safe import safe
 
 
 def write_report(name: str | None) -> None:
-    results: list[Result] = []
+    results: list[CheckResult] = []
     with _ending_cleanly(), _new_file(name) as file:
         try:
             tell("Checking this machine on generated models. This takes about two minutes.")
@@ -36,17 +36,17 @@ def write_report(name: str | None) -> None:
         raise typer.Exit(1)
 
 
-def _run(results: list[Result]) -> None:
+def _run(results: list[CheckResult]) -> None:
     def stepped(check: Check, doing: str) -> None:
         display.update(task, description=safe(f"{check.title}: {doing}"))
 
-    def finished(result: Result) -> None:
+    def finished(result: CheckResult) -> None:
         summary = " ".join(result.summary.split())
         tell(f"{result.state:8}{result.check.title}: {summary:.300}")
 
     with bars(rich.progress.TimeElapsedColumn()) as display:
         task = display.add_task("", total=None)
-        series.run_checks(results, series.SECONDS, stepped, finished)
+        runner.run_checks(results, runner.SECONDS, stepped, finished)
 
 
 def _new_file(name: str | None) -> TextIO:

@@ -65,12 +65,12 @@ def tensors(whole=(), in_blocks=(), blocks=TINY.layers):
 def mixture(**beside):
     """The keys and a block's shapes. `beside` gives each matrix's companions by their suffix."""
     shapes = {"ffn_gate_inp.weight": (EXPERTS, W)}
-    wide = (TINY.hidden, W)
+    wide = (TINY.ffn_width, W)
     for name, shape in {"ffn_gate": wide, "ffn_up": wide, "ffn_down": wide[::-1]}.items():
         shapes |= {f"{name}.weight": None, f"{name}_exps.weight": (EXPERTS, *shape)}
         shapes |= {f"{name}_{end.replace('_', '.')}": of(shape) for end, of in beside.items()}
     keys = {"expert_count": EXPERTS, "expert_used_count": 2}
-    return keys | {"expert_feed_forward_length": TINY.hidden}, shapes
+    return keys | {"expert_feed_forward_length": TINY.ffn_width}, shapes
 
 
 def gemma_with_shared_caches_and_embeddings_by_layer(target, head):
@@ -86,7 +86,7 @@ def gemma_with_shared_caches_and_embeddings_by_layer(target, head):
 
 def mtp_with_experts_and_tied_embeddings(target, head):
     keys, block = mixture(shexp_weight=lambda shape: shape)
-    keys["expert_shared_feed_forward_length"] = TINY.hidden
+    keys["expert_shared_feed_forward_length"] = TINY.ffn_width
     block["ffn_gate_inp_shexp.weight"] = (W,)
     more = tensors({"output.weight": None}, block, TINY.layers + 1)
     random_file(target, "mtp", architecture="qwen35moe", keys=keys, tensors=more)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from localspec.doctor import process
-from localspec.doctor.results import GGML_KERNELS, OUR_KERNELS, Check, Result
+from localspec.doctor.results import GGML_KERNELS, OUR_KERNELS, Check, CheckResult
 from localspec.doctor.scratch import scratch_folder
 
 SECONDS = 120.0
@@ -25,16 +25,16 @@ def checks_for(gpus: Sequence[str]) -> list[Check]:
 
 
 def run_checks(
-    results: list[Result],
+    results: list[CheckResult],
     seconds: float,
     stepped: Callable[[Check, str], object] = lambda *_: None,
-    finished: Callable[[Result], object] = lambda _: None,
+    finished: Callable[[CheckResult], object] = lambda _: None,
 ) -> None:
     """Appends each result as its check starts, so that Ctrl+C leaves the caller those so far."""
 
-    def run(check: Check, share: float) -> Result:
+    def run(check: Check, share: float) -> CheckResult:
         hung = any(each.state == "hung" and each.check.device == check.device for each in results)
-        results.append(result := Result(check))
+        results.append(result := CheckResult(check))
         if hung and check.device:
             result.state, result.summary = "skipped", "An earlier check hung on this device."
         else:

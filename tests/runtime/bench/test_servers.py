@@ -2,17 +2,17 @@ import contextlib
 
 import pytest
 
-from localspec.bench import peer
+from localspec.bench import servers
 from tests.support import heads
 
 
 @pytest.fixture
 def drafting(monkeypatch):
     """What llama-server is told of drafts, for a model and the user's flags."""
-    monkeypatch.setattr(peer, "serving", lambda command: contextlib.nullcontext((command, 0)))
+    monkeypatch.setattr(servers, "serving", lambda command: contextlib.nullcontext((command, 0)))
 
     def run(model, flags=""):
-        with peer.llama_server("llama-server", model, {}, flags.split()) as server:
+        with servers.llama_server("llama-server", model, {}, flags.split()) as server:
             words = list(map(str, server.client))
         return " ".join(words[words.index("--cache-ram") + 2 :])
 

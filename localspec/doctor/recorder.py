@@ -7,7 +7,7 @@ import numpy as np
 from localspec.backend.interface import Logits, ModelContext, Outputs, SeqBatch
 
 
-class Watcher:
+class LogitsRecorder:
     """`logits` has the row that followed each text. `branched` tells of a tree with a branch."""
 
     def __init__(self, context: ModelContext) -> None:

@@ -15,7 +15,7 @@ import httpx2
 import psutil
 
 from localspec.api.model import Model, engine_of
-from localspec.bench.series import Timing
+from localspec.bench.race import Timing
 from localspec.errors import LoadError
 from localspec.loading.load_plan import LoadPlan
 from localspec.options import RequestOptions

@@ -46,7 +46,7 @@ class Contender(Protocol):
 
 
 @dataclass
-class Ours:
+class InProcess:
     name: str
     model: Model
     options: RequestOptions
@@ -78,7 +78,7 @@ class Ours:
         )
 
 
-def run_series(
+def run_race(
     contenders: Sequence[Contender],
     prompts: Sequence[BenchPrompt],
     max_tokens: int,
