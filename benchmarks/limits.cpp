@@ -1,5 +1,5 @@
 // The machine's two limits, for `limits.py`. Each call is one piece of the work.
-#include "compute/vectors.h"
+#include "cpu/compute/vectors.h"
 
 #ifdef __x86_64__
 #define VECTOR_REGISTER "v"

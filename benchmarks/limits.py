@@ -21,9 +21,9 @@ _PIECES, _PIECE_BYTES, _ROUNDS, _WAYS = 64, 512 * 65_599, 200_000, 4
 class Limits:
     def __init__(self) -> None:
         name = device.start().build.split()[0]
-        flags = next(sets[name] for sets in kernels.SETS.values() if name in sets)
-        flags = f"-DSET_{name}", *flags, "-fvisibility=default"
-        unit = kernels.unit(Path(__file__).with_suffix(".cpp"), *flags)
+        flags = next(sets[name] for sets in kernels.ISAS.values() if name in sets)
+        flags = f"-DISA_{name}", *flags, "-fvisibility=default"
+        unit = kernels.unit([Path(__file__).with_suffix(".cpp")], *flags)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "limits.so")
             toolchain.find().link_library([unit], [], path)

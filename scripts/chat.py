@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from scripts import vendored
-from scripts.source import ROOT
+from scripts.kernels import SOURCES
 from scripts.toolchain import Toolchain, Unit
 
-SOURCES = ROOT / "localspec/backend/chat"
+FOLDERS = ("chat",)
 _FLAGS = ("-std=c++17", "-O1")
 # The files of llama.cpp's `common` folder. Those of a group can be compiled as one, in this order.
 _GROUPS = (
@@ -28,5 +28,5 @@ def link(toolchain: Toolchain, library: Path, flags: Sequence[str]) -> None:
         for group in _GROUPS
     ]
     objects = vendored.objects(toolchain, [Unit(group, _FLAGS) for group in groups])
-    own = Unit(sorted(SOURCES.glob("*.cpp")), [*_FLAGS, "-isystem", str(folder), *flags])
+    own = Unit(sorted(SOURCES.glob("chat/*.cpp")), [*_FLAGS, "-isystem", str(folder), *flags])
     toolchain.link_library([own, *objects], flags, library)

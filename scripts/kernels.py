@@ -1,19 +1,19 @@
-"""Builds the library that works inside ggml: our CPU kernels, top-k on a GPU, and RPC.
+"""Builds libkernels: the CPU kernels, top-k on a GPU, the native parts of a step, and RPC.
 
 Standard library only.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from scripts import vendored
 from scripts.source import ROOT
 from scripts.toolchain import Toolchain, Unit
 
-SOURCES = ROOT / "localspec/backend/kernels"
+SOURCES = ROOT / "localspec/csrc"
+FOLDERS = ("cpu", "ggml_backend", "step")
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
-SETS: dict[str, dict[str, Sequence[str]]] = {
+ISAS: dict[str, dict[str, Sequence[str]]] = {
     "x86_64": {
         "avx2": _AVX2,
         "avx_vnni": (*_AVX2, "-mavxvnni"),
@@ -26,26 +26,26 @@ _ZIG_FLAGS = {"-march=armv8.2-a+dotprod": "-mcpu=baseline+v8_2a+dotprod"}
 # A multiply and an add must be fused only where the code says so, or rows could differ by tile.
 FLAGS = ("-std=c++20", "-O3", "-ffp-contract=off", "-fno-trapping-math")
 # A folder's files are compiled as one, but for these, as Windows's headers define common names.
-_WITH_SYSTEM_HEADERS = ("sets.cpp", "pages.cpp")
+_WITH_SYSTEM_HEADERS = ("isa.cpp", "pages.cpp")
 SANITIZERS = ("-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 
 
-def unit(source: Path, *flags: str) -> Unit:
-    """A file that uses the kernels' headers, or ggml's."""
+def unit(sources: Sequence[Path], *flags: str) -> Unit:
+    """Files that are compiled as one, and may include our headers and llama.cpp's."""
     includes = "-isystem", str(vendored.folder()), "-I", str(SOURCES)
-    return Unit([source], [*FLAGS, *includes, *flags])
+    return Unit(sources, [*FLAGS, *includes, *flags])
 
 
-def set_unit(name: str, *flags: str) -> Unit:
-    return unit(SOURCES / "compute/set.cpp", f"-DSET={name}", f"-DSET_{name}", *flags)
+def isa_unit(name: str, *flags: str) -> Unit:
+    return unit([SOURCES / "cpu/compute/isa_kernels.cpp"], f"-DISA={name}", f"-DISA_{name}", *flags)
 
 
-def set_units(toolchain: Toolchain, *flags: str) -> list[Unit]:
-    """One for each instruction set of the toolchain's architecture."""
+def isa_units(toolchain: Toolchain, *flags: str) -> list[Unit]:
+    """A unit for each instruction set of the toolchain's architecture."""
     spellings = _ZIG_FLAGS if toolchain.is_zig else {}
     return [
-        set_unit(name, *(spellings.get(flag, flag) for flag in own), *flags)
-        for name, own in SETS.get(toolchain.machine, {}).items()
+        isa_unit(name, *(spellings.get(flag, flag) for flag in own), *flags)
+        for name, own in ISAS.get(toolchain.machine, {}).items()
     ]
 
 
@@ -55,13 +55,14 @@ def system_libraries(toolchain: Toolchain) -> Sequence[str]:
 
 
 def link(toolchain: Toolchain, library: Path, flags: Sequence[str]) -> None:
-    imports = SOURCES / "device/imports.h"
-    own = set_units(toolchain, *flags)
-    for folder, more in ("ops", ()), ("device", ("-include", str(imports))):
+    imports = SOURCES / "ggml_backend/imports.h"
+    own = isa_units(toolchain, *flags)
+    folders = {"cpu/ops": (), "ggml_backend": ("-include", str(imports)), "step": ()}
+    for folder, more in folders.items():
         files = sorted(SOURCES.glob(f"{folder}/*.cpp"))
         apart = [path for path in files if path.name in _WITH_SYSTEM_HEADERS]
-        groups = [path for path in files if path not in apart], apart
-        own += [replace(unit(files[0], *more, *flags), sources=group) for group in groups]
+        together = [path for path in files if path not in apart]
+        own += [unit(group, *more, *flags) for group in (together, apart) if group]
     rpc = [vendored.folder() / f"ggml-rpc/{name}.cpp" for name in ("ggml-rpc", "log", "transport")]
     objects = vendored.objects(toolchain, [Unit([imports, *rpc], ["-std=c++20", "-O2"])])
     toolchain.link_library([*own, *objects], [*flags, *system_libraries(toolchain)], library)

@@ -14,13 +14,16 @@ from scripts.source import ROOT, BuildError
 from scripts.toolchain import Toolchain
 
 PACKAGE = ROOT / "localspec/backend"
-LIBRARIES = {"kernels": kernels.link, "chat": chat.link}
+LIBRARIES = {"kernels": kernels, "chat": chat}
 RECORD = "build.json"
 
 
 def sources_digest(name: str) -> str:
     scripts = [ROOT / f"scripts/{each}.py" for each in (name, "toolchain", "vendored")]
-    own = [path for path in (PACKAGE / name).rglob("*") if path.suffix in (".cpp", ".h")]
+    own = [kernels.SOURCES / "exported.h"]
+    for folder in LIBRARIES[name].FOLDERS:
+        found = kernels.SOURCES.glob(f"{folder}/**/*")
+        own += [path for path in found if path.suffix in (".cpp", ".h")]
     texts = (path.read_text("utf-8") for path in [*scripts, *sorted(own)])
     return source.digest(source.requirement(), *texts)
 
@@ -34,7 +37,7 @@ def build(name: str, folder: Path, compiler: Toolchain, flags: Sequence[str] = (
     """Writes a library and its record, and gives the library. Raises `BuildError`."""
     folder.mkdir(parents=True, exist_ok=True)
     library = folder / compiler.library_name(name)
-    LIBRARIES[name](compiler, library, flags)
+    LIBRARIES[name].link(compiler, library, flags)
     record = {
         "library": library.name,
         "sources": sources_digest(name),

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from localspec.backend.ffi import native as llama
-from scripts import native, source, toolchain
+from scripts import kernels, native, source, toolchain
 from tests.support.toolchain import real_cache
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="Windows always compiles with zig")
@@ -103,7 +103,7 @@ def test_it_builds_for_apple_silicon_and_needs_only_the_system_and_llama_cpp(nam
     load_commands = library[32 : 32 + commands_size]
     assert re.findall(rb"/usr/[\w/.+]+\.dylib", load_commands) == [b"/usr/lib/libSystem.B.dylib"]
     listed = re.findall(
-        r"IMPORTED\((ggml\w+)\)", (native.PACKAGE / "kernels/device/imports.h").read_text("utf-8")
+        r"IMPORTED\((ggml\w+)\)", (kernels.SOURCES / "ggml_backend/imports.h").read_text("utf-8")
     )
     imported = [each for each in listed if f"{each}\0".encode() in library]
     assert ("ggml_graph_compute" in imported) == (name == "kernels")

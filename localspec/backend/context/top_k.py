@@ -15,7 +15,7 @@ from localspec.errors import DecodeError
 
 
 class _Tensors(ctypes.Structure):
-    """As in `kernels/device/leaders.cpp`."""
+    """As in `csrc/ggml_backend/top_k.cpp`."""
 
     _fields_ = (
         ("count", c_int64),
@@ -43,10 +43,10 @@ class BackendTopK:
         self._methods = llama_cpp.llama_sampler_i(
             backend_init=llama_cpp.llama_sampler_i_backend_init(lambda *_: True),
             backend_reset=llama_cpp.llama_sampler_i_backend_reset(
-                ("localspec_leaders_reset", library)
+                ("localspec_top_k_reset", library)
             ),
             backend_apply=llama_cpp.llama_sampler_i_backend_apply(
-                ("localspec_leaders_apply", library)
+                ("localspec_top_k_apply", library)
             ),
         )
         self._configs = (llama_cpp.llama_sampler_seq_config * params.n_seq_max)()

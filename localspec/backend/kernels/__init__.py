@@ -14,7 +14,7 @@ from localspec.backend.kernels.draft_vocab import DraftVocab
 from localspec.backend.kernels.prefill import GpuPrefill
 from localspec.errors import LoadError
 
-# As in `compute/interface.h`.
+# As in `csrc/cpu/compute/interface.h`.
 _HEAD_MULTIPLE = 64
 _TITLES = {
     "avx2": "AVX2",
@@ -26,7 +26,7 @@ _starting = threading.Lock()
 
 
 class Settings(ctypes.Structure):
-    """As in `device/settings.h`."""
+    """As in `csrc/ggml_backend/params.h`."""
 
     _fields_ = (
         ("loading", ctypes.c_int32),
@@ -74,10 +74,10 @@ class Kernels:
     @contextlib.contextmanager
     def _steered(self, settings: Settings) -> Iterator[Settings]:
         try:
-            self.library.localspec_steer(ctypes.byref(settings))
+            self.library.localspec_set_params(ctypes.byref(settings))
             yield settings
         finally:
-            self.library.localspec_steer(None)
+            self.library.localspec_set_params(None)
 
 
 def attends(head_sizes: Sequence[int], kv_type: str) -> bool:
@@ -95,7 +95,7 @@ def start() -> Kernels | None:
 @functools.cache
 def _start() -> Kernels | None:
     loaded = library.load()
-    usable, asked = usable_sets(loaded), os.environ.get("LOCALSPEC_INSTRUCTION_SET")
+    usable, asked = usable_isas(loaded), os.environ.get("LOCALSPEC_INSTRUCTION_SET")
     if not usable:
         return None
     if asked and asked not in usable:
@@ -105,7 +105,7 @@ def _start() -> Kernels | None:
     return Kernels(_TITLES[name], f"{name} {library.built().sources}", loaded)
 
 
-def usable_sets(loaded: ctypes.CDLL) -> list[str]:
+def usable_isas(loaded: ctypes.CDLL) -> list[str]:
     """Those that this processor runs, the fastest first."""
-    name = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_size_t)(("localspec_set_name", loaded))
+    name = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_size_t)(("localspec_isa_name", loaded))
     return [each.decode() for each in itertools.takewhile(bool, map(name, itertools.count()))]

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-# As in `compute/interface.h`.
+# As in `csrc/cpu/compute/interface.h`.
 _BAND = 32
 # Tokenizers give their commonest tokens the lowest ids, and those are always on the list.
 _COMMON_SHARE, _LEAST_COMMON = 0.25, 12_288

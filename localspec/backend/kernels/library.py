@@ -12,7 +12,7 @@ from localspec.errors import LoadError
 
 
 class _Import(ctypes.Structure):
-    """As in `device/imports.h`."""
+    """As in `csrc/ggml_backend/imports.h`."""
 
 
 _Import._fields_ = (("name", c_char_p), ("address", c_void_p), ("next", POINTER(_Import)))

@@ -58,8 +58,8 @@ def test_an_endless_call_is_ended(process, call):
 def test_ctrl_c_reaches_the_program_and_not_its_child():
     program = """
 import os, time
-from localspec.backend.sandbox import Guarded
-first = (process := Guarded()).call(60, os.getpid)
+from localspec.backend.sandbox import Sandbox
+first = (process := Sandbox()).call(60, os.getpid)
 try:
     print("ready", flush=True)
     while True:

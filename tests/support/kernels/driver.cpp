@@ -7,9 +7,9 @@
 #include <string>
 #include <thread>
 
-#include "ops/attentions.h"
-#include "ops/products.h"
-#include "ops/sets.h"
+#include "cpu/ops/flash_attn.h"
+#include "cpu/ops/isa.h"
+#include "cpu/ops/mul_mat.h"
 
 using namespace localspec;
 
@@ -41,10 +41,10 @@ void reply(const Bytes& bytes) {
     fflush(stdout);
 }
 
-void serve(const InstructionSet& set, Team& team) {
+void serve(const InstructionSet& isa, ThreadTeam& team) {
     enum { MUL_MAT, MUL_MAT_ID, ATTENTION, ROUND_TRIP };
-    Products products(set);
-    Attentions attentions(set);
+    MulMatOp mul_mat(isa);
+    FlashAttnOp flash_attn(isa);
     for (int64_t kind; (kind = number()) >= 0;) {
         ggml_tensor op = {}, sources[6] = {};
         Bytes result, inputs[6];
@@ -53,12 +53,12 @@ void serve(const InstructionSet& set, Team& team) {
         for (int i = 0; i < 6; i++)
             op.src[i] = read_tensor(sources[i], inputs[i]) ? &sources[i] : nullptr;
         if (kind == ATTENTION) {
-            attentions.forget_masks();
-            if (Attentions::supports(&op)) attentions.run(team, &op);
+            flash_attn.clear_mask_cache();
+            if (FlashAttnOp::supports(&op)) flash_attn.run(team, &op);
             reply(result);
             continue;
         }
-        const Matrices matrices(set, &sources[0]);
+        const PackedTensor matrices(isa, &sources[0]);
         Bytes packed(matrices.packed_size(), 0xff);
         matrices.pack(team, inputs[0].data(), packed.data());
         sources[0].data = packed.data();
@@ -66,7 +66,7 @@ void serve(const InstructionSet& set, Team& team) {
         if (ggml_tensor* const ops[] = {&op}; kind == ROUND_TRIP) {
             matrices.unpack(team, packed.data(), op.op_params[0], result.size(), result.data());
         } else {
-            products.run(team, ops);
+            mul_mat.run(team, ops);
         }
         reply(result);
     }
@@ -76,15 +76,15 @@ void serve(const InstructionSet& set, Team& team) {
 
 // The arguments are the instruction set and the number of threads.
 int main(int, char** arguments) {
-    for (const NamedSet& set : usable_sets()) {
-        if (std::string(set.name) != arguments[1]) continue;
-        Team team(atoi(arguments[2]));
-        std::deque<std::thread> helpers;
-        for (int member = 1; member < team.size(); member++)
-            helpers.emplace_back(&Team::help, &team, member);
-        serve(*set.kernels, team);
-        team.dismiss();
-        for (std::thread& helper : helpers) helper.join();
+    for (const NamedIsa& isa : usable_isas()) {
+        if (std::string(isa.name) != arguments[1]) continue;
+        ThreadTeam team(atoi(arguments[2]));
+        std::deque<std::thread> workers;
+        for (int thread = 1; thread < team.size(); thread++)
+            workers.emplace_back(&ThreadTeam::run_worker, &team, thread);
+        serve(*isa.kernels, team);
+        team.stop_workers();
+        for (std::thread& worker : workers) worker.join();
         return 0;
     }
     fprintf(stderr, "This processor does not run %s.\n", arguments[1]);

@@ -5,13 +5,13 @@ import pytest
 from tests.support.kernels import builds
 from tests.support.kernels.driver import Driver
 
-SETS = [
+ISAS = [
     pytest.param(name, marks=[pytest.mark.slow] * builds.is_emulated(name))
-    for name in builds.tested_sets()
+    for name in builds.tested_isas()
 ]
 
 
-@pytest.fixture(scope="session", params=SETS)
+@pytest.fixture(scope="session", params=ISAS)
 def driver(request):
     with contextlib.closing(Driver(builds.command_for(request.param), builds.THREADS)) as running:
         yield running

@@ -56,7 +56,7 @@ def test_an_instruction_set_that_the_processor_lacks_is_an_error(folder, monkeyp
 
 
 def test_a_processor_without_our_instructions_runs_on_ggmls(load, tmp_path, monkeypatch):
-    monkeypatch.setattr(device, "usable_sets", lambda _: [])
+    monkeypatch.setattr(device, "usable_isas", lambda _: [])
     monkeypatch.setattr(device, "_start", device._start.__wrapped__)
     model = load(tiny.scripted_model(tmp_path / "m.gguf", ["It ", "works"]))
     assert model.chat("Hi").text() == "It works"
@@ -64,7 +64,7 @@ def test_a_processor_without_our_instructions_runs_on_ggmls(load, tmp_path, monk
 
 
 def test_doctor_and_bench_name_the_set_and_its_share(folder, monkeypatch):
-    slowest = device.usable_sets(device.start().library)[-1]
+    slowest = device.usable_isas(device.start().library)[-1]
     monkeypatch.setenv("LOCALSPEC_INSTRUCTION_SET", slowest)
     model = tiny.random_model(folder / "m.gguf", context=2048)
     told = f"{'AVX2' if slowest == 'avx2' else 'NEON with dot product'}, 100% of the weights"

@@ -1,0 +1,29 @@
+// The table of one instruction set's kernels. This file is compiled once for each set, with ISA as
+// its name and ISA_<name> defined. Everything else here has internal linkage, so that the linker
+// cannot give one set another's code.
+#include "attention.h"
+#include "formats.h"
+#include "product.h"
+
+namespace localspec {
+namespace {
+
+constexpr Format FORMATS[] = {
+    FORMAT<Q4_0>,   FORMAT<Q5_0>,   FORMAT<Q8_0>,  FORMAT<Q4_K>, FORMAT<Q5_K>, FORMAT<Q6_K>,
+    FORMAT<IQ4_NL>, FORMAT<IQ4_XS>, FORMAT<MXFP4>, FORMAT<F16>,  FORMAT<BF16>, FORMAT<F32>,
+};
+
+}  // namespace
+
+extern const InstructionSet ISA = {
+    .formats = FORMATS,
+    .format_count = sizeof FORMATS / sizeof(Format),
+    .attention_scratch = attention_scratch,
+    .score = score_split,
+    .softmax = softmax_query,
+    .sum = sum_split,
+    .revise = revise_anchors,
+    .finish = write_averages,
+};
+
+}  // namespace localspec

@@ -1,0 +1,83 @@
+// Vector types, and the primitives that differ between instruction sets.
+//
+// Each set's header defines:
+//   fma, halves, widened<T>   a fused multiply-add, and loads of LANES narrow numbers
+//   lookup, transpose         a 16-entry table for every byte, and a LANES by LANES transposition
+//   dot<N, BITS>              adds to each panel's sums the dot products of its N vectors of
+//                             weights, four bytes a lane, with 4 N signed bytes
+//   BYTE_BIAS                 what `dot` wants added to a weight of 8 bits; narrower are unsigned
+//   PANELS, ACROSS            how many vectors wide a product's and attention's register tiles are
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#define INLINE inline __attribute__((always_inline))
+#ifdef __SANITIZE_ADDRESS__
+#define UNROLL  // GCC cannot unroll a loop with checks in its condition, and warns.
+#else
+#define UNROLL _Pragma("GCC unroll 32")
+#endif
+
+namespace localspec {
+namespace {
+
+#if defined(ISA_avx512_vnni)
+constexpr int LANES = 16;
+#elif defined(ISA_neon_dot)
+constexpr int LANES = 4;
+#else
+constexpr int LANES = 8;
+#endif
+
+using F = float __attribute__((vector_size(4 * LANES)));
+using I = int32_t __attribute__((vector_size(4 * LANES)));
+using U = uint32_t __attribute__((vector_size(4 * LANES)));
+
+template <class T>
+INLINE T load(const void* from) {
+    T value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+template <class T>
+INLINE void store(void* to, T value) {
+    memcpy(to, &value, sizeof value);
+}
+
+INLINE F all(float x) { return x - F{}; }
+INLINE F floats(U x) { return __builtin_convertvector((I)x, F); }
+INLINE F magnitude(F x) { return (F)((U)x & 0x7fffffff); }
+
+template <class T>
+INLINE T larger(T a, T b) {
+    return a > b ? a : b;
+}
+
+template <class T>
+INLINE T smaller(T a, T b) {
+    return a < b ? a : b;
+}
+
+INLINE float largest(F x) {
+    float most = x[0];
+    UNROLL for (int lane = 1; lane < LANES; lane++) most = larger(most, x[lane]);
+    return most;
+}
+
+// 1.5 * 2^23. Floats near it are one apart, so adding to its bits adds to its value, and adding a
+// float to it rounds that to a whole number.
+constexpr float ROUNDER = 12582912.0f;
+constexpr uint32_t ROUNDER_BITS = 0x4b400000;
+
+}  // namespace
+}  // namespace localspec
+
+#if defined(ISA_avx512_vnni)
+#include "vectors_avx512.h"
+#elif defined(ISA_neon_dot)
+#include "vectors_neon.h"
+#else
+#include "vectors_avx2.h"
+#endif
