@@ -49,7 +49,7 @@ def residence_of(model: Model) -> MemoryUsage:
         plan.on_devices(),
         engine.parallel,
         engine.plan.notes,
-        lambda: bool(engine.target.weights.links.loss),
+        lambda: bool(engine.target.weights.connections.loss),
     )
 
 

@@ -51,7 +51,7 @@ class Sandbox:
             os.register_at_fork(after_in_child=self._reset)
 
     @property
-    def life(self) -> object:
+    def generation(self) -> object:
         """Is another object, or None, once the child's state is lost."""
         return child if (child := self._child) and child.poll() is None else None
 
@@ -59,7 +59,7 @@ class Sandbox:
         """`seconds` counts the child's processor time, so a busy machine fails no call."""
         with self.lock:
             try:
-                child = self._child if self._child and self.life else self._start()
+                child = self._child if self._child and self.generation else self._start()
                 assert child.stdin
                 assert child.stdout
                 child.stdin.write(pickle.dumps((seconds, function, arguments)))

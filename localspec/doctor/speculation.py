@@ -87,7 +87,7 @@ def _check_model(job: Job, name: str) -> tuple[bool, float]:
     draft = models.written(job, f"{name}-draft", lambda p: _write(p, SHAPES[name], _DRAFT_NOISE))
     with eager(models.load(job, job.device, target, draft, context=256)) as model:
         engine = engine_of(model)
-        if job.device == OUR_KERNELS and not engine.served:
+        if job.device == OUR_KERNELS and not engine.kernel_share:
             raise CheckFailed(f"Our kernels took none of the {name} model's weights.")
         watcher = LogitsRecorder(engine.target)
         decode = functools.partial(_decode, job, model, watcher, _affordable_tokens(job, model))

@@ -92,9 +92,9 @@ class EngineCore:
         return self.pipeline.spec_controller
 
     @property
-    def served(self) -> float:
+    def kernel_share(self) -> float:
         """The share of the target's weights on the CPU that our kernels have taken."""
-        return self.target.weights.served
+        return self.target.weights.kernel_share
 
     @property
     def context(self) -> int:

@@ -45,7 +45,7 @@ class ContextGrowth:
         """
         weights, before = self.loaded_target().weights, self.pipeline.plan
         weights.file.require_unchanged()
-        weights.links.require_alive()
+        weights.connections.require_alive()
         if needed > (limit := self.planner.limit(before)):
             raise self._overflow(needed)
         tokens = min(wanted, limit)
@@ -77,7 +77,7 @@ class ContextGrowth:
         """What a copy of the cached texts would take."""
         plan, cache_managers = self.pipeline.plan, self.pipeline.cache_managers
         return sum(
-            member.memory_request.footprint.cache_bytes
+            member.memory_request.estimate.cache_bytes
             * cache_manager.cells_in_use
             // member.settings.size
             for cache_manager, member in zip(

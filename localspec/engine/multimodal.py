@@ -105,10 +105,10 @@ class MultiModalProcessor:
     def _fit(self, image: bytes, digest: str, before: int, interrupt: Interrupt) -> _EncodedImage:
         """Scales it down while it takes over half the context, if that gives fewer cells."""
         projector, limit = self.open(interrupt), self._limit()
-        most = self._context().batch if projector.two_way else limit
+        most = self._context().batch if projector.non_causal else limit
         best: tuple[int, float, ImageChunks] | None = None
         for scale in (_SHRINKING**times for times in range(_MOST_SHRINKS + 1)):
-            parts = projector.split(*images.pixels(image, scale), before)
+            parts = projector.tokenize(*images.pixels(image, scale), before)
             sizes = [part[0] for part in parts.layout if isinstance(part, tuple)]
             if not best or sum(sizes) < best[0]:
                 best = sum(sizes), scale, parts
@@ -127,10 +127,10 @@ class MultiModalProcessor:
                 self.open(Interrupt())
         assert self._projector
         if not (parts := self._parts.get(digest)):
-            parts = self._projector.split(*images.pixels(image, scale), before)
+            parts = self._projector.tokenize(*images.pixels(image, scale), before)
             with self.lock:
                 _remember(self._parts, digest, parts, _KEPT_PARTS)
-        self._projector.read(parts, index, *where)
+        self._projector.decode(parts, index, *where)
 
 
 def _remember(kept: dict[str, Any], key: str, value: object, most: int) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from localspec.backend.context.embedding import EmbeddingContext, Vector, frame
+from localspec.backend.context.embedding import EmbeddingContext, Vector, enclosing_tokens
 from localspec.backend.model.llama_model import LlamaModel
 from localspec.backend.model.tokenizer import Tokenizer
 from localspec.engine.thread import EngineThread
@@ -34,7 +34,7 @@ class PoolingRunner:
     ) -> None:
         self.limit, self._tokenizer, self._thread = limit, tokenizer, thread
         self._weights, self._threads, self._writes = weights, threads, writes
-        self._before, self._after = frame(weights())
+        self._before, self._after = enclosing_tokens(weights())
         self._context: EmbeddingContext | None = None
         self._turn = threading.Lock()
 
@@ -73,7 +73,7 @@ class PoolingRunner:
             start = start if self._context else 0
             context = self.prepare(size)
             try:
-                return context.read(tokens, start), start + context.rows
+                return context.embed(tokens, start), start + context.rows
             except DecodeError:
                 self.close()  # After a GPU's failure it would refuse every pass.
                 raise

@@ -154,7 +154,7 @@ def _resized(first: ModelPlan, now: ModelPlan, sizes: list[int]) -> ModelPlan:
     memory_request = dataclasses.replace(first.memory_request, sizes=own, projector_must_fit=True)
     if (kv_type := now.settings.kv_type) != first.settings.kv_type:
         rounded = memory_request.with_cache(KVCacheConfig(own[0], kv_type))
-        memory_request = dataclasses.replace(memory_request, footprint=rounded, may_round=False)
+        memory_request = dataclasses.replace(memory_request, estimate=rounded, may_round=False)
     # Where memory was short for repacking the weights, it has not become more.
     unpacked = not now.kernels and not now.placement.is_off_cpu
     return dataclasses.replace(
@@ -166,6 +166,6 @@ def mapped_bytes(plan: LoadPlan) -> int:
     """The weights that the CPU reads from their files' pages, which the system counts as free."""
     mapped = 0.0
     for model_plan in (plan.target, *plan.drafts):
-        packed = model_plan.memory_request.footprint.served if model_plan.kernels else 0
+        packed = model_plan.memory_request.estimate.kernel_share if model_plan.kernels else 0
         mapped += model_plan.placement.weights()[None] * (1 - packed)
     return int(mapped)

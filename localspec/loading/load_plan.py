@@ -50,11 +50,11 @@ class ModelPlan:
 
     @property
     def where(self) -> str:
-        return self.offload.describe(self.memory_request.footprint)
+        return self.offload.describe(self.memory_request.estimate)
 
     @property
     def placement(self) -> ModelPlacement:
-        return ModelPlacement(self.memory_request.footprint, self.offload)
+        return ModelPlacement(self.memory_request.estimate, self.offload)
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ class LoadPlan:
             cache = "f16" if may_round else options["kv_type"], options["flash_attention"]
             settings = ContextSettings(own[0], choices[0], *cache, verifies, options["parallel"])
             extra_files = ExtraFiles.of(model, options) if verifies else ExtraFiles()
-            settings = dataclasses.replace(settings, sees=bool(extra_files.projector))
+            settings = dataclasses.replace(settings, has_projector=bool(extra_files.projector))
             for_gpu = bool(found) and layers != 0
             needs = memory_estimate.measure(
                 model.path, settings, min(largest, limit), ours, for_gpu, extra_files.adapters
@@ -213,9 +213,9 @@ class LoadPlan:
                     f"Too little memory is free to repack {model_plan.model.name}, so it runs on "
                     "llama.cpp's slower kernels. Close other programs, or choose a smaller model."
                 )
-            settings = dataclasses.replace(model_plan.settings, **vars(placement.footprint.cache))
+            settings = dataclasses.replace(model_plan.settings, **vars(placement.estimate.cache))
             memory_request = dataclasses.replace(
-                model_plan.memory_request, footprint=placement.footprint
+                model_plan.memory_request, estimate=placement.estimate
             )
             model_plans.append(
                 dataclasses.replace(
@@ -251,9 +251,9 @@ class LoadPlan:
 
 
 def _with_head(target: ModelPlan, head: MemoryEstimate | None) -> ModelPlan:
-    needs = dataclasses.replace(target.memory_request.footprint, head=head)
+    needs = dataclasses.replace(target.memory_request.estimate, head=head)
     return dataclasses.replace(
-        target, memory_request=dataclasses.replace(target.memory_request, footprint=needs)
+        target, memory_request=dataclasses.replace(target.memory_request, estimate=needs)
     )
 
 

@@ -60,7 +60,7 @@ class LoadedModel:
             model.info.size,
             (min(settings.size, 64), settings.threads, settings.verifies),
         )
-        size = settings.size if model_plan.memory_request.footprint.long_rope else None
+        size = settings.size if model_plan.memory_request.estimate.long_rope else None
         whole = arithmetic, self.weights.file.identity, size, settings.verifies
         self.key = _digest(whole)
         short = weights.metadata(f"{weights.architecture}.rope.scaling.original_context_length")

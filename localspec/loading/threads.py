@@ -24,7 +24,7 @@ _MOST_SECONDS = 6.0
 def threads_for(model_plan: ModelPlan, weights: LlamaModel, interrupt: Interrupt) -> int:
     """Only our kernels share work evenly among unequal cores, so others keep the default."""
     choices = model_plan.thread_choices
-    if len(choices) < 2 or not (weights.kernels and weights.served > 0.5):
+    if len(choices) < 2 or not (weights.kernels and weights.kernel_share > 0.5):
         return model_plan.settings.threads
     model = model_plan.model.path.name, model_plan.model.info.size, weights.offloaded
     key = key_of("threads", hardware.processor(), choices, weights.kernels.build, model)

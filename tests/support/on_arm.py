@@ -28,7 +28,7 @@ def logits_of(model):
 def decoded(target, draft):
     with localspec.load(target, draft, threads=2, context=256) as model:
         eager(model)
-        found = {"served": engine_of(model).served, "logits": logits_of(model).tolist()}
+        found = {"served": engine_of(model).kernel_share, "logits": logits_of(model).tolist()}
         found["replies"] = []
         for sampling in SAMPLINGS:
             options = {"max_tokens": TOKENS} | sampling

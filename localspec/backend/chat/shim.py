@@ -23,7 +23,7 @@ process = sandbox.Sandbox()
 _built = functools.cache(library_in)
 
 
-class Refused(sandbox.SandboxError):
+class ChatLibraryError(sandbox.SandboxError):
     """llama.cpp threw, and its process lives on."""
 
 
@@ -42,7 +42,7 @@ def prepare() -> None:
         with contextlib.suppress(LoadError):
             require()
 
-    if not process.life:
+    if not process.generation:
         threading.Thread(target=start, daemon=True).start()
 
 
@@ -52,5 +52,5 @@ def ask(request: Mapping[str, Any]) -> dict[str, Any] | None:
     path = str(_built(FOLDER).path)
     answer: dict[str, Any] = json.loads(process.call(SECONDS, child.ask, path, line))
     if "error" in answer:
-        raise Refused(answer["error"].rpartition("parser generation failed: ")[2])
+        raise ChatLibraryError(answer["error"].rpartition("parser generation failed: ")[2])
     return None if "missing" in answer else answer

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from localspec.backend.chat import shim
-from localspec.backend.model.tokenizer import Special
+from localspec.backend.model.tokenizer import SpecialToken
 
 Json = Mapping[str, Any]
 Run = tuple[str, int]
@@ -16,7 +16,7 @@ Run = tuple[str, int]
 
 
 @dataclass(frozen=True)
-class Parsed:
+class ParsedReply:
     """A reply so far."""
 
     reasoning: str = ""
@@ -26,13 +26,13 @@ class Parsed:
 class Template:
     """Raises `guarded.Failure`, as its methods do."""
 
-    def __init__(self, source: str, bos: str, eos: str, specials: Sequence[Special]) -> None:
+    def __init__(self, source: str, bos: str, eos: str, specials: Sequence[SpecialToken]) -> None:
         shim.require()
         listed = [{"token": s.token, "text": s.spelling, "control": s.control} for s in specials]
         self._definition = _keyed(
             "define", source=_renamed(source), bos=bos, eos=eos, specials=listed
         )
-        self.abilities: Json = shim.ask(self._definition) or {}
+        self.caps: Json = shim.ask(self._definition) or {}
         # llama.cpp can render some templates for which it finds no parser.
         self.bare = False
 
@@ -57,7 +57,7 @@ class Template:
             if (answer := shim.ask(request)) is None:
                 *_, answer = map(shim.ask, (self._definition, *needs, request))
         if answer is None:
-            raise shim.Refused("its process was ended")
+            raise shim.ChatLibraryError("its process was ended")
         return answer
 
     def _request(
@@ -95,10 +95,10 @@ class ReplyRules:
         self.opening: str = found["opening"]
         self.closings: list[str] = found["closings"]
 
-    def parse(self, runs: Sequence[Run], whole: bool) -> Parsed:
+    def parse(self, runs: Sequence[Run], whole: bool) -> ParsedReply:
         request = {"operation": "parse", "parser": self._request["key"], "whole": whole}
         found = self._template.ask(request | {"runs": runs}, self._request)
-        return Parsed(found["reasoning"], found["text"])
+        return ParsedReply(found["reasoning"], found["text"])
 
 
 def _keyed(operation: str, **request: Any) -> Json:

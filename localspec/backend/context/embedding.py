@@ -21,7 +21,7 @@ _NONE, _MEAN, _LAST, _RANK = 0, 1, 3, 4
 _SLICE = 64
 
 
-def frame(weights: LlamaModel) -> tuple[list[int], list[int]]:
+def enclosing_tokens(weights: LlamaModel) -> tuple[list[int], list[int]]:
     """The tokens that the model expects before and after a text, such as [CLS] and [SEP]."""
     ids = (llama_cpp.llama_token * 4)()
     added = ids[: llama_cpp.llama_tokenize(weights.vocabulary, b"", 0, ids, len(ids), True, False)]
@@ -61,7 +61,7 @@ class EmbeddingContext:
         self._width: int = llama_cpp.llama_model_n_embd_out(weights.handle)
         self._sum = np.zeros(self._width)
 
-    def read(self, tokens: Sequence[int], start: int) -> Vector:
+    def embed(self, tokens: Sequence[int], start: int) -> Vector:
         """Reads the slice at `start`, and gives the vector of the text so far, at any length."""
         if not start:
             llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._handle), False)

@@ -57,7 +57,7 @@ class ContextHandle:
             self._top = _device_top(weights, params, leaders)
             if self._top:
                 resources.callback(self._top.close)
-            opening = ours and ours.opening(pool.handle, draft_vocab, weights.gpu_prefill)
+            opening = ours and ours.creating_context(pool.handle, draft_vocab, weights.gpu_prefill)
             with native.logged() as log, opening or contextlib.nullcontext():
                 handle = llama_cpp.llama_init_from_model(weights.handle, params)
             if not handle:
@@ -73,19 +73,19 @@ class ContextHandle:
         self._passes, self.checked = 0, 0.0
 
     def run(self, batch: Batch, encodes: bool = False) -> None:
-        file, links = self._weights.file, self._weights.links
+        file, connections = self._weights.file, self._weights.connections
         # A system call lets another thread take the GIL, which it had better do during the pass.
         if time.perf_counter() - self.checked > _FRESH_SECONDS:
             file.require_unchanged()
             self.checked = time.perf_counter()
-        links.require_alive()
+        connections.require_alive()
         self._passes += 1
         process = llama_cpp.llama_encode if encodes else llama_cpp.llama_decode
         with native.logged() as log:
             status = process(self.handle, batch.native)
             # A GPU pass has only been queued so far, and its time must include the wait.
             llama_cpp.llama_synchronize(self.handle)
-        links.require_alive()
+        connections.require_alive()
         self._weights.require_completed(log)
         if status == _ABORTED:
             raise Interrupted

@@ -18,7 +18,7 @@ from localspec.backend.interface import MAX_ROWS, Outputs
 from localspec.backend.kernels.draft_vocab import DraftVocab
 from localspec.backend.kv.head_state import HeadKVState
 from localspec.backend.kv.hidden_states import HiddenStateReader, States
-from localspec.backend.model.head_spec import WIRINGS
+from localspec.backend.model.head_spec import HEAD_SPECS
 from localspec.backend.model.llama_model import LlamaModel
 from localspec.errors import DecodeError
 
@@ -66,7 +66,7 @@ class HeadContext:
         rates_itself: bool = False,
     ) -> None:
         self.kind, self.rates_itself, self.target = kind, rates_itself, target
-        self.head_spec = head_spec = WIRINGS[kind]
+        self.head_spec = head_spec = HEAD_SPECS[kind]
         self.size, self.static_shapes = target.size, weights.offloaded
         self.block = int(weights.metadata("dflash.block_size") or _USUAL_BLOCK)
         self.anchored = (
@@ -111,13 +111,13 @@ class HeadContext:
         self._width = self._own.width if head_spec.paired else hidden_reader.width
         self._batch = StateBatch(BATCH, self._width)
         self._features = StateBatch(_ENCODED if head_spec.encodes else 0, hidden_reader.width)
-        self.trails = [
+        self.head_states = [
             HeadKVState(
                 handle, slot.sequence, head_spec, hidden_reader.width, self.feed, dimensions.layout
             )
             for slot in target.slots
         ]
-        for slot, head_state in zip(target.slots, self.trails, strict=True):
+        for slot, head_state in zip(target.slots, self.head_states, strict=True):
             slot.head_state = head_state
 
     def run(self, parts: Sequence[HeadBatch]) -> Iterator[tuple[Outputs, States]]:
@@ -139,11 +139,11 @@ class HeadContext:
                 yield logits[: part.outputs], own[:count]
                 logits, own = logits[part.outputs :], own[count:]
 
-    def feed(self, trails: Sequence[HeadKVState]) -> None:
+    def feed(self, head_states: Sequence[HeadKVState]) -> None:
         """Has the head read the waiting states, but for one whose next token is not yet known."""
         parts, paired, shift = [], self.head_spec.paired, 1 - self.head_spec.lead
         try:
-            for head_state in trails:
+            for head_state in head_states:
                 text, end = self.target.slots[head_state.sequence].tokens, head_state.end - paired
                 for start in range(head_state.fed, end, BATCH):
                     stop, first = min(start + BATCH, end), head_state.end - len(head_state.states)
@@ -154,7 +154,7 @@ class HeadContext:
                 part.head_state.fed = part.start + len(part)
         except DecodeError:
             # A text that may never be drafted for must not fail for its head's sake.
-            for head_state in trails:
+            for head_state in head_states:
                 head_state.restart(head_state.end)
 
     def encode(self, states: Sequence[States]) -> Sequence[States]:
@@ -172,7 +172,7 @@ class HeadContext:
 
     def timer(self, rows: int) -> float:
         """The seconds of a drafting pass. Finds the first slot empty and leaves it so."""
-        began, head_state = time.perf_counter(), self.trails[0]
+        began, head_state = time.perf_counter(), self.head_states[0]
         states = [np.ones(self._width, np.float32)] * rows
         if self.head_spec.paired:
             passes = [
@@ -199,7 +199,7 @@ class HeadContext:
         self.target.hidden_reader = None
         for slot in self.target.slots:
             slot.head_state = None
-        self.trails.clear()
+        self.head_states.clear()
         self._resources.close()
 
     def _params(self, dimensions: ContextParams, rows: int, size: int) -> Any:

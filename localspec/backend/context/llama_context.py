@@ -40,7 +40,7 @@ class LlamaContext:
     def __init__(self, weights: LlamaModel, settings: ContextSettings) -> None:
         dimensions = ContextParams(weights, settings)
         self.recurrent, self.can_seq_rm = weights.recurrent, dimensions.can_seq_rm
-        self.chunk, self.branches = dimensions.chunk, len(dimensions.spare)
+        self.chunk, self.branches = dimensions.chunk, len(dimensions.branch_seq_ids)
         self.batch = dimensions.batch
         # A draft is padded by going back, which takes a recurrent one to its last checkpoint.
         self.static_shapes = weights.offloaded and (settings.verifies or not weights.recurrent)
@@ -66,7 +66,9 @@ class LlamaContext:
         self.weights, self.settings = weights, settings
         self.hidden_reader: HiddenStateReader | None = None
         self._batch = Batch(self.chunk, 1 + self.branches)
-        self._branch_pool = BranchSeqPool(KVMemory(handle), dimensions.spare, self.can_seq_rm)
+        self._branch_pool = BranchSeqPool(
+            KVMemory(handle), dimensions.branch_seq_ids, self.can_seq_rm
+        )
         self._interrupt = Interrupt()
         undoable = llama_cpp.llama_n_rs_seq(handle)
         self.max_rows = min(1 + undoable if self.recurrent else MAX_ROWS, settings.size)
@@ -74,10 +76,10 @@ class LlamaContext:
         self.cells: int = llama_cpp.llama_n_ctx(handle)
         self.vocabulary_size = weights.vocabulary_size
         window = 0 if self.recurrent else weights.window
-        links, layout = weights.links, dimensions.layout
+        connections, layout = weights.connections, dimensions.layout
         self.slots = [
             LlamaSequence(
-                handle, n, self.run, self._branch_pool, self.can_seq_rm, window, links, layout
+                handle, n, self.run, self._branch_pool, self.can_seq_rm, window, connections, layout
             )
             for n in range(dimensions.slots)
         ]

@@ -54,11 +54,11 @@ def measure(
                 LlamaContext(weights, sized).close()
             return log
 
-        growth = _growth(weights, settings, largest, make)
+        kv_spec = _kv_spec(weights, settings, largest, make)
     own = model_arch.describe(path)
     # An MTP layer keeps its place among the blocks, and counts as the head's.
     head = (f"blk.{own.layers}.",) if own.kind else ()
-    return _footprint(weights, settings, growth, lambda name: not name.startswith(head), adapters)
+    return _estimate(weights, settings, kv_spec, lambda name: not name.startswith(head), adapters)
 
 
 def measure_head(
@@ -84,14 +84,14 @@ def measure_head(
                 HeadContext(context, weights, sized, own.kind, own.rates_itself).close()
             return log
 
-        growth = _growth(weights, settings, largest, make)
+        kv_spec = _kv_spec(weights, settings, largest, make)
         # The target copies each state that the head reads, for every row of a batch.
         states = 4 * own.target_width * max(1, len(own.target_layers))
-        compute = growth.compute + states * ContextParams(theirs, settings).chunk
-    values = 0 if own.kind == "assistant" else growth.values
-    growth = KVCacheSpec(values, compute, growth.compute_a_token)
+        compute = kv_spec.compute + states * ContextParams(theirs, settings).chunk
+    values = 0 if own.kind == "assistant" else kv_spec.values
+    kv_spec = KVCacheSpec(values, compute, kv_spec.compute_per_token)
     prefix = f"blk.{own.layers}." if inside else ""
-    return _footprint(weights, settings, growth, lambda name: name.startswith(prefix))
+    return _estimate(weights, settings, kv_spec, lambda name: name.startswith(prefix))
 
 
 def _dry(
@@ -103,10 +103,10 @@ def _dry(
     return weights
 
 
-def _footprint(
+def _estimate(
     weights: LlamaModel,
     settings: ContextSettings,
-    growth: KVCacheSpec,
+    kv_spec: KVCacheSpec,
     counts: Callable[[str], bool],
     adapters: Sequence[Path] = (),
 ) -> MemoryEstimate:
@@ -130,20 +130,20 @@ def _footprint(
     return MemoryEstimate(
         blocks=tuple(blocks[index] for index in sorted(blocks)),
         experts=tuple(experts[index] for index in sorted(blocks)),
-        active=weights.active,
+        expert_share=weights.expert_share,
         output=others.total() - embeddings + tied,
         embeddings=embeddings,
         tied=tied,
-        growth=growth,
+        kv_spec=kv_spec,
         cache=KVCacheConfig(settings.size, settings.kv_type),
-        served=weights.served,
+        kernel_share=weights.kernel_share,
         long_rope="rope_factors_long.weight" in others,
         largest_matrix=largest,
-        attending=sum(tensor.name.endswith(".attn_output.weight") for tensor in tensors),
+        attention_layers=sum(tensor.name.endswith(".attn_output.weight") for tensor in tensors),
     )
 
 
-def _growth(
+def _kv_spec(
     weights: LlamaModel,
     settings: ContextSettings,
     largest: int,
@@ -165,7 +165,7 @@ def _growth(
     return KVCacheSpec(
         values=(logged(_SIZE) - logged(_STATE)) / a_value,
         compute=logged(_COMPUTE) - slope * largest,
-        compute_a_token=slope,
+        compute_per_token=slope,
         state=logged(_STATE),
         # A slot cannot tell when a hybrid model has lost part of its window.
         window_values=0 if weights.recurrent else logged(_WINDOW) / a_value,

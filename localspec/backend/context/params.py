@@ -20,7 +20,7 @@ _MROPES = (llama_cpp.LLAMA_ROPE_TYPE_MROPE, llama_cpp.LLAMA_ROPE_TYPE_IMROPE)
 class ContextSettings:
     """If `windowed`, sliding-window layers keep only about a window for each slot.
 
-    If it `sees`, the model has a projector.
+    If it `has_projector`, the model has a projector.
     """
 
     size: int
@@ -30,7 +30,7 @@ class ContextSettings:
     verifies: bool
     parallel: int
     windowed: bool = False
-    sees: bool = False
+    has_projector: bool = False
 
 
 class ContextParams:
@@ -42,15 +42,15 @@ class ContextParams:
         # A GPU pass cannot be interrupted but is quick; a recurrent one must not be.
         self.chunk = 512 if weights.offloaded else 48 if weights.recurrent else 128
         # The cells of Gemma's images all attend to each other, and so must be in one pass.
-        two_way = settings.sees and weights.architecture.startswith("gemma")
-        self.batch = max(self.chunk, _TWO_WAY_ROWS * two_way)
+        non_causal = settings.has_projector and weights.architecture.startswith("gemma")
+        self.batch = max(self.chunk, _TWO_WAY_ROWS * non_causal)
         self.flash_attention = _flash_attention(settings, weights)
         self.slots = settings.parallel + (_IDLE_SLOTS if self.can_seq_rm else 0)
         # llama.cpp gives a window-sized cache a window for every sequence. And it reuses no cell
         # that a branch shares, so a tree would find that cache full.
         forks = settings.verifies and not (weights.recurrent or settings.windowed)
         branches = MAX_BRANCHES if forks else 0
-        self.spare = range(self.slots, self.slots + branches)
+        self.branch_seq_ids = range(self.slots, self.slots + branches)
         self.layout = StateLayout(
             settings.kv_type,
             transposed=self.flash_attention is False,
@@ -66,7 +66,7 @@ class ContextParams:
         params.n_ctx = max(settings.size, self.batch)
         params.n_batch = params.n_ubatch = self.batch
         params.n_outputs_max = MAX_ROWS
-        params.n_seq_max = self.spare.stop
+        params.n_seq_max = self.branch_seq_ids.stop
         params.n_rs_seq = _UNDOABLE_ROWS if settings.verifies and self._recurrent else 0
         params.n_threads = params.n_threads_batch = settings.threads
         params.type_k = params.type_v = GGML_TYPES[settings.kv_type]
@@ -82,7 +82,7 @@ def _flash_attention(settings: ContextSettings, weights: LlamaModel) -> bool | N
         return settings.flash_attention
     needed = settings.kv_type.startswith("q")
     ours = weights.kernels and weights.attends_on_cpu
-    if ours and (needed or kernels.attends(weights.head_sizes(), settings.kv_type)):
+    if ours and (needed or kernels.supports_attention(weights.head_sizes(), settings.kv_type)):
         return True
     # llama.cpp's own CPU kernel for it is slow on few rows.
     return None if needed or weights.offloaded else False

@@ -30,7 +30,7 @@ class BackendTopK:
 
     def __init__(self, library: ctypes.CDLL, params: Any, count: int, weights: LlamaModel) -> None:
         self._tensors, self._size = _Tensors(count), weights.vocabulary_size
-        self._links = weights.links
+        self._connections = weights.connections
         self._best = np.empty((MAX_ROWS, 2, count), np.float32)
         self._ids, self._address = np.empty((MAX_ROWS, count), np.intp), self._best.ctypes.data
         self._rows = [
@@ -64,7 +64,7 @@ class BackendTopK:
         if tensors.rows != outputs:
             raise DecodeError("llama.cpp split a pass for want of cells. Try a larger context.")
         self._get(tensors.best, self._address, 0, self._best[:outputs].nbytes)
-        self._links.require_alive()
+        self._connections.require_alive()
         self._ids[:outputs] = self._best[:outputs, 1]
         return self._rows[:outputs]
 
@@ -78,5 +78,5 @@ class BackendTopK:
     def _whole(self, row: int) -> Logits:
         logits = np.empty(self._size, np.float32)
         self._get(self._tensors.whole, logits.ctypes.data, row * logits.nbytes, logits.nbytes)
-        self._links.require_alive()
+        self._connections.require_alive()
         return logits

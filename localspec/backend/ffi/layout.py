@@ -43,12 +43,12 @@ class KVCacheSpec:
 
     A token takes `values` numbers of the cache. `window_values` of them are in sliding-window
     layers, which can do with `window_cells` tokens. The others are bytes: a recurrent `state`,
-    and the buffers of a pass, which grow by `compute_a_token`.
+    and the buffers of a pass, which grow by `compute_per_token`.
     """
 
     values: float
     compute: float
-    compute_a_token: float = 0.0
+    compute_per_token: float = 0.0
     state: float = 0.0
     window_values: float = 0.0
     window_cells: int = 0
@@ -57,43 +57,49 @@ class KVCacheSpec:
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    """A model's bytes with this `cache`. `tied` is what `output` shares with the embeddings.
+    """An estimate of a model's memory, in bytes, with the KV cache `cache`.
 
-    `experts` are the part of each block of which a token reads only the share `active`.
-    `served` is the share of the matrices' bytes that our CPU kernels can take.
-    A `long_rope` model rotates its keys otherwise in a longer context.
-    A draft `head` lies with the output layer, and its cache is like the target's.
-    `largest_matrix` is the largest tensor of any block. So many blocks are `attending`, if known.
+    `blocks` has each transformer block's weights. `experts` has the part of each that is routed
+    experts, of which a token reads the share `expert_share`. `tied` is what `output` shares with
+    `embeddings`. `largest_matrix` is the largest tensor of any block.
+
+    `kernel_share` is the share of the matrices that our CPU kernels can take. A `long_rope` model
+    uses other RoPE factors in a longer context. A draft `head` is placed with the output layer, and
+    its cache has the target's size and type. `attention_layers` is 0 if it is unknown.
     """
 
     blocks: tuple[int, ...]
     experts: tuple[int, ...]
-    active: float
+    expert_share: float
     output: int
     embeddings: int
     tied: int
-    growth: KVCacheSpec
+    kv_spec: KVCacheSpec
     cache: KVCacheConfig
-    served: float = 0.0
+    kernel_share: float = 0.0
     long_rope: bool = False
     head: "MemoryEstimate | None" = None
     largest_matrix: int = 0
-    attending: int = 0
+    attention_layers: int = 0
 
     @property
     def cache_bytes(self) -> int:
-        growth, cells = self.growth, padded(self.cache.size)
-        spared = max(0, cells - growth.window_cells) if self.cache.windowed else 0
-        values = growth.values * cells - growth.window_values * spared
-        return int(values * VALUE_BYTES[self.cache.kv_type] + growth.state)
+        kv_spec, cells = self.kv_spec, padded(self.cache.size)
+        spared = max(0, cells - kv_spec.window_cells) if self.cache.windowed else 0
+        values = kv_spec.values * cells - kv_spec.window_values * spared
+        return int(values * VALUE_BYTES[self.cache.kv_type] + kv_spec.state)
 
     @property
     def compute(self) -> int:
-        return int(self.growth.compute + self.growth.compute_a_token * self.cache.size)
+        return int(self.kv_spec.compute + self.kv_spec.compute_per_token * self.cache.size)
 
     def copied_for_prefill(self, whole_layers_on_cpu: bool) -> int:
         """What a GPU holds while it prefills the CPU's layers: a matrix, and a layer's cache."""
-        values = self.growth.values * padded(self.cache.size) / (self.attending or len(self.blocks))
+        values = (
+            self.kv_spec.values
+            * padded(self.cache.size)
+            / (self.attention_layers or len(self.blocks))
+        )
         cached = int(values * VALUE_BYTES[self.cache.kv_type]) if whole_layers_on_cpu else 0
         return self.largest_matrix + cached
 
@@ -136,16 +142,16 @@ class Offload:
     def layers(self) -> int:
         return sum(layers for _, layers in self.shares)
 
-    def spans(self, footprint: MemoryEstimate) -> dict[Device | None, slice]:
+    def spans(self, estimate: MemoryEstimate) -> dict[Device | None, slice]:
         """The layers of each device, and under None those of the CPU."""
-        start = len(footprint.layers) - self.layers
+        start = len(estimate.layers) - self.layers
         spans: dict[Device | None, slice] = {None: slice(0, start)}
         for device, count in self.shares:
             spans[device] = slice(start, start := start + count)
         return spans
 
-    def describe(self, footprint: MemoryEstimate) -> str:
-        count = len(footprint.layers)
+    def describe(self, estimate: MemoryEstimate) -> str:
+        count = len(estimate.layers)
         shares = [(device.name, layers) for device, layers in self.shares]
         shares += [("CPU", count - self.layers)] if self.layers < count else []
         text = " + ".join(f"{name} {n}/{count}" if n < count else name for name, n in shares)

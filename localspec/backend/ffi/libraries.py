@@ -10,7 +10,7 @@ _REMEDY = "Install localspec again; in a clone, run `python -m scripts.bootstrap
 
 
 @dataclass(frozen=True)
-class Built:
+class NativeLibrary:
     """`sources` changes whenever the library does. The versions are those that it was built for."""
 
     path: Path
@@ -22,9 +22,9 @@ class Built:
         return LoadError(f"{self.path} does not load: {str(cause).rstrip('.')}. {_REMEDY}")
 
 
-def library_in(folder: Path) -> Built:
+def library_in(folder: Path) -> NativeLibrary:
     try:
         record = json.loads((folder / "build.json").read_bytes())
-        return Built(folder / record.pop("library"), **record)
+        return NativeLibrary(folder / record.pop("library"), **record)
     except (OSError, ValueError, LookupError, TypeError):
         raise LoadError(f"localspec's library in {folder} has not been built. {_REMEDY}") from None

@@ -13,7 +13,7 @@ from localspec.backend import sandbox
 from localspec.backend.ffi import native
 from localspec.backend.ffi.binding import llama_cpp
 from localspec.backend.grammar.definition import Grammar
-from localspec.backend.grammar.vocabulary_copy import Pieces, VocabularyCopy, unfinished
+from localspec.backend.grammar.vocabulary_copy import TokenPieces, VocabularyCopy, unfinished
 
 Mask = NDArray[np.bool_]
 
@@ -119,7 +119,7 @@ _vocabularies: dict[int, VocabularyCopy] = {}
 _matchers: dict[int, tuple[GbnfBackend | LLGuidanceBackend, int]] = {}
 
 
-def add_vocabulary(key: int, pieces: Pieces) -> None:
+def add_vocabulary(key: int, pieces: TokenPieces) -> None:
     if len(_vocabularies) == _MOST_VOCABULARIES:
         del _vocabularies[next(iter(_vocabularies))]
     _vocabularies[key] = VocabularyCopy(pieces)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from localspec.backend import sandbox
 from localspec.backend.grammar import child
 from localspec.backend.grammar.definition import Grammar
-from localspec.backend.grammar.vocabulary_copy import Pieces
+from localspec.backend.grammar.vocabulary_copy import TokenPieces
 from localspec.backend.interface import Ids
 from localspec.backend.model.tokenizer import Tokenizer
 from localspec.errors import GrammarError
@@ -46,7 +46,7 @@ class GrammarMatcher:
     def __init__(self, grammar: Grammar, tokenizer: Tokenizer, lead: str = "") -> None:
         self._grammar, self._tokenizer, self._lead = grammar, tokenizer, lead
         self._key, self._tokens, self._sent = next(_keys), list[int](), 0
-        self._life: object = self
+        self._generation: object = self
         weakref.finalize(self, _dropped.append, self._key)
         self.allows(np.zeros(0, np.intp))
 
@@ -55,7 +55,7 @@ class GrammarMatcher:
         tested = None if ids is None else ids.astype(np.int32).tobytes()
         try:
             with process.lock:
-                if process.life is not self._life:
+                if process.generation is not self._generation:
                     self._start()
                 accepted, self._sent = self._tokens[self._sent :], len(self._tokens)
                 verdicts = process.call(TOKEN_SECONDS, child.allows, self._key, accepted, tested)
@@ -75,8 +75,8 @@ class GrammarMatcher:
         grammar, vocabulary = self._grammar, _vocabulary_keys.setdefault(self._tokenizer, self._key)
         dropped = [_dropped.popleft() for _ in range(len(_dropped))]
         while not process.call(VOCABULARY_SECONDS, child.prepare, vocabulary, grammar, dropped):
-            pieces = Pieces.of(self._tokenizer)
+            pieces = TokenPieces.of(self._tokenizer)
             process.call(VOCABULARY_SECONDS, child.add_vocabulary, vocabulary, pieces)
         seconds = compile_seconds(grammar.text) if grammar.kind == "calls" else COMPILE_SECONDS
         process.call(seconds, child.start, self._key, vocabulary, grammar, self._lead, self._tokens)
-        self._life, self._sent = process.life, len(self._tokens)
+        self._generation, self._sent = process.generation, len(self._tokens)

@@ -16,21 +16,21 @@ from numpy.typing import NDArray
 
 from localspec.backend.ffi import native
 from localspec.backend.ffi.binding import llama_cpp
-from localspec.backend.model.tokenizer import Special, Tokenizer
+from localspec.backend.model.tokenizer import SpecialToken, Tokenizer
 
 _NORMAL, _CONTROL, _USER_DEFINED = 1, 3, 4
 
 
 @dataclass(frozen=True)
-class Pieces:
+class TokenPieces:
     """Each token's bytes, and what a grammar needs to know of the special ones."""
 
     pieces: Sequence[bytes]
-    specials: Sequence[Special]
+    specials: Sequence[SpecialToken]
     end_tokens: frozenset[int]
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer) -> "Pieces":
+    def of(cls, tokenizer: Tokenizer) -> "TokenPieces":
         number, pointer = ctypes.c_int32, ctypes.c_void_p
         arguments = pointer, number, pointer, number, number, ctypes.c_bool
         to_piece = native.bind_holding_gil("llama_token_to_piece", number, *arguments)
@@ -48,7 +48,7 @@ class Pieces:
 class VocabularyCopy:
     """Gives the same tokens in the forms that llguidance and llama.cpp take."""
 
-    def __init__(self, source: Pieces) -> None:
+    def __init__(self, source: TokenPieces) -> None:
         self.pieces, self.specials = source.pieces, source.specials
         self.end_tokens, self.size = source.end_tokens, len(source.pieces)
         self.for_llguidance = functools.lru_cache(2)(functools.partial(_for_llguidance, source))
@@ -113,7 +113,7 @@ class _Tokens:
 
     bos_token_id = None
 
-    def __init__(self, source: Pieces, opaque: frozenset[int]) -> None:
+    def __init__(self, source: TokenPieces, opaque: frozenset[int]) -> None:
         self.tokens = list(source.pieces)
         self.special_token_ids = sorted(opaque | source.end_tokens)
         self.eos_token_id = min(source.end_tokens)
@@ -122,7 +122,7 @@ class _Tokens:
         return []
 
 
-def _for_llguidance(source: Pieces, opaque: frozenset[int]) -> Any:
+def _for_llguidance(source: TokenPieces, opaque: frozenset[int]) -> Any:
     """`opaque` tokens match only where a grammar names them."""
     import llguidance
 

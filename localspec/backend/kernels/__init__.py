@@ -25,7 +25,7 @@ _TITLES = {
 _starting = threading.Lock()
 
 
-class Settings(ctypes.Structure):
+class DeviceParams(ctypes.Structure):
     """As in `csrc/ggml_backend/params.h`."""
 
     _fields_ = (
@@ -37,7 +37,7 @@ class Settings(ctypes.Structure):
         ("offered", ctypes.c_int64),
         ("taken", ctypes.c_int64),
         ("prefill_gpu", ctypes.c_void_p),
-        ("prefill_least_tokens", ctypes.c_int64),
+        ("prefill_min_tokens", ctypes.c_int64),
         ("prefill_recurrent", ctypes.c_bool),
     )
 
@@ -50,37 +50,37 @@ class Kernels:
     build: str
     library: ctypes.CDLL
 
-    def loading(self, threads: int) -> contextlib.AbstractContextManager[Settings]:
+    def loading_model(self, threads: int) -> contextlib.AbstractContextManager[DeviceParams]:
         """Within this, a model that this thread loads by `mmap` gives us its matrices."""
-        return self._steered(Settings(loading=True, threads=threads))
+        return self._with_params(DeviceParams(loading=True, threads=threads))
 
-    def opening(
+    def creating_context(
         self, pool: int, draft_vocab: DraftVocab | None, prefill: GpuPrefill | None = None
-    ) -> contextlib.AbstractContextManager[Settings]:
+    ) -> contextlib.AbstractContextManager[DeviceParams]:
         """Within this, a context that this thread makes runs on the kernels.
 
         The pool of threads and the shortlist must live as long as the context.
         """
-        settings = Settings(pool=pool)
+        params = DeviceParams(pool=pool)
         if draft_vocab:
-            settings.draft_vocab = draft_vocab.bands.ctypes.data
-            settings.vocabulary_size = draft_vocab.vocabulary_size
+            params.draft_vocab = draft_vocab.bands.ctypes.data
+            params.vocabulary_size = draft_vocab.vocabulary_size
         if prefill:
-            settings.prefill_gpu = prefill.gpu.handle
-            settings.prefill_least_tokens = prefill.least_tokens
-            settings.prefill_recurrent = prefill.recurrent
-        return self._steered(settings)
+            params.prefill_gpu = prefill.gpu.handle
+            params.prefill_min_tokens = prefill.min_tokens
+            params.prefill_recurrent = prefill.recurrent
+        return self._with_params(params)
 
     @contextlib.contextmanager
-    def _steered(self, settings: Settings) -> Iterator[Settings]:
+    def _with_params(self, params: DeviceParams) -> Iterator[DeviceParams]:
         try:
-            self.library.localspec_set_params(ctypes.byref(settings))
-            yield settings
+            self.library.localspec_set_params(ctypes.byref(params))
+            yield params
         finally:
             self.library.localspec_set_params(None)
 
 
-def attends(head_sizes: Sequence[int], kv_type: str) -> bool:
+def supports_attention(head_sizes: Sequence[int], kv_type: str) -> bool:
     """Whether the kernels compute attention for such heads."""
     fitting = all(size and size % _HEAD_MULTIPLE == 0 for size in head_sizes)
     return fitting and kv_type in ("f16", "q8_0")

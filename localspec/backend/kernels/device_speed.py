@@ -39,9 +39,9 @@ def on_cpu(ours: Kernels | None, threads: int, rows: Sequence[int]) -> list[floa
         registry, "ggml_backend_set_n_threads", None, c_void_p, c_int
     )
     with contextlib.closing(ThreadPool(threads, polls=False)) as pool:
-        with ours.loading(threads) if ours else contextlib.nullcontext():
+        with ours.loading_model(threads) if ours else contextlib.nullcontext():
             weights_type = _call("ggml_backend_dev_buffer_type", device)
-        with ours.opening(pool.handle, None) if ours else contextlib.nullcontext():
+        with ours.creating_context(pool.handle, None) if ours else contextlib.nullcontext():
             backend = _start(device)
         set_threads(backend, threads)
         return _time(backend, weights_type, rows)

@@ -7,7 +7,7 @@ from ctypes import POINTER, c_char_p, c_void_p
 from pathlib import Path
 
 from localspec.backend.ffi import native
-from localspec.backend.ffi.libraries import Built, library_in
+from localspec.backend.ffi.libraries import NativeLibrary, library_in
 from localspec.errors import LoadError
 
 
@@ -18,7 +18,7 @@ class _Import(ctypes.Structure):
 _Import._fields_ = (("name", c_char_p), ("address", c_void_p), ("next", POINTER(_Import)))
 
 
-def built() -> Built:
+def built() -> NativeLibrary:
     return library_in(Path(os.environ.get("LOCALSPEC_KERNELS_FOLDER") or Path(__file__).parent))
 
 

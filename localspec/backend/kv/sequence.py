@@ -32,10 +32,10 @@ class LlamaSequence:
         branch_pool: BranchSeqPool,
         can_seq_rm: bool,
         window: int,
-        links: RpcConnections,
+        connections: RpcConnections,
         layout: StateLayout,
     ) -> None:
-        self.sequence, self._links, self._layout = sequence, links, layout
+        self.sequence, self._connections, self._layout = sequence, connections, layout
         self.tokens: list[int] = []
         self.shared: dict[LlamaSequence, int] = {}
         self.head_state: HeadKVState | None = None
@@ -145,7 +145,7 @@ class LlamaSequence:
     def save(self) -> SeqState:
         state = states.copy_out(self._context, self.sequence, True)
         head_state = self.head_state.save() if self.head_state else b""
-        state = b"" if self._links.loss else state
+        state = b"" if self._connections.loss else state
         return SeqState(list(self.tokens), state, dict(self._checkpoints), head_state)
 
     def save_tail(self, source: "LlamaSequence", length: int) -> SeqState:

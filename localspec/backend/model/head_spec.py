@@ -23,7 +23,7 @@ class HeadSpec:
     all_logits: bool = False
 
 
-WIRINGS = {
+HEAD_SPECS = {
     "mtp": HeadSpec(nextn=True, lead=1, paired=True, all_states=True),
     "assistant": HeadSpec(nextn=True, lead=1, paired=True, cached=False),
     "dflash": HeadSpec(),

@@ -33,10 +33,11 @@ def _overrides(cpu_experts: int) -> ctypes.Array[_Override]:
 
 
 class LlamaModel:
-    """`served` is the share of the matrices on the CPU that `kernels` has taken, by bytes.
+    """A `llama_model`: the weights of one GGUF file, loaded onto their devices.
 
-    `active` is the share of the experts that a token uses. Once `gpu_has_failed`, their contexts
-    must be made anew.
+    `kernel_share` is the share of the CPU's matrices that `kernels` has taken, by bytes.
+    `expert_share` is the share of the experts that a token uses. Once `gpu_has_failed` is set, the
+    model's contexts must be made again.
     """
 
     def __init__(
@@ -63,8 +64,10 @@ class LlamaModel:
         params = llama_cpp.llama_model_default_params()
         params.load_mtp = mtp
         self.file = ModelFileWatch(path)
-        self.links = links = client.RpcConnections(device for device, _ in offload.shares)
-        handles = links.handles
+        self.connections = connections = client.RpcConnections(
+            device for device, _ in offload.shares
+        )
+        handles = connections.handles
         # llama.cpp keeps pointers to these arrays.
         self._overrides = _overrides(offload.cpu_experts)
         self._devices = (ctypes.c_void_p * (len(handles) + 1))(*handles)
@@ -79,7 +82,7 @@ class LlamaModel:
 
         def goes_on(share: float, _: object) -> bool:
             advance(share)
-            return not (interrupt.is_set() or links.loss)
+            return not (interrupt.is_set() or connections.loss)
 
         callback = llama_cpp.llama_progress_callback(goes_on)
         params.progress_callback = callback
@@ -88,12 +91,12 @@ class LlamaModel:
             params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
         elif kernels:
             params.load_mode = llama_cpp.LLAMA_LOAD_MODE_MMAP
-        loading = kernels.loading(threads) if kernels else contextlib.nullcontext()
+        loading = kernels.loading_model(threads) if kernels else contextlib.nullcontext()
         with native.logged() as log, loading as counted:
             handle = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
         if not handle:
-            loss = links.loss
-            links.close()
+            loss = connections.loss
+            connections.close()
             self.file.close()
             if interrupt.is_set():
                 raise Interrupted
@@ -106,7 +109,7 @@ class LlamaModel:
         self.adapters = Adapters()
         self.kernels = kernels
         self.gpu_has_failed = False
-        self.served: float = counted.taken / max(1, counted.offered) if counted else 0.0
+        self.kernel_share: float = counted.taken / max(1, counted.offered) if counted else 0.0
         self.offloaded = offload.layers > 0
         self.attends_on_cpu: bool = offload.layers <= llama_cpp.llama_model_n_layer(handle)
         self.architecture = self.metadata("general.architecture")
@@ -114,14 +117,16 @@ class LlamaModel:
             int(self.metadata(f"{self.architecture}.expert_{key}") or 0)
             for key in ("used_count", "count")
         )
-        self.active = used / count if 0 < used < count else 1.0
+        self.expert_share = used / count if 0 < used < count else 1.0
         self.vocabulary = llama_cpp.llama_model_get_vocab(handle)
         self.vocabulary_size = llama_cpp.llama_vocab_n_tokens(self.vocabulary)
         self.window = llama_cpp.llama_model_n_swa(handle)
         self.recurrent = llama_cpp.llama_model_is_recurrent(
             handle
         ) or llama_cpp.llama_model_is_hybrid(handle)
-        self.gpu_prefill = GpuPrefill.of(offload, self.attends_on_cpu, self.active, self.recurrent)
+        self.gpu_prefill = GpuPrefill.of(
+            offload, self.attends_on_cpu, self.expert_share, self.recurrent
+        )
         template = llama_cpp.llama_model_chat_template(handle, None)
         self.chat_template = template.decode(errors="replace") if template else None
         encodes = llama_cpp.llama_model_has_encoder(handle) and not is_head
@@ -152,5 +157,5 @@ class LlamaModel:
 
     def close(self) -> None:
         llama_cpp.llama_model_free(self.handle)
-        self.links.close()
+        self.connections.close()
         self.file.close()

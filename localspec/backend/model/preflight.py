@@ -18,7 +18,7 @@ from pathlib import Path
 from localspec.backend.ffi import host_memory, native
 from localspec.backend.ffi.binding import llama_cpp, mtmd
 from localspec.backend.model import preflight_child
-from localspec.backend.model.head_spec import WIRINGS
+from localspec.backend.model.head_spec import HEAD_SPECS
 from localspec.errors import LoadError
 from localspec.interrupt import Interrupt, Interrupted
 from localspec_registry import children, cuda_runtime
@@ -90,7 +90,7 @@ def _job(path: Path, threads: int, computes: bool) -> dict[str, object]:
 
 def _head_job(target: Path, head: Path) -> dict[str, object]:
     own, context = model_arch.describe(head), vars(llama_cpp.llama_context_params)
-    return vars(WIRINGS[own.kind]) | {
+    return vars(HEAD_SPECS[own.kind]) | {
         "head": os.fsencode(head).hex(),
         "built_in": head == target,
         "kind": own.kind,

@@ -59,7 +59,11 @@ class ImageChunks:
 
 
 class Projector:
-    """Any thread may `split`, and the model's own `read`. A `two_way` tile needs a single pass."""
+    """A multimodal projector, which is an `mtmd_context`.
+
+    Any thread may call `tokenize`, but only the engine's may call `decode`. If `non_causal`, an
+    image chunk's tokens all attend to each other, so it must fit in one forward pass.
+    """
 
     def __init__(
         self,
@@ -89,29 +93,29 @@ class Projector:
         if not library.mtmd_support_vision(self._handle):
             self.close()
             raise self._misfit("it is for sound alone")
-        self.two_way: bool = library.mtmd_decode_use_non_causal(self._handle, None)
+        self.non_causal: bool = library.mtmd_decode_use_non_causal(self._handle, None)
 
-    def split(self, width: int, height: int, rgb: bytes, images_before: int = 0) -> ImageChunks:
+    def tokenize(self, width: int, height: int, rgb: bytes, images_before: int = 0) -> ImageChunks:
         """The image is given without the prompt, so that mtmd looks for its marker in no text.
 
         MiniCPM-V and Hunyuan are told each image's index, which mtmd finds only by counting. So
         placeholders, which have no pixels, stand for the images before it.
         """
         placeholders = [(_PLACEHOLDER_SIDE, _PLACEHOLDER_SIDE, None)] * images_before
-        parts = self._tokenize([*placeholders, (width, height, rgb)])
+        parts = self._chunks_of([*placeholders, (width, height, rgb)])
         if placeholders:
-            parts.remove_prefix(self._tokenize(placeholders))
+            parts.remove_prefix(self._chunks_of(placeholders))
         # mtmd gives -1 for a token that it wants and the vocabulary lacks.
         if any(min(part, default=0) < 0 for part in parts.layout):
             raise self._misfit("the model lacks its tokens")
         return parts
 
-    def read(
+    def decode(
         self, parts: ImageChunks, index: int, context: Any, sequence: int, position: int
     ) -> None:
         rows, after = llama_cpp.llama_n_ubatch(context), llama_cpp.llama_pos()
         self._weights.file.require_unchanged()
-        self._weights.links.require_alive()
+        self._weights.connections.require_alive()
         with native.logged() as log:
             status = self._mtmd.mtmd_helper_eval_chunk_single(
                 self._handle,
@@ -124,7 +128,7 @@ class Projector:
                 ctypes.byref(after),
             )
             llama_cpp.llama_synchronize(context)
-        self._weights.links.require_alive()
+        self._weights.connections.require_alive()
         self._weights.require_completed(log)
         if status == _ABORTED:
             raise Interrupted
@@ -137,7 +141,7 @@ class Projector:
     def close(self) -> None:
         self._mtmd.mtmd_free(self._handle)
 
-    def _tokenize(self, images: Sequence[tuple[int, int, bytes | None]]) -> ImageChunks:
+    def _chunks_of(self, images: Sequence[tuple[int, int, bytes | None]]) -> ImageChunks:
         library, bitmaps = self._mtmd, []
         for width, height, rgb in images:
             data = ctypes.cast(ctypes.c_char_p(rgb), ctypes.POINTER(ctypes.c_uint8))

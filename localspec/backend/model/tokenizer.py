@@ -15,7 +15,7 @@ _SPECIAL = _CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
 
 
 @dataclass(frozen=True)
-class Special:
+class SpecialToken:
     """A token that is matched whole. llama.cpp matches those that are not `control` in any text."""
 
     token: int
@@ -26,7 +26,7 @@ class Special:
 
 
 @dataclass(frozen=True)
-class Infill:
+class InfillTokens:
     """The tokens for filling in the middle. The last two are -1 where the model lacks them."""
 
     prefix: int
@@ -49,7 +49,7 @@ class Tokenizer:
         self.eos: int = llama_cpp.llama_vocab_eos(vocabulary)
         self.wants_bos = self.bos >= 0 and llama_cpp.llama_vocab_get_add_bos(vocabulary)
         self.specials = [
-            Special(
+            SpecialToken(
                 token=token,
                 spelling=self.piece(token).decode(errors="replace"),
                 control=bool(attributes & _CONTROL),
@@ -65,7 +65,7 @@ class Tokenizer:
         )
         parts = "pre", "suf", "mid", "rep", "sep"
         marks = [getattr(llama_cpp, f"llama_vocab_fim_{part}")(vocabulary) for part in parts]
-        self.infill = Infill(*marks) if min(marks[:3]) >= 0 else None
+        self.infill = InfillTokens(*marks) if min(marks[:3]) >= 0 else None
         count = ctypes.c_int32()
         suppressed = llama_cpp.llama_vocab_get_suppress_tokens(vocabulary, ctypes.byref(count))
         self.suppressed: list[int] = suppressed[: count.value] if count.value else []

@@ -53,7 +53,7 @@ class RpcConnections:
 
     def __init__(self, chosen: Iterable[Device]) -> None:
         self.handles: list[int] = []
-        self._links: list[_RpcConnection] = []
+        self._connections: list[_RpcConnection] = []
         try:
             for device in chosen:
                 self.handles.append(self._hold(device) if device.remote else device.handle)
@@ -63,7 +63,7 @@ class RpcConnections:
 
     @property
     def loss(self) -> WorkerError | None:
-        return next(filter(None, [link.loss for link in self._links]), None)
+        return next(filter(None, [link.loss for link in self._connections]), None)
 
     def require_alive(self) -> None:
         if loss := self.loss:
@@ -71,11 +71,11 @@ class RpcConnections:
 
     def close(self) -> None:
         """For when llama.cpp has freed all that it had on them."""
-        self._links.clear()
+        self._connections.clear()
 
     def _hold(self, device: Device) -> int:
-        self._links.append(_link_to(device.description))
-        if device.handle >= len(found := self._links[-1].devices):
+        self._connections.append(_link_to(device.description))
+        if device.handle >= len(found := self._connections[-1].devices):
             raise WorkerError(f"The worker at {device.description} has changed. Try again.")
         return found[device.handle].handle
 

@@ -29,25 +29,25 @@ _SLOW_READER = 1.05
 
 def pass_seconds(placement: ModelPlacement, most_rows: int = 1) -> list[float]:
     """For 1 to `most_rows` rows."""
-    footprint, kept = placement.footprint, placement.offload.cpu_experts
-    attention = 2 * _TEXT * footprint.growth.values / len(footprint.blocks)
-    times = [_LAYER * len(footprint.layers)] * most_rows
-    for device, span in placement.offload.spans(footprint).items():
-        blocks = range(len(footprint.blocks))[span]
-        dense = sum((*footprint.blocks, footprint.output)[span]) - sum(footprint.experts[span])
+    estimate, kept = placement.estimate, placement.offload.cpu_experts
+    attention = 2 * _TEXT * estimate.kv_spec.values / len(estimate.blocks)
+    times = [_LAYER * len(estimate.layers)] * most_rows
+    for device, span in placement.offload.spans(estimate).items():
+        blocks = range(len(estimate.blocks))[span]
+        dense = sum((*estimate.blocks, estimate.output)[span]) - sum(estimate.experts[span])
         if device:
-            experts = sum(footprint.experts[max(kept, span.start) : span.stop])
+            experts = sum(estimate.experts[max(kept, span.start) : span.stop])
             detours = len(blocks[: max(0, kept - span.start)])
             waiting = detours * (_REMOTE_DETOUR if device.remote else _DETOUR)
             waiting += _ROUND_TRIP * device.remote
         else:
-            experts, waiting = sum(footprint.experts[: max(kept, span.stop)]), 0
-        bandwidth, a_row = _rates(device, footprint.served)
+            experts, waiting = sum(estimate.experts[: max(kept, span.stop)]), 0
+        bandwidth, a_row = _rates(device, estimate.kernel_share)
         for more in range(most_rows):
             # Each row chooses experts of its own.
-            chosen = 1 - (1 - footprint.active) ** (more + 1)
+            chosen = 1 - (1 - estimate.expert_share) ** (more + 1)
             shared = (dense + attention * len(blocks)) * (1 + a_row * more)
-            routed = experts * max(chosen, footprint.active * (1 + a_row * more))
+            routed = experts * max(chosen, estimate.expert_share * (1 + a_row * more))
             times[more] += waiting + (shared + routed) / bandwidth
     return times
 
@@ -56,15 +56,15 @@ def token_seconds(
     target: ModelPlacement, drafts: Sequence[ModelPlacement], longest_text: int
 ) -> float:
     """With the best length of draft, which may be none."""
-    cache, passes = target.footprint.cache, pass_seconds(target, _LONGEST_DRAFT + 1)
+    cache, passes = target.estimate.cache, pass_seconds(target, _LONGEST_DRAFT + 1)
     seconds = passes[0]
-    if head := target.footprint.head:
+    if head := target.estimate.head:
         device = target.offload.shares[-1][0] if target.offload.shares else None
-        reads = sum(head.blocks) + (head.output if head.embeddings else target.footprint.output)
-        seconds = _drafted(passes, reads / _rates(device, head.served)[0])
+        reads = sum(head.blocks) + (head.output if head.embeddings else target.estimate.output)
+        seconds = _drafted(passes, reads / _rates(device, head.kernel_share)[0])
     if drafts:
         drafted = _drafted(passes, sum(pass_seconds(draft)[0] for draft in drafts))
-        own = drafts[0].footprint.cache
+        own = drafts[0].estimate.cache
         seconds += (drafted - seconds) * _share_within(own.size, longest_text)
         seconds *= _LESSER_DRAFT ** ((own.size < cache.size) + (own.kv_type == "q8_0"))
         seconds *= _SLOW_READER if target.is_off_cpu and not drafts[0].offload.layers else 1
@@ -85,7 +85,7 @@ def _share_within(size: int, longest: int) -> float:
     return math.log(size / _SHORTEST_TEXT) / math.log(longest / _SHORTEST_TEXT)
 
 
-def _rates(device: Device | None, served: float) -> tuple[float, float]:
+def _rates(device: Device | None, kernel_share: float) -> tuple[float, float]:
     if device:
         return _UNIFIED_GPU if device.unified or device.remote else _GPU
-    return _OUR_KERNELS if served > 0.5 else _GGML_KERNELS
+    return _OUR_KERNELS if kernel_share > 0.5 else _GGML_KERNELS

@@ -61,8 +61,8 @@ def notices(
     machine: Machine,
 ) -> Iterator[str]:
     plan, name = plans[0], target.name
-    footprint, offload = plan.target.footprint, plan.target.offload
-    cache, count = footprint.cache, len(footprint.layers)
+    estimate, offload = plan.target.estimate, plan.target.offload
+    cache, count = estimate.cache, len(estimate.layers)
     if machine.devices and target.layers == "auto" and offload.layers < count:
         yield f"{offload.layers} of {count} layers of {name} fit in GPU memory."
     if offload.cpu_experts and target.cpu_experts == "auto":
@@ -86,7 +86,7 @@ def notices(
     for draft, placement in zip(drafts, plan.drafts, strict=False):
         if has_gpu and draft.layers == "auto" and not placement.offload.layers:
             yield f"The draft {draft.name} runs on the CPU: the GPU has no room for it."
-        if (size := placement.footprint.cache.size) < min(cache.size, draft.sizes[-1]):
+        if (size := placement.estimate.cache.size) < min(cache.size, draft.sizes[-1]):
             yield f"To save memory, the draft {draft.name} rests beyond {size:,} tokens of text."
 
 
@@ -98,7 +98,7 @@ def memory_notices(
 ) -> Iterator[str]:
     """What is owed to the main memory that other programs hold."""
     plan, name, free = plans[0], target.name, size_text(machine.free)
-    size, on_devices = plan.target.footprint.cache.size, plan.on_devices()
+    size, on_devices = plan.target.estimate.cache.size, plan.on_devices()
     is_unified = any(device.unified and on_devices[device.name] for device in machine.devices)
     needed = plan.host - plan.projector_on_host
     if is_unified and needed > machine.free + _SPARED_BY_THE_SYSTEM:
@@ -108,7 +108,7 @@ def memory_notices(
         )
     elif size == CONTEXTS[0] and any(other.host > machine.free for other in plans):
         [if_free, *_] = place(target, drafts, dataclasses.replace(machine, free=machine.memory))
-        if if_free.target.footprint.cache.size > size and if_free.host > machine.free:
+        if if_free.target.estimate.cache.size > size and if_free.host > machine.free:
             yield (
                 f"Only {free} of memory is free, so {name} starts with a context of {size:,} "
                 "tokens. Close other programs to let it grow further."
@@ -117,7 +117,7 @@ def memory_notices(
 
 def _choices(plan: Placement) -> list[tuple[int, str]]:
     """Each with the number of the question that it answers."""
-    cache, offload = plan.target.footprint.cache, plan.target.offload
+    cache, offload = plan.target.estimate.cache, plan.target.offload
     draft = "no draft model"
     if plan.drafts:
         draft = f"the draft on the {'GPU' if plan.drafts[0].offload.layers else 'CPU'}"
@@ -135,11 +135,11 @@ def _choices(plan: Placement) -> list[tuple[int, str]]:
 
 
 def _where(plan: Placement) -> str:
-    return plan.target.offload.describe(plan.target.footprint)
+    return plan.target.offload.describe(plan.target.estimate)
 
 
 def _why_not(plan: Placement, chosen: Placement) -> str:
-    ours, theirs = plan.target.footprint.cache, chosen.target.footprint.cache
+    ours, theirs = plan.target.estimate.cache, chosen.target.estimate.cache
     if plan.reject_reason in _REJECT_REASONS:
         return _REJECT_REASONS[plan.reject_reason]
     if plan.excess > chosen.excess:

@@ -15,44 +15,44 @@ Room = Mapping[Device, int]
 class ModelPlacement:
     """A model, with the cache that it gets, in its place."""
 
-    footprint: MemoryEstimate
+    estimate: MemoryEstimate
     offload: Offload = dataclasses.field(default_factory=Offload)
 
     @property
     def is_off_cpu(self) -> bool:
         offload = self.offload
-        return offload.layers == len(self.footprint.layers) and not offload.cpu_experts
+        return offload.layers == len(self.estimate.layers) and not offload.cpu_experts
 
     def memory(self) -> dict[Device | None, int]:
         """The bytes on each device, and under None those that are left to the CPU."""
-        footprint, offload = self.footprint, self.offload
-        sizes, spans = _sizes(footprint, offload.cpu_experts), offload.spans(footprint)
-        memory = {device: sum(sizes[span]) + footprint.compute for device, span in spans.items()}
-        memory[None] = footprint.total - sum(sizes[spans[None].stop :])
+        estimate, offload = self.estimate, self.offload
+        sizes, spans = _sizes(estimate, offload.cpu_experts), offload.spans(estimate)
+        memory = {device: sum(sizes[span]) + estimate.compute for device, span in spans.items()}
+        memory[None] = estimate.total - sum(sizes[spans[None].stop :])
         if offload.shares:
             # Only unified memory can share the embeddings with the output layer.
-            copied = 0 if offload.shares[-1][0].unified else footprint.tied
-            memory[None] += copied - footprint.compute
+            copied = 0 if offload.shares[-1][0].unified else estimate.tied
+            memory[None] += copied - estimate.compute
         local = [device for device, _ in offload.shares if not device.remote]
         if local and not self.is_off_cpu:
-            memory[local[0]] += footprint.copied_for_prefill(spans[None].stop > 0)
+            memory[local[0]] += estimate.copied_for_prefill(spans[None].stop > 0)
         return memory
 
     def weights(self) -> dict[Device | None, int]:
         """The same without the cache and the buffers of a pass."""
-        bare = dataclasses.replace(self.footprint, growth=KVCacheSpec(0, 0), largest_matrix=0)
+        bare = dataclasses.replace(self.estimate, kv_spec=KVCacheSpec(0, 0), largest_matrix=0)
         return ModelPlacement(bare, self.offload).memory()
 
 
 def fit(
-    footprint: MemoryEstimate, room: Room, layers: Layers, cpu_experts: Layers
+    estimate: MemoryEstimate, room: Room, layers: Layers, cpu_experts: Layers
 ) -> list[ModelPlacement]:
     """The ways to use the room: with whole layers, and with experts making way for more layers."""
-    count = len(footprint.blocks) if any(footprint.experts) else 0
-    wanted = _count(layers, len(footprint.layers))
+    count = len(estimate.blocks) if any(estimate.experts) else 0
+    wanted = _count(layers, len(estimate.layers))
 
     def all_fit(kept: int) -> bool:
-        return sum(_fill(footprint, room, wanted, kept).values()) == wanted
+        return sum(_fill(estimate, room, wanted, kept).values()) == wanted
 
     if cpu_experts == "auto":
         choices = sorted({0, bisect.bisect_left(range(count), True, key=all_fit)})
@@ -60,15 +60,15 @@ def fit(
         choices = [_count(cpu_experts, count)]
     placements = []
     for kept in choices:
-        counts = _fill(footprint, room, wanted, kept)
+        counts = _fill(estimate, room, wanted, kept)
         whole = sum(counts.values()) == wanted
         # A number of layers is an order. So is a worker: whoever names one expects it to be used.
         unused = any(device.remote and not number for device, number in counts.items())
         if unused if whole else layers != "auto":
             counts = _spread(wanted, room)
         shares = tuple((device, number) for device, number in counts.items() if number)
-        parted = shares and kept > len(footprint.layers) - sum(counts.values())
-        placements.append(ModelPlacement(footprint, Offload(shares, kept if parted else 0)))
+        parted = shares and kept > len(estimate.layers) - sum(counts.values())
+        placements.append(ModelPlacement(estimate, Offload(shares, kept if parted else 0)))
     return placements
 
 
@@ -76,36 +76,34 @@ def _count(asked: Layers, most: int) -> int:
     return min(asked, most) if isinstance(asked, int) and asked >= 0 else most
 
 
-def _sizes(footprint: MemoryEstimate, cpu_experts: int) -> list[int]:
-    sizes = list(footprint.layers)
+def _sizes(estimate: MemoryEstimate, cpu_experts: int) -> list[int]:
+    sizes = list(estimate.layers)
     for index in range(cpu_experts):
-        sizes[index] -= footprint.experts[index]
+        sizes[index] -= estimate.experts[index]
     return sizes
 
 
-def _fill(
-    footprint: MemoryEstimate, room: Room, wanted: int, cpu_experts: int
-) -> dict[Device, int]:
+def _fill(estimate: MemoryEstimate, room: Room, wanted: int, cpu_experts: int) -> dict[Device, int]:
     """Unless the GPUs take everything, each keeps room to prefill what stays on the CPU."""
 
     def keeping(copied: int) -> dict[Device, int]:
         left = {device: free - (0 if device.remote else copied) for device, free in room.items()}
-        return _fill_devices(footprint, left, wanted, cpu_experts)
+        return _fill_devices(estimate, left, wanted, cpu_experts)
 
-    counts = keeping(footprint.copied_for_prefill(False) if cpu_experts else 0)
-    if sum(counts.values()) == len(footprint.layers):
+    counts = keeping(estimate.copied_for_prefill(False) if cpu_experts else 0)
+    if sum(counts.values()) == len(estimate.layers):
         return counts
-    return keeping(footprint.copied_for_prefill(True))
+    return keeping(estimate.copied_for_prefill(True))
 
 
 def _fill_devices(
-    footprint: MemoryEstimate, room: Room, wanted: int, cpu_experts: int
+    estimate: MemoryEstimate, room: Room, wanted: int, cpu_experts: int
 ) -> dict[Device, int]:
     """As many of the last `wanted` layers as fit, on the last device first."""
-    remaining = _sizes(footprint, cpu_experts)[len(footprint.layers) - wanted :]
+    remaining = _sizes(estimate, cpu_experts)[len(estimate.layers) - wanted :]
     counts = dict.fromkeys(room, 0)
     for device in reversed(counts):
-        free = room[device] - footprint.compute
+        free = room[device] - estimate.compute
         while remaining and remaining[-1] <= free:
             free -= remaining.pop()
             counts[device] += 1

@@ -52,7 +52,7 @@ class MemoryRequest:
     """
 
     name: str
-    footprint: MemoryEstimate
+    estimate: MemoryEstimate
     sizes: tuple[int, ...]
     may_round: bool = False
     layers: Layers = "auto"
@@ -63,11 +63,11 @@ class MemoryRequest:
 
     @property
     def kv_types(self) -> list[str]:
-        rounds = self.may_round and self.footprint.growth.quantisable
-        return ["f16", "q8_0"] if rounds else [self.footprint.cache.kv_type]
+        rounds = self.may_round and self.estimate.kv_spec.quantisable
+        return ["f16", "q8_0"] if rounds else [self.estimate.cache.kv_type]
 
     def with_cache(self, cache: KVCacheConfig) -> MemoryEstimate:
-        return dataclasses.replace(self.footprint, cache=cache)
+        return dataclasses.replace(self.estimate, cache=cache)
 
 
 class RejectReason(enum.IntEnum):
@@ -130,7 +130,7 @@ def place(
     """All plans that were weighed, the chosen one first."""
 
     def rank(plan: Placement) -> tuple[float, ...]:
-        cache = plan.target.footprint.cache
+        cache = plan.target.estimate.cache
         cost = plan.seconds * (_SHORT_CONTEXT if cache.size < _USUAL_CONTEXT else 1)
         cost *= _ROUNDED_CACHE if cache.kv_type != target.kv_types[0] else 1
         cost *= _PROJECTOR_ON_CPU if plan.projector and not plan.projector_gpu else 1
@@ -148,9 +148,7 @@ def place(
     if asked_for and drafted[0].reject_reason == RejectReason.NONE:
         return drafted
     if required:
-        needed = min(
-            sum(placement.footprint.total for placement in plan.drafts) for plan in drafted
-        )
+        needed = min(sum(placement.estimate.total for placement in plan.drafts) for plan in drafted)
         raise LoadError(
             f"The draft {' with '.join(draft.name for draft in drafts)} needs {size_text(needed)} "
             f"that is not free beside {target.name}. Choose a smaller draft or context, or none."
@@ -170,7 +168,7 @@ def against_head(with_head: MemoryRequest, without: MemoryRequest, machine: Mach
         return "too little memory is free."
     if plan.excess > alone.excess or (plan.host > machine.free >= alone.host):
         return "too little memory is free."
-    if plan.target.footprint.cache.kv_type != alone.target.footprint.cache.kv_type:
+    if plan.target.estimate.cache.kv_type != alone.target.estimate.cache.kv_type:
         return "the target's cache would have to be rounded to make room for it."
     displaces = (
         cost_model.pass_seconds(plan.target)[0] > cost_model.pass_seconds(alone.target)[0] + 1e-9
@@ -184,13 +182,13 @@ def _plans(
     target: MemoryRequest, drafts: Sequence[MemoryRequest], machine: Machine
 ) -> Iterator[Placement]:
     room = {device: device.free - machine.reserve for device in machine.devices}
-    growth = target.footprint.growth
+    kv_spec = target.estimate.kv_spec
     for size, kv_type in itertools.product(target.sizes, target.kv_types):
-        saves = growth.window_values > 0 and growth.window_cells < size
+        saves = kv_spec.window_values > 0 and kv_spec.window_cells < size
         for placements, left in _draft_placements(drafts, size, room):
             for windowed in (False, True) if saves else (False,):
-                footprint = target.with_cache(KVCacheConfig(size, kv_type, windowed))
-                for placement in fit(footprint, left, target.layers, target.cpu_experts):
+                estimate = target.with_cache(KVCacheConfig(size, kv_type, windowed))
+                for placement in fit(estimate, left, target.layers, target.cpu_experts):
                     yield _weigh(placement, placements, target, machine)
 
 
@@ -230,10 +228,10 @@ def _weigh(
     taken, caches = Counter[Device | None](), 0.0
     for placement in (target, *drafts):
         taken.update(placement.memory())
-        blocks = range(len(placement.footprint.blocks))
-        for device, span in placement.offload.spans(placement.footprint).items():
+        blocks = range(len(placement.estimate.blocks))
+        for device, span in placement.offload.spans(placement.estimate).items():
             if not device or device.unified:
-                caches += placement.footprint.cache_bytes * len(blocks[span]) / len(blocks)
+                caches += placement.estimate.cache_bytes * len(blocks[span]) / len(blocks)
 
     def on_host() -> int:
         unified = sum(taken[device] for device in machine.devices if device.unified)
@@ -248,7 +246,7 @@ def _weigh(
     taken[projector_gpu] += memory_request.projector
     host, least_size = on_host(), memory_request.sizes[0]
     excess = sum(max(0, n - d.free + machine.reserve) for d, n in taken.items() if d)
-    size, reject_reason = target.footprint.cache.size, RejectReason.NONE
+    size, reject_reason = target.estimate.cache.size, RejectReason.NONE
     share = _CACHE_SHARE if size <= _USUAL_CONTEXT else _CACHE_SHARE / 2
     if (host if memory_request.projector_must_fit else for_text) > HOST_SHARE * machine.memory:
         reject_reason = RejectReason.TOO_LARGE
@@ -272,7 +270,7 @@ def _weigh(
 def _beside(alone: Placement, plan: Placement, asked_for: bool, machine: Machine) -> Placement:
     """No draft changes what the target writes, and one that nobody asked for costs it nothing."""
     ours, before, reasons = plan.target, alone.target, [plan.reject_reason]
-    if ours.footprint.cache.kv_type != before.footprint.cache.kv_type:
+    if ours.estimate.cache.kv_type != before.estimate.cache.kv_type:
         reasons.append(RejectReason.ROUNDS_TARGET)
     if not asked_for:
         slower = cost_model.pass_seconds(ours)[0] > cost_model.pass_seconds(before)[0] + 1e-9
@@ -287,7 +285,7 @@ def _beside(alone: Placement, plan: Placement, asked_for: bool, machine: Machine
 
 
 def _refusal(target: MemoryRequest, plans: Sequence[Placement], machine: Machine) -> LoadError:
-    needed = min(plan.target.footprint.total for plan in plans)
+    needed = min(plan.target.estimate.total for plan in plans)
     apart = [max(0, d.free - machine.reserve) for d in machine.devices if not d.unified]
     on_gpus = sum(apart) + machine.carve_out
     return LoadError(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from localspec.backend.interface import shared_length
-from localspec.backend.model.tokenizer import Special
+from localspec.backend.model.tokenizer import SpecialToken
 from localspec.events import ToolCall
 from localspec.text.input.messages import Message
 from localspec.text.output.reasoning import ReasoningTags
@@ -29,7 +29,7 @@ _HARMONY, _MUSE = "to=functions", "<atem:function_calls>"
 def learn(
     render: Render,
     ends: Sequence[str],
-    specials: Sequence[Special],
+    specials: Sequence[SpecialToken],
     tags: ReasoningTags | None,
     channels: bool,
 ) -> CallFormat | None:

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterable
 
-from localspec.backend.model.tokenizer import Special
+from localspec.backend.model.tokenizer import SpecialToken
 
 # A Unicode noncharacter, reserved for a program's own use.
 _BREAK = "\ufdd0"
@@ -15,7 +15,7 @@ class SpecialTokens:
     """The tokens that give a prompt its structure."""
 
     def __init__(
-        self, specials: Iterable[Special], template: str, encode: Callable[[str], list[int]]
+        self, specials: Iterable[SpecialToken], template: str, encode: Callable[[str], list[int]]
     ) -> None:
         self._encode = encode
         # Some files type their turn markers as user-defined; the template tells them apart.

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from localspec.backend.chat.shim import Refused
+from localspec.backend.chat.shim import ChatLibraryError
 from localspec.backend.chat.template import ReplyRules, Template
 from localspec.backend.model.tokenizer import Tokenizer
 from localspec.events import ToolCall
@@ -45,7 +45,7 @@ class TemplateCaps:
         self.template = Template(source, self._bos, self._eos, self._specials)
         try:
             self.rules = self.template.rules(sample_chat("user"))
-        except Refused:
+        except ChatLibraryError:
             self.template.bare = True
         self.tags = find_tags(source, {special.spelling for special in tokenizer.specials})
         if self.rules and self.rules.opening and self.rules.closings:
@@ -55,7 +55,7 @@ class TemplateCaps:
         """The nearest that the template knows. A variable may be a switch of the template's own."""
         if think is None:
             return self._thinks_unasked or self._opens_reasoning(variables)
-        levels = self.template.abilities["reasoning_effort_levels"]
+        levels = self.template.caps["reasoning_effort_levels"]
         known = [effort for effort in EFFORTS if effort in levels]
         if not (isinstance(think, str) and known):
             return bool(think)
@@ -63,7 +63,7 @@ class TemplateCaps:
 
     @cached_property
     def takes_system(self) -> bool:
-        has_role = self.template.abilities["supports_system_role"]
+        has_role = self.template.caps["supports_system_role"]
         return bool(has_role) and self._keeps("system", "user")
 
     @cached_property
@@ -175,5 +175,5 @@ class TemplateCaps:
             return self.template.render(
                 history.as_json(messages), tools, think, generate, variables
             )
-        except Refused:
+        except ChatLibraryError:
             return ""

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from localspec.backend.chat.template import Parsed, ReplyRules, Run
+from localspec.backend.chat.template import ParsedReply, ReplyRules, Run
 from localspec.backend.interface import shared_length
 from localspec.backend.sandbox import SandboxError
 from localspec.events import Notice, Reasoning, Text
@@ -30,7 +30,7 @@ class ProseParser:
     def __init__(self, rules: ReplyRules | NoRules, lead: Sequence[Run], markup: str) -> None:
         self._rules = rules if isinstance(rules, ReplyRules) else None
         self._runs, self._markup = list(lead), markup
-        self._shown = self._parse(whole=False) or Parsed()
+        self._shown = self._parse(whole=False) or ParsedReply()
         self._unread: list[Run] = []
         self._size = self._waiting = 0
 
@@ -61,19 +61,19 @@ class ProseParser:
             self._unread = []
         return pieces + self._give_up("target")
 
-    def _parse(self, whole: bool) -> Parsed | None:
+    def _parse(self, whole: bool) -> ParsedReply | None:
         try:
             return self._rules.parse(self._runs, whole) if self._rules else None
         except SandboxError:
             return None
 
-    def _news(self, parsed: Parsed, source: str) -> list[Reasoning | Text | Notice]:
+    def _news(self, parsed: ParsedReply, source: str) -> list[Reasoning | Text | Notice]:
         shown, pieces = self._shown, list[Reasoning | Text | Notice]()
         if reasoning := _added(shown.reasoning, parsed.reasoning):
             pieces.append(Reasoning(reasoning))
         if text := _added(shown.text, parsed.text):
             pieces.append(Text(text, source))
-        self._shown = Parsed(
+        self._shown = ParsedReply(
             parsed.reasoning if reasoning else shown.reasoning, parsed.text if text else shown.text
         )
         if pieces:

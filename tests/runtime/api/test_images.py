@@ -164,10 +164,10 @@ def test_steady_passes_follow_an_image(models, load, architecture):
 def test_a_reply_that_is_cancelled_at_an_image_leaves_it_whole(
     models, load, monkeypatch, architecture
 ):
-    model, read = load(models[architecture]), Projector.read
+    model, read = load(models[architecture]), Projector.decode
     reply = model.chat("What?", images=[ONE, OTHER], **GREEDY)
     with monkeypatch.context() as patch:
-        patch.setattr(Projector, "read", lambda *given: (read(*given), reply.cancel()))
+        patch.setattr(Projector, "decode", lambda *given: (read(*given), reply.cancel()))
         assert reply.text() == ""
         engine_of(model).thread.call(int)
     again = model.chat("What?", images=[ONE, OTHER], **GREEDY)
@@ -270,4 +270,4 @@ def test_a_closed_model_reads_no_image(models, load):
 def test_the_plan_counts_the_projector(models):
     survey = LoadPlan.of(models["qwen2vl"], None, load_options({"gpu_layers": 0})).placed()
     plan, size = survey.placement, survey.target.extra_files.projector.stat().st_size
-    assert plan.host == plan.target.footprint.total + 2 * size
+    assert plan.host == plan.target.estimate.total + 2 * size

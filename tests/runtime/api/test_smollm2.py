@@ -77,7 +77,7 @@ def test_the_tokenizer_is_the_makers(model, makers_tokenizer, text):
 def test_the_memory_estimate_is_what_llama_cpp_allocates(loaded):
     model, size = loaded
     plan = engine_of(model).plan
-    estimate = sum(member.memory_request.footprint.total for member in (plan.target, *plan.drafts))
+    estimate = sum(member.memory_request.estimate.total for member in (plan.target, *plan.drafts))
     assert estimate == pytest.approx(size, rel=0.1)
 
 

@@ -46,7 +46,7 @@ def test_which_batches_go_to_the_gpu(
     monkeypatch.setenv("GGML_OP_OFFLOAD_MIN_BATCH", asked)
     offload = Offload(tuple((device, 2) for device in places))
     prefill = GpuPrefill.of(offload, whole_layers_on_cpu, active, recurrent=False)
-    assert (prefill and prefill.least_tokens) == least
+    assert (prefill and prefill.min_tokens) == least
 
 
 @pytest.fixture

@@ -63,7 +63,7 @@ def answer():
     with contextlib.suppress(localspec.LocalspecError):
         reply.text()
 
-begun, projector.Projector.read = threading.Event(), read
+begun, projector.Projector.decode = threading.Event(), read
 projector.mtmd().mtmd_input_chunks_free = lambda _: print("freed")
 model = localspec.load({str(path)!r}, None, **{EXACT})
 worker, reply = engine_of(model).thread, model.chat("What?", images=[{vision.picture(1)!r}])

@@ -333,14 +333,14 @@ def test_layers_leave_the_device_and_the_reply_goes_on(crowded, load, tmp_path, 
 
 def test_an_embedding_under_way_when_layers_move(crowded, tmp_path, monkeypatch):
     model = crowded(tiny.random_model(tmp_path / "m.gguf", layers=4, context=4096))
-    expected, read, engine = model.embed(noise(200)), EmbeddingContext.read, engine_of(model)
+    expected, read, engine = model.embed(noise(200)), EmbeddingContext.embed, engine_of(model)
 
     def growing_meanwhile(context, tokens, start):
         if start == 64 and size_of(model) == 256:
             engine.thread.submit(lambda: engine._grow(1000, 1000))
         return read(context, tokens, start)
 
-    monkeypatch.setattr(EmbeddingContext, "read", growing_meanwhile)
+    monkeypatch.setattr(EmbeddingContext, "embed", growing_meanwhile)
     np.testing.assert_allclose(model.embed(noise(200)), expected, atol=1e-3)
     assert "CPU" in model.device
 

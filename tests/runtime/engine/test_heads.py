@@ -286,7 +286,7 @@ def test_a_head_drafts_on_quantised_weights(pairs, tmp_path, monkeypatch, kind, 
     target, head = rules.pair(tmp_path, kind, gaps=True)
     with localspec.load(target, head or "built-in", kernels=kernels, threads=1) as model:
         count(eager(model), 0, 150, speculation="auto")
-        assert (engine_of(model).served > 0) == (kernels == "auto")
+        assert (engine_of(model).kernel_share > 0) == (kernels == "auto")
 
 
 @kinds(KINDS, "mtp", "dspark", "eagle3")

@@ -67,7 +67,7 @@ def test_an_adapter_is_right_on_packed_weights(quantised, tmp_path, load, kernel
     wanted, ours, bare = (np.array(target_slot(m).feed(range(10, 30), 20)) for m in models)
     # What is left is the rounding of Q8_0.
     assert np.abs(ours - wanted).mean() < 0.1 * np.abs(bare - wanted).mean()
-    assert bool(engine_of(adapted).served) == bool(engine_of(adapted).target.weights.kernels)
+    assert bool(engine_of(adapted).kernel_share) == bool(engine_of(adapted).target.weights.kernels)
 
 
 def test_kept_prompts_on_disk_belong_to_one_adapter(files, tmp_path, load):
@@ -110,7 +110,7 @@ def test_what_is_no_adapter_is_refused(files, tmp_path, load):
 
 def test_the_plan_counts_each_tensor_with_its_layer(files, tmp_path):
     write_adapter(adapter := tmp_path / "adapter.gguf")
-    bare, adapted = (planned(files["target"], lora=n * [adapter]).target.footprint for n in (0, 2))
+    bare, adapted = (planned(files["target"], lora=n * [adapter]).target.estimate for n in (0, 2))
     tensors = gguf.GGUFReader(adapter).tensors
     assert adapted.total - bare.total == 2 * sum(tensor.n_bytes for tensor in tensors)
     first = sum(tensor.n_bytes for tensor in tensors if tensor.name.startswith("blk.0."))

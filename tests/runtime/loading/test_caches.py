@@ -58,7 +58,7 @@ def test_a_window_sized_cache_has_the_planned_size_and_the_logits_of_a_whole_one
     model, log = squeezed(gemma[0])
     assert re.findall(r" SWA KV cache, size = (\d+)", log)[-1] == "256"
     made = sum(map(float, re.findall(r"KV buffer size = +([\d.]+)", log)[-2:])) * 2**20
-    planned = engine_of(model).plan.target.memory_request.footprint.cache_bytes
+    planned = engine_of(model).plan.target.memory_request.estimate.cache_bytes
     assert planned == pytest.approx(made, rel=0.01)
 
     text, logits = model.tokenize(PROMPT), []
@@ -123,7 +123,7 @@ def test_the_cache_and_buffers_of_a_chosen_size_are_as_planned(load, tmp_path, m
     path = tiny.random_model(tmp_path / "m.gguf", kind, context=40_000)
     monkeypatch.setattr(entry, "run_interruptible", lambda work: work(Interrupt()))
     with native.logged() as log:
-        planned = engine_of(load(path, gpu_layers=0)).plan.target.memory_request.footprint
+        planned = engine_of(load(path, gpu_layers=0)).plan.target.memory_request.estimate
     real = "".join(log).rpartition("constructing llama_context")[2]
     for names, size in (("KV|RS", planned.cache_bytes), ("compute|output", planned.compute)):
         made = re.findall(rf"(?:{names}) buffer size = +([\d.]+)", real)

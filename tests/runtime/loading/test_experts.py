@@ -47,6 +47,6 @@ def test_they_lie_in_our_buffer_and_give_the_tokens_of_the_cpu(
     sizes = {name: float(size) for name, size in buffers}
     assert sizes["RPC"] // MIB_A_LAYER == 3 - layers
     assert sizes.get("localspec", 0) == (MIB_A_LAYER * layers if kernels == "auto" else 0)
-    assert engine_of(model).served == (kernels == "auto")
+    assert engine_of(model).kernel_share == (kernels == "auto")
     assert model.device.endswith(f", experts of {layers}/3 layers on the CPU")
     assert tokens_of(model) == tokens_of(load(mixture), speculation="off")

@@ -61,8 +61,8 @@ def demand(tmp_path_factory):
         sizes = memory_estimate.measure(path, first, CONTEXTS[-1], None, for_gpu=True)
         # The buffers differ a little between back ends, so they get a round size near the true one.
         buffers = (128 if first.verifies else 48) * MIB
-        growth = dataclasses.replace(sizes.growth, compute=buffers, compute_a_token=0)
-        return dataclasses.replace(sizes, served=1.0, growth=growth)
+        kv_spec = dataclasses.replace(sizes.kv_spec, compute=buffers, compute_per_token=0)
+        return dataclasses.replace(sizes, kernel_share=1.0, kv_spec=kv_spec)
 
     def make(name, context=None, **options):
         sizes = (context,) if context else CONTEXTS
@@ -89,7 +89,7 @@ def plan(demand):
 
 
 def outcome(plan):
-    cache, offload = plan.target.footprint.cache, plan.target.offload
+    cache, offload = plan.target.estimate.cache, plan.target.offload
     words = [f"{offload.layers} layers", str(cache.size)]
     words += [f"{offload.cpu_experts} experts out"] * bool(offload.cpu_experts)
     words += [cache.kv_type] * (cache.kv_type != "f16") + ["windows"] * cache.windowed
@@ -215,7 +215,7 @@ def test_a_draft_cuts_its_own_cache_to_stay_on_the_gpu(plan):
     """The target leaves 1,290 MiB. The draft takes 440, and 952 for 16,384 tokens at q8_0."""
     chosen, told = plan("qwen3:8b", card(9200), 16384)
     assert outcome(chosen) == "37 layers, 16384, draft on GPU"
-    assert chosen.drafts[0].footprint.cache == KVCacheConfig(8192, "q8_0")
+    assert chosen.drafts[0].estimate.cache == KVCacheConfig(8192, "q8_0")
     assert "rests beyond 8,192 tokens" in told
 
 
@@ -263,7 +263,7 @@ def test_a_draft_without_memory_is_left_out_where_a_named_one_is_an_error(plan):
 def test_the_context_in_main_memory_follows_what_is_spare(plan, memory, free, context):
     """The cache takes 1,152 MiB at 8,192 tokens."""
     chosen, _ = plan("qwen3:4b", cpu(memory, free), draft=None)
-    assert chosen.target.footprint.cache == KVCacheConfig(context)
+    assert chosen.target.estimate.cache == KVCacheConfig(context)
 
 
 def test_unified_memory_counts_once_and_a_carve_out_adds_to_it(plan):
@@ -339,7 +339,7 @@ def test_no_device_is_overfilled_and_no_automatic_draft_costs_the_target(plan, n
     ours, before = drafted.target, alone.target
     assert ours.offload.layers >= before.offload.layers
     assert ours.offload.cpu_experts <= before.offload.cpu_experts
-    assert ours.footprint.cache.kv_type == before.footprint.cache.kv_type
+    assert ours.estimate.cache.kv_type == before.estimate.cache.kv_type
     assert cost_model.pass_seconds(ours)[0] <= cost_model.pass_seconds(before)[0] + 1e-9
 
 
@@ -363,12 +363,12 @@ def test_a_target_on_a_worker_keeps_its_draft_here(plan):
 def test_a_head_lies_with_the_output_layer_and_stays_where_it_pays(demand, machine, blocks, told):
     """Its blocks are like the target's. DFlash has five."""
     bare = demand("qwen3:8b")
-    sizes = bare.footprint
-    growth = dataclasses.replace(sizes.growth, values=sizes.growth.values * blocks / 36)
+    sizes = bare.estimate
+    kv_spec = dataclasses.replace(sizes.kv_spec, values=sizes.kv_spec.values * blocks / 36)
     head = dataclasses.replace(
-        sizes, blocks=sizes.blocks[:blocks], output=0, embeddings=0, tied=0, growth=growth
+        sizes, blocks=sizes.blocks[:blocks], output=0, embeddings=0, tied=0, kv_spec=kv_spec
     )
-    target = dataclasses.replace(bare, footprint=dataclasses.replace(sizes, head=head))
+    target = dataclasses.replace(bare, estimate=dataclasses.replace(sizes, head=head))
     assert told in (against_head(target, bare, machine) or outcome(place(target, (), machine)[0]))
 
 
@@ -377,10 +377,10 @@ def test_a_gpu_keeps_room_to_prefill_what_stays_on_the_cpu(plan):
 
     def beside_the_layers(name, machine):
         seat = plan(name, machine, 4096, draft=None, may_round=False)[0].target
-        footprint, offload = seat.footprint, seat.offload
-        layers = sum(footprint.layers[-offload.layers :])
-        layers -= sum(footprint.experts[: offload.cpu_experts])
-        return (seat.memory()[machine.devices[0]] - layers - footprint.compute) / MIB
+        estimate, offload = seat.estimate, seat.offload
+        layers = sum(estimate.layers[-offload.layers :])
+        layers -= sum(estimate.experts[: offload.cpu_experts])
+        return (seat.memory()[machine.devices[0]] - layers - estimate.compute) / MIB
 
     assert beside_the_layers("qwen3:8b", MACHINES["4 GB"]) == 39.375 + 16
     assert beside_the_layers("qwen3:30b-a3b", MACHINES["8 GB"]) == 157.5
@@ -422,7 +422,7 @@ def test_a_projector_counts_in_main_memory_but_refuses_no_model(plan):
 )
 def test_a_mac_that_is_short_of_memory_says_what_that_costs(plan, free, context, told):
     chosen, said = plan("qwen3:8b", unified(16, 32 / 3, free=free), draft=None)
-    assert chosen.target.footprint.cache.size == context
+    assert chosen.target.estimate.cache.size == context
     assert told in said if told else not said
 
 

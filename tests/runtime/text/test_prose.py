@@ -1,4 +1,4 @@
-from localspec.backend.chat.template import Parsed, ReplyRules
+from localspec.backend.chat.template import ParsedReply, ReplyRules
 from localspec.text.output.prose import ProseParser
 
 
@@ -9,7 +9,7 @@ class Revising(ReplyRules):
         pass
 
     def parse(self, runs, whole):
-        return Parsed(text="".join(text for text, _ in runs).replace("<tag>", ""))
+        return ParsedReply(text="".join(text for text, _ in runs).replace("<tag>", ""))
 
 
 def test_text_goes_on_after_the_parser_has_revised_it():

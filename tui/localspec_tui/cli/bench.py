@@ -80,7 +80,7 @@ def bench(
                 lambda: display.update(task, advance=1, refresh=True),
             )
         curve, engine = loaded.cost_curve(), engine_of(loaded)
-        kernels, served = engine.plan.target.kernels, engine.served
+        kernels, served = engine.plan.target.kernels, engine.kernel_share
     rows = summary.summarise(trials)
     if as_json:
         print_json(

@@ -94,29 +94,29 @@ def _report(model: str, loading: Loading) -> dict[str, Any]:
 
 
 def _member(member: "ModelPlan", role: str) -> dict[str, Any]:
-    footprint, offload = member.memory_request.footprint, member.offload
-    on_cpu = offload.layers < len(footprint.layers) or offload.cpu_experts
+    estimate, offload = member.memory_request.estimate, member.offload
+    on_cpu = offload.layers < len(estimate.layers) or offload.cpu_experts
     return {
         "role": role,
         "name": member.model.name,
         "context": member.settings.size,
         "kv_type": member.settings.kv_type,
         "window_sized": member.settings.windowed,
-        "cache_bytes": footprint.cache_bytes,
-        "bytes": footprint.total - footprint.head_bytes,
+        "cache_bytes": estimate.cache_bytes,
+        "bytes": estimate.total - estimate.head_bytes,
         "place": member.where,
         "gpu_layers": offload.layers,
         "cpu_experts": offload.cpu_experts,
-        "kernels": figures.kernels(member.kernels, footprint.served) if on_cpu else None,
+        "kernels": figures.kernels(member.kernels, estimate.kernel_share) if on_cpu else None,
     }
 
 
 def _head(survey: "LoadPlan") -> list[dict[str, Any]]:
     target = survey.target
-    if not (survey.head and (footprint := target.memory_request.footprint.cached_head)):
+    if not (survey.head and (estimate := target.memory_request.estimate.cached_head)):
         return []
-    last = Offload(tuple((d, len(footprint.layers)) for d, _ in target.offload.shares[-1:]))
-    demand = dataclasses.replace(target.memory_request, footprint=footprint)
+    last = Offload(tuple((d, len(estimate.layers)) for d, _ in target.offload.shares[-1:]))
+    demand = dataclasses.replace(target.memory_request, estimate=estimate)
     settings = dataclasses.replace(target.settings, windowed=False)
     model = survey.head.model
     head = dataclasses.replace(

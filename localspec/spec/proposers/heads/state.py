@@ -24,7 +24,11 @@ class HeadState(ProposerState):
         slot: LlamaSequence,
     ) -> None:
         self._source, self._context, self._calibration = source, context, calibration
-        self._request, self._slot, self.head_state = request, slot, context.trails[slot.sequence]
+        self._request, self._slot, self.head_state = (
+            request,
+            slot,
+            context.head_states[slot.sequence],
+        )
         self._beliefs: dict[Path, list[Belief]] = {}
         self._forget()
 

@@ -68,7 +68,7 @@ def distance(ours, theirs):
 @pytest.mark.parametrize(("quant", "tolerance"), [("f16", 0.01), ("q4_k_m", 0.2)])
 def test_every_kind_of_model_gives_ggmls_logits_up_to_rounding(load, make, kind, quant, tolerance):
     ours, theirs = load(make(kind, quant)), load(make(kind, quant), kernels="off")
-    assert (engine_of(ours).served > 0.9, engine_of(theirs).served) == (True, 0)
+    assert (engine_of(ours).kernel_share > 0.9, engine_of(theirs).kernel_share) == (True, 0)
     assert 0 < distance(logits(ours), logits(theirs)) < tolerance
 
 
@@ -86,7 +86,7 @@ def test_every_kind_of_model_gives_ggmls_logits_up_to_rounding(load, make, kind,
 )
 def test_what_the_kernels_lack_is_left_to_ggml(load, make, model, options, all_served):
     ours, theirs = (load(make(**model), kernels=mode, **options) for mode in ("auto", "off"))
-    assert (engine_of(ours).served == 1) == all_served
+    assert (engine_of(ours).kernel_share == 1) == all_served
     assert distance(logits(ours), logits(theirs)) < 0.3
 
 
@@ -162,7 +162,7 @@ def test_a_pass_is_interrupted_between_operations(load, make, monkeypatch):
 def test_a_model_that_would_have_to_be_swapped_is_left_to_mmap(load, make, monkeypatch):
     monkeypatch.setattr(hardware, "available_memory", lambda: 1000)
     engine = engine_of(load(make()))
-    assert engine.served == 0
+    assert engine.kernel_share == 0
     assert any("Too little memory" in notice for notice in engine.notices)
 
 
