@@ -1,1 +1,1 @@
-"""Which models, where they go, and opening them."""
+"""Chooses a target's drafts, plans where their layers and KV caches go, and loads them."""

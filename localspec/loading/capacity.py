@@ -1,4 +1,4 @@
-"""A rough guide to what fits this machine, for models that have not been measured."""
+"""Estimates from file sizes alone which models fit this machine, for listings and advice."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,24 +15,26 @@ from localspec_registry.storage import Cache
 
 _KV_SHAPES = Cache("kv_shapes", version=1)
 
-# Caches and buffers at the shortest automatic context, beside a tenth of the files' size.
+# KV caches and buffers at the shortest automatic context. A tenth of the files' size is added.
 _WORKING_MEMORY = 1.0e9
-# On a CPU, a larger model writes more slowly than people read.
+# On a CPU, a larger model decodes more slowly than people read.
 _LARGEST_FOR_A_CPU = 3e9
 
 
 @dataclass(frozen=True)
 class Capacity:
+    """The bytes that models can have on this machine: on its GPUs, and in all."""
+
     gpu: int
     overall: float
 
     @classmethod
     def here(cls) -> "Capacity":
-        from localspec.loading.integrated import usable_gpus
+        from localspec.loading.integrated import usable_gpus  # This loads llama.cpp.
 
         gpus, _ = usable_gpus(load_options({}))
-        apart = sum(gpu.total for gpu in gpus if not gpu.unified) + hardware.carve_out(gpus)
-        return cls(sum(gpu.total for gpu in gpus), HOST_SHARE * hardware.total_memory() + apart)
+        dedicated = sum(gpu.total for gpu in gpus if not gpu.unified) + hardware.carve_out(gpus)
+        return cls(sum(gpu.total for gpu in gpus), HOST_SHARE * hardware.total_memory() + dedicated)
 
     def fit(self, size: int) -> Literal["GPU", "partly GPU", "CPU", "no"]:
         needed = 1.1 * size + _WORKING_MEMORY
@@ -54,17 +56,17 @@ class Capacity:
 
 def likely_context(model: LocalModel) -> int:
     """About how far an automatic context could grow, if the model had the machine to itself."""
-    trained = model.info.trained_context if model.info.trained_context > 1 else CONTEXTS[0]
+    trained = model.info.context_or(CONTEXTS[0])
     [shape] = modelfile.cached(_KV_SHAPES, _KVShape, _KVShape.of, [model.path])
-    a_token = shape.values * VALUE_BYTES["q8_0"] if isinstance(shape, _KVShape) else 0
+    token_bytes = shape.values * VALUE_BYTES["q8_0"] if isinstance(shape, _KVShape) else 0
     room = Capacity.here().overall - 1.1 * model.info.size - _WORKING_MEMORY
-    fitting = (size for size in context_sizes(0, trained) if size * a_token <= room)
+    fitting = (size for size in context_sizes(0, trained) if size * token_bytes <= room)
     return max([min(trained, CONTEXTS[0]), *fitting])
 
 
 @dataclass(frozen=True)
 class _KVShape:
-    """The numbers that a token adds to the KV cache. Sliding windows are counted whole."""
+    """The number of values that a token adds to the KV cache. Sliding windows count whole."""
 
     values: int
 

@@ -1,4 +1,4 @@
-"""Notices a build of llama.cpp that wastes this machine, and words the command that fixes it."""
+"""Detects a llama.cpp build that cannot use this machine's GPU, and gives the command to fix it."""
 
 import contextlib
 import os
@@ -18,22 +18,20 @@ INDEX = "https://abetlen.github.io/llama-cpp-python/whl"
 
 @dataclass(frozen=True)
 class Installation:
-    """`from_clone` means that the set-up of a clone made this environment, and can change it."""
+    """The environment that localspec runs in. `from_clone` means that a clone's set-up made it."""
 
     shell: str
     version: str
     from_clone: bool
 
-    def prebuilt(self, variant: str) -> str:
+    def install_command(self, variant: str) -> str:
+        """The shell command that installs this variant of the prebuilt llama.cpp."""
+        module = (
+            "pip install --force-reinstall --no-deps --no-cache-dir --only-binary :all: "
+            f"--index-url {INDEX}/{variant} llama-cpp-python=={self.version}"
+        )
         if self.from_clone:
-            return self._python("scripts.bootstrap --backend auto")
-        return self._pip(f"--only-binary :all: --index-url {INDEX}/{variant}")
-
-    def _pip(self, options: str) -> str:
-        anew = "--force-reinstall --no-deps --no-cache-dir"
-        return self._python(f"pip install {anew} {options} llama-cpp-python=={self.version}")
-
-    def _python(self, module: str) -> str:
+            module = "scripts.bootstrap --backend auto"
         if self.shell in ("powershell", "pwsh"):
             return f'& "{sys.executable}" -m {module}'
         python = f'"{sys.executable}"' if self.shell == "cmd" else shlex.quote(sys.executable)
@@ -42,6 +40,8 @@ class Installation:
 
 @dataclass(frozen=True)
 class Finding:
+    """A problem with the installation, and the command that fixes it if there is one."""
+
     problem: str
     command: str | None
     about_gpu: bool
@@ -75,13 +75,13 @@ def _unused_gpu(vendor: str, backends: Sequence[str], here: Installation) -> Fin
     if vendor == "Apple" and platform.machine() == "x86_64":
         problem = f"{found}, but this Python is for Intel. Install localspec with an arm64 Python."
         return Finding(problem, None, True)
-    fitting = {"NVIDIA": "CUDA", "AMD": "ROCm", "Apple": "Metal"}.get(vendor), "Vulkan"
-    if backend := next((name for name in backends if name in fitting), None):
+    suitable = {"NVIDIA": "CUDA", "AMD": "ROCm", "Apple": "Metal"}.get(vendor), "Vulkan"
+    if backend := next((name for name in backends if name in suitable), None):
         return Finding(f"{found}, but {backend} finds none. Update its driver.", None, True)
     problem = f"{found} that this build cannot use. This installs a prebuilt one that can"
     if vendor == "Apple":
-        return Finding(f"{problem}:", here.prebuilt("metal"), True)
-    return Finding(f"{problem}, given a driver with Vulkan:", here.prebuilt("vulkan"), True)
+        return Finding(f"{problem}:", here.install_command("metal"), True)
+    return Finding(f"{problem}, given a driver with Vulkan:", here.install_command("vulkan"), True)
 
 
 def _shell() -> str:

@@ -1,4 +1,4 @@
-"""What is loaded with a target: LoRA adapters, a projector, and the rest of Ollama's layers."""
+"""Finds the files that are loaded with a target: LoRA adapters, a projector, Ollama's layers."""
 
 import os
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ from localspec_registry.metadata import modelfile
 
 @dataclass(frozen=True)
 class ExtraFiles:
-    """`notes` say what of the model's manifest is not honoured."""
+    """A target's adapters, projector and chat defaults. `notes` name Ollama's unused layers."""
 
     adapters: tuple[Path, ...] = ()
     projector: Path | None = None
@@ -42,6 +42,7 @@ class ExtraFiles:
         )
 
     def adapt(self, weights: LlamaModel, name: str, threads: int, interrupt: Interrupt) -> None:
+        """Applies the LoRA adapters to the loaded weights."""
         if self.adapters:
             preflight.check_loadable(weights.path, threads, interrupt, True, adapters=self.adapters)
             weights.adapters.load(weights.handle, name, self.adapters)

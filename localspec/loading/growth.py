@@ -1,13 +1,13 @@
-"""Plans a larger context for loaded models, and says how large memory lets it become.
+"""Plans a larger context for loaded models, and finds how large free memory lets it become.
 
 `docs/placement.md` states the rules.
 """
 
 import bisect
 import contextlib
-import dataclasses
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from localspec.backend.ffi import devices
 from localspec.backend.ffi.layout import Device, KVCacheConfig
@@ -22,19 +22,22 @@ KEPT_FREE = 512 << 20
 
 
 class GrowthPlanner:
-    """`unplaced` is the load's, before it was placed, and `first` is how it turned out.
+    """Makes the load plans for one load's later, larger contexts.
 
-    The context never passes `longest`. Any thread may ask for the `limit`. `has_projector` says
-    whether the projector has been loaded yet.
+    `unplaced` is the load's plan before placement, and `first` is the plan that was loaded. The
+    context never grows past `longest`. Any thread may call `limit`.
     """
 
     def __init__(
-        self, unplaced: LoadPlan, first: LoadPlan, has_projector: Callable[[], bool] = bool
+        self,
+        unplaced: LoadPlan,
+        first: LoadPlan,
+        is_projector_loaded: Callable[[], bool] = lambda: False,
     ) -> None:
-        self._has_projector = has_projector
+        self._is_projector_loaded = is_projector_loaded
         self._unplaced, self._excess = unplaced, first.placement.excess
         self.longest = unplaced.target.longest
-        self._least_host: dict[int, float] = {}
+        self._least_memory: dict[int, float] = {}
 
     def limit(self, current: LoadPlan, loaded: bool = True) -> int:
         """The size that the context could have, with the memory that is free at this moment.
@@ -52,25 +55,26 @@ class GrowthPlanner:
             return sizes[-1]
         return [size, *sizes][bisect.bisect_left(sizes, True, key=is_too_large)]
 
-    def plans(self, current: LoadPlan, tokens: int, aside: int) -> list[LoadPlan]:
-        """Those to try in turn for at least so many tokens, with `aside` bytes of main memory out.
+    def plans(self, current: LoadPlan, tokens: int, copy_bytes: int) -> list[LoadPlan]:
+        """The plans to try in turn for a context of at least `tokens`.
 
-        The context doubles where that costs nothing, and otherwise takes the smallest step.
+        `copy_bytes` of main memory are kept for a copy of the KV cache. The context doubles where
+        that costs nothing, and otherwise takes the smallest step.
         """
-        size, budget = current.target.settings.size, self._budget(current) - aside
+        size, budget = current.target.settings.size, self._budget(current) - copy_bytes
         # A copy of the cache is made while the old context is still there.
-        if aside and budget < current.placement.host:
+        if copy_bytes and budget < current.placement.host:
             return []
         sizes = [each for each in context_sizes(size, self.longest) if each >= tokens]
         doubled = next((each for each in sizes if each >= 2 * size), sizes[-1])
         return self._plans_within(current, sorted({sizes[0], doubled}), budget)
 
     def plans_again(self, current: LoadPlan) -> list[LoadPlan]:
-        """Those to try in turn for the present size, with the memory that is free now."""
+        """The plans to try in turn for the present size, with the memory that is free now."""
         return self._plans_within(current, [current.target.settings.size], self._budget(current))
 
     def _plans_within(self, current: LoadPlan, sizes: list[int], budget: int) -> list[LoadPlan]:
-        machine = dataclasses.replace(
+        machine = replace(
             self._unplaced.machine,
             devices=tuple(self._devices(current)),
             memory=math.ceil((budget + 1) / HOST_SHARE),
@@ -84,7 +88,7 @@ class GrowthPlanner:
         return [plan for plan in plans if plan.placement.excess <= self._excess]
 
     def give_up(self, current: LoadPlan, tokens: int) -> None:
-        """No plan for so many tokens could be carried out, so later requests are held to fewer."""
+        """Lowers `longest` below `tokens`, after every plan for that size has failed."""
         size = current.target.settings.size
         smaller = (each for each in context_sizes(size, self.longest) if each < tokens)
         self.longest = max(smaller, default=size)
@@ -99,30 +103,29 @@ class GrowthPlanner:
         return "Shorten it, or use a model that was trained on longer texts."
 
     def _least_main_memory(self, current: LoadPlan, tokens: int) -> float:
-        """Without the drafts and the head that nobody asked for, as those would make way."""
-        if tokens not in self._least_host:
+        """The main memory that a context of `tokens` needs, with automatic drafts left out."""
+        if tokens not in self._least_memory:
             unplaced = self._resized(current, [tokens], self._unplaced.machine)
             if unplaced.head and not unplaced.head.required:
                 unplaced = unplaced.without_head("")
-            drafts = [
-                draft.memory_request for draft in unplaced.drafts if draft.memory_request.required
-            ]
+            target, drafts = unplaced.memory_requests
+            required = [draft for draft in drafts if draft.required]
             try:
-                plans = search.place(unplaced.target.memory_request, drafts, unplaced.machine)
+                plans = search.place(target, required, unplaced.machine)
             except LoadError:
                 plans = []
             possible = (p for p in plans if p.reject_reason == RejectReason.NONE)
             hosts = (plan.host for plan in possible if plan.excess <= self._excess)
-            self._least_host[tokens] = min(hosts, default=math.inf)
-        return self._least_host[tokens]
+            self._least_memory[tokens] = min(hosts, default=math.inf)
+        return self._least_memory[tokens]
 
     def _resized(self, current: LoadPlan, sizes: list[int], machine: Machine) -> LoadPlan:
-        """The load's survey for other sizes. What has been left out or rounded stays so."""
+        """The unplaced plan for other sizes. A dropped draft or a quantised KV cache stays so."""
         unplaced = self._unplaced
         if unplaced.head and not current.head:
             unplaced = unplaced.without_head("")
         drafts = zip(unplaced.drafts, current.drafts, strict=False)
-        return dataclasses.replace(
+        return replace(
             unplaced,
             target=_resized(unplaced.target, current.target, sizes),
             drafts=tuple(_resized(first, now, sizes) for first, now in drafts),
@@ -131,19 +134,19 @@ class GrowthPlanner:
         )
 
     def _devices(self, current: LoadPlan) -> Iterator[Device]:
-        """Each with what it would have free without our models. Others may have taken some."""
+        """The devices, each with the memory that it would have free now without our models."""
         gpus = metal.with_real_free_memory(devices.gpus(), current.target.model.path)
         free = {gpu.name: gpu.free for gpu in gpus}
-        held = current.placement.on_devices(with_projector=self._has_projector())
+        held = current.placement.on_devices(with_projector=self._is_projector_loaded())
         for device in self._unplaced.devices:
             now = free.get(device.name, device.free) + held[device.name]
-            yield dataclasses.replace(device, free=min(device.free, now))
+            yield replace(device, free=min(device.free, now))
 
     def _budget(self, current: LoadPlan, loaded: bool = True) -> int:
         """The main memory that the models may take in all."""
         plan = current.placement
         counted_as_free = mapped_bytes(current) if loaded else plan.host
-        if loaded and not self._has_projector():
+        if loaded and not self._is_projector_loaded():
             counted_as_free += plan.projector_on_host
         spare = max(0, hardware.available_memory() - counted_as_free - KEPT_FREE)
         return int(min(plan.host + spare, HOST_SHARE * hardware.total_memory()))
@@ -151,21 +154,19 @@ class GrowthPlanner:
 
 def _resized(first: ModelPlan, now: ModelPlan, sizes: list[int]) -> ModelPlan:
     own = tuple(min(size, first.longest) for size in sizes)
-    memory_request = dataclasses.replace(first.memory_request, sizes=own, projector_must_fit=True)
+    request = replace(first.memory_request, sizes=own, projector_must_fit=True)
     if (kv_type := now.settings.kv_type) != first.settings.kv_type:
-        rounded = memory_request.with_cache(KVCacheConfig(own[0], kv_type))
-        memory_request = dataclasses.replace(memory_request, estimate=rounded, may_round=False)
-    # Where memory was short for repacking the weights, it has not become more.
-    unpacked = not now.kernels and not now.placement.is_off_cpu
-    return dataclasses.replace(
-        first, memory_request=memory_request, kernels=None if unpacked else first.kernels
-    )
+        quantised = request.with_cache(KVCacheConfig(own[0], kv_type))
+        request = replace(request, estimate=quantised, may_quantise_kv=False)
+    # Weights that there was no memory to repack stay on llama.cpp's kernels.
+    kernels = first.kernels if now.kernels or now.placement.is_off_cpu else None
+    return replace(first, memory_request=request, kernels=kernels)
 
 
 def mapped_bytes(plan: LoadPlan) -> int:
-    """The weights that the CPU reads from their files' pages, which the system counts as free."""
+    """The bytes of weights that the CPU reads by mmap. The system counts those pages as free."""
     mapped = 0.0
-    for model_plan in (plan.target, *plan.drafts):
-        packed = model_plan.memory_request.estimate.kernel_share if model_plan.kernels else 0
-        mapped += model_plan.placement.weights()[None] * (1 - packed)
+    for each in plan.models:
+        repacked = each.memory_request.estimate.kernel_share if each.kernels else 0
+        mapped += each.placement.weights()[None] * (1 - repacked)
     return int(mapped)

@@ -1,4 +1,4 @@
-"""The cores and memory that this process may use, and the GPUs that the machine has."""
+"""Asks the system for the cores and memory that this process may use, and for the GPUs' makers."""
 
 import contextlib
 import ctypes
@@ -25,7 +25,7 @@ _WINDOWS_PROCESSOR = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
 
 
 def default_threads() -> int:
-    """ggml's threads wait for each other, so one more than there are cores to run is ruinous."""
+    """One thread for each fast core. ggml's threads wait for each other, so more are far slower."""
     return _within_limits(_fast_cores() or _physical_cores())
 
 
@@ -40,18 +40,19 @@ def thread_choices() -> tuple[int, ...]:
 
 
 def is_busy() -> bool:
-    """Whether the cores have much to do already. Finding out takes a tenth of a second."""
+    """Whether other work is loading the cores. Finding out takes a tenth of a second."""
     loads = psutil.cpu_percent(0.1, percpu=True)
     return sum(loads) / 100 > max(1.5, len(loads) / 5)
 
 
 def _within_limits(threads: int) -> int:
+    """Caps a number of threads by the process's affinity and its cgroup's CPU quota."""
     limits = [threads]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
     for quota, period in (
-        (_words("cpu.max")[:1], _words("cpu.max")[1:]),
-        (_words("cpu/cpu.cfs_quota_us"), _words("cpu/cpu.cfs_period_us")),
+        (_cgroup_values("cpu.max")[:1], _cgroup_values("cpu.max")[1:]),
+        (_cgroup_values("cpu/cpu.cfs_quota_us"), _cgroup_values("cpu/cpu.cfs_period_us")),
     ):
         if quota and period and quota[0].isdigit():
             limits.append(math.floor(int(quota[0]) / int(period[0])))
@@ -59,25 +60,25 @@ def _within_limits(threads: int) -> int:
 
 
 def total_memory() -> int:
-    limits = _words("memory.max") + _words("memory/memory.limit_in_bytes")
+    limits = _cgroup_values("memory.max") + _cgroup_values("memory/memory.limit_in_bytes")
     return min([psutil.virtual_memory().total, *(int(word) for word in limits if word.isdigit())])
 
 
 def available_memory() -> int:
-    """What can be had without swapping."""
+    """The bytes of main memory that can be allocated without swapping."""
     statistics = _read(CGROUP / "memory.stat") + _read(CGROUP / "memory/memory.stat")
     held = re.search(r"^(?:anon|total_rss) (\d+)", statistics, re.MULTILINE)
     return min(host_memory.available(), total_memory() - (int(held[1]) if held else 0))
 
 
 def carve_out(gpus: Sequence[Device]) -> int:
-    """The memory that firmware keeps for an integrated GPU, and the system's total leaves out.
+    """The memory that firmware reserves for an integrated GPU, and the system's total leaves out.
 
-    Only AMD's Linux driver tells it. Elsewhere it is at least what the GPU has beyond that total.
+    Only AMD's Linux driver reports it. Elsewhere it is at least what the GPU has beyond that total.
     """
     seen = max((gpu.total for gpu in gpus if gpu.unified), default=0)
-    told = [_read(path).strip() for path in CARDS.glob("card*/device/mem_info_vram_total")]
-    least = min((int(size) for size in told if size.isdigit()), default=0)
+    reported = [_read(path).strip() for path in CARDS.glob("card*/device/mem_info_vram_total")]
+    least = min((int(size) for size in reported if size.isdigit()), default=0)
     return min(seen, max(least, seen - psutil.virtual_memory().total))
 
 
@@ -127,7 +128,7 @@ def _cores_by_speed() -> list[int]:
 
 
 def _windows_cores() -> bytes:
-    """A record for each physical core, or none."""
+    """GetLogicalProcessorInformationEx's record for each physical core; empty on other systems."""
     if sys.platform != "win32":
         return b""
     records, size = ctypes.create_string_buffer(1 << 16), ctypes.c_uint32(1 << 16)
@@ -156,7 +157,7 @@ def _output(*command: str) -> str:
     return done.stdout.decode(errors="replace").strip()
 
 
-def _words(name: str) -> list[str]:
+def _cgroup_values(name: str) -> list[str]:
     return _read(CGROUP / name).split()
 
 

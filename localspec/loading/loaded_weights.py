@@ -1,4 +1,4 @@
-"""The weights that one load has in memory, which outlast its contexts."""
+"""Keeps the weights of one load in memory while its contexts are freed and made anew."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from localspec_registry.progress import Progress, Report
 
 @dataclass(frozen=True)
 class WeightsSpec:
-    """How one model's weights are to be loaded. Two with an equal `key` give the same weights."""
+    """The settings for loading one model's weights. Equal `key`s give the same weights."""
 
     key: tuple[object, ...]
     model: LocalModel
@@ -25,7 +25,7 @@ class WeightsSpec:
 
 
 def specs_of(plan: LoadPlan) -> list[WeightsSpec]:
-    """Those of the target, of each draft model, and last of a head that has a file of its own."""
+    """The specs of the target, of each draft model, and last of a head that has its own file."""
 
     def spec(
         role: object, model: LocalModel, like: ModelPlan, offload: Offload, mtp: bool
@@ -47,6 +47,8 @@ def specs_of(plan: LoadPlan) -> list[WeightsSpec]:
 
 
 class LoadedWeights:
+    """The `LlamaModel`s that are in memory, by their specs' keys."""
+
     def __init__(self) -> None:
         self._loaded: dict[object, LlamaModel] = {}
 
@@ -57,13 +59,13 @@ class LoadedWeights:
         return iter(self._loaded.values())
 
     def get(self, spec: WeightsSpec, interrupt: Interrupt, report: Report) -> LlamaModel:
-        """Loads them unless they are loaded. `report` must not raise, as llama.cpp calls it."""
+        """The weights, loaded if need be. `report` must not raise, as llama.cpp calls it."""
         if spec not in self:
             self._loaded[spec.key] = _load(spec, interrupt, report)
         return self._loaded[spec.key]
 
     def keep_only(self, specs: Collection[WeightsSpec]) -> None:
-        """Frees the others, which no context may be using."""
+        """Frees all other weights. No context may still be using them."""
         kept = {spec.key for spec in specs}
         for key in reversed(list(self._loaded)):
             if key not in kept:

@@ -1,4 +1,4 @@
-"""Opens a target and its drafts where a plan has placed them, and again when the plan changes."""
+"""Loads a target and its drafts as a plan says, and loads them again when the plan changes."""
 
 import contextlib
 import dataclasses
@@ -26,9 +26,10 @@ _Result = TypeVar("_Result")
 
 
 class LoadedModel:
-    """One model's context. Its saved states fit any other with the same `key`.
+    """A loaded target or draft model: its weights, its context and its cost curve.
 
-    With LongRoPE they are of no use to a context whose `long_rope` differs.
+    A saved KV state fits any model with the same `key`, unless `long_rope` differs: LongRoPE
+    rotates keys differently in a long context.
     """
 
     def __init__(
@@ -42,7 +43,8 @@ class LoadedModel:
         self.context = context = LlamaContext(weights, settings)
         contexts.callback(context.close)
         context.watch(interrupt)
-        arithmetic = (
+        # Everything that changes the values in the KV cache.
+        numerics = (
             native.VERSION,
             model_plan.kernels and model_plan.kernels.build,
             [(device.description, layers) for device, layers in model_plan.offload.shares],
@@ -54,21 +56,25 @@ class LoadedModel:
         self.profile = Profile(
             context,
             make_timer(context.slots[0], context.vocabulary_size, time.perf_counter),
-            arithmetic,
+            numerics,
             hardware.processor(),
             model.path.name,
             model.info.size,
             (min(settings.size, 64), settings.threads, settings.verifies),
         )
         size = settings.size if model_plan.memory_request.estimate.long_rope else None
-        whole = arithmetic, self.weights.file.identity, size, settings.verifies
-        self.key = _digest(whole)
-        short = weights.metadata(f"{weights.architecture}.rope.scaling.original_context_length")
-        self.long_rope = bool(size) and context.cells > int(short or model.info.trained_context)
+        identity = numerics, self.weights.file.identity, size, settings.verifies
+        self.key = _digest(identity)
+        original_size = weights.metadata(
+            f"{weights.architecture}.rope.scaling.original_context_length"
+        )
+        self.long_rope = bool(size) and context.cells > int(
+            original_size or model.info.trained_context
+        )
 
 
 class LoadedHead:
-    """A trained head's context."""
+    """A loaded draft head: its context and its cost curve."""
 
     def __init__(
         self,
@@ -81,18 +87,18 @@ class LoadedHead:
         self.context = HeadContext(target.context, weights, settings, own.kind, own.rates_itself)
         contexts.callback(self.context.close)
         self.key = _digest((target.key, weights.file.identity))
-        circumstances = self.key, hardware.processor(), min(settings.size, 64), settings.threads
-        self.profile = Profile(self.context, self.context.timer, circumstances)
+        conditions = self.key, hardware.processor(), min(settings.size, 64), settings.threads
+        self.profile = Profile(self.context, self.context.timer, conditions)
 
 
-def _digest(facts: object) -> str:
-    return hashlib.sha256(repr(facts).encode(errors="replace")).hexdigest()[:24]
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode(errors="replace")).hexdigest()[:24]
 
 
 class LoadedModels:
-    """The models of one load. `plan` is the `unplaced` as it has turned out.
+    """The target, drafts, head and tokenizer of one load. Closing `resources` frees them all.
 
-    Closing `resources` frees everything.
+    `plan` is what was loaded, and `unplaced` is the plan that it was placed from.
     """
 
     def __init__(
@@ -113,7 +119,7 @@ class LoadedModels:
         return any(weights.gpu_has_failed for weights in self._weights)
 
     def can_reopen(self, plan: LoadPlan) -> bool:
-        """Weights can move between devices only while their files are where they were."""
+        """Whether the plan can be loaded: weights that move are read from their files again."""
         if all(spec in self._weights for spec in specs_of(plan)):
             return True
         adapters = list(map(file_watch.identity_of, plan.target.extra_files.adapters))
@@ -121,22 +127,24 @@ class LoadedModels:
         return in_place and adapters == self.target.weights.adapters.identity
 
     def reopen(
-        self, plans: Iterable[LoadPlan], interrupt: Interrupt, unloading: Callable[[], None]
+        self, plans: Iterable[LoadPlan], interrupt: Interrupt, before_unload: Callable[[], None]
     ) -> None:
         """Frees all contexts, and makes those of the first plan that works.
 
-        Weights that keep their place stay loaded. `unloading` is called before the target's go,
-        or if the projector is to move.
+        Weights that do not move stay loaded. `before_unload` is called before the target's weights
+        are freed, or if the projector has to move.
         """
 
         def attempt(plan: LoadPlan) -> None:
             self._contexts.close()
             specs = specs_of(plan)
-            if specs[0] not in self._weights:
+            if target_moves := specs[0] not in self._weights:
                 self.tokenizer.detach()
-            moves = plan.placement.projector_place != self.plan.placement.projector_place
-            if moves or specs[0] not in self._weights:
-                unloading()
+            if (
+                target_moves
+                or plan.placement.projector_place != self.plan.placement.projector_place
+            ):
+                before_unload()
             self._weights.keep_only(specs)
             for weights in self._weights:
                 weights.gpu_has_failed = False
@@ -191,7 +199,7 @@ class LoadedModels:
 
 
 def open_models(unplaced: LoadPlan, interrupt: Interrupt, report: Report = ignore) -> LoadedModels:
-    """`report` must not raise, as llama.cpp calls it."""
+    """Loads the first of the plan's attempts that works. `report` must not raise."""
     return _first_that_works(
         unplaced.attempts(), lambda plan: LoadedModels(unplaced, plan, interrupt, report)
     )

@@ -1,7 +1,7 @@
-"""What other programs hold of a Mac's GPU memory, which Metal reports as free.
+"""Corrects the free memory that Metal reports, which ignores what other programs hold.
 
-The system counts their buffers as wired only while they are in use. So each of our own processes
-also leaves a note of what it has loaded.
+macOS counts their buffers as wired only while they are in use. So each of our own processes also
+writes a file that says what it has loaded.
 """
 
 import contextlib

@@ -1,5 +1,6 @@
 """Reads the system prompt, messages, parameters and template of one of Ollama's models."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -12,27 +13,28 @@ from localspec.text.input.messages import Message, messages_of
 from localspec_registry.library.ollama import Manifest
 
 _KNOWN_LAYERS = {"adapter", "projector", "system", "messages", "params", "template", "prompt"}
-_SAME_OPTIONS = {
-    *("temperature", "top_k", "top_p", "min_p", "typical_p", "seed", "stop"),
+_SHARED_OPTIONS = {
+    *("temperature", "top_k", "top_p", "min_p", "typical_p", "seed", "stop", "num_predict"),
     *("repeat_penalty", "repeat_last_n", "presence_penalty", "frequency_penalty"),
 }
-# These say where and how fast it runs, or tune what is off. Our context grows as it is needed.
+# These affect only placement or speed, or tune mirostat, which is off. Our context grows by itself.
 _WITHOUT_EFFECT = {
     *("num_ctx", "num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "num_gqa", "numa"),
     *("use_mmap", "use_mlock", "low_vram", "f16_kv", "draft_num_predict"),
     *("mirostat_tau", "mirostat_eta"),
 }
-_OFF = {"mirostat": 0, "tfs_z": 1, "penalize_newline": True}
+_DISABLED_VALUES = {"mirostat": 0, "tfs_z": 1, "penalize_newline": True}
 
 _Json = TypeVar("_Json", dict[str, Any], list[Any])
 
 
 def read_defaults(name: str, manifest: Manifest) -> tuple[ChatDefaults, list[str]]:
-    """The defaults, and a notice for all that cannot be as it is in Ollama."""
+    """The model's chat defaults, and notices about whatever cannot work as it does in Ollama."""
     if manifest.files("model"):
         raise LoadError(f"Ollama keeps {name} in several parts. Pull its GGUF files from the hub.")
     unused = [f"{kind:.40} layer" for kind, _ in manifest.layers if kind not in _KNOWN_LAYERS]
-    unused += ["second projector"] * (len(manifest.files("projector")) > 1)
+    if len(manifest.files("projector")) > 1:
+        unused.append("second projector")
     system, messages, options = "", list[Message](), RequestOptions()
     for kind, path in manifest.layers:
         if kind == "system":
@@ -52,24 +54,21 @@ def read_defaults(name: str, manifest: Manifest) -> tuple[ChatDefaults, list[str
 
 
 def _options(parameters: dict[str, Any]) -> tuple[RequestOptions, list[str]]:
-    """Those that we have, and the others in words."""
+    """Ollama's parameters as request options, and a description of each that is unsupported."""
     options, unused = dict[str, Any](), []
-    for name, value in parameters.items():
-        if name in _WITHOUT_EFFECT or value is None or value == _OFF.get(name):
+    for name, given in parameters.items():
+        if name in _WITHOUT_EFFECT or given is None or given == _DISABLED_VALUES.get(name):
             continue
-        ours = {"max_tokens" if name == "num_predict" else name: value}
-        if name in ("num_predict", "top_k") and type(value) is int and value <= 0:
-            ours = dict.fromkeys(ours, -1)
-        if name == "stop" and isinstance(value, list):
-            ours = {name: [text for text in value if text != ""]}
-        try:
-            if name in _SAME_OPTIONS or name == "num_predict":
-                checked = dict(request_options(ours))
-                options |= {key: checked[key] for key in ours}
+        option, value = "max_tokens" if name == "num_predict" else name, given
+        if name in ("num_predict", "top_k") and type(given) is int and given <= 0:
+            value = -1
+        if name == "stop" and isinstance(given, list):
+            value = [text for text in given if text != ""]
+        if name in _SHARED_OPTIONS:
+            with contextlib.suppress(OptionError):
+                options[option] = dict(request_options({option: value}))[option]
                 continue
-        except OptionError:
-            pass
-        unused.append(f"parameter {name:.40} {json.dumps(value):.40}")
+        unused.append(f"parameter {name:.40} {json.dumps(given):.40}")
     return cast(RequestOptions, options), unused
 
 
@@ -77,7 +76,7 @@ def _template(name: str, manifest: Manifest) -> tuple[str | None, list[str]]:
     instead = "so the template in the model's file is used instead."
     sources = [_text(name, path) for path in manifest.files("template", "prompt")]
     config = _json(name, manifest.config, dict) if manifest.config else {}
-    # Ollama's own code then writes or reads the format, after the publisher's template.
+    # For these, Ollama ignores the Go template and uses its own code.
     if config.get("renderer") or config.get("model_family") in ("gptoss", "gpt-oss"):
         return None, [f"The chat format of {name} is built into Ollama, {instead}"]
     try:

@@ -1,4 +1,4 @@
-"""A model's cost curve at the load: from the cache, or from a few small passes."""
+"""Gives a model its cost curve at the load: from the cache, or by timing a few forward passes."""
 
 import hashlib
 import math
@@ -13,18 +13,18 @@ from localspec.spec.shapes import SETTLING
 from localspec_registry.storage import Cache
 
 CURVES = Cache("curves", version=1)
-_TIMED_ROWS, _STEADY_ROWS, _MOST_ROWS = (1, 1, 4, 8), (1, 4, 8, 16), 32
-# The least that a row is taken to add beyond the timed sizes, over one row's time.
+_TIMED_SIZES, _STATIC_SIZES, _MAX_TOKENS = (1, 1, 4, 8), (1, 4, 8, 16), 32
+# The least that a token is assumed to add beyond the timed sizes, as a share of a one-token pass.
 _LEAST_SLOPE = 0.02
-# Beside a pass of more seconds, a change of shape costs less than holding one would.
+# For a forward pass of more seconds, rebuilding the graph costs less than padding the batch.
 _SLOW_PASS = 0.08
 
 Timer = Callable[[int], float]
-"""Gives the seconds of a pass of so many rows."""
+"""Gives the seconds of a forward pass of so many tokens."""
 
 
 class Timed(Protocol):
-    """A model's context, or a head's."""
+    """The context of a model or of a head, as far as profiling needs it."""
 
     size: int
     static_shapes: bool
@@ -32,20 +32,22 @@ class Timed(Protocol):
 
 
 class Profile:
-    def __init__(self, context: Timed, timer: Timer, *circumstances: object) -> None:
-        """`circumstances` are all the things that the time of a pass depends on.
+    """A context's cost curve, and its entry in the cache of curves."""
 
-        A context with slow passes stops being `static_shapes`.
+    def __init__(self, context: Timed, timer: Timer, *conditions: object) -> None:
+        """`conditions` are all the things that the time of a forward pass depends on.
+
+        This turns `static_shapes` off for a context whose forward passes are slow.
         """
-        self._key = key_of(*circumstances)
+        self._key = key_of(*conditions)
         context.static_shapes = context.static_shapes and repeated(timer)(1) < _SLOW_PASS
-        sizes = _STEADY_ROWS if context.static_shapes else _TIMED_ROWS
+        sizes = _STATIC_SIZES if context.static_shapes else _TIMED_SIZES
         timer = repeated(timer) if context.static_shapes else timer
         state = CURVES.read().get(self._key)
-        if _is_sound(state):
+        if _is_valid(state):
             self.curve = spot_check(CostCurve(state), timer, sizes)
         else:
-            rows = min(context.size - 1, _MOST_ROWS // 2 if context.recurrent else _MOST_ROWS)
+            rows = min(context.size - 1, _MAX_TOKENS // 2 if context.recurrent else _MAX_TOKENS)
             self.curve = estimate(rows, timer, sizes)
             self.save()
 
@@ -53,12 +55,12 @@ class Profile:
         CURVES.update({self._key: self.curve.state.tolist()})
 
 
-def key_of(*circumstances: object) -> str:
-    return hashlib.sha256(repr(circumstances).encode(errors="replace")).hexdigest()[:16]
+def key_of(*conditions: object) -> str:
+    return hashlib.sha256(repr(conditions).encode(errors="replace")).hexdigest()[:16]
 
 
 def make_timer(slot: KVSequence, vocabulary_size: int, clock: Callable[[], float]) -> Timer:
-    """Finds the slot empty and leaves it so."""
+    """A timer of forward passes on an empty sequence, which it leaves empty."""
 
     def timer(rows: int) -> float:
         began = clock()
@@ -72,22 +74,22 @@ def make_timer(slot: KVSequence, vocabulary_size: int, clock: Callable[[], float
 
 
 def repeated(timer: Timer) -> Timer:
-    """Times a shape once it runs at its full speed."""
+    """A timer that runs each batch shape several times, and gives the last, warmed-up time."""
     return lambda rows: [timer(rows) for _ in range(SETTLING + 1)][-1]
 
 
-def estimate(rows: int, timer: Timer, sizes: Sequence[int] = _TIMED_ROWS) -> CostCurve:
-    """A first curve from four small passes. Real steps then correct it."""
-    # The first pass also pages in the buffers, so the second one-row pass replaces it.
+def estimate(rows: int, timer: Timer, sizes: Sequence[int] = _TIMED_SIZES) -> CostCurve:
+    """A first curve from four small forward passes. Real steps then correct it."""
+    # The first pass also pages in the buffers, so the second one-token pass replaces it.
     timed = {size: timer(size) for size in sizes if size <= rows}
     return CostCurve([*through(timed, rows), 0.0, 0.0])
 
 
 def through(timed: Mapping[int, float], rows: int) -> list[float]:
-    """Times for 1 to `rows` rows, along straight lines through the timed sizes and onwards.
+    """Times for 1 to `rows` tokens, interpolated between the timed sizes and extrapolated beyond.
 
-    What only a busy machine explains is cut: a pass that is slower than a larger one, or than
-    smaller ones with as many rows between them.
+    Noise is removed first: a pass may not be slower than a larger one, nor slower per token than a
+    smaller one.
     """
     sizes = sorted(timed)
     times = [min(timed[larger] for larger in sizes[index:]) for index in range(len(sizes))]
@@ -100,7 +102,7 @@ def through(timed: Mapping[int, float], rows: int) -> list[float]:
     return line
 
 
-def spot_check(curve: CostCurve, timer: Timer, sizes: Sequence[int] = _TIMED_ROWS) -> CostCurve:
+def spot_check(curve: CostCurve, timer: Timer, sizes: Sequence[int] = _TIMED_SIZES) -> CostCurve:
     """A cached curve at today's speed, or a new one if it is far too steep.
 
     One that was measured at a busy moment could otherwise keep the planner from ever drafting.
@@ -113,7 +115,7 @@ def spot_check(curve: CostCurve, timer: Timer, sizes: Sequence[int] = _TIMED_ROW
     return curve
 
 
-def _is_sound(state: object) -> TypeGuard[list[float]]:
+def _is_valid(state: object) -> TypeGuard[list[float]]:
     return (
         isinstance(state, list)
         and len(state) > 2

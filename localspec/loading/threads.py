@@ -1,4 +1,4 @@
-"""Chooses the number of threads by timing a model's passes, once for each model and machine."""
+"""Chooses the number of threads by timing forward passes, once for each model and machine."""
 
 import contextlib
 import dataclasses
@@ -12,8 +12,8 @@ from localspec.loading import hardware
 from localspec.loading.load_plan import ModelPlan
 from localspec.loading.profile import CURVES, key_of, make_timer
 
-# A usual pass of speculation, in which both memory and arithmetic count.
-_ROWS = 4
+# The tokens of a typical verification pass, in which both bandwidth and arithmetic count.
+_TOKENS = 4
 # Another number must take less than this share of the default's time, in all rounds but one.
 _CLEAR_WIN, _ROUNDS = 0.9, 5
 # A pass of fewer seconds is run twice, as starting threads would be much of its time.
@@ -22,7 +22,7 @@ _MOST_SECONDS = 6.0
 
 
 def threads_for(model_plan: ModelPlan, weights: LlamaModel, interrupt: Interrupt) -> int:
-    """Only our kernels share work evenly among unequal cores, so others keep the default."""
+    """The best number of threads. Only our kernels suit unequal cores, so only they are timed."""
     choices = model_plan.thread_choices
     if len(choices) < 2 or not (weights.kernels and weights.kernel_share > 0.5):
         return model_plan.settings.threads
@@ -40,7 +40,7 @@ def threads_for(model_plan: ModelPlan, weights: LlamaModel, interrupt: Interrupt
 
         def seconds_on(threads: int) -> float:
             context.use_threads(threads)
-            return timer(min(_ROWS, context.max_rows))
+            return timer(min(_TOKENS, context.max_rows))
 
         chosen = fastest(choices, seconds_on)
     CURVES.update({key: chosen})
@@ -50,9 +50,9 @@ def threads_for(model_plan: ModelPlan, weights: LlamaModel, interrupt: Interrupt
 def fastest(choices: Sequence[int], seconds_on: Callable[[int], float]) -> int:
     """The first of `choices`, unless another clearly wins within the time allowed.
 
-    They take turns, so that a change in the machine's speed affects them alike.
+    They are timed in rotation, so that a change in the machine's speed affects them alike.
     """
-    default, *rivals = choices
+    default, *others = choices
     # The first pass also pages in the buffers.
     spent = usual = seconds_on(default)
 
@@ -63,7 +63,7 @@ def fastest(choices: Sequence[int], seconds_on: Callable[[int], float]) -> int:
             spent += (seconds := seconds_on(threads))
         return seconds
 
-    shares: dict[int, list[float]] = {threads: [] for threads in rivals}
+    shares: dict[int, list[float]] = {threads: [] for threads in others}
     for _ in range(_ROUNDS):
         if not shares or spent + (1 + len(shares)) * usual > _MOST_SECONDS:
             return default

@@ -1,1 +1,1 @@
-"""Decides which layers go on which device."""
+"""Decides which layers go on which device, and what KV cache each model gets."""

@@ -1,4 +1,4 @@
-"""A placement in words: what the user must know of it, and why each other choice lost."""
+"""Puts a placement into words: notices for the user, and why each alternative lost."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from localspec.loading.placement.search import (
 )
 from localspec_registry.progress import size_text
 
-# The system finds about so much more than is free, before the user feels it.
+# The system can find about so much more than it reports as free, before swapping is noticeable.
 _SPARED_BY_THE_SYSTEM = 1 << 30
 _REJECT_REASONS = {
     RejectReason.SLOWS_TARGET: "takes GPU memory that the target needs",
@@ -26,7 +26,10 @@ _REJECT_REASONS = {
 
 @dataclass(frozen=True)
 class Alternative:
-    """The best plan with a `choice` that the chosen one did not make. `time` is relative to it."""
+    """The best placement with a `choice` that the chosen one did not make.
+
+    `time` is relative to the chosen one's.
+    """
 
     choice: str
     place: str
@@ -35,15 +38,15 @@ class Alternative:
 
 
 def alternatives(plans: Sequence[Placement]) -> list[Alternative]:
-    """`plans` are ranked, the chosen one first."""
+    """The runner-up for each choice. `plans` are ranked, with the chosen one first."""
     best: dict[tuple[int, str], Placement] = {}
     chosen = plans[0]
     for plan in plans:
-        for choice in _choices(plan):
+        for choice in enumerate(_choices(plan)):
             known = best.setdefault(choice, plan)
-            # The user can lift this objection, so a far faster plan that it bars is worth telling.
+            # The user can allow a q8_0 cache, so a far faster placement that needs one is shown.
             held_back = (
-                plan.reject_reason == RejectReason.ROUNDS_TARGET and plan.excess <= known.excess
+                plan.reject_reason == RejectReason.QUANTISES_KV and plan.excess <= known.excess
             )
             if held_back and known is not chosen and plan.seconds < 0.85 * known.seconds:
                 best[choice] = plan
@@ -60,6 +63,7 @@ def notices(
     drafts: Sequence[MemoryRequest],
     machine: Machine,
 ) -> Iterator[str]:
+    """What the user should know about the first of the ranked `plans`."""
     plan, name = plans[0], target.name
     estimate, offload = plan.target.estimate, plan.target.offload
     cache, count = estimate.cache, len(estimate.layers)
@@ -89,16 +93,8 @@ def notices(
         if (size := placement.estimate.cache.size) < min(cache.size, draft.sizes[-1]):
             yield f"To save memory, the draft {draft.name} rests beyond {size:,} tokens of text."
 
-
-def memory_notices(
-    plans: Sequence[Placement],
-    target: MemoryRequest,
-    drafts: Sequence[MemoryRequest],
-    machine: Machine,
-) -> Iterator[str]:
-    """What is owed to the main memory that other programs hold."""
-    plan, name, free = plans[0], target.name, size_text(machine.free)
-    size, on_devices = plan.target.estimate.cache.size, plan.on_devices()
+    # The rest is about main memory that other programs hold.
+    size, free, on_devices = cache.size, size_text(machine.free), plan.on_devices()
     is_unified = any(device.unified and on_devices[device.name] for device in machine.devices)
     needed = plan.host - plan.projector_on_host
     if is_unified and needed > machine.free + _SPARED_BY_THE_SYSTEM:
@@ -115,23 +111,19 @@ def memory_notices(
             )
 
 
-def _choices(plan: Placement) -> list[tuple[int, str]]:
-    """Each with the number of the question that it answers."""
+def _choices(plan: Placement) -> list[str]:
+    """The placement's answer to each of five questions, always in the same order."""
     cache, offload = plan.target.estimate.cache, plan.target.offload
     draft = "no draft model"
     if plan.drafts:
         draft = f"the draft on the {'GPU' if plan.drafts[0].offload.layers else 'CPU'}"
-    return list(
-        enumerate(
-            [
-                draft,
-                f"a context of {cache.size:,}",
-                f"a cache of {cache.kv_type}",
-                "a window-sized cache" if cache.windowed else "a whole cache",
-                "experts on the CPU" if offload.cpu_experts else "whole layers",
-            ]
-        )
-    )
+    return [
+        draft,
+        f"a context of {cache.size:,}",
+        f"a cache of {cache.kv_type}",
+        "a window-sized cache" if cache.windowed else "a whole cache",
+        "experts on the CPU" if offload.cpu_experts else "whole layers",
+    ]
 
 
 def _where(plan: Placement) -> str:
@@ -146,7 +138,7 @@ def _why_not(plan: Placement, chosen: Placement) -> str:
         return "does not fit in GPU memory"
     if plan.seconds > 1.025 * chosen.seconds:
         return "slower"
-    if ours.kv_type == "q8_0" != theirs.kv_type:
+    if ours.kv_type == "q8_0" and theirs.kv_type != "q8_0":
         return "rounds the target's cache; ask for it with kv_type q8_0"
     if chosen.projector_gpu and not plan.projector_gpu:
         return "leaves the projector no room on the GPU"

@@ -1,4 +1,4 @@
-"""Fits one model's layers into the room that devices have, and counts what that takes."""
+"""Fits one model's layers into the free memory of the devices, and counts the bytes on each."""
 
 import bisect
 import dataclasses
@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from localspec.backend.ffi.layout import Device, KVCacheSpec, MemoryEstimate, Offload
 from localspec.options import Layers
 
-Room = Mapping[Device, int]
+FreeMemory = Mapping[Device, int]
 
 
 @dataclass(frozen=True)
 class ModelPlacement:
-    """A model, with the cache that it gets, in its place."""
+    """One model's memory estimate, for its chosen KV cache, and the devices of its layers."""
 
     estimate: MemoryEstimate
     offload: Offload = dataclasses.field(default_factory=Offload)
@@ -39,36 +39,36 @@ class ModelPlacement:
         return memory
 
     def weights(self) -> dict[Device | None, int]:
-        """The same without the cache and the buffers of a pass."""
+        """As `memory`, but without the KV cache and the compute buffers."""
         bare = dataclasses.replace(self.estimate, kv_spec=KVCacheSpec(0, 0), largest_matrix=0)
         return ModelPlacement(bare, self.offload).memory()
 
 
 def fit(
-    estimate: MemoryEstimate, room: Room, layers: Layers, cpu_experts: Layers
+    estimate: MemoryEstimate, free_memory: FreeMemory, layers: Layers, cpu_experts: Layers
 ) -> list[ModelPlacement]:
-    """The ways to use the room: with whole layers, and with experts making way for more layers."""
+    """The ways to fill the devices: with whole layers, and with experts left on the CPU."""
     count = len(estimate.blocks) if any(estimate.experts) else 0
     wanted = _count(layers, len(estimate.layers))
 
-    def all_fit(kept: int) -> bool:
-        return sum(_fill(estimate, room, wanted, kept).values()) == wanted
+    def all_fit(on_cpu: int) -> bool:
+        return sum(_fill(estimate, free_memory, wanted, on_cpu).values()) == wanted
 
     if cpu_experts == "auto":
         choices = sorted({0, bisect.bisect_left(range(count), True, key=all_fit)})
     else:
         choices = [_count(cpu_experts, count)]
     placements = []
-    for kept in choices:
-        counts = _fill(estimate, room, wanted, kept)
+    for on_cpu in choices:
+        counts = _fill(estimate, free_memory, wanted, on_cpu)
         whole = sum(counts.values()) == wanted
-        # A number of layers is an order. So is a worker: whoever names one expects it to be used.
-        unused = any(device.remote and not number for device, number in counts.items())
-        if unused if whole else layers != "auto":
-            counts = _spread(wanted, room)
+        # An explicit number of layers is obeyed even if it does not fit. A worker is always used.
+        idle_worker = any(device.remote and not number for device, number in counts.items())
+        if (whole and idle_worker) or (not whole and layers != "auto"):
+            counts = _spread(wanted, free_memory)
         shares = tuple((device, number) for device, number in counts.items() if number)
-        parted = shares and kept > len(estimate.layers) - sum(counts.values())
-        placements.append(ModelPlacement(estimate, Offload(shares, kept if parted else 0)))
+        splits_layers = shares and on_cpu > len(estimate.layers) - sum(counts.values())
+        placements.append(ModelPlacement(estimate, Offload(shares, on_cpu if splits_layers else 0)))
     return placements
 
 
@@ -83,11 +83,15 @@ def _sizes(estimate: MemoryEstimate, cpu_experts: int) -> list[int]:
     return sizes
 
 
-def _fill(estimate: MemoryEstimate, room: Room, wanted: int, cpu_experts: int) -> dict[Device, int]:
-    """Unless the GPUs take everything, each keeps room to prefill what stays on the CPU."""
+def _fill(
+    estimate: MemoryEstimate, free_memory: FreeMemory, wanted: int, cpu_experts: int
+) -> dict[Device, int]:
+    """The layers for each device. If some stay on the CPU, each GPU keeps room to prefill them."""
 
     def keeping(copied: int) -> dict[Device, int]:
-        left = {device: free - (0 if device.remote else copied) for device, free in room.items()}
+        left = {
+            device: free - (0 if device.remote else copied) for device, free in free_memory.items()
+        }
         return _fill_devices(estimate, left, wanted, cpu_experts)
 
     counts = keeping(estimate.copied_for_prefill(False) if cpu_experts else 0)
@@ -97,23 +101,24 @@ def _fill(estimate: MemoryEstimate, room: Room, wanted: int, cpu_experts: int) -
 
 
 def _fill_devices(
-    estimate: MemoryEstimate, room: Room, wanted: int, cpu_experts: int
+    estimate: MemoryEstimate, free_memory: FreeMemory, wanted: int, cpu_experts: int
 ) -> dict[Device, int]:
     """As many of the last `wanted` layers as fit, on the last device first."""
     remaining = _sizes(estimate, cpu_experts)[len(estimate.layers) - wanted :]
-    counts = dict.fromkeys(room, 0)
+    counts = dict.fromkeys(free_memory, 0)
     for device in reversed(counts):
-        free = room[device] - estimate.compute
+        free = free_memory[device] - estimate.compute
         while remaining and remaining[-1] <= free:
             free -= remaining.pop()
             counts[device] += 1
     return counts
 
 
-def _spread(layers: int, room: Room) -> dict[Device, int]:
+def _spread(layers: int, free_memory: FreeMemory) -> dict[Device, int]:
+    """Divides the layers among the devices in proportion to their free memory."""
     counts = {}
-    total = sum(max(free, 1) for free in room.values())
-    for device, free in room.items():
+    total = sum(max(free, 1) for free in free_memory.values())
+    for device, free in free_memory.items():
         counts[device] = round(layers * max(free, 1) / total)
         layers, total = layers - counts[device], total - max(free, 1)
     return counts

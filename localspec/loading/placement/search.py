@@ -1,39 +1,40 @@
-"""Tries the ways to place a target and its drafts, and takes the fastest that fits.
+"""Lists the ways to place a target and its drafts, and ranks those that fit by their speed.
 
-It is a pure function of sizes. `docs/placement.md` states the rules.
+The search is a pure function of sizes. `docs/placement.md` states the rules.
 """
 
 import dataclasses
 import enum
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from localspec.backend.ffi.layout import Device, KVCacheConfig, MemoryEstimate
 from localspec.errors import LoadError
 from localspec.loading.placement import cost_model
-from localspec.loading.placement.layers import ModelPlacement, Room, fit
+from localspec.loading.placement.layers import FreeMemory, ModelPlacement, fit
 from localspec.options import Layers
 from localspec_registry.progress import size_text
 
 HOST_SHARE = 0.9
 CONTEXTS = (4096, 8192, 16384, 32768)
-# llama.cpp clears a whole cache when it makes it, so all of it is resident from the start. In main
-# memory, a context that nobody asked for gets this share up to the usual size, and half beyond.
+# llama_kv_cache clears its buffers when it is made, so all of it is resident from the start. An
+# automatic context may take this share of main memory up to the usual size, and half of it beyond.
 _USUAL_CONTEXT, _CACHE_SHARE = 8192, 1 / 8
 _DRAFT_CONTEXTS = (16384, 8192, 4096, 2048)
-# A plan must be so much faster to make up for less than the usual context, or a rounded cache.
-_SHORT_CONTEXT, _ROUNDED_CACHE = 1.05, 1.10
+# A plan must be so much faster to make up for less than the usual context, or a q8_0 KV cache.
+_SHORT_CONTEXT, _QUANTISED_KV = 1.05, 1.10
 # No image may ever come, so a projector gets the GPU before a longer context and after all else.
 _PROJECTOR_ON_CPU = 1.005
 
 
 @dataclass(frozen=True)
 class Machine:
-    """`devices` lists workers first, and each keeps `reserve` bytes free.
+    """The devices and the main memory that models can be placed in.
 
-    `memory` is the host's. Firmware keeps a further `carve_out` for an integrated GPU.
+    `devices` lists RPC workers first, and each keeps `reserve` bytes free. `memory` and `free` are
+    the host's. Firmware reserves a further `carve_out` for an integrated GPU.
     """
 
     devices: tuple[Device, ...]
@@ -42,19 +43,24 @@ class Machine:
     reserve: int
     carve_out: int = 0
 
+    def host_bytes(self, taken: Mapping[Device | None, int]) -> int:
+        """The main memory among these bytes: the CPU's, and unified memory beyond the carve-out."""
+        unified = sum(size for device, size in taken.items() if device and device.unified)
+        return taken[None] + max(0, unified - self.carve_out)
+
 
 @dataclass(frozen=True)
 class MemoryRequest:
-    """A model that wants memory, for one of the context `sizes`, which go up.
+    """What one model needs, and what the user's options leave the search free to choose.
 
-    Its cache may become q8_0 if `may_round`. A draft that is `required` is never left out.
-    A target's `projector` takes so many bytes once it is loaded.
+    `sizes` are the possible contexts, in rising order. A draft that is `required` is never left
+    out. `projector` is the bytes that a target's projector will take once it is loaded.
     """
 
     name: str
     estimate: MemoryEstimate
     sizes: tuple[int, ...]
-    may_round: bool = False
+    may_quantise_kv: bool = False
     layers: Layers = "auto"
     cpu_experts: Layers = "auto"
     required: bool = True
@@ -63,18 +69,18 @@ class MemoryRequest:
 
     @property
     def kv_types(self) -> list[str]:
-        rounds = self.may_round and self.estimate.kv_spec.quantisable
-        return ["f16", "q8_0"] if rounds else [self.estimate.cache.kv_type]
+        may_quantise = self.may_quantise_kv and self.estimate.kv_spec.quantisable
+        return ["f16", "q8_0"] if may_quantise else [self.estimate.cache.kv_type]
 
     def with_cache(self, cache: KVCacheConfig) -> MemoryEstimate:
         return dataclasses.replace(self.estimate, cache=cache)
 
 
 class RejectReason(enum.IntEnum):
-    """Why a plan is ruled out, from the mildest reason to the gravest."""
+    """The reason why a placement is ruled out, from the mildest to the gravest."""
 
     NONE = enum.auto()
-    ROUNDS_TARGET = enum.auto()
+    QUANTISES_KV = enum.auto()
     SLOWS_TARGET = enum.auto()
     WASTEFUL = enum.auto()
     NOT_FREE = enum.auto()
@@ -83,10 +89,11 @@ class RejectReason(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Placement:
-    """`seconds` is the expected time of a token, and `host` the bytes of main memory.
+    """One way to place a target and its drafts, with its estimated cost.
 
-    `excess` is by how much layers that were asked for overfill their devices. The `projector`'s
-    bytes are on the CPU unless there is a `projector_gpu`.
+    `seconds` is the time of a token, and `host` the bytes of main memory. `excess` is the bytes by
+    which explicitly requested layers overfill their devices. The `projector`'s bytes are on the CPU
+    unless there is a `projector_gpu`.
     """
 
     target: ModelPlacement
@@ -97,6 +104,10 @@ class Placement:
     reject_reason: RejectReason
     projector: int = 0
     projector_gpu: Device | None = None
+
+    @property
+    def models(self) -> tuple[ModelPlacement, ...]:
+        return self.target, *self.drafts
 
     @property
     def projector_place(self) -> str:
@@ -111,7 +122,7 @@ class Placement:
         taken = Counter[str]()
         if self.projector_gpu and with_projector:
             taken[self.projector_gpu.name] = self.projector
-        for placement in (self.target, *self.drafts):
+        for placement in self.models:
             taken.update(
                 {device.name: size for device, size in placement.memory().items() if device}
             )
@@ -127,23 +138,26 @@ def context_sizes(smallest: int, largest: int) -> list[int]:
 def place(
     target: MemoryRequest, drafts: Sequence[MemoryRequest], machine: Machine
 ) -> list[Placement]:
-    """All plans that were weighed, the chosen one first."""
+    """Every placement that was considered, the best first. Raises `LoadError` if none fits."""
 
     def rank(plan: Placement) -> tuple[float, ...]:
         cache = plan.target.estimate.cache
         cost = plan.seconds * (_SHORT_CONTEXT if cache.size < _USUAL_CONTEXT else 1)
-        cost *= _ROUNDED_CACHE if cache.kv_type != target.kv_types[0] else 1
+        cost *= _QUANTISED_KV if cache.kv_type != target.kv_types[0] else 1
         cost *= _PROJECTOR_ON_CPU if plan.projector and not plan.projector_gpu else 1
         return plan.reject_reason, plan.excess, round(cost, 9), -cache.size
 
-    bare = sorted(_plans(target, (), machine), key=rank)
-    if bare[0].reject_reason != RejectReason.NONE:
-        raise _refusal(target, bare, machine)
+    draftless = sorted(_candidates(target, (), machine), key=rank)
+    if draftless[0].reject_reason != RejectReason.NONE:
+        raise _too_large(target, draftless, machine)
     if not drafts:
-        return bare
+        return draftless
     required = any(draft.required for draft in drafts)
     asked_for = required or any(draft.layers not in ("auto", 0) for draft in drafts)
-    drafted = [_beside(bare[0], p, asked_for, machine) for p in _plans(target, drafts, machine)]
+    drafted = [
+        _against_draftless(draftless[0], p, asked_for, machine)
+        for p in _candidates(target, drafts, machine)
+    ]
     drafted.sort(key=rank)
     if asked_for and drafted[0].reject_reason == RejectReason.NONE:
         return drafted
@@ -153,13 +167,14 @@ def place(
             f"The draft {' with '.join(draft.name for draft in drafts)} needs {size_text(needed)} "
             f"that is not free beside {target.name}. Choose a smaller draft or context, or none."
         )
-    return sorted(bare + drafted, key=rank)
+    return sorted(draftless + drafted, key=rank)
 
 
-def against_head(with_head: MemoryRequest, without: MemoryRequest, machine: Machine) -> str:
-    """Why a head that nobody asked for should be left out, if it should.
+def why_not_head(with_head: MemoryRequest, without: MemoryRequest, machine: Machine) -> str:
+    """The reason to leave out an automatic head, or an empty string to keep it.
 
-    Unlike a draft model it may take layers from a GPU, as it gains more than a few of those do.
+    Unlike a draft model, a head may push layers off the GPU, as it gains more than a few of them
+    do.
     """
     alone = place(without, (), machine)[0]
     try:
@@ -170,44 +185,44 @@ def against_head(with_head: MemoryRequest, without: MemoryRequest, machine: Mach
         return "too little memory is free."
     if plan.target.estimate.cache.kv_type != alone.target.estimate.cache.kv_type:
         return "the target's cache would have to be rounded to make room for it."
-    displaces = (
-        cost_model.pass_seconds(plan.target)[0] > cost_model.pass_seconds(alone.target)[0] + 1e-9
-    )
-    if displaces and plan.seconds > alone.seconds:
+    if cost_model.is_slower(plan.target, alone.target) and plan.seconds > alone.seconds:
         return "it takes GPU memory that the target needs more."
     return ""
 
 
-def _plans(
+def _candidates(
     target: MemoryRequest, drafts: Sequence[MemoryRequest], machine: Machine
 ) -> Iterator[Placement]:
-    room = {device: device.free - machine.reserve for device in machine.devices}
+    free_memory = {device: device.free - machine.reserve for device in machine.devices}
     kv_spec = target.estimate.kv_spec
     for size, kv_type in itertools.product(target.sizes, target.kv_types):
         saves = kv_spec.window_values > 0 and kv_spec.window_cells < size
-        for placements, left in _draft_placements(drafts, size, room):
+        for placements, left in _draft_placements(drafts, size, free_memory):
             for windowed in (False, True) if saves else (False,):
                 estimate = target.with_cache(KVCacheConfig(size, kv_type, windowed))
                 for placement in fit(estimate, left, target.layers, target.cpu_experts):
-                    yield _weigh(placement, placements, target, machine)
+                    yield _evaluate(placement, placements, target, machine)
 
 
 def _draft_placements(
-    drafts: Sequence[MemoryRequest], size: int, room: Room
-) -> Iterator[tuple[tuple[ModelPlacement, ...], Room]]:
-    """With the room that they leave. A cascade's caches shrink alike, and its last go first."""
+    drafts: Sequence[MemoryRequest], size: int, free_memory: FreeMemory
+) -> Iterator[tuple[tuple[ModelPlacement, ...], FreeMemory]]:
+    """The ways to place the drafts, each with the memory that it leaves free.
+
+    Several drafts shrink their KV caches alike, and the last leaves the GPU first.
+    """
     if not drafts:
-        yield (), room
+        yield (), free_memory
         return
     longest = min(size, max(draft.sizes[-1] for draft in drafts))
     sizes = [longest, *(shorter for shorter in _DRAFT_CONTEXTS if shorter < longest)]
-    local = [device for device in room if not device.remote]
+    local = [device for device in free_memory if not device.remote]
     on_gpu = range(len(drafts) if local else 0, -1, -1)
-    kinds = range(max(len(draft.kv_types) for draft in drafts))
+    kinds = (0, -1) if any(len(draft.kv_types) > 1 for draft in drafts) else (0,)
     for count, most, kind in itertools.product(on_gpu, sizes, kinds):
-        placements, left = [], dict(room)
+        placements, left = [], dict(free_memory)
         for index, draft in enumerate(drafts):
-            cache = KVCacheConfig(min(most, draft.sizes[-1]), draft.kv_types[: kind + 1][-1])
+            cache = KVCacheConfig(min(most, draft.sizes[-1]), draft.kv_types[kind])
             layers = 0 if draft.layers == "auto" and index >= count else draft.layers
             [placement] = fit(draft.with_cache(cache), {d: left[d] for d in local}, layers, 0)
             if layers == "auto" and not placement.is_off_cpu:
@@ -219,7 +234,7 @@ def _draft_placements(
             yield tuple(placements), left
 
 
-def _weigh(
+def _evaluate(
     target: ModelPlacement,
     drafts: tuple[ModelPlacement, ...],
     memory_request: MemoryRequest,
@@ -233,22 +248,20 @@ def _weigh(
             if not device or device.unified:
                 caches += placement.estimate.cache_bytes * len(blocks[span]) / len(blocks)
 
-    def on_host() -> int:
-        unified = sum(taken[device] for device in machine.devices if device.unified)
-        return taken[None] + max(0, unified - machine.carve_out)
-
     # A model that fits only without its projector can still be given text.
-    for_text, projector_gpu = on_host(), None
+    without_projector, projector_gpu = machine.host_bytes(taken), None
     if memory_request.projector and target.offload.layers:
         spare = {d: d.free - machine.reserve - taken[d] for d in machine.devices if not d.remote}
         roomy = (device for device in spare if spare[device] >= memory_request.projector)
         projector_gpu = max(roomy, key=spare.__getitem__, default=None)
     taken[projector_gpu] += memory_request.projector
-    host, least_size = on_host(), memory_request.sizes[0]
+    host, least_size = machine.host_bytes(taken), memory_request.sizes[0]
     excess = sum(max(0, n - d.free + machine.reserve) for d, n in taken.items() if d)
     size, reject_reason = target.estimate.cache.size, RejectReason.NONE
     share = _CACHE_SHARE if size <= _USUAL_CONTEXT else _CACHE_SHARE / 2
-    if (host if memory_request.projector_must_fit else for_text) > HOST_SHARE * machine.memory:
+    if (
+        host if memory_request.projector_must_fit else without_projector
+    ) > HOST_SHARE * machine.memory:
         reject_reason = RejectReason.TOO_LARGE
     elif size > least_size and host > machine.free:
         reject_reason = RejectReason.NOT_FREE
@@ -267,27 +280,29 @@ def _weigh(
     )
 
 
-def _beside(alone: Placement, plan: Placement, asked_for: bool, machine: Machine) -> Placement:
-    """No draft changes what the target writes, and one that nobody asked for costs it nothing."""
+def _against_draftless(
+    alone: Placement, plan: Placement, asked_for: bool, machine: Machine
+) -> Placement:
+    """Rejects a placement whose drafts harm the target, compared with the target `alone`.
+
+    No draft may change the target's output, and an automatic one may not slow its forward pass.
+    """
     ours, before, reasons = plan.target, alone.target, [plan.reject_reason]
     if ours.estimate.cache.kv_type != before.estimate.cache.kv_type:
-        reasons.append(RejectReason.ROUNDS_TARGET)
+        reasons.append(RejectReason.QUANTISES_KV)
     if not asked_for:
-        slower = cost_model.pass_seconds(ours)[0] > cost_model.pass_seconds(before)[0] + 1e-9
-        if slower or ours.offload.layers < before.offload.layers:
+        if cost_model.is_slower(ours, before) or ours.offload.layers < before.offload.layers:
             reasons.append(RejectReason.SLOWS_TARGET)
         # What a GPU holds is never swapped out, but what the CPU reads would be.
-        if plan.host > machine.free and not all(
-            placement.is_off_cpu for placement in (ours, *plan.drafts)
-        ):
+        if plan.host > machine.free and not all(placement.is_off_cpu for placement in plan.models):
             reasons.append(RejectReason.NOT_FREE)
     return dataclasses.replace(plan, reject_reason=max(reasons))
 
 
-def _refusal(target: MemoryRequest, plans: Sequence[Placement], machine: Machine) -> LoadError:
+def _too_large(target: MemoryRequest, plans: Sequence[Placement], machine: Machine) -> LoadError:
     needed = min(plan.target.estimate.total for plan in plans)
-    apart = [max(0, d.free - machine.reserve) for d in machine.devices if not d.unified]
-    on_gpus = sum(apart) + machine.carve_out
+    dedicated = [max(0, d.free - machine.reserve) for d in machine.devices if not d.unified]
+    on_gpus = sum(dedicated) + machine.carve_out
     return LoadError(
         f"{target.name} needs {size_text(needed)} with its cache, and there is room for "
         f"{size_text(HOST_SHARE * machine.memory)} in main memory"

@@ -39,6 +39,10 @@ class ModelInfo:
     vocabulary_checksum: str
     unfit: str
 
+    def context_or(self, default: int) -> int:
+        """The trained context, or `default` where the header's value is too small to be true."""
+        return self.trained_context if self.trained_context > 1 else default
+
     @classmethod
     def of(cls, headers: list[Header], size: int) -> "ModelInfo":
         """`headers` are those of the model's parts, in order."""

@@ -12,7 +12,7 @@ from localspec.backend.context import memory_estimate
 from localspec.backend.context.params import ContextSettings
 from localspec.backend.ffi.layout import Device, KVCacheConfig
 from localspec.loading.placement import cost_model, explain
-from localspec.loading.placement.search import CONTEXTS, Machine, MemoryRequest, against_head, place
+from localspec.loading.placement.search import CONTEXTS, Machine, MemoryRequest, place, why_not_head
 from localspec_registry.library import catalog
 from tests.support.shapes import SHAPES, hollow_model
 
@@ -66,7 +66,7 @@ def demand(tmp_path_factory):
 
     def make(name, context=None, **options):
         sizes = (context,) if context else CONTEXTS
-        return MemoryRequest(name, measured(name), sizes, **{"may_round": True} | options)
+        return MemoryRequest(name, measured(name), sizes, **{"may_quantise_kv": True} | options)
 
     return make
 
@@ -79,11 +79,7 @@ def plan(demand):
         drafts = [demand(helper, context, required=draft == "named")] if helper else []
         target = demand(name, context, **options)
         plans = place(target, drafts, machine)
-        return plans[0], " ".join(
-            told
-            for notices in (explain.notices, explain.memory_notices)
-            for told in notices(plans, target, drafts, machine)
-        )
+        return plans[0], " ".join(explain.notices(plans, target, drafts, machine))
 
     return make
 
@@ -206,7 +202,7 @@ def test_a_long_context_rounds_the_cache_to_keep_every_layer_and_says_so(plan):
     chosen, told = plan("qwen3:8b", MACHINES["8 GB"], 16384)
     assert outcome(chosen) == "37 layers, 16384, q8_0"
     assert "as q8_0" in told
-    chosen, told = plan("qwen3:8b", MACHINES["8 GB"], 16384, draft=None, may_round=False)
+    chosen, told = plan("qwen3:8b", MACHINES["8 GB"], 16384, draft=None, may_quantise_kv=False)
     assert outcome(chosen) == "31 layers, 16384"
     assert told == "31 of 37 layers of qwen3:8b fit in GPU memory."
 
@@ -369,14 +365,14 @@ def test_a_head_lies_with_the_output_layer_and_stays_where_it_pays(demand, machi
         sizes, blocks=sizes.blocks[:blocks], output=0, embeddings=0, tied=0, kv_spec=kv_spec
     )
     target = dataclasses.replace(bare, estimate=dataclasses.replace(sizes, head=head))
-    assert told in (against_head(target, bare, machine) or outcome(place(target, (), machine)[0]))
+    assert told in (why_not_head(target, bare, machine) or outcome(place(target, (), machine)[0]))
 
 
 def test_a_gpu_keeps_room_to_prefill_what_stays_on_the_cpu(plan):
     """Qwen3-8B's largest matrix has 39.4 MiB, and a layer's cache 16. An expert stack has 157.5."""
 
     def beside_the_layers(name, machine):
-        seat = plan(name, machine, 4096, draft=None, may_round=False)[0].target
+        seat = plan(name, machine, 4096, draft=None, may_quantise_kv=False)[0].target
         estimate, offload = seat.estimate, seat.offload
         layers = sum(estimate.layers[-offload.layers :])
         layers -= sum(estimate.experts[: offload.cpu_experts])
