@@ -74,7 +74,7 @@ class ModelPlan:
 
 @dataclass(frozen=True)
 class HeadPlan:
-    """The plan for a trained draft head, whose memory is counted in the target's memory estimate."""
+    """The plan for a trained draft head, whose memory is in the target's estimate."""
 
     model: LocalModel
     required: bool
