@@ -1,4 +1,4 @@
-"""A context that gives vectors in place of logits."""
+"""A llama.cpp context that computes embeddings in place of logits."""
 
 import contextlib
 import ctypes
@@ -17,34 +17,34 @@ from localspec.errors import DecodeError, LoadError
 Vector = NDArray[np.float64]
 
 _NONE, _MEAN, _LAST, _RANK = 0, 1, 3, 4
-# llama.cpp also computes the logits of every row, so a slice takes much memory.
-_SLICE = 64
+# llama.cpp also computes the logits of every token, so a batch takes much memory.
+_BATCH = 64
 
 
 def enclosing_tokens(weights: LlamaModel) -> tuple[list[int], list[int]]:
     """The tokens that the model expects before and after a text, such as [CLS] and [SEP]."""
     ids = (llama_cpp.llama_token * 4)()
     added = ids[: llama_cpp.llama_tokenize(weights.vocabulary, b"", 0, ids, len(ids), True, False)]
-    opens = len(added) > 1 or llama_cpp.llama_vocab_get_add_bos(weights.vocabulary)
-    return added[:opens], added[opens:]
+    adds_prefix = len(added) > 1 or llama_cpp.llama_vocab_get_add_bos(weights.vocabulary)
+    return (added[:1], added[1:]) if adds_prefix else ([], added)
 
 
 class EmbeddingContext:
-    """For one text of up to `size` tokens at a time, in slices of `rows`.
+    """Embeds one sequence of up to `size` tokens at a time, in batches of `rows` tokens.
 
-    A model that `writes` has no pooling of its own, and gets the mean over its tokens.
+    A model that `generates` text has no pooling of its own, and gets the mean over its tokens.
     """
 
-    def __init__(self, weights: LlamaModel, threads: int, size: int, writes: bool) -> None:
-        def stated(key: str) -> str:
+    def __init__(self, weights: LlamaModel, threads: int, size: int, generates: bool) -> None:
+        def metadata(key: str) -> str:
             return weights.metadata(f"{weights.architecture}.{key}")
 
-        self._pooling = _NONE if writes else max(_MEAN, int(stated("pooling_type") or _MEAN))
+        self._pooling = _NONE if generates else max(_MEAN, int(metadata("pooling_type") or _MEAN))
         if self._pooling >= _RANK:
             raise LoadError(f"{weights.path.name} ranks texts. Choose an embedding model.")
-        # llama.cpp pools only over the rows of one pass.
-        sliced = self._pooling in (_NONE, _LAST) and stated("attention.causal") != "false"
-        self.size, self.rows = size, _SLICE if sliced else size
+        # llama.cpp pools only over the tokens of one batch.
+        in_batches = self._pooling in (_NONE, _LAST) and metadata("attention.causal") != "false"
+        self.size, self.rows = size, _BATCH if in_batches else size
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = max(size, self.rows)
         params.n_batch = params.n_ubatch = self.rows
@@ -53,23 +53,23 @@ class EmbeddingContext:
         with contextlib.ExitStack() as resources:
             pool = ThreadPool(threads, polls=weights.offloaded)
             resources.callback(pool.close)
-            self._runner = ContextHandle(weights, params, pool, weights.kernels)
-            resources.callback(self._runner.close)
+            self._context = ContextHandle(weights, params, pool, weights.kernels)
+            resources.callback(self._context.close)
             self.close = resources.pop_all().close
-        self._handle = self._runner.handle
+        self._handle = self._context.handle
         self._weights, self._batch = weights, Batch(self.rows, 1)
         self._width: int = llama_cpp.llama_model_n_embd_out(weights.handle)
         self._sum = np.zeros(self._width)
 
     def embed(self, tokens: Sequence[int], start: int) -> Vector:
-        """Reads the slice at `start`, and gives the vector of the text so far, at any length."""
+        """Runs the batch at `start`, and returns the unnormalised embedding of the text so far."""
         if not start:
             llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._handle), False)
         tokens = tokens[start : start + self.rows]
         count = len(tokens)
         self._batch.clear()
         self._batch.add(tokens, range(start, start + count), [[0]] * count, count)
-        self._runner.run(self._batch)
+        self._context.run(self._batch)
         if self._pooling != _NONE:
             return self._total(llama_cpp.llama_get_embeddings_seq(self._handle, 0), 1)
         rows = self._total(llama_cpp.llama_get_embeddings(self._handle), count)

@@ -22,15 +22,15 @@ from localspec.backend.model.head_spec import HEAD_SPECS
 from localspec.backend.model.llama_model import LlamaModel
 from localspec.errors import DecodeError
 
-# The rows of a pass. llama.cpp reserves logits for all of them if the head has an encoder.
+# The tokens of a batch. llama.cpp reserves logits for all of them if the head has an encoder.
 BATCH = 64
-_ENCODED = 32
-_USUAL_BLOCK = 16
+_ENCODER_BATCH = 32
+_DEFAULT_BLOCK_SIZE = 16
 
 
 @dataclass(slots=True)
 class HeadBatch:
-    """One text's part of a head's pass: tokens, states or both, at the positions from `start`."""
+    """One sequence's part of a head's forward pass: tokens, hidden states or both, from `start`."""
 
     head_state: HeadKVState
     start: int
@@ -43,16 +43,19 @@ class HeadBatch:
 
 
 def cells(target_cells: int, parallel: int) -> int:
-    """A head holds what its target does, and its guesses, and a few rows that it ran again."""
+    """The size of a head's KV cache: its target's, plus draft tokens and recomputed positions."""
     return target_cells + 256 + parallel * MAX_ROWS
 
 
 class HeadContext:
-    """Gives each of the target's slots a `HeadKVState`. It must be closed before the target.
+    """The llama.cpp context of a draft head. It must be closed before its target's.
 
-    Its passes are short, and run to their end. A head of blocks has up to `block` rows in one, of
-    which the first guesses nothing unless it is `anchored`. One that `rates_itself` states the
-    chance of each guess.
+    It gives each of the target's sequences a `HeadKVState`. Its forward passes are short, and are
+    never aborted.
+
+    A block head drafts up to `block` positions in one forward pass. The first of them gives no
+    draft token unless the head is `anchored`. A head that `rates_itself` also predicts each draft
+    token's probability of acceptance.
     """
 
     recurrent = False
@@ -68,7 +71,7 @@ class HeadContext:
         self.kind, self.rates_itself, self.target = kind, rates_itself, target
         self.head_spec = head_spec = HEAD_SPECS[kind]
         self.size, self.static_shapes = target.size, weights.offloaded
-        self.block = int(weights.metadata("dflash.block_size") or _USUAL_BLOCK)
+        self.block = int(weights.metadata("dflash.block_size") or _DEFAULT_BLOCK_SIZE)
         self.anchored = (
             kind == "dspark" and weights.metadata("dflash.sample_from_anchor") != "false"
         )
@@ -77,43 +80,43 @@ class HeadContext:
         self.candidates: int = llama_cpp.llama_model_dflash_selector_top_k(weights.handle)
         if not head_spec.cached:
             settings = dataclasses.replace(target.settings, flash_attention=target.flash_attention)
-        dimensions = ContextParams(weights, settings)
-        self.flash_attention = dimensions.flash_attention
+        sizes = ContextParams(weights, settings)
+        self.flash_attention = sizes.flash_attention
         # A head may borrow the target's matrices, which only our kernels can read once packed.
-        ours = weights.kernels or target.weights.kernels
-        narrow = ours and not weights.offloaded
-        self.draft_vocab = DraftVocab(weights.vocabulary_size) if narrow else None
+        kernels = weights.kernels or target.weights.kernels
+        prunes_vocab = kernels and not weights.offloaded
+        self.draft_vocab = DraftVocab(weights.vocabulary_size) if prunes_vocab else None
         with contextlib.ExitStack() as resources:
-            params = self._params(dimensions, BATCH, cells(target.cells, settings.parallel))
-            leaders = 0 if head_spec.lattice else DRAFT_TOP_K
-            self._runner = ContextHandle(
-                weights, params, target.pool, ours, self.draft_vocab, leaders
+            params = self._params(sizes, BATCH, cells(target.cells, settings.parallel))
+            top_k = 0 if head_spec.lattice else DRAFT_TOP_K
+            self._handle = ContextHandle(
+                weights, params, target.pool, kernels, self.draft_vocab, top_k
             )
-            resources.callback(self._runner.close)
+            resources.callback(self._handle.close)
             if head_spec.encodes:
-                # In a context of its own, neither graph displaces the other.
-                params = self._params(dimensions, _ENCODED, _ENCODED)
-                self._encoder = ContextHandle(weights, params, target.pool, ours)
+                # llama.cpp reuses only a context's last graph, so the encoder gets its own context.
+                params = self._params(sizes, _ENCODER_BATCH, _ENCODER_BATCH)
+                self._encoder = ContextHandle(weights, params, target.pool, kernels)
                 resources.callback(self._encoder.close)
                 self._encoded = HiddenStateReader(self._encoder.handle, masked=True)
             self._resources = resources.pop_all()
-        handle = self._runner.handle
+        handle = self._handle.handle
         if not head_spec.paired:
             llama_cpp.llama_set_causal_attn(
                 handle, weights.metadata("dflash.attention.causal") == "true"
             )
-        self._own = HiddenStateReader(handle, masked=not head_spec.all_states)
+        self._hidden_states = HiddenStateReader(handle, masked=not head_spec.all_states)
         count = llama_cpp.llama_model_target_layer_ids_n(weights.handle)
         layers = llama_cpp.llama_model_target_layer_ids(weights.handle)[:count] if count else []
         target.hidden_reader = hidden_reader = HiddenStateReader(
             target.handle, layers, masked=not head_spec.cached
         )
-        self._width = self._own.width if head_spec.paired else hidden_reader.width
+        self._width = self._hidden_states.width if head_spec.paired else hidden_reader.width
         self._batch = StateBatch(BATCH, self._width)
-        self._features = StateBatch(_ENCODED if head_spec.encodes else 0, hidden_reader.width)
+        self._features = StateBatch(_ENCODER_BATCH if head_spec.encodes else 0, hidden_reader.width)
         self.head_states = [
             HeadKVState(
-                handle, slot.sequence, head_spec, hidden_reader.width, self.feed, dimensions.layout
+                handle, slot.sequence, head_spec, hidden_reader.width, self.feed, sizes.layout
             )
             for slot in target.slots
         ]
@@ -121,7 +124,7 @@ class HeadContext:
             slot.head_state = head_state
 
     def run(self, parts: Sequence[HeadBatch]) -> Iterator[tuple[Outputs, States]]:
-        """Each part's logits and the head's own states. Logits are valid until the next item."""
+        """Yields each part's logits and hidden states. Logits are valid until the next item."""
         for group in grouped(parts, BATCH):
             self._batch.clear()
             for part in group:
@@ -130,40 +133,43 @@ class HeadContext:
                 positions = range(part.start, part.start + count)
                 where = positions if self.head_spec.cached else [part.start] * count
                 self._batch.put(part.tokens, part.states, where, sequence, part.outputs)
-            self._runner.run(self._batch.sealed())
+            self._handle.run(self._batch.sealed())
             wanted = sum(part.outputs for part in group)
-            logits = self._runner.outputs(wanted)
-            own = self._own.read(sum(len(part.tokens) for part in group), wanted)
+            logits = self._handle.outputs(wanted)
+            hidden_states = self._hidden_states.read(
+                sum(len(part.tokens) for part in group), wanted
+            )
             for part in group:
-                count = part.outputs if self._own.masked else len(part.tokens)
-                yield logits[: part.outputs], own[:count]
-                logits, own = logits[part.outputs :], own[count:]
+                count = part.outputs if self._hidden_states.masked else len(part.tokens)
+                yield logits[: part.outputs], hidden_states[:count]
+                logits, hidden_states = logits[part.outputs :], hidden_states[count:]
 
     def feed(self, head_states: Sequence[HeadKVState]) -> None:
-        """Has the head read the waiting states, but for one whose next token is not yet known."""
+        """Prefills the head with the waiting states, except one whose next token is unknown."""
         parts, paired, shift = [], self.head_spec.paired, 1 - self.head_spec.lead
         try:
             for head_state in head_states:
-                text, end = self.target.slots[head_state.sequence].tokens, head_state.end - paired
+                token_ids = self.target.slots[head_state.sequence].tokens
+                end = head_state.end - 1 if paired else head_state.end
                 for start in range(head_state.fed, end, BATCH):
                     stop, first = min(start + BATCH, end), head_state.end - len(head_state.states)
-                    tokens = text[start + shift : stop + shift] if paired else ()
+                    tokens = token_ids[start + shift : stop + shift] if paired else ()
                     states = self.encode(head_state.states[start - first : stop - first])
                     parts.append(HeadBatch(head_state, start, tokens, states, 0))
             for part, _ in zip(parts, self.run(parts), strict=True):
                 part.head_state.fed = part.start + len(part)
         except DecodeError:
-            # A text that may never be drafted for must not fail for its head's sake.
+            # A request must not fail because of its head, which may never draft for it.
             for head_state in head_states:
                 head_state.restart(head_state.end)
 
     def encode(self, states: Sequence[States]) -> Sequence[States]:
-        """The target's states as the head's rows take them."""
+        """Maps the target's hidden states to the head's input."""
         if not self.head_spec.encodes:
             return states
         encoded: list[States] = []
-        for start in range(0, len(states), _ENCODED):
-            count = len(piece := states[start : start + _ENCODED])
+        for start in range(0, len(states), _ENCODER_BATCH):
+            count = len(piece := states[start : start + _ENCODER_BATCH])
             self._features.clear()
             self._features.put((), piece, range(count), 0, count)
             self._encoder.run(self._features.sealed(), encodes=True)
@@ -171,7 +177,7 @@ class HeadContext:
         return encoded
 
     def timer(self, rows: int) -> float:
-        """The seconds of a drafting pass. Finds the first slot empty and leaves it so."""
+        """Times one drafting pass, in seconds. The first sequence must be empty, and stays so."""
         began, head_state = time.perf_counter(), self.head_states[0]
         states = [np.ones(self._width, np.float32)] * rows
         if self.head_spec.paired:
@@ -193,7 +199,7 @@ class HeadContext:
         return time.perf_counter() - began
 
     def passes(self) -> tuple[int, int]:
-        return self._runner.passes()
+        return self._handle.passes()
 
     def close(self) -> None:
         self.target.hidden_reader = None
@@ -202,8 +208,8 @@ class HeadContext:
         self.head_states.clear()
         self._resources.close()
 
-    def _params(self, dimensions: ContextParams, rows: int, size: int) -> Any:
-        params = dimensions.params()
+    def _params(self, sizes: ContextParams, rows: int, size: int) -> Any:
+        params = sizes.params()
         params.ctx_other, params.n_rs_seq = self.target.handle, 0
         params.n_seq_max, params.n_batch, params.n_ubatch = len(self.target.slots), rows, rows
         if self.head_spec.nextn:

@@ -1,4 +1,4 @@
-"""How much memory a model will take, asked of llama.cpp without allocating any."""
+"""Estimates a model's memory from llama.cpp's log of a load that allocates nothing."""
 
 import contextlib
 import dataclasses
@@ -43,21 +43,21 @@ def measure(
     for_gpu: bool,
     adapters: Sequence[Path] = (),
 ) -> MemoryEstimate:
-    """With the cache of `settings`. It holds for others too, of up to `largest` tokens.
+    """Estimates a model with the cache of `settings`, and any other of up to `largest` tokens.
 
     llama.cpp puts each tensor of the `adapters` with the matrix that it changes.
     """
-    with contextlib.closing(_dry(path, settings, kernels, for_gpu)) as weights:
+    with contextlib.closing(_load_sizes_only(path, settings, kernels, for_gpu)) as weights:
 
-        def make(sized: ContextSettings) -> list[str]:
+        def context_log(sized: ContextSettings) -> list[str]:
             with native.logged() as log:
                 LlamaContext(weights, sized).close()
             return log
 
-        kv_spec = _kv_spec(weights, settings, largest, make)
-    own = model_arch.describe(path)
+        kv_spec = _kv_spec(weights, settings, largest, context_log)
+    arch = model_arch.describe(path)
     # An MTP layer keeps its place among the blocks, and counts as the head's.
-    head = (f"blk.{own.layers}.",) if own.kind else ()
+    head = (f"blk.{arch.layers}.",) if arch.kind else ()
     return _estimate(weights, settings, kv_spec, lambda name: not name.startswith(head), adapters)
 
 
@@ -69,32 +69,37 @@ def measure_head(
     kernels: Kernels | None,
     for_gpu: bool,
 ) -> MemoryEstimate:
-    """What a head adds to its target. One that is built in has the target's own `path`."""
+    """Estimates what a head adds to its target. A built-in head has the target's own `path`."""
     preflight.check_loadable(target, settings.threads, Interrupt(), computes=False, head=path)
-    own, inside = model_arch.describe(path), path == target
+    arch, built_in = model_arch.describe(path), path == target
     with contextlib.ExitStack() as resources:
-        weights = theirs = _dry(target, settings, kernels, for_gpu, mtp=inside)
-        resources.callback(theirs.close)
-        if not inside:
-            weights = _dry(path, settings, kernels, for_gpu, mtp=own.kind == "mtp")
+        weights = target_weights = _load_sizes_only(
+            target, settings, kernels, for_gpu, mtp=built_in
+        )
+        resources.callback(target_weights.close)
+        if not built_in:
+            weights = _load_sizes_only(path, settings, kernels, for_gpu, mtp=arch.kind == "mtp")
             resources.callback(weights.close)
 
-        def make(sized: ContextSettings) -> list[str]:
-            with contextlib.closing(LlamaContext(theirs, sized)) as context, native.logged() as log:
-                HeadContext(context, weights, sized, own.kind, own.rates_itself).close()
+        def context_log(sized: ContextSettings) -> list[str]:
+            with (
+                contextlib.closing(LlamaContext(target_weights, sized)) as context,
+                native.logged() as log,
+            ):
+                HeadContext(context, weights, sized, arch.kind, arch.rates_itself).close()
             return log
 
-        kv_spec = _kv_spec(weights, settings, largest, make)
-        # The target copies each state that the head reads, for every row of a batch.
-        states = 4 * own.target_width * max(1, len(own.target_layers))
-        compute = kv_spec.compute + states * ContextParams(theirs, settings).chunk
-    values = 0 if own.kind == "assistant" else kv_spec.values
+        kv_spec = _kv_spec(weights, settings, largest, context_log)
+        # The target copies each state that the head reads, for every token of a batch.
+        states = 4 * arch.target_width * max(1, len(arch.target_layers))
+        compute = kv_spec.compute + states * ContextParams(target_weights, settings).chunk
+    values = 0 if arch.kind == "assistant" else kv_spec.values
     kv_spec = KVCacheSpec(values, compute, kv_spec.compute_per_token)
-    prefix = f"blk.{own.layers}." if inside else ""
+    prefix = f"blk.{arch.layers}." if built_in else ""
     return _estimate(weights, settings, kv_spec, lambda name: name.startswith(prefix))
 
 
-def _dry(
+def _load_sizes_only(
     path: Path, settings: ContextSettings, kernels: Kernels | None, for_gpu: bool, mtp: bool = False
 ) -> LlamaModel:
     weights = LlamaModel(path, Offload(), kernels, settings.threads, Interrupt(), True, mtp)
@@ -147,29 +152,29 @@ def _kv_spec(
     weights: LlamaModel,
     settings: ContextSettings,
     largest: int,
-    make: Callable[[ContextSettings], list[str]],
+    context_log: Callable[[ContextSettings], list[str]],
 ) -> KVCacheSpec:
-    """`make` makes and frees a context, and gives what llama.cpp logged."""
+    """`context_log` makes and frees a context, and returns what llama.cpp logged meanwhile."""
     logs = []
     for size in sorted({settings.size, largest}):
-        log = make(dataclasses.replace(settings, size=size))
+        log = context_log(dataclasses.replace(settings, size=size))
         # Our kernels share the CPU's compute buffer, and a dry run logs it for both.
         logs.append("".join(line for line, _ in itertools.groupby(log)))
 
     def logged(pattern: str, log: str = logs[-1]) -> float:
         return sum(map(float, re.findall(pattern, log))) * 2**20
 
-    dimensions = ContextParams(weights, settings)
-    a_value = padded(max(largest, dimensions.batch)) * VALUE_BYTES[settings.kv_type]
+    context_params = ContextParams(weights, settings)
+    bytes_per_value = padded(max(largest, context_params.batch)) * VALUE_BYTES[settings.kv_type]
     slope = (logged(_COMPUTE) - logged(_COMPUTE, logs[0])) / max(1, largest - settings.size)
     return KVCacheSpec(
-        values=(logged(_SIZE) - logged(_STATE)) / a_value,
+        values=(logged(_SIZE) - logged(_STATE)) / bytes_per_value,
         compute=logged(_COMPUTE) - slope * largest,
         compute_per_token=slope,
         state=logged(_STATE),
-        # A slot cannot tell when a hybrid model has lost part of its window.
-        window_values=0 if weights.recurrent else logged(_WINDOW) / a_value,
-        window_cells=padded(weights.window * dimensions.slots + dimensions.batch),
+        # A sequence cannot tell when a hybrid model has lost part of its window.
+        window_values=0 if weights.recurrent else logged(_WINDOW) / bytes_per_value,
+        window_cells=padded(weights.window * context_params.slots + context_params.batch),
         quantisable=settings.flash_attention is not False
         and weights.head_sizes() in _COMMON_HEADS
         and weights.architecture != "grok",

@@ -1,4 +1,4 @@
-"""What is asked of a llama.cpp context, and the sizes and parameters that follow from that."""
+"""The settings of a llama.cpp context, and the sizes and parameters that follow from them."""
 
 from dataclasses import dataclass
 
@@ -8,19 +8,20 @@ from localspec.backend.interface import MAX_BRANCHES, MAX_ROWS
 from localspec.backend.kv.state_layout import GGML_TYPES, StateLayout
 from localspec.backend.model.llama_model import LlamaModel
 
-# Each undoable row costs a hybrid model one more copy of its recurrent state.
-_UNDOABLE_ROWS = 5
-# Slots for finished texts, beside those of the replies in progress.
+# Each token that can be rolled back costs a hybrid model one more copy of its recurrent state.
+_ROLLBACK_TOKENS = 5
+# Sequences that keep finished prompts cached, beside those of the running requests.
 _IDLE_SLOTS = 8
-_TWO_WAY_ROWS = 512
+_NON_CAUSAL_BATCH = 512
 _MROPES = (llama_cpp.LLAMA_ROPE_TYPE_MROPE, llama_cpp.LLAMA_ROPE_TYPE_IMROPE)
 
 
 @dataclass(frozen=True)
 class ContextSettings:
-    """If `windowed`, sliding-window layers keep only about a window for each slot.
+    """The settings that a context is made with.
 
-    If it `has_projector`, the model has a projector.
+    A context that `verifies` is a target's, and any other is a draft's. If `windowed`,
+    sliding-window layers keep only about one window for each sequence.
     """
 
     size: int
@@ -34,22 +35,29 @@ class ContextSettings:
 
 
 class ContextParams:
-    """The first `slots` sequences hold texts, and the `spare` ones the branches of trees."""
+    """The sizes that follow from a model and its settings.
+
+    The first `slots` sequence ids are for prompts, and `branch_seq_ids` for the branches of draft
+    trees. A prompt is prefilled `chunk` tokens at a time, and `batch` is llama.cpp's `n_batch`.
+    """
 
     def __init__(self, weights: LlamaModel, settings: ContextSettings) -> None:
         self._settings, self._recurrent = settings, weights.recurrent
         self.can_seq_rm = not (weights.recurrent or weights.window)
-        # A GPU pass cannot be interrupted but is quick; a recurrent one must not be.
-        self.chunk = 512 if weights.offloaded else 48 if weights.recurrent else 128
-        # The cells of Gemma's images all attend to each other, and so must be in one pass.
+        # A GPU's forward pass cannot be aborted, but is quick. A recurrent model's must not be
+        # aborted, so it is kept short.
+        self.chunk = 48 if weights.recurrent else 128
+        if weights.offloaded:
+            self.chunk = 512
+        # The tokens of a Gemma image all attend to each other, and so must be in one batch.
         non_causal = settings.has_projector and weights.architecture.startswith("gemma")
-        self.batch = max(self.chunk, _TWO_WAY_ROWS * non_causal)
+        self.batch = max(self.chunk, _NON_CAUSAL_BATCH) if non_causal else self.chunk
         self.flash_attention = _flash_attention(settings, weights)
         self.slots = settings.parallel + (_IDLE_SLOTS if self.can_seq_rm else 0)
         # llama.cpp gives a window-sized cache a window for every sequence. And it reuses no cell
         # that a branch shares, so a tree would find that cache full.
-        forks = settings.verifies and not (weights.recurrent or settings.windowed)
-        branches = MAX_BRANCHES if forks else 0
+        allows_trees = settings.verifies and not (weights.recurrent or settings.windowed)
+        branches = MAX_BRANCHES if allows_trees else 0
         self.branch_seq_ids = range(self.slots, self.slots + branches)
         self.layout = StateLayout(
             settings.kv_type,
@@ -67,7 +75,7 @@ class ContextParams:
         params.n_batch = params.n_ubatch = self.batch
         params.n_outputs_max = MAX_ROWS
         params.n_seq_max = self.branch_seq_ids.stop
-        params.n_rs_seq = _UNDOABLE_ROWS if settings.verifies and self._recurrent else 0
+        params.n_rs_seq = _ROLLBACK_TOKENS if settings.verifies and self._recurrent else 0
         params.n_threads = params.n_threads_batch = settings.threads
         params.type_k = params.type_v = GGML_TYPES[settings.kv_type]
         params.flash_attn_type = {None: -1, False: 0, True: 1}[self.flash_attention]
@@ -77,12 +85,17 @@ class ContextParams:
 
 
 def _flash_attention(settings: ContextSettings, weights: LlamaModel) -> bool | None:
-    """None leaves it to llama.cpp, which would turn it off on finding that our kernels take it."""
+    """Whether to use flash attention. None leaves the choice to llama.cpp.
+
+    Its automatic choice turns flash attention off when it finds that our kernels compute it.
+    """
     if settings.flash_attention is not None:
         return settings.flash_attention
-    needed = settings.kv_type.startswith("q")
-    ours = weights.kernels and weights.attends_on_cpu
-    if ours and (needed or kernels.supports_attention(weights.head_sizes(), settings.kv_type)):
+    is_required = settings.kv_type.startswith("q")
+    on_our_kernels = weights.kernels and weights.attends_on_cpu
+    if on_our_kernels and (
+        is_required or kernels.supports_attention(weights.head_sizes(), settings.kv_type)
+    ):
         return True
-    # llama.cpp's own CPU kernel for it is slow on few rows.
-    return None if needed or weights.offloaded else False
+    # llama.cpp's own CPU kernel for it is slow on few tokens.
+    return None if is_required or weights.offloaded else False

@@ -256,7 +256,7 @@ def test_a_head_that_fails_to_read_spoils_no_reply(load, pairs, monkeypatch):
 
     model = load(*pairs["dflash"])
     with monkeypatch.context() as patch:
-        patch.setattr(head_of(model).context._runner, "run", fail)
+        patch.setattr(head_of(model).context._handle, "run", fail)
         reply = model.complete(rules.text(0, 300), speculation="off", **GREEDY)
         assert reply.text() == rules.text(300, 45)
         assert model.complete(rules.text(0, 345), **GREEDY).text() == rules.text(345, 45)
