@@ -1,1 +1,4 @@
-"""The measurements behind `docs/performance.md`. Run each as `python -m benchmarks.NAME`."""
+"""These programs measure the figures in `docs/performance.md`.
+
+Run one from the root of a clone, as in `python -m benchmarks.serving.race --help`.
+"""

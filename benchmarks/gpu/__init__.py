@@ -1,1 +1,1 @@
-"""A check of a GPU that needs no network. `docs/gpu.md` describes it."""
+"""This package tests and benchmarks a GPU machine that has no network. See `docs/gpu.md`."""

@@ -1,4 +1,4 @@
-"""What CMake must be told of this machine's CUDA toolkit. Standard library only."""
+"""This module describes the machine's CUDA toolkit to CMake, with only the standard library."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from scripts import builds
 
 
 def flags() -> list[str]:
-    """Some toolkits come without cuBLAS or the driver's stub. pip's cuBLAS has the headers too."""
+    """Returns CMake's flags, which make up for a toolkit without cuBLAS or the driver's stub."""
     if not (nvcc := os.environ.get("CUDACXX") or builds.nvcc()):
         sys.exit("nvcc was not found. Put it on the PATH, or choose another --backend.")
     toolkit = _toolkit(nvcc)
@@ -29,8 +29,8 @@ def flags() -> list[str]:
 
 
 def _toolkit(nvcc: str) -> Path:
-    """nvcc is asked, since the one on the PATH may be a script that lies elsewhere."""
-    command = [Path(nvcc).resolve(), "--dryrun", "-x", "cu", "-c", os.devnull]
+    """Asks nvcc for its toolkit, since the nvcc on the PATH may be a script that lies elsewhere."""
+    command = [os.path.realpath(nvcc), "--dryrun", "-x", "cu", "-c", os.devnull]
     top = re.search(
         r"^#\$ TOP=(.+)", subprocess.run(command, capture_output=True).stderr.decode(), re.M
     )

@@ -1,1 +1,1 @@
-"""Measures what speculation gains on this machine."""
+"""This package is the race runner behind `localspec bench` and the serving benchmarks."""

@@ -1,4 +1,4 @@
-"""Benchmark prompts in Spec-Bench's format: JSON lines with `category` and `turns`."""
+"""A prompt file is in Spec-Bench's format: JSON lines with `category` and `turns`."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,13 +11,15 @@ BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 
 @dataclass(frozen=True)
 class BenchPrompt:
+    """A BenchPrompt is one user message. Its `kind` is its category."""
+
     id: str
     kind: str
     text: str
 
 
 def read_prompts(path: Path = BUILT_IN) -> list[BenchPrompt]:
-    """The first turn of each line."""
+    """Returns the first turn of each line."""
     prompts = []
     for line in read_lines(path):
         try:

@@ -1,7 +1,8 @@
-"""Runs contenders in turn on each prompt, so that a noisy machine disturbs them alike."""
+"""A race times several contenders in turn on each prompt, so that noise affects them alike."""
 
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -16,9 +17,10 @@ _WARM_UP = "Name three rivers."
 
 @dataclass(frozen=True)
 class Timing:
-    """One request. `seconds` is all of it; `tokens_per_second` leaves out the prompt.
+    """A Timing holds the measurements of one request. `bench --json` prints its fields.
 
-    `sources` has the accepted guesses by where they came from, if that is known.
+    `seconds` covers the whole request, and `tokens_per_second` leaves out the prefill. `sources`
+    counts the accepted draft tokens by the kind of proposer, if that is known.
     """
 
     tokens: int
@@ -34,19 +36,25 @@ class Timing:
 
 @dataclass(frozen=True)
 class Trial:
+    """A Trial holds every contender's timing on one prompt, by the contender's name."""
+
     prompt: BenchPrompt
     timings: dict[str, Timing]
 
 
 class Contender(Protocol):
+    """A Contender is anything that can answer a prompt and time its answer."""
+
     name: str
 
     def run(self, prompt: str, max_tokens: int) -> Timing:
-        """Answers from a cold start: nothing may be remembered of an earlier prompt's text."""
+        """Answers the prompt without help from a prompt cache or from earlier replies."""
 
 
 @dataclass
 class InProcess:
+    """An InProcess contender is a model that is loaded in this process."""
+
     name: str
     model: Model
     options: RequestOptions
@@ -83,16 +91,45 @@ def run_race(
     prompts: Sequence[BenchPrompt],
     max_tokens: int,
     done: Callable[[], object] = lambda: None,
+    concurrency: int = 1,
 ) -> list[Trial]:
-    """`done` is called after each timed request."""
+    """Warms up each contender, and then times it on each prompt. Calls `done` after each timing.
+
+    With a `concurrency` above 1, a trial is that many prompts sent at once, named after the first.
+    """
     for contender in contenders:
         contender.run(_WARM_UP, 8)
     trials = []
-    for number, prompt in enumerate(prompts):
+    order = list(contenders)
+    for start in range(0, len(prompts), concurrency):
+        batch = [prompt.text for prompt in prompts[start : start + concurrency]]
         timings = {}
-        # The order turns round, so that nobody always follows the same contender.
-        for contender in contenders[:: -1 if number % 2 else 1]:
-            timings[contender.name] = contender.run(prompt.text, max_tokens)
+        for contender in order:
+            if concurrency == 1:
+                timings[contender.name] = contender.run(batch[0], max_tokens)
+            else:
+                timings[contender.name] = _run_at_once(contender, batch, max_tokens)
             done()
-        trials.append(Trial(prompt, {c.name: timings[c.name] for c in contenders}))
+        trials.append(Trial(prompts[start], {c.name: timings[c.name] for c in contenders}))
+        # No contender should always follow the same other one.
+        order.reverse()
     return trials
+
+
+def _run_at_once(contender: Contender, prompts: Sequence[str], max_tokens: int) -> Timing:
+    """Returns the batch's throughput, which includes the prefills, as they overlap the decoding."""
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        began = time.perf_counter()
+        timings = list(pool.map(lambda prompt: contender.run(prompt, max_tokens), prompts))
+        seconds = time.perf_counter() - began
+    tokens = sum(timing.tokens for timing in timings)
+    return Timing(
+        tokens=tokens,
+        tokens_per_second=tokens / seconds,
+        seconds=seconds,
+        first_token_seconds=max(timing.first_token_seconds for timing in timings),
+        steps=sum(timing.steps for timing in timings),
+        drafted=sum(timing.drafted for timing in timings),
+        accepted=sum(timing.accepted for timing in timings),
+        memory=max(timing.memory for timing in timings),
+    )

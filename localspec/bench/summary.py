@@ -1,4 +1,4 @@
-"""Paired ratios with 95% intervals, for each kind of prompt and for all of them."""
+"""A race's summary has paired ratios with 95% intervals, by kind of prompt and over all."""
 
 import math
 import statistics
@@ -10,7 +10,7 @@ from localspec.bench.race import Timing, Trial
 
 PLAIN, CONTROL, OURS = "plain", "plain again", "localspec"
 ALL = "all"
-# Student's t for a 95% interval, by degrees of freedom; beyond the table, its asymptote.
+# This is Student's t for a 95% interval, by degrees of freedom. A formula continues the table.
 _T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23)
 
 Speed = Callable[[Timing], float]
@@ -18,6 +18,8 @@ Speed = Callable[[Timing], float]
 
 @dataclass(frozen=True)
 class Ratio:
+    """A Ratio is one speed over another, with its 95% interval."""
+
     value: float
     low: float
     high: float
@@ -28,9 +30,10 @@ class Ratio:
 
 @dataclass(frozen=True)
 class SummaryRow:
-    """One contender on one kind of prompt; the ratios are against plain decoding.
+    """A SummaryRow describes one contender on one kind of prompt. `bench --json` prints its fields.
 
-    `sources` has the share of the tokens that each kind of drafter guessed, the largest first.
+    The ratios are over plain decoding. `sources` has the share of the tokens that each kind of
+    proposer drafted, the largest first.
     """
 
     kind: str
@@ -60,7 +63,7 @@ def first_token(timing: Timing) -> float:
 def ratio(
     trials: Sequence[Trial], name: str, against: str, speed: Speed, kind: str = ALL
 ) -> Ratio | None:
-    """The geometric mean of the ratios prompt by prompt.
+    """Returns the geometric mean of the ratios on each prompt, or None if there are too few.
 
     Over all prompts, the interval comes from their spread. A kind has too few for that, so its
     interval is the timing noise alone: the spread of plain decoding against itself.
@@ -78,19 +81,24 @@ def ratio(
     return Ratio(math.exp(mean), math.exp(mean - margin), math.exp(mean + margin))
 
 
+def mean_speed(trials: Sequence[Trial], name: str) -> float:
+    """Returns the geometric mean of a contender's decoding speeds."""
+    speeds = [speed for trial in trials if (speed := decoding(trial.timings[name]))]
+    return statistics.geometric_mean(speeds) if speeds else 0.0
+
+
 def summarise(trials: Sequence[Trial]) -> list[SummaryRow]:
     rows = []
     for kind in [*dict.fromkeys(t.prompt.kind for t in trials if t.prompt.kind != ALL), ALL]:
         for name in trials[0].timings:
             timings = [trial.timings[name] for trial in _of_kind(trials, kind)]
-            speeds = [t.tokens_per_second for t in timings if t.tokens_per_second]
             drafted, tokens = sum(t.drafted for t in timings), sum(t.tokens for t in timings)
             sources = sum((Counter(t.sources) for t in timings), Counter[str]())
             rows.append(
                 SummaryRow(
                     kind=kind,
                     contender=name,
-                    tokens_per_second=statistics.geometric_mean(speeds) if speeds else 0.0,
+                    tokens_per_second=mean_speed(_of_kind(trials, kind), name),
                     speedup=ratio(trials, name, PLAIN, decoding, kind),
                     request_speedup=ratio(trials, name, PLAIN, whole_request, kind),
                     tokens_per_step=tokens / sum(t.steps for t in timings),

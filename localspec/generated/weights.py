@@ -104,5 +104,9 @@ def write(
         tensors["token_embd.weight"] = matrix(FORMATS[shape.format][0], *table, seed=1)
         tensors["output.weight"] = output
     tensors |= layers(shape) | (changed or {})
-    layout, words = shape.layout(), tokens.large_vocabulary(shape.vocabulary)
-    return file.write(path, layout.architecture, layout.keys, tensors, words, template)
+    return write_tensors(path, shape, tensors, template)
+
+
+def write_tensors(path: Path, shape: ModelShape, tensors: dict[str, Tensor], template: str) -> Path:
+    layout, vocabulary = shape.layout(), tokens.large_vocabulary(shape.vocabulary)
+    return file.write(path, layout.architecture, layout.keys, tensors, vocabulary, template)

@@ -1,4 +1,4 @@
-// The machine's two limits, for `limits.py`. Each call is one piece of the work.
+// These loops reach the roofline's two limits. Each call from `limits.py` is one piece of work.
 #include "cpu/compute/vectors.h"
 
 #ifdef __x86_64__
@@ -26,14 +26,14 @@ uint32_t read(const uint8_t* memory, size_t size) {
 
 }  // namespace
 
-// Which way of reading is fastest differs between processors, so there are several to try.
-extern "C" uint32_t read_memory(const uint8_t* memory, size_t size, int way) {
-    constexpr decltype(&read<1, 0>) WAYS[] = {read<1, 2048>, read<4, 1024>, read<8, 512>,
-                                              read<8, 0>};
-    return WAYS[way](memory, size);
+// Which access pattern is fastest differs between processors, so there are several to try.
+extern "C" uint32_t read_memory(const uint8_t* memory, size_t size, int pattern) {
+    constexpr decltype(&read<1, 0>) PATTERNS[] = {read<1, 2048>, read<4, 1024>, read<8, 512>,
+                                                  read<8, 0>};
+    return PATTERNS[pattern](memory, size);
 }
 
-// Gives the number of multiply-adds done, of 4-bit weights with bytes or else of floats.
+// Returns the number of multiply-adds done, of 4-bit weights with bytes or else of floats.
 extern "C" int64_t multiply_add(int64_t rounds, bool integers, const int8_t* bytes) {
     // With VNNI one instruction is a whole dot product, and short chains keep its units full.
     constexpr int CHAINS = 12, N = BYTE_BIAS ? 1 : 8;

@@ -1,12 +1,13 @@
-"""The KL distance of quantised models from the F16 one, with our kernels and with ggml's.
+"""This benchmark gives the KL divergence of quantised models from F16, on both sets of kernels.
 
-The reference is F16 on ggml's kernels. Each position of its replies counts once. Those of the
-prompts do not: no token is drawn there, and the first, which attention uses as a sink, is so far
-off in a quantised model that it would outweigh all the others.
+The reference is the F16 model on ggml's kernels, and each position of its replies counts once.
+Positions in the prompt do not count: no token is sampled there, and the first is an attention sink,
+which is so far off in a quantised model that it would outweigh all the others.
 """
 
 import argparse
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -16,9 +17,11 @@ from localspec.bench.prompts import BUILT_IN, BenchPrompt, read_prompts
 from localspec.text.input.messages import messages_of
 from tests.support.slots import logits_along, target_slot
 
+Chat = tuple[list[int], list[int]]
 
-def answered(name: str, prompts: list[BenchPrompt], limit: int) -> list[tuple[list, list]]:
-    """Each chat prompt's tokens, with those of this model's greedy reply."""
+
+def greedy_chats(name: str, prompts: list[BenchPrompt], limit: int) -> list[Chat]:
+    """Returns each prompt's tokens, with those of this model's greedy reply."""
     chats = []
     with localspec.load(name) as model:
         for prompt in prompts:
@@ -29,13 +32,13 @@ def answered(name: str, prompts: list[BenchPrompt], limit: int) -> list[tuple[li
     return chats
 
 
-def log_probabilities(name: str, kernels: str, chats: list[tuple[list, list]]) -> np.ndarray:
+def log_probabilities(name: str, kernels: Literal["auto", "off"], chats: list[Chat]) -> np.ndarray:
     rows = []
     with localspec.load(name, None, kernels=kernels) as model:
-        slot = target_slot(model)
+        sequence = target_slot(model)
         for prompt, reply in chats:
-            slot.truncate(0)
-            for logits in logits_along(slot, prompt, reply):
+            sequence.truncate(0)
+            for logits in logits_along(sequence, prompt, reply):
                 shifted = logits - logits.max(1, keepdims=True)
                 rows.append(shifted - np.log(np.exp(shifted).sum(1, keepdims=True)))
     return np.vstack(rows)
@@ -46,9 +49,9 @@ def main() -> None:
     parser.add_argument("reference")
     parser.add_argument("models", nargs="+")
     parser.add_argument("--prompts", type=Path, default=BUILT_IN)
-    parser.add_argument("--tokens", type=int, default=96, help="of each reply, at most")
+    parser.add_argument("--tokens", type=int, default=96, help="the most tokens of each reply")
     arguments = parser.parse_args()
-    chats = answered(arguments.reference, read_prompts(arguments.prompts), arguments.tokens)
+    chats = greedy_chats(arguments.reference, read_prompts(arguments.prompts), arguments.tokens)
     truth = log_probabilities(arguments.reference, "off", chats)
     for name in arguments.models:
         ours, theirs = (

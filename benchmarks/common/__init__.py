@@ -1,0 +1,1 @@
+"""The benchmarks share this code, which starts servers and generates models."""

@@ -1,0 +1,1 @@
+"""These benchmarks measure the speed and the accuracy of the CPU kernels."""

@@ -1,0 +1,1 @@
+"""These benchmarks race localspec against llama-server, both through their HTTP servers."""
