@@ -1,27 +1,82 @@
-"""What localspec's own front ends may use beside the public names. Nothing here is public."""
+"""This module is all that the terminal package may use of the library, beside its public names.
 
+Nothing here is public. Importing it loads neither NumPy nor llama.cpp, so that `--help` and the
+chat's first screen are quick. The modules that do load them are imported when they are first used.
+"""
+
+import contextlib
 import dataclasses
-from typing import Any
+import importlib
+from typing import TYPE_CHECKING, Any
 
-from localspec.api.model import Model, engine_of
-from localspec.api.reply import Reply
 from localspec.options import request_options
-from localspec.text.input.messages import Prompt
+from localspec.text import files as files
+from localspec.text import jsonl as jsonl
+from localspec.text.input import images as images
+from localspec_registry.errors import LocalspecError
+
+LAZY_MODULES = {
+    "model_details": "localspec.api.model_details",
+    "plan_report": "localspec.api.plan_report",
+    "kernels": "localspec.backend.kernels",
+    "devices": "localspec.backend.ffi.devices",
+    "native": "localspec.backend.ffi.native",
+    "rpc_server": "localspec.backend.rpc.server",
+    "worker_keys": "localspec.backend.rpc.worker_keys",
+    "disk_cache": "localspec.engine.cache.disk",
+    "capacity": "localspec.loading.capacity",
+    "diagnosis": "localspec.loading.diagnosis",
+    "extra_files": "localspec.loading.extra_files",
+    "hardware": "localspec.loading.hardware",
+}
+if TYPE_CHECKING:
+    import localspec.backend.rpc.server
+    import localspec.engine.cache.disk
+    from localspec.api import model_details as model_details
+    from localspec.api import plan_report as plan_report
+    from localspec.api.model import Model
+    from localspec.api.reply import Reply
+    from localspec.backend import kernels as kernels
+    from localspec.backend.ffi import devices as devices
+    from localspec.backend.ffi import native as native
+    from localspec.backend.rpc import worker_keys as worker_keys
+    from localspec.loading import capacity as capacity
+    from localspec.loading import diagnosis as diagnosis
+    from localspec.loading import extra_files as extra_files
+    from localspec.loading import hardware as hardware
+    from localspec.text.input.messages import Prompt
+
+    disk_cache, rpc_server = localspec.engine.cache.disk, localspec.backend.rpc.server
+else:
+
+    def __getattr__(name):
+        if name not in LAZY_MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module(LAZY_MODULES[name])
 
 
-def chat(model: Model, messages: Prompt, label: str | None, **options: Any) -> Reply:
+def chat(model: "Model", messages: "Prompt", label: str | None, **options: Any) -> "Reply":
     """`Model.chat`, cached under `label`. With None, the prompt is never written to disk."""
-    checked = request_options(engine_of(model).sampling | options)
+    checked = request_options(model._open().sampling | options)
     return model._reply(model._encoded(messages, None, checked), checked, label)
 
 
-def prefill(model: Model, messages: Prompt, label: str | None = "", **options: Any) -> Reply:
+def prefill(model: "Model", messages: "Prompt", label: str | None = "", **options: Any) -> "Reply":
     """A reply of no tokens, which leaves the prompt in the KV cache for a later request."""
     encoded = model._encoded(messages, None, request_options(options))
     prompt = dataclasses.replace(encoded, grammar=None, parser_params=None)
     return model._reply(prompt, request_options({}), label, prefill_only=True)
 
 
-def grow_context(model: Model, tokens: int) -> None:
+def grow_context(model: "Model", tokens: int) -> None:
     """Grows an automatic context to this size, or as near to it as it can."""
-    engine_of(model).reserve(tokens)
+    model._open().reserve(tokens)
+
+
+def discard_prompts(model: "Model", label: str | None) -> None:
+    """Drops the model's cached prompts that have this label, or with None all those in memory."""
+    with contextlib.suppress(LocalspecError):  # A closed model or an embedding model has none.
+        if label is None:
+            model._open().forget()
+        else:
+            model._open().discard(label)

@@ -15,10 +15,11 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator
 
 from localspec.api.entry import load
-from localspec.api.memory_usage import expected_context, fits_beside, residence_of
 from localspec.api.model import Model
+from localspec.api.model_details import details_of
 from localspec.errors import DecodeError, LoadError, OptionError
 from localspec.options import LoadOptions, declared
+from localspec.server.estimates import expected_context, fits_beside
 from localspec.server.names import Named, Names, Preset, identity_of
 from localspec.server.threads import in_thread, to_the_end
 from localspec_registry.library import LocalModel
@@ -84,9 +85,9 @@ class Loaded:
         keep_alive: float,
         stamps: Mapping[Path, Stamp],
     ) -> Self:
-        residence = residence_of(model)
-        file, notices = residence.file, tuple(residence.notices)
-        return cls(model, file, loading, keep_alive, stamps, notices, residence.has_lost_worker)
+        details = details_of(model)
+        file, notices = details.file, tuple(details.notices)
+        return cls(model, file, loading, keep_alive, stamps, notices, details.has_lost_worker)
 
 
 class Pool:
@@ -112,9 +113,9 @@ class Pool:
     @classmethod
     def of(cls, model: Model, presets: Mapping[str, Preset] = {}, preset: str = "") -> Self:
         """One model, which stays, and answers to any name with the defaults of `preset`."""
-        residence = residence_of(model)
-        only = Named(model.name, residence.file, presets.get(preset, Preset()))
-        pool = cls(Names(presets, only=only), {"parallel": residence.parallel}, math.inf)
+        details = details_of(model)
+        only = Named(model.name, details.file, presets.get(preset, Preset()))
+        pool = cls(Names(presets, only=only), {"parallel": details.parallel}, math.inf)
         pool.loaded.append(Loaded.of(model, {}, math.inf, {}))
         return pool
 
@@ -191,7 +192,7 @@ class Pool:
     async def _load(self, named: Named) -> Loaded:
         file, loading = named.file, self._loading_of(named)
         while self.loaded:
-            others = [residence_of(each.model) for each in self.loaded]
+            others = [details_of(each.model) for each in self.loaded]
             if await in_thread(fits_beside, file, loading, others):
                 break
             await self._unload(min(self.loaded, key=lambda each: (each.users > 0, each.used)))

@@ -5,6 +5,8 @@ import contextlib
 import threading
 import time
 
+import localspec
+from localspec.api.model import engine_of
 from localspec_tui.chat.app import ChatApp
 from localspec_tui.settings.values import Defaults
 
@@ -57,8 +59,9 @@ class User:
         runner, done = self.app.runner, threading.Event()
 
         def finish():
-            if runner._engine:
-                runner._engine.thread.call(done.is_set)
+            with contextlib.suppress(localspec.LocalspecError):
+                if runner._model:
+                    engine_of(runner._model).thread.call(done.is_set)
             done.set()
 
         await self.pilot.pause()

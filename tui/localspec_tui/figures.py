@@ -1,12 +1,8 @@
 """Figures in words and small plots, shared by the commands and the chat."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from localspec import Stats
-
-if TYPE_CHECKING:
-    from localspec.backend.kernels import Kernels
 
 STAGES = {
     "download": "Downloading",
@@ -39,9 +35,3 @@ def curve_plot(times: Sequence[float], width: int, rows: int = 8) -> list[str]:
     shown = times[:rows]
     bars = ("▇" * max(1, round(width * time / max(shown))) for time in shown)
     return [f"{n + 1:>2} {bar:<{width}} {shown[n] / shown[0]:.2f}×" for n, bar in enumerate(bars)]
-
-
-def kernels(ours: "Kernels | None", served: float) -> str:
-    """Whose CPU kernels a model runs on."""
-    # Rounded down, since the promise of the same text needs all of them.
-    return f"{ours.name}, {int(100 * served)}% of the weights" if ours else "llama.cpp's"

@@ -10,8 +10,8 @@ from typing import Literal
 from pydantic import Field
 from starlette.responses import Response
 
-from localspec.api.memory_usage import residence_of
-from localspec.api.model import Model, engine_of
+from localspec.api.model import Model
+from localspec.api.model_details import details_of
 from localspec.events import Event, Finish, Text
 from localspec.server.api_error import OVERFLOW, APIError
 from localspec.server.bodies import Body, Items, Json, Shape
@@ -83,7 +83,7 @@ async def tokenize(exchange: RequestContext) -> Json:
     body = await exchange.body(_TokenizeBody)
 
     def work(model: Model, named: Named) -> Json:
-        tokenizer = residence_of(model).tokenizer
+        tokenizer = details_of(model).tokenizer
         tokens = model.tokenize(body.content, special=body.parse_special)
         if body.add_special and tokenizer.wants_bos:
             tokens = [tokenizer.bos, *tokens]
@@ -108,7 +108,7 @@ async def props(exchange: RequestContext) -> Json:
             "default_generation_settings": {"n_ctx": model.context},
             "total_slots": exchange.pool.parallel,
             "modalities": {"vision": "images" in able, "audio": False},
-            "chat_template": "" if named.file.info.unfit else engine_of(model).prompts.source,
+            "chat_template": details_of(model).chat_template,
             # A template without tools gets our generic format.
             "chat_template_caps": dict.fromkeys(
                 ("supports_tools", "supports_tool_calls", "supports_parallel_tool_calls"),

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from pydantic import Field
 
-from localspec.api.memory_usage import residence_of
+from localspec.api.model_details import details_of
 from localspec.server.bodies import Body, Items, Json
 from localspec.server.capabilities import capabilities_of
 from localspec.server.embedding import embedded
@@ -105,13 +105,13 @@ def _details(file: LocalModel) -> Json:
 
 
 def _running(loaded: Loaded) -> Json:
-    model, residence = loaded.model, residence_of(loaded.model)
+    model, details = loaded.model, details_of(loaded.model)
     stays = loaded.keep_alive == math.inf
     since = time.time() if loaded.users else loaded.used
     expiry = _NEVER if stays else datetime.fromtimestamp(since + loaded.keep_alive, UTC)
-    return _entry(model.name, residence.file) | {
-        "size": residence.host + residence.on_gpus,
-        "size_vram": residence.on_gpus,
+    return _entry(model.name, details.file) | {
+        "size": details.host + details.on_gpus,
+        "size_vram": details.on_gpus,
         "context_length": model.context,
         "expires_at": expiry.isoformat(),
         "keep_alive": None if stays else loaded.keep_alive,

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import localspec
-from localspec.api.internal import prefill
+from localspec.api import internal
 from localspec.api.model import engine_of
 from localspec.loading import profile
 from tests.support import tiny
@@ -23,6 +23,13 @@ from tests.support.slots import fullest_slot
 def test_importing_is_light():
     code = "import localspec, sys; print({'llama_cpp', 'numpy', 'textual'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize(
+    ("module", "names"), [(localspec, localspec.__all__), (internal, internal.LAZY_MODULES)]
+)
+def test_every_name_that_is_imported_lazily_is_there(module, names):
+    assert [name for name in names if not hasattr(module, name)] == []
 
 
 def test_a_reply_is_lazy_and_can_be_read_again(load, files):
@@ -285,7 +292,7 @@ def test_a_prediction_saves_steps(load, tmp_path):
 def test_reading_ahead_changes_nothing_but_the_wait(load, files):
     model = load(files["target"], files["good"])
     engine, pasted = engine_of(model), "pasted " * 40
-    assert prefill(model, pasted + "so far", max_tokens=9).text() == ""
+    assert internal.prefill(model, pasted + "so far", max_tokens=9).text() == ""
     assert len(fullest_slot(engine.drafts[0].context).tokens) > len(pasted)
     reply = model.chat(pasted + "and the end", seed=1, max_tokens=20)
     assert (

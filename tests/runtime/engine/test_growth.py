@@ -8,14 +8,15 @@ import pytest
 
 import localspec
 from localspec.api.internal import grow_context, prefill
-from localspec.api.memory_usage import expected_context, residence_of
 from localspec.api.model import engine_of
+from localspec.api.model_details import details_of
 from localspec.backend.context.embedding import EmbeddingContext
 from localspec.backend.context.llama_context import LlamaContext
 from localspec.backend.ffi import devices
 from localspec.backend.model.llama_model import LlamaModel
 from localspec.loading import hardware, loader
 from localspec.loading.placement import cost_model
+from localspec.server.estimates import expected_context
 from localspec_registry import library, pairing
 from tests.runtime.loading.test_adapters import write_adapter
 from tests.support import rules, tiny, vision
@@ -274,12 +275,12 @@ def test_reading_ahead_grows_it_too(load, roomy):
 
 def test_what_it_occupies_follows(load, roomy):
     model = load(roomy["llama"])
-    before = residence_of(model).host
+    before = details_of(model).host
     grow_context(model, 10**9)
-    assert residence_of(model).host == pytest.approx(
+    assert details_of(model).host == pytest.approx(
         planned(roomy["llama"], context=4096, **EXACT).host, rel=0.01
     )
-    assert residence_of(model).host > 2 * before
+    assert details_of(model).host > 2 * before
 
 
 @pytest.mark.parametrize(("memory", "expected"), [(64e9, 131072), (1.13e9, 57344), (0, 4096)])

@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from localspec.api.memory_usage import residence_of
+from localspec.api.model_details import details_of
 from localspec.backend import kernels
 from localspec.backend.ffi import devices, host_memory
 from localspec.backend.ffi.layout import Device
@@ -144,5 +144,5 @@ def test_a_model_on_metal_is_recorded_for_as_long_as_it_is_loaded(monkeypatch, t
     monkeypatch.setattr(devices, "gpus", lambda: gpus)
     with on_gpu(model_file(tmp_path / "m.gguf")) as model:
         [note] = (json.loads(path.read_bytes()) for path in home.glob("cache/metal.v1/*"))
-        assert 0 < note["weights"] < note["total"] == residence_of(model).on_gpus
+        assert 0 < note["weights"] < note["total"] == details_of(model).on_gpus
     assert not list(home.glob("cache/metal.v1/*"))

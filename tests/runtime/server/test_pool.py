@@ -15,10 +15,11 @@ import openai
 import pytest
 
 import localspec
-from localspec.api.memory_usage import fits_beside, residence_of
+from localspec.api.model_details import details_of
 from localspec.loading import hardware
 from localspec.loading.placement import search
 from localspec.server import pool as pools
+from localspec.server.estimates import fits_beside
 from localspec.server.names import Names, Preset
 from localspec.server.pool import Pool, seconds_of
 from localspec_registry.library import index
@@ -214,7 +215,7 @@ def test_a_signal_closes_the_server(home, name):
 
 
 def test_what_fits_counts_the_models_in_memory(load, files, monkeypatch):
-    resident = residence_of(load(files["target"]))
+    resident = details_of(load(files["target"]))
     monkeypatch.setattr(hardware, "total_memory", lambda: 2.5 * resident.host / search.HOST_SHARE)
     monkeypatch.setattr(hardware, "available_memory", hardware.total_memory)
     fits = [fits_beside(resident.file, {"draft": None, **EXACT}, [resident] * n) for n in (1, 2)]

@@ -278,7 +278,7 @@ class ChatApp(App[None]):
 
     @work
     async def _hint_at_gpu(self) -> None:
-        from localspec.loading import diagnosis
+        from localspec.api.internal import diagnosis
         from localspec_tui import hints
 
         hint = "This machine has a GPU that localspec is not using. Run `localspec doctor`."

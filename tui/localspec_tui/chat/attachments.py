@@ -12,8 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from localspec import OptionError
-from localspec.text import files
-from localspec.text.input import images
+from localspec.api.internal import files, images
 from localspec_registry.progress import size_text
 from localspec_tui.chat.message import Attachment
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from localspec import OptionError
-from localspec.text.files import fenced
+from localspec.api import internal
 from localspec_registry import private
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.markdown.dialect import closed
@@ -58,5 +58,8 @@ def _markdown(chat: Chat) -> str:
     for message in chat.thread:
         parts += [f"## {message.role.capitalize()}", closed(message.text())]
         for call in message.calls:
-            parts += [fenced(f"Call of {call.name}", call.arguments), fenced("Result", call.result)]
+            parts += [
+                internal.files.fenced(f"Call of {call.name}", call.arguments),
+                internal.files.fenced("Result", call.result),
+            ]
     return "\n\n".join(parts)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from localspec.text.files import fenced
+from localspec.api import internal
 
 _NOT_RUN = "This call was not run."
 
@@ -63,7 +63,9 @@ class Message:
 
     def text(self, with_images: bool = False) -> str:
         """With its files. Unless its images go along, their names stand in for them."""
-        files = [fenced(*file) for each in self.attachments for file in each.texts.items()]
+        files = [
+            internal.files.fenced(*file) for each in self.attachments for file in each.texts.items()
+        ]
         images = [f"[Image: {a.name}]" for a in self.attachments if a.image and not with_images]
         return "\n\n".join(filter(None, [*images, *files, self.content]))
 

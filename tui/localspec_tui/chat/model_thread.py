@@ -6,16 +6,14 @@ import queue
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import localspec
+from localspec.api import internal
 from localspec_tui import figures
 from localspec_tui.chat import prompting
 from localspec_tui.chat.message import Message
 from localspec_tui.chat.prompt_cache import PromptCache
-
-if TYPE_CHECKING:
-    from localspec.engine.core import EngineCore
 
 
 @dataclass
@@ -49,9 +47,10 @@ class Loaded:
 
     @classmethod
     def of(cls, model: "localspec.Model") -> "Loaded":
-        file = _engine_of(model).plan.target.model
+        details = internal.model_details.details_of(model)
+        file = details.file
         reference = str(file.path) if file.origin == "path" else file.name
-        sampling, sees = dict(_engine_of(model).sampling), "images" in model.capabilities
+        sampling, sees = dict(details.sampling), "images" in model.capabilities
         return cls(model.name, reference, model.drafts, model.device, model.context, sampling, sees)
 
 
@@ -155,7 +154,7 @@ class ModelThread:
                     job.events.append(event)
                     if isinstance(event, localspec.Notice):
                         self._update()
-                self._cache.discard_unsent(self._engine)
+                self._cache.discard_unsent(self._model)
             except Exception as error:
                 job.events.append(error)
             self._jobs.discard(job)
@@ -219,7 +218,7 @@ class ModelThread:
         """Deletes a chat's cached prompts."""
         self._cache.delete_files(chat)
         # The task in progress may still write some, so it is done once more in turn.
-        self._submit(lambda: self._cache.discard(chat, self._engine))
+        self._submit(lambda: self._cache.discard(chat, self._model))
 
     def stop(self, seconds: float) -> bool:
         """Frees the model, and tells whether that was done. A load is awaited for `seconds`."""
@@ -232,12 +231,6 @@ class ModelThread:
             self._thread.join(seconds)  # Long chats are being written to disk.
         return not self._thread.is_alive()
 
-    @property
-    def _engine(self) -> "EngineCore | None":
-        with contextlib.suppress(localspec.LocalspecError):  # A failure has closed the model.
-            return _engine_of(self._model) if self._model else None
-        return None
-
     def _cancel_load(self) -> None:
         if loading := self.loading:
             loading.cancelled = True
@@ -248,9 +241,9 @@ class ModelThread:
 
     def _work(self) -> None:
         while task := self._tasks.get():
-            self._cache.clean(self._engine)
+            self._cache.clean(self._model)
             task()
-            self._cache.clean(self._engine)
+            self._cache.clean(self._model)
         self._free()
 
     def _require_model(self) -> "localspec.Model":
@@ -267,14 +260,8 @@ class ModelThread:
     def _free(self) -> None:
         """Closing writes the cached prompts, and a chat may be deleted meanwhile."""
         if self._model:
-            self._cache.clean(self._engine)
-            self._cache.discard_unsent(self._engine)
+            self._cache.clean(self._model)
+            self._cache.discard_unsent(self._model)
             self._model.close()
             self._model = None
             self._cache.clean(None)
-
-
-def _engine_of(model: "localspec.Model") -> "EngineCore":
-    from localspec.api.model import engine_of
-
-    return engine_of(model)

@@ -1,13 +1,10 @@
-"""The labels of the chats' cached prompts, by which they are deleted with their text."""
+"""The chats' prompts are cached under labels, so that they can be deleted with their text."""
 
 import contextlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-from localspec import LocalspecError
-
-if TYPE_CHECKING:
-    from localspec.engine.core import EngineCore
+import localspec
+from localspec.api import internal
 
 DEFAULT_MEGABYTES = 4096
 # The label of a prompt that was read ahead with text that the history does not hold.
@@ -15,7 +12,7 @@ _UNSENT = "unsent"
 
 
 class PromptCache:
-    """The chats' share of the cached prompts. It belongs to the runner's thread.
+    """The chats' share of the prompt cache. Only the model's thread uses it, but `delete_files`.
 
     `deleted_chats` reads the ids of all chats that any window has deleted. Without it there is no
     history on disk, and no prompt goes there either.
@@ -26,47 +23,45 @@ class PromptCache:
         self._deleted: set[int] = set()
 
     def label(self, chat: int | None, unsent: bool = False) -> str | None:
-        """What has no label is never written to disk."""
+        """The label for a chat's next request. A prompt with none is never written to disk."""
         if self._deleted_chats is None:
             return None
         return _UNSENT if unsent or chat is None or chat in self._deleted else _chat_label(chat)
 
     def delete_files(self, chat: int) -> None:
-        """Deletes every model's files of this chat. Any thread may call this."""
+        """Deletes every model's files of this chat."""
         if self._deleted_chats:
             _discard(_chat_label(chat), None)
 
-    def discard(self, chat: int, engine: "EngineCore | None") -> None:
+    def discard(self, chat: int, model: "localspec.Model | None") -> None:
         """Deletes a chat's prompts from this model's memory, and every model's from the disk."""
         if self._deleted_chats:
-            _discard(_chat_label(chat), engine)
-            self.discard_unsent(engine)
-        elif engine:
-            engine.forget()
+            _discard(_chat_label(chat), model)
+            self.discard_unsent(model)
+        elif model:
+            internal.discard_prompts(model, None)
 
-    def discard_unsent(self, engine: "EngineCore | None") -> None:
-        _discard(_UNSENT, engine)
+    def discard_unsent(self, model: "localspec.Model | None") -> None:
+        _discard(_UNSENT, model)
 
-    def clean(self, engine: "EngineCore | None") -> None:
+    def clean(self, model: "localspec.Model | None") -> None:
         """Deletes the prompts of deleted chats, and unsent text that has spilled to the disk."""
         deleted: set[int] = set()
         # A history that cannot be read is tried again at the next call.
-        with contextlib.suppress(LocalspecError):
+        with contextlib.suppress(localspec.LocalspecError):
             deleted = self._deleted_chats() - self._deleted if self._deleted_chats else set()
         self._deleted |= deleted
         for chat in deleted:
-            _discard(_chat_label(chat), engine)
-        _discard(_UNSENT, engine if deleted else None)
+            _discard(_chat_label(chat), model)
+        _discard(_UNSENT, model if deleted else None)
 
 
 def _chat_label(chat: int) -> str:
     return f"chat {chat}"
 
 
-def _discard(label: str, engine: "EngineCore | None") -> None:
-    """Deletes the files with this label at once, and what the engine holds after its step."""
-    from localspec.engine.cache import disk
-
-    if engine:
-        engine.discard(label)
-    disk.clear(label)
+def _discard(label: str, model: "localspec.Model | None") -> None:
+    """Deletes the files with this label at once, and what the model holds after its step."""
+    if model:
+        internal.discard_prompts(model, label)
+    internal.disk_cache.clear(label)

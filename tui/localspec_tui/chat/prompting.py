@@ -4,6 +4,7 @@ import contextlib
 from typing import Any
 
 import localspec
+from localspec.api import internal
 from localspec_tui.chat.message import Message
 
 Prompt = list[dict[str, Any]]
@@ -20,8 +21,6 @@ def ask(
     model: "localspec.Model", prompt: Prompt, label: str | None, options: dict[str, Any]
 ) -> tuple["localspec.Reply", list["localspec.Notice"]]:
     """A tool's schema is its server's to correct, so one that cannot be enforced is left out."""
-    from localspec.api import internal
-
     options = options | {"truncate": True}
     with contextlib.suppress(localspec.GrammarError):
         return internal.chat(model, prompt, label, **options), []
@@ -41,8 +40,6 @@ def prefill(
     model: "localspec.Model", prompt: Prompt, label: str | None, options: dict[str, Any]
 ) -> "localspec.Reply":
     """A reply without tokens. Its prompt is fitted to the context at once, and read with it."""
-    from localspec.api import internal
-
     return internal.prefill(model, prompt, label, **options | {"truncate": True})
 
 

@@ -13,8 +13,8 @@ from typing import Any
 import rich.progress
 
 import localspec
+from localspec.api.internal import jsonl
 from localspec.options import LoadOptions, RequestOptions, declared
-from localspec.text.jsonl import Line
 from localspec_tui.cli import replies
 from localspec_tui.cli.batch_lines import read_batch, request_of, unused_keys
 from localspec_tui.cli.fingerprint import fingerprint
@@ -76,7 +76,7 @@ class Batch:
         return int(failed > 0)
 
     async def _answer_all(
-        self, model: localspec.Model, lines: Sequence[Line], finish: Callable[[Record], None]
+        self, model: localspec.Model, lines: Sequence[jsonl.Line], finish: Callable[[Record], None]
     ) -> None:
         parallel = self._loading.get("parallel", declared(LoadOptions)["parallel"].default)
         places = asyncio.Semaphore(parallel)
@@ -89,7 +89,7 @@ class Batch:
             finish(await started.popleft())
 
     async def _answer(
-        self, model: localspec.Model, line: Line, places: asyncio.Semaphore
+        self, model: localspec.Model, line: jsonl.Line, places: asyncio.Semaphore
     ) -> Record:
         record: Record = {"line": line.number, "key": _digest(line.text)}
         try:

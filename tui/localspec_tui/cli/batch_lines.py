@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from localspec import OptionError
+from localspec.api.internal import jsonl
 from localspec.options import LoadOptions, RequestOptions, declared
-from localspec.text.jsonl import Line, read_lines
 
 MAX_BYTES = 200_000_000
 _DEEPEST_ID = 32
@@ -33,9 +33,9 @@ _OF_THE_COMMAND = {"model", "draft", "preset", "raw", "num_ctx", *declared(LoadO
 _KEYS = ["prompt", "messages", "system", *declared(RequestOptions)]
 
 
-def read_batch(source: Path) -> list[Line]:
+def read_batch(source: Path) -> list[jsonl.Line]:
     """The lines, unless the file as a whole is of another format."""
-    lines = read_lines(source, MAX_BYTES)
+    lines = jsonl.read_lines(source, MAX_BYTES)
     ends = {line.text[0] + line.text[-1] for line in lines}
     if not ends & {"{}", '""'} or lines[0].text in "[{":
         raise OptionError(
@@ -52,7 +52,7 @@ def read_batch(source: Path) -> list[Line]:
     return lines
 
 
-def request_of(line: Line) -> dict[str, Any]:
+def request_of(line: jsonl.Line) -> dict[str, Any]:
     """The line's object. A string is its prompt."""
     asked = line.parsed()
     if not isinstance(asked, dict | str):

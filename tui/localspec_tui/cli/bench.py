@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import localspec
+from localspec.api import internal
 from localspec.options import RequestOptions, request_options
 from localspec_registry.progress import size_text
 from localspec_tui import figures
@@ -38,10 +39,8 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Measure what speculation gains on this machine."""
-    from localspec.api.model import engine_of
     from localspec.bench import race, servers, summary
     from localspec.bench.prompts import BUILT_IN, read_prompts
-    from localspec.loading import hardware
     from localspec_tui.cli.progress import bars
 
     sampling = RequestOptions(temperature=temperature, seed=1)
@@ -65,7 +64,7 @@ def bench(
             race.InProcess(summary.OURS, loaded, sampling),
         ]
         if llama_server:
-            options = request_options(engine_of(loaded).sampling | sampling)
+            options = request_options(internal.model_details.details_of(loaded).sampling | sampling)
             for flags in flag_sets:
                 server = servers.llama_server(llama_server.expanduser(), loaded, options, flags)
                 contenders.append(stack.enter_context(server))
@@ -79,8 +78,8 @@ def bench(
                 max_tokens,
                 lambda: display.update(task, advance=1, refresh=True),
             )
-        curve, engine = loaded.cost_curve(), engine_of(loaded)
-        kernels, served = engine.plan.target.kernels, engine.kernel_share
+        curve, details = loaded.cost_curve(), internal.model_details.details_of(loaded)
+    kernels, share = details.kernels, details.kernel_share
     rows = summary.summarise(trials)
     if as_json:
         print_json(
@@ -88,8 +87,8 @@ def bench(
                 "model": loaded.name,
                 "drafts": loaded.drafts,
                 "device": loaded.device,
-                "processor": hardware.processor(),
-                "kernels": kernels and {"instruction_set": kernels.name, "served": served},
+                "processor": internal.hardware.processor(),
+                "kernels": kernels and {"instruction_set": kernels.name, "served": share},
                 "cost_curve": curve,
                 "summary": [dataclasses.asdict(row) for row in rows],
                 "trials": [
@@ -99,8 +98,8 @@ def bench(
         )
         return
     drafts = " and ".join(loaded.drafts) or "lookup alone"
-    say(f"{loaded.name} with {drafts}, on {loaded.device} ({hardware.processor()})")
-    say(f"CPU kernels: {figures.kernels(kernels, served)}\n")
+    say(f"{loaded.name} with {drafts}, on {loaded.device} ({internal.hardware.processor()})")
+    say(f"CPU kernels: {internal.plan_report.kernels_text(kernels, share)}\n")
     say(f"What a pass costs by its rows; one row takes {curve[0] * 1000:.1f} ms:")
     say("\n".join(figures.curve_plot(curve, width=40, rows=12)))
     say("\nSpeculation against plain decoding, with 95% intervals:")

@@ -32,9 +32,7 @@ def doctor(
         write_report(model)
         return
 
-    from localspec.backend import kernels
-    from localspec.backend.ffi import devices, native
-    from localspec.loading import diagnosis, hardware
+    from localspec.api.internal import devices, diagnosis, hardware, kernels, native
 
     ours = kernels.start()
     gpus = [

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from localspec.api import internal
 from localspec.options import load_options
-from localspec.text.input import images
 from localspec_registry import library
 from localspec_registry.metadata import modelfile
 from localspec_registry.storage import Cache
@@ -19,16 +19,16 @@ _OLLAMA_LAYERS = ("system", "messages", "template", "prompt", "params")
 
 def fingerprint(model: str, loading: dict[str, Any], pictures: Sequence[Path]) -> str:
     """A digest of the target, of all that is loaded with it but drafts, and of the pictures."""
-    from localspec.loading.extra_files import ExtraFiles
-
     target = library.resolve(model)
-    added = ExtraFiles.of(target, load_options({k: v for k, v in loading.items() if k != "draft"}))
+    added = internal.extra_files.ExtraFiles.of(
+        target, load_options({k: v for k, v in loading.items() if k != "draft"})
+    )
     paths = [*modelfile.parts(target.path), *added.adapters, *filter(None, [added.projector])]
     if manifest := target.source.manifest:
         paths += [path for kind in _OLLAMA_LAYERS for path in manifest.files(kind)]
     digests = [
         *map(_digest, paths),
-        *(hashlib.sha256(images.read(p)).hexdigest() for p in pictures),
+        *(hashlib.sha256(internal.images.read(p)).hexdigest() for p in pictures),
     ]
     return hashlib.sha256(" ".join(digests).encode()).hexdigest()[:16]
 

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 import localspec
+from localspec.api import internal
 from localspec_registry import library
 from localspec_registry.install import removal
 from localspec_registry.library import catalog
@@ -22,9 +23,7 @@ def list_models(as_json: AsJson = False) -> None:
 
 def show_catalog(as_json: AsJson = False) -> None:
     """Show the models that can be pulled by name, and which fit."""
-    from localspec.loading.capacity import Capacity
-
-    installed, capacity = library.scan(), Capacity.here()
+    installed, capacity = library.scan(), internal.capacity.Capacity.here()
     rows = [
         {
             "name": entry.name,

@@ -8,6 +8,7 @@ from collections.abc import Container
 from typing import Any
 
 import localspec
+from localspec.api import internal
 from localspec_tui import figures, hints
 from localspec_tui.cli.output import tell
 from localspec_tui.safe import safe
@@ -97,9 +98,8 @@ def fault(
 
 def cut_short(reply: "localspec.Reply", options: dict[str, Any], model: "localspec.Model") -> str:
     """Which limit ended a reply of `length`."""
-    from localspec.api.model import engine_of
-
-    max_tokens = options.get("max_tokens", engine_of(model).sampling.get("max_tokens"))
+    recommended = internal.model_details.details_of(model).sampling
+    max_tokens = options.get("max_tokens", recommended.get("max_tokens"))
     if reply.stats.tokens == max_tokens:
         return f"The reply was cut off by --max-tokens {max_tokens}."
     limit = f"the context of {model.context} tokens"

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 
 import localspec
+from localspec.api import internal
 from localspec.options import RequestOptions, request_options
-from localspec.text.files import fenced, read_stream, read_text
 from localspec_registry import library
 from localspec_registry.errors import ModelNotFoundError
 from localspec_registry.library import catalog
@@ -86,9 +86,9 @@ def run(
     with usage_errors():
         request_options(options)
     system = (chosen.chat.system if system is None and not raw else system) or None
-    inputs = [] if batch else [read_text(path, tell) for path in file or ()]
+    inputs = [] if batch else [internal.files.read_text(path, tell) for path in file or ()]
     if not (batch or sys.stdin.isatty()):
-        inputs.append(read_stream(sys.stdin.buffer, "The piped input", tell))
+        inputs.append(internal.files.read_stream(sys.stdin.buffer, "The piped input", tell))
     alone = model and prompt is None and not batch
     if settings.model and model and alone and not _is_model(model, any(inputs)):
         model, prompt = None, model
@@ -98,11 +98,9 @@ def run(
 
         raise typer.Exit(Batch(required(model), loading, system, options, raw).run(batch, output))
 
-    from localspec.api.model import engine_of
-
     text = _joined(prompt, file or [], inputs, raw)
     with load_showing_progress(required(model), loading) as loaded:
-        about_the_load = set(engine_of(loaded).notices)
+        about_the_load = internal.model_details.details_of(loaded).notices
         reply = replies.ask(loaded, text, system, raw, options)
         print_json(replies.as_dict(reply)) if as_json else replies.stream(reply, about_the_load)
         if fault := replies.fault(reply, options, loaded):
@@ -135,7 +133,7 @@ def _joined(prompt: str | None, files: list[Path], inputs: list[str], raw: bool)
     """`inputs` has the text of each file, and then any that was piped."""
     parts = [*inputs, prompt or ""]
     if prompt and not raw:
-        parts[: len(files)] = map(fenced, (path.name for path in files), inputs)
+        parts[: len(files)] = map(internal.files.fenced, (path.name for path in files), inputs)
     text = "".join(parts) if raw else "\n\n".join(p.strip("\n") for p in parts if p.strip())
     if not text:
         raise typer.BadParameter("There is no prompt. Give one, pipe one in, or use --file.")
@@ -144,7 +142,7 @@ def _joined(prompt: str | None, files: list[Path], inputs: list[str], raw: bool)
 
 def _json(given: str, what: str) -> object:
     inline = given.lstrip().startswith(("{", "["))
-    text = given if inline else read_text(Path(given), tell)
+    text = given if inline else internal.files.read_text(Path(given), tell)
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -158,6 +156,8 @@ _READERS: dict[str, Any] = {
     "json_schema": lambda given: _json(given, "The schema"),
     "tools": lambda given: _json(given, "The list of tools"),
     "chat_template_kwargs": lambda given: _json(given, "--chat-template-kwargs"),
-    "grammar": lambda given: given if "::=" in given else read_text(Path(given), tell),
-    "prediction": lambda given: read_text(given, tell),
+    "grammar": lambda given: (
+        given if "::=" in given else internal.files.read_text(Path(given), tell)
+    ),
+    "prediction": lambda given: internal.files.read_text(given, tell),
 }

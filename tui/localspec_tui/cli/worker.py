@@ -26,7 +26,7 @@ def worker(
     ] = None,
 ) -> None:
     """Lend this machine's devices to another's --rpc."""
-    from localspec.backend.rpc import worker_keys
+    from localspec.api.internal import worker_keys
 
     if show_key and add_key is not None:
         raise typer.BadParameter("Give --show-key on the worker, and --add-key on its client.")
@@ -42,8 +42,7 @@ def worker(
 
 
 def _lend(host: str, port: int, threads: int | None) -> None:
-    from localspec.backend.rpc import server, worker_keys
-    from localspec.loading import hardware
+    from localspec.api.internal import hardware, rpc_server, worker_keys
 
     def ready(devices: list[str]) -> None:
         name = socket.gethostname() if host in ("0.0.0.0", "") else host
@@ -55,4 +54,4 @@ def _lend(host: str, port: int, threads: int | None) -> None:
             f"`localspec worker --add-key {name}:{port}` on the client."
         )
 
-    server.serve(host, port, threads or hardware.default_threads(), ready)
+    rpc_server.serve(host, port, threads or hardware.default_threads(), ready)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from localspec import OptionError
-from localspec.text.files import MAX_BYTES, Notify, read_bytes, require_within
+from localspec.api.internal import files
 
 _ALLOWED = [
     "utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1250", "cp1251", "cp1252", "cp1253",
@@ -13,10 +13,12 @@ _ALLOWED = [
 _WEIGHTS: dict[str | None, float] = {"Windows-1250": 0.6, "Windows-1254": 0.6}
 
 
-def stored_text(path: Path, notify: Notify) -> str:
+def stored_text(path: Path, notify: files.Notify) -> str:
     import chardet
 
-    require_within(data := read_bytes(path, MAX_BYTES), str(path), MAX_BYTES)
+    files.require_within(
+        data := files.read_bytes(path, files.MAX_BYTES), str(path), files.MAX_BYTES
+    )
     fits = chardet.detect_all(
         data, ignore_threshold=True, include_encodings=_ALLOWED, prefer_superset=True
     )

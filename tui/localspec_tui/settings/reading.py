@@ -10,10 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from localspec import OptionError
-from localspec.options import (
-    refuse_unknown,
-)
-from localspec.text.files import Notify
+from localspec.api.internal import files
+from localspec.options import refuse_unknown
 from localspec_tui.settings.migration import stored_text
 from localspec_tui.settings.values import (
     CHAT_OPTIONS,
@@ -35,12 +33,12 @@ _DEPTHS = {"load": 1, "chat": 1, "presets": 2, "mcp": 2}
 Key = tuple[str, ...]
 
 
-def read_defaults(path: Path | None = None, notify: Notify = None) -> Defaults:
+def read_defaults(path: Path | None = None, notify: files.Notify = None) -> Defaults:
     path = path or settings_path()
     return parsed(_text(path, notify), path) if path.exists() else Defaults()
 
 
-def _text(path: Path, notify: Notify) -> str:
+def _text(path: Path, notify: files.Notify) -> str:
     """TOML is UTF-8. A file that was stored in another encoding opens too."""
     with contextlib.suppress(OSError, UnicodeDecodeError, tomllib.TOMLDecodeError):
         tomllib.loads(text := path.read_text("utf-8-sig"))

@@ -12,7 +12,7 @@ from textual.screen import Screen
 from textual.widgets import DataTable
 
 import localspec
-from localspec.loading.capacity import Capacity
+from localspec.api import internal
 from localspec_registry import library, pairing
 from localspec_registry.library import LocalModel, catalog
 from localspec_registry.progress import size_text
@@ -65,7 +65,7 @@ class Models(Screen[Choice | None]):
         self.query_one(DataTable).add_rows([Text(safe(c)) for c in cells] for _, cells in rows)
 
     def _survey(self) -> list[tuple[LocalModel | catalog.Entry, list[str]]]:
-        installed, capacity = library.scan(), Capacity.here()
+        installed, capacity = library.scan(), internal.capacity.Capacity.here()
         rows: list[tuple[LocalModel | catalog.Entry, list[str]]] = []
         for model in installed.models:
             drafts = pairing.choose(model, installed)
