@@ -11,7 +11,7 @@ from localspec.options import LoadOptions, RequestOptions
 from localspec.server.app import ROUTES
 from localspec_registry.library import catalog, index
 from localspec_tui.chat.commands import COMMANDS
-from localspec_tui.cli.table import COMMANDS as SHELL_COMMANDS
+from localspec_tui.cli.commands import COMMANDS as SHELL_COMMANDS
 from localspec_tui.settings.reading import read_defaults
 from tests.support.processes import started
 

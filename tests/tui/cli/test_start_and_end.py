@@ -4,19 +4,16 @@ import sys
 import types
 
 import pytest
-from typer.testing import CliRunner
 
 import localspec
 from localspec_tui.cli import main
-from localspec_tui.cli.commands import make_app
-from localspec_tui.cli.table import HELP
 from tests.support import tiny
 from tests.support.processes import COMMAND, localspec_command
 from tests.support.systems import windows_lacks
 
 RUNTIME = {"numpy", "llama_cpp", "gguf", "huggingface_hub", "httpx2", "jinja2", "mcp", "PIL"}
-PARSER = {"typer", "pydantic"}
 SCREEN = {"rich", "textual"}
+SERVER = {"starlette", "uvicorn"}
 SLOW = pytest.mark.slow
 
 
@@ -30,23 +27,16 @@ def imported(*arguments):
     return packages
 
 
-@pytest.mark.parametrize(
-    ("words", "spared"),
-    [
-        (["--help"], RUNTIME | PARSER | SCREEN | {"localspec"}),
-        (["list"], RUNTIME | PARSER | SCREEN),
-        (["--version"], RUNTIME | SCREEN | {"starlette"}),
-    ],
-)
-def test_a_quick_command_imports_little(files, words, spared):
+@pytest.mark.parametrize("words", [["--help"], ["list"], ["--version"]])
+def test_a_quick_command_imports_little(files, words):
     if words == ["list"]:
         localspec_command("import", files["target"])
-    assert imported(*COMMAND[1:], *words) & spared == set()
+    assert imported(*COMMAND[1:], *words) & (RUNTIME | SCREEN | SERVER) == set()
 
 
-def test_the_first_screen_needs_neither_the_runtime_nor_the_parser():
-    modules = "localspec_tui.cli.main, localspec_tui.cli.opening, localspec_tui.chat.app"
-    assert imported("-c", f"import {modules}") & (RUNTIME | PARSER) == set()
+def test_the_first_screen_does_not_import_the_runtime():
+    modules = "localspec_tui.cli.main, localspec_tui.cli.chat, localspec_tui.chat.app"
+    assert imported("-c", f"import {modules}") & (RUNTIME | SERVER) == set()
 
 
 def test_windows_leaves_the_arguments_as_they_were_typed(monkeypatch):
@@ -54,11 +44,6 @@ def test_windows_leaves_the_arguments_as_they_were_typed(monkeypatch):
     monkeypatch.setenv("SECRET", "its value")
     with pytest.raises(localspec.LocalspecError, match=r"called \$SECRET\."):
         main._start(["pair", "$SECRET"])
-
-
-def test_the_quick_help_is_the_parsers():
-    shown = CliRunner().invoke(make_app(), ["--help"], prog_name="localspec", terminal_width=78)
-    assert shown.output == HELP + "\n"
 
 
 @windows_lacks("sh, which these commands are written for")

@@ -1,20 +1,37 @@
 """The parser of the command line."""
 
 import importlib
-from collections.abc import Iterable
+from collections.abc import Container
 from typing import Annotated, Any
 
 import typer
 import typer.core
 
 import localspec
-from localspec_tui.cli.opening import open_chat
 from localspec_tui.cli.output import say
-from localspec_tui.cli.table import COMMANDS
+
+# Each command's module in this folder, its function, and its line in the help.
+COMMANDS = {
+    "chat": ("chat", "chat", "Open the chat."),
+    "run": ("run", "run", "Print one reply, or answer a file of prompts."),
+    "pull": ("pull", "pull", "Fetch a model and its draft."),
+    "list": ("listing", "list_models", "Show the models and draft heads on this machine."),
+    "show": ("show", "show", "Show where a model would go and why, without loading it."),
+    "catalog": ("library", "show_catalog", "Show the models that can be pulled by name."),
+    "import": ("pull", "import_models", "Register GGUF files, or convert safetensors."),
+    "rm": ("library", "remove", "Delete a pulled model, or forget an imported one."),
+    "pair": ("pair", "pair", "Rank the drafts for a target, or judge one."),
+    "bench": ("bench", "bench", "Measure what speculation gains on this machine."),
+    "serve": ("serve", "serve", "Serve OpenAI, Anthropic, Ollama and llama.cpp clients."),
+    "ps": ("ps", "ps", "Show the models that a server has loaded."),
+    "worker": ("worker", "worker", "Lend this machine's devices to another's --rpc."),
+    "cache": ("cache", "cache", "Show or delete the long prompts that are kept on disk."),
+    "doctor": ("doctor", "doctor", "Check the build and the machine."),
+}
 
 
-class _Command(typer.core.TyperCommand):
-    """Lists its options in sections, which Typer itself does only in its boxed help."""
+class _SectionedCommand(typer.core.TyperCommand):
+    """A command that lists its options in sections, as Typer does only in its boxed help."""
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
@@ -28,18 +45,24 @@ class _Command(typer.core.TyperCommand):
                     formatter.write_dl(records)
 
 
-def make_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
+def make_app(needed: Container[str] = COMMANDS) -> typer.Typer:
+    """The parser. A command that is not `needed` is only listed, and its module is not imported."""
     app = typer.Typer(
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback(invoke_without_command=True)(root)
-    for name in names:
-        module, function, summary = COMMANDS[name]
-        command = getattr(importlib.import_module(f"localspec_tui.cli.{module}"), function)
-        app.command(name, short_help=summary, cls=_Command)(command)
+    for name, (module, function, summary) in COMMANDS.items():
+        command = _only_listed
+        if name in needed:
+            command = getattr(importlib.import_module(f"localspec_tui.cli.{module}"), function)
+        app.command(name, short_help=summary, cls=_SectionedCommand)(command)
     return app
+
+
+def _only_listed() -> None:
+    raise AssertionError("The command line did not name this command.")
 
 
 def root(
@@ -52,4 +75,6 @@ def root(
         say(f"localspec {localspec.__version__}")
         raise typer.Exit
     if context.invoked_subcommand is None:
+        from localspec_tui.cli.chat import open_chat
+
         open_chat(None, resume, {})

@@ -1,4 +1,4 @@
-"""`localspec list`, `catalog` and `rm`."""
+"""`localspec catalog` and `localspec rm`."""
 
 import sys
 from typing import Annotated
@@ -11,14 +11,8 @@ from localspec_registry import library
 from localspec_registry.install import removal
 from localspec_registry.library import catalog
 from localspec_registry.progress import size_text
-from localspec_tui.cli.listing import print_models
 from localspec_tui.cli.output import print_json, print_table, say, tell
 from localspec_tui.cli.parameters import AsJson, ModelArgument
-
-
-def list_models(as_json: AsJson = False) -> None:
-    """Show the models and draft heads on this machine."""
-    print_models(as_json)
 
 
 def show_catalog(as_json: AsJson = False) -> None:

@@ -1,4 +1,4 @@
-"""What `localspec list` prints. It starts without the command-line parser."""
+"""`localspec list`."""
 
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,13 @@ from localspec_registry.metadata.heads import incompatibility
 from localspec_registry.metadata.model_arch import ModelArch
 from localspec_registry.progress import size_text
 from localspec_tui.cli.output import print_json, print_table, tell
+from localspec_tui.cli.parameters import AsJson
 
 Outlines = dict[Path, ModelArch | ModelFileError]
 
 
-def print_models(as_json: bool) -> None:
+def list_models(as_json: AsJson = False) -> None:
+    """Show the models and draft heads on this machine."""
     installed = library.scan()
     models, heads = installed.models + installed.embedders, installed.heads
     paths = [model.path for model in models + heads]

@@ -5,7 +5,7 @@ import sys
 
 from localspec_registry.errors import LocalspecError
 from localspec_tui.cli import streams
-from localspec_tui.cli.table import COMMANDS, HELP
+from localspec_tui.cli.output import tell
 
 
 def main() -> None:
@@ -20,8 +20,6 @@ def main() -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:
-        from localspec_tui.cli.output import tell
-
         if os.environ.get("LOCALSPEC_TRACEBACK") and not isinstance(
             error, LocalspecError | OSError
         ):
@@ -31,30 +29,12 @@ def main() -> None:
 
 
 def _start(words: list[str]) -> None:
-    """Importing the parser takes longer than the commonest commands do, so those go without it."""
-    match None if "_LOCALSPEC_COMPLETE" in os.environ else words:
-        case ["--help" | "-h"]:
-            print(HELP)
-        case ["list"] | ["list", "--json"]:
-            from localspec_tui.cli.listing import print_models
+    from localspec_tui.cli.commands import make_app
 
-            print_models(as_json="--json" in words)
-        case [] | ["chat"] | ["--continue"] | ["chat", "--continue" | "-c"]:
-            _chat(None, resume=words not in ([], ["chat"]))
-        case ["chat", model] if not model.startswith("-"):
-            _chat(model, resume=False)
-        case _:
-            from localspec_tui.cli.commands import make_app
-
-            app = make_app([word for word in words[:1] if word in COMMANDS] or COMMANDS)
-            # Left to find the arguments, Typer on Windows expands $NAME, %NAME% and * in them.
-            app(words, prog_name="localspec")
-
-
-def _chat(model: str | None, resume: bool) -> None:
-    from localspec_tui.cli.opening import open_chat
-
-    open_chat(model, resume, {})
+    # A shell that asks for completions passes its words in the environment.
+    app = make_app() if "_LOCALSPEC_COMPLETE" in os.environ else make_app(words)
+    # Left to find the arguments, Typer on Windows expands $NAME, %NAME% and * in them.
+    app(words, prog_name="localspec")
 
 
 def _message(error: Exception) -> str:
