@@ -1,1 +1,1 @@
-"""The checks of `doctor --report`. Start at `series.py`."""
+"""This package has the checks of `doctor --report`. Start reading at `runner.py`."""

@@ -1,4 +1,4 @@
-"""The check that lists the machine, the build and the GPUs."""
+"""The machine check lists the system, the build of llama.cpp and the GPUs."""
 
 import os
 import platform
@@ -10,19 +10,19 @@ import localspec
 from localspec.backend import kernels
 from localspec.backend.ffi import devices, native
 from localspec.doctor.job import Job
-from localspec.doctor.models import start
+from localspec.doctor.models import start_llama_cpp
 from localspec.loading import diagnosis, hardware
 from localspec_registry.progress import size_text
 
-_STEERING = ("CUDA_VISIBLE", "GGML_", "HIP_VISIBLE", "HSA_", "LLAMA_", "LOCALSPEC_", "OMP_", "VK_")
-# The parent sets these.
-_OUR_OWN = ("GGML_NO_BACKTRACE", "LOCALSPEC_HOME")
+# The report names the environment variables that start in these ways.
+_PREFIXES = ("CUDA_VISIBLE", "GGML_", "HIP_VISIBLE", "HSA_", "LLAMA_", "LOCALSPEC_", "OMP_", "VK_")
+_SET_BY_US = ("GGML_NO_BACKTRACE", "LOCALSPEC_HOME")
 
 
 def describe(job: Job) -> str:
     free, total = size_text(hardware.available_memory()), size_text(hardware.total_memory())
     cores = f"{psutil.cpu_count(logical=False)} cores, {psutil.cpu_count()} threads"
-    variables = sorted(n for n in os.environ if n.startswith(_STEERING) and n not in _OUR_OWN)
+    variables = sorted(n for n in os.environ if n.startswith(_PREFIXES) and n not in _SET_BY_US)
     job.write(
         f"- localspec {localspec.__version__}, llama-cpp-python {native.VERSION}, "
         f"Python {platform.python_version()} for {sysconfig.get_platform()}",
@@ -32,12 +32,13 @@ def describe(job: Job) -> str:
         f"- Power: {_power()}",
         f"- Variables that are set: {', '.join(variables) or 'none'}",
     )
-    start(job)
+    start_llama_cpp(job)
     job.write(f"- Back ends: {', '.join(devices.backends())}")
     gpus = devices.gpus()
     for gpu in gpus:
         memory = f"{size_text(gpu.free)} of {size_text(gpu.total)} free"
-        job.write(f"- GPU {gpu.name}: {gpu.description}, {memory}{', shared' * gpu.unified}")
+        shared = ", shared" if gpu.unified else ""
+        job.write(f"- GPU {gpu.name}: {gpu.description}, {memory}{shared}")
         job.send("gpu", gpu.name)
     job.step("loading localspec's libraries")
     if ours := kernels.start():
@@ -59,7 +60,7 @@ def _system() -> str:
 
 
 def _power() -> str:
-    """A laptop on its battery may run far slower."""
+    """Returns the power source, since a laptop may run far slower on its battery."""
     try:
         battery = psutil.sensors_battery()
     except (AttributeError, OSError):

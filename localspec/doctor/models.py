@@ -1,4 +1,4 @@
-"""Writes a check's models, and loads them on just its device."""
+"""This module writes a check's models, and loads them on the check's device alone."""
 
 import dataclasses
 import os
@@ -20,20 +20,20 @@ from localspec.loading.loader import open_models
 from localspec.options import load_options
 from localspec_registry.library import Library
 
-_DEBUG = 1
+_GGML_LOG_LEVEL_DEBUG = 1
 
 
-def start(job: Job) -> None:
-    """From here on llama.cpp's log goes to the check's, which a crash does not lose."""
+def start_llama_cpp(job: Job) -> None:
+    """Starts the back ends, and sends llama.cpp's log to stderr, where it survives a crash."""
 
-    def keep(level: int, text: str) -> None:
+    def write_log(level: int, text: str) -> None:
         # A back end describes its devices at the debug level, which later is only noise.
-        if starting or level != _DEBUG:
+        if starting or level != _GGML_LOG_LEVEL_DEBUG:
             os.write(2, text.encode())
 
     job.step("starting llama.cpp")
     starting = True
-    native.listeners.append(keep)
+    native.listeners.append(write_log)
     devices.gpus()
     starting = False
 
@@ -55,8 +55,8 @@ def path_of(job: Job, name: str) -> Path:
     return job.folder / f"doctor-{name}.gguf"
 
 
-def written(job: Job, name: str, write: Callable[[Path], object]) -> Path:
-    """By this check or an earlier one."""
+def ensure_model(job: Job, name: str, write: Callable[[Path], object]) -> Path:
+    """Returns a model's path, and writes the file unless an earlier check has done so."""
     path = path_of(job, name)
     if not path.exists():
         job.step(f"writing the {name} model")
@@ -66,17 +66,17 @@ def written(job: Job, name: str, write: Callable[[Path], object]) -> Path:
 
 
 def load(job: Job, device: str, target: Path, draft: Path | None = None, **given: Any) -> Model:
-    """As `localspec.load`, on a machine with no other device and none of the user's models."""
+    """Loads as `localspec.load` does, but hides all other devices and the user's models."""
     gpu = gpu_of(device)
     layers = "all" if gpu else 0
     given |= {"gpu_layers": layers, "draft_gpu_layers": layers, "gpu_reserve": 0}
     options = load_options(given | {"kernels": "off" if device == GGML_KERNELS else "auto"})
     job.step(doing := f"loading {target.stem.removeprefix('doctor-')} on {device}")
-    survey = LoadPlan.of(target, draft, options, installed=Library([], [], []))
-    machine = dataclasses.replace(survey.machine, devices=(gpu,) if gpu else ())
-    survey = dataclasses.replace(survey, machine=machine)
+    plan = LoadPlan.of(target, draft, options, installed=Library([], [], []))
+    machine = dataclasses.replace(plan.machine, devices=(gpu,) if gpu else ())
+    plan = dataclasses.replace(plan, machine=machine)
     model = Model(
-        EngineCore(open_models(survey, Interrupt(), lambda _: job.step(doing)), options, ())
+        EngineCore(open_models(plan, Interrupt(), lambda _: job.step(doing)), options, ())
     )
     plan = engine_of(model).plan
     if gpu and not plan.target.placement.is_off_cpu:
@@ -85,8 +85,8 @@ def load(job: Job, device: str, target: Path, draft: Path | None = None, **given
     return model
 
 
-def empty_slot(model: Model) -> KVSequence:
-    """For direct passes, after which the model is fit for no reply."""
+def empty_sequence(model: Model) -> KVSequence:
+    """Returns a sequence for direct forward passes. The model must not generate after that."""
     context = engine_of(model).target
     context.watch(Interrupt())
     for slot in context.slots:

@@ -1,4 +1,4 @@
-"""Takes personal data out of what goes into a report."""
+"""This module removes personal data from the text that goes into a report."""
 
 import contextlib
 import getpass
@@ -24,6 +24,7 @@ _PATH = re.compile(
 )
 _URL = re.compile(r"\b[a-z][a-z0-9+.-]*://\S+", re.IGNORECASE)
 _MARK = "<(?:path|address|key|model|value|host|user)>"
+_LETTER = r"[^\W\d_]"
 _PATTERNS = {
     r"[\w.+-]+@[\w-]+(?:\.[\w-]+)+": "<address>",
     r"(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}(?::\d+)?(?!\w|\.\d)": "<address>",
@@ -33,11 +34,14 @@ _PATTERNS = {
     r"(?<![\w.-])(?!doctor-)[\w.-]+\.gguf\b": "<model>",
 }
 # Shorter values, such as 1 and on, say nothing about anybody and stand in every log.
-_LEAST_VALUE, _LEAST_NUMBER = 4, 6
+_MIN_VALUE_LENGTH, _MIN_DIGITS = 4, 6
 
 
 class Redactor:
-    """`names` and `values` map private words to what stands in their place."""
+    """A Redactor replaces paths, names, addresses and keys with marks such as `<path>`.
+
+    `names` and `values` map private words to their marks.
+    """
 
     def __init__(
         self, folders: Iterable[str], names: Mapping[str, str], values: Mapping[str, str]
@@ -56,17 +60,17 @@ class Redactor:
             for part in (value, *re.split(f"[{os.pathsep},\n]", value)):
                 if os.path.isabs(part):
                     folders.append(part)
-                elif len(part.strip()) >= (_LEAST_NUMBER if part.isdigit() else _LEAST_VALUE):
+                elif len(part.strip()) >= (_MIN_DIGITS if part.isdigit() else _MIN_VALUE_LENGTH):
                     values[part.strip()] = "<value>"
         names = dict.fromkeys(_hosts(), "<host>") | dict.fromkeys(_users(), "<user>")
         return cls(folders, {name: mark for name, mark in names.items() if len(name) > 1}, values)
 
     def fact(self, text: str) -> str:
-        """For a version or a device's name, which a variable may hold too, as AMD64 on Windows."""
+        """Redacts only user and host names, as a variable may also hold a fact such as AMD64."""
         return _replaced(text, self._names)
 
     def message(self, text: str) -> str:
-        """For an error or a log."""
+        """Redacts everything that may be private in an error or a log."""
         text = text.replace(_FOLDER, "")
         # Whole values go first, since one may hold a path or an address among other things.
         long = {word: mark for word, mark in self._words.items() if re.search(r"[\s/\\@]", word)}
@@ -79,24 +83,27 @@ class Redactor:
 
 
 def _any_of(words: Iterable[str]) -> str:
-    """The longest first, in any case, and with either slash, which `repr` may have doubled."""
+    """Returns a pattern that matches any of the words in any case, the longest first."""
     ordered = sorted({word.rstrip("\\/") for word in words}, key=len, reverse=True)
     return "(?i)" + ("|".join(map(_spellings, ordered)) or "(?!)")
 
 
 def _spellings(word: str) -> str:
+    """Returns a pattern that accepts either slash, also where `repr` has doubled it."""
     return r"[\\/]+".join(map(re.escape, re.split(r"[\\/]+", word)))
 
 
 def _replaced(text: str, marks: Mapping[str, str]) -> str:
-    """A short word is replaced only where no letter adjoins it, and nothing within a mark."""
+    """Replaces words with their marks, but not within a mark, nor a short word within a longer."""
 
     def marked(found: re.Match[str]) -> str:
         return found[1] or marks[word]
 
     for word in sorted(marks, key=len, reverse=True):
-        edges = ("", "") if len(word) >= 8 else (r"(?<![^\W\d_])", r"(?![^\W\d_])")
-        text = re.sub(f"(?i)({_MARK})|{_spellings(word).join(edges)}", marked, text)
+        pattern = _spellings(word)
+        if len(word) < 8:
+            pattern = f"(?<!{_LETTER}){pattern}(?!{_LETTER})"
+        text = re.sub(f"(?i)({_MARK})|{pattern}", marked, text)
     return text
 
 
@@ -121,11 +128,11 @@ def _hosts() -> list[str]:
 
 
 def _models() -> list[str]:
-    """The checks open none of the user's models, so this is only a second guard."""
+    """Returns the names of the user's models. No check opens them, so this is a second guard."""
     try:
         installed = library.scan()
     except (LocalspecError, OSError):
         return []
     names = [name for m in installed.everything for name in (m.name, m.path.stem, m.repo)]
     names += [*installed.aliases, *(broken.name for broken in installed.broken)]
-    return [name for name in names if len(name) >= _LEAST_VALUE]
+    return [name for name in names if len(name) >= _MIN_VALUE_LENGTH]

@@ -1,4 +1,4 @@
-"""Keeps the logits that a target computes while it replies."""
+"""The recorder keeps the logits that a target model computes while it generates."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,10 @@ from localspec.backend.interface import Logits, ModelContext, Outputs, SeqBatch
 
 
 class LogitsRecorder:
-    """`logits` has the row that followed each text. `branched` tells of a tree with a branch."""
+    """A LogitsRecorder wraps a context's `run`, and keeps the logits after each token sequence.
+
+    `branched` says whether any draft tree has had a branch.
+    """
 
     def __init__(self, context: ModelContext) -> None:
         self.logits: dict[tuple[int, ...], Logits] = {}
@@ -17,24 +20,25 @@ class LogitsRecorder:
         context.run = self.run  # type: ignore[method-assign]
 
     def run(self, parts: Sequence[SeqBatch]) -> list[Outputs]:
-        texts = [_texts(part) for part in parts]
+        prefixes = [_prefixes(part) for part in parts]
         results = self._run(parts)
-        for part, own, rows in zip(parts, texts, results, strict=True):
+        for part, own, rows in zip(parts, prefixes, results, strict=True):
             self.branched |= len(set(part.parents)) < len(part.parents)
-            for text, row in zip(own[len(own) - len(rows) :], rows, strict=True):
-                self.logits[text] = np.array(row, np.float32)
+            for prefix, row in zip(own[len(own) - len(rows) :], rows, strict=True):
+                self.logits[prefix] = np.array(row, np.float32)
         return results
 
     def take(self, prompt: Sequence[int], reply: Sequence[int]) -> Logits:
-        """The row from which each token was chosen. It forgets all that it has seen."""
+        """Returns the logits from which each token was sampled, and clears the record."""
         rows = [self.logits[(*prompt, *reply[:length])] for length in range(len(reply))]
         self.logits.clear()
         return np.stack(rows)
 
 
-def _texts(part: SeqBatch) -> list[tuple[int, ...]]:
-    """The text that ends with each row."""
-    texts = [(*part.slot.tokens, part.tokens[0])]
-    for row in range(1, len(part)):
-        texts.append((*texts[part.parents[row] if part.parents else row - 1], part.tokens[row]))
-    return texts
+def _prefixes(part: SeqBatch) -> list[tuple[int, ...]]:
+    """Returns the whole sequence that ends at each token of the batch."""
+    prefixes = [(*part.slot.tokens, part.tokens[0])]
+    for index in range(1, len(part)):
+        parent = part.parents[index] if part.parents else index - 1
+        prefixes.append((*prefixes[parent], part.tokens[index]))
+    return prefixes

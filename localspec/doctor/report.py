@@ -1,4 +1,4 @@
-"""The text of the report. All of it passes through the redactor here."""
+"""This module writes the text of the report, all of which passes through the redactor."""
 
 import re
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ def verdict(results: Sequence[CheckResult]) -> str:
 
 
 def markdown(results: Sequence[CheckResult], redactor: Redactor) -> str:
-    def foreign(text: str) -> list[str]:
+    def redacted(text: str) -> list[str]:
         # Lines are cut last, since a part of a name would not be recognised.
         lines = redactor.message(_CONTROLS.sub("", text)).splitlines()
         return [line[:_LINE_LENGTH] for line in lines if line.strip()][-_LOG_LINES:]
@@ -36,17 +36,17 @@ def markdown(results: Sequence[CheckResult], redactor: Redactor) -> str:
         if result.state == "passed":
             lines.append(redactor.fact(result.summary))
         else:
-            lines += [f"**{result.state.capitalize()}.**", *_quoted(foreign(result.summary))]
+            lines += [f"**{result.state.capitalize()}.**", *_quoted(redacted(result.summary))]
         if result.lines:
             lines += ["", *map(redactor.fact, result.lines)]
-        lines += _quoted([line for note in result.notes for line in foreign(note)])
+        lines += _quoted([line for note in result.notes for line in redacted(note)])
         # The first check's log has what the back ends say of their devices and drivers.
         wanted = result is results[0] or result.state not in ("passed", "skipped")
-        if wanted and (log := foreign(result.log)):
+        if wanted and (log := redacted(result.log)):
             lines += ["", "Its log ends:", *_quoted(log)]
     return "\n".join(lines) + "\n"
 
 
 def _quoted(lines: Sequence[str]) -> list[str]:
-    """As a block of code that nothing within can end."""
+    """Indents the lines as a code block, which no text inside can close."""
     return ["", *(f"    {line}" for line in lines)] if lines else []

@@ -1,4 +1,4 @@
-"""What a check is, and what comes of it."""
+"""These types describe a check and its result."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -11,7 +11,7 @@ OUR_KERNELS, GGML_KERNELS = "our CPU kernels", "ggml's CPU kernels"
 
 @dataclass(frozen=True)
 class Check:
-    """`function` is `MODULE:NAME`. It takes a `Job`, and returns its summary or raises."""
+    """A Check names a function, as `MODULE:NAME`, that takes a `Job` and returns a summary."""
 
     title: str
     function: str
@@ -20,9 +20,10 @@ class Check:
 
 @dataclass
 class CheckResult:
-    """`lines` are Markdown of our own. `notes` and `log` are others' words, and may hold anything.
+    """A CheckResult is what one check has found.
 
-    So may the `summary` of a check that has not passed.
+    `lines` are our own Markdown. `notes`, `log`, and the `summary` of a check that has not passed
+    come from other programs, and may hold anything.
     """
 
     check: Check
@@ -40,8 +41,8 @@ class CheckResult:
 
 
 class CheckFailed(Exception):
-    """A check has found a fault, which the message names."""
+    """A check raises this when it finds a fault, which the message names."""
 
 
 class CheckSkipped(Exception):
-    """A check does not apply to this machine, and the message says why."""
+    """A check raises this when it does not apply to the machine, and says why."""

@@ -1,4 +1,4 @@
-"""Which checks run, in which order, and with how much of the time."""
+"""The runner runs the checks in order, and shares the time out among them."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -8,13 +8,13 @@ from localspec.doctor.results import GGML_KERNELS, OUR_KERNELS, Check, CheckResu
 from localspec.doctor.scratch import scratch_folder
 
 SECONDS = 120.0
-_LEAST_SHARE = 0.1
+_MIN_SHARE = 0.1
 MACHINE = Check("The machine", "localspec.doctor.machine:describe")
 TOOLS = Check("A tool call and a schema", "localspec.doctor.tools:check")
 
 
 def checks_for(gpus: Sequence[str]) -> list[Check]:
-    """GPUs come last, since a driver that compiles its kernels may take the others' time."""
+    """Lists the checks. GPUs come last, as a driver that compiles kernels may use up the time."""
     checks = [TOOLS]
     for device in (OUR_KERNELS, GGML_KERNELS, *gpus):
         checks += [
@@ -48,4 +48,4 @@ def run_checks(
         waiting = checks_for(run(MACHINE, seconds).gpus)
         for done, check in enumerate(waiting):
             share = (deadline - time.monotonic()) / (len(waiting) - done)
-            run(check, max(share, _LEAST_SHARE * seconds))
+            run(check, max(share, _MIN_SHARE * seconds))

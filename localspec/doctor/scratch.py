@@ -1,4 +1,4 @@
-"""The temporary folder of the generated models."""
+"""The scratch folder is the temporary folder that holds the checks' generated models."""
 
 import contextlib
 import os
@@ -13,8 +13,8 @@ import psutil
 from localspec_registry.errors import StorageError
 from localspec_registry.progress import size_text
 
-# For all but the large model, which is written only where it fits.
-LEAST_BYTES = 200 * 10**6
+# This is enough for all but the large model, which is written only where it fits.
+MIN_FREE_BYTES = 200 * 10**6
 _PREFIX = "localspec-doctor-"
 
 
@@ -22,10 +22,10 @@ _PREFIX = "localspec-doctor-"
 def scratch_folder() -> Iterator[Path]:
     parent = Path(tempfile.gettempdir())
     _remove_abandoned(parent)
-    if (free := shutil.disk_usage(parent).free) < LEAST_BYTES:
+    if (free := shutil.disk_usage(parent).free) < MIN_FREE_BYTES:
         raise StorageError(
-            f"The checks need {size_text(LEAST_BYTES)} in {parent}, which has {size_text(free)} "
-            "free. Make room there, or name another folder in TMPDIR."
+            f"The checks need {size_text(MIN_FREE_BYTES)} in {parent}, which has "
+            f"{size_text(free)} free. Make room there, or name another folder in TMPDIR."
         )
     folder = Path(tempfile.mkdtemp(prefix=f"{_PREFIX}{os.getpid()}-"))
     try:
@@ -39,7 +39,7 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def _remove_abandoned(parent: Path) -> None:
-    """Those of runs that were killed outright."""
+    """Removes the folders of runs that were killed outright."""
     for folder in parent.glob(f"{_PREFIX}*-*"):
         owner = folder.name.removeprefix(_PREFIX).partition("-")[0]
         if owner.isdecimal() and len(owner) < 10 and not psutil.pid_exists(int(owner)):

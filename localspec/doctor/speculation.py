@@ -1,10 +1,10 @@
-"""The check that speculation gives plain decoding's text on a device.
+"""The speculation check tests that a device gives the same text with and without speculation.
 
-Where our kernels do all the work, the logits must have the same bits. Elsewhere llama.cpp rounds a
-row otherwise in a larger pass, and two nearly tied tokens may change places, so the texts alone
-cannot tell rounding from a fault. There the logits behind each token must be near those of a pass
-of one row. A device that is always wrong in the same way would pass that, so they must also be
-near those of ggml's CPU kernels.
+Where our kernels do all the work, the logits must be bit-identical. Elsewhere llama.cpp's rounding
+depends on the batch size, and two nearly tied tokens may change places, so the texts alone cannot
+tell rounding from a fault. There the logits behind each token must be near those of a one-token
+forward pass. A device that is always wrong in the same way would pass that test, so they must also
+be near those of ggml's CPU kernels.
 """
 
 import functools
@@ -38,20 +38,20 @@ SHAPES = {
     "hybrid": replace(_DENSE, architecture="qwen35", interval=2, ssm_heads=2, ssm_groups=2),
     "sliding-window": replace(_DENSE, architecture="gemma4", interval=2),
 }
-# The largest `distance` that passes. `docs/gpu.md` has what rounding and faults have given.
-ROUNDING = 0.15
-_WAYS: dict[str, Speculation] = {"chains": 4, "trees": "auto"}
+# This is the largest `distance` that passes. `docs/gpu.md` has what rounding and faults have given.
+MAX_DISTANCE = 0.15
+_MODES: dict[str, Speculation] = {"chains": 4, "trees": "auto"}
 _PROMPT = list(range(300, 312))
-_FEWEST_TOKENS, _MOST_TOKENS = 12, 48
-_SHARPNESS, _DRAFT_NOISE = 4.0, 0.25
-# The spreads of the embeddings and of attention's scores. With these one wrong cell of the cache
-# changes the reply and rounding hardly does, and a reply does not repeat one token.
-_EMBEDDING, _FOCUS = 0.4, 1.5
+_MIN_TOKENS, _MAX_TOKENS = 12, 48
+_LOGIT_SCALE, _DRAFT_NOISE = 4.0, 0.25
+# With these scales, one wrong cell of the KV cache changes the reply, rounding hardly does, and a
+# reply does not repeat one token.
+_EMBEDDING_SCALE, _QUERY_SCALE = 0.4, 1.5
 
 
 @dataclass(frozen=True)
 class RecordedReply:
-    """A reply, with the row from which each token was chosen."""
+    """A RecordedReply is a reply's tokens, with the logits from which each was sampled."""
 
     tokens: list[int]
     logits: Logits
@@ -59,7 +59,7 @@ class RecordedReply:
 
 
 def check(job: Job) -> str:
-    models.start(job)
+    models.start_llama_cpp(job)
     models.require_device(job)
     job.write(
         "| Model | Guesses | Accepted | Rejected | Tokens as in plain decoding | Distance |",
@@ -82,26 +82,30 @@ def check(job: Job) -> str:
 
 
 def _check_model(job: Job, name: str) -> tuple[bool, float]:
-    """Whether all tokens are equal, and how far the logits are from the CPU's."""
-    target = models.written(job, name, lambda path: _write(path, SHAPES[name], 0.0))
-    draft = models.written(job, f"{name}-draft", lambda p: _write(p, SHAPES[name], _DRAFT_NOISE))
+    """Returns whether all tokens are equal, and how far the logits are from the CPU's."""
+    target = models.ensure_model(job, name, lambda path: _write(path, SHAPES[name], 0.0))
+    draft = models.ensure_model(
+        job, f"{name}-draft", lambda p: _write(p, SHAPES[name], _DRAFT_NOISE)
+    )
     with eager(models.load(job, job.device, target, draft, context=256)) as model:
         engine = engine_of(model)
         if job.device == OUR_KERNELS and not engine.kernel_share:
             raise CheckFailed(f"Our kernels took none of the {name} model's weights.")
-        watcher = LogitsRecorder(engine.target)
-        decode = functools.partial(_decode, job, model, watcher, _affordable_tokens(job, model))
+        recorder = LogitsRecorder(engine.target)
+        decode = functools.partial(_decode, job, model, recorder, _affordable_tokens(job, model))
         plain = decode("off", f"decoding the {name} model plainly")
-        runs = {w: decode(mode, f"decoding the {name} model with {w}") for w, mode in _WAYS.items()}
+        runs = {}
+        for way, mode in _MODES.items():
+            runs[way] = decode(mode, f"decoding the {name} model with {way}")
         for way, run in runs.items():
-            _judge(job, model, run, plain, name, way)
-        if engine.target.branches and not watcher.branched:
+            _compare(job, model, run, plain, name, way)
+        if engine.target.branches and not recorder.branched:
             raise CheckFailed(f"No tree on the {name} model had a branch.")
     gap = 0.0
     if job.device != GGML_KERNELS:
         with models.load(job, GGML_KERNELS, target, context=256) as reference:
             gap = distance(plain.logits, _logits_along(job, reference, plain.tokens))
-    if not gap <= ROUNDING:
+    if not gap <= MAX_DISTANCE:
         raise CheckFailed(
             f"The {name} model's logits are {gap:.2f} from the CPU's: more than rounding."
         )
@@ -109,13 +113,13 @@ def _check_model(job: Job, name: str) -> tuple[bool, float]:
 
 
 def _affordable_tokens(job: Job, model: Model) -> int:
-    """Over all replies, a token takes about ten small passes and a third of a large one."""
+    """Returns a reply's length. In all, a token takes ten small passes and a third of a large."""
     curve = model.cost_curve()
     fitting = job.seconds_left / (10 * curve[0] + curve[-1] / 3)
-    return int(min(max(fitting, _FEWEST_TOKENS), _MOST_TOKENS))
+    return int(min(max(fitting, _MIN_TOKENS), _MAX_TOKENS))
 
 
-def _judge(
+def _compare(
     job: Job, model: Model, run: RecordedReply, plain: RecordedReply, name: str, way: str
 ) -> None:
     same, accepted = shared_length(run.tokens, plain.tokens), run.stats.accepted
@@ -124,7 +128,7 @@ def _judge(
     gap, rejected = distance(run.logits, expected), run.stats.drafted - accepted
     job.write(f"| {name} | {way} | {accepted} | {rejected} | {same} of {length} | {gap:.3f} |")
     where = f"With {way} on the {name} model"
-    if not gap <= ROUNDING:
+    if not gap <= MAX_DISTANCE:
         raise CheckFailed(
             f"{where}, logits are {gap:.2f} from plain decoding's: more than rounding."
         )
@@ -135,32 +139,32 @@ def _judge(
 
 
 def distance(logits: Logits, expected: Logits) -> float:
-    """The worst row's root mean square error, over the spread of its logits. NaN if any is."""
+    """Returns the worst row's RMS error over its standard deviation, or NaN if any logit is NaN."""
     errors = np.sqrt(np.square(logits - expected).mean(axis=1))
     return float((errors / expected.std(axis=1)).max())
 
 
 def _write(path: Path, shape: ModelShape, noise: float) -> None:
-    """A draft is its target with noise in the last norm."""
-    norm = _SHARPNESS * (1 + noise * np.random.default_rng(0).standard_normal(shape.width))
-    table, scale = (shape.vocabulary, shape.width), _EMBEDDING * shape.width**0.5
+    """Writes a model. A draft is its target with noise in the final norm."""
+    norm = _LOGIT_SCALE * (1 + noise * np.random.default_rng(0).standard_normal(shape.width))
+    table, scale = (shape.vocabulary, shape.width), _EMBEDDING_SCALE * shape.width**0.5
     changed: dict[str, Tensor] = {
         "output_norm.weight": norm.astype(np.float32),
         "token_embd.weight": weights.matrix(Type.Q4_K, *table, seed=1, scale=scale),
     }
-    focus = _FOCUS
+    query_scale = _QUERY_SCALE
     if shape.architecture == "gemma4":
         # Gemma scales up its embeddings, and does not scale down its attention's scores.
         changed["token_embd.weight"] = weights.matrix(Type.Q4_K, *table, seed=1, scale=2.0)
-        focus *= shape.head_dim**-0.5
+        query_scale *= shape.head_dim**-0.5
     for name in shape.layout().shapes:
         if "attn_q_norm" in name:
-            changed[name] = np.full(shape.head_dim, focus, np.float32)
+            changed[name] = np.full(shape.head_dim, query_scale, np.float32)
     weights.write(path, shape, changed)
 
 
 def _decode(
-    job: Job, model: Model, watcher: LogitsRecorder, length: int, mode: Speculation, doing: str
+    job: Job, model: Model, recorder: LogitsRecorder, length: int, mode: Speculation, doing: str
 ) -> RecordedReply:
     engine_of(model).forget()
     reply = model.complete(_PROMPT, temperature=0, max_tokens=length, speculation=mode)
@@ -168,19 +172,19 @@ def _decode(
         job.step(doing)
     if len(tokens := reply.tokens) != length:
         raise CheckFailed(f"While {doing}, a reply ended after {len(tokens)} of {length} tokens.")
-    logits = watcher.take(_PROMPT, tokens)
+    logits = recorder.take(_PROMPT, tokens)
     if not np.isfinite(logits).all():
         raise CheckFailed(f"While {doing}, some logits were not finite.")
-    # On a GPU this tests its top-k, since the watcher has fetched whole rows.
+    # On a GPU this tests its top-k, since the recorder has fetched whole rows.
     if (logits[range(length), tokens] < logits.max(axis=1)).any():
         raise CheckFailed(f"While {doing}, a token was not the best of its row.")
     return RecordedReply(tokens, logits, reply.stats)
 
 
 def _logits_along(job: Job, model: Model, tokens: Sequence[int]) -> Logits:
-    """The row from which each token was chosen, by passes of one row."""
-    slot, rows = models.empty_slot(model), []
+    """Computes the logits behind each token again, with one token in each forward pass."""
+    sequence, rows = models.empty_sequence(model), []
     for fed in (_PROMPT, *([token] for token in tokens[:-1])):
         job.step("scoring a reply again")
-        rows.append(np.array(slot.feed(fed)[0], np.float32))
+        rows.append(np.array(sequence.feed(fed)[0], np.float32))
     return np.stack(rows)

@@ -1,6 +1,7 @@
-"""The check of a tool call and a schema, which need the chat library and the child processes.
+"""The tools check makes a model call a tool and follow a schema.
 
-The model is random, so only the grammars can make its replies valid.
+That takes the chat library and the child processes. The model is random, so only the grammars can
+make its replies valid.
 """
 
 import json
@@ -20,7 +21,7 @@ _SCHEMA = {
     "additionalProperties": False,
 }
 _TOOL = {"name": "forecast", "description": "Gives the weather.", "parameters": _SCHEMA}
-# Its form of a call is not the generic one, so the chat library has to find it out.
+# This template does not write calls in the generic format, so the chat library must detect its own.
 _TEMPLATE = """\
 {%- if tools %}<|im_start|>system
 {% for tool in tools %}{{ tool | tojson }}
@@ -33,12 +34,14 @@ _TEMPLATE = """\
 {% endfor %}
 {%- if add_generation_prompt %}<|im_start|>assistant
 {% endif %}"""
-_QUESTION, _MOST_TOKENS = "What will the weather be?", 400
+_QUESTION, _MAX_TOKENS = "What will the weather be?", 400
 
 
 def check(job: Job) -> str:
-    models.start(job)
-    path = models.written(job, "chat", lambda path: weights.write(path, _SHAPE, template=_TEMPLATE))
+    models.start_llama_cpp(job)
+    path = models.ensure_model(
+        job, "chat", lambda path: weights.write(path, _SHAPE, template=_TEMPLATE)
+    )
     with models.load(job, GGML_KERNELS, path, context=2048, threads=1) as model:
         job.step("calling a tool")
         reply = model.chat(
@@ -47,23 +50,23 @@ def check(job: Job) -> str:
             tool_choice="required",
             parallel_tool_calls=False,
             temperature=0,
-            max_tokens=_MOST_TOKENS,
+            max_tokens=_MAX_TOKENS,
         )
         calls, spelled = reply.tool_calls, model.detokenize(reply.tokens)
-        fits = [call.name for call in calls] == ["forecast"] and _fits(calls[0].arguments)
+        fits = [call.name for call in calls] == ["forecast"] and _fits_schema(calls[0].arguments)
         if not (fits and "<call>" in spelled):
             raise CheckFailed(f"The reply is no call in the template's form: {spelled!r:.300}")
         job.step("following a schema")
-        reply = model.chat(_QUESTION, json_schema=_SCHEMA, temperature=0, max_tokens=_MOST_TOKENS)
+        reply = model.chat(_QUESTION, json_schema=_SCHEMA, temperature=0, max_tokens=_MAX_TOKENS)
         text = reply.text()
     try:
         value = json.loads(text)
     except ValueError:
         value = None
-    if not _fits(value):
+    if not _fits_schema(value):
         raise CheckFailed(f"The reply does not fit its schema: {text!r:.300}")
     return "Both are valid."
 
 
-def _fits(value: object) -> bool:
+def _fits_schema(value: object) -> bool:
     return value in [{"city": city, "days": days} for city in _CITIES for days in _DAYS]

@@ -1,1 +1,1 @@
-"""Models with random weights that real llama.cpp runs, for `doctor`, tests and benchmarks."""
+"""This package writes GGUF models with random weights, for `doctor`, tests and benchmarks."""

@@ -1,4 +1,4 @@
-"""The keys and tensor shapes of several architectures, at any size."""
+"""This module lists the GGUF keys and tensor shapes of several architectures, at any size."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -10,7 +10,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 @dataclass(frozen=True)
 class HParams:
-    """`interval` makes every nth layer of qwen35 and gemma4 full attention."""
+    """HParams are a model's sizes. In qwen35 and gemma4, each `interval`-th layer attends fully."""
 
     width: int = 64
     layers: int = 4
@@ -30,7 +30,10 @@ class HParams:
 
 @dataclass(frozen=True)
 class ModelLayout:
-    """Shapes are NumPy's. `keys` lack the architecture's name; `metadata` has whole keys."""
+    """A ModelLayout is a file's keys and tensor shapes, with the axes in NumPy's order.
+
+    The writer puts the architecture's name before the `keys`, but not before the `metadata`.
+    """
 
     architecture: str
     keys: dict[str, object]
@@ -54,7 +57,7 @@ def common_keys(size: HParams) -> dict[str, object]:
 
 
 def named(prefix: str, shapes: Shapes) -> Shapes:
-    """A name gets the usual suffix unless it has one, or ends in a dot to say that it has none."""
+    """Adds the prefix to each name, and `.weight` unless the name ends in `.bias` or in a dot."""
     return {
         prefix + (name.removesuffix(".") if name.endswith((".", ".bias")) else f"{name}.weight"): s
         for name, s in shapes.items()
@@ -70,7 +73,7 @@ def without(shapes: Shapes, *names: str) -> Shapes:
     return {name: shape for name, shape in shapes.items() if name not in names}
 
 
-def ends(size: HParams) -> Shapes:
+def outer_tensors(size: HParams) -> Shapes:
     table = (size.vocabulary, size.width)
     return named("", {"token_embd": table, "output": table, "output_norm": (size.width,)})
 
@@ -80,13 +83,13 @@ def _feed_forward(size: HParams) -> Shapes:
     return {"attn_norm": (size.width,), "ffn_gate": wide, "ffn_up": wide, "ffn_down": wide[::-1]}
 
 
-def llama_layer(size: HParams, reads: int = 1) -> Shapes:
-    """Its attention reads that many rows of the model's width."""
+def llama_layer(size: HParams, n_inputs: int = 1) -> Shapes:
+    """Returns a layer's shapes. The input of EAGLE-3's attention is two vectors side by side."""
     queries, keys = size.heads * size.head_dim, size.kv_heads * size.head_dim
     return _feed_forward(size) | {
-        "attn_q": (queries, reads * size.width),
-        "attn_k": (keys, reads * size.width),
-        "attn_v": (keys, reads * size.width),
+        "attn_q": (queries, n_inputs * size.width),
+        "attn_k": (keys, n_inputs * size.width),
+        "attn_v": (keys, n_inputs * size.width),
         "attn_output": (size.width, queries),
         "ffn_norm": (size.width,),
     }
@@ -122,19 +125,19 @@ def gemma4_layer(size: HParams) -> Shapes:
     return qwen3_layer(size) | after | {"layer_output_scale": (1,)}
 
 
-def _full(size: HParams) -> list[bool]:
+def _full_attention(size: HParams) -> list[bool]:
     return [(index + 1) % size.interval == 0 for index in range(size.layers)]
 
 
 def llama(size: HParams) -> ModelLayout:
     return ModelLayout(
-        "llama", common_keys(size), ends(size) | blocks([llama_layer(size)] * size.layers)
+        "llama", common_keys(size), outer_tensors(size) | blocks([llama_layer(size)] * size.layers)
     )
 
 
 def qwen3(size: HParams) -> ModelLayout:
     return ModelLayout(
-        "qwen3", common_keys(size), ends(size) | blocks([qwen3_layer(size)] * size.layers)
+        "qwen3", common_keys(size), outer_tensors(size) | blocks([qwen3_layer(size)] * size.layers)
     )
 
 
@@ -147,7 +150,7 @@ def qwen3moe(size: HParams) -> ModelLayout:
         "expert_feed_forward_length": size.ffn_width,
     }
     keys["expert_used_count"] = min(8, size.experts)
-    return ModelLayout("qwen3moe", keys, ends(size) | blocks([layer] * size.layers))
+    return ModelLayout("qwen3moe", keys, outer_tensors(size) | blocks([layer] * size.layers))
 
 
 def qwen35(size: HParams) -> ModelLayout:
@@ -160,20 +163,20 @@ def qwen35(size: HParams) -> ModelLayout:
         "full_attention_interval": size.interval,
         "rope.dimension_sections": [size.head_dim // 4, size.head_dim // 8, size.head_dim // 8, 0],
     }
-    layers = [_qwen35_layer(size, full) for full in _full(size)]
-    return ModelLayout("qwen35", keys, ends(size) | blocks(layers))
+    layers = [_qwen35_layer(size, full) for full in _full_attention(size)]
+    return ModelLayout("qwen35", keys, outer_tensors(size) | blocks(layers))
 
 
 def gemma4(size: HParams) -> ModelLayout:
     keys = common_keys(size) | {
         "attention.sliding_window": size.window,
-        "attention.sliding_window_pattern": [not full for full in _full(size)],
+        "attention.sliding_window_pattern": [not full for full in _full_attention(size)],
         "attention.key_length_swa": size.head_dim,
         "attention.value_length_swa": size.head_dim,
         "rope.dimension_count_swa": size.head_dim,
         "embedding_length_per_layer_input": 0,
     }
-    shapes = ends(size) | blocks([gemma4_layer(size)] * size.layers)
+    shapes = outer_tensors(size) | blocks([gemma4_layer(size)] * size.layers)
     return ModelLayout("gemma4", keys, shapes | {"rope_freqs.weight": (size.head_dim // 2,)})
 
 
@@ -183,11 +186,11 @@ def mtp_file(size: HParams) -> ModelLayout:
     joining |= dict.fromkeys(("nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm"), (width,))
     block = named(f"blk.{size.layers}.", _qwen35_layer(size, full=True) | joining)
     keys = qwen35(size).keys | {"block_count": size.layers + 1, "nextn_predict_layers": 1}
-    return ModelLayout("qwen35", keys, ends(size) | block)
+    return ModelLayout("qwen35", keys, outer_tensors(size) | block)
 
 
 def mtp(size: HParams) -> ModelLayout:
-    """The target with its head built in."""
+    """Returns the layout of a target with a built-in MTP head."""
     head = mtp_file(size)
     return replace(head, shapes=qwen35(size).shapes | head.shapes)
 

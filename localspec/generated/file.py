@@ -1,4 +1,4 @@
-"""Writes a generated model's GGUF file."""
+"""This module writes a generated model's GGUF file."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -11,7 +11,7 @@ from localspec.generated.tokens import BOS, EOS, Token
 from localspec.text.input.default_templates import CHATML
 
 Quantised = tuple[NDArray[Any], gguf.GGMLQuantizationType]
-"""A matrix's bytes, and their type."""
+"""A quantised matrix is its bytes and their type."""
 Tensor = NDArray[Any] | Quantised
 
 
@@ -26,7 +26,7 @@ def write(
     metadata: Mapping[str, object] | None = None,
     **options: Any,
 ) -> Path:
-    """`keys` lack the architecture's name, and `metadata` has whole keys."""
+    """Writes the file. The architecture's name goes before the `keys`, but not the `metadata`."""
     writer = gguf.GGUFWriter(path, architecture, **options)
     add: dict[type, Callable[[str, Any], None]] = {
         int: writer.add_uint32,

@@ -1,9 +1,9 @@
-"""A byte-level vocabulary of any size."""
+"""This module makes byte-level BPE vocabularies of any size."""
 
 from collections.abc import Iterable
 
 Token = tuple[str, int]
-"""Its text, and its type as GGUF numbers them."""
+"""A token is its text and the number of its GGUF token type."""
 
 CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<s>", "<pad>", "<sep>"]
 EOS, BOS = 2, 3
@@ -13,12 +13,12 @@ _SPELLING = {b: chr(b) for b in _VISIBLE} | {b: chr(256 + i) for i, b in enumera
 
 
 def spelled(data: bytes) -> str:
-    """Bytes as a byte-level BPE vocabulary writes them."""
+    """Returns the bytes as a byte-level BPE vocabulary spells them."""
     return "".join(_SPELLING[byte] for byte in data)
 
 
 def vocabulary(extra: Iterable[Token] = (), padding: int = 0) -> list[Token]:
-    """By id: the controls, one token a byte, one merge, then the extras."""
+    """Returns the control tokens, a token for each byte, one merge, and then the extras."""
     tokens = [(text, 3) for text in CONTROLS] + [(_SPELLING[byte], 1) for byte in range(256)]
     tokens += [("ĠĠ", 1), *extra]
     return tokens + [(f"[PAD{len(tokens) + i}]", 5) for i in range(padding)]

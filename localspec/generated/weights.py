@@ -1,9 +1,9 @@
-"""Quantised models with random weights, in the shapes and formats of real ones."""
+"""This module writes quantised models with random weights, in the shapes of real ones."""
 
 import functools
 import zlib
 from ctypes import c_int, c_int64, c_size_t, c_void_p
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from localspec.generated.architectures import TARGETS, HParams, ModelLayout
 from localspec.generated.file import Quantised, Tensor
 from localspec.text.input.default_templates import CHATML
 
-# The types of most matrices, and of those that get more bits.
+# Each format has a type for most matrices, and one for those that get more bits.
 FORMATS = {"q4_k_m": (Type.Q4_K, Type.Q6_K), "q4_0": (Type.Q4_0, Type.Q4_0)}
 _FINER = ("attn_v", "attn_qkv", "ffn_down", "ffn_down_exps")
 _FLOATS = ("ffn_gate_inp", "ssm_conv1d")
@@ -26,7 +26,11 @@ _FLOATS = ("ffn_gate_inp", "ssm_conv1d")
 
 @dataclass(frozen=True)
 class ModelShape:
-    """A `tied` model's output matrix is its embeddings."""
+    """A ModelShape is a model's architecture, sizes and format.
+
+    A `tied` model uses its embeddings as its output matrix. The architecture "mtp" is Qwen3.5 with
+    its built-in head.
+    """
 
     architecture: str
     layers: int
@@ -45,13 +49,12 @@ class ModelShape:
     interval: int = 4
 
     def layout(self) -> ModelLayout:
-        """Recurrent layers are those of Qwen3.5. The architecture "mtp" is that with its head."""
-        own = {f.name: asdict(self)[f.name] for f in fields(HParams) if hasattr(self, f.name)}
+        own = {f.name: getattr(self, f.name) for f in fields(HParams) if hasattr(self, f.name)}
         return TARGETS[self.architecture](HParams(**own, ssm_state=128))
 
 
 def quantised(values: NDArray[Any], kind: Type) -> NDArray[np.uint8]:
-    """By ggml itself. The last axis has a row's bytes."""
+    """Quantises with `ggml_quantize_chunk`. The result's last axis has a row's bytes."""
     span, size = GGML_QUANT_SIZES[kind]
     width, values = values.shape[-1], np.ascontiguousarray(values, np.float32)
     data = np.empty((*values.shape[:-1], width // span * size), np.uint8)
@@ -62,7 +65,7 @@ def quantised(values: NDArray[Any], kind: Type) -> NDArray[np.uint8]:
 
 
 def matrix(kind: Type, *shape: int, seed: int = 0, scale: float = 1.0) -> Quantised:
-    """Blocks drawn from a small pool, since quantising them all would take many minutes."""
+    """Draws a matrix's blocks from a small pool, since quantising them all would take minutes."""
     random, span = np.random.default_rng([seed, *shape]), GGML_QUANT_SIZES[kind][0]
     pool = quantised(random.normal(0, scale * shape[-1] ** -0.5, (1024, span)), kind)
     chosen = random.integers(len(pool), size=(*shape[:-1], shape[-1] // span))
@@ -70,7 +73,7 @@ def matrix(kind: Type, *shape: int, seed: int = 0, scale: float = 1.0) -> Quanti
 
 
 def floats(name: str, shape: tuple[int, ...]) -> NDArray[Any]:
-    """The name and the shape decide the values. A vector is taken for a norm."""
+    """Returns floats that depend only on the name and the shape. A vector is taken for a norm."""
     values = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, np.float32)
     if name.endswith("ssm_a"):
         return -0.1 * np.abs(values)
@@ -78,7 +81,7 @@ def floats(name: str, shape: tuple[int, ...]) -> NDArray[Any]:
 
 
 def layers(shape: ModelShape) -> dict[str, Tensor]:
-    """All tensors but the embeddings and the output matrix."""
+    """Returns all tensors but the embeddings and the output matrix."""
     usual, fine = FORMATS[shape.format]
     shared = functools.cache(matrix)  # Layers repeat, which spares time and memory.
     tensors: dict[str, Tensor] = {}
@@ -95,10 +98,13 @@ def layers(shape: ModelShape) -> dict[str, Tensor]:
 def write(
     path: Path, shape: ModelShape, changed: dict[str, Tensor] | None = None, template: str = CHATML
 ) -> Path:
-    """Its replies never end, and are valid text. `changed` replaces some tensors."""
+    """Writes a model whose replies never end and are valid UTF-8. `changed` replaces tensors."""
     table = shape.vocabulary, shape.width
     output = matrix(Type.Q8_0 if shape.width % 256 else Type.Q6_K, *table)
-    output[0][: len(tokens.CONTROLS)] = output[0][tokens.byte_token("\x80") :][:128] = 0
+    # Control tokens and bytes outside ASCII get a logit of 0, which never wins.
+    rows, first_high_byte = output[0], tokens.byte_token("\x80")
+    rows[: len(tokens.CONTROLS)] = 0
+    rows[first_high_byte : first_high_byte + 128] = 0
     tensors: dict[str, Tensor] = {"token_embd.weight": output}
     if not shape.tied:
         tensors["token_embd.weight"] = matrix(FORMATS[shape.format][0], *table, seed=1)

@@ -8,12 +8,12 @@ from localspec.generated.architectures import (
     ModelLayout,
     blocks,
     common_keys,
-    ends,
     gemma4,
     gemma4_layer,
     llama_layer,
     mtp_file,
     named,
+    outer_tensors,
     qwen3_layer,
     without,
 )
@@ -35,7 +35,7 @@ def assistant(size):
         "nextn.post_projection": (size.width, own.width),
         "rope_freqs": (size.head_dim // 2,),
     }
-    shapes = without(ends(own), "output.weight") | named("", others) | blocks([layer] * 2)
+    shapes = without(outer_tensors(own), "output.weight") | named("", others) | blocks([layer] * 2)
     return ModelLayout("gemma4-assistant", keys, shapes)
 
 
@@ -76,7 +76,7 @@ def eagle3(size):
     width = size.width
     keys = common_keys(replace(size, layers=1))
     keys |= {"target_layers": tapped(size), "target_hidden_size": width}
-    layer = llama_layer(size, reads=2) | {"attn_norm_2": (width,)}
+    layer = llama_layer(size, n_inputs=2) | {"attn_norm_2": (width,)}
     others = {"fc": (width, 3 * width), "output_norm": (width,)}
     return ModelLayout("eagle3", keys, named("", others) | blocks([layer]))
 

@@ -1,4 +1,4 @@
-"""Checks for `doctor --report` that end in each way, and run in its child processes."""
+"""These checks run in the child processes of `doctor --report`, and end in every way."""
 
 import atexit
 import ctypes
@@ -50,7 +50,7 @@ def leaks(job):
     from localspec.doctor import models
 
     words = os.environ["LEAK"][::-1]
-    models.start(job)
+    models.start_llama_cpp(job)
     native.log(4, f"llama_model_load: {words}\n".encode(), None)
     job.note(words)
     raise OSError(words)

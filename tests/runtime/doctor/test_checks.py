@@ -44,7 +44,7 @@ def noisy(monkeypatch):
     return arrange
 
 
-def with_guesses(context, part):
+def has_draft_tokens(context, part):
     return part.outputs > 1
 
 
@@ -54,19 +54,19 @@ def test_our_kernels_pass_on_every_model(job):
 
 
 def test_rounding_may_change_words_but_not_on_our_kernels(job, noisy):
-    noisy(0.15, with_guesses)
+    noisy(0.15, has_draft_tokens)
     assert not speculation._check_model(job(GGML_KERNELS, math.inf), "dense")[0]
     with pytest.raises(CheckFailed, match="do not have the bits"):
         speculation.check(job(OUR_KERNELS))
 
 
-def test_wrong_passes_of_several_rows_are_a_fault(job, noisy):
-    noisy(0.4, with_guesses)
+def test_wrong_logits_in_multi_token_passes_are_a_fault(job, noisy):
+    noisy(0.4, has_draft_tokens)
     with pytest.raises(CheckFailed, match="from plain decoding's: more than rounding"):
         speculation.check(job(GGML_KERNELS))
 
 
-def test_one_wrong_cell_in_the_cache_is_a_fault(job, monkeypatch):
+def test_one_wrong_cell_in_the_kv_cache_is_a_fault(job, monkeypatch):
     keep, spoilt = LlamaSequence.keep, []
 
     def keeping_another_token(slot, path):
@@ -118,18 +118,18 @@ def test_a_call_needs_the_templates_own_form(job, monkeypatch):
         tools.check(job(""))
 
 
-@pytest.mark.parametrize(("seconds_a_row", "whole"), [(1e-5, True), (0.05, False)])
-def test_a_slow_device_does_less_in_its_time(job, monkeypatch, capsys, seconds_a_row, whole):
+@pytest.mark.parametrize(("seconds_a_token", "whole"), [(1e-5, True), (0.05, False)])
+def test_a_slow_device_does_less_in_its_time(job, monkeypatch, capsys, seconds_a_token, whole):
     now = [0.0]
 
     def feed(slot, tokens, outputs=1):
-        now[0] += seconds_a_row * len(tokens)
+        now[0] += seconds_a_token * len(tokens)
 
     monkeypatch.setattr("localspec.loading.loader.make_timer", lambda *_: float)
     monkeypatch.setattr(LlamaSequence, "feed", feed)
     monkeypatch.setattr(passes, "time", type("Clock", (), {"perf_counter": lambda: now[0]}))
     monkeypatch.setattr(Job, "seconds_left", property(lambda _: 10 - now[0]))
-    monkeypatch.setattr(passes, "_WHOLE", passes._SLICE)
+    monkeypatch.setattr(passes, "_WHOLE", passes._ONE_LAYER)
     monkeypatch.setattr(passes, "_WHOLE_BYTES", 0)
     summary = passes.measure(job(GGML_KERNELS))
     assert summary.startswith("One layer only: 50.0 ms for 1 row") != whole

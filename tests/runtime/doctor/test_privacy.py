@@ -1,4 +1,4 @@
-"""What the redactor takes out of a message, and what it leaves."""
+"""These tests show what the redactor takes out of a message, and what it leaves."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""`doctor --report` as a command: its file, its status, its folder, and checks that go wrong."""
+"""These tests run `doctor --report` as a command, also with checks that go wrong."""
 
 import collections
 import os
