@@ -40,7 +40,7 @@ class ThinkingBudget:
     ) -> None:
         self._inner, self._left, self._tokenizer = inner, budget, tokenizer
         # llama.cpp's parser may also take the start of a call for the end of the reasoning.
-        parsed = prompt.parser_params.rules.closings if prompt.parser_params else []
+        parsed = prompt.parsed_closings
         self._closings = [tag.encode() for tag in (tags.closing, *parsed)]
         self._opening = tags.opening.encode()
         # A channel opens with a marker and a name, where a tag is a token or plain text.

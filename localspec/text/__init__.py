@@ -1,1 +1,1 @@
-"""Between text and tokens: templates on the way in; UTF-8, stops and reasoning on the way out."""
+"""Converts between text and tokens: prompts in `input/`, replies in `output/`, and `tools/`."""

@@ -21,15 +21,15 @@ _DOCUMENTS = {
 }
 
 Notify = Callable[[str], object] | None
-"""Is told of a text that is not UTF-8, since its encoding is then a guess."""
+"""A callback for the notice that a text is not UTF-8, so that its encoding had to be guessed."""
 
 
 def read_text(path: Path, notify: Notify = None, limit: int = MAX_BYTES) -> str:
-    return _text_of(read_bytes(path, limit), str(path), notify, limit)
+    return _decode(read_bytes(path, limit), str(path), notify, limit)
 
 
 def read_stream(stream: BinaryIO, label: str, notify: Notify = None, limit: int = MAX_BYTES) -> str:
-    return _text_of(stream.read(limit + 1), label, notify, limit)
+    return _decode(stream.read(limit + 1), label, notify, limit)
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -54,7 +54,7 @@ def fenced(name: str, text: str) -> str:
     return f"{name}:\n{fence}\n{text.rstrip()}\n{fence}"
 
 
-def _text_of(data: bytes, label: str, notify: Notify, limit: int) -> str:
+def _decode(data: bytes, label: str, notify: Notify, limit: int) -> str:
     """The text, with any BOM dropped and line ends made `\\n`."""
     import chardet
 

@@ -1,4 +1,4 @@
-"""Reads JSON Lines so that a damaged line spoils no other."""
+"""Reads JSON Lines files one line at a time, so that a damaged line does not affect the others."""
 
 import json
 import re
@@ -15,7 +15,7 @@ _BAD_BYTE = re.compile("[\udc80-\udcff]")
 
 @dataclass(frozen=True)
 class Line:
-    """A line that is not blank, with its number from 1."""
+    """A line that is not blank. Its `number` counts from 1."""
 
     number: int
     text: str

@@ -1,12 +1,11 @@
-"""What a model brings to every chat besides its file, as one of Ollama's does."""
+"""Applies a model's own system prompt, messages, template and options, as Ollama's models have."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from localspec.backend.model.tokenizer import Tokenizer
 from localspec.options import RequestOptions, request_options
-from localspec.text.input.messages import Message
+from localspec.text.input.messages import Message, count_leading_system
 from localspec.text.input.processor import InputProcessor
 from localspec.text.output.encoded import EncodedPrompt
 
@@ -15,9 +14,10 @@ _TOOLS_NOTICE = "Chats with tools use the template in the model's file, and not 
 
 @dataclass(frozen=True)
 class ChatDefaults:
-    """`system` is for a chat that has none, and `messages` go before the first turn of any.
+    """The defaults that a model gives every chat.
 
-    `template` is in Jinja, and knows nothing of tools. A request's options win over `options`.
+    `system` is for a chat that has none, and `messages` go before the first turn. `template` is in
+    Jinja, and does not support tools. A request's options override `options`.
     """
 
     system: str = ""
@@ -27,9 +27,10 @@ class ChatDefaults:
 
 
 class InputProcessorWithDefaults(InputProcessor):
-    """`options` are those of the defaults, less the stop strings that spell a control token.
+    """An `InputProcessor` that applies a model's `ChatDefaults`.
 
-    Those end the model's turn, as its end token does, whatever stops a request has.
+    A default stop string that contains a control token ends the model's turn as an end token does,
+    whatever stops the request has. `options` are the default options without those stops.
     """
 
     def __init__(
@@ -62,10 +63,12 @@ class InputProcessorWithDefaults(InputProcessor):
         self, messages: list[Message], max_tokens: int | None, options: RequestOptions | None = None
     ) -> EncodedPrompt:
         defaults, options = self._defaults, options or request_options({})
-        count = next((at for at, m in enumerate(messages) if m.role != "system"), len(messages))
-        system = messages[:count] or [Message("system", defaults.system)] * bool(defaults.system)
+        count = count_leading_system(messages)
+        system = messages[:count]
+        if defaults.system and not system:
+            system = [Message("system", defaults.system)]
         chat = [*system, *defaults.messages, *messages[count:]]
-        has_tools = options["tools"] or any(m.calls or m.role == "tool" for m in chat)
+        has_tools = options["tools"] or any(message.uses_tools for message in chat)
         if (other := self._without_tools) and not has_tools:
             other.context, other.advice, other.images = self.context, self.advice, self.images
             prompt = other.chat(chat, max_tokens, options)
@@ -74,8 +77,8 @@ class InputProcessorWithDefaults(InputProcessor):
             if other and not self._told_of_tools:
                 self._told_of_tools = True
                 prompt = replace(prompt, notices=(*prompt.notices, _TOOLS_NOTICE))
-        # The caller counts its own messages.
-        added = len(list(itertools.dropwhile(lambda m: m.role == "system", defaults.messages)))
+        # `dropped` must count only the caller's own messages.
+        added = len(defaults.messages) - count_leading_system(defaults.messages)
         return self._with_turn_ends(replace(prompt, dropped=max(0, prompt.dropped - added)))
 
     def _with_turn_ends(self, prompt: EncodedPrompt) -> EncodedPrompt:

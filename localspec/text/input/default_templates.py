@@ -1,4 +1,4 @@
-"""The templates for models that have none."""
+"""Chat templates for models whose files have none."""
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

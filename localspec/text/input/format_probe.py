@@ -1,4 +1,4 @@
-"""Learns a template's format of tool calls from the way that it renders a few."""
+"""Infers a template's format of tool calls by rendering a few sample calls with it."""
 
 import json
 import re
@@ -10,11 +10,11 @@ from localspec.backend.model.tokenizer import SpecialToken
 from localspec.events import ToolCall
 from localspec.text.input.messages import Message
 from localspec.text.output.reasoning import ReasoningTags
-from localspec.text.tools.call_format import ID, NAME, CallFormat, Syntax
+from localspec.text.tools.call_format import ID, NAME, ArgumentSyntax, CallFormat
 from localspec.text.tools.call_parser import CallParser
 
 Render = Callable[[Message], str]
-"""Gives a chat that ends with this message of the assistant, or nothing if the template fails."""
+"""A function that renders a chat ending in this assistant's message, or "" if that fails."""
 
 PROBE = "probe"
 _IDS = "Qq6Qq6Qq6", "Qq7Qq7Qq7"
@@ -33,13 +33,13 @@ def learn(
     tags: ReasoningTags | None,
     channels: bool,
 ) -> CallFormat | None:
-    """None if a `CallFormat` cannot say it.
+    """The template's format, or None if a `CallFormat` cannot describe it.
 
-    `ends` are the texts that end the model's turn, and `channels` says that an answer has one.
+    `ends` are the texts that end the model's turn. `channels` says that an answer needs a header.
     """
-    turns = _CallRenderer(render, ends, tags)
+    renderer = _CallRenderer(render, ends, tags)
     try:
-        learned = _format(turns)
+        learned = _format(renderer)
     except ValueError:
         return None
     if learned.heads[0].startswith(_HARMONY):
@@ -52,7 +52,7 @@ def learn(
         return None
     else:
         learned = _with_variants(learned, reasons=bool(tags))
-    if not _reads_back(learned, turns):
+    if not _round_trips(learned, renderer):
         return None
     tokens = {special.spelling: special.token for special in specials}
     trigger = learned.triggers[0] if learned.triggers and not learned.anchor else ""
@@ -63,7 +63,7 @@ def learn(
 
 
 class _CallRenderer:
-    """Renders what the model itself would write for some calls."""
+    """Renders calls, and cuts the result down to the text that the model itself would generate."""
 
     def __init__(self, render: Render, ends: Sequence[str], tags: ReasoningTags | None) -> None:
         self._render, self._tags = render, tags
@@ -85,21 +85,29 @@ class _CallRenderer:
         return (own if later else own.removesuffix(ending)).strip()
 
 
-def _format(turns: _CallRenderer) -> CallFormat:
-    """Raises `ValueError` where the template leaves out a part of a call."""
-    before, key_closing, after = _around(turns.of({_KEY: _VALUE}), _VALUE)
+def _format(renderer: _CallRenderer) -> CallFormat:
+    """Splits a rendered call into its parts. Raises `ValueError` if the template omits one."""
+    before, key_closing, after = _around(renderer.of({_KEY: _VALUE}), _VALUE)
     if re.search(r'\{\s*"\Z', before) and re.fullmatch(r'":\s*"', key_closing):
-        syntax, head, closing = Syntax(), before.rpartition("{")[0], after.partition("}")[2]
+        syntax, head, closing = ArgumentSyntax(), before.rpartition("{")[0], after.partition("}")[2]
     elif before.endswith("(") and key_closing in ("='", '="'):
-        syntax, head, closing = Syntax("python"), before[:-1], _without(after, key_closing[1] + ")")
+        syntax, head, closing = (
+            ArgumentSyntax("python"),
+            before[:-1],
+            _without(after, key_closing[1] + ")"),
+        )
     elif before.endswith("{") and re.fullmatch(f":({_TAG})", key_closing):
         quote = key_closing[1:]
-        syntax, head, closing = Syntax("gemma", quote), before[:-1], _without(after, quote + "}")
+        syntax, head, closing = (
+            ArgumentSyntax("gemma", quote),
+            before[:-1],
+            _without(after, quote + "}"),
+        )
     else:
-        syntax, head, closing = _tags(turns, before, after)
+        syntax, head, closing = _tags(renderer, before, after)
     # The second call's head ends where its key begins, but for what opens the arguments.
     opener = before[len(head) :]
-    between = turns.of({_KEY: _VALUE}, {_KEY: _VALUE}).partition(_VALUE)[2]
+    between = renderer.of({_KEY: _VALUE}, {_KEY: _VALUE}).partition(_VALUE)[2]
     between, second, _ = between.partition(opener + _KEY)
     next_head = between.removeprefix(after.removesuffix(closing)) if second else ""
     head, next_head, closing = _frames(head, next_head, closing)
@@ -109,9 +117,9 @@ def _format(turns: _CallRenderer) -> CallFormat:
     return CallFormat((head,), next_head, closing, syntax, (trigger[0],) if trigger else ())
 
 
-def _tags(turns: _CallRenderer, before: str, after: str) -> tuple[Syntax, str, str]:
+def _tags(renderer: _CallRenderer, before: str, after: str) -> tuple[ArgumentSyntax, str, str]:
     """The syntax, the head and the closing, where each argument stands between tags."""
-    empty = turns.of({})
+    empty = renderer.of({})
     head = _shared_start(empty, before).removesuffix("<").rstrip()
     closing = empty[len(head) :].strip()
     if not (closing and after.endswith(closing)):
@@ -120,11 +128,10 @@ def _tags(turns: _CallRenderer, before: str, after: str) -> tuple[Syntax, str, s
     # A value on lines of its own ends only at a whole line, as llama.cpp has it.
     delimiter = delimiter if delimiter.startswith("\n") else delimiter.rstrip()
     closings: dict[str, set[str]] = {}
-    others = {"array": ([7351], "["), "object": ({"qc": 1}, "{"), "null": (None, "null|None|$")}
+    others = {"array": ([7351], r"\["), "object": ({"qc": 1}, r"\{"), "null": (None, "null|None|$")}
     starts = {kind: (value, "Qq3|7351|[Tt]rue") for kind, value in _SAMPLES.items()}
     for kind, (value, start) in (starts | others).items():
-        rest = turns.of({_KEY: value}).partition(_KEY)[2].rpartition(delimiter)[0]
-        start = re.escape(start) if start in "[{" else start
+        rest = renderer.of({_KEY: value}).partition(_KEY)[2].rpartition(delimiter)[0]
         # The value starts after the last tag, since a tag may name its type.
         found = re.match(rf"(.*>\s*)(?:{start})", rest, re.DOTALL)
         if found:
@@ -140,11 +147,11 @@ def _tags(turns: _CallRenderer, before: str, after: str) -> tuple[Syntax, str, s
         or not key_opening
     ):
         raise ValueError(after)
-    return Syntax("tags", delimiter, -1, key_opening, key_closings), head, closing
+    return ArgumentSyntax("tags", delimiter, -1, key_opening, key_closings), head, closing
 
 
 def _shared_start(first: str, second: str) -> str:
-    """In whole tags and words."""
+    """The common prefix of two texts, in whole tags and words."""
     units = _UNITS.findall(first)
     return "".join(units[: shared_length(units, _UNITS.findall(second))])
 
@@ -163,7 +170,7 @@ def _without(text: str, start: str) -> str:
 
 
 def _frames(*texts: str) -> list[str]:
-    """An id is the one that was given, or a count that follows the name or stands in quotes."""
+    """The texts with `NAME` and `ID` in place of the sample's. An id may be a call's number."""
     ids = re.compile("|".join([*_IDS, rf'(?<=")\d(?=")|(?<={PROBE}:)\d']))
     return [ids.sub(ID, text).replace(PROBE, NAME) for text in texts]
 
@@ -192,11 +199,12 @@ def _harmony(learned: CallFormat) -> CallFormat:
     )
 
 
-def _reads_back(learned: CallFormat, turns: _CallRenderer) -> bool:
+def _round_trips(learned: CallFormat, renderer: _CallRenderer) -> bool:
+    """Whether the parser recovers sample calls from the template's rendering of them."""
     wanted: list[dict[str, object]] = [_MIXED, {}] if learned.next_head else [_MIXED]
     kinds = {"qa": "string", "qb": "array", "qd": "boolean", "qe": "number"}
     reader = CallParser(learned, lambda _, key: frozenset({kinds.get(key, "string")}))
-    reader.feed(turns.of(*wanted))
+    reader.feed(renderer.of(*wanted))
     reader.finish()
     try:
         read = [(call.name, json.loads(call.arguments)) for call in reader.calls]

@@ -1,4 +1,4 @@
-"""Tools for templates that have none: calls and results are tagged JSON in ordinary messages."""
+"""The fallback format of tool calls: JSON between tags, inside ordinary messages."""
 
 import json
 import re
@@ -28,11 +28,12 @@ _TAG = re.compile(r"<(/?tool_(?:call|response)>)")
 
 
 def rewritten(messages: Sequence[Message], schemas: Sequence[dict[str, Any]]) -> Iterator[Message]:
+    """The chat with the tools, calls and results written as plain text."""
     if schemas:
-        listed = "\n".join(_json(_described(schema["function"])) for schema in schemas)
+        listed = "\n".join(_json(_without_strict(schema["function"])) for schema in schemas)
         at = int(messages[0].role == "system")
-        told = Message("system", _INSTRUCTIONS.format(listed))
-        messages = [*messages[:at], told, *messages[at:]]
+        instructions = Message("system", _INSTRUCTIONS.format(listed))
+        messages = [*messages[:at], instructions, *messages[at:]]
     for message in messages:
         if message.role == "tool":
             result = _TAG.sub(r"<\\\1", message.content)
@@ -44,7 +45,7 @@ def rewritten(messages: Sequence[Message], schemas: Sequence[dict[str, Any]]) ->
         yield Message(message.role, text, message.reasoning, images=message.images)
 
 
-def _described(function: dict[str, Any]) -> dict[str, Any]:
+def _without_strict(function: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in function.items() if key != "strict"}
 
 

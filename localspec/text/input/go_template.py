@@ -55,12 +55,12 @@ _TURNS = """\
 
 
 class UnsupportedTemplateError(Exception):
-    """Its text says what the template does that has no translation."""
+    """A Go template uses something that has no translation. The message says what."""
 
 
 @dataclass
 class _Action:
-    """What stands in one pair of braces. A block has a `body`, and may have an `otherwise`."""
+    """One `{{ ... }}` of a Go template. A block has a `body`, and may have an `otherwise`."""
 
     words: list[str]
     body: list["_Action | str"] = field(default_factory=list)
@@ -137,7 +137,10 @@ def _block(words: list[str], pieces: Iterator[str | list[str]], depth: int) -> _
 
 
 class _JinjaWriter:
-    """Every variable becomes an attribute of one namespace, which a loop can assign to."""
+    """Writes a parsed Go template as Jinja.
+
+    Every variable becomes an attribute of one namespace, as a Jinja loop can assign only to those.
+    """
 
     def __init__(self, until_response: bool = False) -> None:
         self._until_response, self._ended = until_response, False
@@ -197,7 +200,7 @@ def _pipeline(words: list[str], scope: _Scope) -> str:
 
 
 def _commands(words: Iterator[str], scope: _Scope) -> str:
-    """Up to the closing bracket. A command's value is the last argument of the next."""
+    """Translates a pipeline up to its `)`. A command's value is the next one's last argument."""
     function, arguments, piped = "", list[str](), list[str]()
     for word in words:
         if word[0] == ")":

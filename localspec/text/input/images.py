@@ -1,4 +1,4 @@
-"""Image files, and the pixels in them."""
+"""Reads and validates image files, and decodes them to RGB pixels."""
 
 import contextlib
 import io
@@ -16,12 +16,12 @@ MOST_BYTES, MOST_PIXELS = 32 * 10**6, 64 * 10**6
 # Pillow knows others too, some of which it hands to other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 _NAMED = "PNG, JPEG, WebP, GIF or BMP"
-# No projector looks closer than this. Some fail on a side that shrinks to nothing.
-_LONGEST_SIDE, _SHORTEST_SIDE, _MOST_ELONGATED = 4096, 32, 32
+# No projector uses a higher resolution. Some fail on a side that is scaled down to zero.
+_LONGEST_SIDE, _SHORTEST_SIDE, _MAX_ASPECT_RATIO = 4096, 32, 32
 
 
 def read(source: object) -> bytes:
-    """The content of an image file, given by its path or as it is. Only its header is checked."""
+    """The bytes of an image file, given as a path or as bytes. Only its header is checked."""
     if isinstance(source, bytes):
         data, name = source, "The image"
     elif not isinstance(source, str | os.PathLike):
@@ -35,7 +35,7 @@ def read(source: object) -> bytes:
 
 
 def pixels(data: bytes, scale: float = 1.0) -> tuple[int, int, bytes]:
-    """Width, height and RGB, as a viewer shows them: upright, and on white where they are clear."""
+    """The width, height and RGB bytes as a viewer shows them: upright, on a white background."""
     import PIL.Image
 
     with _opened(data, "The image") as stored:
@@ -45,7 +45,7 @@ def pixels(data: bytes, scale: float = 1.0) -> tuple[int, int, bytes]:
         picture = picture.convert("RGBA")
     longest = max(1, round(scale * min(_LONGEST_SIDE, max(picture.size))))
     picture.thumbnail((longest, longest))
-    least = max(_SHORTEST_SIDE, max(picture.size) // _MOST_ELONGATED)
+    least = max(_SHORTEST_SIDE, max(picture.size) // _MAX_ASPECT_RATIO)
     width, height = (max(side, least) for side in picture.size)
     sheet = PIL.Image.new("RGB", (width, height), "white")
     sheet.paste(picture, mask=picture)
@@ -53,12 +53,12 @@ def pixels(data: bytes, scale: float = 1.0) -> tuple[int, int, bytes]:
 
 
 def _upright(picture: "PIL.Image.Image") -> "PIL.Image.Image":
-    """Like a viewer, it takes metadata that cannot be read to say nothing."""
+    """The picture turned by its EXIF orientation. Unreadable metadata is ignored."""
     import PIL.ExifTags
     import PIL.Image
 
     picture.load()
-    # By EXIF's orientation. Pillow's `exif_transpose` would fail to write damaged tags back.
+    # Pillow's own `exif_transpose` fails when it writes damaged tags back.
     turn = PIL.Image.Transpose
     turns = {2: turn.FLIP_LEFT_RIGHT, 3: turn.ROTATE_180, 4: turn.FLIP_TOP_BOTTOM}
     turns |= {5: turn.TRANSPOSE, 6: turn.ROTATE_270, 7: turn.TRANSVERSE, 8: turn.ROTATE_90}

@@ -1,7 +1,9 @@
-"""Chat messages in OpenAI's shape, checked and copied from whatever the caller passed."""
+"""Validates chat messages in OpenAI's shape, and copies them into `Message`s."""
 
 import base64
+import hashlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,7 +22,10 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 @dataclass(frozen=True, slots=True)
 class Message:
-    """`call_id` names the call that a tool's message answers. `name` is the speaker's."""
+    """One message of a chat, with an `IMAGE` in its `content` for each of its `images`.
+
+    `call_id` names the call that a tool's message answers. `name` is the speaker's.
+    """
 
     role: str
     content: str
@@ -29,6 +34,10 @@ class Message:
     call_id: str = ""
     images: tuple[bytes, ...] = ()
     name: str = ""
+
+    @property
+    def uses_tools(self) -> bool:
+        return bool(self.calls) or self.role == "tool"
 
     def as_dict(self) -> dict[str, Any]:
         more = {
@@ -64,7 +73,7 @@ def messages_of(prompt: Prompt, system: str | None) -> list[Message]:
 
 
 def with_images(messages: list[Message], given: Sequence[Image] | None) -> list[Message]:
-    """Puts them before the text of the user's last message."""
+    """The messages, with these images put before the text of the user's last one."""
     if not given:
         return messages
     if not (own := [at for at, message in enumerate(messages) if message.role == "user"]):
@@ -72,6 +81,40 @@ def with_images(messages: list[Message], given: Sequence[Image] | None) -> list[
     last, data = messages[own[-1]], tuple(map(images.read, given))
     last = replace(last, content=IMAGE * len(data) + last.content, images=data + last.images)
     return [*messages[: own[-1]], last, *messages[own[-1] + 1 :]]
+
+
+def count_leading_system(messages: Sequence[Message]) -> int:
+    return next((at for at, m in enumerate(messages) if m.role != "system"), len(messages))
+
+
+def for_template(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    """The messages as the JSON that a chat template takes.
+
+    Each result gets the id and the name of its call, or else of the first call without a result.
+    """
+    listed: list[dict[str, Any]] = []
+    waiting: list[tuple[str, dict[str, Any]]] = []
+    for message in messages:
+        entry = replace(message, images=()).as_dict()
+        if message.calls:
+            waiting = [(call["id"], call) for call in entry["tool_calls"]]
+            for index, (given, call) in enumerate(waiting):
+                call["id"] = _plain_id(given or f"{len(listed)} {index}")
+        if message.role == "tool":
+            own = [each for each in waiting if each[0] == message.call_id] or waiting
+            entry["tool_call_id"] = _plain_id(message.call_id)
+            if own:
+                call = waiting.pop(waiting.index(own[0]))[1]
+                entry |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
+        listed.append(entry)
+    return listed
+
+
+def _plain_id(given: str) -> str:
+    """Mistral's templates take only nine letters and digits."""
+    if re.fullmatch("[A-Za-z0-9]{9}", given):
+        return given
+    return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
 
 
 def _checked(message: object) -> Message:
@@ -94,7 +137,8 @@ def _checked(message: object) -> Message:
     if not (isinstance(reasoning or "", str) and isinstance(call_id or "", str)):
         raise OptionError("A message's reasoning_content and tool_call_id must be strings.")
     # A tool's message names its function, which its call already says.
-    if not isinstance(name := (role != "tool" and message.get("name")) or "", str):
+    name = "" if role == "tool" else message.get("name") or ""
+    if not isinstance(name, str):
         raise OptionError(f"A message's name must be a string, not {name!r:.60}.")
     if not isinstance(calls or [], list | tuple):
         raise OptionError(f"tool_calls must be a list, not {calls!r:.60}.")

@@ -1,4 +1,4 @@
-"""Carries numbers through llama.cpp's Jinja, which wraps large integers and rounds fractions."""
+"""Carries numbers through llama.cpp's Jinja, which overflows large integers and rounds floats."""
 
 import json
 import re
@@ -7,14 +7,14 @@ from typing import Any
 
 
 class NumberPlaceholders:
-    """Puts integers that no text holds in the place of such values, and the values back later."""
+    """Replaces such numbers with random integers before rendering, and restores them after it."""
 
     def __init__(self) -> None:
         self._prefix = str(10**10 + secrets.randbelow(9 * 10**10))
         self._texts: list[str] = []
 
     def hide(self, value: Any, fractions: bool = False, nulls: bool = False) -> Any:
-        """`nulls` is for Gemma 4's template, which would write None as nothing."""
+        """A copy of JSON data with placeholders. Gemma 4's template also needs them for `nulls`."""
         if isinstance(value, dict):
             return {key: self.hide(each, fractions, nulls) for key, each in value.items()}
         if isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""Turns messages or raw text into a prompt that fits the context."""
+"""Turns a chat, raw text or an infill request into the tokens of a prompt that fits the context."""
 
 import contextlib
 import functools
@@ -12,19 +12,20 @@ from localspec.errors import ContextError, OptionError, TemplateError
 from localspec.options import RequestOptions, request_options
 from localspec.text.input import default_templates, truncation
 from localspec.text.input.chat_params import ChatParams
-from localspec.text.input.messages import IMAGE, Message
+from localspec.text.input.messages import IMAGE, Message, count_leading_system
 from localspec.text.input.special_tokens import SpecialTokens
 from localspec.text.input.template_caps import TemplateCaps
 from localspec.text.output.encoded import EncodedPrompt
 
-# No real text averages more characters a token, so anything longer is refused untokenised.
+# No real text averages more characters a token, so a longer one is refused before it is tokenised.
 MOST_CHARACTERS_A_TOKEN = 32
 
 
 class InputProcessor:
-    """`images` gives the ids that stand for a picture. `context` follows what memory allows.
+    """Builds the prompts for one model's tokenizer and chat template (`source`).
 
-    `advice` ends the error for a prompt that does not fit.
+    The engine sets three attributes: `context` is the present limit in tokens, `advice` ends the
+    error for a prompt over it, and `images` turns a picture into placeholder token ids.
     """
 
     def __init__(self, tokenizer: Tokenizer, source: str | None, context: int) -> None:
@@ -38,7 +39,7 @@ class InputProcessor:
             name = "ChatML" if chatml else "a plain User/Assistant transcript"
             self._notices = (f"This model has no chat template, so {name} is used.",)
         self.source = source
-        self.images: Callable[[bytes, int], list[int]] = _blind
+        self.images: Callable[[bytes, int], list[int]] = _no_projector
         self._special_tokens = SpecialTokens(tokenizer.specials, source, tokenizer.encode)
 
     @property
@@ -70,9 +71,9 @@ class InputProcessor:
         return list(ids)
 
     def raw(self, prompt: str | Sequence[int], special: bool = False) -> EncodedPrompt:
-        """Ids are taken as they are, with no BOS added."""
+        """A prompt without a template. Token ids are taken as they are, with no BOS added."""
         if isinstance(prompt, str):
-            tokens = self._with_bos(self._bounded(prompt, special))
+            tokens = self._with_bos(self._tokenize_within_context(prompt, special))
         else:
             tokens = self.checked_ids(prompt)
         if not tokens:
@@ -87,7 +88,7 @@ class InputProcessor:
         files: Mapping[str, str],
         options: RequestOptions,
     ) -> EncodedPrompt:
-        """To make room, it drops files from the first, then what is furthest from the gap."""
+        """A fill-in-the-middle prompt. Truncation drops whole files, then text far from the gap."""
         if not (marks := self._tokenizer.infill):
             raise OptionError(
                 "This model has no tokens for filling in the middle. Leave out the suffix, or "
@@ -99,7 +100,7 @@ class InputProcessor:
 
         def read(text: str, keep: slice = slice(None)) -> list[int]:
             cut = options["truncate"] and isinstance(text, str)
-            return self.tokenize(text[keep]) if cut else self._bounded(text)
+            return self.tokenize(text[keep]) if cut else self._tokenize_within_context(text)
 
         most = self.context * MOST_CHARACTERS_A_TOKEN
         before = (
@@ -135,20 +136,20 @@ class InputProcessor:
     def chat(
         self, messages: list[Message], max_tokens: int | None, options: RequestOptions | None = None
     ) -> EncodedPrompt:
-        """An assistant's message without calls at the end is the start of the reply."""
+        """A chat's prompt. A last assistant's message without calls is continued by the reply."""
         options = options or request_options({})
-        begun = ""
+        answer_prefix = ""
         if len(messages) > 1 and messages[-1].role == "assistant" and not messages[-1].calls:
-            messages, begun = messages[:-1], messages[-1].content
-        self._require_room(len(begun) // MOST_CHARACTERS_A_TOKEN, at_least=True)
+            messages, answer_prefix = messages[:-1], messages[-1].content
+        self._require_room_for_text(len(answer_prefix))
         with _template_errors():
-            turn = ChatParams(self._caps, self._special_tokens, options, messages[-1].role, begun)
+            params = ChatParams(
+                self._caps, self._special_tokens, options, messages[-1].role, answer_prefix
+            )
 
             def encode(kept: list[Message]) -> EncodedPrompt:
-                self._require_room(
-                    truncation.characters(kept) // MOST_CHARACTERS_A_TOKEN, at_least=True
-                )
-                text, prompt = turn.prompt(kept, self._tokenizer)
+                self._require_room_for_text(truncation.characters(kept))
+                text, prompt = params.prompt(kept, self._tokenizer)
                 return replace(prompt, tokens=self._encode(text, kept))
 
             if options["truncate"]:
@@ -160,25 +161,20 @@ class InputProcessor:
         self._require_room(len(prompt.tokens))
         notices = self._notices
         if prompt.dropped:
-            system = truncation.leading_system(messages)
-            turns = 1 + sum(
-                m.role == "user" for m in messages[system + 1 : system + prompt.dropped]
-            )
+            dropped = messages[count_leading_system(messages) :][: prompt.dropped]
+            turns = 1 + sum(message.role == "user" for message in dropped[1:])
             what = "turn was" if turns == 1 else f"{turns} turns were"
             notices += (f"The oldest {what} dropped to fit the context of {self.context} tokens.",)
-        stops = (
-            (default_templates.TRANSCRIPT_STOP,)
-            if self.source == default_templates.TRANSCRIPT
-            else ()
-        )
-        return replace(prompt, notices=notices, stops=prompt.stops + stops)
+        if self.source == default_templates.TRANSCRIPT:
+            prompt = replace(prompt, stops=(*prompt.stops, default_templates.TRANSCRIPT_STOP))
+        return replace(prompt, notices=notices)
 
     @functools.cached_property
     def _caps(self) -> TemplateCaps:
-        return TemplateCaps(self.source, self._tokenizer, self._special_tokens)
+        return TemplateCaps(self.source, self._tokenizer)
 
     def _encode(self, text: str, messages: list[Message]) -> list[int]:
-        self._require_room(len(text) // MOST_CHARACTERS_A_TOKEN, at_least=True)
+        self._require_room_for_text(len(text))
         pictures = [image for message in messages for image in message.images]
         parts = text.split(IMAGE)
         if len(parts) != len(pictures) + 1:
@@ -189,21 +185,24 @@ class InputProcessor:
             tokens += self.images(picture, index) + self._special_tokens.encode(part)
         return self._with_bos(tokens)
 
-    def _bounded(self, text: str, special: bool = False) -> list[int]:
+    def _tokenize_within_context(self, text: str, special: bool = False) -> list[int]:
         if isinstance(text, str):
-            self._require_room(len(text) // MOST_CHARACTERS_A_TOKEN, at_least=True)
+            self._require_room_for_text(len(text))
         return self.tokenize(text, special)
 
     def _with_bos(self, tokens: list[int]) -> list[int]:
         bos = [self._tokenizer.bos]
         return bos + tokens if self._tokenizer.wants_bos and tokens[:1] != bos else tokens
 
+    def _require_room_for_text(self, characters: int) -> None:
+        self._require_room(characters // MOST_CHARACTERS_A_TOKEN, at_least=True)
+
     def _require_room(self, count: int, at_least: bool = False) -> None:
         if count >= self.context:
             raise ContextError.of(count, self.context, self.advice, at_least)
 
 
-def _blind(image: bytes, index: int) -> list[int]:
+def _no_projector(image: bytes, index: int) -> list[int]:
     raise OptionError("This model cannot see images. Use one that has a projector.")
 
 

@@ -1,4 +1,4 @@
-"""Keeps control tokens for the template: the same spellings in a message stay text."""
+"""Tokenises a rendered prompt so that only the template, and no message, gives control tokens."""
 
 import itertools
 import re
@@ -8,11 +8,15 @@ from localspec.backend.model.tokenizer import SpecialToken
 
 # A Unicode noncharacter, reserved for a program's own use.
 _BREAK = "\ufdd0"
-_KNOWN_CHARACTERS = 1_000_000
+_CACHED_CHARACTERS = 1_000_000
 
 
 class SpecialTokens:
-    """The tokens that give a prompt its structure."""
+    """The special tokens that give a prompt its structure.
+
+    `protect` puts an invisible break into their spellings in a message. After rendering, `encode`
+    makes tokens of the unbroken spellings, and tokenises the broken ones as plain text.
+    """
 
     def __init__(
         self, specials: Iterable[SpecialToken], template: str, encode: Callable[[str], list[int]]
@@ -29,17 +33,17 @@ class SpecialTokens:
         # Testing the first character spares trying thousands of spellings at every place.
         firsts = _any_of({spelling[0] for spelling in self._tokens})
         self._first_character = re.compile(f"(?={firsts})(?={_any_of(self._tokens)})(.)", re.DOTALL)
-        eager = _any_of(text for text, special in self._tokens.items() if not special.control)
-        self._before_eager = re.compile(f"(?={firsts})(?={eager})")
-        self._known: dict[str, list[int]] = {}
-        self._known_size = 0
+        user_defined = _any_of(
+            text for text, special in self._tokens.items() if not special.control
+        )
+        self._before_user_defined = re.compile(f"(?={firsts})(?={user_defined})")
+        self._cache: dict[str, list[int]] = {}
+        self._cache_size = 0
 
     def protect(self, text: str) -> str:
-        """Breaks each spelling in a message, invisibly, until `encode` mends it as text."""
         return self._first_character.sub(rf"\1{_BREAK}", text.replace(_BREAK, "\ufffd"))
 
     def encode(self, rendered: str) -> list[int]:
-        """Unbroken spellings become their tokens."""
         parts = self._spelling.split(rendered)
         specials = [self._tokens[spelling] for spelling in parts[1::2]]
         tokens: list[int] = []
@@ -49,7 +53,7 @@ class SpecialTokens:
                 text = text.lstrip()
             if following and following.strips_left:
                 text = text.rstrip()
-            tokens += self._recall(text.replace(_BREAK, ""))
+            tokens += self._encode_cached(text.replace(_BREAK, ""))
             tokens += [following.token] if following else []
         return tokens
 
@@ -62,18 +66,22 @@ class SpecialTokens:
         ]
 
     def encode_text(self, text: str) -> list[int]:
-        """No spelling becomes a token of the markup."""
-        cuts = [0, *(found.start() + 1 for found in self._before_eager.finditer(text)), len(text)]
+        """Tokenises text, cut inside user-defined tokens, as llama_tokenize parses those."""
+        cuts = [
+            0,
+            *(found.start() + 1 for found in self._before_user_defined.finditer(text)),
+            len(text),
+        ]
         pieces = (text[start:end] for start, end in itertools.pairwise(cuts))
         return [token for piece in pieces if piece for token in self._encode(piece)]
 
-    def _recall(self, text: str) -> list[int]:
-        """A chat's earlier messages come again with every turn."""
-        if (tokens := self._known.get(text)) is None:
-            if self._known_size > _KNOWN_CHARACTERS:
-                self._known, self._known_size = {}, 0
-            tokens = self._known[text] = self.encode_text(text)
-            self._known_size += len(text) + 100
+    def _encode_cached(self, text: str) -> list[int]:
+        """`encode_text` with a cache, as a chat's earlier messages come again with every turn."""
+        if (tokens := self._cache.get(text)) is None:
+            if self._cache_size > _CACHED_CHARACTERS:
+                self._cache, self._cache_size = {}, 0
+            tokens = self._cache[text] = self.encode_text(text)
+            self._cache_size += len(text) + 100
         return tokens
 
 

@@ -1,4 +1,4 @@
-"""What a chat template can do, learned by rendering small chats with it."""
+"""Finds out what a chat template supports, by rendering small chats with marker texts (`Qq1`)."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,15 +10,14 @@ from localspec.backend.chat.template import ReplyRules, Template
 from localspec.backend.model.tokenizer import Tokenizer
 from localspec.events import ToolCall
 from localspec.options import EFFORTS
-from localspec.text.input import format_probe, history
-from localspec.text.input.messages import Message
-from localspec.text.input.special_tokens import SpecialTokens
+from localspec.text.input import format_probe
+from localspec.text.input.messages import Message, for_template
 from localspec.text.output.reasoning import ReasoningTags, find_tags
 from localspec.text.tools.call_format import CallFormat
-from localspec.text.tools.tool_set import spellings
+from localspec.text.tools.tool_set import schema_variants
 
 _SWITCH = "enable_thinking"
-_ASK = Message("user", "Qq1")
+_QUESTION = Message("user", "Qq1")
 _PARAMETERS = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
 _FUNCTION = {"name": format_probe.PROBE, "description": "Qq2", "parameters": _PARAMETERS}
 _TOOLS = [{"type": "function", "function": _FUNCTION}]
@@ -27,14 +26,18 @@ _RESULT = Message("tool", "Qq4")
 
 
 def sample_chat(last_role: str) -> list[dict[str, Any]]:
-    """Stands in for a chat where only its end matters."""
-    return history.as_json([_ASK, _CALLING, _RESULT] if last_role == "tool" else [_ASK])
+    """A minimal chat that ends with this role, for where only the end of a chat matters."""
+    return for_template([_QUESTION, _CALLING, _RESULT] if last_role == "tool" else [_QUESTION])
 
 
 class TemplateCaps:
-    """Members raise `guarded.Failure`."""
+    """A chat template with its capabilities. Any member may raise `SandboxError`.
 
-    def __init__(self, source: str, tokenizer: Tokenizer, markup: SpecialTokens) -> None:
+    A `supports_` property is true if the template renders such a chat without losing or moving
+    text.
+    """
+
+    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self._source, self._specials = source, tokenizer.specials
         self._ends = [tokenizer.piece(t).decode(errors="replace") for t in tokenizer.end_tokens]
         self._bos, self._eos = (
@@ -52,9 +55,9 @@ class TemplateCaps:
             self.tags = ReasoningTags(self.rules.opening, self.rules.closings[0].strip())
 
     def effort(self, think: bool | str | None, variables: Mapping[str, Any]) -> bool | str:
-        """The nearest that the template knows. A variable may be a switch of the template's own."""
+        """The `think` option as the template takes it: a switch, or the nearest effort it knows."""
         if think is None:
-            return self._thinks_unasked or self._opens_reasoning(variables)
+            return self._thinks_by_default or self._opens_reasoning(variables)
         levels = self.template.caps["reasoning_effort_levels"]
         known = [effort for effort in EFFORTS if effort in levels]
         if not (isinstance(think, str) and known):
@@ -62,58 +65,58 @@ class TemplateCaps:
         return min(known, key=lambda each: abs(EFFORTS.index(each) - EFFORTS.index(think)))
 
     @cached_property
-    def takes_system(self) -> bool:
+    def supports_system(self) -> bool:
         has_role = self.template.caps["supports_system_role"]
         return bool(has_role) and self._keeps("system", "user")
 
     @cached_property
-    def takes_later_system(self) -> bool:
+    def supports_later_system(self) -> bool:
         return self._keeps("system", "user", "assistant", "system", "user", "system")
 
     @cached_property
-    def takes_any_order(self) -> bool:
+    def supports_any_order(self) -> bool:
         return self._keeps("user", "user")
 
     @cached_property
-    def takes_several_calls(self) -> bool:
+    def supports_parallel_calls(self) -> bool:
         calls = (*_CALLING.calls, ToolCall("", format_probe.PROBE, {"text": "Qq5"}))
         whole = self._render(
-            [_ASK, Message("assistant", "", calls=calls), _RESULT, _RESULT], _TOOLS
+            [_QUESTION, Message("assistant", "", calls=calls), _RESULT, _RESULT], _TOOLS
         )
         return "Qq3" in whole and "Qq5" in whole
 
     @cached_property
-    def takes_text_beside_call(self) -> bool:
+    def supports_text_beside_call(self) -> bool:
         return self._keeps_text([replace(_CALLING, content="Qq5", reasoning="Qq6")])
 
     @cached_property
-    def takes_text_before_call(self) -> bool:
-        """Whether the text may be a message of its own, which the call's follows."""
+    def supports_text_before_call(self) -> bool:
+        """Whether the assistant's text may be a message of its own, just before its call."""
         return self._keeps_text([Message("assistant", "Qq5"), _CALLING])
 
     @cached_property
-    def takes_lone_result(self) -> bool:
+    def supports_lone_result(self) -> bool:
         return self._keeps("user", "tool")
 
     @cached_property
-    def switches_thinking(self) -> bool:
-        return self._render([_ASK], think=True) != self._render([_ASK], think=False)
+    def has_thinking_switch(self) -> bool:
+        return self._render([_QUESTION], think=True) != self._render([_QUESTION], think=False)
 
     @cached_property
-    def _thinks_unasked(self) -> bool:
-        """llama.cpp always sets the switch, so this tries a copy that cannot see it."""
-        if _SWITCH not in self._source or not self.switches_thinking:
+    def _thinks_by_default(self) -> bool:
+        """common_chat_templates_apply always sets the switch, so this renders a copy without it."""
+        if _SWITCH not in self._source or not self.has_thinking_switch:
             return True
         source = self._source.replace(_SWITCH, "never_set")
         unswitched = Template(source, self._bos, self._eos, self._specials)
         unswitched.bare = True
-        return unswitched.render(sample_chat("user")) != self._render([_ASK], think=False)
+        return unswitched.render(sample_chat("user")) != self._render([_QUESTION], think=False)
 
     @cached_property
     def answer_opening(self) -> str:
         """Markup that an answer begins with, such as gpt-oss's final channel. Most have none."""
-        prompt = self._render([_ASK], think=False)
-        whole = self._render([_ASK, Message("assistant", "Qq2")], think=False, generate=False)
+        prompt = self._render([_QUESTION], think=False)
+        whole = self._render([_QUESTION, Message("assistant", "Qq2")], think=False, generate=False)
         if not (self.rules and whole.startswith(prompt) and "Qq2" in whole):
             return ""
         rest = opening = whole[len(prompt) : whole.index("Qq2")]
@@ -123,41 +126,42 @@ class TemplateCaps:
 
     @cached_property
     def call_format(self) -> CallFormat | None:
-        """The template's own, if tools, calls and results all show, and it can be enforced."""
-        whole = self._render([_ASK, _CALLING, _RESULT], _TOOLS)
+        """The template's own format of tool calls, if it renders tools and a grammar can say it."""
+        whole = self._render([_QUESTION, _CALLING, _RESULT], _TOOLS)
         if not all(f"Qq{number}" in whole for number in range(1, 5)):
             return None
         return format_probe.learn(
-            lambda message: self._render([_ASK, message], _TOOLS, think=False, generate=False),
+            lambda message: self._render([_QUESTION, message], _TOOLS, think=False, generate=False),
             [*self._ends, *(self.rules.stops if self.rules else ())],
             self._specials,
             self.tags,
             channels=bool(self.answer_opening),
         )
 
-    def shown(self, tools: Sequence[dict[str, Any]]) -> Sequence[dict[str, Any]] | None:
-        """The tools as the template's own format takes them, if it does."""
+    def renderable_tools(self, tools: Sequence[dict[str, Any]]) -> Sequence[dict[str, Any]] | None:
+        """The first variant of the tools' schemas that the template can render, if any."""
         if not self.call_format:
             return None
-        return next((each for each in spellings(tools) if self._render([_ASK], each)), None)
+        return next(
+            (each for each in schema_variants(tools) if self._render([_QUESTION], each)), None
+        )
 
     def _opens_reasoning(self, variables: Mapping[str, Any]) -> bool:
         if not (variables and self.tags):
             return False
-        prompt = self._render([_ASK], think=False, variables=variables)
-        return prompt != self._render([_ASK], think=False) and prompt.rstrip().endswith(
-            self.tags.opening
-        )
+        prompt = self._render([_QUESTION], think=False, variables=variables)
+        opens = prompt.rstrip().endswith(self.tags.opening)
+        return opens and prompt != self._render([_QUESTION], think=False)
 
     def _keeps_text(self, turn: Sequence[Message]) -> bool:
-        """Whether its text shows, in the latest turn and in an earlier one."""
-        chat = [_ASK, *turn, _RESULT]
+        """Whether the turn's text is rendered, both as the latest turn and as an earlier one."""
+        chat = [_QUESTION, *turn, _RESULT]
         later = [*chat, Message("assistant", "Qq7"), Message("user", "Qq8")]
         shown = (self._render(each, _TOOLS) for each in (chat, later))
         return all("Qq5" in text and "Qq3" in text for text in shown)
 
     def _keeps(self, *roles: str) -> bool:
-        """Whether messages of these roles all show once, in order."""
+        """Whether messages of these roles are each rendered once, in order."""
         messages = [Message(role, f"Qq{index}") for index, role in enumerate(roles)]
         whole = self._render(messages)
         places = [whole.find(m.content) for m in messages if whole.count(m.content) == 1]
@@ -172,8 +176,6 @@ class TemplateCaps:
         variables: Mapping[str, Any] | None = None,
     ) -> str:
         try:
-            return self.template.render(
-                history.as_json(messages), tools, think, generate, variables
-            )
+            return self.template.render(for_template(messages), tools, think, generate, variables)
         except ChatLibraryError:
             return ""

@@ -1,4 +1,4 @@
-"""Drops the oldest turns of a chat that does not fit, for a caller who has asked for that."""
+"""Drops the oldest turns of a chat that does not fit the context, for the `truncate` option."""
 
 import bisect
 import functools
@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from localspec.errors import ContextError
-from localspec.text.input.messages import Message
+from localspec.text.input.messages import Message, count_leading_system
 from localspec.text.output.encoded import EncodedPrompt
 
 # About so many tokens of a template surround a message, and so many stand for an image.
-_MARKUP_TOKENS, _IMAGE_TOKENS = 8, 256
+_TEMPLATE_TOKENS, _IMAGE_TOKENS = 8, 256
 # Text has fewer characters a token, so measuring more of one message would change no cut.
 _CHARACTERS_A_TOKEN = 8
 
@@ -32,9 +32,9 @@ def fit(
     def size(message: Message) -> int:
         calls = "".join(str(call.arguments) for call in message.calls)
         text = (message.reasoning + message.content + calls)[: _CHARACTERS_A_TOKEN * context]
-        return len(tokenize(text)) + _MARKUP_TOKENS + _IMAGE_TOKENS * len(message.images)
+        return len(tokenize(text)) + _TEMPLATE_TOKENS + _IMAGE_TOKENS * len(message.images)
 
-    system = messages[: leading_system(messages)]
+    system = messages[: count_leading_system(messages)]
     starts = [at for at, m in enumerate(messages) if m.role == "user" and at > len(system)]
     starts.insert(0, len(system))
     room = context - _reply_tokens(messages, context, max_tokens, size)
@@ -50,7 +50,9 @@ def fit(
             return True
 
     # The search starts from the end, so that no prompt far beyond the context is rendered.
-    fitting, tried = 1, len(starts) if characters(messages) < 4 * room else 2
+    # It doubles the number of turns until they overflow, and then bisects.
+    fitting = 1
+    tried = len(starts) if characters(messages) < 4 * room else 2
     while fitting < len(starts) and not overflows(tried := min(tried, len(starts))):
         fitting, tried = tried, 2 * tried
     fitting += bisect.bisect_left(range(fitting + 1, min(tried, len(starts))), 1, key=overflows)
@@ -60,10 +62,6 @@ def fit(
         cuts = _cuts(messages, starts, spacing, size)
         dropped = next((cut for cut in cuts if cut >= dropped), dropped)
     return replace(last(len(starts) - dropped), dropped=starts[dropped] - len(system))
-
-
-def leading_system(messages: Sequence[Message]) -> int:
-    return next((at for at, m in enumerate(messages) if m.role != "system"), len(messages))
 
 
 def characters(messages: Sequence[Message]) -> int:

@@ -1,4 +1,4 @@
-"""The variables that a request gives its chat template."""
+"""Validates `chat_template_kwargs`, the variables that a request gives its chat template."""
 
 import json
 from typing import Any

@@ -1,4 +1,4 @@
-"""A prompt in tokens, with all that is needed to steer and to read its reply."""
+"""A tokenised prompt, together with the settings that constrain and parse its reply."""
 
 from dataclasses import dataclass
 
@@ -9,11 +9,12 @@ from localspec.text.output.reasoning import ReasoningTags
 
 @dataclass(frozen=True)
 class EncodedPrompt:
-    """`thinking` is set where the prompt has already opened the block that `tags` enclose.
+    """A prompt's tokens, and what its template requires of the reply.
 
-    Control tokens in the reply are silent unless they are `preserved`. `dropped` counts messages.
-    With `answer_opening`, the reply follows either `grammar`, or those tokens and then the
-    request's own schema or grammar.
+    `thinking` is set if the prompt has already opened the reasoning `tags`. Control tokens in the
+    reply are skipped unless they are `preserved`. `dropped` counts truncated messages. With
+    `answer_opening`, the reply follows either `grammar`, or those tokens and then the request's own
+    schema or grammar.
     """
 
     tokens: list[int]
@@ -26,3 +27,9 @@ class EncodedPrompt:
     parser_params: ParserParams | None = None
     preserved: frozenset[int] = frozenset()
     answer_opening: tuple[int, ...] | None = None
+
+    @property
+    def parsed_closings(self) -> list[str]:
+        """The texts that end the reasoning, if llama.cpp's parser is what splits it off."""
+        rules = self.parser_params and self.parser_params.rules
+        return rules.closings if rules else []

@@ -1,4 +1,4 @@
-"""Follows a reply, and tells its reasoning, its text and its tool calls apart."""
+"""Parses a reply as it streams, into reasoning, text and tool calls."""
 
 import re
 import secrets
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from localspec.backend.chat.template import ReplyRules, Run
 from localspec.events import InvalidToolCall, Notice, Reasoning, Text, ToolCallPiece
-from localspec.text.output.prose import NoRules, ProseParser
+from localspec.text.output.content_parser import ContentParser
 from localspec.text.output.reasoning import ReasoningSplitter, ReasoningTags
 from localspec.text.tools import validation
 from localspec.text.tools.call_format import CallFormat
@@ -19,8 +19,8 @@ Piece = Reasoning | Text | ToolCallPiece | InvalidToolCall | Notice
 
 
 @dataclass(frozen=True)
-class OfferedTools:
-    """The tools that a reply may call, and how.
+class CallParams:
+    """The settings for parsing a reply's tool calls.
 
     `schemas` has the JSON of each tool's parameters, and `types` is that of `CallGrammar`. With
     `at_start`, calls come in place of an answer. `ends_reasoning` lets one begin in the reasoning.
@@ -35,54 +35,58 @@ class OfferedTools:
 
 @dataclass(frozen=True)
 class ParserParams:
-    """How to read a reply. `lead` and `markup` are those of `ProseParser`.
+    """The settings of a `ReplyParser`. `rules`, `lead` and `markup` are for its `ContentParser`.
 
     `tags` enclose any reasoning that reaches the parser, and `thinking` says that it is open.
     """
 
-    rules: ReplyRules | NoRules
+    rules: ReplyRules | None = None
     lead: Sequence[Run] = ()
     markup: str = ""
     tags: ReasoningTags | None = None
     thinking: bool = False
-    tools: OfferedTools | None = None
+    tools: CallParams | None = None
 
 
 class ReplyParser:
-    """Never fails: what it cannot read becomes text. `ids` are those of the valid calls."""
+    """Sends a reply's calls to a `CallParser`, and the text around them to a `ContentParser`.
+
+    It never fails: what it cannot parse becomes text. `ids` are those of the valid calls.
+    """
 
     def __init__(self, params: ParserParams) -> None:
-        self._prose = ProseParser(params.rules, params.lead, params.markup)
-        self._finder = _CallFinder(params, params.tools) if params.tools else None
+        self._content = ContentParser(params.rules, params.lead, params.markup)
+        self._call_finder = _CallFinder(params, params.tools) if params.tools else None
         self._tools = params.tools
-        self._reader: CallParser | None = None
-        # The id of each call so far, and how much of the last one's arguments has been given.
-        self._begun: list[str] = []
-        self._first = self._judged = self._given = 0
+        self._call_parser: CallParser | None = None
+        self._all_ids: list[str] = []
+        # The index of the call parser's first call, the calls that have been validated, and the
+        # characters of the next call's arguments that have gone out in events.
+        self._first_index = self._num_checked = self._num_sent = 0
         self.ids: list[str] = []
 
     def feed(self, text: str, special: int, source: str) -> list[Piece]:
         if not text:
             return []
-        if self._reader:
-            return self._read_calls([(text, special)])
-        if not self._finder:
-            return [*self._prose.feed(text, special, source)]
-        return self._divide(*self._finder.feed(text, special), source)
+        if self._call_parser:
+            return self._parse_calls([(text, special)])
+        if not self._call_finder:
+            return [*self._content.feed(text, special, source)]
+        return self._dispatch(*self._call_finder.feed(text, special), source)
 
     def finish(self, whole: bool) -> list[Piece]:
         """`whole` says that the model ended the reply itself."""
         pieces: list[Piece] = []
-        if self._finder and not self._reader:
-            pieces += self._divide(*self._finder.finish(), "target")
-        if reader := self._reader:
-            reader.finish()
-            pieces += self._news(reader, "it is unfinished" if whole else "it was cut short")
-            pieces += [Text(reader.rest)] if reader.rest.strip() else []
-        return [*pieces, *self._prose.finish(at_call=False)]
+        if self._call_finder and not self._call_parser:
+            pieces += self._dispatch(*self._call_finder.finish(), "target")
+        if parser := self._call_parser:
+            parser.finish()
+            pieces += self._call_events(parser, "it is unfinished" if whole else "it was cut short")
+            pieces += [Text(parser.rest)] if parser.rest.strip() else []
+        return [*pieces, *self._content.finish(at_call=False)]
 
-    def _divide(self, prose: Sequence[Run], calls: Sequence[Run], source: str) -> list[Piece]:
-        pieces: list[Piece] = [p for run in prose for p in self._prose.feed(*run, source)]
+    def _dispatch(self, content: Sequence[Run], calls: Sequence[Run], source: str) -> list[Piece]:
+        pieces: list[Piece] = [p for run in content for p in self._content.feed(*run, source)]
         if not (calls and (tools := self._tools)):
             return pieces
 
@@ -93,34 +97,39 @@ class ReplyParser:
         def fits(name: str, key: str, value: str) -> bool:
             return name not in tools.schemas or validation.fits(key, value, tools.schemas[name])
 
-        self._reader, self._first = CallParser(tools.format, types_of, fits), len(self._begun)
-        return [*pieces, *self._prose.finish(at_call=True), *self._read_calls(calls)]
+        self._call_parser, self._first_index = (
+            CallParser(tools.format, types_of, fits),
+            len(self._all_ids),
+        )
+        return [*pieces, *self._content.finish(at_call=True), *self._parse_calls(calls)]
 
-    def _read_calls(self, runs: Sequence[Run]) -> list[Piece]:
-        reader = self._reader
-        assert reader
+    def _parse_calls(self, runs: Sequence[Run]) -> list[Piece]:
+        parser = self._call_parser
+        assert parser
         assert self._tools
         token = self._tools.format.syntax.delimiter_token
-        reader.feed("".join(DELIMITER_TOKEN if 0 <= token == own else text for text, own in runs))
-        pieces = self._news(reader, "")
-        if reader.done and reader.rest.strip():
-            self._reader = None
-            pieces += self.feed(reader.rest, -1, "target")
+        parser.feed("".join(DELIMITER_TOKEN if 0 <= token == own else text for text, own in runs))
+        pieces = self._call_events(parser, "")
+        if parser.done and parser.rest.strip():
+            self._call_parser = None
+            pieces += self.feed(parser.rest, -1, "target")
         return pieces
 
-    def _news(self, reader: CallParser, unfinished: str) -> list[Piece]:
-        """`unfinished` is the fault of a call that has not ended, once the reply has."""
+    def _call_events(self, parser: CallParser, unfinished: str) -> list[Piece]:
+        """The calls' new events. `unfinished` is why an open call is invalid at the end."""
         assert self._tools
         pieces: list[Piece] = []
-        for index, call in list(enumerate(reader.calls, self._first))[self._judged - self._first :]:
-            if new := index == len(self._begun):
-                self._begun.append(_new_id())
-            id, added = self._begun[index], call.arguments[self._given :]
-            pieces += [ToolCallPiece(index, id, call.name, added)] if added or new else []
-            self._given = len(call.arguments)
+        for index in range(self._num_checked, self._first_index + len(parser.calls)):
+            call = parser.calls[index - self._first_index]
+            if new := index == len(self._all_ids):
+                self._all_ids.append(_new_id())
+            id, added = self._all_ids[index], call.arguments[self._num_sent :]
+            if added or new:
+                pieces.append(ToolCallPiece(index, id, call.name, added))
+            self._num_sent = len(call.arguments)
             if not (call.complete or unfinished):
                 break
-            self._judged, self._given, fault = index + 1, 0, unfinished
+            self._num_checked, self._num_sent, fault = index + 1, 0, unfinished
             if call.complete:
                 fault = validation.fault(call.name, call.arguments, self._tools.schemas)
             if fault:
@@ -131,9 +140,12 @@ class ReplyParser:
 
 
 class _CallFinder:
-    """Holds back what may be the head of a call. Gives the runs before it, and those from it on."""
+    """Finds where the first call begins, and holds back text that may turn out to be its head.
 
-    def __init__(self, params: ParserParams, tools: OfferedTools) -> None:
+    `feed` and `finish` return the runs of text before the call, and those from its head on.
+    """
+
+    def __init__(self, params: ParserParams, tools: CallParams) -> None:
         self._tools, self._format = tools, tools.format
         self._head = frame(*tools.format.heads)
         self._trigger = frame(*tools.format.triggers) if tools.format.triggers else None
@@ -155,19 +167,19 @@ class _CallFinder:
         # A token that closes the reasoning may go on into the answer.
         first = 0 if self._tools.ends_reasoning or not thinking else max(len(held) - len(answer), 0)
         for found in self._head.whole.finditer(held, first):
-            offered = name_in(found) in self._tools.schemas
-            if self._may_start(held, found.start(), needs_trigger=thinking or not offered):
+            is_known_tool = name_in(found) in self._tools.schemas
+            if self._may_start(held, found.start(), needs_trigger=thinking or not is_known_tool):
                 return self._at_call(held, found.start())
-        begun = self._head.begun.search(held, first)
-        count = len(held[: begun.start() if begun else None].rstrip())
-        # `TokenParts` takes an event's text for the last such text that was written.
+        partial = self._head.partial.search(held, first)
+        count = len(held[: partial.start() if partial else None].rstrip())
+        # `TokenParts` matches an event to the last equal text, so wait while a copy is held.
         return self._release(0 if held[:count].strip() in held[count:] else count), []
 
     def finish(self) -> tuple[list[Run], list[Run]]:
         held = "".join(text for text, _ in self._held)
-        begun = self._head.begun.search(held)
-        if begun and self._may_start(held, begun.start(), needs_trigger=True):
-            return self._at_call(held, begun.start())
+        partial = self._head.partial.search(held)
+        if partial and self._may_start(held, partial.start(), needs_trigger=True):
+            return self._at_call(held, partial.start())
         return self._release(len(held)), []
 
     def _may_start(self, held: str, at: int, needs_trigger: bool) -> bool:
@@ -188,14 +200,14 @@ class _CallFinder:
         return "", -1
 
     def _at_call(self, held: str, at: int) -> tuple[list[Run], list[Run]]:
-        """Templates write their own white space before a call. The generic format writes none."""
+        """Splits the held text at a call. Only the generic format keeps white space before it."""
         keeps = self._format.exact and self._answer_length > len(held) - at
-        prose = self._release(at if keeps else len(held[:at].rstrip()))
+        content = self._release(at if keeps else len(held[:at].rstrip()))
         calls, self._held = self._held, []
-        return prose, calls
+        return content, calls
 
     def _release(self, count: int) -> list[Run]:
-        """A special token goes whole, or waits."""
+        """Releases the first `count` held characters, but never part of a special token."""
         released = []
         while self._held and count >= len(self._held[0][0]):
             released.append(self._held.pop(0))

@@ -1,4 +1,4 @@
-"""Keeps a thinking model's reasoning apart from its answer."""
+"""Splits a thinking model's reasoning from its answer, by the tags around the reasoning."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ from localspec.text.output.stops import StopMatcher
 
 @dataclass(frozen=True)
 class ReasoningTags:
+    """The texts that open and close a block of reasoning."""
+
     opening: str
     closing: str
 
@@ -18,8 +20,8 @@ _KNOWN = (
     ReasoningTags("[THINK]", "[/THINK]"),
 )
 
-# Where the answer has a channel too, by the reasoning's opening: what starts another message, the
-# marker that every channel begins with, and the rest of the answer's opening.
+# For formats with channels, by the reasoning's opening tag: the start of another message, the
+# marker that every channel begins with, and the rest of the answer channel's header.
 ANSWER_CHANNELS = {
     "<|channel|>analysis<|message|>": ("<|start|>assistant", "<|channel|>", "final<|message|>"),
 }
@@ -31,7 +33,10 @@ def find_tags(template: str, spellings: Collection[str]) -> ReasoningTags | None
 
 
 class ReasoningSplitter:
-    """A block counts only at the start of a reply, so that an answer can talk about the tags."""
+    """Splits streamed text into reasoning and answer.
+
+    A block counts only at the start of a reply, so that an answer can mention the tags.
+    """
 
     def __init__(self, tags: ReasoningTags | None, thinking: bool) -> None:
         self._opening = tags.opening if tags else ""

@@ -1,4 +1,4 @@
-"""Finds a marker in text that arrives in pieces, without letting any part of it through."""
+"""Finds stop strings in streamed text, and holds back whatever may be the start of one."""
 
 import collections
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class StopMatcher:
-    """`withheld` counts the characters that it has been fed and has not given back."""
+    """Looks for any of `markers` in text. `withheld` counts the characters not yet released."""
 
     def __init__(self, markers: Sequence[str]) -> None:
         self._markers = markers
@@ -29,14 +29,14 @@ class StopMatcher:
         return text, None
 
     def flush(self) -> str:
-        """What was held back as the possible start of a marker."""
+        """Releases the text that was held back as the possible start of a marker."""
         held, self._held = self._held, ""
         self.withheld -= len(held)
         return held
 
 
 class DecodedToken(NamedTuple):
-    """A token with its text, and the drafter that guessed it."""
+    """A token with its text, and the kind of proposer that drafted it or else `target`."""
 
     text: str
     token: int
@@ -44,7 +44,7 @@ class DecodedToken(NamedTuple):
 
 
 class TokenStopMatcher:
-    """A `StopMatcher` that holds back whole tokens. `held` has what it has not given back."""
+    """A `StopMatcher` that holds back whole tokens, in `held`."""
 
     def __init__(self, markers: Sequence[str]) -> None:
         self._matcher, self._safe = StopMatcher(markers), 0
@@ -54,11 +54,11 @@ class TokenStopMatcher:
     def found(self) -> str | None:
         return self._matcher.found
 
-    def feed(self, written: DecodedToken) -> list[DecodedToken]:
+    def feed(self, decoded: DecodedToken) -> list[DecodedToken]:
         """The tokens that are now safe. The one in which a marker starts is cut there."""
         held, released = self.held, []
-        held.append(written)
-        self._safe += len(self._matcher.feed(written.text)[0])
+        held.append(decoded)
+        self._safe += len(self._matcher.feed(decoded.text)[0])
         while held and len(held[0].text) <= self._safe:
             self._safe -= len(held[0].text)
             released.append(held.popleft())
@@ -68,7 +68,7 @@ class TokenStopMatcher:
         return released
 
     def flush(self) -> list[DecodedToken]:
-        """What was held back as the possible start of a marker."""
+        """Releases the tokens that were held back as the possible start of a marker."""
         if self.found:
             return []
         released, self.held = list(self.held), collections.deque()

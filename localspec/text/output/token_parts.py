@@ -1,4 +1,4 @@
-"""Finds the part of a reply that each token belongs to."""
+"""Works out which part of a reply each token belongs to, for `Logprob.part`."""
 
 import codecs
 import collections
@@ -15,10 +15,11 @@ class _Token:
 
 
 class TokenParts:
-    """Lines up the events of a reply with the tokens that they came of.
+    """Aligns the events of a reply with the tokens that produced them.
 
-    llama.cpp's parser gives text without its place, so each event's text is looked for in what has
-    been written and not yet placed. What is passed over is markup, or a call if one has been seen.
+    llama.cpp's parser gives text without offsets, so each event's text is searched for in the
+    decoded text that is not yet placed. Text that is skipped is markup, or a call if one has been
+    seen.
     """
 
     def __init__(self, closing_tag: str) -> None:
@@ -31,18 +32,18 @@ class TokenParts:
         self._partial: list[tuple[_Token, int]] = []
         self._last: Part | None = None
 
-    def add(self, piece: bytes, silent: bool) -> None:
+    def add(self, piece: bytes, skipped: bool) -> None:
         self._tokens.append(token := _Token(piece))
-        for byte in b"" if silent else piece:
+        for byte in b"" if skipped else piece:
             self._partial.append((token, byte))
             self._decode(bytes([byte]))
 
     def end(self) -> None:
-        """No token follows, so bytes that wait for the rest of a character become U+FFFD."""
+        """Marks the end of the tokens. The bytes of an incomplete character become U+FFFD."""
         self._decode(b"", final=True)
 
     def place(self, event: object, withheld: int) -> None:
-        """The last `withheld` characters that were written are known not to be the event's."""
+        """Assigns the event's text to tokens. It is not in the last `withheld` characters."""
         if isinstance(event, ToolCallPiece):
             self._last = "call"
         if not isinstance(event, Text | Reasoning):
@@ -51,7 +52,7 @@ class TokenParts:
         text = event.text
         while text:
             start, length = self._find(text, part, withheld)
-            self._pass_over(start)
+            self._skip(start)
             if length:
                 self._assign(length, part)
             elif part == "text" and self._tokens:  # The parser's own, such as a line break.
@@ -65,7 +66,7 @@ class TokenParts:
         A token that is partly in the answer has only the bytes that are.
         """
         if ended:
-            self._pass_over(len(self._text))
+            self._skip(len(self._text))
         unplaced = self._characters[0] if self._characters else self._partial
         settled: list[tuple[Part, bytes]] = []
         while self._tokens and not (unplaced and self._tokens[0] is unplaced[0][0]):
@@ -95,7 +96,7 @@ class TokenParts:
                 return start, length
         return 0, 0
 
-    def _pass_over(self, length: int) -> None:
+    def _skip(self, length: int) -> None:
         if self._last != "call":
             self._assign(length, "markup")
             return

@@ -1,1 +1,1 @@
-"""Tool schemas, and the grammar and parser of tool calls."""
+"""Validates tool schemas, and has the grammar, the parser and the checks of tool calls."""

@@ -1,11 +1,12 @@
-"""How a model writes tool calls: the fixed text around them, and the syntax of their arguments."""
+"""Describes how a model writes tool calls: the text around them, and the arguments' syntax."""
 
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-# In a frame, which is fixed text, these noncharacters stand for a tool's name and a call's id.
+# A frame is the fixed text before or after a call's arguments, such as `<tool_call>{"name": ...`.
+# In a frame, these Unicode noncharacters are placeholders for the tool's name and the call's id.
 NAME, ID = "\ufdd2", "\ufdd3"
 NAME_CHARACTERS = "A-Za-z0-9_.:/-"
 # Bounded, because a model that may write white space for ever sometimes does.
@@ -14,7 +15,7 @@ _ID = "[A-Za-z0-9_-]{1,64}"
 
 
 @dataclass(frozen=True)
-class Syntax:
+class ArgumentSyntax:
     """The syntax of a call's arguments.
 
     `json` is an object, `python` is `(key='value')`, and `gemma` is `{key:value}` with raw strings
@@ -32,18 +33,21 @@ class Syntax:
 
 @dataclass(frozen=True)
 class CallFormat:
-    """A reply's calls are one of `heads`, arguments, then `next_head` and arguments for each
-    further call, and `closing`. These are frames. Without `next_head` a reply has one call.
+    """A template's format of tool calls, as frames and the syntax between them.
 
-    A call must follow one of `triggers`, which heads start with, and `trigger_token` spells the
-    first if a special token does. Other heads count only with an offered name. With an `anchor`, a
-    head counts only after that text or at the start. `exact` allows only the frames' own spacing.
+    A reply's calls are one of `heads`, arguments, then `next_head` and arguments for each further
+    call, and `closing`. Without `next_head` a reply has only one call.
+
+    `triggers` start a head and switch the grammar on, like llama.cpp's lazy grammar triggers.
+    `trigger_token` is the special token of the first, if any. A head without a trigger counts only
+    with a known tool's name. With an `anchor`, a head counts only after that text or at the start.
+    `exact` allows only the frames' own spacing.
     """
 
     heads: tuple[str, ...]
     next_head: str
     closing: str
-    syntax: Syntax = Syntax()
+    syntax: ArgumentSyntax = ArgumentSyntax()
     triggers: tuple[str, ...] = ()
     trigger_token: int = -1
     anchor: str = ""
@@ -51,19 +55,19 @@ class CallFormat:
 
     @property
     def texts(self) -> list[str]:
-        """All of its fixed text."""
+        """All the fixed texts of the format."""
         syntax = self.syntax
         inner = [syntax.delimiter, syntax.key_opening, *(text for text, _ in syntax.key_closings)]
         return [*self.heads, self.next_head, self.closing, self.anchor, *inner]
 
 
 def escaped(text: str) -> str:
-    """A pattern for the text that Python and llguidance read alike."""
+    """The text as a regular expression that Python and llguidance read alike."""
     return re.sub(r"[\x00-/:-@\[-`{-\x7f]", lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
 def pattern(frame: str, name: str = "", exact: bool = False) -> str:
-    """Matches the frame, with the pattern `name` in the name's place."""
+    """A regular expression for the frame, with the pattern `name` in place of `NAME`."""
     return "".join(atoms(frame, name, exact))
 
 
@@ -77,23 +81,24 @@ def atoms(frame: str, name: str = "", exact: bool = False) -> Iterator[str]:
             yield from map(escaped, text)
         elif text.isspace():
             neighbours = frame[found.start() - 1 : found.start()] + frame[found.end() :][:1]
-            parts_words = re.fullmatch(rf"[\w{NAME}{ID}]{{2}}", neighbours)
-            yield SPACE.replace("{0,", "{1,") if parts_words else SPACE
+            separates_words = re.fullmatch(rf"[\w{NAME}{ID}]{{2}}", neighbours)
+            yield SPACE.replace("{0,", "{1,") if separates_words else SPACE
         else:
             yield from {"{": (r"\x7b", SPACE), "}": (SPACE, r"\x7d")}.get(text, (escaped(text),))
 
 
 def trigger_patterns(format: CallFormat, names: Sequence[str]) -> tuple[str, ...]:
     """Patterns whose first group is where the grammar of the calls begins."""
-    sure = [
-        pattern(each, exact=format.exact) for each in format.triggers[format.trigger_token >= 0 :]
-    ]
+    # A trigger that is a special token is matched by its id instead.
+    triggers = format.triggers[1:] if format.trigger_token >= 0 else format.triggers
+    sure = [pattern(each, exact=format.exact) for each in triggers]
     anchor = rf"(?:^|{escaped(format.anchor)})\s*" if format.anchor else ""
     patterns = [f"{anchor}({'|'.join(sure)})"] if sure else []
-    offered = f"(?:{'|'.join(map(escaped, names))})"
+    any_name = f"(?:{'|'.join(map(escaped, names))})"
     for head in format.heads:
         if not head.startswith(format.triggers):
-            patterns.append(f"({pattern(head, offered)})")
+            patterns.append(f"({pattern(head, any_name)})")
         if not format.triggers:  # Nothing but its place tells such a call from other JSON.
-            patterns.append(rf"^\s*({pattern(head.partition(NAME)[0].rstrip(chr(34)).rstrip())})")
+            before_name = head.partition(NAME)[0].rstrip('"').rstrip()
+            patterns.append(rf"^\s*({pattern(before_name)})")
     return tuple(patterns)

@@ -1,4 +1,4 @@
-"""Reads tool calls as they are written, and gives their arguments as JSON."""
+"""Parses tool calls as they stream, in any `CallFormat`, and converts their arguments to JSON."""
 
 import functools
 import json
@@ -7,10 +7,17 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from localspec.text.tools.call_format import NAME, NAME_CHARACTERS, CallFormat, Syntax, atoms
+from localspec.text.tools.call_format import (
+    NAME,
+    NAME_CHARACTERS,
+    ArgumentSyntax,
+    CallFormat,
+    atoms,
+)
+from localspec.text.tools.schema import type_of
 
 _Result = TypeVar("_Result")
-# Each of these yields when it needs more text.
+# The parser is made of generators, which yield when they need more text.
 Parsing = Generator[None, None, _Result]
 
 # Stands for the delimiter's token. No decoded text holds a surrogate, so its spelling stays text.
@@ -19,23 +26,22 @@ _SPACES = " \t\r\n"
 _WORDS = {"True": "true", "False": "false", "None": "null"}
 _ESCAPE = re.compile(r"""\\(u[0-9a-fA-F]{0,4}|.?)|["'\x00-\x1f]""", re.DOTALL)
 _WORD_END = re.compile(r"[\s,:<(){}\[\]\"'\ud800]")
-_TYPES = {dict: "object", list: "array", bool: "boolean", int: "integer", float: "number"}
 
 
 @dataclass
 class PartialCall:
-    """`arguments` is JSON so far. `complete` says that they have ended."""
+    """A call that is being parsed. `arguments` is its JSON so far, and may not be `complete`."""
 
     name: str
     arguments: str = ""
     complete: bool = False
 
 
-class Frame:
-    """Matches one of several frames, or a start of one that runs to the end of the text."""
+class FrameMatcher:
+    """Regular expressions for any of several frames: `whole`, or `partial` at the end of a text."""
 
     def __init__(self, frames: Sequence[str], exact_end: bool = False) -> None:
-        whole, begun = [], []
+        whole, partial = [], []
         for frame in frames:
             body = frame.strip()
             parts = list(atoms(body, f"([{NAME_CHARACTERS}]+)"))
@@ -44,29 +50,29 @@ class Frame:
             if body.endswith(NAME):
                 parts.append(f"(?=[^{NAME_CHARACTERS}])")
             whole.append("".join(parts))
-            begun.append("".join(rf"(?:{part}|\Z)" for part in parts))
+            partial.append("".join(rf"(?:{part}|\Z)" for part in parts))
         self.whole = re.compile(f"(?:{'|'.join(whole)})")
-        self.begun = re.compile(rf"(?:{'|'.join(begun)})\Z")
+        self.partial = re.compile(rf"(?:{'|'.join(partial)})\Z")
 
 
 @functools.lru_cache(64)
-def frame(*frames: str, exact_end: bool = False) -> Frame:
-    return Frame(frames, exact_end)
+def frame(*frames: str, exact_end: bool = False) -> FrameMatcher:
+    return FrameMatcher(frames, exact_end)
 
 
 def name_in(found: re.Match[str]) -> str:
-    """Where a head names its tool twice, the grammar holds the second."""
+    """The tool's name in a matched head. Of two copies, the grammar constrains the second."""
     return next(filter(None, reversed(found.groups())), "")
 
 
 class _Mismatch(Exception):
-    """The text has ended, or has left the format."""
+    """The text has ended too soon, or does not follow the format."""
 
 
 class _Scanner:
-    """Reads values from text that is still growing, and hands their JSON to `emit`."""
+    """A scanner of values in text that is still arriving. It passes their JSON to `emit`."""
 
-    def __init__(self, syntax: Syntax, emit: Callable[[str], None], text: str = "") -> None:
+    def __init__(self, syntax: ArgumentSyntax, emit: Callable[[str], None], text: str = "") -> None:
         self._kind, self._emit = syntax.kind, emit
         self.delimiter = DELIMITER_TOKEN if syntax.delimiter_token >= 0 else syntax.delimiter
         self.text, self.ended = text, False
@@ -80,11 +86,11 @@ class _Scanner:
             raise _Mismatch
         yield
 
-    def look(self, *frames: Frame) -> Parsing[tuple[int, re.Match[str]] | None]:
-        """The first of the frames that comes next, after any white space, and its place."""
+    def look(self, *frames: FrameMatcher) -> Parsing[tuple[int, re.Match[str]] | None]:
+        """The index and the match of the frame that comes next, after any white space."""
         for at, each in enumerate(frames):
             while not (found := each.whole.match(self.text, self._spaces())):
-                if self.ended or not each.begun.match(self.text, self._spaces()):
+                if self.ended or not each.partial.match(self.text, self._spaces()):
                     break
                 yield
             if found:
@@ -92,7 +98,7 @@ class _Scanner:
         return None
 
     def raw_string(self) -> Parsing[None]:
-        """Reads past the delimiter."""
+        """Reads a string without escapes, and the delimiter that ends it."""
         self._emit('"')
         while (end := self.text.find(self.delimiter)) < 0:
             starts = range(max(0, len(self.text) - len(self.delimiter)), len(self.text) + 1)
@@ -168,7 +174,7 @@ class _Scanner:
 
 
 class CallParser:
-    """Reads a reply from the head of its first call, until `done`. `rest` is what then follows.
+    """Parses a reply from the head of its first call until `done`. `rest` is the text after that.
 
     `types_of` gives the JSON types that a tool's parameter may have. `fits` says whether a value of
     one of those types is valid there, for formats that write `5` and `"5"` alike.
@@ -182,7 +188,7 @@ class CallParser:
     ) -> None:
         self._format, self._types_of, self._fits = format, types_of, fits
         self._scanner = _Scanner(format.syntax, self._emit)
-        self._reading = self._read()
+        self._parsing = self._parse()
         self.calls: list[PartialCall] = []
         self.done = False
 
@@ -193,7 +199,7 @@ class CallParser:
     def feed(self, text: str) -> None:
         self._scanner.text += text
         try:
-            next(self._reading)
+            next(self._parsing)
         except StopIteration:
             self.done = True
 
@@ -208,9 +214,9 @@ class CallParser:
         delimiter = self._format.syntax.delimiter
         return text.replace(DELIMITER_TOKEN, _quoted(delimiter)[1:-1] if quoted else delimiter)
 
-    def _read(self) -> Parsing[None]:
+    def _parse(self) -> Parsing[None]:
         scanner, format = self._scanner, self._format
-        head: Frame | None = frame(*format.heads)
+        head: FrameMatcher | None = frame(*format.heads)
         while head and (found := (yield from scanner.look(head))):
             scanner.take(found[1].end())
             self.calls.append(PartialCall(name_in(found[1])))
@@ -225,10 +231,10 @@ class CallParser:
             self.calls[-1].complete = True
             head = frame(format.next_head) if format.next_head else None
         closing, left = frame(format.closing), scanner.text.lstrip()
-        cut = head.begun.match(left) if head and scanner.ended else None
+        cut = head.partial.match(left) if head and scanner.ended else None
         if self.calls and (found := (yield from scanner.look(closing))):
             scanner.take(found[1].end())
-        elif self.calls and closing.begun.match(left):
+        elif self.calls and closing.partial.match(left):
             scanner.text = ""
         if cut and scanner.text.strip():
             self.calls.append(PartialCall(name_in(cut)))
@@ -283,12 +289,8 @@ class CallParser:
             value = json.loads("".join(parts), parse_constant=str)
         except (_Mismatch, ValueError, RecursionError):
             return ""
-        kind = "null" if value is None else _TYPES.get(type(value))
-        return (
-            "".join(parts)
-            if kind in types and scanner.text == "<" and not text[0].isspace()
-            else ""
-        )
+        is_whole = scanner.text == "<" and not text[0].isspace()
+        return "".join(parts) if is_whole and type_of(value) in types - {"string"} else ""
 
 
 def _quoted(text: str) -> str:

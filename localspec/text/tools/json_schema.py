@@ -1,4 +1,4 @@
-"""JSON Schema's keywords, and a walk over the schemas inside a schema."""
+"""Lists the JSON Schema keywords that a grammar knows, and walks the subschemas of a schema."""
 
 import re
 from collections.abc import Iterator
@@ -56,7 +56,7 @@ def close_objects(schema: Schema) -> Schema:
 
 
 def subschemas(schema: object) -> Iterator[tuple[Schema, str]]:
-    """Each schema inside this one, with its place. What is changed in one is then followed."""
+    """Each schema inside this one, with its JSON pointer. The caller may change each in place."""
     pending = [(schema, "#")]
     while pending:
         part, where = pending.pop()

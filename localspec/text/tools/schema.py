@@ -1,4 +1,4 @@
-"""Takes a tool's schema apart into alternatives, each a list of plain schemas that all hold."""
+"""Expands a tool's schema into alternatives: its `$ref`, `allOf`, `anyOf` and `oneOf` resolved."""
 
 import functools
 import itertools
@@ -20,7 +20,7 @@ class Unenforceable(Exception):
 
 
 class AllOf:
-    """Schemas that a value must all fit. Their references and combinators are already followed."""
+    """One alternative: plain schemas that a value must all fit, with their keywords combined."""
 
     def __init__(self, parts: Sequence[Schema]) -> None:
         self.parts = parts
@@ -30,7 +30,7 @@ class AllOf:
 
     @property
     def types(self) -> frozenset[str]:
-        """With `number` comes `integer`."""
+        """The types that all the schemas allow. `number` includes `integer`."""
         types = TYPES
         for declared in self.each("type"):
             names = set(declared) if isinstance(declared, list) else {declared}
@@ -79,7 +79,7 @@ class AllOf:
 
 
 class ToolSchema:
-    """The parameters of one tool. Its methods raise for a schema that is broken."""
+    """The parameter schema of one tool. Its methods raise if the schema is broken."""
 
     def __init__(self, root: Schema, strict: bool) -> None:
         import referencing.jsonschema
@@ -93,12 +93,12 @@ class ToolSchema:
         return validation.validator(self.root)
 
     def unenforced(self, what: str) -> None:
-        """Only a strict tool is refused for it. Any call is checked once it is written."""
+        """Refuses a strict tool for something that its grammar cannot enforce."""
         if self.strict:
             raise Unenforceable(f"it is strict, and no grammar can enforce {what}")
 
     def alternatives(self, schemas: Sequence[Any]) -> list[AllOf]:
-        """A value fits all of the schemas if it fits one of these."""
+        """The alternatives, of which a value must fit one in order to fit all the schemas."""
         found: list[list[Schema]] = [[]]
         for schema in schemas:
             own = self._alternatives(schema)
@@ -119,7 +119,7 @@ class ToolSchema:
         return bool(self._validator.evolve(schema=exact[1]).is_valid(exact[0]))
 
     def formats(self, parts: AllOf) -> list[str]:
-        """Those to enforce. A tool that is not strict may take `ä` in a `uri`, for one."""
+        """The string formats to enforce. A tool that is not strict may have `ä` in a `uri`."""
         known = filter(None, map(known_format, parts.each("format")))
         return [name for name in known if self.strict or name in _PLAIN_FORMATS]
 
@@ -164,7 +164,7 @@ class ToolSchema:
         yield from (schema[keyword] for keyword in ("anyOf", "oneOf") if keyword in schema)
 
     def _exclusive(self, first: AllOf, second: AllOf) -> bool:
-        """Whether their types, their listed values or those of a required key tell them apart."""
+        """Whether no value can fit both, judging by types, listed values and required keys."""
         for one, other in (first, second), (second, first):
             if (values := self.values(one)) is not None:
                 return not any(self.fits(value, other.parts) for value in values)

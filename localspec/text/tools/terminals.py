@@ -1,4 +1,4 @@
-"""Terminals of llguidance's Lark for the numbers and the raw text that a schema allows."""
+"""Builds terminals, in llguidance's Lark, for bounded numbers and for strings without escapes."""
 
 import math
 import re
@@ -32,13 +32,11 @@ _URI_PART = rf"([A-Za-z0-9._~!$&'()*+,;=:@\/?-]|%{_HEX}{{2}})*"
 
 
 def _groups(least: int, most: int) -> str:
-    """So many groups of an IPv6 address."""
+    """A pattern for so many groups of an IPv6 address."""
+    if not most:
+        return ""
     group = f"{_HEX}{{1,4}}"
-    return (
-        f"({group}(:{group}){{{max(least - 1, 0)},{most - 1}}}){'' if least else '?'}"
-        if most
-        else ""
-    )
+    return f"({group}(:{group}){{{max(least - 1, 0)},{most - 1}}}){'' if least else '?'}"
 
 
 # llguidance has these only inside JSON's quotation marks.
@@ -71,7 +69,7 @@ _ZERO, _ABOVE_ZERO = Bound(Decimal(0)), Bound(Decimal(0), exclusive=True)
 
 
 def bounds(parts: AllOf, step: Decimal | None = None) -> tuple[Bound | None, Bound | None]:
-    """The tightest below and above. With a `step`, they are the nearest multiples within."""
+    """The tightest lower and upper bound. With a `step`, they move inwards to its multiples."""
 
     def highest(keywords: tuple[str, str], sign: int) -> Bound | None:
         found = [
@@ -91,7 +89,7 @@ def bounds(parts: AllOf, step: Decimal | None = None) -> tuple[Bound | None, Bou
 
 
 def numbers(low: Bound | None, high: Bound | None, whole: bool) -> str | None:
-    """Those within the bounds, exactly at any size. None if there are none."""
+    """A terminal for the numbers within the bounds, exact at any size. None if there are none."""
     below = [bound and Bound(-bound.value, bound.exclusive) for bound in (high, low)]
     positive = _magnitudes(max(low or _ZERO, _ZERO), high, whole)
     negative = _magnitudes(max(below[0] or _ABOVE_ZERO, _ABOVE_ZERO), below[1], whole)
@@ -110,7 +108,7 @@ def text_limits(parts: AllOf, formats: Sequence[str]) -> Iterator[tuple[str, str
 
 
 def before(delimiter: str) -> str:
-    """Text after which the delimiter comes for the first time. Its first sign is not inside it.
+    """A terminal for text without the delimiter, whose first character must not recur inside it.
 
     With a negation, llguidance would count through a string's whole limit to see that it has ended.
     """
@@ -122,7 +120,7 @@ def before(delimiter: str) -> str:
 
 
 def containing(pattern: str) -> str:
-    """Text in which a schema's pattern is found. llguidance's own patterns match whole texts."""
+    """A terminal for text that contains a schema's pattern. llguidance matches only whole texts."""
     import llguidance
 
     branches, depth = [""], 0
@@ -141,7 +139,7 @@ def containing(pattern: str) -> str:
 
 
 def _magnitudes(low: Bound, high: Bound | None, whole: bool) -> str | None:
-    """An exponent is allowed only where every value with its sign is within the bounds."""
+    """A terminal for unsigned numbers. It allows an exponent only if that cannot break a bound."""
     if high and (low.value, low.exclusive or high.exclusive) > (high.value, False):
         return None
     terms = [f"/{_NATURAL}{'' if whole else _FRACTION}/"]
@@ -156,7 +154,7 @@ def _magnitudes(low: Bound, high: Bound | None, whole: bool) -> str | None:
 
 
 def _up_to(limit: Bound) -> str:
-    """Numbers without a sign that have fewer digits, or a smaller one where they first differ."""
+    """A terminal for unsigned numbers up to the limit: with fewer digits, or a smaller digit."""
     whole, _, fraction = f"{limit.value.copy_abs():f}".partition(".")
     fraction, rest = fraction.rstrip("0"), r"(\.[0-9]*)?"
     choices = [f"[0-9]{{0,{len(whole) - 1}}}{rest}"]

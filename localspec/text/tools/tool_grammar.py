@@ -22,7 +22,10 @@ from localspec.text.tools.values import LarkRules, ValueGrammar, either
 
 @dataclass(frozen=True)
 class CallGrammar:
-    """`types` has the JSON types of each tool's parameters. None stands for undeclared keys."""
+    """The Lark text of a grammar of calls, and the JSON types of each tool's parameters.
+
+    In `types`, the key None stands for undeclared parameters.
+    """
 
     text: str
     types: Mapping[str, Mapping[str | None, frozenset[str]]]
@@ -31,14 +34,14 @@ class CallGrammar:
 def write(
     format: CallFormat, tools: str, parallel: bool, lead: str, stops: Sequence[str]
 ) -> CallGrammar:
-    """`tools` is the JSON of functions. `lead` is a pattern for what may come before the calls."""
-    rules = LarkRules()
+    """The grammar for `tools`, a JSON list of functions. The pattern `lead` may come first."""
+    rules, gap = LarkRules(), "" if format.exact else SPACE
     firsts, further, types = [], [], {}
     for function in json.loads(tools):
         name = function["name"]
         try:
             schema = ToolSchema(_closed(function["parameters"]), function.get("strict", False))
-            arguments = _Arguments(rules, schema, format)
+            arguments = _ArgumentsGrammar(rules, schema, format)
             with decimal.localcontext(prec=validation.DIGITS):
                 body = arguments.rule()
         except (Unenforceable, ValueError) as error:
@@ -46,13 +49,13 @@ def write(
         except Exception as error:  # Any keyword may have a value of any type.
             raise ValueError(f"{name}: it is not a valid schema ({error!r:.200})") from None
         types[name] = arguments.types
-        space = "" if format.exact or format.syntax.kind == "tags" else SPACE
-        heads = (pattern(head, escaped(name), format.exact) for head in format.heads)
-        firsts.append(f"{rules.regex(f'{lead}({chr(124).join(heads)}){space}')} {body}")
+        space = "" if format.syntax.kind == "tags" else gap
+        heads = "|".join(pattern(head, escaped(name), format.exact) for head in format.heads)
+        firsts.append(f"{rules.regex(f'{lead}({heads}){space}')} {body}")
         if parallel and format.next_head:
             head = pattern(format.next_head, escaped(name), format.exact)
-            further.append(f"{rules.regex(f'{_gap(format)}{head}{space}')} {body}")
-    closing = _gap(format) * bool(format.closing) + pattern(format.closing, exact=format.exact)
+            further.append(f"{rules.regex(f'{gap}{head}{space}')} {body}")
+    closing = gap + pattern(format.closing, exact=format.exact) if format.closing else ""
     ending = "" if format.exact else r"[ \n]{0,2}"
     ending += f"({'|'.join(map(escaped, stops))})?" if stops else ""
     more = f"{rules.rule(either(further))}*" if further else ""
@@ -71,12 +74,8 @@ def write_value(schema: str) -> str:
     return "\n".join([f"calls: {value}", *rules.lines])
 
 
-def _gap(format: CallFormat) -> str:
-    return "" if format.exact else SPACE
-
-
 def _closed(parameters: Schema) -> Schema:
-    """A function takes only the parameters that it lists, unless it says otherwise."""
+    """The schema with unlisted parameters forbidden, unless it allows them itself."""
     combined = parameters.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
     if "properties" not in parameters or "additionalProperties" in parameters or combined:
         return parameters
@@ -87,8 +86,8 @@ def _closed(parameters: Schema) -> Schema:
     }
 
 
-class _Arguments:
-    """The arguments of one tool, whose own syntax may differ from that of the values in them."""
+class _ArgumentsGrammar:
+    """Writes the rule for one tool's arguments, whose syntax may differ from their values'."""
 
     def __init__(self, rules: LarkRules, schema: ToolSchema, format: CallFormat) -> None:
         self._rules, self._schema, self._syntax = rules, schema, format.syntax

@@ -1,4 +1,4 @@
-"""The tools that a request offers: checked schemas, made from functions where need be."""
+"""Validates a request's tools, makes schemas from Python functions, and calls those functions."""
 
 import copy
 import functools
@@ -25,7 +25,7 @@ _NAME = re.compile(f"[{NAME_CHARACTERS}]{{1,128}}")
 
 @dataclass(frozen=True)
 class ToolSet:
-    """`schemas` are described to the model, and it may call `allowed`. Both have OpenAI's shape."""
+    """A request's tools in OpenAI's shape. The model sees `schemas`, and may call `allowed`."""
 
     schemas: tuple[dict[str, Any], ...] = ()
     allowed: tuple[dict[str, Any], ...] = ()
@@ -51,17 +51,16 @@ def tool_set_of(options: RequestOptions) -> ToolSet:
     raise OptionError(f"tool_choice must be one of {wanted:.300}, not {choice!r:.80}.")
 
 
-def spellings(tools: Sequence[dict[str, Any]]) -> Iterator[Sequence[dict[str, Any]]]:
-    """The tools, and then other ways to show them.
+def schema_variants(tools: Sequence[dict[str, Any]]) -> Iterator[Sequence[dict[str, Any]]]:
+    """The tools as given, and then equivalent ways to write them.
 
     Some templates fail on a list of types, on an array without `items`, or where there is no type.
     """
     yield tools
     for named in False, True:
         respelled = copy.deepcopy(tools)
-        for part, _ in (
-            p for each in respelled for p in subschemas(each["function"]["parameters"])
-        ):
+        roots = [each["function"]["parameters"] for each in respelled]
+        for part, _ in subschemas({"allOf": roots}):
             types = part.get("type")
             if types == "array":
                 part.setdefault("items", {})
@@ -77,7 +76,7 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 def call(function: Callable[..., Any], arguments: Mapping[str, Any]) -> object:
-    """Arguments that do not fit are the model's to correct. What the function raises is not."""
+    """Calls the function. Bad arguments give an error text for the model; its exceptions pass."""
     import pydantic
 
     @functools.wraps(function, updated=())  # A Pydantic class's own members would stand for it.
@@ -131,7 +130,7 @@ def _schema(tool: Tool) -> dict[str, Any]:
 
 
 def _normalize(schema: Schema) -> None:
-    """Respells what clients write for JSON Schema, and the `true` that templates cannot show."""
+    """Corrects clients' usual departures from JSON Schema, and replaces `true`, for templates."""
     for keyword in [key for key, value in schema.items() if value is None]:
         if keyword not in ("const", "default"):
             del schema[keyword]

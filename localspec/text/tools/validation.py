@@ -1,4 +1,4 @@
-"""Checks a finished call against its whole schema, of which a grammar may enforce only a part."""
+"""Validates a finished call against its whole schema, since a grammar may enforce only a part."""
 
 import decimal
 import json
@@ -42,7 +42,7 @@ def fits(key: str, value: str, schema: str) -> bool:
 
 
 def validator(schema: Any) -> Any:
-    """With a registry of its own, it fetches no reference."""
+    """A jsonschema validator for any draft. Its empty registry keeps it from fetching a `$ref`."""
     import jsonschema  # type: ignore[import-untyped]
     import referencing
 
@@ -73,6 +73,8 @@ def loads(text: str) -> Any:
 
 
 class _Fraction(decimal.Decimal):
+    """A `Decimal` that error messages show as a plain number."""
+
     __repr__ = decimal.Decimal.__str__
 
 
@@ -90,7 +92,7 @@ def _validate(arguments: str, schema: str, key: str | None) -> str:
 
 
 def _found(pattern: str, text: str) -> bool:
-    """Python's engine has look-arounds, and Pydantic's has JavaScript's Unicode classes."""
+    """Searches with `re`, or with Pydantic's engine if the pattern has Unicode classes."""
     if not re.search(r"\\[pP]\{", pattern):
         return bool(re.search(pattern, text))
     from pydantic_core import SchemaValidator, core_schema

@@ -1,4 +1,4 @@
-"""The rules of llguidance's Lark for the values that a tool's schema allows."""
+"""Writes the rules, in llguidance's Lark, for the values that a schema allows."""
 
 import functools
 import json
@@ -14,7 +14,10 @@ from localspec.text.tools.schema import TYPES, AllOf, ToolSchema, type_of
 from localspec.text.tools.terminals import ANY_TEXT, literal
 
 Member = Callable[[str | None, str, Sequence[Any]], str | None]
-"""From a declared key or None, a terminal for the keys, and their schemas, to a rule's body."""
+"""A function that writes the rule's body for one key and value of an object, if any can fit.
+
+It takes the key (None for undeclared ones), a terminal that matches it, and the value's schemas.
+"""
 
 _BITS = 64
 _JSON_OPTIONS = {"whitespace_flexible": False, "json_allow_general_unicode_escapes": True}
@@ -37,7 +40,7 @@ def either(bodies: Sequence[str]) -> str:
 
 
 class LarkRules:
-    """A grammar's lines so far. Equal definitions share a name."""
+    """The lines of a Lark grammar that is being written. Equal definitions share a name."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -65,7 +68,10 @@ class LarkRules:
 
 
 class ValueGrammar:
-    """Each method gives a rule's name or body, or None if no value fits."""
+    """Writes the rules for values in one call format's syntax.
+
+    Each method returns a rule's name or body, or None if no value fits.
+    """
 
     def __init__(self, rules: LarkRules, schema: ToolSchema, format: CallFormat) -> None:
         self._rules, self._schema, self._syntax = rules, schema, format.syntax
@@ -86,18 +92,17 @@ class ValueGrammar:
             self._known[key] = name, alternatives
             bodies = [b for each in alternatives for b in self._bodies(each, types) if b]
             # A rule that has already been used must exist, if only to match nothing.
-            self._rules.lines.append(
-                f"{name}: {either(bodies) or self._rules.terminal('/a/ & /b/')}"
-            )
+            body = either(bodies) or self._rules.terminal("/a/ & /b/")
+            self._rules.lines.append(f"{name}: {body}")
             self._known[key] = name if bodies else None, alternatives
         return self._known[key][0]
 
     @property
     def delimiter(self) -> str:
         token = self._syntax.delimiter_token
-        return (
-            f"<[{token}]>" if token >= 0 else self._rules.terminal(literal(self._syntax.delimiter))
-        )
+        if token >= 0:
+            return f"<[{token}]>"
+        return self._rules.terminal(literal(self._syntax.delimiter))
 
     def raw_string(self, parts: AllOf) -> str:
         """Text without escapes, and the delimiter that ends it."""
@@ -190,8 +195,7 @@ class ValueGrammar:
             yield self._string(parts)
         if types & {"number", "integer"}:
             yield self._number(parts, "number" if "number" in types else "integer")
-        words = [True, False] * ("boolean" in types) + [None] * ("null" in types)
-        yield from map(self._constant, words)
+        yield from (self._constant(word) for word in (True, False, None) if type_of(word) in types)
 
     def _constant(self, value: Any) -> str | None:
         if isinstance(value, dict):
@@ -213,7 +217,7 @@ class ValueGrammar:
         if isinstance(value, float) and value.is_integer():
             spellings.append(str(int(value)))
         if self._python and isinstance(value, str):
-            spellings.append(f"'{spellings[0][1:-1].replace(chr(39), chr(92) + chr(39))}'")
+            spellings.append("'" + spellings[0][1:-1].replace("'", "\\'") + "'")
         elif self._python:
             spellings.append(_PYTHON_WORDS.get(spellings[0], spellings[0]))
         return f"({' | '.join(map(literal, dict.fromkeys(spellings)))})"
@@ -235,15 +239,14 @@ class ValueGrammar:
             return f"{terminal(f'{key} {colon}')} {value}"
         # Gemma 4 quotes a key that is no identifier, in any of three ways.
         if name is None:
-            delimited = (
-                f"{terminal(keys)} {self.delimiter}" if self._syntax.delimiter_token >= 0 else None
-            )
+            is_token = self._syntax.delimiter_token >= 0
+            delimited = f"{terminal(keys)} {self.delimiter}" if is_token else None
             choices = [terminal(f"{keys} {colon}")]
         else:
             delimited = self.raw_constant(name)
-            bare = [literal(name)] * bool(re.fullmatch(_BARE_KEY, name))
-            quotes = [self._spellings(name), *[literal(f"'{name}'")] * (not set(name) & set("'\\"))]
-            choices = [terminal(f"({' | '.join(bare + quotes)}) {colon}")]
+            bare = [literal(name)] if re.fullmatch(_BARE_KEY, name) else []
+            single = [] if set(name) & set("'\\") else [literal(f"'{name}'")]
+            choices = [terminal(f"({' | '.join([*bare, self._spellings(name), *single])}) {colon}")]
         choices += [f"{self.delimiter} {delimited} {terminal(colon)}"] if delimited else []
         return f"{self._rules.rule(either(choices))} {value}"
 
@@ -263,7 +266,7 @@ class ValueGrammar:
             last, count = items.pop(), len(items)
             body = f"({last}){{{max(least - count, 0)},{'' if most is None else most - count}}}"
         for index, item in reversed(list(enumerate(items))):
-            body = f"({item} {body}){'?' * (index >= least)}"
+            body = f"({item} {body}){'?' if index >= least else ''}"
         return self._bracketed("[", body, "]")
 
     def _bracketed(self, opening: str, body: str, closing: str) -> str:
@@ -291,9 +294,8 @@ class ValueGrammar:
         low, high = terminals.bounds(parts, steps[0] if steps else Decimal(1) if whole else None)
         if not (numbers := terminals.numbers(low, high, whole)):
             return None
-        if steps and (
-            (low and low.value > LARGEST_BOUND) or (high and high.value < -LARGEST_BOUND)
-        ):
+        too_large = (low and low.value > LARGEST_BOUND) or (high and high.value < -LARGEST_BOUND)
+        if steps and too_large:
             self._schema.unenforced("multipleOf among such large numbers")
         multiples: Schema = {"allOf": [{"multipleOf": step} for step in parts.each("multipleOf")]}
         for keyword, bound in ("minimum", low), ("maximum", high):
@@ -319,13 +321,13 @@ class ValueGrammar:
         return [terminal for what, terminal in limits if self._compiles(what, terminal)]
 
     def _compiles(self, what: str, body: str, name: str = "TERMINAL") -> bool:
-        if refused := _refusal(f"start: {name}\n{name}: {body}"):
+        if error := _grammar_error(f"start: {name}\n{name}: {body}"):
             self._schema.unenforced(what)
-        return not refused
+        return not error
 
 
 @functools.lru_cache(1000)
-def _refusal(lark: str) -> str:
+def _grammar_error(lark: str) -> str:
     import llguidance
 
     return llguidance.LLMatcher.validate_grammar(lark)

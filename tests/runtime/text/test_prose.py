@@ -1,5 +1,5 @@
 from localspec.backend.chat.template import ParsedReply, ReplyRules
-from localspec.text.output.prose import ProseParser
+from localspec.text.output.content_parser import ContentParser
 
 
 class Revising(ReplyRules):
@@ -13,7 +13,7 @@ class Revising(ReplyRules):
 
 
 def test_text_goes_on_after_the_parser_has_revised_it():
-    parser = ProseParser(Revising(), [], "")
+    parser = ContentParser(Revising(), [], "")
     pieces = [
         piece for text in ("One <ta", "g>", "two", " three") for piece in parser.feed(text, -1, "")
     ]
