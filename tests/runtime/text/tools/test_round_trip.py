@@ -149,7 +149,7 @@ def written(model, *arguments, name="edit_all", **options):
     text = re.split("|".join(map(re.escape, [*ends, *prompt.stops])), text)[0]
     if closings := list(frame(format.closing or "}").whole.finditer(text)):
         text = text[: closings[-1].end()]
-    tags = model.prompts._style.tags
+    tags = model.prompts._caps.tags
     closed = tags and model.spelled(prompt.tokens).endswith(tags.closing)
     if prompt.thinking or (options["think"] and prompt.tags and model.reasons):
         text = f"{'' if prompt.thinking else tags.opening}Hmm{tags.closing}{format.anchor}{text}"
