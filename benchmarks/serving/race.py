@@ -73,6 +73,9 @@ def localspec_servers(
     plain = replace(models.localspec(PLAIN, "--draft none"), fields={"speculation": "off"})
     if not arguments.no_plain:
         specs.append(plain)
+        if models.parallel > 1:
+            command = [*plain.command, "--parallel", 1]
+            specs.append(replace(plain, name=f"{PLAIN}, one at a time", command=command))
     if arguments.baseline:
         specs.append(models.localspec(BASELINE, program=arguments.baseline))
     specs += [models.localspec(f"{OURS} {flags}", flags) for flags in arguments.our_flags]
