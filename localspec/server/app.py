@@ -15,8 +15,8 @@ from localspec.api.model import Model
 from localspec.errors import OptionError
 from localspec.server.api_error import GONE, APIError
 from localspec.server.bodies import Json
-from localspec.server.connection import Connection
-from localspec.server.pool import Pool
+from localspec.server.connection import TimedConnection
+from localspec.server.pool import ModelPool
 from localspec.server.protocols import (
     anthropic,
     llama_cpp,
@@ -26,7 +26,7 @@ from localspec.server.protocols import (
     openai_models,
     responses,
 )
-from localspec.server.request_context import RequestContext, Service, json_response
+from localspec.server.request_context import RequestContext, ServerState, json_response
 from localspec.server.security import guarded, is_loopback
 
 Handler = Callable[[RequestContext], Awaitable[Response | Json]]
@@ -54,9 +54,9 @@ ROUTES: dict[str, Handler] = {
     "POST /v1/responses": responses.respond,
     "POST /responses": responses.respond,
     "POST /v1/embeddings": openai_models.embed,
-    "GET /v1/models": openai_models.listing,
-    "GET /models": openai_models.listing,
-    "GET /v1/models/{name:path}": openai_models.entry,
+    "GET /v1/models": openai_models.list_models,
+    "GET /models": openai_models.list_models,
+    "GET /v1/models/{name:path}": openai_models.show_model,
     "POST /v1/messages": anthropic.messages,
     "POST /v1/messages/count_tokens": anthropic.count_tokens,
     "POST /api/chat": ollama.chat,
@@ -77,9 +77,9 @@ ROUTES: dict[str, Handler] = {
 }
 # By the start of the path. Any other has OpenAI's shape.
 _ERRORS: dict[tuple[str, ...], Callable[[APIError], Json]] = {
-    ("/v1/messages",): anthropic.error,
-    ("/api/",): ollama.error,
-    ("/infill", "/completion", "/tokenize", "/detokenize", "/props"): llama_cpp.error,
+    ("/v1/messages",): anthropic.error_body,
+    ("/api/",): ollama.error_body,
+    ("/infill", "/completion", "/tokenize", "/detokenize", "/props"): llama_cpp.error_body,
 }
 
 
@@ -102,7 +102,7 @@ def listen(host: str, port: int, api_key: str | None) -> socket.socket:
 
 
 def make_server(
-    models: Model | Pool,
+    models: Model | ModelPool,
     host: str,
     api_key: str | None,
     queue_size: int,
@@ -110,15 +110,15 @@ def make_server(
     origins: Sequence[str] = (),
     truncate: bool | None = None,
 ) -> uvicorn.Server:
-    pool = models if isinstance(models, Pool) else Pool.of(models)
-    service = Service(pool, queue_size, truncate)
+    pool = models if isinstance(models, ModelPool) else ModelPool.of(models)
+    service = ServerState(pool, queue_size, truncate)
     app = Starlette(
         routes=[_route(service, route, handler) for route, handler in ROUTES.items()],
         exception_handlers={HTTPException: _no_route},
     )
     config = uvicorn.Config(
         guarded(app, is_loopback(host), api_key, origins, _refuse),
-        http=Connection,
+        http=TimedConnection,
         log_level="warning",
         lifespan="off",
         ws="none",
@@ -136,7 +136,7 @@ def make_server(
     return Server(config)
 
 
-def _route(service: Service, route: str, handler: Handler) -> Route:
+def _route(service: ServerState, route: str, handler: Handler) -> Route:
     async def endpoint(request: Request) -> Response:
         exchange, status = RequestContext(service, request), GONE
         try:
@@ -161,7 +161,7 @@ def _refuse(request: Request, refusal: APIError) -> Response:
         shape for starts, shape in _ERRORS.items() if request.scope["path"].startswith(starts)
     )
     headers = _HEADERS.get(refusal.status)
-    return json_response(next(shapes, openai.error)(refusal), refusal.status, headers)
+    return json_response(next(shapes, openai.error_body)(refusal), refusal.status, headers)
 
 
 async def _no_route(request: Request, error: Exception) -> Response:

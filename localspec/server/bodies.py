@@ -44,7 +44,7 @@ Parts = Annotated[list[_Item], Field(fail_fast=True), BeforeValidator(_as_parts)
 """Content, which every dialect lets a client give as one string."""
 
 
-class Shape(BaseModel):
+class RequestObject(BaseModel):
     """An object in a body. Null stands for a field that is left out.
 
     Of the fields that it does not declare, those in `neutral` are served only with a value that
@@ -74,11 +74,11 @@ class Shape(BaseModel):
                 yield name
         for name, value in vars(self).items():
             for inner in value if isinstance(value, list) else [value]:
-                if isinstance(inner, Shape):
+                if isinstance(inner, RequestObject):
                     yield from (f"{name}.{each}" for each in inner.ignored())
 
 
-class Body(Shape):
+class Body(RequestObject):
     model: str = ""
 
     @classmethod

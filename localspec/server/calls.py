@@ -20,7 +20,7 @@ class InvalidCallError(APIError):
 
 
 @dataclass
-class _Pending:
+class _PendingCall:
     """A call that awaits its verdict. `later` is what the model has written after it."""
 
     start: ToolCallPiece | InvalidToolCall
@@ -41,14 +41,14 @@ class CallFilter:
     def __init__(self, in_pieces: bool) -> None:
         self.invalid: list[InvalidToolCall] = []
         self._in_pieces = in_pieces
-        self._pending: _Pending | None = None
+        self._pending: _PendingCall | None = None
         self._delivered = 0
 
     def passed(self, event: Event) -> Iterator[Event]:
         if isinstance(event, ToolCallPiece | InvalidToolCall):
             if self._pending and self._pending.start.index != event.index:
                 yield from self._settle(cut=False)
-            self._pending = call = self._pending or _Pending(event)
+            self._pending = call = self._pending or _PendingCall(event)
             if isinstance(event, InvalidToolCall):
                 call.invalid = event
             else:
@@ -62,7 +62,7 @@ class CallFilter:
         else:
             yield event
 
-    def _extend(self, call: _Pending, piece: str) -> Iterable[Event]:
+    def _extend(self, call: _PendingCall, piece: str) -> Iterable[Event]:
         call.arguments += piece
         if not call.complete and ("}" in piece or call.arguments.lstrip()[:1] != "{"):
             call.complete = _starts_with_json(call.arguments)
@@ -86,7 +86,7 @@ class CallFilter:
                 raise InvalidCallError(call.invalid)
         yield from call.later
 
-    def _piece(self, call: _Pending, end: int) -> ToolCallPiece:
+    def _piece(self, call: _PendingCall, end: int) -> ToolCallPiece:
         text, call.sent = call.arguments[call.sent : end], end
         return ToolCallPiece(self._delivered, call.start.id, call.start.name, text)
 

@@ -7,7 +7,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from localspec.server import bodies
 
 
-class Connection(H11Protocol):
+class TimedConnection(H11Protocol):
     """uvicorn would wait for ever, and keep the socket and all of a reply that is not read."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]

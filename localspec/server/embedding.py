@@ -8,7 +8,7 @@ from localspec.api.embeddings import Embeddings
 from localspec.api.model import Model
 from localspec.errors import ContextError
 from localspec.server.api_error import OVERFLOW, APIError
-from localspec.server.names import Named
+from localspec.server.names import ServedModel
 from localspec.server.request_context import RequestContext
 
 log = logging.getLogger(__name__)
@@ -17,7 +17,7 @@ MAX_INPUTS = 2048
 _TOGETHER = 32
 
 
-async def embedded(
+async def embed_texts(
     exchange: RequestContext,
     name: str,
     texts: Sequence[str],
@@ -29,7 +29,7 @@ async def embedded(
     if len(texts) > MAX_INPUTS:
         raise APIError(400, f"`input` may have {MAX_INPUTS} texts. Send fewer.", "input")
 
-    def work(model: Model, named: Named) -> tuple[str, list[list[float]], int]:
+    def work(model: Model, named: ServedModel) -> tuple[str, list[list[float]], int]:
         vectors, tokens = [], 0
         for start in range(0, len(texts), _TOGETHER):
             if exchange.abandoned:

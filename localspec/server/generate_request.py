@@ -12,7 +12,7 @@ from localspec.api.model import Model
 from localspec.api.reply import Reply
 from localspec.options import RequestOptions, declared
 from localspec.server.api_error import APIError
-from localspec.server.bodies import Body, Items, Json, Shape, unsupported
+from localspec.server.bodies import Body, Items, Json, RequestObject, unsupported
 from localspec.server.names import Preset
 
 MAX_CHOICES = 16
@@ -41,7 +41,7 @@ _INFILL_THRESHOLD = 0.2
 
 
 @dataclass(frozen=True)
-class Raw:
+class RawPrompt:
     """A prompt without the template, as `Model.complete` takes it."""
 
     text: str | Sequence[int]
@@ -58,7 +58,7 @@ class GenerateRequest:
     """
 
     model: str
-    prompts: Sequence[list[Json] | Raw]
+    prompts: Sequence[list[Json] | RawPrompt]
     options: Json
     stream: bool
     n: int = 1
@@ -90,7 +90,7 @@ class GenerateRequest:
             own = dict(options)
             if draw and own.get("seed") not in (None, -1):
                 own["seed"] = (own["seed"] + draw) % 2**64
-            if isinstance(prompt, Raw):
+            if isinstance(prompt, RawPrompt):
                 infill: Json = {"suffix": prompt.suffix, "files": prompt.files}
                 yield model.complete(prompt.text, special=prompt.suffix is None, **infill, **own)
             else:
@@ -109,7 +109,7 @@ class GenerateRequest:
         return [_readable(each, model) if each["role"] == "tool" else each for each in messages]
 
 
-class Switches(Shape):
+class TemplateVariables(RequestObject):
     """A template's variables, of which these two mean `think`."""
 
     enable_thinking: bool | None = None
@@ -119,11 +119,11 @@ class Switches(Shape):
         return iter(())
 
 
-class Sampling(Shape):
+class SamplingFields(RequestObject):
     """Our own options, under the API's names and other servers', and those of theirs we lack."""
 
     passed = OPTIONS
-    neutral = Shape.neutral | {
+    neutral = RequestObject.neutral | {
         # llama.cpp's
         "tfs_z": (1,),
         "dynatemp_range": (0,),
@@ -170,7 +170,7 @@ class Sampling(Shape):
     logit_bias: Json | Items[Items[Any]] = Field(default_factory=dict)
     samplers: Items[str] | None = None
     cache_salt: str | None = None
-    chat_template_kwargs: Switches = Switches()
+    chat_template_kwargs: TemplateVariables = TemplateVariables()
 
     def sampling(self, **translated: object) -> Json:
         """With those of `translated` that are not None, which win."""
@@ -197,10 +197,10 @@ class Sampling(Shape):
         return given | {name: None for name in ("stop", "grammar") if given.get(name) == ""}
 
 
-class Generating(Body, Sampling):
+class GenerateBody(Body, SamplingFields):
     """A route declares those of `neutral` that it serves."""
 
-    neutral = Sampling.neutral | {
+    neutral = SamplingFields.neutral | {
         "n": (1,),
         "n_cmpl": (1,),
         "n_probs": (0,),
@@ -229,7 +229,7 @@ def _only(samplers: list[str]) -> Json:
     return off | ({"min_p": _INFILL_THRESHOLD} if "infill" in samplers else {})
 
 
-def unreadable(what: str) -> str:
+def unreadable_note(what: str) -> str:
     """Stands in a tool's result. An agent sends that with every later turn, and must go on."""
     return f"[The tool gave {what}, which this model cannot read.]"
 
@@ -250,7 +250,7 @@ def _readable(result: Json, model: Model) -> Json:
         if "text" in part:
             return str(part["text"])
         seen = sees and part["image_url"]["url"].startswith("data:")
-        return part if seen else unreadable("an image")
+        return part if seen else unreadable_note("an image")
 
     return result | {"content": content_of(map(read, result["content"]))}
 
@@ -264,14 +264,14 @@ def content_of(parts: Iterable[str | Json]) -> str | list[Json]:
     return joined if any("text" not in p for p in joined) else "".join(p["text"] for p in joined)
 
 
-def image(url: str) -> Json:
+def image_part(url: str) -> Json:
     """The API takes a data URL and no other."""
     return {"type": "image_url", "image_url": {"url": url}}
 
 
-def inline(data: str) -> Json:
+def inline_image_part(data: str) -> Json:
     """An image in base64, whose format its first bytes tell."""
-    return image(data if data.startswith("data:") else f"data:image/*;base64,{data}")
+    return image_part(data if data.startswith("data:") else f"data:image/*;base64,{data}")
 
 
 def forget_reasoning(messages: list[Json], after: int) -> None:
@@ -282,11 +282,11 @@ def forget_reasoning(messages: list[Json], after: int) -> None:
         after -= message["role"] == "user"
 
 
-def call(id: str, name: str, arguments: str | Json) -> Json:
+def tool_call(id: str, name: str, arguments: str | Json) -> Json:
     return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def tool(name: str, description: str, parameters: Json | None, strict: bool) -> Json:
+def tool_definition(name: str, description: str, parameters: Json | None, strict: bool) -> Json:
     schema = parameters or {"type": "object", "properties": {}}
     function = {"name": name, "description": description, "parameters": schema}
     return {"type": "function", "function": function | ({"strict": True} if strict else {})}
@@ -301,7 +301,7 @@ def among(tools: list[Json], names: Sequence[str]) -> list[Json]:
     return [each for name, each in offered.items() if name in names]
 
 
-def forced(name: str) -> Json:
+def forced_tool(name: str) -> Json:
     return {"type": "function", "function": {"name": name}}
 
 

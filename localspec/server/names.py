@@ -29,7 +29,7 @@ class Preset:
 
 
 @dataclass(frozen=True)
-class Named:
+class ServedModel:
     name: str
     file: LocalModel
     preset: Preset = field(default_factory=Preset)
@@ -43,24 +43,24 @@ class Named:
 
 
 @dataclass(frozen=True)
-class Names:
+class ModelNames:
     """With `only`, every name means that model. `default` is for a preset that names none."""
 
     presets: Mapping[str, Preset] = field(default_factory=dict)
     default: str | None = None
-    only: Named | None = None
+    only: ServedModel | None = None
 
-    def listed(self) -> list[Named]:
+    def listed(self) -> list[ServedModel]:
         installed = library.scan() if self.presets or not self.only else Library([], [], [])
         plain = (
             [self.only]
             if self.only
-            else [Named(m.name, m) for m in installed.models + installed.embedders]
+            else [ServedModel(m.name, m) for m in installed.models + installed.embedders]
         )
         presets = [named for name in self.presets if (named := self._preset(name, installed))]
         return list({named.name: named for named in plain + presets}.values())
 
-    def find(self, name: str) -> Named:
+    def find(self, name: str) -> ServedModel:
         """No name means the default model, or else the only one that is installed."""
         spellings = name, name.removesuffix(":latest")
         preset = next((each for each in spellings if each in self.presets), None)
@@ -71,21 +71,21 @@ class Names:
             found = self._preset(preset, installed) or self.only
         else:
             files = (self._file(each, installed) for each in spellings)
-            found = next((Named(file.name, file) for file in files if file), None)
+            found = next((ServedModel(file.name, file) for file in files if file), None)
         if found:
             return found
         problem = f"No installed model is called {name!r:.200}" if name else "Name a `model`"
         advice = "/v1/models lists them, and `localspec pull` installs more"
         raise APIError(404, f"{problem}: {advice}.", "model", "model_not_found")
 
-    def _preset(self, name: str, installed: Library) -> Named | None:
+    def _preset(self, name: str, installed: Library) -> ServedModel | None:
         preset = self.presets[name]
         if self.only and not preset.model:
             return replace(self.only, name=name, preset=preset)
         file = self._file(preset.model or "", installed, trusted=True)
         if not file or (self.only and identity_of(file) != identity_of(self.only.file)):
             return None
-        return Named(name, file, preset)
+        return ServedModel(name, file, preset)
 
     def _file(self, name: str, installed: Library, trusted: bool = False) -> LocalModel | None:
         usable = {model.name: model for model in installed.models + installed.embedders}

@@ -20,8 +20,8 @@ from localspec.api.model_details import details_of
 from localspec.errors import DecodeError, LoadError, OptionError
 from localspec.options import LoadOptions, declared
 from localspec.server.estimates import expected_context, fits_beside
-from localspec.server.names import Named, Names, Preset, identity_of
-from localspec.server.threads import in_thread, to_the_end
+from localspec.server.names import ModelNames, Preset, ServedModel, identity_of
+from localspec.server.threads import in_thread, run_to_completion
 from localspec_registry.library import LocalModel
 from localspec_registry.metadata import modelfile
 
@@ -56,7 +56,7 @@ Stamp = tuple[int, int, int] | None
 
 
 @dataclass(eq=False)
-class Loaded:
+class PoolEntry:
     """It stays for `keep_alive` seconds after it was last `used`. One that is `leaving` takes no
     new requests. Its prompts are made one at a time, under `preparing`.
 
@@ -90,7 +90,7 @@ class Loaded:
         return cls(model, file, loading, keep_alive, stamps, notices, details.has_lost_worker)
 
 
-class Pool:
+class ModelPool:
     """Belongs to the event loop. Models are loaded and unloaded one at a time, in order.
 
     The keywords in `loading` win over a preset's, and those over the `defaults`.
@@ -98,7 +98,7 @@ class Pool:
 
     def __init__(
         self,
-        names: Names,
+        names: ModelNames,
         loading: Mapping[str, Any],
         keep_alive: float,
         defaults: Mapping[str, Any] = {},
@@ -106,7 +106,7 @@ class Pool:
         self.names = names
         usual = declared(LoadOptions)["parallel"].default
         self.parallel: int = {**defaults, **loading}.get("parallel", usual)
-        self.loaded: list[Loaded] = []
+        self.loaded: list[PoolEntry] = []
         self._loading, self._keep_alive, self._defaults = loading, keep_alive, defaults
         self._changing = asyncio.Lock()
 
@@ -114,22 +114,24 @@ class Pool:
     def of(cls, model: Model, presets: Mapping[str, Preset] = {}, preset: str = "") -> Self:
         """One model, which stays, and answers to any name with the defaults of `preset`."""
         details = details_of(model)
-        only = Named(model.name, details.file, presets.get(preset, Preset()))
-        pool = cls(Names(presets, only=only), {"parallel": details.parallel}, math.inf)
-        pool.loaded.append(Loaded.of(model, {}, math.inf, {}))
+        only = ServedModel(model.name, details.file, presets.get(preset, Preset()))
+        pool = cls(ModelNames(presets, only=only), {"parallel": details.parallel}, math.inf)
+        pool.loaded.append(PoolEntry.of(model, {}, math.inf, {}))
         return pool
 
-    async def find(self, name: str) -> Named:
+    async def find(self, name: str) -> ServedModel:
         """Editors that name no model get the one that was used last."""
         self._retire_changed()
         if not (name or self.names.only or self.names.default):
             writers = [each for each in self.loaded if not each.file.info.unfit]
             if last := max(writers, key=lambda each: each.used, default=None):
-                return Named(last.model.name, last.file, Preset(load=last.loading))
+                return ServedModel(last.model.name, last.file, Preset(load=last.loading))
         return await in_thread(self.names.find, name)
 
     @contextlib.asynccontextmanager
-    async def use(self, named: Named, keep_alive: float | None = None) -> AsyncIterator[Loaded]:
+    async def use(
+        self, named: ServedModel, keep_alive: float | None = None
+    ) -> AsyncIterator[PoolEntry]:
         loaded = self.present(named)
         if not loaded:
             async with self._changing:
@@ -151,7 +153,7 @@ class Pool:
             loaded.users -= 1
             self._rest(loaded)
 
-    async def release(self, named: Named) -> None:
+    async def release(self, named: ServedModel) -> None:
         """Unloads it now, or else as soon as it is not in use."""
         if (loaded := self.present(named)) and not self.names.only:
             loaded.keep_alive = 0
@@ -159,7 +161,7 @@ class Pool:
             if loaded.expiry and not loaded.users:
                 await asyncio.wait([loaded.expiry])
 
-    async def context_of(self, named: Named) -> int:
+    async def context_of(self, named: ServedModel) -> int:
         """What it can grow to if it is loaded, and otherwise what that is likely to be."""
         if loaded := self.present(named):
             return loaded.model.context
@@ -170,7 +172,7 @@ class Pool:
         while self.loaded:
             self.loaded.pop().model.close()
 
-    def present(self, named: Named) -> Loaded | None:
+    def present(self, named: ServedModel) -> PoolEntry | None:
         if self.names.only:
             return self.loaded[0]
         wanted = identity_of(named.file), self._loading_of(named)
@@ -179,7 +181,7 @@ class Pool:
                 return each
         return None
 
-    def _loading_of(self, named: Named) -> dict[str, Any]:
+    def _loading_of(self, named: ServedModel) -> dict[str, Any]:
         return {**self._defaults, **named.preset.load, **self._loading}
 
     def _retire_changed(self) -> None:
@@ -189,7 +191,7 @@ class Pool:
                 loaded.leaving = True
                 self._rest(loaded)
 
-    async def _load(self, named: Named) -> Loaded:
+    async def _load(self, named: ServedModel) -> PoolEntry:
         file, loading = named.file, self._loading_of(named)
         while self.loaded:
             others = [details_of(each.model) for each in self.loaded]
@@ -197,11 +199,11 @@ class Pool:
                 break
             await self._unload(min(self.loaded, key=lambda each: (each.users > 0, each.used)))
 
-        async def add() -> Loaded:
+        async def add() -> PoolEntry:
             name = file.path if file.origin == "path" else file.name
             stamps = {path: _stamp(path) for path in _files(file, loading)}
             model = await in_thread(lambda: load(name, **loading))
-            loaded = Loaded.of(model, loading, self._keep_alive, stamps)
+            loaded = PoolEntry.of(model, loading, self._keep_alive, stamps)
             log.info(f"Loaded {model.name} on {model.device}, for up to {model.context} tokens.")
             for notice in loaded.notices:
                 log.info(notice)
@@ -209,9 +211,9 @@ class Pool:
             self._rest(loaded)  # Its client may have left.
             return loaded
 
-        return await to_the_end(add())
+        return await run_to_completion(add())
 
-    def _rest(self, loaded: Loaded) -> None:
+    def _rest(self, loaded: PoolEntry) -> None:
         if loaded.users:
             return
         loaded.used = time.time()
@@ -221,13 +223,13 @@ class Pool:
         if loaded.leaving or loaded.keep_alive < math.inf:
             loaded.expiry = asyncio.create_task(self._expire(loaded))
 
-    async def _expire(self, loaded: Loaded) -> None:
+    async def _expire(self, loaded: PoolEntry) -> None:
         await asyncio.sleep(0 if loaded.leaving else loaded.keep_alive)
         async with self._changing:
             if loaded in self.loaded:
                 await self._unload(loaded)
 
-    async def _unload(self, loaded: Loaded) -> None:
+    async def _unload(self, loaded: PoolEntry) -> None:
         was_leaving, loaded.leaving = loaded.leaving, True
         try:
             while loaded.users:

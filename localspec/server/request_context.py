@@ -21,11 +21,11 @@ from localspec.server import bodies
 from localspec.server.api_error import GONE, APIError
 from localspec.server.bodies import Body
 from localspec.server.calls import CallFilter, InvalidCallError
+from localspec.server.formatter import ChoiceState, ResponseFormatter, to_json
 from localspec.server.generate_request import GenerateRequest
-from localspec.server.names import Named
-from localspec.server.pool import Loaded, Pool
+from localspec.server.names import ServedModel
+from localspec.server.pool import ModelPool, PoolEntry
 from localspec.server.recent import RecentItems
-from localspec.server.response import ChoiceState, ResponseFormatter, dumped
 from localspec.server.security import DROPPED_HEADER
 from localspec.server.threads import in_thread
 
@@ -38,13 +38,13 @@ _Batch = tuple[ChoiceState, list[Event]]
 
 
 @dataclass
-class Service:
+class ServerState:
     """Beside those that decode together, up to `queue` may wait. `requests` are in hand.
 
     `truncate` is None where the server leaves that to each request.
     """
 
-    pool: Pool
+    pool: ModelPool
     queue: int
     truncate: bool | None
     requests: int = 0
@@ -58,7 +58,7 @@ class Service:
             raise APIError(429, f"{self.queue} requests are already waiting. Try again shortly.")
 
 
-class _Stream(StreamingResponse):
+class _UnwatchedStream(StreamingResponse):
     """The exchange sees its client leave. Starlette's own watch would keep the reply in a cycle."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -68,7 +68,7 @@ class _Stream(StreamingResponse):
 class RequestContext:
     """Its place is kept until its work has ended, whenever the client leaves."""
 
-    def __init__(self, service: Service, request: Request) -> None:
+    def __init__(self, service: ServerState, request: Request) -> None:
         self.request, self.pool = request, service.pool
         self.service, self._seated = service, False
         self._work: asyncio.Task[Any] | None = None
@@ -95,7 +95,10 @@ class RequestContext:
         return body
 
     async def call(
-        self, name: str, work: Callable[[Model, Named], _Result], keep_alive: float | None = None
+        self,
+        name: str,
+        work: Callable[[Model, ServedModel], _Result],
+        keep_alive: float | None = None,
     ) -> _Result:
         """Runs `work` on a thread, with the model in memory."""
 
@@ -123,7 +126,7 @@ class RequestContext:
         headers = {DROPPED_HEADER: str(dropped)} if dropped else {}
         if ask.stream:
             headers |= {"Content-Type": writer.media_type, "Cache-Control": "no-cache"}
-            return _Stream(self._stream(work, first, writer), headers=headers)
+            return _UnwatchedStream(self._stream(work, first, writer), headers=headers)
         batch = first
         while not isinstance(batch, APIError):
             assert batch
@@ -178,7 +181,7 @@ class RequestContext:
         task.add_done_callback(tell)
         return task
 
-    async def _find(self, name: str) -> Named:
+    async def _find(self, name: str) -> ServedModel:
         named = await self.pool.find(name)
         self._model = named.name
         return named
@@ -204,7 +207,7 @@ class RequestContext:
                 for reply in self._replies:
                     reply.cancel()
 
-    async def _read(self, answer: ChoiceState, ask: GenerateRequest, loaded: Loaded) -> None:
+    async def _read(self, answer: ChoiceState, ask: GenerateRequest, loaded: PoolEntry) -> None:
         batch: list[Event] = []
         async with contextlib.aclosing(answer.reply.aevents()) as events:
             async for event in events:
@@ -270,7 +273,7 @@ class RequestContext:
 
 
 def json_response(value: object, status: int = 200, headers: Any = None) -> Response:
-    return Response(dumped(value), status, headers, "application/json")
+    return Response(to_json(value), status, headers, "application/json")
 
 
 def _parsed(kind: type[_Body], data: bytes) -> tuple[_Body, list[str]]:

@@ -10,7 +10,7 @@ _Result = TypeVar("_Result")
 _THREADS = ThreadPoolExecutor(256)
 
 
-async def to_the_end(work: Awaitable[_Result]) -> _Result:
+async def run_to_completion(work: Awaitable[_Result]) -> _Result:
     """A cancellation takes effect only once the work has ended."""
     future = asyncio.ensure_future(work)
     try:
@@ -23,4 +23,4 @@ async def to_the_end(work: Awaitable[_Result]) -> _Result:
 
 
 async def in_thread(work: Callable[..., _Result], *arguments: object) -> _Result:
-    return await to_the_end(asyncio.wrap_future(_THREADS.submit(work, *arguments)))
+    return await run_to_completion(asyncio.wrap_future(_THREADS.submit(work, *arguments)))

@@ -10,20 +10,20 @@ from localspec.api.model import Model
 from localspec.errors import ContextError
 from localspec.server import generate_request
 from localspec.server.api_error import OVERFLOW, APIError
-from localspec.server.bodies import Items, Json, Parts, Shape
+from localspec.server.bodies import Items, Json, Parts, RequestObject
 from localspec.server.calls import InvalidCallError
-from localspec.server.generate_request import GenerateRequest, Generating
-from localspec.server.names import Named
+from localspec.server.formatter import ChoiceState, Frames, OutputBlock, ResponseFormatter
+from localspec.server.generate_request import GenerateBody, GenerateRequest
+from localspec.server.names import ServedModel
 from localspec.server.protocols.anthropic_messages import (
-    Message,
+    AnthropicMessage,
+    AnthropicTool,
     TextBlock,
-    Tool,
-    offered,
+    offered_tools,
     signature_of,
 )
-from localspec.server.protocols.openai import Format
+from localspec.server.protocols.openai import ResponseFormat
 from localspec.server.request_context import RequestContext
-from localspec.server.response import Block, ChoiceState, Frames, ResponseFormatter
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -43,65 +43,65 @@ _DELTAS = {
 _BILLING = re.compile(r"(?m)^x-anthropic-billing-header:(?: *[\w-]+=[^;\s]*;?)* *\r?\n?")
 
 
-class _Choice(Shape):
+class _MessagesToolChoice(RequestObject):
     type: Literal["auto", "any", "tool", "none"]
     name: str = ""
     disable_parallel_tool_use: bool = False
 
 
-class _ThinkingSettings(Shape):
+class _ThinkingSettings(RequestObject):
     type: Literal["enabled", "adaptive", "disabled", "between_tools"]
     budget_tokens: int | None = Field(default=None, ge=0)
     display: str = "summarized"
 
 
-class _Output(Shape):
-    neutral = Shape.neutral | {"task_budget": ()}
+class _OutputConfig(RequestObject):
+    neutral = RequestObject.neutral | {"task_budget": ()}
     effort: str | None = None
-    format: Format | None = None
+    format: ResponseFormat | None = None
 
 
-class _KeptTurns(Shape):
+class _KeptTurns(RequestObject):
     type: Literal["thinking_turns", "all"]
     value: int = Field(default=1, ge=1)
 
 
-class _Edit(Shape):
+class _ClearThinking(RequestObject):
     type: Literal["clear_thinking_20251015"]
     keep: _KeptTurns | Literal["all"] = _KeptTurns(type="thinking_turns")
 
 
-class _ContextManagement(Shape):
-    edits: Items[_Edit] = Field(default_factory=list)
+class _ContextManagement(RequestObject):
+    edits: Items[_ClearThinking] = Field(default_factory=list)
 
 
-class _Body(Generating):
-    neutral = Generating.neutral | {
+class _MessagesBody(GenerateBody):
+    neutral = GenerateBody.neutral | {
         "compaction": (),
         "container": (),
         "mcp_servers": ([],),
         "resumption": ({"type": "disabled"},),
         "thread": (),
     }
-    messages: Items[Message] = Field(min_length=1)
+    messages: Items[AnthropicMessage] = Field(min_length=1)
     system: Parts[TextBlock] = Field(default_factory=list)
     stop_sequences: Items[str] | None = None
-    tools: Items[Tool] = Field(default_factory=list)
-    tool_choice: _Choice = _Choice(type="auto")
+    tools: Items[AnthropicTool] = Field(default_factory=list)
+    tool_choice: _MessagesToolChoice = _MessagesToolChoice(type="auto")
     thinking: _ThinkingSettings | None = None
-    output_config: _Output = _Output()
-    output_format: Format | None = None
+    output_config: _OutputConfig = _OutputConfig()
+    output_format: ResponseFormat | None = None
     context_management: _ContextManagement = _ContextManagement()
 
     def ask(self) -> GenerateRequest:
         choice, thinking = self.tool_choice, self.thinking
-        choices = {"any": "required", "tool": generate_request.forced(choice.name)}
+        choices = {"any": "required", "tool": generate_request.forced_tool(choice.name)}
         wanted = self.output_config.format or self.output_format
         efforts = [self.output_config.effort, *(m.output_config.effort for m in self.messages)]
         thinks = thinking and thinking.type in ("enabled", "adaptive")
         options = self.sampling(
             stop=self.stop_sequences,
-            tools=[tool.translated() for tool in offered(self.tools, self.messages)] or None,
+            tools=[tool.translated() for tool in offered_tools(self.tools, self.messages)] or None,
             tool_choice=choices.get(choice.type, choice.type),
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             think=thinks and next(filter(None, reversed(efforts)), True),
@@ -130,16 +130,16 @@ class _Body(Generating):
 
 
 async def messages(exchange: RequestContext) -> Response:
-    body = await exchange.body(_Body)
+    body = await exchange.body(_MessagesBody)
     asked = body.ask()
     omits = bool(body.thinking and body.thinking.display == "omitted")
-    return await exchange.answer(asked, _Writer(asked, omits))
+    return await exchange.answer(asked, _MessagesFormatter(asked, omits))
 
 
 async def count_tokens(exchange: RequestContext) -> Json:
-    asked = (await exchange.body(_Body)).ask()
+    asked = (await exchange.body(_MessagesBody)).ask()
 
-    def count(model: Model, named: Named) -> int:
+    def count(model: Model, named: ServedModel) -> int:
         try:
             return next(asked.start(model, named.preset, False)).stats.prompt_tokens
         except ContextError as overflow:
@@ -148,17 +148,17 @@ async def count_tokens(exchange: RequestContext) -> Json:
     return {"input_tokens": await exchange.call(asked.model, count)}
 
 
-def error(refusal: APIError) -> Json:
+def error_body(refusal: APIError) -> Json:
     message = str(refusal)
     if refusal.code == OVERFLOW:
         # Claude Code shortens its history when it reads these words, and by their difference.
         most = refusal.context - 1
         message = f"prompt is too long: {refusal.tokens} tokens > {most} maximum. {message}"
     kind = _ERROR_TYPES.get(refusal.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    return {"type": "error_body", "error": {"type": kind, "message": message}}
 
 
-class _Writer(ResponseFormatter):
+class _MessagesFormatter(ResponseFormatter):
     """With `omits_thinking` the reasoning goes in its block's signature, and comes back there."""
 
     def __init__(self, asked: GenerateRequest, omits_thinking: bool) -> None:
@@ -176,18 +176,18 @@ class _Writer(ResponseFormatter):
     def opening(self) -> Frames:
         return [{"type": "message_start", "message": self._message(self.answers[0])}]
 
-    def opened(self, answer: ChoiceState, block: Block) -> Frames:
+    def opened(self, answer: ChoiceState, block: OutputBlock) -> Frames:
         empty = self._block(block)
         yield {"type": "content_block_start", "index": block.index, "content_block": empty}
 
-    def grew(self, answer: ChoiceState, block: Block, piece: str) -> Frames:
+    def grew(self, answer: ChoiceState, block: OutputBlock, piece: str) -> Frames:
         if block.kind == "reasoning" and self._omits_thinking:
             return
         kind, key = _DELTAS[block.kind]
         delta = {"type": kind, key: piece}
         yield {"type": "content_block_delta", "index": block.index, "delta": delta}
 
-    def closed(self, answer: ChoiceState, block: Block) -> Frames:
+    def closed(self, answer: ChoiceState, block: OutputBlock) -> Frames:
         if block.kind == "reasoning":
             delta = {"type": "signature_delta", "signature": self._block(block)["signature"]}
             yield {"type": "content_block_delta", "index": block.index, "delta": delta}
@@ -202,7 +202,7 @@ class _Writer(ResponseFormatter):
         if isinstance(refusal, InvalidCallError) and self._broke_schema(self.answers[0]):
             [answer] = self.answers
             return [*self.closed(answer, answer.blocks[-1]), *self.ended(answer)]
-        return [error(refusal)]
+        return [error_body(refusal)]
 
     def ping(self) -> str:
         return self.line({"type": "ping"})
@@ -212,7 +212,7 @@ class _Writer(ResponseFormatter):
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
         return head | empty | {"usage": _usage(answer)}
 
-    def _block(self, block: Block) -> Json:
+    def _block(self, block: OutputBlock) -> Json:
         if block.kind == "text":
             return {"type": "text", "text": block.text}
         if block.kind == "call":

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from localspec.server import generate_request
-from localspec.server.bodies import Items, Json, Parts, Shape, unsupported
+from localspec.server.bodies import Items, Json, Parts, RequestObject, unsupported
 
 # Starts a signature that holds the reasoning itself, for a client that does not want to see it.
 _SIGNED = "localspec:"
@@ -19,7 +19,7 @@ def signature_of(reasoning: str) -> str:
     return _SIGNED + base64.b64encode(reasoning.encode(errors="replace")).decode()
 
 
-class TextBlock(Shape):
+class TextBlock(RequestObject):
     type: Literal["text"]
     text: str
 
@@ -28,46 +28,46 @@ class TextBlock(Shape):
         yield self.text
 
 
-class _Reference(TextBlock):
+class _ToolReferenceBlock(TextBlock):
     """A tool that a search has found."""
 
     type: Literal["tool_reference"]  # type: ignore[assignment]
     text: str = Field(alias="tool_name")
 
 
-class _Source(Shape):
+class _BlockSource(RequestObject):
     type: str
     data: str = ""
-    content: "Parts[Annotated[TextBlock | _Image, Field(discriminator='type')]]" = Field(
+    content: "Parts[Annotated[TextBlock | _ImageBlock, Field(discriminator='type')]]" = Field(
         default_factory=list
     )
 
 
-class _Transformations(Shape):
-    neutral = Shape.neutral | {"oversized_image": ("downsize",)}
+class _Transformations(RequestObject):
+    neutral = RequestObject.neutral | {"oversized_image": ("downsize",)}
 
 
-class _Image(Shape):
+class _ImageBlock(RequestObject):
     type: Literal["image"]
-    source: _Source
+    source: _BlockSource
     transformations: _Transformations | None = None
 
     def parts(self, from_tool: bool) -> Iterator[str | Json]:
         if self.source.type == "base64":
-            yield generate_request.inline(self.source.data)
+            yield generate_request.inline_image_part(self.source.data)
         elif from_tool:
-            yield generate_request.unreadable("an image")
+            yield generate_request.unreadable_note("an image")
         else:
             raise unsupported("source", f" of type {self.source.type} for an image, only base64")
 
 
-class _Citations(Shape):
-    neutral = Shape.neutral | {"enabled": (False,)}
+class _Citations(RequestObject):
+    neutral = RequestObject.neutral | {"enabled": (False,)}
 
 
-class _Document(Shape):
+class _DocumentBlock(RequestObject):
     type: Literal["document"]
-    source: _Source
+    source: _BlockSource
     title: str = ""
     context: str = ""
     citations: _Citations | None = None
@@ -79,12 +79,12 @@ class _Document(Shape):
         elif self.source.type == "content":
             yield from _parts(self.source.content, from_tool)
         elif from_tool:
-            yield generate_request.unreadable("a document")
+            yield generate_request.unreadable_note("a document")
         else:
             raise unsupported("source", f" of type {self.source.type} for a document, only text")
 
 
-class _SearchResult(Shape):
+class _SearchResultBlock(RequestObject):
     type: Literal["search_result"]
     title: str = ""
     source: str = ""
@@ -96,7 +96,7 @@ class _SearchResult(Shape):
         yield from _parts(self.content, from_tool)
 
 
-class _BrowserState(Shape):
+class _BrowserState(RequestObject):
     type: Literal["browser_state"]
 
     def parts(self, from_tool: bool) -> Iterator[str | Json]:
@@ -107,14 +107,14 @@ class _BrowserState(Shape):
         return iter(())
 
 
-_Content = TextBlock | _Image | _Document | _SearchResult
+_Content = TextBlock | _ImageBlock | _DocumentBlock | _SearchResultBlock
 
 
 def _parts(blocks: Iterable[_Content | _BrowserState], from_tool: bool) -> Iterator[str | Json]:
     return (part for block in blocks for part in block.parts(from_tool))
 
 
-class _Thinking(Shape):
+class _ThinkingBlock(RequestObject):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
     signature: str = ""
@@ -127,20 +127,20 @@ class _Thinking(Shape):
         return self.thinking
 
 
-class _Use(Shape):
-    neutral = Shape.neutral | {"toolset_name": (), "caller": ({"type": "direct"},)}
+class _ToolUseBlock(RequestObject):
+    neutral = RequestObject.neutral | {"toolset_name": (), "caller": ({"type": "direct"},)}
     type: Literal["tool_use"]
     id: str
     name: str
     input: Json = Field(default_factory=dict)
 
 
-class _Result(Shape):
-    neutral = Shape.neutral | {"toolset_name": ()}
+class _ToolResultBlock(RequestObject):
+    neutral = RequestObject.neutral | {"toolset_name": ()}
     type: Literal["tool_result"]
     tool_use_id: str
     content: Parts[
-        Annotated[_Content | _Reference | _BrowserState, Field(discriminator="type")]
+        Annotated[_Content | _ToolReferenceBlock | _BrowserState, Field(discriminator="type")]
     ] = Field(default_factory=list)
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
@@ -151,7 +151,7 @@ class _Result(Shape):
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
 
 
-class Tool(Shape):
+class AnthropicTool(RequestObject):
     """Of those that Anthropic runs or defines, only a search for tools is taken."""
 
     type: str = "custom"
@@ -176,72 +176,87 @@ class Tool(Shape):
     def translated(self) -> Json:
         examples = (f"Example: {json.dumps(e, ensure_ascii=False)}" for e in self.input_examples)
         description = "\n".join(filter(None, (self.description, *examples)))
-        return generate_request.tool(self.name, description, self.input_schema, self.strict)
+        return generate_request.tool_definition(
+            self.name, description, self.input_schema, self.strict
+        )
 
 
-class _NamedTool(Shape):
+class _ToolByName(RequestObject):
     type: Literal["tool_reference"]
     name: str
 
 
-class _DefinedTool(Shape):
+class _ToolByDefinition(RequestObject):
     type: Literal["tool_definition"]
-    definition: Tool
+    definition: AnthropicTool
 
 
-class _ToolChange(Shape):
+class _ToolChange(RequestObject):
     type: Literal["tool_addition", "tool_removal"]
-    tool: Annotated[_NamedTool | _DefinedTool, Field(discriminator="type")]
+    tool: Annotated[_ToolByName | _ToolByDefinition, Field(discriminator="type")]
 
 
-class _Effort(Shape):
+class _MessageEffort(RequestObject):
     effort: str | None = None
 
 
-class Message(Shape):
+class AnthropicMessage(RequestObject):
     role: Literal["user", "assistant", "system"]
     content: Parts[
-        Annotated[_Content | _Thinking | _Use | _Result | _ToolChange, Field(discriminator="type")]
+        Annotated[
+            _Content | _ThinkingBlock | _ToolUseBlock | _ToolResultBlock | _ToolChange,
+            Field(discriminator="type"),
+        ]
     ] = Field(default_factory=list)
     clear_at: Literal["next_user_message", "never"] = "never"
-    output_config: _Effort = _Effort()
+    output_config: _MessageEffort = _MessageEffort()
 
     def model_post_init(self, context: object) -> None:
         if self.role != "system" and "content" not in self.model_fields_set:
             raise unsupported("messages", " without `content`")
         if self.role != "assistant":
             for block in self.content:
-                if isinstance(block, _Use | _Thinking):
+                if isinstance(block, _ToolUseBlock | _ThinkingBlock):
                     raise unsupported(block.type, f" in a message of the {self.role}")
 
     def translated(self) -> Iterator[Json]:
         """Results of calls are parts of a user's turn here, and messages of their own for us."""
         blocks = self.content
-        results = [block for block in blocks if isinstance(block, _Result)]
+        results = [block for block in blocks if isinstance(block, _ToolResultBlock)]
         yield from (result.translated() for result in results)
         # Claude Code puts a file that a tool has read beside the tool's result.
         parts = list(_parts((b for b in blocks if isinstance(b, _Content)), bool(results)))
-        uses = [block for block in blocks if isinstance(block, _Use)]
+        uses = [block for block in blocks if isinstance(block, _ToolUseBlock)]
         if parts or uses or not (results or self.role == "system"):
             yield {
                 "role": self.role,
                 "content": generate_request.content_of(parts),
-                "reasoning_content": "".join(b.text for b in blocks if isinstance(b, _Thinking)),
-                "tool_calls": [generate_request.call(use.id, use.name, use.input) for use in uses],
+                "reasoning_content": "".join(
+                    b.text for b in blocks if isinstance(b, _ThinkingBlock)
+                ),
+                "tool_calls": [
+                    generate_request.tool_call(use.id, use.name, use.input) for use in uses
+                ],
             }
 
 
-def offered(tools: list[Tool], messages: list[Message]) -> list[Tool]:
+def offered_tools(
+    tools: list[AnthropicTool], messages: list[AnthropicMessage]
+) -> list[AnthropicTool]:
     """A deferred tool waits until the history names it. A search of Anthropic's finds them all."""
     finds_all = any(tool.is_search for tool in tools)
     known = [tool for tool in tools if not tool.is_search]
     shown = {tool.name for tool in known if finds_all or not tool.defer_loading}
     for block in (block for message in messages for block in message.content):
-        if isinstance(block, _Result):
-            shown |= {found.text for found in block.content if isinstance(found, _Reference)}
+        if isinstance(block, _ToolResultBlock):
+            shown |= {
+                found.text for found in block.content if isinstance(found, _ToolReferenceBlock)
+            }
         elif isinstance(block, _ToolChange):
-            changed = block.tool.definition if isinstance(block.tool, _DefinedTool) else block.tool
-            if isinstance(changed, Tool) and not changed.is_search:
+            changed = (
+                block.tool.definition if isinstance(block.tool, _ToolByDefinition) else block.tool
+            )
+            if isinstance(changed, AnthropicTool) and not changed.is_search:
                 known = [tool for tool in known if tool.name != changed.name] + [changed]
             (shown.add if block.type == "tool_addition" else shown.discard)(changed.name)
     return [tool for tool in known if tool.name in shown]

@@ -14,16 +14,16 @@ from localspec.api.model import Model
 from localspec.api.model_details import details_of
 from localspec.events import Event, Finish, Text
 from localspec.server.api_error import OVERFLOW, APIError
-from localspec.server.bodies import Body, Items, Json, Shape
+from localspec.server.bodies import Body, Items, Json, RequestObject
 from localspec.server.capabilities import capabilities_of
-from localspec.server.generate_request import GenerateRequest, Generating, Raw
-from localspec.server.names import Named
+from localspec.server.formatter import ChoiceState, Frames, OutputBlock, ResponseFormatter, timings
+from localspec.server.generate_request import GenerateBody, GenerateRequest, RawPrompt
+from localspec.server.names import ServedModel
 from localspec.server.protocols import openai
 from localspec.server.request_context import RequestContext
-from localspec.server.response import Block, ChoiceState, Frames, ResponseFormatter, timings
 
 
-class _Body(Generating):
+class _LlamaBody(GenerateBody):
     n_probs: int = Field(default=0, ge=0, le=20)
     logprobs: int | Literal[False] = False
     n_indent: int = 0
@@ -31,24 +31,24 @@ class _Body(Generating):
     return_tokens: bool = False
     response_fields: Items[str] = Field(default_factory=list)
 
-    def ask(self, prompt: Raw, **defaults: object) -> GenerateRequest:
+    def ask(self, prompt: RawPrompt, **defaults: object) -> GenerateRequest:
         options = self.sampling(logprobs=self.n_probs or self.logprobs or None)
         return GenerateRequest(self.model, [prompt], options, self.stream, defaults=defaults)
 
 
-class _CompletionBody(_Body):
+class _LlamaCompletionBody(_LlamaBody):
     prompt: str | Items[int]
 
 
-class _File(Shape):
+class _InfillFile(RequestObject):
     text: str
     filename: str = "tmp"
 
 
-class _InfillBody(_Body):
+class _InfillBody(_LlamaBody):
     input_prefix: str
     input_suffix: str
-    input_extra: Items[_File] = Field(default_factory=list)
+    input_extra: Items[_InfillFile] = Field(default_factory=list)
     prompt: str = ""
 
 
@@ -64,8 +64,8 @@ class _DetokenizeBody(Body):
 
 
 async def complete(exchange: RequestContext) -> Response:
-    body = await exchange.body(_CompletionBody)
-    return await exchange.answer(body.ask(Raw(body.prompt)), _Writer(body))
+    body = await exchange.body(_LlamaCompletionBody)
+    return await exchange.answer(body.ask(RawPrompt(body.prompt)), _LlamaFormatter(body))
 
 
 async def infill(exchange: RequestContext) -> Response:
@@ -74,15 +74,15 @@ async def infill(exchange: RequestContext) -> Response:
     for extra in body.input_extra:
         files.setdefault(extra.filename, []).append(extra.text)
     others = {name: "\n".join(chunks) for name, chunks in files.items()}
-    prompt = Raw(body.input_prefix + body.prompt, body.input_suffix, others)
+    prompt = RawPrompt(body.input_prefix + body.prompt, body.input_suffix, others)
     # An editor sends all that might help, and this route is defined to use what fits of it.
-    return await exchange.answer(body.ask(prompt, truncate=True), _Writer(body))
+    return await exchange.answer(body.ask(prompt, truncate=True), _LlamaFormatter(body))
 
 
 async def tokenize(exchange: RequestContext) -> Json:
     body = await exchange.body(_TokenizeBody)
 
-    def work(model: Model, named: Named) -> Json:
+    def work(model: Model, named: ServedModel) -> Json:
         tokenizer = details_of(model).tokenizer
         tokens = model.tokenize(body.content, special=body.parse_special)
         if body.add_special and tokenizer.wants_bos:
@@ -100,7 +100,7 @@ async def detokenize(exchange: RequestContext) -> Json:
 
 
 async def props(exchange: RequestContext) -> Json:
-    def work(model: Model, named: Named) -> Json:
+    def work(model: Model, named: ServedModel) -> Json:
         able = capabilities_of(named.file, model)
         return {
             "model_alias": named.name,
@@ -119,8 +119,8 @@ async def props(exchange: RequestContext) -> Json:
     return await exchange.call(exchange.request.query_params.get("model", ""), work)
 
 
-def error(refusal: APIError) -> Json:
-    kind = openai.error(refusal)["error"]["type"]
+def error_body(refusal: APIError) -> Json:
+    kind = openai.error_body(refusal)["error_body"]["type"]
     details = {"code": refusal.status, "message": str(refusal), "type": kind}
     if refusal.code == OVERFLOW:
         sizes = {"n_prompt_tokens": refusal.tokens, "n_ctx": refusal.context}
@@ -136,10 +136,10 @@ def _piece(data: bytes) -> str | list[int]:
         return list(data)
 
 
-class _Writer(ResponseFormatter):
+class _LlamaFormatter(ResponseFormatter):
     """Also ends the text at a line that is indented too little, or that starts too late."""
 
-    def __init__(self, body: _Body) -> None:
+    def __init__(self, body: _LlamaBody) -> None:
         super().__init__(body.model)
         self._body, self._held = body, ""
 
@@ -160,14 +160,14 @@ class _Writer(ResponseFormatter):
         [answer] = self.answers
         return self._last(answer, answer.said("text"))
 
-    def grew(self, answer: ChoiceState, block: Block, piece: str) -> Frames:
+    def grew(self, answer: ChoiceState, block: OutputBlock, piece: str) -> Frames:
         return [self._frame(answer, piece)]
 
     def ended(self, answer: ChoiceState) -> Frames:
         return [self._last(answer, "")]
 
     def failed(self, refusal: APIError) -> Frames:
-        return [error(refusal)]
+        return [error_body(refusal)]
 
     def _end(self, text: str, answer: ChoiceState) -> int | None:
         body = self._body

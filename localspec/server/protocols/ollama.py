@@ -14,28 +14,33 @@ from localspec.api.internal import grow_context
 from localspec.api.model import Model
 from localspec.server import generate_request
 from localspec.server.api_error import APIError
-from localspec.server.bodies import Body, Items, Json, Shape
-from localspec.server.generate_request import GenerateRequest, Raw, Sampling, Switches
-from localspec.server.names import Named
+from localspec.server.bodies import Body, Items, Json, RequestObject
+from localspec.server.formatter import ChoiceState, Frames, OutputBlock, ResponseFormatter, to_json
+from localspec.server.generate_request import (
+    GenerateRequest,
+    RawPrompt,
+    SamplingFields,
+    TemplateVariables,
+)
+from localspec.server.names import ServedModel
 from localspec.server.pool import KeepAlive
-from localspec.server.protocols.openai_messages import Tool
+from localspec.server.protocols.openai_messages import FunctionTool
 from localspec.server.request_context import RequestContext, json_response
-from localspec.server.response import Block, ChoiceState, Frames, ResponseFormatter, dumped
 
 _LOST_IMAGE = "[An image was shown here.]\n"
 
 
-class _Function(Shape):
+class _Function(RequestObject):
     name: str
     arguments: Json | str = Field(default_factory=dict)
 
 
-class _Call(Shape):
+class _Call(RequestObject):
     id: str = ""
     function: _Function
 
 
-class _Message(Shape):
+class _OllamaMessage(RequestObject):
     role: Literal["system", "user", "assistant", "tool"]
     content: str = ""
     thinking: str = ""
@@ -45,25 +50,27 @@ class _Message(Shape):
     tool_call_id: str = ""
 
 
-class _Options(Sampling):
-    neutral = Sampling.neutral | {"penalize_newline": (True,)}
+class _OllamaOptions(SamplingFields):
+    neutral = SamplingFields.neutral | {"penalize_newline": (True,)}
     num_ctx: int | None = None
 
 
-class _Body(Body):
+class _OllamaBody(Body):
     neutral = Body.neutral | {"shift": (False,), "_debug_render_only": (False,)}
     stream: bool = True
-    options: _Options = _Options()
+    options: _OllamaOptions = _OllamaOptions()
     format: Literal["", "json"] | Json = ""
     think: bool | str | None = None
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=20)
     truncate: bool | None = None
     cache_salt: str | None = None
-    chat_template_kwargs: Switches | None = None
+    chat_template_kwargs: TemplateVariables | None = None
     keep_alive: KeepAlive = None
 
-    def ask(self, prompt: list[Json] | Raw, tools: Sequence[Tool] = ()) -> GenerateRequest:
+    def ask(
+        self, prompt: list[Json] | RawPrompt, tools: Sequence[FunctionTool] = ()
+    ) -> GenerateRequest:
         sampling = self.options
         if self.chat_template_kwargs:
             sampling = sampling.model_copy(
@@ -87,9 +94,9 @@ class _Body(Body):
         )
 
 
-class _ChatBody(_Body):
-    messages: Items[_Message] = Field(default_factory=list)
-    tools: Items[Tool] = Field(default_factory=list)
+class _OllamaChatBody(_OllamaBody):
+    messages: Items[_OllamaMessage] = Field(default_factory=list)
+    tools: Items[FunctionTool] = Field(default_factory=list)
 
     def translated(self) -> Iterator[Json]:
         """Calls may have no ids, so a result answers the first open call of its tool."""
@@ -107,18 +114,23 @@ class _ChatBody(_Body):
             yield {
                 "role": message.role,
                 "content": generate_request.content_of(
-                    [*map(generate_request.inline, message.images), message.content]
+                    [*map(generate_request.inline_image_part, message.images), message.content]
                 ),
                 "reasoning_content": message.thinking,
                 "tool_calls": [
-                    generate_request.call(id, f.name, f.arguments) for id, f in calls.items()
+                    generate_request.tool_call(id, f.name, f.arguments) for id, f in calls.items()
                 ],
                 "tool_call_id": answered,
             }
 
 
-class _GenerateBody(_Body):
-    neutral = _Body.neutral | {"template": ("",), "width": (0,), "height": (0,), "steps": (0,)}
+class _OllamaGenerateBody(_OllamaBody):
+    neutral = _OllamaBody.neutral | {
+        "template": ("",),
+        "width": (0,),
+        "height": (0,),
+        "steps": (0,),
+    }
     prompt: str = ""
     suffix: str = ""
     system: str = ""
@@ -129,7 +141,7 @@ class _GenerateBody(_Body):
     def history(self) -> list[Json]:
         """The system prompt and the turns before this one. `context` is the bytes of their JSON."""
         try:
-            earlier = _ChatBody.parse(bytes(self.context) or b"{}").messages
+            earlier = _OllamaChatBody.parse(bytes(self.context) or b"{}").messages
         except (ValueError, APIError):
             advice = "Send back the one that the last reply gave, or use /api/chat."
             raise APIError(400, f"`context` is not this server's. {advice}", "context") from None
@@ -139,7 +151,7 @@ class _GenerateBody(_Body):
 
 
 async def chat(exchange: RequestContext) -> Response:
-    body = await exchange.body(_ChatBody)
+    body = await exchange.body(_OllamaChatBody)
     writer = _Chat(body.model)
     if not body.messages:
         return await _load(exchange, body, writer)
@@ -147,33 +159,37 @@ async def chat(exchange: RequestContext) -> Response:
 
 
 async def generate(exchange: RequestContext) -> Response:
-    body = await exchange.body(_GenerateBody)
+    body = await exchange.body(_OllamaGenerateBody)
     if not (body.prompt or body.suffix or body.images):
-        return await _load(exchange, body, _Lines(body.model))
+        return await _load(exchange, body, _OllamaFormatter(body.model))
     if body.raw or body.suffix:
         for name in "images", "system", "context":
             if getattr(body, name):
                 advice = "Leave it out, or `raw` and `suffix`."
                 raise APIError(400, f"`{name}` needs the chat template. {advice}", name)
-        asked = body.ask(Raw(body.prompt, body.suffix or None))
-        return await exchange.answer(asked, _Lines(body.model))
+        asked = body.ask(RawPrompt(body.prompt, body.suffix or None))
+        return await exchange.answer(asked, _OllamaFormatter(body.model))
     history, content = (
         body.history(),
-        generate_request.content_of([*map(generate_request.inline, body.images), body.prompt]),
+        generate_request.content_of(
+            [*map(generate_request.inline_image_part, body.images), body.prompt]
+        ),
     )
     asked = body.ask([*history, {"role": "user", "content": content}])
     history.append({"role": "user", "content": _LOST_IMAGE * len(body.images) + body.prompt})
     return await exchange.answer(asked, _Generated(body.model, history))
 
 
-def error(refusal: APIError) -> Json:
+def error_body(refusal: APIError) -> Json:
     return {"error": str(refusal)}
 
 
-async def _load(exchange: RequestContext, body: _Body, writer: "_Lines") -> Response:
+async def _load(
+    exchange: RequestContext, body: _OllamaBody, writer: "_OllamaFormatter"
+) -> Response:
     """A request without a prompt only loads its model, or with a `keep_alive` of 0 unloads it."""
 
-    def grow(model: Model, named: Named) -> None:
+    def grow(model: Model, named: ServedModel) -> None:
         if body.options.num_ctx and not named.file.info.unfit:
             grow_context(model, body.options.num_ctx)
 
@@ -185,7 +201,7 @@ async def _load(exchange: RequestContext, body: _Body, writer: "_Lines") -> Resp
     return json_response(writer.frame() | {"done": True, "done_reason": reason})
 
 
-class _Lines(ResponseFormatter):
+class _OllamaFormatter(ResponseFormatter):
     media_type = "application/x-ndjson"
     calls_in_pieces = False
 
@@ -194,12 +210,12 @@ class _Lines(ResponseFormatter):
         said = self.frame(answer.said("text"), answer.said("reasoning"), answer.calls)
         return said | self._ending(answer)
 
-    def grew(self, answer: ChoiceState, block: Block, piece: str) -> Frames:
+    def grew(self, answer: ChoiceState, block: OutputBlock, piece: str) -> Frames:
         if block.kind != "call":
             frame = self.frame(piece) if block.kind == "text" else self.frame(thinking=piece)
             yield frame | _logprobs(answer)
 
-    def closed(self, answer: ChoiceState, block: Block) -> Frames:
+    def closed(self, answer: ChoiceState, block: OutputBlock) -> Frames:
         """Arguments are objects here, so a call is sent whole."""
         return [self.frame(calls=[block])] if block.kind == "call" else []
 
@@ -207,19 +223,19 @@ class _Lines(ResponseFormatter):
         return [self.frame() | self._ending(answer)]
 
     def failed(self, refusal: APIError) -> Frames:
-        return [error(refusal)]
+        return [error_body(refusal)]
 
     def line(self, frame: Json) -> str:
-        return dumped(frame) + "\n"
+        return to_json(frame) + "\n"
 
     def ping(self) -> str:
         return self.line(self.frame())
 
-    def frame(self, text: str = "", thinking: str = "", calls: Sequence[Block] = ()) -> Json:
+    def frame(self, text: str = "", thinking: str = "", calls: Sequence[OutputBlock] = ()) -> Json:
         head = {"model": self.model, "created_at": datetime.now(UTC).isoformat(), "done": False}
         return head | self._said(text, {"thinking": thinking} if thinking else {}, calls)
 
-    def _said(self, text: str, thinking: Json, calls: Sequence[Block]) -> Json:
+    def _said(self, text: str, thinking: Json, calls: Sequence[OutputBlock]) -> Json:
         return {"response": text} | thinking
 
     def _ending(self, answer: ChoiceState) -> Json:
@@ -240,7 +256,7 @@ class _Lines(ResponseFormatter):
         }
 
 
-class _Generated(_Lines):
+class _Generated(_OllamaFormatter):
     """Ends with a `context`, which Ollama defines only as an encoding of the conversation."""
 
     def __init__(self, model: str, history: list[Json]) -> None:
@@ -253,8 +269,8 @@ class _Generated(_Lines):
         return super()._ending(answer) | {"context": list(encoded)}
 
 
-class _Chat(_Lines):
-    def _said(self, text: str, thinking: Json, calls: Sequence[Block]) -> Json:
+class _Chat(_OllamaFormatter):
+    def _said(self, text: str, thinking: Json, calls: Sequence[OutputBlock]) -> Json:
         whole = [
             {"id": c.id, "function": {"index": c.call, "name": c.name, "arguments": arguments}}
             for c in calls

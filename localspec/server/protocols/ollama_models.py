@@ -10,9 +10,9 @@ from pydantic import Field
 from localspec.api.model_details import details_of
 from localspec.server.bodies import Body, Items, Json
 from localspec.server.capabilities import capabilities_of
-from localspec.server.embedding import embedded
-from localspec.server.names import Named, identity_of
-from localspec.server.pool import KeepAlive, Loaded
+from localspec.server.embedding import embed_texts
+from localspec.server.names import ServedModel, identity_of
+from localspec.server.pool import KeepAlive, PoolEntry
 from localspec.server.request_context import RequestContext
 from localspec.server.threads import in_thread
 from localspec_registry.library import LocalModel
@@ -70,7 +70,7 @@ async def show(exchange: RequestContext) -> Json:
 async def embed(exchange: RequestContext) -> Json:
     body, began = await exchange.body(_EmbedBody), time.time()
     texts = [body.input] if isinstance(body.input, str) else body.input
-    name, vectors, tokens = await embedded(
+    name, vectors, tokens = await embed_texts(
         exchange, body.model, texts, body.dimensions, body.truncate, body.keep_alive
     )
     figures = {"total_duration": int((time.time() - began) * 1e9), "prompt_eval_count": tokens}
@@ -79,7 +79,7 @@ async def embed(exchange: RequestContext) -> Json:
 
 async def embed_one(exchange: RequestContext) -> Json:
     body = await exchange.body(_EmbedOneBody)
-    _, [vector], _ = await embedded(
+    _, [vector], _ = await embed_texts(
         exchange, body.model, [body.prompt], None, body.truncate, body.keep_alive
     )
     return {"embedding": vector}
@@ -104,7 +104,7 @@ def _details(file: LocalModel) -> Json:
     }
 
 
-def _running(loaded: Loaded) -> Json:
+def _running(loaded: PoolEntry) -> Json:
     model, details = loaded.model, details_of(loaded.model)
     stays = loaded.keep_alive == math.inf
     since = time.time() if loaded.users else loaded.used
@@ -121,7 +121,7 @@ def _running(loaded: Loaded) -> Json:
     }
 
 
-def _shown(named: Named, able: frozenset[str], context: int) -> Json:
+def _shown(named: ServedModel, able: frozenset[str], context: int) -> Json:
     facts = named.file.info
     own = [theirs for ours, theirs in _CAPABILITIES.items() if ours in able]
     return {

@@ -10,37 +10,37 @@ from starlette.responses import Response
 from localspec.events import Stats
 from localspec.server import generate_request
 from localspec.server.api_error import APIError
-from localspec.server.bodies import Items, Json, Parts, Shape, unsupported
-from localspec.server.generate_request import GenerateRequest, Generating, Raw
+from localspec.server.bodies import Items, Json, Parts, RequestObject, unsupported
+from localspec.server.formatter import ChoiceState, Frames, OutputBlock, ResponseFormatter, timings
+from localspec.server.generate_request import GenerateBody, GenerateRequest, RawPrompt
 from localspec.server.pool import KeepAlive
-from localspec.server.protocols.openai_messages import Message, TextPart, Tool
+from localspec.server.protocols.openai_messages import ChatMessage, FunctionTool, TextPart
 from localspec.server.request_context import RequestContext
-from localspec.server.response import Block, ChoiceState, Frames, ResponseFormatter, timings
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _DELTAS = {"text": "content", "reasoning": "reasoning_content"}
 
 
-class _Prediction(Shape):
+class _Prediction(RequestObject):
     type: Literal["content"]
     content: Parts[TextPart]
 
 
-class _Schema(Shape):
+class _SchemaFields(RequestObject):
     definition: Json | bool | None = Field(default=None, alias="schema")
     name: str = ""
     description: str = ""
     strict: bool = False
 
 
-class Format(_Schema):
+class ResponseFormat(_SchemaFields):
     """The schema lies under `json_schema` in chats, and beside `type` in responses.
 
     It is enforced whatever `strict` says.
     """
 
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: _Schema = _Schema()
+    json_schema: _SchemaFields = _SchemaFields()
 
     def wanted(self) -> Any:
         inner = self.json_schema.definition
@@ -56,14 +56,14 @@ class Format(_Schema):
         return self.json_schema.description or self.description
 
 
-class _StreamOptions(Shape):
+class _StreamOptions(RequestObject):
     include_usage: bool = False
 
 
-class OpenAIBody(Generating):
+class OpenAIBody(GenerateBody):
     """What chats, completions and responses share."""
 
-    neutral = Generating.neutral | {"moderation": ()}
+    neutral = GenerateBody.neutral | {"moderation": ()}
     truncation: Literal["auto", "disabled"] | None = None
     keep_alive: KeepAlive = None
 
@@ -72,7 +72,7 @@ class OpenAIBody(Generating):
         return super().sampling(truncate=truncate, **translated)
 
 
-class _Body(OpenAIBody):
+class _ChoicesBody(OpenAIBody):
     neutral = OpenAIBody.neutral | {
         "audio": (),
         "best_of": (1,),
@@ -85,10 +85,10 @@ class _Body(OpenAIBody):
     defaults: ClassVar[Json] = {}
     n: int = 1
     stream_options: _StreamOptions = _StreamOptions()
-    response_format: Format = Format(type="text")
+    response_format: ResponseFormat = ResponseFormat(type="text")
     prediction: _Prediction | None = None
 
-    def ask(self, prompts: Sequence[list[Json] | Raw], **own: object) -> GenerateRequest:
+    def ask(self, prompts: Sequence[list[Json] | RawPrompt], **own: object) -> GenerateRequest:
         options = self.sampling(
             json_schema=self.response_format.wanted(),
             prediction=self.prediction and "".join(part.text for part in self.prediction.content),
@@ -106,31 +106,31 @@ class _Body(OpenAIBody):
         )
 
 
-class _Named(Shape):
+class _FunctionName(RequestObject):
     name: str
 
 
-class _ForcedTool(Shape):
+class _NamedFunction(RequestObject):
     type: Literal["function"] = "function"
-    function: _Named
+    function: _FunctionName
 
 
-class _AllowedTools(Shape):
+class _ChatAllowedTools(RequestObject):
     mode: Literal["auto", "required"]
-    tools: Items[_ForcedTool]
+    tools: Items[_NamedFunction]
 
 
-class _Choice(Shape):
+class _ChatToolChoice(RequestObject):
     type: Literal["function", "allowed_tools"] = "function"
-    function: _Named | None = None
+    function: _FunctionName | None = None
     name: str = ""
-    allowed_tools: _AllowedTools | None = None
+    allowed_tools: _ChatAllowedTools | None = None
 
 
-class _ChatBody(_Body):
-    messages: Items[Message] = Field(min_length=1)
-    tools: Items[Tool] = Field(default_factory=list)
-    tool_choice: _Choice | str | None = None
+class _ChatBody(_ChoicesBody):
+    messages: Items[ChatMessage] = Field(min_length=1)
+    tools: Items[FunctionTool] = Field(default_factory=list)
+    tool_choice: _ChatToolChoice | str | None = None
     parallel_tool_calls: bool | None = None
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=20)
@@ -140,14 +140,14 @@ class _ChatBody(_Body):
 
     def offer(self) -> Json:
         tools, choice = [tool.translated() for tool in self.tools], self.tool_choice
-        if not isinstance(choice, _Choice):
+        if not isinstance(choice, _ChatToolChoice):
             return {"tools": tools or None, "tool_choice": choice}
         if allowed := choice.allowed_tools:
             tools = generate_request.among(tools, [each.function.name for each in allowed.tools])
             return {"tools": tools or None, "tool_choice": allowed.mode}
         return {
             "tools": tools or None,
-            "tool_choice": generate_request.forced((choice.function or choice).name),
+            "tool_choice": generate_request.forced_tool((choice.function or choice).name),
         }
 
     def require_usual_ending(self) -> None:
@@ -160,7 +160,7 @@ class _ChatBody(_Body):
             raise unsupported("add_generation_prompt", " as false, unless a message is continued")
 
 
-class _CompletionBody(_Body):
+class _TextCompletionBody(_ChoicesBody):
     defaults: ClassVar[Json] = {"max_tokens": 16}  # OpenAI's default for this route.
     prompt: str | Items[str] | Items[int] | Items[Items[int]]
     suffix: str = ""
@@ -177,37 +177,37 @@ async def chat(exchange: RequestContext) -> Response:
         logprobs=body.top_logprobs if body.logprobs or body.top_logprobs else None,
         think=generate_request.effort_of(body.reasoning_effort),
     )
-    return await exchange.answer(asked, _Chat(body))
+    return await exchange.answer(asked, _ChatFormatter(body))
 
 
 async def complete(exchange: RequestContext) -> Response:
-    body = await exchange.body(_CompletionBody)
+    body = await exchange.body(_TextCompletionBody)
     given: Any = body.prompt
     prompts = [given] if isinstance(given, str) or not given or type(given[0]) is int else given
     asked = body.ask(
-        [Raw(prompt, body.suffix or None) for prompt in prompts],
+        [RawPrompt(prompt, body.suffix or None) for prompt in prompts],
         logprobs=None if body.logprobs is False else body.logprobs,
     )
-    return await exchange.answer(asked, _Completion(body))
+    return await exchange.answer(asked, _TextCompletionFormatter(body))
 
 
-def error(refusal: APIError) -> Json:
+def error_body(refusal: APIError) -> Json:
     kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
     details = {"message": str(refusal), "type": _ERROR_TYPES.get(refusal.status, kind)}
     return {"error": details | {"param": refusal.param, "code": refusal.code}}
 
 
-class _Choices(ResponseFormatter):
+class _ChoicesFormatter(ResponseFormatter):
     last_line = "data: [DONE]\n\n"
     prefix: str
     kinds: tuple[str, str]
 
-    def __init__(self, body: _Body) -> None:
+    def __init__(self, body: _ChoicesBody) -> None:
         super().__init__(body.model)
         self._n, self._with_usage = body.n, body.stream_options.include_usage
 
     def failed(self, refusal: APIError) -> Frames:
-        return [error(refusal)]
+        return [error_body(refusal)]
 
     def ended(self, answer: ChoiceState) -> Frames:
         yield self._chunk(answer, {}, answer.reason)
@@ -258,25 +258,27 @@ class _Choices(ResponseFormatter):
         return {"usage": usage, "timings": timings(all_stats[0])}
 
 
-class _Chat(_Choices):
+class _ChatFormatter(_ChoicesFormatter):
     prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
     def opening(self) -> Frames:
         return [self._chunk(each, {"role": "assistant", "content": ""}) for each in self.answers]
 
-    def opened(self, answer: ChoiceState, block: Block) -> Frames:
+    def opened(self, answer: ChoiceState, block: OutputBlock) -> Frames:
         if block.kind == "call":
-            call = {"index": block.call} | generate_request.call(block.id, block.name, "")
+            call = {"index": block.call} | generate_request.tool_call(block.id, block.name, "")
             yield self._chunk(answer, {"tool_calls": [call]})
 
-    def grew(self, answer: ChoiceState, block: Block, piece: str) -> Frames:
+    def grew(self, answer: ChoiceState, block: OutputBlock, piece: str) -> Frames:
         if block.kind == "call":
             call = {"index": block.call, "function": {"arguments": piece}}
             return [self._chunk(answer, {"tool_calls": [call]})]
         return [self._chunk(answer, {_DELTAS[block.kind]: piece})]
 
     def _said(self, answer: ChoiceState) -> Json:
-        calls = [generate_request.call(block.id, block.name, block.text) for block in answer.calls]
+        calls = [
+            generate_request.tool_call(block.id, block.name, block.text) for block in answer.calls
+        ]
         more = {"reasoning_content": answer.said("reasoning"), "tool_calls": calls}
         message = {"role": "assistant", "content": answer.said("text") or (None if calls else "")}
         return {"message": message | {name: value for name, value in more.items() if value}}
@@ -288,14 +290,14 @@ class _Chat(_Choices):
         return {"content": entries}
 
 
-class _Completion(_Choices):
+class _TextCompletionFormatter(_ChoicesFormatter):
     prefix, kinds = "cmpl", ("text_completion", "text_completion")
 
-    def __init__(self, body: _Body) -> None:
+    def __init__(self, body: _ChoicesBody) -> None:
         super().__init__(body)
         self._offsets: dict[int, int] = {}
 
-    def grew(self, answer: ChoiceState, block: Block, piece: str) -> Frames:
+    def grew(self, answer: ChoiceState, block: OutputBlock, piece: str) -> Frames:
         return [self._chunk(answer, {"text": piece})]
 
     def _said(self, answer: ChoiceState) -> Json:

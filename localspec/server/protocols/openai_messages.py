@@ -6,10 +6,10 @@ from typing import Annotated, Literal
 from pydantic import Field, model_validator
 
 from localspec.server import generate_request
-from localspec.server.bodies import Items, Json, Parts, Shape, unsupported
+from localspec.server.bodies import Items, Json, Parts, RequestObject, unsupported
 
 
-class TextPart(Shape):
+class TextPart(RequestObject):
     type: Literal["text"]
     text: str
 
@@ -19,57 +19,58 @@ class _RefusalPart(TextPart):
     text: str = Field(alias="refusal")
 
 
-class _Url(Shape):
+class _ImageUrl(RequestObject):
     url: str
 
 
-class _Image(Shape):
+class _ImageUrlPart(RequestObject):
     type: Literal["image_url"]
-    image_url: _Url | str
+    image_url: _ImageUrl | str
 
     def translated(self) -> Json:
-        return generate_request.image(
+        return generate_request.image_part(
             self.image_url if isinstance(self.image_url, str) else self.image_url.url
         )
 
 
-class _FunctionCall(Shape):
+class _FunctionCall(RequestObject):
     name: str
     arguments: str | Json = ""
 
 
-class _CustomCall(Shape):
+class _CustomToolInput(RequestObject):
     name: str
     input: str
 
 
-class _Call(Shape):
+class ChatToolCall(RequestObject):
     id: str = ""
     type: str = "function"
     function: _FunctionCall | None = None
-    custom: _CustomCall | None = None
+    custom: _CustomToolInput | None = None
 
     def translated(self) -> Json:
         if self.function:
-            return generate_request.call(self.id, self.function.name, self.function.arguments)
+            return generate_request.tool_call(self.id, self.function.name, self.function.arguments)
         if self.custom:
-            return generate_request.call(
+            return generate_request.tool_call(
                 self.id, self.custom.name, json.dumps({"input": self.custom.input})
             )
         raise unsupported("tool_calls", " without a `function`")
 
 
-class Message(Shape):
-    neutral = Shape.neutral | {"audio": (), "function_call": ()}
+class ChatMessage(RequestObject):
+    neutral = RequestObject.neutral | {"audio": (), "function_call": ()}
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: (
-        Parts[Annotated[TextPart | _RefusalPart | _Image, Field(discriminator="type")]] | None
+        Parts[Annotated[TextPart | _RefusalPart | _ImageUrlPart, Field(discriminator="type")]]
+        | None
     ) = None
     name: str = ""
     refusal: str = ""
     reasoning_content: str = ""
     reasoning: str = ""
-    tool_calls: Items[_Call] = Field(default_factory=list)
+    tool_calls: Items[ChatToolCall] = Field(default_factory=list)
     tool_call_id: str = ""
 
     def translated(self) -> Json:
@@ -87,18 +88,18 @@ class Message(Shape):
         }
 
 
-class _Function(Shape):
+class _FunctionDefinition(RequestObject):
     name: str
     description: str = ""
     parameters: Json | None = None
     strict: bool = False
 
 
-class Tool(Shape):
+class FunctionTool(RequestObject):
     """Ollama's have this shape too."""
 
     type: Literal["function"] = "function"
-    function: _Function
+    function: _FunctionDefinition
 
     @model_validator(mode="before")
     @classmethod
@@ -109,6 +110,6 @@ class Tool(Shape):
 
     def translated(self) -> Json:
         function = self.function
-        return generate_request.tool(
+        return generate_request.tool_definition(
             function.name, function.description, function.parameters, function.strict
         )

@@ -8,14 +8,14 @@ from pydantic import Field
 
 from localspec.server.api_error import APIError
 from localspec.server.bodies import Body, Items, Json
-from localspec.server.embedding import embedded
-from localspec.server.names import Named
+from localspec.server.embedding import embed_texts
+from localspec.server.names import ServedModel
 from localspec.server.pool import KeepAlive
 from localspec.server.request_context import RequestContext
 from localspec.server.threads import in_thread
 
 
-class _EmbeddingBody(Body):
+class _OpenAIEmbeddingBody(Body):
     neutral = Body.neutral | {"embd_normalize": (2,), "truncate_prompt_tokens": ()}
     input: str | Items[str] | Items[int] | Items[Items[int]] = Field(min_length=1)
     encoding_format: Literal["float", "base64"] = "float"
@@ -24,12 +24,12 @@ class _EmbeddingBody(Body):
     keep_alive: KeepAlive = None
 
 
-async def listing(exchange: RequestContext) -> Json:
+async def list_models(exchange: RequestContext) -> Json:
     names = await in_thread(exchange.pool.names.listed)
     return {"object": "list", "data": [_card(named) for named in names], "has_more": False}
 
 
-async def entry(exchange: RequestContext) -> Json:
+async def show_model(exchange: RequestContext) -> Json:
     names, name = exchange.pool.names, exchange.request.path_params["name"]
     named = await in_thread(names.find, name)
     if names.only and named.name != name:
@@ -38,7 +38,7 @@ async def entry(exchange: RequestContext) -> Json:
 
 
 async def embed(exchange: RequestContext) -> Json:
-    body = await exchange.body(_EmbeddingBody)
+    body = await exchange.body(_OpenAIEmbeddingBody)
     given = [body.input] if isinstance(body.input, str) else body.input
     texts = [text for text in given if isinstance(text, str)]
     if len(texts) < len(given):
@@ -49,7 +49,7 @@ async def embed(exchange: RequestContext) -> Json:
             "LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False.",
             "input",
         )
-    name, vectors, tokens = await embedded(
+    name, vectors, tokens = await embed_texts(
         exchange, body.model, texts, body.dimensions, body.truncate, body.keep_alive
     )
     encode = _base64 if body.encoding_format == "base64" else list
@@ -65,7 +65,7 @@ def _base64(vector: list[float]) -> str:
     return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
 
 
-def _card(named: Named) -> Json:
+def _card(named: ServedModel) -> Json:
     modified = named.modified
     card = {"id": named.name, "object": "model", "created": int(modified.timestamp())}
     for_anthropic = {

@@ -9,54 +9,54 @@ from starlette.responses import Response
 
 from localspec.server import generate_request
 from localspec.server.api_error import OVERFLOW, APIError
-from localspec.server.bodies import Items, Json, Shape
+from localspec.server.bodies import Items, Json, RequestObject
+from localspec.server.formatter import ChoiceState, Frames, OutputBlock, ResponseFormatter
 from localspec.server.generate_request import GenerateRequest
-from localspec.server.protocols.openai import Format, OpenAIBody
+from localspec.server.protocols.openai import OpenAIBody, ResponseFormat
 from localspec.server.protocols.responses_items import (
     Input,
     Item,
-    Reference,
-    Tool,
-    flat,
+    ItemReference,
+    ResponsesTool,
     messages_of,
+    qualified_name,
 )
 from localspec.server.recent import RecentItems
 from localspec.server.request_context import RequestContext
-from localspec.server.response import Block, ChoiceState, Frames, ResponseFormatter
 
 _LOGPROBS = "message.output_text.logprobs"
 _PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
 _STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
 
 
-class _NamedTool(Shape):
+class _ResponsesNamedTool(RequestObject):
     type: Literal["function", "custom"]
     name: str
     namespace: str = ""
 
 
-class _AllowedTools(Shape):
+class _ResponsesAllowedTools(RequestObject):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: Items[_NamedTool]
+    tools: Items[_ResponsesNamedTool]
 
 
-class _TextSettings(Shape):
-    neutral = Shape.neutral | {"verbosity": ("medium",)}
-    format: Format = Format(type="text")
+class _TextSettings(RequestObject):
+    neutral = RequestObject.neutral | {"verbosity": ("medium",)}
+    format: ResponseFormat = ResponseFormat(type="text")
 
 
-class _ReasoningSettings(Shape):
-    neutral = Shape.neutral | {"mode": ("standard",), "experimental": ({},)}
+class _ReasoningSettings(RequestObject):
+    neutral = RequestObject.neutral | {"mode": ("standard",), "experimental": ({},)}
     effort: str | None = None
     context: Literal["auto", "current_turn", "all_turns"] = "auto"
 
 
-class _CacheOptions(Shape):
+class _CacheOptions(RequestObject):
     prewarm: bool = False
 
 
-class _Body(OpenAIBody):
+class _ResponsesBody(OpenAIBody):
     neutral = OpenAIBody.neutral | {
         "previous_response_id": (),
         "conversation": (),
@@ -66,9 +66,9 @@ class _Body(OpenAIBody):
     }
     input: Input
     instructions: str = ""
-    tools: Items[Tool] = Field(default_factory=list)
+    tools: Items[ResponsesTool] = Field(default_factory=list)
     tool_choice: (
-        Annotated[_NamedTool | _AllowedTools, Field(discriminator="type")]
+        Annotated[_ResponsesNamedTool | _ResponsesAllowedTools, Field(discriminator="type")]
         | Literal["auto", "none", "required"]
     ) = "auto"
     parallel_tool_calls: bool = True
@@ -84,20 +84,20 @@ class _Body(OpenAIBody):
         yield from ["include"] if set(self.include) - {_LOGPROBS} else ()
         yield from super().ignored()
 
-    def members(self) -> Iterator[tuple[Tool | None, Tool]]:
+    def members(self) -> Iterator[tuple[ResponsesTool | None, ResponsesTool]]:
         return (member for tool in self.tools for member in tool.members())
 
     def offer(self) -> Json:
         tools, choice = [tool.translated(space) for space, tool in self.members()], self.tool_choice
-        if isinstance(choice, _AllowedTools):
+        if isinstance(choice, _ResponsesAllowedTools):
             tools = generate_request.among(
-                tools, [flat(each.namespace, each.name) for each in choice.tools]
+                tools, [qualified_name(each.namespace, each.name) for each in choice.tools]
             )
             return {"tools": tools or None, "tool_choice": choice.mode}
         chosen = (
             choice
             if isinstance(choice, str)
-            else generate_request.forced(flat(choice.namespace, choice.name))
+            else generate_request.forced_tool(qualified_name(choice.namespace, choice.name))
         )
         return {"tools": tools or None, "tool_choice": chosen}
 
@@ -110,8 +110,8 @@ class _Body(OpenAIBody):
         ) + messages
 
 
-def _resolved(item: Item | Reference, recent: RecentItems) -> Item:
-    if not isinstance(item, Reference):
+def _resolved(item: Item | ItemReference, recent: RecentItems) -> Item:
+    if not isinstance(item, ItemReference):
         return item
     if not (found := recent.get(item.id)):
         raise APIError(
@@ -120,11 +120,11 @@ def _resolved(item: Item | Reference, recent: RecentItems) -> Item:
             "`store: false`, and the items themselves.",
             "input",
         )
-    return _resolved(_Body.model_validate({"input": [found]}).input[0], recent)
+    return _resolved(_ResponsesBody.model_validate({"input": [found]}).input[0], recent)
 
 
 async def respond(exchange: RequestContext) -> Response:
-    body, recent = await exchange.body(_Body), exchange.service.recent
+    body, recent = await exchange.body(_ResponsesBody), exchange.service.recent
     options = body.sampling(
         max_tokens=0 if body.prompt_cache_options.prewarm else body.max_output_tokens,
         json_schema=body.text.format.wanted(),
@@ -141,16 +141,16 @@ async def respond(exchange: RequestContext) -> Response:
         keep_alive=body.keep_alive,
         instructions=body.text.format.instructions,
     )
-    return await exchange.answer(asked, _Writer(body, recent if body.store else None))
+    return await exchange.answer(asked, _ResponsesFormatter(body, recent if body.store else None))
 
 
-class _Writer(ResponseFormatter):
-    def __init__(self, body: _Body, recent: RecentItems | None) -> None:
+class _ResponsesFormatter(ResponseFormatter):
+    def __init__(self, body: _ResponsesBody, recent: RecentItems | None) -> None:
         super().__init__(body.model)
         self._numbers, self._recent = itertools.count(), recent
         self._prewarms = body.prompt_cache_options.prewarm
         self._tools = {
-            flat(space.name if space else "", tool.name): (space, tool)
+            qualified_name(space.name if space else "", tool.name): (space, tool)
             for space, tool in body.members()
         }
         self._settings = body.model_dump(
@@ -186,20 +186,20 @@ class _Writer(ResponseFormatter):
         response = self._response("in_progress")
         return [self._frame(kind, response=response) for kind in ("created", "in_progress")]
 
-    def opened(self, answer: ChoiceState, block: Block) -> Frames:
+    def opened(self, answer: ChoiceState, block: OutputBlock) -> Frames:
         item = self._item(answer, block) | {"status": "in_progress"}
         item |= {} if block.kind == "call" else {"content": []}
         yield self._frame("output_item.added", output_index=block.index, item=item)
         if block.kind != "call":
             yield self._about(block, "content_part.added", part=self._part(block))
 
-    def grew(self, answer: ChoiceState, block: Block, piece: str) -> Frames:
+    def grew(self, answer: ChoiceState, block: OutputBlock, piece: str) -> Frames:
         if self._is_custom(block):
             return ()  # Its text is known only once its JSON is whole.
         more = {"logprobs": self._fresh_logprobs(answer)} if block.kind == "text" else {}
         return [self._about(block, f"{_STREAMS[block.kind]}.delta", delta=piece, **more)]
 
-    def closed(self, answer: ChoiceState, block: Block) -> Frames:
+    def closed(self, answer: ChoiceState, block: OutputBlock) -> Frames:
         done = f"{_STREAMS[block.kind]}.done"
         item = self._item(answer, block)
         if self._is_custom(block):
@@ -234,7 +234,7 @@ class _Writer(ResponseFormatter):
         state: Json = {"model": self.model, "status": status, "error": None, "output": []}
         return head | state | self._settings
 
-    def _item(self, answer: ChoiceState, block: Block) -> Json:
+    def _item(self, answer: ChoiceState, block: OutputBlock) -> Json:
         cut = answer.reason == "length" and block is answer.blocks[-1]
         cut = block.arguments is None if block.kind == "call" else cut
         item: Json = {"id": self._id(block), "status": "incomplete" if cut else "completed"}
@@ -250,10 +250,10 @@ class _Writer(ResponseFormatter):
             return item | {"type": "custom_tool_call", "input": text}
         return item | {"type": "function_call", "arguments": block.text}
 
-    def _is_custom(self, block: Block) -> bool:
+    def _is_custom(self, block: OutputBlock) -> bool:
         return block.name in self._tools and self._tools[block.name][1].type == "custom"
 
-    def _part(self, block: Block) -> Json:
+    def _part(self, block: OutputBlock) -> Json:
         more = {"annotations": [], "logprobs": list(self._logprobs)} if block.kind == "text" else {}
         return {"type": _STREAMS[block.kind], "text": block.text, **more}
 
@@ -262,10 +262,10 @@ class _Writer(ResponseFormatter):
         self._logprobs += fresh
         return fresh
 
-    def _id(self, block: Block) -> str:
+    def _id(self, block: OutputBlock) -> str:
         return f"{_PREFIXES[block.kind]}_{self.id}{block.index}"
 
-    def _about(self, block: Block, kind: str, **fields: object) -> Json:
+    def _about(self, block: OutputBlock, kind: str, **fields: object) -> Json:
         place = {"item_id": self._id(block), "output_index": block.index, "content_index": 0}
         return self._frame(kind, **place, **fields)
 

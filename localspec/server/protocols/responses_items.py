@@ -8,53 +8,53 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from localspec.server import generate_request
-from localspec.server.bodies import Items, Json, Parts, Shape, unsupported
+from localspec.server.bodies import Items, Json, Parts, RequestObject, unsupported
 
 
-class _Text(Shape):
+class _ItemText(RequestObject):
     type: Literal["text", "input_text", "output_text", "reasoning_text", "summary_text"]
     text: str
 
 
-class _RefusalPart(_Text):
+class _RefusalPart(_ItemText):
     type: Literal["refusal"]  # type: ignore[assignment]
     text: str = Field(alias="refusal")
 
 
-class _Image(Shape):
-    neutral = Shape.neutral | {"file_id": ()}
+class _InputImage(RequestObject):
+    neutral = RequestObject.neutral | {"file_id": ()}
     type: Literal["input_image"]
     image_url: str
 
 
-class _ToolImage(Shape):
+class _ToolOutputImage(RequestObject):
     type: Literal["input_image"]
     image_url: str = ""
 
 
-class _Unreadable(Shape):
+class _ToolOutputFile(RequestObject):
     type: Literal["input_file", "input_audio"]
 
 
-class _Message(Shape):
+class _MessageItem(RequestObject):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: Parts[Annotated[_Text | _RefusalPart | _Image, Field(discriminator="type")]]
+    content: Parts[Annotated[_ItemText | _RefusalPart | _InputImage, Field(discriminator="type")]]
 
 
-class _Reasoning(Shape):
+class _ReasoningItem(RequestObject):
     type: Literal["reasoning"]
-    content: Parts[_Text] = Field(default_factory=list)
-    summary: Parts[_Text] = Field(default_factory=list)
+    content: Parts[_ItemText] = Field(default_factory=list)
+    summary: Parts[_ItemText] = Field(default_factory=list)
 
 
-class _FromModel(Shape):
+class _FromModel(RequestObject):
     """No call is made by a program that OpenAI runs, and none goes on in the background."""
 
-    neutral = Shape.neutral | {"caller": ({"type": "direct"},), "async": (False,)}
+    neutral = RequestObject.neutral | {"caller": ({"type": "direct"},), "async": (False,)}
 
 
-class _Call(_FromModel):
+class _FunctionCallItem(_FromModel):
     type: Literal["function_call"]
     call_id: str
     name: str
@@ -62,10 +62,12 @@ class _Call(_FromModel):
     arguments: str = "{}"
 
     def translated(self) -> Json:
-        return generate_request.call(self.call_id, flat(self.namespace, self.name), self.arguments)
+        return generate_request.tool_call(
+            self.call_id, qualified_name(self.namespace, self.name), self.arguments
+        )
 
 
-class _CustomCall(_FromModel):
+class _CustomCallItem(_FromModel):
     type: Literal["custom_tool_call"]
     call_id: str
     name: str
@@ -73,18 +75,20 @@ class _CustomCall(_FromModel):
     input: str
 
     def translated(self) -> Json:
-        return generate_request.call(
-            self.call_id, flat(self.namespace, self.name), {"input": self.input}
+        return generate_request.tool_call(
+            self.call_id, qualified_name(self.namespace, self.name), {"input": self.input}
         )
 
 
-class _Output(_FromModel):
+class _CallOutputItem(_FromModel):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str = ""
-    output: Parts[Annotated[_Text | _ToolImage | _Unreadable, Field(discriminator="type")]]
+    output: Parts[
+        Annotated[_ItemText | _ToolOutputImage | _ToolOutputFile, Field(discriminator="type")]
+    ]
 
 
-class Reference(Shape):
+class ItemReference(RequestObject):
     type: Literal["item_reference"]
     id: str
 
@@ -102,19 +106,19 @@ def _as_items(given: object) -> object:
     ]
 
 
-Item = _Message | _Reasoning | _Call | _CustomCall | _Output
+Item = _MessageItem | _ReasoningItem | _FunctionCallItem | _CustomCallItem | _CallOutputItem
 Input = Annotated[
-    Items[Annotated[Item | Reference, Field(discriminator="type")]], BeforeValidator(_as_items)
+    Items[Annotated[Item | ItemReference, Field(discriminator="type")]], BeforeValidator(_as_items)
 ]
 
 
-class _ToolFormat(Shape):
+class _ToolFormat(RequestObject):
     type: Literal["text", "grammar"] = "text"
     syntax: str = ""
     definition: str = ""
 
 
-class Tool(_FromModel):
+class ResponsesTool(_FromModel):
     """A custom tool takes one text, and is offered as a function of `input`.
 
     Of the tools that OpenAI runs, two need no work: a search for tools, as all are offered, and
@@ -129,7 +133,7 @@ class Tool(_FromModel):
     strict: bool = False
     format: _ToolFormat = _ToolFormat()
     allowed_callers: Items[str] = Field(default_factory=lambda: ["direct"])
-    tools: "Items[Tool]" = Field(default_factory=list)
+    tools: "Items[ResponsesTool]" = Field(default_factory=list)
 
     def model_post_init(self, context: object) -> None:
         super().model_post_init(context)
@@ -144,14 +148,16 @@ class Tool(_FromModel):
     def ignored(self) -> Iterator[str]:
         return super().ignored() if self.name else iter([self.type])
 
-    def members(self, space: "Tool | None" = None) -> Iterator[tuple["Tool | None", "Tool"]]:
+    def members(
+        self, space: "ResponsesTool | None" = None
+    ) -> Iterator[tuple["ResponsesTool | None", "ResponsesTool"]]:
         """The tools that can be called, each with its namespace."""
         if self.type in ("function", "custom"):
             yield space, self
         for tool in self.tools:
             yield from tool.members(self)
 
-    def translated(self, space: "Tool | None") -> Json:
+    def translated(self, space: "ResponsesTool | None") -> Json:
         notes, parameters = [space.description if space else "", self.description], self.parameters
         if self.output_schema:
             notes.append(f"Its result has this schema: {json.dumps(self.output_schema)}")
@@ -161,11 +167,13 @@ class Tool(_FromModel):
         if self.type == "custom":
             properties = {"input": {"type": "string"}}
             parameters = {"type": "object", "properties": properties, "required": ["input"]}
-        name = flat(space.name if space else "", self.name)
-        return generate_request.tool(name, "\n".join(filter(None, notes)), parameters, self.strict)
+        name = qualified_name(space.name if space else "", self.name)
+        return generate_request.tool_definition(
+            name, "\n".join(filter(None, notes)), parameters, self.strict
+        )
 
 
-def flat(namespace: str, name: str) -> str:
+def qualified_name(namespace: str, name: str) -> str:
     return f"{namespace.rstrip('_')}__{name}" if namespace else name
 
 
@@ -176,34 +184,50 @@ def messages_of(items: Iterable[Item]) -> Iterator[Json]:
             yield _reply(list(run))
             continue
         for item in run:
-            if isinstance(item, _Output):
+            if isinstance(item, _CallOutputItem):
                 content = _content(item.output)
                 yield {"role": "tool", "tool_call_id": item.call_id, "content": content}
-            elif isinstance(item, _Message):
+            elif isinstance(item, _MessageItem):
                 role = item.role.replace("developer", "system")
                 yield {"role": role, "content": _content(item.content)}
 
 
 def _is_ours(item: Item) -> bool:
-    return item.role == "assistant" if isinstance(item, _Message) else not isinstance(item, _Output)
+    return (
+        item.role == "assistant"
+        if isinstance(item, _MessageItem)
+        else not isinstance(item, _CallOutputItem)
+    )
 
 
 def _reply(items: list[Item]) -> Json:
-    thoughts = (p.text for i in items if isinstance(i, _Reasoning) for p in i.content or i.summary)
+    thoughts = (
+        p.text for i in items if isinstance(i, _ReasoningItem) for p in i.content or i.summary
+    )
     return {
         "role": "assistant",
-        "content": _content(p for i in items if isinstance(i, _Message) for p in i.content),
+        "content": _content(p for i in items if isinstance(i, _MessageItem) for p in i.content),
         "reasoning_content": "\n".join(thoughts),
-        "tool_calls": [i.translated() for i in items if isinstance(i, _Call | _CustomCall)],
+        "tool_calls": [
+            i.translated() for i in items if isinstance(i, _FunctionCallItem | _CustomCallItem)
+        ],
     }
 
 
-def _content(parts: Iterable[_Text | _Image | _ToolImage | _Unreadable]) -> str | list[Json]:
-    def translated(part: _Text | _Image | _ToolImage | _Unreadable) -> str | Json:
-        if isinstance(part, _Unreadable):
-            return generate_request.unreadable(
+def _content(
+    parts: Iterable[_ItemText | _InputImage | _ToolOutputImage | _ToolOutputFile],
+) -> str | list[Json]:
+    def translated(
+        part: _ItemText | _InputImage | _ToolOutputImage | _ToolOutputFile,
+    ) -> str | Json:
+        if isinstance(part, _ToolOutputFile):
+            return generate_request.unreadable_note(
                 "a file" if part.type == "input_file" else "a recording"
             )
-        return part.text if isinstance(part, _Text) else generate_request.image(part.image_url)
+        return (
+            part.text
+            if isinstance(part, _ItemText)
+            else generate_request.image_part(part.image_url)
+        )
 
     return generate_request.content_of(map(translated, parts))

@@ -7,7 +7,7 @@ import pytest
 
 import localspec
 from localspec.bench import servers
-from localspec.server.pool import Pool
+from localspec.server.pool import ModelPool
 from tests.support import heads
 from tests.support.serving import serving
 
@@ -48,7 +48,7 @@ def test_llama_server_gets_the_draft_model_where_there_is_no_head(load, files, d
 def test_our_server_reports_its_reply_and_its_draft_tokens(load, files):
     model = load(files["target"], files["good"])
     expected = model.chat("Hi", temperature=0, max_tokens=20, speculation="off").text()
-    with serving(Pool.of(model)) as client:
+    with serving(ModelPool.of(model)) as client:
         server = servers.ServerContender("ours", client, os.getpid(), {"temperature": 0})
         timing = server.run("Hi", 20)
     assert server.replies == {"Hi": expected}

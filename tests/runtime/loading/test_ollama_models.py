@@ -10,8 +10,8 @@ import pytest
 import localspec
 from localspec.api.model import engine_of
 from localspec.options import request_options
-from localspec.server.names import Names
-from localspec.server.pool import Pool
+from localspec.server.names import ModelNames
+from localspec.server.pool import ModelPool
 from localspec_registry import library
 from tests.runtime.loading.test_adapters import write_adapter
 from tests.support import tiny
@@ -202,7 +202,10 @@ async def test_every_front_end_gives_the_same_answer(create, load, files, adapte
     async with chatting(name, **EXACT) as user:
         await user.ask("Hi")
         assert user.thread == ["Hi", wanted]
-    with contextlib.closing(Pool(Names(), EXACT, math.inf)) as pool, serving(pool) as http:
+    with (
+        contextlib.closing(ModelPool(ModelNames(), EXACT, math.inf)) as pool,
+        serving(pool) as http,
+    ):
         chat = [{"role": "user", "content": "Hi"}]
         bodies = ({"model": each, "messages": chat} for each in (plain, name))
         answers = [http.post("/v1/chat/completions", json=body).json() for body in bodies]

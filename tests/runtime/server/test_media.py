@@ -9,8 +9,8 @@ import ollama
 import openai
 import pytest
 
-from localspec.server.names import Names
-from localspec.server.pool import Pool
+from localspec.server.names import ModelNames
+from localspec.server.pool import ModelPool
 from localspec.text.input.messages import IMAGE, messages_of
 from localspec_registry import convert
 from localspec_registry.library import index
@@ -90,7 +90,7 @@ def test_embeddings(serve, tmp_path, request):
     checkpoint = encoders.write_bert(tmp_path / "bert")
     path = convert.build(checkpoint, tmp_path / "bert.gguf", "f16", "bert", ignore)[0]
     index.add("bert:f16", path, "imported")
-    pool = Pool(Names(), {"threads": 1}, math.inf)
+    pool = ModelPool(ModelNames(), {"threads": 1}, math.inf)
     request.addfinalizer(pool.close)
     http = serve(pool)
     ids, vectors = zip(*(encoders.reference(checkpoint, text) for text in TEXTS), strict=True)

@@ -20,8 +20,8 @@ from localspec.loading import hardware
 from localspec.loading.placement import search
 from localspec.server import pool as pools
 from localspec.server.estimates import fits_beside
-from localspec.server.names import Names, Preset
-from localspec.server.pool import Pool, seconds_of
+from localspec.server.names import ModelNames, Preset
+from localspec.server.pool import ModelPool, seconds_of
 from localspec_registry.library import index
 from localspec_tui.cli import serve as serve_command
 from tests.support import tiny
@@ -42,7 +42,9 @@ def installed(tmp_path):
 @pytest.fixture
 def start(serve, request):
     def start(keep_alive=math.inf, presets=None, **loading):
-        pool = Pool(Names(presets or {}), {"draft": None, "threads": 1, **loading}, keep_alive)
+        pool = ModelPool(
+            ModelNames(presets or {}), {"draft": None, "threads": 1, **loading}, keep_alive
+        )
         request.addfinalizer(pool.close)
         return serve(pool)
 

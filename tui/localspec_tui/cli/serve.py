@@ -16,7 +16,7 @@ from localspec_tui.cli.parameters import Host, Loading, OptionalModel, loads_a_m
 from localspec_tui.settings.reading import read_defaults
 
 if TYPE_CHECKING:
-    from localspec.server.pool import Pool
+    from localspec.server.pool import ModelPool
 
 
 @loads_a_model
@@ -81,9 +81,9 @@ def _exit_on_signals() -> None:
             signal.signal(number, handler)
 
 
-def _pool(name: str | None, loading: Loading, keep_alive: float) -> "Pool":
-    from localspec.server.names import Names, Preset
-    from localspec.server.pool import Pool
+def _pool(name: str | None, loading: Loading, keep_alive: float) -> "ModelPool":
+    from localspec.server.names import ModelNames, Preset
+    from localspec.server.pool import ModelPool
 
     settings = read_defaults(notify=tell)
     presets = {
@@ -91,11 +91,11 @@ def _pool(name: str | None, loading: Loading, keep_alive: float) -> "Pool":
         for key, each in settings.presets.items()
     }
     if name is None:
-        return Pool(Names(presets, settings.model), loading, keep_alive, settings.load)
+        return ModelPool(ModelNames(presets, settings.model), loading, keep_alive, settings.load)
     preset = settings.presets.get(name)
     chosen, loading = with_settings(None if preset else name, loading, preset, settings)
     model = load_showing_progress(chosen or name, loading)
-    pool = Pool.of(model, presets, name)
+    pool = ModelPool.of(model, presets, name)
     for notice in pool.loaded[0].notices:
         tell(notice)
     return pool

@@ -23,15 +23,15 @@ from localspec.server.api_error import APIError
 from localspec.server.bodies import Json
 from localspec.server.calls import CallFilter
 
-Kind = Literal["reasoning", "text", "call"]
+BlockKind = Literal["reasoning", "text", "call"]
 Frames = Iterable[Json]
 
 
 @dataclass
-class Block:
+class OutputBlock:
     """`index` counts the blocks. A call's `text` is its arguments, and `call` its number."""
 
-    kind: Kind
+    kind: BlockKind
     index: int
     call: int = 0
     id: str = ""
@@ -56,16 +56,16 @@ class ChoiceState:
     reply: Reply
     stats: Stats
     filter: CallFilter
-    blocks: list[Block] = field(default_factory=list)
+    blocks: list[OutputBlock] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     reason: FinishReason | None = None
     stop: str | None = None
 
-    def said(self, kind: Kind) -> str:
+    def said(self, kind: BlockKind) -> str:
         return "".join(block.text for block in self.blocks if block.kind == kind)
 
     @property
-    def calls(self) -> list[Block]:
+    def calls(self) -> list[OutputBlock]:
         return [block for block in self.blocks if block.kind == "call"]
 
     def unsent_logprobs(self) -> list[Json]:
@@ -94,13 +94,13 @@ class ResponseFormatter:
     def opening(self) -> Frames:
         return ()
 
-    def opened(self, answer: ChoiceState, block: Block) -> Frames:
+    def opened(self, answer: ChoiceState, block: OutputBlock) -> Frames:
         return ()
 
-    def grew(self, answer: ChoiceState, block: Block, piece: str) -> Frames:
+    def grew(self, answer: ChoiceState, block: OutputBlock, piece: str) -> Frames:
         raise NotImplementedError
 
-    def closed(self, answer: ChoiceState, block: Block) -> Frames:
+    def closed(self, answer: ChoiceState, block: OutputBlock) -> Frames:
         return ()
 
     def ended(self, answer: ChoiceState) -> Frames:
@@ -115,7 +115,7 @@ class ResponseFormatter:
 
     def line(self, frame: Json) -> str:
         named = f"event: {frame['type']}\n" if "type" in frame else ""
-        return f"{named}data: {dumped(frame)}\n\n"
+        return f"{named}data: {to_json(frame)}\n\n"
 
     def ping(self) -> str:
         """Keeps a silent stream from timing out."""
@@ -123,7 +123,7 @@ class ResponseFormatter:
 
     def follow(self, answer: ChoiceState, events: Sequence[Event], stream: bool) -> Iterator[Json]:
         """Takes in the events of one step. What one block gains in it makes one frame."""
-        pieces: list[tuple[Block, str]] = []
+        pieces: list[tuple[OutputBlock, str]] = []
         for event in events:
             if isinstance(event, Step):
                 answer.logprobs += [entry for entry in event.logprobs if entry.part == "text"]
@@ -150,7 +150,7 @@ class ResponseFormatter:
         return self.closed(answer, answer.blocks[-1]) if stream and answer.blocks else ()
 
 
-def dumped(value: Any) -> str:
+def to_json(value: Any) -> str:
     """In ASCII, as some clients split lines at U+2028, and half a surrogate pair has no UTF-8."""
     return json.dumps(value, separators=(",", ":"))
 
@@ -181,16 +181,16 @@ def timings(stats: Stats) -> Json:
     }
 
 
-def _piece(event: Event) -> tuple[Block, str] | None:
+def _piece(event: Event) -> tuple[OutputBlock, str] | None:
     match event:
         case Text(text) if text:
-            return Block("text", 0), text
+            return OutputBlock("text", 0), text
         case Reasoning(text) if text:
-            return Block("reasoning", 0), text
+            return OutputBlock("reasoning", 0), text
         case ToolCallPiece(index, id, name, arguments):
-            return Block("call", 0, index, id, name), arguments
+            return OutputBlock("call", 0, index, id, name), arguments
     return None
 
 
-def _same(block: Block, other: Block) -> bool:
+def _same(block: OutputBlock, other: OutputBlock) -> bool:
     return (block.kind, block.call) == (other.kind, other.call)
