@@ -123,6 +123,7 @@ def pull(
     if not isinstance(model, str):
         raise OptionError(f"The model must be a name such as 'smollm2', not {model!r:.60}.")
 
+    from localspec.backend.model.quantise import quantise
     from localspec_registry.install.pull import pull as pull_pair
 
-    return pull_pair(model, progress or ignore, draft, convert, projector)
+    return pull_pair(model, progress or ignore, quantise, draft, convert, projector)

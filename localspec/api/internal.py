@@ -21,6 +21,7 @@ LAZY_MODULES = {
     "kernels": "localspec.backend.kernels",
     "devices": "localspec.backend.ffi.devices",
     "native": "localspec.backend.ffi.native",
+    "quantise": "localspec.backend.model.quantise",
     "rpc_server": "localspec.backend.rpc.server",
     "worker_keys": "localspec.backend.rpc.worker_keys",
     "disk_cache": "localspec.engine.cache.disk",
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from localspec.backend import kernels as kernels
     from localspec.backend.ffi import devices as devices
     from localspec.backend.ffi import native as native
+    from localspec.backend.model import quantise as quantise
     from localspec.backend.rpc import worker_keys as worker_keys
     from localspec.loading import capacity as capacity
     from localspec.loading import diagnosis as diagnosis

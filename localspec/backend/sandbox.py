@@ -1,7 +1,12 @@
-"""Runs native code that bad input could crash or hang in a child process, within limits."""
+"""Runs native code that bad input could crash or hang in a child process, within limits.
+
+The parent pickles a function and its arguments to the child's stdin. The child answers on stdout
+with any number of progress messages, and then a result or an error. Its stderr is a log file.
+"""
 
 import atexit
 import contextlib
+import math
 import os
 import pickle
 import re
@@ -14,21 +19,26 @@ import time
 from collections.abc import Callable
 from typing import IO, Any, TypeVar, cast
 
-from localspec_registry import children
+from localspec.backend import children
 
-MOST_MEGABYTES = 1000
+MAX_MEGABYTES = 1000
+# In place of a call's seconds, this lifts the limits on both time and memory.
+UNLIMITED = math.inf
+
+_PROGRESS, _RESULT, _ERROR = range(3)
 _TOO_SLOW, _TOO_LARGE, _CRASHED = 70, 71, 72
 # The status of a process that the system has ended for its processor time.
 if sys.platform == "win32":
     _OUT_OF_TIME = 1816
 else:
     _OUT_OF_TIME = -signal.SIGPROF
-_START = "import sys; sys.path[:] = sys.argv[1:]; from {} import _serve; _serve()"
+_LOG_BYTES, _EXIT_SECONDS, _WATCH_SECONDS = 10_000, 5.0, 0.05
+_QUIET = {"GGML_NO_BACKTRACE": "1", "OPENBLAS_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 _Result = TypeVar("_Result")
 
 
 class SandboxError(Exception):
-    """The call raised, crashed or passed a limit. The message is a clause."""
+    """A call raised, crashed or passed a limit. The message is a clause."""
 
     @property
     def reason(self) -> str:
@@ -36,53 +46,82 @@ class SandboxError(Exception):
         return " ".join(str(self).split()).rstrip(".")
 
 
+class SandboxExit(SandboxError):
+    """The child ended during a call, with this exit status."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
 class Sandbox:
-    """The child starts at the first call, keeps its state, and ends with this process.
+    """A child process that starts at the first call, keeps its state, and ends with this process.
 
     Holding `lock` keeps other threads' calls out.
+
+    Ctrl+C can land anywhere, and leave half a message in a pipe or `Popen.poll`'s lock held. So the
+    child is taken out of `_child` for each use, and is put back only if that use ran to its end.
     """
 
-    _child: subprocess.Popen[bytes] | None
+    _child: "_Child | None"
 
     def __init__(self) -> None:
         self._reset()
-        atexit.register(self._stop_if_idle)
+        atexit.register(self.stop_if_idle)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._reset)
 
     @property
-    def generation(self) -> object:
-        """Is another object, or None, once the child's state is lost."""
-        return child if (child := self._child) and child.poll() is None else None
-
-    def call(self, seconds: float, function: Callable[..., _Result], *arguments: Any) -> _Result:
-        """`seconds` counts the child's processor time, so a busy machine fails no call."""
+    def generation(self) -> "_Child | None":
+        """The running child, if any. It is another object once the child's state is lost."""
         with self.lock:
+            child, self._child = self._child, None
             try:
-                child = self._child if self._child and self.generation else self._start()
-                assert child.stdin
-                assert child.stdout
-                child.stdin.write(pickle.dumps((seconds, function, arguments)))
-                child.stdin.flush()
-                done, result = pickle.load(child.stdout)
-            except (EOFError, OSError, pickle.UnpicklingError) as error:
-                raise SandboxError(self._cause(seconds) or f"no process starts ({error})") from None
-            except BaseException:
-                self.stop()
-                raise
-        if not done:
-            raise SandboxError(result)
-        return cast(_Result, result)
+                if child and child.process.poll() is None:
+                    self._child = child
+            finally:
+                if child and not self._child:
+                    child.close(seconds=0)  # After an interrupted `poll`, no wait can succeed.
+            return self._child
+
+    def call(
+        self,
+        seconds: float,
+        function: Callable[..., _Result],
+        *arguments: Any,
+        on_progress: Callable[[Any], object] | None = None,
+    ) -> _Result:
+        """`seconds` counts the child's processor time, so a busy machine fails no call.
+
+        `on_progress` gets what the function passes to `report`. During an `UNLIMITED` call it also
+        gets None many times a second. It can cancel the call by raising.
+        """
+        with self.lock:
+            child = self.generation or _Child()
+            try:
+                self._child = None
+                child.send((seconds, function, arguments))
+                kind, value = child.receive(seconds)
+                while kind == _PROGRESS:
+                    if on_progress:
+                        on_progress(value)
+                    kind, value = child.receive(seconds)
+                self._child = child
+            finally:
+                if not self._child:
+                    child.close()
+        if kind == _ERROR:
+            raise SandboxError(value)
+        return cast(_Result, value)
 
     def stop(self) -> None:
-        """Waits for another thread's call, which would fail on closed pipes."""
+        """Ends the child, after waiting for any other thread's call."""
         with self.lock:
-            if child := self._child:
-                self._child = None
-                with contextlib.suppress(OSError), self._log, child:
-                    child.kill()
+            child, self._child = self._child, None
+            if child:
+                child.close()
 
-    def _stop_if_idle(self) -> None:
+    def stop_if_idle(self) -> None:
         """At exit a daemon thread may be in a call. That child ends once its pipes have closed."""
         if self.lock.acquire(blocking=False):
             try:
@@ -94,44 +133,98 @@ class Sandbox:
         self.lock = threading.RLock()
         self._child = None
 
-    def _start(self) -> subprocess.Popen[bytes]:
-        self.stop()
-        self._log: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
-        quiet = {"GGML_NO_BACKTRACE": "1", "OPENBLAS_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-        self._child = subprocess.Popen(
-            [sys.executable, "-c", _START.format(__name__), *map(str, sys.path)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            **children.options(variables=quiet),
-        )
-        return self._child
 
-    def _cause(self, seconds: float) -> str | None:
-        if not self._child:
-            return None
+class _Child:
+    """The parent's end of one child process: its pipes and its log."""
+
+    def __init__(self) -> None:
+        try:
+            self._log = tempfile.TemporaryFile()  # noqa: SIM115
+            self.process = subprocess.Popen(
+                children.command(__name__),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                **children.options(variables=_QUIET),
+            )
+        except OSError as error:
+            raise SandboxError(f"no process starts ({error})") from None
+        assert self.process.stdin
+        assert self.process.stdout
+        self._requests, self._answers = self.process.stdin, self.process.stdout
+
+    def send(self, request: object) -> None:
+        data = pickle.dumps(request)
+        with contextlib.suppress(OSError):  # The child has ended, and `receive` will say why.
+            self._requests.write(data)
+            self._requests.flush()
+
+    def receive(self, seconds: float) -> tuple[int, Any]:
+        try:
+            return cast(tuple[int, Any], pickle.load(self._answers))
+        except (EOFError, OSError, pickle.UnpicklingError):
+            status = self._wait(_EXIT_SECONDS) or 0
+            raise SandboxExit(self._cause(status, seconds), status) from None
+
+    def close(self, seconds: float = _EXIT_SECONDS) -> None:
+        """Waits so long for the process to end, as Windows deletes no file that it has open."""
+        self.process.kill()
+        self._wait(seconds)
+        for file in self._requests, self._answers, self._log:
+            with contextlib.suppress(OSError):
+                file.close()
+
+    def _wait(self, seconds: float) -> int | None:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._child.wait(5)
-        status = self._child.returncode
-        self._log.seek(0)
-        log = self._log.read(10_000).decode(errors="replace")
-        self.stop()
+            self.process.wait(seconds)
+        return self.process.returncode
+
+    def _cause(self, status: int, seconds: float) -> str:
         if status in (_TOO_SLOW, _OUT_OF_TIME):
             return f"it takes over {seconds:g} s of processor time"
         if status == _TOO_LARGE:
-            return f"it takes over {MOST_MEGABYTES} MB"
-        stated = re.findall(r"(?:what\(\):|Error:|\.cpp:\d+:) +(.*)", log)
-        return stated[-1] if stated else f"it is too deep or too large (status {status})"
+            return f"it takes over {MAX_MEGABYTES} MB"
+        # These are the last words of C++'s `terminate`, of Python, and of `ggml_abort`.
+        pattern = r"(?:what\(\):|Error:|\.(?:c|cpp|h):\d+:) +(.*)"
+        if stated := re.findall(pattern, _read_log(self._log.fileno())):
+            return str(stated[-1])
+        if seconds == UNLIMITED:
+            return f"status {status}"
+        return f"it is too deep or too large (status {status})"
+
+
+def _read_log(descriptor: int) -> str:
+    os.lseek(descriptor, 0, os.SEEK_SET)
+    return os.read(descriptor, _LOG_BYTES).decode(errors="replace")
+
+
+# The rest of this file runs in the child.
+
+_answers: IO[bytes]
+_answering = threading.Lock()
 
 
 def printed() -> str:
-    """In the child: what this call has written to stderr."""
-    os.lseek(2, 0, os.SEEK_SET)
-    return os.read(2, 10_000).decode(errors="replace")
+    """What the running call has written to stderr."""
+    return _read_log(2)
 
 
-class _Watch(threading.Thread):
-    """Ends the child at a limit, also if its parent is gone. It sleeps between bursts of calls."""
+def report(progress: object) -> None:
+    """Sends a value to the running call's `on_progress`."""
+    _answer(_PROGRESS, progress)
+
+
+def _answer(kind: int, value: object) -> None:
+    with _answering:
+        try:
+            _answers.write(pickle.dumps((kind, value)))
+            _answers.flush()
+        except OSError:  # The parent has gone.
+            os._exit(0)
+
+
+class _Watchdog(threading.Thread):
+    """A thread that ends the child at a limit, also if the parent has gone. It sleeps when idle."""
 
     def __init__(self) -> None:
         super().__init__(daemon=True)
@@ -144,13 +237,17 @@ class _Watch(threading.Thread):
             self._job = win32job.CreateJobObject(None, "")
             win32job.AssignProcessToJobObject(self._job, win32api.GetCurrentProcess())
 
-    def allow(self, seconds: float | None) -> None:
-        self._deadline = seconds and time.process_time() + seconds
-        if seconds:
-            self._needed.set()
-        self._tell_system(2 * (seconds or 0))
+    def begin_call(self, seconds: float) -> None:
+        self._deadline = time.process_time() + seconds
+        self._needed.set()
+        if seconds != UNLIMITED:
+            self._set_system_limit(2 * seconds)
 
-    def _tell_system(self, seconds: float) -> None:
+    def end_call(self) -> None:
+        self._deadline = None
+        self._set_system_limit(0)
+
+    def _set_system_limit(self, seconds: float) -> None:
         """A second limit, for native code that keeps the GIL. 0 lifts it."""
         if sys.platform == "win32":
             import win32job
@@ -169,35 +266,36 @@ class _Watch(threading.Thread):
         process = psutil.Process()
         while self._needed.wait():
             self._needed.clear()
-            time.sleep(0.05)
-            if deadline := self._deadline:
-                self._needed.set()
-                if time.process_time() > deadline:
-                    os._exit(_TOO_SLOW)
-                if process.memory_info().rss > MOST_MEGABYTES * 10**6:
-                    os._exit(_TOO_LARGE)
+            time.sleep(_WATCH_SECONDS)
+            if (deadline := self._deadline) is None:
+                continue
+            self._needed.set()
+            if deadline == UNLIMITED:
+                report(None)
+            elif time.process_time() > deadline:
+                os._exit(_TOO_SLOW)
+            elif process.memory_info().rss > MAX_MEGABYTES * 10**6:
+                os._exit(_TOO_LARGE)
 
 
-def _serve() -> None:
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    children.crash_quietly()
-    watch = _Watch()
-    watch.start()
+def main() -> None:
+    global _answers
+    _answers = os.fdopen(children.set_up(), "wb")
+    watchdog = _Watchdog()
+    watchdog.start()
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
             seconds, function, arguments = pickle.load(sys.stdin.buffer)
             if os.lseek(2, 0, os.SEEK_END):
                 os.ftruncate(2, os.lseek(2, 0, os.SEEK_SET))
-            watch.allow(seconds)
+            watchdog.begin_call(seconds)
             try:
-                answer = True, function(*arguments)
+                answer = _RESULT, function(*arguments)
             except BaseException as error:  # A panic in Rust is no Exception.
                 if os.name == "nt" and type(error) is OSError:
-                    # ctypes makes this of a crash, which leaves nothing here to be trusted.
+                    # ctypes raises this for a crash, which leaves nothing here to be trusted.
                     os._exit(_CRASHED)
-                answer = False, str(error) or type(error).__name__
-            watch.allow(None)
-            answers.write(pickle.dumps(answer))
-            answers.flush()
+                answer = _ERROR, str(error) or type(error).__name__
+            watchdog.end_call()
+            _answer(*answer)
     os._exit(0)

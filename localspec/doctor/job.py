@@ -10,8 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from localspec.backend import children
 from localspec.doctor.results import CheckFailed, CheckSkipped
-from localspec_registry import children
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,7 @@ class Job:
 
 def main(function: str, folder: str, device: str, seconds: str) -> None:
     """Messages go to stdout, a JSON pair on each line. All else goes to stderr, the log."""
-    messages = os.fdopen(os.dup(1), "w", encoding="ascii")
-    os.dup2(2, 1)
-    children.crash_quietly()
+    messages = os.fdopen(children.set_up(), "w", encoding="ascii")
     faulthandler.enable()
 
     def send(kind: str, text: str) -> None:

@@ -6,7 +6,6 @@ import os
 import queue
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -16,15 +15,11 @@ from typing import IO
 
 import psutil
 
+from localspec.backend import children
 from localspec.doctor.results import CheckResult
-from localspec_registry import children
 
 # A GPU's driver may first have to compile its kernels, and says nothing meanwhile.
 SILENCE_SECONDS = 120.0
-_START = (
-    "import sys; sys.path[:] = sys.argv[5:]; "
-    "from localspec.doctor.job import main; main(*sys.argv[1:5])"
-)
 _LOG_BYTES = 100_000
 
 
@@ -33,14 +28,14 @@ def run(
 ) -> None:
     """Fills in the result as the check goes on, so that Ctrl+C leaves what it has found so far."""
     check, began = result.check, time.monotonic()
-    command = [sys.executable, "-c", _START, check.function, str(folder), check.device]
+    arguments = check.function, str(folder), check.device, str(seconds)
     # Its caches and its children's files go into the folder too.
     own = dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(folder))
     own |= {"LOCALSPEC_HOME": str(folder / "home"), "GGML_NO_BACKTRACE": "1"}
     own |= {"PYTHONIOENCODING": "utf-8"}
     with tempfile.TemporaryFile(dir=folder) as log:
         child = subprocess.Popen(
-            [*command, str(seconds), *sys.path],
+            children.command("localspec.doctor.job", *arguments),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=log,

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import localspec
+from localspec.backend.model.quantise import quantise
 from localspec_registry.install.import_files import import_path
 from localspec_registry.library import catalog
 from localspec_registry.progress import ignore
@@ -100,7 +101,7 @@ def reference_logits(w, tokens, scaling):
 @pytest.mark.parametrize("scaling", [None, LLAMA3])
 def test_the_converted_model_computes_what_the_checkpoint_does(load, tmp_path, scaling):
     weights = checkpoint(tmp_path / "fox", rope_scaling=scaling)
-    [built] = import_path(tmp_path / "fox", "f16", ignore)
+    [built] = import_path(tmp_path / "fox", "f16", ignore, quantise)
     model = load(built.name)
     tokens = model.tokenize("The quick brown fox jumps over the lazy dog")
     logits = target_slot(model).feed(tokens)[0]
@@ -143,5 +144,5 @@ def test_a_bad_checkpoint_leaves_no_file(tmp_path, home, file, damage, told):
     checkpoint(tmp_path / "fox")
     (tmp_path / "fox" / file).write_bytes(damage((tmp_path / "fox" / file).read_bytes()))
     with pytest.raises(localspec.LocalspecError, match=told):
-        import_path(tmp_path / "fox", "q8_0", ignore)
+        import_path(tmp_path / "fox", "q8_0", ignore, quantise)
     assert list(home.glob("models/fox*/*")) == []

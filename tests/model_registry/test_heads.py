@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import localspec
+from localspec.backend.model.quantise import quantise
 from localspec_registry import library, pairing
 from localspec_registry.install import removal
 from localspec_registry.install.import_files import import_path
@@ -37,7 +38,7 @@ def d2t(dtype=np.int64, last=0):
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_is_told_by_its_header_and_chosen(tmp_path, kind):
     target, head = random_pair(tmp_path, kind)
-    import_path(tmp_path, "q8_0", ignore)
+    import_path(tmp_path, "q8_0", ignore, quantise)
     installed = library.scan()
     assert [model.path for model in installed.models] == [target]
     [chosen] = pairing.choose(installed.models[0], installed)
@@ -103,7 +104,7 @@ def test_a_misfit_is_named_before_llama_cpp_sees_it(
     head = random_file(tmp_path / "head.gguf", kind, **changes)
     with pytest.raises(localspec.LocalspecError, match=f"head cannot draft for target: .*{told}"):
         localspec.load(path, head)
-    import_path(head, "q8_0", ignore)
+    import_path(head, "q8_0", ignore, quantise)
     assert head not in [m.path for m in pairing.choose(library.resolve(path), library.scan())]
 
 
@@ -159,7 +160,7 @@ def test_a_head_outranks_a_draft_model_until_it_proves_to_be_for_other_weights(t
     random_file(tmp_path / "dflash-fox2-7b.gguf", "dflash")
     random_file(tmp_path / "eagle3-owl1-7b.gguf", "eagle3")
     random_file(tmp_path / "wide.gguf", "dflash", **sized(width=96))
-    import_path(tmp_path, "q8_0", ignore)
+    import_path(tmp_path, "q8_0", ignore, quantise)
     target, installed = library.resolve("fox2-7b"), library.scan()
     names = [candidate.model.name for candidate in pairing.rank(target, installed)]
     assert names == ["dflash-fox2-7b", "fox2-1b", "eagle3-owl1-7b", "wide"]
@@ -223,7 +224,7 @@ def test_a_head_is_fetched_from_beside_its_model(hub, tmp_path):
         hub.put("some/repo", f"{name}.gguf", target)
     for name in ("mtp-owl-MTP-Q8_0", "MTP/fox-MTP-BF16", "MTP/fox-MTP-Q8_0"):
         hub.put("some/repo", f"{name}.gguf", head)
-    import_path(random_file(tmp_path / "stranger.gguf", "dflash"), "q8_0", ignore)
+    import_path(random_file(tmp_path / "stranger.gguf", "dflash"), "q8_0", ignore, quantise)
     pair = localspec.pull("some/repo")
     assert pair.target.source.file == "fox-MTP-Q4_K_M.gguf"
     assert pair.draft.source.file == "MTP/fox-MTP-Q8_0.gguf"

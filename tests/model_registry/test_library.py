@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import localspec
+from localspec.backend.model.quantise import quantise
 from localspec_registry import library, storage
 from localspec_registry.install import removal
 from localspec_registry.install.import_files import import_path
@@ -47,7 +48,7 @@ def test_other_programs_models_are_used_where_they_lie(files, tmp_path, monkeypa
 def test_a_split_model_is_one_model(load, tmp_path):
     tiny.random_model(tmp_path / "split.gguf", split_max_tensors=8)
     parts = sorted(tmp_path.glob("*.gguf"))
-    [model] = import_path(tmp_path, "q8_0", ignore)
+    [model] = import_path(tmp_path, "q8_0", ignore, quantise)
     assert (len(parts), model.info.size) == (3, sum(part.stat().st_size for part in parts))
     with load(parts[1]) as whole:
         assert whole.chat("Hi", max_tokens=3).text()
@@ -75,7 +76,7 @@ def test_bad_files_get_plain_errors_and_the_listing_goes_on(files, tmp_path):
 
 def test_a_changed_or_moved_file_is_noticed(files, tmp_path):
     path = place(files["target"], tmp_path / "mine.gguf")
-    [before] = import_path(path, "q8_0", ignore)
+    [before] = import_path(path, "q8_0", ignore, quantise)
     tiny.random_model(path, layers=3)
     after = library.resolve("mine")
     assert (before.changed, after.changed) == (False, True)
@@ -83,13 +84,13 @@ def test_a_changed_or_moved_file_is_noticed(files, tmp_path):
     moved = place(path, tmp_path / "elsewhere/mine.gguf")
     os.remove(path)
     assert "missing" in library.scan().broken[0].problem
-    import_path(moved, "q8_0", ignore)
+    import_path(moved, "q8_0", ignore, quantise)
     assert library.resolve("mine").path == moved
 
 
 def test_two_files_of_one_name_both_stay_and_forgetting_deletes_neither(files, tmp_path):
     paths = [place(files["target"], tmp_path / folder / "m.gguf") for folder in "ab"]
-    assert [model.name for model in import_path(tmp_path, "q8_0", ignore)] == ["m", "m~2"]
+    assert [model.name for model in import_path(tmp_path, "q8_0", ignore, quantise)] == ["m", "m~2"]
     removal.remove(removal.plan_removal("m"))
     assert [model.name for model in library.scan().models] == ["m~2"]
     assert all(path.exists() for path in paths)
@@ -100,7 +101,7 @@ def test_a_damaged_or_newer_library_is_never_overwritten(files, home, text, told
     home.mkdir()
     (home / "library.json").write_text(text)
     with pytest.raises(localspec.LocalspecError, match=told):
-        import_path(files["target"], "q8_0", ignore)
+        import_path(files["target"], "q8_0", ignore, quantise)
     assert (home / "library.json").read_text() == text
 
 
@@ -197,7 +198,7 @@ def test_links_are_followed_and_each_file_is_listed_once(files, tmp_path, search
     for name, target in (links | {"z.gguf": real}).items():
         (folder / name).symlink_to(target)
     if searched == "imported":
-        import_path(folder.parent, "q8_0", ignore)
+        import_path(folder.parent, "q8_0", ignore, quantise)
     installed = library.scan()
     assert [model.path for model in installed.models] == [folder / "tiny-GGUF" / real.name]
     assert installed.broken == []
@@ -228,7 +229,7 @@ def many(source, folder, count):
 def test_imports_at_once_lose_no_entry(files, tmp_path):
     paths = [path for name in "abc" for path in many(files["target"], tmp_path / name, 12)]
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(lambda name: import_path(tmp_path / name, "q8_0", ignore), "abc"))
+        list(pool.map(lambda name: import_path(tmp_path / name, "q8_0", ignore, quantise), "abc"))
     assert sorted(model.path for model in library.scan().models) == sorted(paths)
 
 
@@ -240,7 +241,7 @@ def test_a_folder_is_imported_with_one_scan_and_one_write(files, tmp_path, monke
     )
     scans, scan = [], library.scan
     monkeypatch.setattr(library, "scan", lambda: scans.append(1) or scan())
-    assert len(import_path(tmp_path / "many", "q8_0", ignore)) == 20
+    assert len(import_path(tmp_path / "many", "q8_0", ignore, quantise)) == 20
     assert (written, scans) == (["headers.v1.json", "library.json"], [1])
 
 

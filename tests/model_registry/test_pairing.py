@@ -3,6 +3,7 @@ import random
 import pytest
 
 import localspec
+from localspec.backend.model.quantise import quantise
 from localspec_registry import library, pairing
 from localspec_registry.install.import_files import import_path
 from localspec_registry.library import catalog, index
@@ -80,7 +81,7 @@ def test_auto_ranks_by_name_and_then_by_what_it_measured(tmp_path):
         tiny.random_model(tmp_path / f"{name}.gguf", layers=1)
     tiny.random_model(tmp_path / "fox2-coder-6b.gguf", layers=11)
     tiny.random_model(tmp_path / "fox2-coder-0b.gguf", width=16, tokens=shuffled())
-    import_path(tmp_path, "q8_0", ignore)
+    import_path(tmp_path, "q8_0", ignore, quantise)
     target = library.resolve("fox2-coder-7b")
     ranked = [(c.model.name, c.usable) for c in pairing.rank(target, library.scan())]
     assert ranked == [
@@ -103,7 +104,7 @@ def test_auto_ranks_by_name_and_then_by_what_it_measured(tmp_path):
 def test_an_automatic_draft_that_does_not_load_is_left_out(files, tmp_path):
     weights = {"x": tiny.np.zeros(4, "f4")}
     broken = tiny.write(tmp_path / "broken.gguf", "llama", {}, weights, tiny.vocabulary())
-    import_path(broken, "q8_0", ignore)
+    import_path(broken, "q8_0", ignore, quantise)
     with localspec.load(files["target"]) as model:
         reply = model.chat("Hi", max_tokens=2)
         assert reply.text()

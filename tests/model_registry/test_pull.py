@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import localspec
-from localspec_registry import children, library
+from localspec.backend import children
+from localspec_registry import library
 from localspec_registry.install import removal
 from localspec_registry.library import catalog, index
 from tests.support import tiny

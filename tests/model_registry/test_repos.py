@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import localspec
+from localspec.backend.model.quantise import quantise
 from localspec_registry import library
 from localspec_registry.install import installer, removal
 from localspec_registry.install.import_files import import_path
@@ -230,7 +231,7 @@ def test_a_projector_beside_a_file_is_taken_only_if_it_is_for_that(tmp_path, bes
         write(tmp_path / f"{name}.gguf", width=width)
     expected = found and tmp_path / f"{found}.gguf"
     assert projectors.find(library.resolve(model)) == expected
-    import_path(tmp_path, "q8_0", ignore)
+    import_path(tmp_path, "q8_0", ignore, quantise)
     assert projectors.find(library.resolve("fox-4b-q4_k_m")) == expected
 
 

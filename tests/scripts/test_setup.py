@@ -399,7 +399,7 @@ def test_a_cuda_build_takes_pips_libraries_only_if_it_finds_none(tmp_path, own):
     needs = ("-Wl,--no-as-needed", pips, f"-Wl,-rpath,{tmp_path}/toolkit")
     llama = library(tmp_path / "libllama.so", "int nothing;", *needs)
     (tmp_path / "llama_cpp.py").write_text(f"import ctypes; lib = ctypes.CDLL({str(llama)!r})")
-    code = "from localspec_registry import cuda_runtime; cuda_runtime.provide()\n"
+    code = "from localspec.backend.ffi import cuda_runtime; cuda_runtime.provide()\n"
     code += "import llama_cpp; print(llama_cpp.lib.whose())"
     said = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
     assert int(said) == 1 + own

@@ -10,9 +10,10 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
-from localspec_registry import children
+from localspec.backend import children
 from tests.support.systems import WINDOWS
 
 COMMAND = [sys.executable, "-m", "localspec_tui"]
@@ -50,6 +51,16 @@ def press_ctrl_c(process):
         subprocess.run([sys.executable, "-c", _CTRL_C, str(process.pid)], check=True)
     else:
         os.killpg(process.pid, signal.SIGINT)
+
+
+def children_running(module, *arguments, parent=None):
+    """The children that `children.command` has started on this module, with these arguments."""
+    found = []
+    for child in psutil.Process(parent).children():
+        words = child.as_dict(["cmdline"])["cmdline"] or ()
+        if f"from {module} import" in " ".join(words) and set(arguments) <= set(words):
+            found.append(child)
+    return found
 
 
 def free_port():

@@ -42,8 +42,7 @@ def prepare() -> None:
         with contextlib.suppress(LoadError):
             require()
 
-    if not process.generation:
-        threading.Thread(target=start, daemon=True).start()
+    threading.Thread(target=start, daemon=True).start()
 
 
 def ask(request: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -3,8 +3,8 @@
 import os
 from typing import Any
 
+from localspec.backend.ffi import cuda_runtime
 from localspec.errors import LoadError
-from localspec_registry import cuda_runtime
 
 try:
     cuda_runtime.provide()

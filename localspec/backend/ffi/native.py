@@ -18,6 +18,7 @@ from localspec.errors import LoadError
 
 VERSION: str = llama_cpp.__version__
 
+_NO_DEVICES = ctypes.c_void_p()
 _tail = collections.deque[str](maxlen=20)
 _thread = threading.local()
 listeners: list[Callable[[int, str], object]] = []
@@ -38,6 +39,16 @@ def log(level: int, text: bytes, data: object) -> None:
 def start() -> None:
     llama_cpp.llama_log_set(log, ctypes.c_void_p())
     llama_cpp.llama_backend_init()
+
+
+def load_on_cpu(path: Path, **settings: object) -> Any:
+    """A `llama_model` that uses no GPU, or None. `settings` are fields of `llama_model_params`."""
+    start()
+    params = llama_cpp.llama_model_default_params()
+    params.devices, params.n_gpu_layers = ctypes.addressof(_NO_DEVICES), 0
+    for name, value in settings.items():
+        setattr(params, name, value)
+    return llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
 
 
 @contextlib.contextmanager

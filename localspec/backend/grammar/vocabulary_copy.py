@@ -3,7 +3,6 @@
 import codecs
 import ctypes
 import functools
-import os
 import tempfile
 import weakref
 from collections.abc import Sequence
@@ -72,9 +71,6 @@ class VocabularyCopy:
         types = [_NORMAL] * self.size
         for special in self.specials:
             types[special.token] = _CONTROL if special.control else _USER_DEFINED
-        native.start()
-        params, no_devices = llama_cpp.llama_model_default_params(), ctypes.c_void_p()
-        params.vocab_only, params.devices = True, ctypes.addressof(no_devices)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "vocabulary.gguf")
             writer = gguf.GGUFWriter(path, "llama")
@@ -86,7 +82,7 @@ class VocabularyCopy:
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.close()
-            model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
+            model = native.load_on_cpu(path, vocab_only=True)
         if not model:
             raise ValueError(f"llama.cpp refuses the vocabulary ({native.last_error()})")
         weakref.finalize(self, llama_cpp.llama_model_free, model)

@@ -1,113 +1,94 @@
-"""Opens a model and its other files on the CPU, and may run a token, in a process that can be lost.
-
-It uses only the standard library, to start quickly. So llama.cpp's parameters come as bytes.
-"""
+"""The sandboxed side of `preflight.py`: loads a model's files on the CPU, and may run a token."""
 
 import contextlib
 import ctypes
-import json
 import os
-import sys
-from ctypes import c_bool, c_char_p, c_float, c_int32, c_size_t, c_void_p
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-STARTED, FINISHED = "started", "finished"
-# The places of `token`, `embd` and `pos` among the words of a `llama_batch`.
-_TOKENS, _STATES, _POSITIONS = 1, 2, 3
-_ABORTED = 3
+from localspec.backend.ffi import native
+from localspec.backend.ffi.binding import llama_cpp, mtmd
+from localspec.backend.model.adapters import Adapters
+from localspec.backend.model.head_spec import HEAD_SPECS
+from localspec.errors import LoadError
 
 
-def _opaque(size: int) -> Any:
-    """A structure this large is passed in the same way whatever its fields are."""
-    return type("Opaque", (ctypes.Structure,), {"_fields_": [("words", c_void_p * (size // 8))]})
+@dataclass
+class Preflight:
+    """One test load. A head takes hidden states of at most `state_width` floats."""
+
+    path: Path
+    threads: int
+    computes: bool
+    adapters: Sequence[Path] = ()
+    projector: Path | None = None
+    head: Path | None = None
+    head_kind: str = ""
+    state_width: int = 0
+
+    def run(self) -> None:
+        """Stops at the first thing that llama.cpp refuses, which the real load will report."""
+        with contextlib.suppress(LoadError), contextlib.ExitStack() as self._resources:
+            model, adapters = self._load(self.path, mtp=self.head == self.path), Adapters()
+            adapters.load(model, self.path.name, self.adapters)
+            if self.projector:
+                self._load_projector(self.projector, model)
+            context = self._make_context(model)
+            adapters.apply(context)
+            if self.computes and not llama_cpp.llama_model_has_encoder(model):
+                llama_cpp.llama_decode(context, _batch(1))
+            if self.head:
+                if self.head != self.path:
+                    model = self._load(self.head, mtp=self.head_kind == "mtp")
+                self._run_head(self._make_context(model, target=context))
+
+    def _load(self, path: Path, mtp: bool) -> Any:
+        mode = llama_cpp.LLAMA_LOAD_MODE_MMAP if self.computes else llama_cpp.LLAMA_LOAD_MODE_NONE
+        model = native.load_on_cpu(
+            path, use_extra_bufts=False, no_alloc=not self.computes, load_mode=mode, load_mtp=mtp
+        )
+        return self._hold(model, llama_cpp.llama_model_free)
+
+    def _make_context(self, model: Any, target: Any = None) -> Any:
+        params = llama_cpp.llama_context_default_params()
+        params.n_ctx, params.n_batch, params.n_ubatch = 256, 32, 32
+        params.n_threads = params.n_threads_batch = self.threads
+        params.ctx_other = target
+        if target and HEAD_SPECS[self.head_kind].nextn:
+            params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
+        return self._hold(llama_cpp.llama_init_from_model(model, params), llama_cpp.llama_free)
+
+    def _run_head(self, context: Any) -> None:
+        """Runs each of the head's graphs, since each has tensors that no other uses."""
+        if not self.computes:
+            return
+        spec, state = HEAD_SPECS[self.head_kind], (ctypes.c_float * self.state_width)()
+        llama_cpp.llama_set_embeddings_nextn(context, True, False)
+        if spec.encodes:
+            llama_cpp.llama_encode(context, _batch(0, state))
+        for batch in [_batch(1, state)] if spec.paired else [_batch(0, state), _batch(2)]:
+            llama_cpp.llama_decode(context, batch)
+
+    def _load_projector(self, path: Path, model: Any) -> None:
+        """mtmd's warm-up builds a graph, and computes nothing."""
+        library = mtmd()
+        library.mtmd_helper_log_set(native.log, None)
+        params = library.mtmd_context_params_default()
+        params.use_gpu = params.print_timings = False
+        self._hold(library.mtmd_init_from_file(os.fsencode(path), model, params), library.mtmd_free)
+
+    def _hold(self, handle: Any, free: Any) -> Any:
+        if not handle:
+            raise LoadError(native.last_error())
+        self._resources.callback(free, handle)
+        return handle
 
 
-def _structure(hexadecimal: str) -> Any:
-    data = bytes.fromhex(hexadecimal)
-    return _opaque(len(data)).from_buffer_copy(data)
-
-
-def _load(library: str, runtime: list[str]) -> ctypes.CDLL:
-    with contextlib.suppress(OSError):
-        return ctypes.CDLL(library, winmode=0)
-    for needed in runtime:
-        with contextlib.suppress(OSError):
-            ctypes.CDLL(needed)
-    return ctypes.CDLL(library, winmode=0)
-
-
-def main(job: dict[str, Any]) -> None:
-    library = _load(job["library"], job["runtime"])
-
-    def call(name: str, result: Any, *arguments: Any) -> Any:
-        try:
-            return ctypes.CFUNCTYPE(result, *map(type, arguments))((name, library))(*arguments)
-        except OSError:  # On Windows, ctypes makes this of a crash.
-            os._exit(_ABORTED)
-
-    call("llama_backend_init", None)
-    print(STARTED, flush=True)
-    no_devices, zeros, kind = c_void_p(), (c_int32 * 4)(), job.get("kind")
-
-    def load(path: str, mtp: bool) -> c_void_p:
-        params = _structure(job["model"])
-        params.words[job["devices_at"] // 8] = ctypes.addressof(no_devices)
-        if mtp:
-            c_bool.from_buffer(params, job["mtp_at"]).value = True
-        name = c_char_p(bytes.fromhex(path))
-        return c_void_p(call("llama_model_load_from_file", c_void_p, name, params))
-
-    def run(context: int, tokens: int = 1, state: Any = None, how: str = "decode") -> None:
-        batch = _opaque(job["batch_size"])
-        batch = call("llama_batch_get_one", batch, ctypes.pointer(zeros), c_int32(tokens or 1))
-        batch.words[_STATES] = state and ctypes.addressof(state)
-        if not tokens:
-            batch.words[_TOKENS], batch.words[_POSITIONS] = None, ctypes.addressof(zeros)
-        call(f"llama_{how}", c_int32, c_void_p(context), batch)
-
-    def run_head(context: int) -> None:
-        """Each graph of a head has tensors that no other uses."""
-        state = ctypes.create_string_buffer(job["state_size"])
-        call("llama_set_embeddings_nextn", None, c_void_p(context), c_bool(True), c_bool(False))
-        if job["encodes"]:
-            run(context, 0, state, "encode")
-        if job["paired"]:
-            run(context, 1, state)
-        else:
-            run(context, 0, state)
-            run(context, 2)
-
-    model, params = load(job["path"], job.get("built_in", False)), _structure(job["context"])
-    adapters = [
-        call("llama_adapter_lora_init", c_void_p, model, c_char_p(bytes.fromhex(path)))
-        for path in (job.get("adapters", ()) if model else ())
-    ]
-    context = model and call("llama_init_from_model", c_void_p, model, params)
-    if context and adapters and all(adapters):
-        count = len(adapters)
-        chosen = (c_void_p * count)(*adapters), c_size_t(count), (c_float * count)(*[1] * count)
-        call("llama_set_adapters_lora", c_int32, c_void_p(context), *chosen)
-    if context and job["computes"] and not call("llama_model_has_encoder", c_bool, model):
-        run(context)
-    if context and kind:
-        head = model if job["built_in"] else load(job["head"], kind == "mtp")
-        params.words[job["other_at"] // 8] = context
-        if job["nextn"]:
-            c_int32.from_buffer(params, job["type_at"]).value = job["mtp_type"]
-        context = head and call("llama_init_from_model", c_void_p, head, params)
-        if context and job["computes"]:
-            run_head(context)
-    if model and "projector" in job:
-        library, params = _load(job["mtmd"], job["runtime"]), _structure(job["mtmd_params"])
-        params.words[job["marker_at"] // 8] = call("mtmd_default_marker", c_void_p)
-        path = c_char_p(bytes.fromhex(job["projector"]))
-        call("mtmd_init_from_file", c_void_p, path, model, params)
-    print(FINISHED, flush=True)
-
-
-if __name__ == "__main__":
-    if sys.platform == "win32":
-        import msvcrt
-
-        msvcrt.SetErrorMode(msvcrt.SEM_FAILCRITICALERRORS | msvcrt.SEM_NOGPFAULTERRORBOX)
-    main(json.loads(sys.argv[1]))
+def _batch(tokens: int, state: Any = None) -> Any:
+    """A batch of zeros. One with no tokens has a single state, and M-RoPE's four positions."""
+    zeros = (ctypes.c_int32 * 4)()
+    if tokens:
+        return llama_cpp.llama_batch(n_tokens=tokens, token=zeros, embd=state)
+    return llama_cpp.llama_batch(n_tokens=1, embd=state, pos=zeros)

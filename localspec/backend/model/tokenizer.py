@@ -1,12 +1,12 @@
 """Text to ids and back, with a vocabulary that is safe to use from any thread."""
 
 import ctypes
-import os
 import threading
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from localspec.backend.ffi import native
 from localspec.backend.ffi.binding import llama_cpp
 from localspec.errors import ClosedError, LoadError
 
@@ -105,9 +105,7 @@ class Tokenizer:
         """Loads a vocabulary of its own from `path`, so that it can outlive the model's weights."""
         if self._own_model:
             return
-        params, no_devices = llama_cpp.llama_model_default_params(), (ctypes.c_void_p * 1)()
-        params.vocab_only, params.devices = True, ctypes.addressof(no_devices)
-        if not (model := llama_cpp.llama_model_load_from_file(os.fsencode(self.path), params)):
+        if not (model := native.load_on_cpu(self.path, vocab_only=True)):
             raise LoadError(f"Cannot read {self.path} again. Load the model anew.")
         with self.lock:
             self._own_model, self._vocabulary = model, llama_cpp.llama_model_get_vocab(model)

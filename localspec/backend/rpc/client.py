@@ -5,7 +5,6 @@ import itertools
 import json
 import mmap
 import subprocess
-import sys
 import tempfile
 import threading
 import weakref
@@ -13,13 +12,13 @@ from collections.abc import Callable, Iterable
 from ctypes import c_char_p, c_size_t, c_void_p
 from typing import Any
 
+from localspec.backend import children
 from localspec.backend.ffi import devices
 from localspec.backend.ffi.layout import Device
 from localspec.backend.ffi.native import get_proc_address, ggml
 from localspec.backend.kernels import library
 from localspec.backend.rpc import proxy, worker_keys
 from localspec.errors import WorkerError
-from localspec_registry import children
 
 ANSWER_SECONDS = 10.0
 
@@ -140,7 +139,8 @@ def _link_to(endpoint: str) -> _RpcConnection:
 
 
 def _start_relay(endpoint: str) -> tuple[subprocess.Popen[str], mmap.mmap]:
-    program = [sys.executable, "-I", "-S", "-Xutf8", proxy.__file__]
+    # No site customisation may print before the port does.
+    arguments, flags = (*endpoint.split(":"), str(ANSWER_SECONDS)), ("-I", "-S", "-Xutf8")
     identities = [worker_keys.identity(key) for key in worker_keys.keys_for(endpoint)]
     try:
         with tempfile.TemporaryFile() as file:
@@ -148,7 +148,7 @@ def _start_relay(endpoint: str) -> tuple[subprocess.Popen[str], mmap.mmap]:
             file.flush()
             page = mmap.mmap(file.fileno(), proxy.PAGE_BYTES)
             return subprocess.Popen(
-                [*program, *endpoint.split(":"), str(ANSWER_SECONDS)],
+                children.command(proxy.__name__, *arguments, flags=flags),
                 stdin=file,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,

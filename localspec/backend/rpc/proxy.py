@@ -274,7 +274,7 @@ def _open(host: str, port: int, seconds: float, page: mmap.mmap, identities: lis
     )
 
 
-def main(host: str, port: int, seconds: float) -> None:
+def main(host: str, port: str, seconds: str) -> None:
     """Prints the port that it listens on, or else why not.
 
     Standard input is a file with the page, and after that the identities as JSON.
@@ -286,11 +286,7 @@ def main(host: str, port: int, seconds: float) -> None:
     # On Windows, descriptor 0 would give memory that is not the file's.
     page = mmap.mmap(os.dup(sys.stdin.fileno()), PAGE_BYTES)
     sys.stdin.buffer.seek(PAGE_BYTES)
-    relay = _open(host, port, seconds, page, json.load(sys.stdin.buffer))
+    relay = _open(host, int(port), float(seconds), page, json.load(sys.stdin.buffer))
     listener = socket.create_server(("127.0.0.1", 0))
     print(listener.getsockname()[1], flush=True)
     relay.run(listener)
-
-
-if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), float(sys.argv[3]))

@@ -5,15 +5,14 @@ import contextlib
 import json
 import socket
 import ssl
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from localspec.backend.rpc import worker_keys
+from localspec.backend import children
+from localspec.backend.rpc import server_child, worker_keys
 from localspec.backend.rpc.proxy import BEAT, CHUNK, INTERVAL, PROTOCOL, SIZE, tls_context
 from localspec.errors import LoadError
-from localspec_registry import children
 
 # For a handshake, and then for the client before to leave.
 _WAIT_SECONDS = 10.0
@@ -60,7 +59,7 @@ class _Front:
         accepting = None
         while True:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "localspec.backend.rpc.server_child", str(threads)),
+                *children.command(server_child.__name__, str(threads)),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 **children.options(),

@@ -20,8 +20,8 @@ from collections.abc import Iterator
 from ctypes import c_char_p, c_size_t, c_void_p
 from typing import TextIO
 
+from localspec.backend import children
 from localspec.errors import LoadError
-from localspec_registry import children
 
 _HOST = "127.0.0.1"
 _ACCEPTED = b"Accepted client connection"
@@ -126,16 +126,8 @@ def _peer(connection: socket.socket) -> object:
         return None
 
 
-def main(threads: int) -> None:
+def main(threads: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    children.crash_quietly()
-    # A GPU's driver may print too.
-    server = RpcServer(os.fdopen(os.dup(1), "w", encoding="utf-8"))
-    os.dup2(2, 1)
-    server.run(threads)
+    RpcServer(os.fdopen(children.set_up(), "w", encoding="utf-8")).run(int(threads))
     # llama.cpp leaves its back ends allocated, and Metal's destructors would abort over that.
     os._exit(0)
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]))

@@ -1,17 +1,19 @@
 """Builds GGUF files from safetensors: of a Llama, a SmolVLM or a BERT."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from localspec_registry import storage
 from localspec_registry.convert import bert, llama, smolvlm
 from localspec_registry.convert.checkpoint import read_json
-from localspec_registry.convert.quantise import quantise, require_quant
 from localspec_registry.errors import ConversionError
 from localspec_registry.progress import Report
 
-__all__ = ["DESCRIPTIONS", "build", "require_known", "require_quant"]
+Quantiser = Callable[[Path, Path, str, str, Report], None]
+"""Takes the arguments of `build`, and quantises an F16 GGUF file. It needs llama.cpp."""
 
+QUANTS = ("f16", "q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0")
 # The files of a checkpoint that are read beside its weights, if it has them.
 DESCRIPTIONS = (
     "config.json",
@@ -24,6 +26,11 @@ DESCRIPTIONS = (
     "1_Pooling/config.json",
 )
 _WRITERS = {"llama": llama.write_llama, "bert": bert.write_bert}
+
+
+def require_quant(quant: str) -> None:
+    if quant not in QUANTS:
+        raise ConversionError(f"Cannot build {quant}. Choose from: {', '.join(QUANTS)}.")
 
 
 def require_known(config_file: Path) -> dict[str, Any]:
@@ -43,7 +50,9 @@ def require_known(config_file: Path) -> dict[str, Any]:
     )
 
 
-def build(source: Path, path: Path, quant: str, title: str, report: Report) -> list[Path]:
+def build(
+    source: Path, path: Path, quant: str, title: str, report: Report, quantise: Quantiser
+) -> list[Path]:
     """Writes `path` whole or not at all, from a safetensors folder or an F16 GGUF file.
 
     Gives the files that it wrote: `path`, and then any projector, which stays F16.

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from localspec_registry import library
 from localspec_registry.errors import ModelFileError, ModelNotFoundError
@@ -10,8 +11,11 @@ from localspec_registry.metadata import modelfile
 from localspec_registry.metadata.modelfile import EMBEDDER, HEAD, PROJECTOR, ModelInfo
 from localspec_registry.progress import Progress, Report
 
+if TYPE_CHECKING:
+    from localspec_registry.convert import Quantiser
 
-def import_path(path: Path, quant: str, report: Report) -> list[LocalModel]:
+
+def import_path(path: Path, quant: str, report: Report, quantise: "Quantiser") -> list[LocalModel]:
     """Registers a GGUF file or a folder of them where they lie, or converts safetensors."""
 
     def skip(reason: object) -> None:
@@ -27,7 +31,7 @@ def import_path(path: Path, quant: str, report: Report) -> list[LocalModel]:
     if not files and any(path.glob("*.safetensors")):
         from localspec_registry.install.installer import install_folder
 
-        return [install_folder(path, quant.lower(), report)]
+        return [install_folder(path, quant.lower(), report, quantise)]
     accepted = []
     for file, info in zip(files, modelfile.describe_all(files), strict=True):
         if not (refusal := _refusal(file, info)):

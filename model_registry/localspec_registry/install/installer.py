@@ -13,6 +13,7 @@ from urllib.parse import quote
 from filelock import FileLock, Timeout
 
 from localspec_registry import convert, folders, hub, library, storage
+from localspec_registry.convert import Quantiser
 from localspec_registry.errors import (
     ConversionError,
     DownloadError,
@@ -28,7 +29,9 @@ from localspec_registry.metadata.header import read_header
 from localspec_registry.progress import Progress, Report
 
 
-def install_entry(entry: catalog.Entry, report: Report, build: bool = False) -> LocalModel:
+def install_entry(
+    entry: catalog.Entry, report: Report, quantise: Quantiser, build: bool = False
+) -> LocalModel:
     if build and not entry.source:
         raise ConversionError(f"{entry.name} cannot be built here. Pull it without --convert.")
     if not build:
@@ -49,7 +52,9 @@ def install_entry(entry: catalog.Entry, report: Report, build: bool = False) -> 
         report(Progress("note", f"No published GGUF file of {entry.name} is to be had."))
     assert entry.source
     unquantised = f"{entry.family}:{entry.scale}-f16"
-    return install_built(entry.name, entry.source, "main", entry.quant, report, unquantised)
+    return install_built(
+        entry.name, entry.source, "main", entry.quant, report, quantise, unquantised
+    )
 
 
 def intact(name: str, report: Report) -> LocalModel | None:
@@ -141,7 +146,13 @@ def locate_parts(repo: str, file: str, revision: str | None, report: Report) -> 
 
 
 def install_built(
-    name: str, repo: str, revision: str, quant: str, report: Report, unquantised: str = ""
+    name: str,
+    repo: str,
+    revision: str,
+    quant: str,
+    report: Report,
+    quantise: Quantiser,
+    unquantised: str = "",
 ) -> LocalModel:
     """Builds from a repo's safetensors, or from the model `unquantised` if we built that."""
     convert.require_quant(quant)
@@ -155,18 +166,18 @@ def install_built(
             source = base.path
         else:
             source = _fetch_safetensors(repo, revision, folder / "source", quant, report)
-        _build(name, source, quant, folder, repo, report)
+        _build(name, source, quant, folder, repo, report, quantise)
     return library.resolve(name)
 
 
-def install_folder(source: Path, quant: str, report: Report) -> LocalModel:
+def install_folder(source: Path, quant: str, report: Report, quantise: Quantiser) -> LocalModel:
     """Builds from a folder of safetensors on this machine."""
     convert.require_quant(quant)
     wanted = f"{source.resolve().name}:{quant}".lower()
     # The lock on the name that is wanted covers the choice of a numbered one.
     with _installing(wanted, report):
         name = library.unused_name([wanted], index.read())
-        _build(name, source, quant, model_folder(name), "", report)
+        _build(name, source, quant, model_folder(name), "", report, quantise)
     return library.resolve(name)
 
 
@@ -178,11 +189,20 @@ def model_folder(name: str) -> Path:
     return folders.models() / safe_name(plain)
 
 
-def _build(name: str, source: Path, quant: str, folder: Path, repo: str, report: Report) -> None:
+def _build(
+    name: str,
+    source: Path,
+    quant: str,
+    folder: Path,
+    repo: str,
+    report: Report,
+    quantise: Quantiser,
+) -> None:
     path = folder / f"{folder.name}.gguf"
     weights = [source] if source.is_file() else source.glob("*.safetensors")
     require_space(folder, _room_to_build(sum(file.stat().st_size for file in weights), quant))
-    written = convert.build(source, path, quant, repo.rpartition("/")[2] or source.name, report)
+    title = repo.rpartition("/")[2] or source.name
+    written = convert.build(source, path, quant, title, report, quantise)
     hashes = {file.name: digest(file, file.name, report) for file in written}
     index.add(name, path, "built", repo, hashes=hashes)
     shutil.rmtree(folder / "source", ignore_errors=True)

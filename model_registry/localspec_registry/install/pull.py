@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from localspec_registry import library
+from localspec_registry.convert import Quantiser
 from localspec_registry.errors import DownloadError, LocalspecError, ModelNotFoundError
 from localspec_registry.install import installer, select_file
 from localspec_registry.install.pull_extras import ExtrasPuller
@@ -23,15 +24,16 @@ class Pair:
 def pull(
     name: str,
     report: Report,
+    quantise: Quantiser,
     with_draft: bool = True,
     build: bool = False,
     with_projector: bool = True,
 ) -> Pair:
     name = name.strip()
     if listed := catalog.find(name):
-        target = installer.install_entry(listed[0], report, build)
+        target = installer.install_entry(listed[0], report, quantise, build)
     elif reference := references.parse(name):
-        target = _pull_from_hub(name, reference, report, build)
+        target = _pull_from_hub(name, reference, report, quantise, build)
     else:
         raise ModelNotFoundError(
             f"The catalog has no model called {name}.{catalog.suggest(name)} "
@@ -46,7 +48,7 @@ def pull(
     if not with_draft:
         return Pair(target, None)
     try:
-        draft = extras.head() or extras.draft_model(build)
+        draft = extras.head() or extras.draft_model(quantise, build)
     except LocalspecError as error:
         raise DownloadError(
             f"{target.name} is installed and usable, but its draft is not. {error}"
@@ -58,7 +60,9 @@ def pull(
     return Pair(target, draft)
 
 
-def _pull_from_hub(text: str, reference: HubReference, report: Report, build: bool) -> LocalModel:
+def _pull_from_hub(
+    text: str, reference: HubReference, report: Report, quantise: Quantiser, build: bool
+) -> LocalModel:
     repo, revision, file = reference.repo, reference.revision, reference.file
     if not build:
         for name in library.candidate_names(text, library.scan(), strict=True):
@@ -72,4 +76,5 @@ def _pull_from_hub(text: str, reference: HubReference, report: Report, build: bo
                 listed.local_name(file), repo, file, report, revision
             )
     quant = reference.quant or "q4_k_m"
-    return installer.install_built(f"{repo}:{quant}".lower(), repo, revision, quant, report)
+    name = f"{repo}:{quant}".lower()
+    return installer.install_built(name, repo, revision, quant, report, quantise)

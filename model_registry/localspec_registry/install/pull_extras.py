@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from localspec_registry import hub, library, pairing
-from localspec_registry.convert import tokenizer
+from localspec_registry.convert import Quantiser, tokenizer
 from localspec_registry.errors import (
     LocalspecError,
     ModelFileError,
@@ -57,7 +57,7 @@ class ExtrasPuller:
                 return head
         return self._seek("a head", self._head_beside)
 
-    def draft_model(self, build: bool) -> LocalModel | None:
+    def draft_model(self, quantise: Quantiser, build: bool) -> LocalModel | None:
         target, installed = self._target, library.scan()
         if listed := catalog.find(target.name):
             entry = catalog.find(listed[0].draft)[0] if listed[0].draft else None
@@ -76,7 +76,9 @@ class ExtrasPuller:
         if entry is None:
             return None
         build &= bool(entry.source)
-        return self._along("draft", lambda: installer.install_entry(entry, self._report, build))
+        return self._along(
+            "draft", lambda: installer.install_entry(entry, self._report, quantise, build)
+        )
 
     def _seek(self, what: str, fetch: Callable[[], T | None]) -> T | None:
         """The model works without it, so a failure is only reported."""

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import localspec
+from localspec.backend.model.quantise import quantise
 from localspec_registry import convert
 from localspec_registry.progress import ignore
 from tests.support import encoders, gpu, tiny
@@ -14,7 +15,9 @@ TEXTS = ["The cat is sleeping.", "Crème brûlée, 42", "", "Ab € c"]
 
 def built(folder, quant="f16", **options):
     checkpoint = encoders.write_bert(folder / "bert", **options)
-    return checkpoint, convert.build(checkpoint, folder / "bert.gguf", quant, "bert", ignore)[0]
+    return checkpoint, convert.build(
+        checkpoint, folder / "bert.gguf", quant, "bert", ignore, quantise
+    )[0]
 
 
 @pytest.fixture(scope="module")

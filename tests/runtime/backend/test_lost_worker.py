@@ -15,7 +15,7 @@ import localspec
 from localspec.backend.rpc import client, proxy
 from localspec.engine.cache import disk
 from tests.support import tiny
-from tests.support.processes import free_port, started, wait_until, worker
+from tests.support.processes import children_running, free_port, started, wait_until, worker
 from tests.support.systems import WINDOWS
 from tests.support.workers import Cable, worker_at
 from tests.tui.chat.test_app import chatting
@@ -56,18 +56,12 @@ def tokens_of(model, prompt="Once upon a time"):
     return reply.tokens
 
 
-def relays(address):
-    words = {proxy.__file__, *address.split(":")}
-    children = psutil.Process().children()
-    return [
-        child for child in children if words <= set(child.as_dict(["cmdline"])["cmdline"] or ())
-    ]
+def proxies(address):
+    return children_running(proxy.__name__, *address.split(":"))
 
 
 def servers(worker):
-    """On Windows the host of its console is a child too."""
-    children = psutil.Process(worker.pid).children()
-    return [child for child in children if "localspec.backend.rpc.server_child" in child.cmdline()]
+    return children_running("localspec.backend.rpc.server_child", parent=worker.pid)
 
 
 def test_a_killed_worker_and_its_successor(load, files):
@@ -126,7 +120,7 @@ def test_cancel_and_close_in_a_pass_that_is_stuck(load, files, cable, impatient)
     reader.join()
     assert reply.finish_reason == "cancelled"
     model.close()
-    assert not relays(cable.address)
+    assert not proxies(cable.address)
 
 
 @pytest.mark.parametrize(
@@ -204,13 +198,13 @@ def test_models_share_a_worker_and_the_last_one_frees_it(load, files, address):
     first, second = (load(files["target"], rpc=[address]) for _ in range(2))
     tokens = tokens_of(first)
     first.close()
-    [process] = relays(address)
+    [process] = proxies(address)
     # Neither Ctrl+C nor a service's stop may take it from under llama.cpp.
     for number in () if WINDOWS else (signal.SIGINT, signal.SIGTERM):
         process.send_signal(number)
     assert tokens_of(second) == tokens
     second.close()
-    assert not relays(address)
+    assert not proxies(address)
 
 
 def test_made_up_experts_differ_within_each_row():

@@ -7,18 +7,24 @@ import os
 import socket
 import ssl
 import subprocess
-import sys
 import threading
 
 import psutil
 import pytest
 
 import localspec
+from localspec.backend import children
 from localspec.backend.rpc import client as rpc
 from localspec.backend.rpc import proxy, worker_keys
 from localspec.backend.rpc import server as lending
-from localspec_registry import children
-from tests.support.processes import free_port, localspec_command, started, wait_until, worker
+from tests.support.processes import (
+    children_running,
+    free_port,
+    localspec_command,
+    started,
+    wait_until,
+    worker,
+)
 from tests.support.systems import is_private, windows_lacks, wine_lacks
 from tests.support.workers import Cable, worker_at
 
@@ -183,17 +189,13 @@ def test_only_the_front_listens_at_either_end(load, files):
         assert listening_ports(front, *front.children()) == {port}
         load(files["target"], rpc=[f"127.0.0.1:{port}"])
         assert listening_ports(front, *front.children()) == {port}
-        [ours] = [child for child in psutil.Process().children() if is_relay(child)]
+        [ours] = children_running(proxy.__name__)
         wait_until(lambda: not listening_ports(ours))
-
-
-def is_relay(process):
-    return proxy.__file__ in (process.as_dict(["cmdline"])["cmdline"] or ())
 
 
 @pytest.mark.parametrize("first", ["the parent", "a stranger"])
 def test_llama_cpp_serves_only_its_parent_whoever_comes_first(first):
-    command = [sys.executable, "-m", "localspec.backend.rpc.server_child", "1"]
+    command = children.command("localspec.backend.rpc.server_child", "1")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, **pipes, **children.options()) as server:
         port = json.loads(server.stdout.readline())["port"]

@@ -21,25 +21,25 @@ def printed(program, *flags):
     return done.stdout.splitlines()
 
 
-def test_an_idle_guarded_process_is_ended():
+def test_an_idle_sandboxed_process_is_ended():
     program = """
 import os
-from localspec.backend.sandbox import Guarded
-print(Guarded().call(60, os.getpid))
+from localspec.backend.sandbox import Sandbox
+print(Sandbox().call(60, os.getpid))
 """
     [child] = printed(program, "-W", "always::ResourceWarning")
     assert not psutil.pid_exists(int(child))
 
 
 @windows_lacks("FIFOs")
-def test_a_guarded_call_is_left_to_its_end(tmp_path):
+def test_a_sandboxed_call_is_left_to_its_end(tmp_path):
     # The first hook to be registered is the last to run.
     assert printed(f"""
 import atexit, os, pathlib, threading
-from localspec.backend.sandbox import Guarded
+from localspec.backend.sandbox import Sandbox
 os.mkfifo(pipe := pathlib.Path({str(tmp_path / "pipe")!r}))
 atexit.register(lambda: (os.write(end, b"whole"), os.close(end), thread.join(), process.stop()))
-process = Guarded()
+process = Sandbox()
 thread = threading.Thread(target=lambda: print(process.call(60, pipe.read_text)), daemon=True)
 thread.start()
 end = os.open(pipe, os.O_WRONLY)
@@ -51,7 +51,7 @@ def test_an_image_is_not_freed_while_it_is_read(tmp_path):
     said = printed(f"""
 import contextlib, threading, time, localspec
 from localspec.api.model import engine_of
-from localspec.backend import projector
+from localspec.backend.model import projector
 
 def read(*_):
     begun.set()
@@ -79,7 +79,7 @@ import atexit
 held = set()
 atexit.register(lambda: print(len(held), "left"))
 import contextlib, threading, time, localspec
-from localspec.backend import trial
+from localspec.backend.model import preflight
 from localspec.backend.ffi.binding import llama_cpp
 
 def counted(making, freeing):
@@ -89,7 +89,7 @@ def counted(making, freeing):
 
 counted("llama_model_load_from_file", "llama_model_free")
 counted("llama_init_from_model", "llama_free")
-trial.require_sound = lambda *_, **__: None
+preflight.check_loadable = lambda *_, **__: None
 """
 ENDINGS = {
     "never closed": """

@@ -96,14 +96,15 @@ def test_an_embedding_whose_pass_failed_can_be_had_again(metal, load, files):
 def test_a_worker_ends_its_connection_before_it_sends_the_results(line, status):
     program = f"""
 import ctypes, os, sys
-from localspec.backend import native, rpc, rpc_server
+from localspec.backend.ffi import native
+from localspec.backend.rpc import client, server_child
 
 def serve(*_):
     native.ggml("ggml_log_internal", None, ctypes.c_int, ctypes.c_char_p)(4, {line!r})
     os._exit(7)
 
-rpc.procedure = lambda *_: serve
-rpc_server.RpcServer(sys.stdout).run(1)
+client.procedure = lambda *_: serve
+server_child.RpcServer(sys.stdout).run(1)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=120)
     assert (done.returncode, done.stderr) == (status, b"")

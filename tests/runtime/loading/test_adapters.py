@@ -5,7 +5,7 @@ import pytest
 import localspec
 from localspec.api.model import engine_of
 from localspec.backend.model import preflight
-from localspec_registry.convert.quantise import quantise
+from localspec.backend.model.quantise import quantise
 from localspec_registry.progress import ignore
 from tests.support import tiny
 from tests.support.growing import planned

@@ -1,21 +1,25 @@
 """A header that makes llama.cpp abort gives an error, and the process lives."""
 
 import numpy as np
+import psutil
 import pytest
 
 import localspec
+from localspec.backend.ffi import native
 from localspec.backend.model import preflight
+from localspec.backend.model.quantise import quantise
 from localspec.interrupt import Interrupt, Interrupted
 from localspec_registry.install.import_files import import_path
 from localspec_registry.progress import ignore
 from tests.support import tiny
 from tests.support.architectures import HEADS, TINY
 from tests.support.heads import random_pair
+from tests.support.processes import wait_until
 
 
 @pytest.fixture
 def untried():
-    """Takes the place of the fixture that turns trials off."""
+    """Takes the place of the fixture that turns the preflight off."""
 
 
 @pytest.mark.parametrize(
@@ -47,12 +51,13 @@ def test_a_file_is_tried_once_and_again_when_it_changes(load, tmp_path, monkeypa
 
 
 def test_a_model_loads_where_no_child_can_start(load, tmp_path, monkeypatch):
+    monkeypatch.setattr(preflight, "_idle_sandboxes", [])
     monkeypatch.setattr("sys.executable", str(tmp_path / "missing"))
     model = load(tiny.random_model(tmp_path / "m.gguf"))
     assert model.complete("Hi", max_tokens=2).text()
 
 
-def test_a_trial_can_be_interrupted(tmp_path):
+def test_a_preflight_can_be_interrupted(tmp_path):
     (interrupt := Interrupt()).set()
     with pytest.raises(Interrupted):
         preflight.check_loadable(
@@ -70,7 +75,7 @@ def test_a_head_is_tried_with_its_target(load, tmp_path, kind):
     target, head = random_pair(tmp_path, kind, keys={"rope.dimension_count": 7})
     with pytest.raises(localspec.LoadError, match=f"crashes on the head in .*{head.name}"):
         load(target, head)
-    import_path(head, "q8_0", ignore)
+    import_path(head, "q8_0", ignore, quantise)
     reply = load(target, "auto").complete("Hi", max_tokens=2)
     assert reply.text()
     assert "left out" in reply.notices[0]
@@ -93,8 +98,20 @@ def test_every_pass_of_a_head_is_tried(load, tmp_path, kind, tensor, dtype):
 
 @pytest.mark.parametrize("kind", ["mtp", "mtp-file", "assistant", "dspark", "dflash2", "eagle3"])
 @pytest.mark.slow
-def test_a_sound_head_passes_its_trial(tmp_path, kind):
+def test_a_sound_head_passes_the_preflight(tmp_path, monkeypatch, kind):
     target, head = random_pair(tmp_path, kind)
-    job = preflight._job(target, 1, computes=True) | preflight._head_job(target, head or target)
-    status, _, log = preflight._run(job, Interrupt())
-    assert (status, log.count("constructing llama_context"), "failed" in log) == (0, 2, False)
+    monkeypatch.setattr(preflight, "_run", lambda test, _: test.run())
+    with native.logged() as lines:
+        preflight.check_loadable(target, 1, Interrupt(), True, head or target)
+    log = "".join(lines)
+    assert (log.count("constructing llama_context"), "failed" in log) == (2, False)
+
+
+def test_the_child_that_waits_for_another_test_holds_no_file_and_then_ends(tmp_path, monkeypatch):
+    monkeypatch.setattr(preflight, "_idle_sandboxes", idle := [])
+    preflight.check_loadable(tiny.random_model(tmp_path / "a.gguf"), 1, Interrupt(), True)
+    child = psutil.Process(idle[0].generation.process.pid)
+    assert ".gguf" not in str(child.open_files() + getattr(child, "memory_maps", list)())
+    monkeypatch.setattr(preflight, "_LINGER_SECONDS", 0)
+    preflight.check_loadable(tiny.random_model(tmp_path / "b.gguf"), 1, Interrupt(), True)
+    wait_until(lambda: not child.is_running(), 5)

@@ -8,6 +8,7 @@ import pytest
 
 import localspec
 from localspec.backend.ffi import native
+from localspec.backend.model.quantise import quantise
 from localspec.interrupt import Interrupt
 from localspec.loading import hardware
 from localspec.loading.load_plan import LoadPlan
@@ -29,7 +30,7 @@ def surveyed(target, draft="auto"):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_head_is_found_and_takes_the_memory_that_was_planned(tmp_path, kind):
     target, _ = random_pair(tmp_path, kind)
-    import_path(tmp_path, "q8_0", ignore)
+    import_path(tmp_path, "q8_0", ignore, quantise)
     planned, made = [], []
     for draft in (None, "auto"):
         plan = surveyed(target, draft)
@@ -70,7 +71,7 @@ def test_a_head_that_llama_cpp_refuses_makes_way_for_a_draft_model(tmp_path):
     target = random_file(tmp_path / "t.gguf", "qwen3", dataclasses.replace(TINY, layers=12))
     random_file(tmp_path / "small.gguf", "qwen3")
     random_file(tmp_path / "head.gguf", "dflash", tensors={"fc.weight": None})
-    import_path(tmp_path, "q8_0", ignore)
+    import_path(tmp_path, "q8_0", ignore, quantise)
     plan = surveyed(target)
     assert (plan.head, [draft.model.name for draft in plan.drafts]) == (None, ["small"])
     assert re.search("head is left out.*fc.weight", plan.notes[-1])

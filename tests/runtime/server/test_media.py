@@ -9,6 +9,7 @@ import ollama
 import openai
 import pytest
 
+from localspec.backend.model.quantise import quantise
 from localspec.server.names import ModelNames
 from localspec.server.pool import ModelPool
 from localspec.text.input.messages import IMAGE, messages_of
@@ -88,7 +89,7 @@ def test_no_image_is_fetched_or_read_from_a_file(load, serve, tmp_path):
 
 def test_embeddings(serve, tmp_path, request):
     checkpoint = encoders.write_bert(tmp_path / "bert")
-    path = convert.build(checkpoint, tmp_path / "bert.gguf", "f16", "bert", ignore)[0]
+    path = convert.build(checkpoint, tmp_path / "bert.gguf", "f16", "bert", ignore, quantise)[0]
     index.add("bert:f16", path, "imported")
     pool = ModelPool(ModelNames(), {"threads": 1}, math.inf)
     request.addfinalizer(pool.close)

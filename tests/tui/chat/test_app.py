@@ -5,6 +5,7 @@ import os
 import pytest
 from textual import events
 
+from localspec.backend.model.quantise import quantise
 from localspec.engine.cache import disk
 from localspec.loading import diagnosis
 from localspec.text.input.default_templates import CHATML
@@ -265,7 +266,7 @@ async def test_switching_models_frees_the_old_and_survives_a_failed_load(tmp_pat
     tiny.write(
         tmp_path / "broken.gguf", "llama", {}, {"x": tiny.np.zeros(4, "f4")}, tiny.vocabulary()
     )
-    import_path(tmp_path, "q8_0", ignore)
+    import_path(tmp_path, "q8_0", ignore, quantise)
     async with chatting("first") as user:
         await user.ask("Hi")
         old = user.app.runner._model

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import localspec
+from localspec.backend.model.quantise import quantise
 from localspec_registry.install.import_files import import_path
 from localspec_registry.progress import ignore
 from localspec_tui.chat import attachments, completion
@@ -191,7 +192,7 @@ async def test_clear_forgets_the_turns_and_keeps_the_settings(says, asked):
 async def test_a_part_of_a_name_is_enough_where_one_name_has_it(tmp_path):
     for name in ("fox-135m", "fox-360m"):
         tiny.scripted_model(tmp_path / f"{name}.gguf", ["ok"])
-    import_path(tmp_path, "q8_0", ignore)
+    import_path(tmp_path, "q8_0", ignore, quantise)
     save_preset("terse", Preset(chat=ChatSettings("Be brief")))
     async with chatting("fox-135m") as user:
         await user.enter("/model fox")

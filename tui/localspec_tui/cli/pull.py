@@ -45,10 +45,11 @@ def import_models(
     quant: Annotated[str, typer.Option(help="What to build from safetensors.")] = "q8_0",
 ) -> None:
     """Register GGUF files where they lie, or convert safetensors."""
+    from localspec.api.internal import quantise
     from localspec_registry.install.import_files import import_path
     from localspec_tui.cli.progress import pull_progress
 
     with pull_progress() as report:
-        models = import_path(path, quant, report)
+        models = import_path(path, quant, report, quantise.quantise)
     for model in models:
         say(f"Imported {model.name} ({size_text(model.info.size)})")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import localspec
-from localspec_registry.convert.quantise import quantise
+from localspec.backend.model.quantise import quantise
 from localspec_registry.progress import ignore
 from scripts import arm
 from tests.support import on_arm, tiny

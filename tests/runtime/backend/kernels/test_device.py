@@ -11,9 +11,9 @@ import localspec
 from localspec.api.model import engine_of
 from localspec.backend.ffi import native
 from localspec.backend.interface import SeqBatch
+from localspec.backend.model.quantise import quantise
 from localspec.interrupt import Interrupt, Interrupted
 from localspec.loading import hardware
-from localspec_registry.convert.quantise import quantise
 from localspec_registry.progress import ignore
 from tests.support import tiny
 from tests.support.planning import eager

@@ -3,11 +3,19 @@
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 
+def command(module: str, *arguments: str, flags: Sequence[str] = ()) -> list[str]:
+    """A command that calls the module's `main(*arguments)`, with this process's `sys.path`."""
+    path = [str(entry) for entry in sys.path]
+    program = f"import sys; sys.path[:] = {path!a}; from {module} import main; main(*sys.argv[1:])"
+    return [sys.executable, *flags, "-c", program, *arguments]
+
+
 def options(shielded: bool = True, variables: dict[str, str] | None = None) -> dict[str, Any]:
-    """Keywords of `Popen` for a command that starts with `sys.executable`.
+    """The keywords of `Popen` for a command that starts with `sys.executable`.
 
     Ctrl+C in the terminal does not reach a child that is `shielded`, so its parent must end it.
     """
@@ -25,8 +33,12 @@ def options(shielded: bool = True, variables: dict[str, str] | None = None) -> d
     }
 
 
-def crash_quietly() -> None:
-    """In the child: a crash leaves no core file, and opens no window that would keep it alive."""
+def set_up() -> int:
+    """Called in the child. Returns a descriptor that only its messages to the parent use.
+
+    Whatever else is printed to stdout, as by a GPU's driver, goes to stderr. A crash leaves no core
+    file, and opens no window that would keep the child alive.
+    """
     if sys.platform == "win32":
         import msvcrt
 
@@ -35,3 +47,6 @@ def crash_quietly() -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    messages = os.dup(1)
+    os.dup2(2, 1)
+    return messages

@@ -18,12 +18,12 @@ def provide() -> None:
         importlib.import_module("llama_cpp")
         return
     # The system's loader takes a library that is already loaded for any other of that name.
-    for library in libraries():
+    for library in _libraries():
         with contextlib.suppress(OSError):
             ctypes.CDLL(str(library))
 
 
-def libraries() -> list[Path]:
+def _libraries() -> list[Path]:
     packages = importlib.util.find_spec("nvidia")
     return [
         library
