@@ -98,13 +98,13 @@ model.embed("Some text")
 next(iter(reply := model.complete("Once", max_tokens=500)))
 """,
     "a load that fails late": """
-from localspec.engine import engine
-engine.Vision = None
+from localspec.engine import core
+core.MultiModalProcessor = None
 with contextlib.suppress(TypeError):
     localspec.load(target, draft, threads=1)
 """,
     "a load under way": """
-from localspec.loading import opening
+from localspec.loading import loader
 
 def slowly(member, weights, interrupt, contexts):
     loading.set()
@@ -116,7 +116,7 @@ def load():
     with contextlib.suppress(Exception):
         localspec.load(target, draft, threads=1)
 
-loading, real, opening.Opened = threading.Event(), opening.Opened, slowly
+loading, real, loader.LoadedModel = threading.Event(), loader.LoadedModel, slowly
 threading.Thread(target=load, daemon=True).start()
 loading.wait()
 """,
