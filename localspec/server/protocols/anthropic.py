@@ -155,7 +155,7 @@ def error_body(refusal: APIError) -> Json:
         most = refusal.context - 1
         message = f"prompt is too long: {refusal.tokens} tokens > {most} maximum. {message}"
     kind = _ERROR_TYPES.get(refusal.status, "invalid_request_error")
-    return {"type": "error_body", "error": {"type": kind, "message": message}}
+    return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 class _MessagesFormatter(ResponseFormatter):

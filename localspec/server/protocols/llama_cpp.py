@@ -120,7 +120,7 @@ async def props(exchange: RequestContext) -> Json:
 
 
 def error_body(refusal: APIError) -> Json:
-    kind = openai.error_body(refusal)["error_body"]["type"]
+    kind = openai.error_body(refusal)["error"]["type"]
     details = {"code": refusal.status, "message": str(refusal), "type": kind}
     if refusal.code == OVERFLOW:
         sizes = {"n_prompt_tokens": refusal.tokens, "n_ctx": refusal.context}
