@@ -1,4 +1,4 @@
-"""Why a request is not served. Each dialect gives it a shape of its own."""
+"""The error that a client is answered with. Each protocol gives it a shape of its own."""
 
 import logging
 
@@ -11,7 +11,7 @@ GONE = 499
 
 
 class APIError(Exception):
-    """An overflow has the prompt's `tokens` and the model's `context`."""
+    """An HTTP error. For a prompt that is too long, it has its `tokens` and the `context`."""
 
     tokens = context = 0
 
@@ -23,7 +23,7 @@ class APIError(Exception):
 
     @classmethod
     def of(cls, error: BaseException) -> "APIError":
-        """Strips the error of its frames, whose cycles would keep the request and its reply."""
+        """Converts any error, and strips it of frames, whose cycles would keep the request."""
         if not isinstance(error, APIError | LocalspecError):
             logging.getLogger(__name__).error("A request failed.", exc_info=error)
         error.__traceback__ = error.__context__ = error.__cause__ = None

@@ -1,4 +1,4 @@
-"""The routes of all dialects behind the guards, and the socket that they are served on."""
+"""The routes of all protocols, and the uvicorn server that serves them."""
 
 import asyncio
 import socket
@@ -39,11 +39,11 @@ _HEADERS = {
 }
 
 
-async def _health(exchange: RequestContext) -> Response:
-    pool = exchange.pool
-    lost = pool.names.only and pool.loaded[0].has_lost_worker()
+async def _health(context: RequestContext) -> Response:
+    pool = context.pool
+    lost = pool.names.only and pool.entries[0].details.has_lost_worker()
     status, code = ("worker lost", 503) if lost else ("ok", 200)
-    return json_response({"status": status, "requests": exchange.service.requests}, code)
+    return json_response({"status": status, "requests": context.state.requests}, code)
 
 
 ROUTES: dict[str, Handler] = {
@@ -111,13 +111,13 @@ def make_server(
     truncate: bool | None = None,
 ) -> uvicorn.Server:
     pool = models if isinstance(models, ModelPool) else ModelPool.of(models)
-    service = ServerState(pool, queue_size, truncate)
+    state = ServerState(pool, queue_size, truncate)
     app = Starlette(
-        routes=[_route(service, route, handler) for route, handler in ROUTES.items()],
+        routes=[_route(state, route, handler) for route, handler in ROUTES.items()],
         exception_handlers={HTTPException: _no_route},
     )
     config = uvicorn.Config(
-        guarded(app, is_loopback(host), api_key, origins, _refuse),
+        guarded(app, is_loopback(host), api_key, origins, _error_response),
         http=TimedConnection,
         log_level="warning",
         lifespan="off",
@@ -127,44 +127,44 @@ def make_server(
         timeout_graceful_shutdown=GRACE_SECONDS + 5,
     )
 
-    class Server(uvicorn.Server):
+    class GracefulServer(uvicorn.Server):
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
             """uvicorn would cut off the replies that are left, each with a traceback."""
-            asyncio.get_running_loop().call_later(GRACE_SECONDS, service.stopped.set)
+            asyncio.get_running_loop().call_later(GRACE_SECONDS, state.stopped.set)
             await super().shutdown(sockets)
 
-    return Server(config)
+    return GracefulServer(config)
 
 
-def _route(service: ServerState, route: str, handler: Handler) -> Route:
+def _route(state: ServerState, route: str, handler: Handler) -> Route:
     async def endpoint(request: Request) -> Response:
-        exchange, status = RequestContext(service, request), GONE
+        context, status = RequestContext(state, request), GONE
         try:
-            result = await handler(exchange)
+            result = await handler(context)
             status = 200
             return result if isinstance(result, Response) else json_response(result)
         except ClientDisconnect:
-            return _refuse(request, APIError(GONE, "The body was cut off."))
+            return _error_response(request, APIError(GONE, "The body was cut off."))
         except Exception as error:
-            refusal = APIError.of(error)
-            status = refusal.status
-            return _refuse(request, refusal)
+            failure = APIError.of(error)
+            status = failure.status
+            return _error_response(request, failure)
         finally:
-            exchange.leave(status)
+            context.release(status)
 
     method, path = route.split()
     return Route(path, endpoint, methods=[method])
 
 
-def _refuse(request: Request, refusal: APIError) -> Response:
+def _error_response(request: Request, error: APIError) -> Response:
     shapes = (
         shape for starts, shape in _ERRORS.items() if request.scope["path"].startswith(starts)
     )
-    headers = _HEADERS.get(refusal.status)
-    return json_response(next(shapes, openai.error_body)(refusal), refusal.status, headers)
+    headers = _HEADERS.get(error.status)
+    return json_response(next(shapes, openai.error_body)(error), error.status, headers)
 
 
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     message = f"{error.detail}: {request.method} {request.scope['path']:.200}."
-    return _refuse(request, APIError(error.status_code, message))
+    return _error_response(request, APIError(error.status_code, message))

@@ -1,4 +1,4 @@
-"""Request bodies: read within limits, and checked only as far as the first error."""
+"""Reads request bodies within limits, and checks them only as far as the first error."""
 
 import asyncio
 import json
@@ -6,14 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Never, Self, TypeVar
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    model_validator,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from starlette.requests import Request
 
 from localspec.server.api_error import APIError
@@ -41,19 +34,21 @@ def _as_parts(content: object) -> object:
 
 Items = Annotated[list[_Item], Field(fail_fast=True)]
 Parts = Annotated[list[_Item], Field(fail_fast=True), BeforeValidator(_as_parts)]
-"""Content, which every dialect lets a client give as one string."""
+"""Content, which every protocol lets a client give as one string."""
+Tagged = Annotated[_Item, Field(discriminator="type")]
+"""A union of objects that their `type` tells apart."""
 
 
 class RequestObject(BaseModel):
     """An object in a body. Null stands for a field that is left out.
 
     Of the fields that it does not declare, those in `neutral` are served only with a value that
-    asks for nothing, those in `passed` go to the model, and the others are named in the log.
+    asks for nothing, those in `passed_on` go to the model, and the others are named in the log.
     """
 
     model_config = ConfigDict(strict=True, defer_build=True, extra="allow")
     neutral: ClassVar[dict[str, tuple[object, ...]]] = {}
-    passed: ClassVar[frozenset[str]] = frozenset()
+    passed_on: ClassVar[frozenset[str]] = frozenset()
 
     @model_validator(mode="before")
     @classmethod
@@ -69,8 +64,9 @@ class RequestObject(BaseModel):
                 raise unsupported(name)
 
     def ignored(self) -> Iterator[str]:
+        """The paths of the fields that have no effect, for the log."""
         for name in self.model_extra or {}:
-            if name not in self.neutral and name not in self.passed:
+            if name not in self.neutral and name not in self.passed_on:
                 yield name
         for name, value in vars(self).items():
             for inner in value if isinstance(value, list) else [value]:
@@ -79,16 +75,18 @@ class RequestObject(BaseModel):
 
 
 class Body(RequestObject):
+    """The top-level object of a request."""
+
     model: str = ""
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
-        given = _json(data)
+        given = _parse_json(data)
         try:
             return cls.model_validate(given)
         except ValidationError as error:
             deepest = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
-            where = _place(given, deepest["loc"], deepest["type"] == "missing")
+            where = _field_path(given, deepest["loc"], deepest["type"] == "missing")
             raise APIError(400, f"`{where}`: {deepest['msg']:.300}.", where) from None
 
 
@@ -118,7 +116,7 @@ async def read(request: Request, when_large: Callable[[], object]) -> bytes:
     return bytes(data)
 
 
-def _json(data: bytes) -> Json:
+def _parse_json(data: bytes) -> Json:
     try:
         body = json.loads(data, parse_constant=_no_number)
     except RecursionError:
@@ -143,10 +141,11 @@ def _json(data: bytes) -> Json:
     return body
 
 
-def _place(node: Any, steps: Sequence[int | str], missing: bool) -> str:
-    """Pydantic's path also names the members of unions, which a client knows nothing of."""
+def _field_path(node: Any, steps: Sequence[int | str], missing: bool) -> str:
+    """The field's path, without the names of unions' members that pydantic puts in it."""
+    given, absent = (steps[:-1], steps[-1:]) if missing else (steps, ())
     path, tag = [], None
-    for at, step in enumerate(steps[: len(steps) - missing]):
+    for at, step in enumerate(given):
         # A field may be named as its object's type, and then the union's step is the first of two.
         if step == tag and (step not in node or steps[at + 1 : at + 2] == (tag,)):
             tag = None
@@ -156,7 +155,7 @@ def _place(node: Any, steps: Sequence[int | str], missing: bool) -> str:
             path.append(step)
             node = node[step]
             tag = node.get("type") if isinstance(node, dict) else None
-    return ".".join(map(str, [*path, *steps[len(steps) - missing :]]))
+    return ".".join(map(str, [*path, *absent]))
 
 
 def _no_number(word: str) -> Never:

@@ -12,7 +12,7 @@ _DECODER = json.JSONDecoder(strict=False, parse_int=str)
 
 
 class InvalidCallError(APIError):
-    """Ends a stream that has begun a call which then does not fit its tool."""
+    """The error that ends a stream which has begun a call that does not fit its tool."""
 
     def __init__(self, call: InvalidToolCall) -> None:
         message = f"The model's call of {call.name:.128} is not valid: {call.reason:.300}."
@@ -21,7 +21,7 @@ class InvalidCallError(APIError):
 
 @dataclass
 class _PendingCall:
-    """A call that awaits its verdict. `later` is what the model has written after it."""
+    """A call that is not validated yet. `later` is what the model has written after it."""
 
     start: ToolCallPiece | InvalidToolCall
     arguments: str = ""
@@ -32,7 +32,7 @@ class _PendingCall:
 
 
 class CallFilter:
-    """Passes on the events of one reply, with an invalid call as text.
+    """A filter that passes on the events of one reply, with an invalid call as text.
 
     With `in_pieces` a call's arguments pass as they come, all but the piece that completes their
     JSON. An invalid call cannot be taken back then, and raises `InvalidCallError`.

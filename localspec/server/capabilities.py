@@ -1,4 +1,4 @@
-"""What a model can do, also where it is not loaded."""
+"""Finds what a model can do, from its header if it is not loaded."""
 
 import re
 

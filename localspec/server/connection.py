@@ -8,7 +8,7 @@ from localspec.server import bodies
 
 
 class TimedConnection(H11Protocol):
-    """uvicorn would wait for ever, and keep the socket and all of a reply that is not read."""
+    """A connection with a timeout. uvicorn would keep the socket and an unread reply for ever."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)

@@ -1,4 +1,4 @@
-"""Embeddings, as every dialect asks for them."""
+"""The embedding of texts, which the routes of OpenAI and Ollama share."""
 
 import logging
 import math
@@ -8,38 +8,42 @@ from localspec.api.embeddings import Embeddings
 from localspec.api.model import Model
 from localspec.errors import ContextError
 from localspec.server.api_error import OVERFLOW, APIError
+from localspec.server.bodies import Body
 from localspec.server.names import ServedModel
+from localspec.server.pool import KeepAlive
 from localspec.server.request_context import RequestContext
 
 log = logging.getLogger(__name__)
 MAX_INPUTS = 2048
 # A client that has left is noticed after so many texts.
-_TOGETHER = 32
+_BATCH_SIZE = 32
+
+
+class EmbeddingBody(Body):
+    """The fields that every route for embeddings has."""
+
+    truncate: bool = True
+    keep_alive: KeepAlive = None
 
 
 async def embed_texts(
-    exchange: RequestContext,
-    name: str,
-    texts: Sequence[str],
-    dimensions: int | None = None,
-    truncate: bool = False,
-    keep_alive: float | None = None,
+    context: RequestContext, body: EmbeddingBody, texts: Sequence[str], dimensions: int | None
 ) -> tuple[str, list[list[float]], int]:
     """The model's name, a unit vector for each text, and the count of all their tokens."""
     if len(texts) > MAX_INPUTS:
         raise APIError(400, f"`input` may have {MAX_INPUTS} texts. Send fewer.", "input")
 
-    def work(model: Model, named: ServedModel) -> tuple[str, list[list[float]], int]:
+    def work(model: Model, served: ServedModel) -> tuple[str, list[list[float]], int]:
         vectors, tokens = [], 0
-        for start in range(0, len(texts), _TOGETHER):
-            if exchange.abandoned:
+        for start in range(0, len(texts), _BATCH_SIZE):
+            if context.abandoned:
                 break
-            some = _embed(model, texts[start : start + _TOGETHER], truncate)
-            vectors += [_shortened(vector, dimensions) for vector in some]
-            tokens += sum(some.token_counts)
-        return named.name, vectors, tokens
+            batch = _embed(model, texts[start : start + _BATCH_SIZE], body.truncate)
+            vectors += [_shortened(vector, dimensions) for vector in batch]
+            tokens += sum(batch.token_counts)
+        return served.name, vectors, tokens
 
-    return await exchange.call(name, work, keep_alive)
+    return await context.call(body.model, work, body.keep_alive)
 
 
 def _embed(model: Model, texts: Sequence[str], truncate: bool) -> Embeddings:

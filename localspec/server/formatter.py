@@ -1,10 +1,11 @@
-"""A reply's events as blocks of reasoning, text and calls, which each dialect writes its way."""
+"""Turns a reply's events into blocks of reasoning, text and calls, for a protocol to format."""
 
+import itertools
 import json
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
 from localspec.api.reply import Reply
@@ -29,18 +30,21 @@ Frames = Iterable[Json]
 
 @dataclass
 class OutputBlock:
-    """`index` counts the blocks. A call's `text` is its arguments, and `call` its number."""
+    """A run of reasoning or text, or one tool call. `index` is its place among the blocks.
+
+    A call's `text` is its arguments, and `call` is its place among the calls.
+    """
 
     kind: BlockKind
-    index: int
+    text: str
     call: int = 0
     id: str = ""
     name: str = ""
-    text: str = ""
+    index: int = 0
 
     @property
     def arguments(self) -> Json | None:
-        """None for a call that was cut short."""
+        """A call's arguments, or None if it was cut short."""
         try:
             parsed = json.loads(self.text)
         except (ValueError, RecursionError):
@@ -50,7 +54,7 @@ class OutputBlock:
 
 @dataclass
 class ChoiceState:
-    """As much of a reply as the client has been given. `stats` are those of that moment."""
+    """One of a request's replies, as far as it has been formatted."""
 
     index: int
     reply: Reply
@@ -61,7 +65,7 @@ class ChoiceState:
     reason: FinishReason | None = None
     stop: str | None = None
 
-    def said(self, kind: BlockKind) -> str:
+    def text_of(self, kind: BlockKind) -> str:
         return "".join(block.text for block in self.blocks if block.kind == kind)
 
     @property
@@ -74,80 +78,104 @@ class ChoiceState:
 
 
 class ResponseFormatter:
-    """A dialect's side of a reply. `whole` gives a body, and the others a stream's frames."""
+    """The base of each protocol's formatter, which gives a response's body or a stream's text.
+
+    A subclass has `body`, and the `on_` methods that give a stream's frames. They are encoded as
+    the reply is decoded, and wait here until the client can take them.
+    """
 
     media_type: ClassVar[str] = "text/event-stream"
-    # What follows the last frame.
+    # What follows the last frame of a stream that has not failed.
     last_line: ClassVar[str] = ""
     # Whether a stream gives a call's arguments as they come.
     calls_in_pieces: ClassVar[bool] = True
-    model: str
-    answers: Sequence[ChoiceState] = ()
+    error_body: ClassVar[Callable[[APIError], Json]]
 
     def __init__(self, model: str) -> None:
-        self.model = model
-        self.id, self.created = uuid.uuid4().hex, time.time()
+        self.model, self.id, self.created = model, uuid.uuid4().hex, time.time()
+        self.choices: Sequence[ChoiceState] = ()
+        self.is_stream = self.started = False
+        self._unsent: list[str] = []
 
-    def whole(self) -> Json:
+    def body(self) -> Json:
         raise NotImplementedError
 
-    def opening(self) -> Frames:
+    def on_stream_start(self) -> Frames:
         return ()
 
-    def opened(self, answer: ChoiceState, block: OutputBlock) -> Frames:
+    def on_block_start(self, choice: ChoiceState, block: OutputBlock) -> Frames:
         return ()
 
-    def grew(self, answer: ChoiceState, block: OutputBlock, piece: str) -> Frames:
+    def on_block_delta(self, choice: ChoiceState, block: OutputBlock, piece: str) -> Frames:
         raise NotImplementedError
 
-    def closed(self, answer: ChoiceState, block: OutputBlock) -> Frames:
+    def on_block_end(self, choice: ChoiceState, block: OutputBlock) -> Frames:
         return ()
 
-    def ended(self, answer: ChoiceState) -> Frames:
+    def on_choice_end(self, choice: ChoiceState) -> Frames:
         raise NotImplementedError
 
-    def failed(self, refusal: APIError) -> Frames:
-        raise NotImplementedError
+    def on_error(self, error: APIError) -> Frames:
+        return [type(self).error_body(error)]
 
-    def streams(self, refusal: APIError) -> bool:
-        """Whether clients look for it in a stream, even if that has not begun."""
+    def streams_error(self, error: APIError) -> bool:
+        """Whether clients look for this error in a stream, even if that has not begun."""
         return False
 
-    def line(self, frame: Json) -> str:
-        named = f"event: {frame['type']}\n" if "type" in frame else ""
-        return f"{named}data: {to_json(frame)}\n\n"
+    def encode(self, frame: Json) -> str:
+        event = f"event: {frame['type']}\n" if "type" in frame else ""
+        return f"{event}data: {to_json(frame)}\n\n"
 
     def ping(self) -> str:
-        """Keeps a silent stream from timing out."""
+        """The text that keeps a silent stream from timing out."""
         return ": ping\n\n"
 
-    def follow(self, answer: ChoiceState, events: Sequence[Event], stream: bool) -> Iterator[Json]:
+    @property
+    def finished(self) -> bool:
+        return bool(self.choices) and all(choice.reason for choice in self.choices)
+
+    def add_step(self, choice: ChoiceState, events: Sequence[Event]) -> None:
         """Takes in the events of one step. What one block gains in it makes one frame."""
-        pieces: list[tuple[OutputBlock, str]] = []
+        self._start()
         for event in events:
             if isinstance(event, Step):
-                answer.logprobs += [entry for entry in event.logprobs if entry.part == "text"]
+                choice.logprobs += [entry for entry in event.logprobs if entry.part == "text"]
             if isinstance(event, Step | Finish):
-                answer.stats = event.stats
-            if piece := _piece(event):
-                if pieces and _same(pieces[-1][0], piece[0]):
-                    piece = piece[0], pieces.pop()[1] + piece[1]
-                pieces.append(piece)
-        for block, text in pieces:
-            if not (answer.blocks and _same(answer.blocks[-1], block)):
-                yield from self._close(answer, stream)
-                block.index = len(answer.blocks)
-                answer.blocks.append(block)
-                yield from self.opened(answer, block) if stream else ()
-            answer.blocks[-1].text += text
-            yield from self.grew(answer, answer.blocks[-1], text) if stream and text else ()
+                choice.stats = event.stats
+        for key, run in itertools.groupby(filter(None, map(_as_block, events)), _key):
+            pieces = list(run)
+            if not choice.blocks or _key(choice.blocks[-1]) != key:
+                self._end_block(choice)
+                choice.blocks.append(replace(pieces[0], text="", index=len(choice.blocks)))
+                self._emit(self.on_block_start, choice, choice.blocks[-1])
+            if text := "".join(piece.text for piece in pieces):
+                choice.blocks[-1].text += text
+                self._emit(self.on_block_delta, choice, choice.blocks[-1], text)
         if events and isinstance(last := events[-1], Finish):
-            answer.reason, answer.stop = last.reason, last.stop
-            yield from self._close(answer, stream)
-            yield from self.ended(answer) if stream else ()
+            choice.reason, choice.stop = last.reason, last.stop
+            self._end_block(choice)
+            self._emit(self.on_choice_end, choice)
 
-    def _close(self, answer: ChoiceState, stream: bool) -> Frames:
-        return self.closed(answer, answer.blocks[-1]) if stream and answer.blocks else ()
+    def take_text(self, error: APIError | None = None) -> str:
+        """The stream's text since the last call, and then the frames of the error, if any."""
+        self._start()
+        if error:
+            self._emit(self.on_error, error)
+        unsent, self._unsent = self._unsent, []
+        return "".join(unsent)
+
+    def _start(self) -> None:
+        if not self.started:
+            self.started = True
+            self._emit(self.on_stream_start)
+
+    def _end_block(self, choice: ChoiceState) -> None:
+        if choice.blocks:
+            self._emit(self.on_block_end, choice, choice.blocks[-1])
+
+    def _emit(self, frames: Callable[..., Frames], *arguments: object) -> None:
+        if self.is_stream:
+            self._unsent += map(self.encode, frames(*arguments))
 
 
 def to_json(value: Any) -> str:
@@ -156,7 +184,7 @@ def to_json(value: Any) -> str:
 
 
 def _logprob_entry(entry: Logprob) -> Json:
-    """In the shape that all dialects share. JSON has no minus infinity."""
+    """An entry in the shape that all protocols share. JSON has no minus infinity."""
 
     def one(each: Logprob) -> Json:
         token = {"id": each.token, "token": each.text, "bytes": list(each.piece)}
@@ -166,13 +194,15 @@ def _logprob_entry(entry: Logprob) -> Json:
 
 
 def timings(stats: Stats) -> Json:
-    """As llama.cpp gives them, for the clients that show them."""
-    read = stats.prompt_tokens - stats.cached_tokens
+    """The figures in llama-server's shape, for the clients that show them."""
+    computed = stats.prompt_tokens - stats.cached_tokens
     return {
         "cache_n": stats.cached_tokens,
-        "prompt_n": read,
+        "prompt_n": computed,
         "prompt_ms": 1000 * stats.first_token_seconds,
-        "prompt_per_second": read / stats.first_token_seconds if stats.first_token_seconds else 0,
+        "prompt_per_second": computed / stats.first_token_seconds
+        if stats.first_token_seconds
+        else 0,
         "predicted_n": stats.tokens,
         "predicted_ms": 1000 * stats.decode_seconds,
         "predicted_per_second": stats.tokens_per_second,
@@ -181,16 +211,16 @@ def timings(stats: Stats) -> Json:
     }
 
 
-def _piece(event: Event) -> tuple[OutputBlock, str] | None:
+def _as_block(event: Event) -> OutputBlock | None:
     match event:
         case Text(text) if text:
-            return OutputBlock("text", 0), text
+            return OutputBlock("text", text)
         case Reasoning(text) if text:
-            return OutputBlock("reasoning", 0), text
+            return OutputBlock("reasoning", text)
         case ToolCallPiece(index, id, name, arguments):
-            return OutputBlock("call", 0, index, id, name), arguments
+            return OutputBlock("call", arguments, index, id, name)
     return None
 
 
-def _same(block: OutputBlock, other: OutputBlock) -> bool:
-    return (block.kind, block.call) == (other.kind, other.call)
+def _key(block: OutputBlock) -> tuple[str, int]:
+    return block.kind, block.call

@@ -1,4 +1,4 @@
-"""Where this user's servers listen, so that `localspec ps` can find them."""
+"""Each server leaves a file with its address, so that `localspec ps` can find it."""
 
 import contextlib
 import json
@@ -17,26 +17,26 @@ def _folder() -> Path:
 
 @contextlib.contextmanager
 def announced(url: str) -> Iterator[None]:
-    """A server that cannot leave its note serves all the same."""
-    note = _folder() / f"{os.getpid()}.json"
+    """A server that cannot leave its file serves all the same."""
+    file = _folder() / f"{os.getpid()}.json"
     with contextlib.suppress(OSError):
-        note.parent.mkdir(parents=True, exist_ok=True)
-        said = {"url": url, "started": psutil.Process().create_time()}
-        note.write_text(json.dumps(said), "utf-8")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        facts = {"url": url, "started": psutil.Process().create_time()}
+        file.write_text(json.dumps(facts), "utf-8")
     try:
         yield
     finally:
         with contextlib.suppress(OSError):
-            note.unlink()
+            file.unlink()
 
 
 def urls() -> list[str]:
-    """A killed server leaves its note behind, and its id may be another process's by now."""
+    """A killed server leaves its file behind, and its id may be another process's by now."""
     found = []
-    for note in sorted(_folder().glob("*.json")):
+    for file in sorted(_folder().glob("*.json")):
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError, psutil.Error):
-            said, process = json.loads(note.read_bytes()), psutil.Process(int(note.stem))
-            same = abs(process.create_time() - said["started"]) < 2
+            facts, process = json.loads(file.read_bytes()), psutil.Process(int(file.stem))
+            same = abs(process.create_time() - facts["started"]) < 2
             if same and process.status() != psutil.STATUS_ZOMBIE:
-                found.append(str(said["url"]))
+                found.append(str(facts["url"]))
     return found

@@ -1,4 +1,4 @@
-"""What a client's `model` may mean: an installed model or a preset, and never a path."""
+"""Resolves a client's `model` to an installed model or a preset, and never to a path."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -20,7 +20,7 @@ def identity_of(file: LocalModel) -> object:
 
 @dataclass(frozen=True)
 class Preset:
-    """Defaults for a request. `load` has keywords of `localspec.load`."""
+    """A named set of defaults for a request. `load` has keywords of `localspec.load`."""
 
     model: str | None = None
     system: str = ""
@@ -30,6 +30,8 @@ class Preset:
 
 @dataclass(frozen=True)
 class ServedModel:
+    """A model's file and a preset, under the name that clients know them by."""
+
     name: str
     file: LocalModel
     preset: Preset = field(default_factory=Preset)
@@ -44,7 +46,10 @@ class ServedModel:
 
 @dataclass(frozen=True)
 class ModelNames:
-    """With `only`, every name means that model. `default` is for a preset that names none."""
+    """The names that are served. With `only`, every name means that model.
+
+    `default` is for a request or a preset that names none.
+    """
 
     presets: Mapping[str, Preset] = field(default_factory=dict)
     default: str | None = None
@@ -57,8 +62,8 @@ class ModelNames:
             if self.only
             else [ServedModel(m.name, m) for m in installed.models + installed.embedders]
         )
-        presets = [named for name in self.presets if (named := self._preset(name, installed))]
-        return list({named.name: named for named in plain + presets}.values())
+        presets = [served for name in self.presets if (served := self._preset(name, installed))]
+        return list({served.name: served for served in plain + presets}.values())
 
     def find(self, name: str) -> ServedModel:
         """No name means the default model, or else the only one that is installed."""
@@ -96,5 +101,5 @@ class ModelNames:
                 return library.resolve(name or self.default or "", installed)
             except LocalspecError:
                 return None
-        meanings = library.candidate_names(name[:_LONGEST_NAME], installed)
-        return next((usable[each] for each in meanings if each in usable), None)
+        candidates = library.candidate_names(name[:_LONGEST_NAME], installed)
+        return next((usable[each] for each in candidates if each in usable), None)

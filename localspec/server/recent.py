@@ -8,7 +8,7 @@ MAX_ITEMS, MAX_BYTES = 512, 4_000_000
 
 
 class RecentItems:
-    """In memory only. The oldest go first, and naming an item makes it the newest."""
+    """A cache in memory, which drops the least recently used items first."""
 
     def __init__(self) -> None:
         self._items: dict[str, str] = {}

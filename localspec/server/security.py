@@ -14,7 +14,7 @@ from localspec.errors import OptionError
 from localspec.server.api_error import APIError
 
 DROPPED_HEADER = "x-localspec-dropped-messages"
-Refuse = Callable[[Request, APIError], Response]
+ErrorResponse = Callable[[Request, APIError], Response]
 
 
 def is_loopback(host: str) -> bool:
@@ -25,7 +25,7 @@ def is_loopback(host: str) -> bool:
 
 
 def origin_of(text: str) -> str:
-    """As a browser sends it."""
+    """The origin, spelled as a browser sends it."""
     origin = text.lower().removesuffix("/")
     if not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^\s/*?#@]+", origin):
         raise OptionError(
@@ -35,7 +35,7 @@ def origin_of(text: str) -> str:
 
 
 def guarded(
-    app: ASGIApp, local: bool, api_key: str | None, origins: Sequence[str], refuse: Refuse
+    app: ASGIApp, local: bool, api_key: str | None, origins: Sequence[str], respond: ErrorResponse
 ) -> ASGIApp:
     """The key is checked after CORS, as a preflight has none and a page must see its 401."""
 
@@ -63,8 +63,8 @@ def guarded(
     def behind(check: Callable[[Request], APIError | None], inner: ASGIApp) -> ASGIApp:
         async def outer(scope: Scope, receive: Receive, send: Send) -> None:
             request = Request(scope)
-            refusal = check(request)
-            await (refuse(request, refusal) if refusal else inner)(scope, receive, send)
+            error = check(request)
+            await (respond(request, error) if error else inner)(scope, receive, send)
 
         return outer
 

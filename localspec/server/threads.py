@@ -1,4 +1,4 @@
-"""Work that a cancelled task must still wait for, since a thread cannot be stopped."""
+"""Runs work on threads. A cancelled task still waits for it, since a thread cannot be stopped."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 _Result = TypeVar("_Result")
-# The queue bounds them. With asyncio's few, some long embeddings would hold up all else.
+# The queue bounds their number. With asyncio's few, long embeddings would hold up all else.
 _THREADS = ThreadPoolExecutor(256)
 
 

@@ -1,1 +1,1 @@
-"""Each API that clients speak, as a translation to an `Ask` and from its `Answer`."""
+"""The protocols that clients speak. Each makes a `GenerateRequest` and formats replies."""

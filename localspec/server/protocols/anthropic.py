@@ -8,20 +8,20 @@ from starlette.responses import Response
 
 from localspec.api.model import Model
 from localspec.errors import ContextError
-from localspec.server import generate_request
 from localspec.server.api_error import OVERFLOW, APIError
 from localspec.server.bodies import Items, Json, Parts, RequestObject
 from localspec.server.calls import InvalidCallError
 from localspec.server.formatter import ChoiceState, Frames, OutputBlock, ResponseFormatter
-from localspec.server.generate_request import GenerateBody, GenerateRequest
+from localspec.server.generate_request import GenerateRequest
+from localspec.server.messages import TextPart, forced_tool, forget_reasoning, system_message
 from localspec.server.names import ServedModel
 from localspec.server.protocols.anthropic_messages import (
     AnthropicMessage,
     AnthropicTool,
-    TextBlock,
     offered_tools,
     signature_of,
 )
+from localspec.server.protocols.fields import GenerateBody
 from localspec.server.protocols.openai import ResponseFormat
 from localspec.server.request_context import RequestContext
 
@@ -84,7 +84,7 @@ class _MessagesBody(GenerateBody):
         "thread": (),
     }
     messages: Items[AnthropicMessage] = Field(min_length=1)
-    system: Parts[TextBlock] = Field(default_factory=list)
+    system: Parts[TextPart] = Field(default_factory=list)
     stop_sequences: Items[str] | None = None
     tools: Items[AnthropicTool] = Field(default_factory=list)
     tool_choice: _MessagesToolChoice = _MessagesToolChoice(type="auto")
@@ -93,20 +93,20 @@ class _MessagesBody(GenerateBody):
     output_format: ResponseFormat | None = None
     context_management: _ContextManagement = _ContextManagement()
 
-    def ask(self) -> GenerateRequest:
+    def to_request(self) -> GenerateRequest:
         choice, thinking = self.tool_choice, self.thinking
-        choices = {"any": "required", "tool": generate_request.forced_tool(choice.name)}
-        wanted = self.output_config.format or self.output_format
+        translations = {"any": "required", "tool": forced_tool(choice.name)}
+        format = self.output_config.format or self.output_format
         efforts = [self.output_config.effort, *(m.output_config.effort for m in self.messages)]
         thinks = thinking and thinking.type in ("enabled", "adaptive")
-        options = self.sampling(
+        options = self.request_options(
             stop=self.stop_sequences,
             tools=[tool.translated() for tool in offered_tools(self.tools, self.messages)] or None,
-            tool_choice=choices.get(choice.type, choice.type),
+            tool_choice=translations.get(choice.type, choice.type),
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             think=thinks and next(filter(None, reversed(efforts)), True),
             thinking_budget=thinking and thinking.budget_tokens,
-            json_schema=wanted and wanted.wanted(),
+            json_schema=format and format.schema_option(),
         )
         # As at Anthropic, a model thinks only when it is asked to.
         return GenerateRequest(
@@ -115,102 +115,103 @@ class _MessagesBody(GenerateBody):
 
     def _messages(self) -> list[Json]:
         texts = (_BILLING.sub("", part.text) for part in self.system)
-        system = "\n".join(filter(None, texts))
-        messages: list[Json] = [{"role": "system", "content": system}] if system else []
-        asked = max((at for at, m in enumerate(self.messages) if m.role == "user"), default=0)
+        messages = system_message("\n".join(filter(None, texts)))
+        last_user = max((at for at, m in enumerate(self.messages) if m.role == "user"), default=0)
         for at, message in enumerate(self.messages):
-            if message.clear_at == "never" or at >= asked:
+            if message.clear_at == "never" or at >= last_user:
                 messages += message.translated()
         for edit in self.context_management.edits:
             if edit.keep != "all" and edit.keep.type != "all":
                 # After a tool's result, the assistant's last turn is the one under way.
-                starts_turn = bool(messages) and messages[-1]["role"] != "tool"
-                generate_request.forget_reasoning(messages, after=edit.keep.value + starts_turn)
+                mid_turn = not messages or messages[-1]["role"] == "tool"
+                forget_reasoning(messages, after=edit.keep.value + (0 if mid_turn else 1))
         return messages
 
 
-async def messages(exchange: RequestContext) -> Response:
-    body = await exchange.body(_MessagesBody)
-    asked = body.ask()
+async def messages(context: RequestContext) -> Response:
+    body = await context.read_body(_MessagesBody)
+    request = body.to_request()
     omits = bool(body.thinking and body.thinking.display == "omitted")
-    return await exchange.answer(asked, _MessagesFormatter(asked, omits))
+    return await context.generate(request, _MessagesFormatter(request, omits))
 
 
-async def count_tokens(exchange: RequestContext) -> Json:
-    asked = (await exchange.body(_MessagesBody)).ask()
+async def count_tokens(context: RequestContext) -> Json:
+    request = (await context.read_body(_MessagesBody)).to_request()
 
-    def count(model: Model, named: ServedModel) -> int:
+    def count(model: Model, served: ServedModel) -> int:
         try:
-            return next(asked.start(model, named.preset, False)).stats.prompt_tokens
+            return next(request.start(model, served.preset, False)).stats.prompt_tokens
         except ContextError as overflow:
             return overflow.tokens
 
-    return {"input_tokens": await exchange.call(asked.model, count)}
+    return {"input_tokens": await context.call(request.model, count)}
 
 
-def error_body(refusal: APIError) -> Json:
-    message = str(refusal)
-    if refusal.code == OVERFLOW:
+def error_body(error: APIError) -> Json:
+    message = str(error)
+    if error.code == OVERFLOW:
         # Claude Code shortens its history when it reads these words, and by their difference.
-        most = refusal.context - 1
-        message = f"prompt is too long: {refusal.tokens} tokens > {most} maximum. {message}"
-    kind = _ERROR_TYPES.get(refusal.status, "invalid_request_error")
+        most = error.context - 1
+        message = f"prompt is too long: {error.tokens} tokens > {most} maximum. {message}"
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 class _MessagesFormatter(ResponseFormatter):
-    """With `omits_thinking` the reasoning goes in its block's signature, and comes back there."""
+    """The formatter of a message. With `omits_thinking`, reasoning goes in its signature."""
 
-    def __init__(self, asked: GenerateRequest, omits_thinking: bool) -> None:
-        super().__init__(asked.model)
-        functions = (tool["function"] for tool in asked.options.get("tools", ()))
+    error_body = error_body
+
+    def __init__(self, request: GenerateRequest, omits_thinking: bool) -> None:
+        super().__init__(request.model)
+        functions = (tool["function"] for tool in request.options.get("tools", ()))
         self._strict = {function["name"] for function in functions if function.get("strict")}
-        self._limit, self._omits_thinking = asked.options.get("max_tokens"), omits_thinking
+        self._limit, self._omits_thinking = request.options.get("max_tokens"), omits_thinking
 
-    def whole(self) -> Json:
-        [answer] = self.answers
-        blocks = [b for b in answer.blocks if b.kind != "call" or b.arguments is not None]
+    def body(self) -> Json:
+        [choice] = self.choices
+        blocks = [b for b in choice.blocks if b.kind != "call" or b.arguments is not None]
         content = {"content": list(map(self._block, blocks))}
-        return self._message(answer) | content | self._stop(answer)
+        return self._message(choice) | content | self._stop(choice)
 
-    def opening(self) -> Frames:
-        return [{"type": "message_start", "message": self._message(self.answers[0])}]
+    def on_stream_start(self) -> Frames:
+        return [{"type": "message_start", "message": self._message(self.choices[0])}]
 
-    def opened(self, answer: ChoiceState, block: OutputBlock) -> Frames:
+    def on_block_start(self, choice: ChoiceState, block: OutputBlock) -> Frames:
         empty = self._block(block)
         yield {"type": "content_block_start", "index": block.index, "content_block": empty}
 
-    def grew(self, answer: ChoiceState, block: OutputBlock, piece: str) -> Frames:
+    def on_block_delta(self, choice: ChoiceState, block: OutputBlock, piece: str) -> Frames:
         if block.kind == "reasoning" and self._omits_thinking:
             return
         kind, key = _DELTAS[block.kind]
         delta = {"type": kind, key: piece}
         yield {"type": "content_block_delta", "index": block.index, "delta": delta}
 
-    def closed(self, answer: ChoiceState, block: OutputBlock) -> Frames:
+    def on_block_end(self, choice: ChoiceState, block: OutputBlock) -> Frames:
         if block.kind == "reasoning":
             delta = {"type": "signature_delta", "signature": self._block(block)["signature"]}
             yield {"type": "content_block_delta", "index": block.index, "delta": delta}
         yield {"type": "content_block_stop", "index": block.index}
 
-    def ended(self, answer: ChoiceState) -> Frames:
-        yield {"type": "message_delta", "delta": self._stop(answer), "usage": _usage(answer)}
+    def on_choice_end(self, choice: ChoiceState) -> Frames:
+        yield {"type": "message_delta", "delta": self._stop(choice), "usage": _usage(choice)}
         yield {"type": "message_stop"}
 
-    def failed(self, refusal: APIError) -> Frames:
+    def on_error(self, error: APIError) -> Frames:
         """Only a strict tool has a stop reason for a call that does not fit it."""
-        if isinstance(refusal, InvalidCallError) and self._broke_schema(self.answers[0]):
-            [answer] = self.answers
-            return [*self.closed(answer, answer.blocks[-1]), *self.ended(answer)]
-        return [error_body(refusal)]
+        if isinstance(error, InvalidCallError) and self._broke_schema(self.choices[0]):
+            [choice] = self.choices
+            return [*self.on_block_end(choice, choice.blocks[-1]), *self.on_choice_end(choice)]
+        return super().on_error(error)
 
     def ping(self) -> str:
-        return self.line({"type": "ping"})
+        return self.encode({"type": "ping"})
 
-    def _message(self, answer: ChoiceState) -> Json:
+    def _message(self, choice: ChoiceState) -> Json:
         head = {"id": f"msg_{self.id}", "type": "message", "role": "assistant", "model": self.model}
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
-        return head | empty | {"usage": _usage(answer)}
+        return head | empty | {"usage": _usage(choice)}
 
     def _block(self, block: OutputBlock) -> Json:
         if block.kind == "text":
@@ -222,24 +223,24 @@ class _MessagesFormatter(ResponseFormatter):
             return {"type": "thinking", "thinking": "", "signature": signature_of(block.text)}
         return {"type": "thinking", "thinking": block.text, "signature": ""}
 
-    def _stop(self, answer: ChoiceState) -> Json:
-        if answer.reason == "length":
-            within_limit = self._limit is not None and answer.stats.tokens < self._limit
+    def _stop(self, choice: ChoiceState) -> Json:
+        if choice.reason == "length":
+            within_limit = self._limit is not None and choice.stats.tokens < self._limit
             reason = "model_context_window_exceeded" if within_limit else "max_tokens"
-        elif self._broke_schema(answer):
+        elif self._broke_schema(choice):
             reason = "schema_enforcement_failed"
-        elif answer.reason == "tool_calls":
+        elif choice.reason == "tool_calls":
             reason = "tool_use"
         else:
-            reason = "stop_sequence" if answer.stop else "end_turn"
-        return {"stop_reason": reason, "stop_sequence": answer.stop}
+            reason = "stop_sequence" if choice.stop else "end_turn"
+        return {"stop_reason": reason, "stop_sequence": choice.stop}
 
-    def _broke_schema(self, answer: ChoiceState) -> bool:
-        return any(call.name in self._strict for call in answer.filter.invalid)
+    def _broke_schema(self, choice: ChoiceState) -> bool:
+        return any(call.name in self._strict for call in choice.filter.invalid)
 
 
-def _usage(answer: ChoiceState) -> Json:
-    stats = answer.stats
+def _usage(choice: ChoiceState) -> Json:
+    stats = choice.stats
     return {
         "input_tokens": stats.prompt_tokens - stats.cached_tokens,
         "cache_read_input_tokens": stats.cached_tokens,

@@ -3,13 +3,23 @@
 import base64
 import contextlib
 import json
-from collections.abc import Iterable, Iterator
-from typing import Annotated, Literal
+from collections.abc import Iterator
+from typing import Literal
 
 from pydantic import Field
 
-from localspec.server import generate_request
-from localspec.server.bodies import Items, Json, Parts, RequestObject, unsupported
+from localspec.server.bodies import Items, Json, Parts, RequestObject, Tagged, unsupported
+from localspec.server.messages import (
+    ContentPart,
+    TextPart,
+    ToolFields,
+    content_of,
+    inline_image_part,
+    tool_call,
+    tool_definition,
+    translate_parts,
+    unreadable_note,
+)
 
 # Starts a signature that holds the reasoning itself, for a client that does not want to see it.
 _SIGNED = "localspec:"
@@ -19,16 +29,7 @@ def signature_of(reasoning: str) -> str:
     return _SIGNED + base64.b64encode(reasoning.encode(errors="replace")).decode()
 
 
-class TextBlock(RequestObject):
-    type: Literal["text"]
-    text: str
-
-    def parts(self, from_tool: bool) -> Iterator[str | Json]:
-        """What a tool gave is never refused. A note stands for what cannot be read."""
-        yield self.text
-
-
-class _ToolReferenceBlock(TextBlock):
+class _FoundTool(TextPart):
     """A tool that a search has found."""
 
     type: Literal["tool_reference"]  # type: ignore[assignment]
@@ -38,25 +39,23 @@ class _ToolReferenceBlock(TextBlock):
 class _BlockSource(RequestObject):
     type: str
     data: str = ""
-    content: "Parts[Annotated[TextBlock | _ImageBlock, Field(discriminator='type')]]" = Field(
-        default_factory=list
-    )
+    content: "Parts[Tagged[TextPart | _ImageBlock]]" = Field(default_factory=list)
 
 
 class _Transformations(RequestObject):
     neutral = RequestObject.neutral | {"oversized_image": ("downsize",)}
 
 
-class _ImageBlock(RequestObject):
+class _ImageBlock(ContentPart):
     type: Literal["image"]
     source: _BlockSource
     transformations: _Transformations | None = None
 
-    def parts(self, from_tool: bool) -> Iterator[str | Json]:
+    def translated(self, from_tool: bool) -> Iterator[str | Json]:
         if self.source.type == "base64":
-            yield generate_request.inline_image_part(self.source.data)
+            yield inline_image_part(self.source.data)
         elif from_tool:
-            yield generate_request.unreadable_note("an image")
+            yield unreadable_note("an image")
         else:
             raise unsupported("source", f" of type {self.source.type} for an image, only base64")
 
@@ -65,41 +64,41 @@ class _Citations(RequestObject):
     neutral = RequestObject.neutral | {"enabled": (False,)}
 
 
-class _DocumentBlock(RequestObject):
+class _DocumentBlock(ContentPart):
     type: Literal["document"]
     source: _BlockSource
     title: str = ""
     context: str = ""
     citations: _Citations | None = None
 
-    def parts(self, from_tool: bool) -> Iterator[str | Json]:
+    def translated(self, from_tool: bool) -> Iterator[str | Json]:
         yield from filter(None, (self.title, self.context))
         if self.source.type == "text":
             yield self.source.data
         elif self.source.type == "content":
-            yield from _parts(self.source.content, from_tool)
+            yield from translate_parts(self.source.content, from_tool)
         elif from_tool:
-            yield generate_request.unreadable_note("a document")
+            yield unreadable_note("a document")
         else:
             raise unsupported("source", f" of type {self.source.type} for a document, only text")
 
 
-class _SearchResultBlock(RequestObject):
+class _SearchResultBlock(ContentPart):
     type: Literal["search_result"]
     title: str = ""
     source: str = ""
-    content: Parts[TextBlock]
+    content: Parts[TextPart]
     citations: _Citations | None = None
 
-    def parts(self, from_tool: bool) -> Iterator[str | Json]:
+    def translated(self, from_tool: bool) -> Iterator[str | Json]:
         yield from filter(None, (self.title, self.source))
-        yield from _parts(self.content, from_tool)
+        yield from translate_parts(self.content, from_tool)
 
 
-class _BrowserState(RequestObject):
+class _BrowserState(ContentPart):
     type: Literal["browser_state"]
 
-    def parts(self, from_tool: bool) -> Iterator[str | Json]:
+    def translated(self, from_tool: bool) -> Iterator[str | Json]:
         state = {k: v for k, v in (self.model_extra or {}).items() if k != "cache_control"}
         yield json.dumps(state, ensure_ascii=False)
 
@@ -107,11 +106,7 @@ class _BrowserState(RequestObject):
         return iter(())
 
 
-_Content = TextBlock | _ImageBlock | _DocumentBlock | _SearchResultBlock
-
-
-def _parts(blocks: Iterable[_Content | _BrowserState], from_tool: bool) -> Iterator[str | Json]:
-    return (part for block in blocks for part in block.parts(from_tool))
+_Content = TextPart | _ImageBlock | _DocumentBlock | _SearchResultBlock
 
 
 class _ThinkingBlock(RequestObject):
@@ -139,35 +134,28 @@ class _ToolResultBlock(RequestObject):
     neutral = RequestObject.neutral | {"toolset_name": ()}
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Parts[
-        Annotated[_Content | _ToolReferenceBlock | _BrowserState, Field(discriminator="type")]
-    ] = Field(default_factory=list)
+    content: Parts[Tagged[_Content | _FoundTool | _BrowserState]] = Field(default_factory=list)
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
 
     def translated(self) -> Json:
         failed = ["Error: the tool failed."] if self.is_error or self.status == "failed" else []
-        content = generate_request.content_of([*failed, *_parts(self.content, from_tool=True)])
+        content = content_of([*failed, *translate_parts(self.content, from_tool=True)])
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
 
 
-class AnthropicTool(RequestObject):
-    """Of those that Anthropic runs or defines, only a search for tools is taken."""
+class AnthropicTool(ToolFields):
+    """A client's tool. Of those that Anthropic runs or defines, only a search is accepted."""
 
     type: str = "custom"
-    name: str = ""
-    description: str = ""
     input_schema: Json | None = None
     input_examples: Items[Json] = Field(default_factory=list)
-    strict: bool = False
     defer_loading: bool = False
-    allowed_callers: Items[str] = Field(default_factory=lambda: ["direct"])
 
     def model_post_init(self, context: object) -> None:
         if self.type != "custom" and not self.is_search:
             raise unsupported("tools", f" of type {self.type}, only custom ones")
-        if "direct" not in self.allowed_callers:
-            raise unsupported("allowed_callers", " without `direct`")
+        super().model_post_init(context)
 
     @property
     def is_search(self) -> bool:
@@ -176,38 +164,34 @@ class AnthropicTool(RequestObject):
     def translated(self) -> Json:
         examples = (f"Example: {json.dumps(e, ensure_ascii=False)}" for e in self.input_examples)
         description = "\n".join(filter(None, (self.description, *examples)))
-        return generate_request.tool_definition(
-            self.name, description, self.input_schema, self.strict
-        )
+        return tool_definition(self.name, description, self.input_schema, self.strict)
 
 
-class _ToolByName(RequestObject):
+class _NamedTool(RequestObject):
     type: Literal["tool_reference"]
     name: str
 
 
-class _ToolByDefinition(RequestObject):
+class _DefinedTool(RequestObject):
     type: Literal["tool_definition"]
     definition: AnthropicTool
 
 
 class _ToolChange(RequestObject):
     type: Literal["tool_addition", "tool_removal"]
-    tool: Annotated[_ToolByName | _ToolByDefinition, Field(discriminator="type")]
+    tool: Tagged[_NamedTool | _DefinedTool]
 
 
 class _MessageEffort(RequestObject):
     effort: str | None = None
 
 
+_Block = _Content | _ThinkingBlock | _ToolUseBlock | _ToolResultBlock | _ToolChange
+
+
 class AnthropicMessage(RequestObject):
     role: Literal["user", "assistant", "system"]
-    content: Parts[
-        Annotated[
-            _Content | _ThinkingBlock | _ToolUseBlock | _ToolResultBlock | _ToolChange,
-            Field(discriminator="type"),
-        ]
-    ] = Field(default_factory=list)
+    content: Parts[Tagged[_Block]] = Field(default_factory=list)
     clear_at: Literal["next_user_message", "never"] = "never"
     output_config: _MessageEffort = _MessageEffort()
 
@@ -225,38 +209,34 @@ class AnthropicMessage(RequestObject):
         results = [block for block in blocks if isinstance(block, _ToolResultBlock)]
         yield from (result.translated() for result in results)
         # Claude Code puts a file that a tool has read beside the tool's result.
-        parts = list(_parts((b for b in blocks if isinstance(b, _Content)), bool(results)))
+        parts = translate_parts((b for b in blocks if isinstance(b, _Content)), bool(results))
         uses = [block for block in blocks if isinstance(block, _ToolUseBlock)]
+        thoughts = [block.text for block in blocks if isinstance(block, _ThinkingBlock)]
         if parts or uses or not (results or self.role == "system"):
             yield {
                 "role": self.role,
-                "content": generate_request.content_of(parts),
-                "reasoning_content": "".join(
-                    b.text for b in blocks if isinstance(b, _ThinkingBlock)
-                ),
-                "tool_calls": [
-                    generate_request.tool_call(use.id, use.name, use.input) for use in uses
-                ],
+                "content": content_of(parts),
+                "reasoning_content": "".join(thoughts),
+                "tool_calls": [tool_call(use.id, use.name, use.input) for use in uses],
             }
 
 
 def offered_tools(
     tools: list[AnthropicTool], messages: list[AnthropicMessage]
 ) -> list[AnthropicTool]:
-    """A deferred tool waits until the history names it. A search of Anthropic's finds them all."""
+    """The tools for the prompt. A deferred one must be named in the history, or searched for."""
     finds_all = any(tool.is_search for tool in tools)
     known = [tool for tool in tools if not tool.is_search]
     shown = {tool.name for tool in known if finds_all or not tool.defer_loading}
     for block in (block for message in messages for block in message.content):
         if isinstance(block, _ToolResultBlock):
-            shown |= {
-                found.text for found in block.content if isinstance(found, _ToolReferenceBlock)
-            }
+            shown |= {found.text for found in block.content if isinstance(found, _FoundTool)}
         elif isinstance(block, _ToolChange):
-            changed = (
-                block.tool.definition if isinstance(block.tool, _ToolByDefinition) else block.tool
-            )
+            changed = block.tool.definition if isinstance(block.tool, _DefinedTool) else block.tool
             if isinstance(changed, AnthropicTool) and not changed.is_search:
                 known = [tool for tool in known if tool.name != changed.name] + [changed]
-            (shown.add if block.type == "tool_addition" else shown.discard)(changed.name)
+            if block.type == "tool_addition":
+                shown.add(changed.name)
+            else:
+                shown.discard(changed.name)
     return [tool for tool in known if tool.name in shown]

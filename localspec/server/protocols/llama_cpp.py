@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import Field
@@ -17,9 +17,10 @@ from localspec.server.api_error import OVERFLOW, APIError
 from localspec.server.bodies import Body, Items, Json, RequestObject
 from localspec.server.capabilities import capabilities_of
 from localspec.server.formatter import ChoiceState, Frames, OutputBlock, ResponseFormatter, timings
-from localspec.server.generate_request import GenerateBody, GenerateRequest, RawPrompt
+from localspec.server.generate_request import GenerateRequest, RawPrompt
 from localspec.server.names import ServedModel
 from localspec.server.protocols import openai
+from localspec.server.protocols.fields import GenerateBody
 from localspec.server.request_context import RequestContext
 
 
@@ -31,8 +32,8 @@ class _LlamaBody(GenerateBody):
     return_tokens: bool = False
     response_fields: Items[str] = Field(default_factory=list)
 
-    def ask(self, prompt: RawPrompt, **defaults: object) -> GenerateRequest:
-        options = self.sampling(logprobs=self.n_probs or self.logprobs or None)
+    def to_request(self, prompt: RawPrompt, **defaults: object) -> GenerateRequest:
+        options = self.request_options(logprobs=self.n_probs or self.logprobs or None)
         return GenerateRequest(self.model, [prompt], options, self.stream, defaults=defaults)
 
 
@@ -63,26 +64,26 @@ class _DetokenizeBody(Body):
     tokens: Items[int] = Field(default_factory=list)
 
 
-async def complete(exchange: RequestContext) -> Response:
-    body = await exchange.body(_LlamaCompletionBody)
-    return await exchange.answer(body.ask(RawPrompt(body.prompt)), _LlamaFormatter(body))
+async def complete(context: RequestContext) -> Response:
+    body = await context.read_body(_LlamaCompletionBody)
+    return await context.generate(body.to_request(RawPrompt(body.prompt)), _LlamaFormatter(body))
 
 
-async def infill(exchange: RequestContext) -> Response:
-    body = await exchange.body(_InfillBody)
+async def infill(context: RequestContext) -> Response:
+    body = await context.read_body(_InfillBody)
     files: dict[str, list[str]] = {}
     for extra in body.input_extra:
         files.setdefault(extra.filename, []).append(extra.text)
     others = {name: "\n".join(chunks) for name, chunks in files.items()}
     prompt = RawPrompt(body.input_prefix + body.prompt, body.input_suffix, others)
     # An editor sends all that might help, and this route is defined to use what fits of it.
-    return await exchange.answer(body.ask(prompt, truncate=True), _LlamaFormatter(body))
+    return await context.generate(body.to_request(prompt, truncate=True), _LlamaFormatter(body))
 
 
-async def tokenize(exchange: RequestContext) -> Json:
-    body = await exchange.body(_TokenizeBody)
+async def tokenize(context: RequestContext) -> Json:
+    body = await context.read_body(_TokenizeBody)
 
-    def work(model: Model, named: ServedModel) -> Json:
+    def work(model: Model, served: ServedModel) -> Json:
         tokenizer = details_of(model).tokenizer
         tokens = model.tokenize(body.content, special=body.parse_special)
         if body.add_special and tokenizer.wants_bos:
@@ -91,41 +92,41 @@ async def tokenize(exchange: RequestContext) -> Json:
             return {"tokens": [{"id": t, "piece": _piece(tokenizer.piece(t))} for t in tokens]}
         return {"tokens": tokens}
 
-    return await exchange.call(body.model, work)
+    return await context.call(body.model, work)
 
 
-async def detokenize(exchange: RequestContext) -> Json:
-    body = await exchange.body(_DetokenizeBody)
-    return {"content": await exchange.call(body.model, lambda m, _: m.detokenize(body.tokens))}
+async def detokenize(context: RequestContext) -> Json:
+    body = await context.read_body(_DetokenizeBody)
+    return {"content": await context.call(body.model, lambda m, _: m.detokenize(body.tokens))}
 
 
-async def props(exchange: RequestContext) -> Json:
-    def work(model: Model, named: ServedModel) -> Json:
-        able = capabilities_of(named.file, model)
+async def props(context: RequestContext) -> Json:
+    def work(model: Model, served: ServedModel) -> Json:
+        capabilities = capabilities_of(served.file, model)
         return {
-            "model_alias": named.name,
-            "model_path": named.file.path.name,
+            "model_alias": served.name,
+            "model_path": served.file.path.name,
             "default_generation_settings": {"n_ctx": model.context},
-            "total_slots": exchange.pool.parallel,
-            "modalities": {"vision": "images" in able, "audio": False},
+            "total_slots": context.pool.parallel,
+            "modalities": {"vision": "images" in capabilities, "audio": False},
             "chat_template": details_of(model).chat_template,
             # A template without tools gets our generic format.
             "chat_template_caps": dict.fromkeys(
                 ("supports_tools", "supports_tool_calls", "supports_parallel_tool_calls"),
-                "tools" in able,
+                "tools" in capabilities,
             ),
         }
 
-    return await exchange.call(exchange.request.query_params.get("model", ""), work)
+    return await context.call(context.request.query_params.get("model", ""), work)
 
 
-def error_body(refusal: APIError) -> Json:
-    kind = openai.error_body(refusal)["error"]["type"]
-    details = {"code": refusal.status, "message": str(refusal), "type": kind}
-    if refusal.code == OVERFLOW:
-        sizes = {"n_prompt_tokens": refusal.tokens, "n_ctx": refusal.context}
+def error_body(error: APIError) -> Json:
+    kind = openai.error_body(error)["error"]["type"]
+    details = {"code": error.status, "message": str(error), "type": kind}
+    if error.code == OVERFLOW:
+        sizes = {"n_prompt_tokens": error.tokens, "n_ctx": error.context}
         details |= sizes | {"type": "exceed_context_size_error"}
-        details["message"] = f"The request exceeds the available context size. {refusal}"
+        details["message"] = f"The request exceeds the available context size. {error}"
     return {"error": details}
 
 
@@ -137,69 +138,68 @@ def _piece(data: bytes) -> str | list[int]:
 
 
 class _LlamaFormatter(ResponseFormatter):
-    """Also ends the text at a line that is indented too little, or that starts too late."""
+    """llama-server's formatter. It ends the text at a line indented too little, or too late."""
+
+    error_body = error_body
 
     def __init__(self, body: _LlamaBody) -> None:
         super().__init__(body.model)
         self._body, self._held = body, ""
 
-    def follow(self, answer: ChoiceState, events: Sequence[Event], stream: bool) -> Iterator[Json]:
+    def add_step(self, choice: ChoiceState, events: Sequence[Event]) -> None:
         text = self._held + "".join(event.text for event in events if isinstance(event, Text))
         rest = [event for event in events if not isinstance(event, Text)]
-        if (end := self._end(text, answer)) is not None:
-            answer.reply.cancel()
+        if (end := self._cut_position(text, choice)) is not None:
             rest = [event for event in rest if not isinstance(event, Finish)]
-            rest.append(Finish("length", answer.reply.stats))
+            rest.append(Finish("length", choice.reply.stats))
         elif self._body.n_indent and not any(isinstance(event, Finish) for event in events):
             # A line's indentation is known only at its first character.
-            end = (blank := re.search(r"\n[ \t]*\Z", text)) and blank.start()
+            blank = re.search(r"\n[ \t]*\Z", text)
+            end = blank.start() if blank else None
         self._held = "" if end is None else text[end:]
-        return super().follow(answer, [Text(text[:end]), *rest], stream)
+        super().add_step(choice, [Text(text[:end]), *rest])
 
-    def whole(self) -> Json:
-        [answer] = self.answers
-        return self._last(answer, answer.said("text"))
+    def body(self) -> Json:
+        [choice] = self.choices
+        return self._last_frame(choice, choice.text_of("text"))
 
-    def grew(self, answer: ChoiceState, block: OutputBlock, piece: str) -> Frames:
-        return [self._frame(answer, piece)]
+    def on_block_delta(self, choice: ChoiceState, block: OutputBlock, piece: str) -> Frames:
+        return [self._frame(choice, piece)]
 
-    def ended(self, answer: ChoiceState) -> Frames:
-        return [self._last(answer, "")]
+    def on_choice_end(self, choice: ChoiceState) -> Frames:
+        return [self._last_frame(choice, "")]
 
-    def failed(self, refusal: APIError) -> Frames:
-        return [error_body(refusal)]
-
-    def _end(self, text: str, answer: ChoiceState) -> int | None:
+    def _cut_position(self, text: str, choice: ChoiceState) -> int | None:
         body = self._body
-        late = 0 < body.t_max_predict_ms < 1000 * answer.reply.stats.decode_seconds
+        late = 0 < body.t_max_predict_ms < 1000 * choice.reply.stats.decode_seconds
         for line in re.finditer(r"\n([ \t]*)([^\r\n])?", text):
             if late or (line[2] and len(line[1]) < body.n_indent):
                 return line.start() + 1
         return None
 
-    def _frame(self, answer: ChoiceState, text: str) -> Json:
-        entries = answer.unsent_logprobs()
+    def _frame(self, choice: ChoiceState, text: str) -> Json:
+        entries = choice.unsent_logprobs()
         frame = {"index": 0, "content": text, "stop": False}
         return frame | ({"completion_probabilities": entries} if entries else {})
 
-    def _last(self, answer: ChoiceState, text: str) -> Json:
+    def _last_frame(self, choice: ChoiceState, text: str) -> Json:
         """`response_fields` chooses fields by paths such as `timings/prompt_n`."""
-        tokens = answer.reply.tokens[: answer.stats.tokens] if self._body.return_tokens else []
-        frame: Json = self._frame(answer, text) | self._ending(answer) | {"tokens": tokens}
+        tokens = choice.reply.tokens[: choice.stats.tokens] if self._body.return_tokens else []
+        frame: Json = self._frame(choice, text) | self._summary(choice) | {"tokens": tokens}
         chosen = {}
         for path in self._body.response_fields:
             with contextlib.suppress(LookupError, TypeError):
                 chosen[path] = functools.reduce(operator.getitem, path.split("/"), frame)
         return chosen if self._body.response_fields else frame
 
-    def _ending(self, answer: ChoiceState) -> Json:
-        stats, ending = answer.stats, "word" if answer.stop else "eos"
+    def _summary(self, choice: ChoiceState) -> Json:
+        stats, ending = choice.stats, "word" if choice.stop else "eos"
         return {
             "model": self.model,
             "stop": True,
-            "stop_type": "limit" if answer.reason == "length" else ending,
-            "stopping_word": answer.stop or "",
-            "truncated": any("was dropped" in notice for notice in answer.reply.notices),
+            "stop_type": "limit" if choice.reason == "length" else ending,
+            "stopping_word": choice.stop or "",
+            "truncated": any("was dropped" in notice for notice in choice.reply.notices),
             "tokens_predicted": stats.tokens,
             "tokens_evaluated": stats.prompt_tokens,
             "tokens_cached": stats.cached_tokens,

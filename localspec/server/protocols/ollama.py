@@ -12,32 +12,23 @@ from starlette.responses import Response
 
 from localspec.api.internal import grow_context
 from localspec.api.model import Model
-from localspec.server import generate_request
 from localspec.server.api_error import APIError
 from localspec.server.bodies import Body, Items, Json, RequestObject
 from localspec.server.formatter import ChoiceState, Frames, OutputBlock, ResponseFormatter, to_json
-from localspec.server.generate_request import (
-    GenerateRequest,
-    RawPrompt,
-    SamplingFields,
-    TemplateVariables,
-)
+from localspec.server.generate_request import GenerateRequest, RawPrompt
+from localspec.server.messages import content_of, inline_image_part, system_message, tool_call
 from localspec.server.names import ServedModel
 from localspec.server.pool import KeepAlive
-from localspec.server.protocols.openai_messages import FunctionTool
+from localspec.server.protocols.fields import SamplingFields, TemplateVariables
+from localspec.server.protocols.openai_messages import FunctionCall, FunctionTool
 from localspec.server.request_context import RequestContext, json_response
 
 _LOST_IMAGE = "[An image was shown here.]\n"
 
 
-class _Function(RequestObject):
-    name: str
-    arguments: Json | str = Field(default_factory=dict)
-
-
-class _Call(RequestObject):
+class _OllamaToolCall(RequestObject):
     id: str = ""
-    function: _Function
+    function: FunctionCall
 
 
 class _OllamaMessage(RequestObject):
@@ -45,7 +36,7 @@ class _OllamaMessage(RequestObject):
     content: str = ""
     thinking: str = ""
     images: Items[str] = Field(default_factory=list)
-    tool_calls: Items[_Call] = Field(default_factory=list)
+    tool_calls: Items[_OllamaToolCall] = Field(default_factory=list)
     tool_name: str = ""
     tool_call_id: str = ""
 
@@ -68,15 +59,13 @@ class _OllamaBody(Body):
     chat_template_kwargs: TemplateVariables | None = None
     keep_alive: KeepAlive = None
 
-    def ask(
+    def to_request(
         self, prompt: list[Json] | RawPrompt, tools: Sequence[FunctionTool] = ()
     ) -> GenerateRequest:
-        sampling = self.options
+        fields = self.options
         if self.chat_template_kwargs:
-            sampling = sampling.model_copy(
-                update={"chat_template_kwargs": self.chat_template_kwargs}
-            )
-        options = sampling.sampling(
+            fields = fields.model_copy(update={"chat_template_kwargs": self.chat_template_kwargs})
+        options = fields.request_options(
             json_schema={"type": "object"} if self.format == "json" else self.format or None,
             think=self.think,
             tools=[tool.translated() for tool in tools] or None,
@@ -90,7 +79,7 @@ class _OllamaBody(Body):
             options,
             self.stream,
             keep_alive=self.keep_alive,
-            context=sampling.num_ctx,
+            context=fields.num_ctx,
         )
 
 
@@ -110,16 +99,13 @@ class _OllamaChatBody(_OllamaBody):
                 unanswered = {id: function.name for id, function in calls.items()}
             else:
                 fitting = (id for id, name in unanswered.items() if message.tool_name in ("", name))
-                unanswered.pop(answered := answered or next(fitting, ""), None)
+                answered = answered or next(fitting, "")
+                unanswered.pop(answered, None)
             yield {
                 "role": message.role,
-                "content": generate_request.content_of(
-                    [*map(generate_request.inline_image_part, message.images), message.content]
-                ),
+                "content": _content(message.content, message.images),
                 "reasoning_content": message.thinking,
-                "tool_calls": [
-                    generate_request.tool_call(id, f.name, f.arguments) for id, f in calls.items()
-                ],
+                "tool_calls": [tool_call(id, f.name, f.arguments) for id, f in calls.items()],
                 "tool_call_id": answered,
             }
 
@@ -146,140 +132,132 @@ class _OllamaGenerateBody(_OllamaBody):
             advice = "Send back the one that the last reply gave, or use /api/chat."
             raise APIError(400, f"`context` is not this server's. {advice}", "context") from None
         kept = [each for each in earlier if not (self.system and each.role == "system")]
-        system = [{"role": "system", "content": self.system}] if self.system else []
-        return system + [{"role": each.role, "content": each.content} for each in kept]
+        turns = [{"role": each.role, "content": each.content} for each in kept]
+        return system_message(self.system) + turns
 
 
-async def chat(exchange: RequestContext) -> Response:
-    body = await exchange.body(_OllamaChatBody)
-    writer = _Chat(body.model)
+async def chat(context: RequestContext) -> Response:
+    body = await context.read_body(_OllamaChatBody)
+    formatter = _OllamaFormatter(body.model, is_chat=True)
     if not body.messages:
-        return await _load(exchange, body, writer)
-    return await exchange.answer(body.ask(list(body.translated()), body.tools), writer)
+        return await _load_or_unload(context, body, formatter)
+    return await context.generate(body.to_request(list(body.translated()), body.tools), formatter)
 
 
-async def generate(exchange: RequestContext) -> Response:
-    body = await exchange.body(_OllamaGenerateBody)
+async def generate(context: RequestContext) -> Response:
+    body = await context.read_body(_OllamaGenerateBody)
     if not (body.prompt or body.suffix or body.images):
-        return await _load(exchange, body, _OllamaFormatter(body.model))
+        return await _load_or_unload(context, body, _OllamaFormatter(body.model))
     if body.raw or body.suffix:
         for name in "images", "system", "context":
             if getattr(body, name):
                 advice = "Leave it out, or `raw` and `suffix`."
                 raise APIError(400, f"`{name}` needs the chat template. {advice}", name)
-        asked = body.ask(RawPrompt(body.prompt, body.suffix or None))
-        return await exchange.answer(asked, _OllamaFormatter(body.model))
-    history, content = (
-        body.history(),
-        generate_request.content_of(
-            [*map(generate_request.inline_image_part, body.images), body.prompt]
-        ),
-    )
-    asked = body.ask([*history, {"role": "user", "content": content}])
+        request = body.to_request(RawPrompt(body.prompt, body.suffix or None))
+        return await context.generate(request, _OllamaFormatter(body.model))
+    history, content = body.history(), _content(body.prompt, body.images)
+    request = body.to_request([*history, {"role": "user", "content": content}])
     history.append({"role": "user", "content": _LOST_IMAGE * len(body.images) + body.prompt})
-    return await exchange.answer(asked, _Generated(body.model, history))
+    return await context.generate(request, _OllamaFormatter(body.model, history=history))
 
 
-def error_body(refusal: APIError) -> Json:
-    return {"error": str(refusal)}
+def error_body(error: APIError) -> Json:
+    return {"error": str(error)}
 
 
-async def _load(
-    exchange: RequestContext, body: _OllamaBody, writer: "_OllamaFormatter"
+async def _load_or_unload(
+    context: RequestContext, body: _OllamaBody, formatter: "_OllamaFormatter"
 ) -> Response:
     """A request without a prompt only loads its model, or with a `keep_alive` of 0 unloads it."""
 
-    def grow(model: Model, named: ServedModel) -> None:
-        if body.options.num_ctx and not named.file.info.unfit:
+    def grow(model: Model, served: ServedModel) -> None:
+        if body.options.num_ctx and not served.file.info.unfit:
             grow_context(model, body.options.num_ctx)
 
     if (keep_alive := body.keep_alive) == 0:
-        await exchange.pool.release(await exchange.pool.find(body.model))
+        await context.pool.release(await context.pool.find(body.model))
     else:
-        await exchange.call(body.model, grow, keep_alive)
+        await context.call(body.model, grow, keep_alive)
     reason = "unload" if keep_alive == 0 else "load"
-    return json_response(writer.frame() | {"done": True, "done_reason": reason})
+    return json_response(formatter.frame() | {"done": True, "done_reason": reason})
+
+
+def _content(text: str, images: list[str]) -> str | list[Json]:
+    return content_of([*map(inline_image_part, images), text])
 
 
 class _OllamaFormatter(ResponseFormatter):
+    """The formatter of `/api/chat` and `/api/generate`.
+
+    With a `history` it ends with a `context`, which Ollama defines only as encoding the turns.
+    """
+
     media_type = "application/x-ndjson"
     calls_in_pieces = False
+    error_body = error_body
 
-    def whole(self) -> Json:
-        [answer] = self.answers
-        said = self.frame(answer.said("text"), answer.said("reasoning"), answer.calls)
-        return said | self._ending(answer)
+    def __init__(self, model: str, is_chat: bool = False, history: Sequence[Json] = ()) -> None:
+        super().__init__(model)
+        self._is_chat, self._history = is_chat, history
 
-    def grew(self, answer: ChoiceState, block: OutputBlock, piece: str) -> Frames:
+    def body(self) -> Json:
+        [choice] = self.choices
+        frame = self.frame(choice.text_of("text"), choice.text_of("reasoning"), choice.calls)
+        return frame | self._summary(choice)
+
+    def on_block_delta(self, choice: ChoiceState, block: OutputBlock, piece: str) -> Frames:
         if block.kind != "call":
             frame = self.frame(piece) if block.kind == "text" else self.frame(thinking=piece)
-            yield frame | _logprobs(answer)
+            yield frame | _logprobs(choice)
 
-    def closed(self, answer: ChoiceState, block: OutputBlock) -> Frames:
+    def on_block_end(self, choice: ChoiceState, block: OutputBlock) -> Frames:
         """Arguments are objects here, so a call is sent whole."""
         return [self.frame(calls=[block])] if block.kind == "call" else []
 
-    def ended(self, answer: ChoiceState) -> Frames:
-        return [self.frame() | self._ending(answer)]
+    def on_choice_end(self, choice: ChoiceState) -> Frames:
+        return [self.frame() | self._summary(choice)]
 
-    def failed(self, refusal: APIError) -> Frames:
-        return [error_body(refusal)]
-
-    def line(self, frame: Json) -> str:
+    def encode(self, frame: Json) -> str:
         return to_json(frame) + "\n"
 
     def ping(self) -> str:
-        return self.line(self.frame())
+        return self.encode(self.frame())
 
     def frame(self, text: str = "", thinking: str = "", calls: Sequence[OutputBlock] = ()) -> Json:
         head = {"model": self.model, "created_at": datetime.now(UTC).isoformat(), "done": False}
-        return head | self._said(text, {"thinking": thinking} if thinking else {}, calls)
+        reasoning = {"thinking": thinking} if thinking else {}
+        if not self._is_chat:
+            return head | {"response": text} | reasoning
+        complete = [
+            {"id": c.id, "function": {"index": c.call, "name": c.name, "arguments": arguments}}
+            for c in calls
+            if (arguments := c.arguments) is not None
+        ]
+        message = {"role": "assistant", "content": text} | reasoning
+        return head | {"message": message | ({"tool_calls": complete} if complete else {})}
 
-    def _said(self, text: str, thinking: Json, calls: Sequence[OutputBlock]) -> Json:
-        return {"response": text} | thinking
-
-    def _ending(self, answer: ChoiceState) -> Json:
-        stats = answer.stats
+    def _summary(self, choice: ChoiceState) -> Json:
+        stats = choice.stats
         seconds = {
             "total_duration": time.time() - self.created,
             "prompt_eval_duration": stats.first_token_seconds,
             # Clients divide by this for the speed, and the first token is not in `decode_seconds`.
             "eval_duration": stats.tokens / (stats.tokens_per_second or math.inf),
         }
-        return {
+        summary: Json = {
             "done": True,
-            "done_reason": "length" if answer.reason == "length" else "stop",
+            "done_reason": "length" if choice.reason == "length" else "stop",
             "prompt_eval_count": stats.prompt_tokens,
             "eval_count": stats.tokens,
             **{name: max(1, int(value * 1e9)) for name, value in seconds.items()},
-            **_logprobs(answer),
         }
+        if self._history:
+            messages = [*self._history, {"role": "assistant", "content": choice.text_of("text")}]
+            text = json.dumps({"messages": messages}, ensure_ascii=False)
+            summary["context"] = list(text.encode(errors="replace"))
+        return summary | _logprobs(choice)
 
 
-class _Generated(_OllamaFormatter):
-    """Ends with a `context`, which Ollama defines only as an encoding of the conversation."""
-
-    def __init__(self, model: str, history: list[Json]) -> None:
-        super().__init__(model)
-        self._history = history
-
-    def _ending(self, answer: ChoiceState) -> Json:
-        messages = [*self._history, {"role": "assistant", "content": answer.said("text")}]
-        encoded = json.dumps({"messages": messages}, ensure_ascii=False).encode(errors="replace")
-        return super()._ending(answer) | {"context": list(encoded)}
-
-
-class _Chat(_OllamaFormatter):
-    def _said(self, text: str, thinking: Json, calls: Sequence[OutputBlock]) -> Json:
-        whole = [
-            {"id": c.id, "function": {"index": c.call, "name": c.name, "arguments": arguments}}
-            for c in calls
-            if (arguments := c.arguments) is not None
-        ]
-        message = {"role": "assistant", "content": text} | thinking
-        return {"message": message | ({"tool_calls": whole} if whole else {})}
-
-
-def _logprobs(answer: ChoiceState) -> Json:
-    entries = answer.unsent_logprobs()
+def _logprobs(choice: ChoiceState) -> Json:
+    entries = choice.unsent_logprobs()
     return {"logprobs": entries} if entries else {}

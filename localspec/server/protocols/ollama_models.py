@@ -10,9 +10,9 @@ from pydantic import Field
 from localspec.api.model_details import details_of
 from localspec.server.bodies import Body, Items, Json
 from localspec.server.capabilities import capabilities_of
-from localspec.server.embedding import embed_texts
+from localspec.server.embedding import EmbeddingBody, embed_texts
 from localspec.server.names import ServedModel, identity_of
-from localspec.server.pool import KeepAlive, PoolEntry
+from localspec.server.pool import PoolEntry
 from localspec.server.request_context import RequestContext
 from localspec.server.threads import in_thread
 from localspec_registry.library import LocalModel
@@ -29,63 +29,57 @@ class _ShowBody(Body):
     name: str = ""
 
 
-class _EmbedBody(Body):
+class _EmbedBody(EmbeddingBody):
     input: str | Items[str] = Field(default_factory=list)
-    truncate: bool = True
     dimensions: int | None = None
-    keep_alive: KeepAlive = None
 
 
-class _EmbedOneBody(Body):
+class _EmbedOneBody(EmbeddingBody):
     prompt: str
-    truncate: bool = True
-    keep_alive: KeepAlive = None
 
 
-async def version(exchange: RequestContext) -> Json:
+async def version(context: RequestContext) -> Json:
     return {"version": _VERSION, "server": "localspec"}
 
 
-async def tags(exchange: RequestContext) -> Json:
-    names = await in_thread(exchange.pool.names.listed)
+async def tags(context: RequestContext) -> Json:
+    names = await in_thread(context.pool.names.listed)
     return {
-        "models": [_entry(n.name, n.file) | {"modified_at": n.modified.isoformat()} for n in names]
+        "models": [
+            _summary(n.name, n.file) | {"modified_at": n.modified.isoformat()} for n in names
+        ]
     }
 
 
-async def ps(exchange: RequestContext) -> Json:
-    return {"models": [_running(loaded) for loaded in exchange.pool.loaded]}
+async def ps(context: RequestContext) -> Json:
+    return {"models": [_running(entry) for entry in context.pool.entries]}
 
 
-async def show(exchange: RequestContext) -> Json:
-    """Loads nothing, as clients ask about every model in turn."""
-    body = await exchange.body(_ShowBody)
-    named = await exchange.pool.find(body.model or body.name)
-    context = await exchange.pool.context_of(named)
-    if loaded := exchange.pool.present(named):
-        return _shown(named, capabilities_of(named.file, loaded.model), context)
-    return _shown(named, await in_thread(capabilities_of, named.file, None), context)
+async def show(context: RequestContext) -> Json:
+    """This loads nothing, as clients ask about every model in turn."""
+    body = await context.read_body(_ShowBody)
+    served = await context.pool.find(body.model or body.name)
+    context_size = await context.pool.context_of(served)
+    if entry := context.pool.entry_for(served):
+        return _model_info(served, capabilities_of(served.file, entry.model), context_size)
+    return _model_info(served, await in_thread(capabilities_of, served.file, None), context_size)
 
 
-async def embed(exchange: RequestContext) -> Json:
-    body, began = await exchange.body(_EmbedBody), time.time()
+async def embed(context: RequestContext) -> Json:
+    body, began = await context.read_body(_EmbedBody), time.time()
     texts = [body.input] if isinstance(body.input, str) else body.input
-    name, vectors, tokens = await embed_texts(
-        exchange, body.model, texts, body.dimensions, body.truncate, body.keep_alive
-    )
+    name, vectors, tokens = await embed_texts(context, body, texts, body.dimensions)
     figures = {"total_duration": int((time.time() - began) * 1e9), "prompt_eval_count": tokens}
     return {"model": name, "embeddings": vectors, **figures}
 
 
-async def embed_one(exchange: RequestContext) -> Json:
-    body = await exchange.body(_EmbedOneBody)
-    _, [vector], _ = await embed_texts(
-        exchange, body.model, [body.prompt], None, body.truncate, body.keep_alive
-    )
+async def embed_one(context: RequestContext) -> Json:
+    body = await context.read_body(_EmbedOneBody)
+    _, [vector], _ = await embed_texts(context, body, [body.prompt], None)
     return {"embedding": vector}
 
 
-def _entry(name: str, file: LocalModel) -> Json:
+def _summary(name: str, file: LocalModel) -> Json:
     """The digest tells files apart, and is not that of the weights, which would take minutes."""
     digest = hashlib.sha256(ascii(identity_of(file)).encode()).hexdigest()
     entry = {"name": name, "model": name, "size": file.info.size, "digest": digest}
@@ -104,39 +98,39 @@ def _details(file: LocalModel) -> Json:
     }
 
 
-def _running(loaded: PoolEntry) -> Json:
-    model, details = loaded.model, details_of(loaded.model)
-    stays = loaded.keep_alive == math.inf
-    since = time.time() if loaded.users else loaded.used
-    expiry = _NEVER if stays else datetime.fromtimestamp(since + loaded.keep_alive, UTC)
-    return _entry(model.name, details.file) | {
+def _running(entry: PoolEntry) -> Json:
+    model, details = entry.model, details_of(entry.model)
+    stays = entry.keep_alive == math.inf
+    since = time.time() if entry.users else entry.used
+    expiry = _NEVER if stays else datetime.fromtimestamp(since + entry.keep_alive, UTC)
+    return _summary(model.name, details.file) | {
         "size": details.host + details.on_gpus,
         "size_vram": details.on_gpus,
         "context_length": model.context,
         "expires_at": expiry.isoformat(),
-        "keep_alive": None if stays else loaded.keep_alive,
+        "keep_alive": None if stays else entry.keep_alive,
         "device": model.device,
         "drafts": model.drafts,
-        "requests": loaded.users,
+        "requests": entry.users,
     }
 
 
-def _shown(named: ServedModel, able: frozenset[str], context: int) -> Json:
-    facts = named.file.info
-    own = [theirs for ours, theirs in _CAPABILITIES.items() if ours in able]
+def _model_info(served: ServedModel, capabilities: frozenset[str], context_size: int) -> Json:
+    info = served.file.info
+    own = [theirs for ours, theirs in _CAPABILITIES.items() if ours in capabilities]
     return {
         # Clients only search it, for the names of what Ollama's own templates can take.
-        "template": "{{ .Prompt }}" + "{{ .Suffix }}" * ("infill" in able),
-        "system": named.preset.system,
+        "template": "{{ .Prompt }}{{ .Suffix }}" if "infill" in capabilities else "{{ .Prompt }}",
+        "system": served.preset.system,
         "modelfile": "",
-        "parameters": f"num_ctx {context}",
-        "details": _details(named.file),
+        "parameters": f"num_ctx {context_size}",
+        "details": _details(served.file),
         "model_info": {
-            "general.architecture": facts.architecture,
-            "general.basename": named.name,
-            "general.parameter_count": facts.parameters,
-            f"{facts.architecture}.context_length": context,
+            "general.architecture": info.architecture,
+            "general.basename": served.name,
+            "general.parameter_count": info.parameters,
+            f"{info.architecture}.context_length": context_size,
         },
-        "capabilities": ["embedding"] if facts.unfit else ["completion", *own],
-        "modified_at": named.modified.isoformat(),
+        "capabilities": ["embedding"] if info.unfit else ["completion", *own],
+        "modified_at": served.modified.isoformat(),
     }

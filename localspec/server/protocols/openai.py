@@ -7,14 +7,14 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 from starlette.responses import Response
 
-from localspec.events import Stats
-from localspec.server import generate_request
 from localspec.server.api_error import APIError
 from localspec.server.bodies import Items, Json, Parts, RequestObject, unsupported
 from localspec.server.formatter import ChoiceState, Frames, OutputBlock, ResponseFormatter, timings
-from localspec.server.generate_request import GenerateBody, GenerateRequest, RawPrompt
+from localspec.server.generate_request import GenerateRequest, RawPrompt
+from localspec.server.messages import TextPart, allowed_tools, forced_tool, tool_call
 from localspec.server.pool import KeepAlive
-from localspec.server.protocols.openai_messages import ChatMessage, FunctionTool, TextPart
+from localspec.server.protocols.fields import GenerateBody, think_option
+from localspec.server.protocols.openai_messages import ChatMessage, FunctionTool
 from localspec.server.request_context import RequestContext
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -34,15 +34,15 @@ class _SchemaFields(RequestObject):
 
 
 class ResponseFormat(_SchemaFields):
-    """The schema lies under `json_schema` in chats, and beside `type` in responses.
+    """The format of a reply. A schema is enforced whatever `strict` says.
 
-    It is enforced whatever `strict` says.
+    It lies under `json_schema` in chats, and beside `type` in responses.
     """
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _SchemaFields = _SchemaFields()
 
-    def wanted(self) -> Any:
+    def schema_option(self) -> Any:
         inner = self.json_schema.definition
         schema = self.definition if inner is None else inner
         if self.type == "json_schema" and schema is None:
@@ -61,15 +61,15 @@ class _StreamOptions(RequestObject):
 
 
 class OpenAIBody(GenerateBody):
-    """What chats, completions and responses share."""
+    """The fields that chats, text completions and responses share."""
 
     neutral = GenerateBody.neutral | {"moderation": ()}
     truncation: Literal["auto", "disabled"] | None = None
     keep_alive: KeepAlive = None
 
-    def sampling(self, **translated: object) -> Json:
+    def request_options(self, **translated: object) -> Json:
         truncate = self.truncation and self.truncation == "auto"
-        return super().sampling(truncate=truncate, **translated)
+        return super().request_options(truncate=truncate, **translated)
 
 
 class _ChoicesBody(OpenAIBody):
@@ -88,9 +88,11 @@ class _ChoicesBody(OpenAIBody):
     response_format: ResponseFormat = ResponseFormat(type="text")
     prediction: _Prediction | None = None
 
-    def ask(self, prompts: Sequence[list[Json] | RawPrompt], **own: object) -> GenerateRequest:
-        options = self.sampling(
-            json_schema=self.response_format.wanted(),
+    def to_request(
+        self, prompts: Sequence[list[Json] | RawPrompt], **own: object
+    ) -> GenerateRequest:
+        options = self.request_options(
+            json_schema=self.response_format.schema_option(),
             prediction=self.prediction and "".join(part.text for part in self.prediction.content),
             **own,
         )
@@ -138,17 +140,15 @@ class _ChatBody(_ChoicesBody):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
 
-    def offer(self) -> Json:
+    def tool_options(self) -> Json:
         tools, choice = [tool.translated() for tool in self.tools], self.tool_choice
         if not isinstance(choice, _ChatToolChoice):
             return {"tools": tools or None, "tool_choice": choice}
         if allowed := choice.allowed_tools:
-            tools = generate_request.among(tools, [each.function.name for each in allowed.tools])
+            tools = allowed_tools(tools, [each.function.name for each in allowed.tools])
             return {"tools": tools or None, "tool_choice": allowed.mode}
-        return {
-            "tools": tools or None,
-            "tool_choice": generate_request.forced_tool((choice.function or choice).name),
-        }
+        forced = forced_tool((choice.function or choice).name)
+        return {"tools": tools or None, "tool_choice": forced}
 
     def require_usual_ending(self) -> None:
         """An assistant's message at the end is continued, and any other is answered."""
@@ -167,81 +167,100 @@ class _TextCompletionBody(_ChoicesBody):
     logprobs: int | Literal[False] = False
 
 
-async def chat(exchange: RequestContext) -> Response:
-    body = await exchange.body(_ChatBody)
+async def chat(context: RequestContext) -> Response:
+    body = await context.read_body(_ChatBody)
     body.require_usual_ending()
-    asked = body.ask(
+    request = body.to_request(
         [[message.translated() for message in body.messages]],
-        **body.offer(),
+        **body.tool_options(),
         parallel_tool_calls=body.parallel_tool_calls,
         logprobs=body.top_logprobs if body.logprobs or body.top_logprobs else None,
-        think=generate_request.effort_of(body.reasoning_effort),
+        think=think_option(body.reasoning_effort),
     )
-    return await exchange.answer(asked, _ChatFormatter(body))
+    return await context.generate(request, _OpenAIFormatter(body))
 
 
-async def complete(exchange: RequestContext) -> Response:
-    body = await exchange.body(_TextCompletionBody)
+async def complete(context: RequestContext) -> Response:
+    body = await context.read_body(_TextCompletionBody)
     given: Any = body.prompt
     prompts = [given] if isinstance(given, str) or not given or type(given[0]) is int else given
-    asked = body.ask(
+    request = body.to_request(
         [RawPrompt(prompt, body.suffix or None) for prompt in prompts],
         logprobs=None if body.logprobs is False else body.logprobs,
     )
-    return await exchange.answer(asked, _TextCompletionFormatter(body))
+    return await context.generate(request, _OpenAIFormatter(body))
 
 
-def error_body(refusal: APIError) -> Json:
-    kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
-    details = {"message": str(refusal), "type": _ERROR_TYPES.get(refusal.status, kind)}
-    return {"error": details | {"param": refusal.param, "code": refusal.code}}
+def error_body(error: APIError) -> Json:
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    details = {"message": str(error), "type": _ERROR_TYPES.get(error.status, kind)}
+    return {"error": details | {"param": error.param, "code": error.code}}
 
 
-class _ChoicesFormatter(ResponseFormatter):
+class _OpenAIFormatter(ResponseFormatter):
+    """The formatter of chat completions and text completions."""
+
     last_line = "data: [DONE]\n\n"
-    prefix: str
-    kinds: tuple[str, str]
+    error_body = error_body
 
     def __init__(self, body: _ChoicesBody) -> None:
         super().__init__(body.model)
+        self._is_chat = isinstance(body, _ChatBody)
         self._n, self._with_usage = body.n, body.stream_options.include_usage
+        self._offsets: dict[int, int] = {}
 
-    def failed(self, refusal: APIError) -> Frames:
-        return [error_body(refusal)]
+    def body(self) -> Json:
+        choices = [self._choice(each, self._content(each), each.reason) for each in self.choices]
+        return self._envelope(choices) | self._usage()
 
-    def ended(self, answer: ChoiceState) -> Frames:
-        yield self._chunk(answer, {}, answer.reason)
-        if self._with_usage and all(each.reason for each in self.answers):
-            yield self._body(self.kinds[1], []) | self._usage()
+    def on_stream_start(self) -> Frames:
+        if self._is_chat:
+            for choice in self.choices:
+                yield self._chunk(choice, {"role": "assistant", "content": ""})
 
-    def whole(self) -> Json:
-        choices = [self._choice(each, self._said(each), each.reason) for each in self.answers]
-        return self._body(self.kinds[0], choices) | self._usage()
+    def on_block_start(self, choice: ChoiceState, block: OutputBlock) -> Frames:
+        if block.kind == "call":
+            call = {"index": block.call} | tool_call(block.id, block.name, "")
+            yield self._chunk(choice, {"tool_calls": [call]})
 
-    def _said(self, answer: ChoiceState) -> Json:
-        raise NotImplementedError
+    def on_block_delta(self, choice: ChoiceState, block: OutputBlock, piece: str) -> Frames:
+        if block.kind == "call":
+            call = {"index": block.call, "function": {"arguments": piece}}
+            return [self._chunk(choice, {"tool_calls": [call]})]
+        return [self._chunk(choice, {_DELTAS[block.kind]: piece})]
 
-    def _delta(self, delta: Json) -> Json:
-        raise NotImplementedError
+    def on_choice_end(self, choice: ChoiceState) -> Frames:
+        yield self._chunk(choice, {}, choice.reason)
+        if self._with_usage and self.finished:
+            yield self._envelope([]) | self._usage()
 
-    def _logprobs(self, answer: ChoiceState, entries: list[Json]) -> Json:
-        raise NotImplementedError
+    def _content(self, choice: ChoiceState) -> Json:
+        text = choice.text_of("text")
+        if not self._is_chat:
+            return {"text": text}
+        calls = [tool_call(block.id, block.name, block.text) for block in choice.calls]
+        more = {"reasoning_content": choice.text_of("reasoning"), "tool_calls": calls}
+        message = {"role": "assistant", "content": text or (None if calls else "")}
+        return {"message": message | {name: value for name, value in more.items() if value}}
 
-    def _chunk(self, answer: ChoiceState, delta: Json, reason: str | None = None) -> Json:
-        return self._body(self.kinds[1], [self._choice(answer, self._delta(delta), reason)])
+    def _chunk(self, choice: ChoiceState, delta: Json, reason: str | None = None) -> Json:
+        content = {"delta": delta} if self._is_chat else {"text": "".join(delta.values())}
+        return self._envelope([self._choice(choice, content, reason)])
 
-    def _choice(self, answer: ChoiceState, said: Json, reason: str | None) -> Json:
-        entries = answer.unsent_logprobs()
-        logprobs = self._logprobs(answer, entries) if entries else None
-        return {"index": answer.index, **said, "logprobs": logprobs, "finish_reason": reason}
+    def _choice(self, choice: ChoiceState, content: Json, reason: str | None) -> Json:
+        entries = choice.unsent_logprobs()
+        logprobs = self._logprobs(choice, entries) if entries else None
+        return {"index": choice.index, **content, "logprobs": logprobs, "finish_reason": reason}
 
-    def _body(self, kind: str, choices: list[Json]) -> Json:
-        head = {"id": f"{self.prefix}-{self.id}", "created": int(self.created), "model": self.model}
+    def _envelope(self, choices: list[Json]) -> Json:
+        chat_kind = "chat.completion.chunk" if self.is_stream else "chat.completion"
+        prefix, kind = ("chatcmpl", chat_kind) if self._is_chat else ("cmpl", "text_completion")
+        head = {"id": f"{prefix}-{self.id}", "created": int(self.created), "model": self.model}
         return head | {"object": kind, "choices": choices}
 
     def _usage(self) -> Json:
         """A prompt counts once, however many choices it has."""
-        all_stats: list[Stats] = [answer.stats for answer in self.answers]
+        all_stats = [choice.stats for choice in self.choices]
         prompt = sum(stats.prompt_tokens for stats in all_stats[:: self._n])
         cached = sum(stats.cached_tokens for stats in all_stats[:: self._n])
         tokens, accepted = sum(s.tokens for s in all_stats), sum(s.accepted for s in all_stats)
@@ -257,58 +276,11 @@ class _ChoicesFormatter(ResponseFormatter):
         }
         return {"usage": usage, "timings": timings(all_stats[0])}
 
-
-class _ChatFormatter(_ChoicesFormatter):
-    prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
-
-    def opening(self) -> Frames:
-        return [self._chunk(each, {"role": "assistant", "content": ""}) for each in self.answers]
-
-    def opened(self, answer: ChoiceState, block: OutputBlock) -> Frames:
-        if block.kind == "call":
-            call = {"index": block.call} | generate_request.tool_call(block.id, block.name, "")
-            yield self._chunk(answer, {"tool_calls": [call]})
-
-    def grew(self, answer: ChoiceState, block: OutputBlock, piece: str) -> Frames:
-        if block.kind == "call":
-            call = {"index": block.call, "function": {"arguments": piece}}
-            return [self._chunk(answer, {"tool_calls": [call]})]
-        return [self._chunk(answer, {_DELTAS[block.kind]: piece})]
-
-    def _said(self, answer: ChoiceState) -> Json:
-        calls = [
-            generate_request.tool_call(block.id, block.name, block.text) for block in answer.calls
-        ]
-        more = {"reasoning_content": answer.said("reasoning"), "tool_calls": calls}
-        message = {"role": "assistant", "content": answer.said("text") or (None if calls else "")}
-        return {"message": message | {name: value for name, value in more.items() if value}}
-
-    def _delta(self, delta: Json) -> Json:
-        return {"delta": delta}
-
-    def _logprobs(self, answer: ChoiceState, entries: list[Json]) -> Json:
-        return {"content": entries}
-
-
-class _TextCompletionFormatter(_ChoicesFormatter):
-    prefix, kinds = "cmpl", ("text_completion", "text_completion")
-
-    def __init__(self, body: _ChoicesBody) -> None:
-        super().__init__(body)
-        self._offsets: dict[int, int] = {}
-
-    def grew(self, answer: ChoiceState, block: OutputBlock, piece: str) -> Frames:
-        return [self._chunk(answer, {"text": piece})]
-
-    def _said(self, answer: ChoiceState) -> Json:
-        return {"text": answer.said("text")}
-
-    def _delta(self, delta: Json) -> Json:
-        return {"text": ""} | delta
-
-    def _logprobs(self, answer: ChoiceState, entries: list[Json]) -> Json:
-        lengths, start = (len(e["token"]) for e in entries), self._offsets.get(answer.index, 0)
-        *offsets, self._offsets[answer.index] = itertools.accumulate(lengths, initial=start)
+    def _logprobs(self, choice: ChoiceState, entries: list[Json]) -> Json:
+        if self._is_chat:
+            return {"content": entries}
+        lengths, start = (len(e["token"]) for e in entries), self._offsets.get(choice.index, 0)
+        *offsets, self._offsets[choice.index] = itertools.accumulate(lengths, initial=start)
         return {
             "tokens": [each["token"] for each in entries],
             "token_logprobs": [each["logprob"] for each in entries],

@@ -8,37 +8,39 @@ from pydantic import Field
 
 from localspec.server.api_error import APIError
 from localspec.server.bodies import Body, Items, Json
-from localspec.server.embedding import embed_texts
+from localspec.server.embedding import EmbeddingBody, embed_texts
 from localspec.server.names import ServedModel
-from localspec.server.pool import KeepAlive
 from localspec.server.request_context import RequestContext
 from localspec.server.threads import in_thread
 
 
-class _OpenAIEmbeddingBody(Body):
+class _OpenAIEmbeddingBody(EmbeddingBody):
     neutral = Body.neutral | {"embd_normalize": (2,), "truncate_prompt_tokens": ()}
     input: str | Items[str] | Items[int] | Items[Items[int]] = Field(min_length=1)
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     truncate: bool = False
-    keep_alive: KeepAlive = None
 
 
-async def list_models(exchange: RequestContext) -> Json:
-    names = await in_thread(exchange.pool.names.listed)
-    return {"object": "list", "data": [_card(named) for named in names], "has_more": False}
+async def list_models(context: RequestContext) -> Json:
+    names = await in_thread(context.pool.names.listed)
+    return {
+        "object": "list",
+        "data": [_model_object(served) for served in names],
+        "has_more": False,
+    }
 
 
-async def show_model(exchange: RequestContext) -> Json:
-    names, name = exchange.pool.names, exchange.request.path_params["name"]
-    named = await in_thread(names.find, name)
-    if names.only and named.name != name:
-        raise APIError(404, f"This server lists only {named.name}.", "model", "model_not_found")
-    return _card(named)
+async def show_model(context: RequestContext) -> Json:
+    names, name = context.pool.names, context.request.path_params["name"]
+    served = await in_thread(names.find, name)
+    if names.only and served.name != name:
+        raise APIError(404, f"This server lists only {served.name}.", "model", "model_not_found")
+    return _model_object(served)
 
 
-async def embed(exchange: RequestContext) -> Json:
-    body = await exchange.body(_OpenAIEmbeddingBody)
+async def embed(context: RequestContext) -> Json:
+    body = await context.read_body(_OpenAIEmbeddingBody)
     given = [body.input] if isinstance(body.input, str) else body.input
     texts = [text for text in given if isinstance(text, str)]
     if len(texts) < len(given):
@@ -49,9 +51,7 @@ async def embed(exchange: RequestContext) -> Json:
             "LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False.",
             "input",
         )
-    name, vectors, tokens = await embed_texts(
-        exchange, body.model, texts, body.dimensions, body.truncate, body.keep_alive
-    )
+    name, vectors, tokens = await embed_texts(context, body, texts, body.dimensions)
     encode = _base64 if body.encoding_format == "base64" else list
     data = [
         {"object": "embedding", "index": index, "embedding": encode(vector)}
@@ -65,13 +65,13 @@ def _base64(vector: list[float]) -> str:
     return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
 
 
-def _card(named: ServedModel) -> Json:
-    modified = named.modified
-    card = {"id": named.name, "object": "model", "created": int(modified.timestamp())}
+def _model_object(served: ServedModel) -> Json:
+    modified = served.modified
+    for_openai = {"id": served.name, "object": "model", "created": int(modified.timestamp())}
     for_anthropic = {
         "type": "model",
         "lifecycle": "active",
-        "display_name": named.name,
+        "display_name": served.name,
         "created_at": modified.isoformat(),
     }
-    return card | {"owned_by": "local"} | for_anthropic
+    return for_openai | {"owned_by": "local"} | for_anthropic

@@ -2,16 +2,17 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Literal
 
 from pydantic import Field
 from starlette.responses import Response
 
-from localspec.server import generate_request
 from localspec.server.api_error import OVERFLOW, APIError
-from localspec.server.bodies import Items, Json, RequestObject
+from localspec.server.bodies import Items, Json, RequestObject, Tagged
 from localspec.server.formatter import ChoiceState, Frames, OutputBlock, ResponseFormatter
 from localspec.server.generate_request import GenerateRequest
+from localspec.server.messages import allowed_tools, forced_tool, forget_reasoning, system_message
+from localspec.server.protocols.fields import think_option
 from localspec.server.protocols.openai import OpenAIBody, ResponseFormat
 from localspec.server.protocols.responses_items import (
     Input,
@@ -29,16 +30,20 @@ _PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
 _STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
 
 
-class _ResponsesNamedTool(RequestObject):
+class _ChosenTool(RequestObject):
     type: Literal["function", "custom"]
     name: str
     namespace: str = ""
 
+    @property
+    def qualified_name(self) -> str:
+        return qualified_name(self.namespace, self.name)
 
-class _ResponsesAllowedTools(RequestObject):
+
+class _AllowedTools(RequestObject):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: Items[_ResponsesNamedTool]
+    tools: Items[_ChosenTool]
 
 
 class _TextSettings(RequestObject):
@@ -67,10 +72,7 @@ class _ResponsesBody(OpenAIBody):
     input: Input
     instructions: str = ""
     tools: Items[ResponsesTool] = Field(default_factory=list)
-    tool_choice: (
-        Annotated[_ResponsesNamedTool | _ResponsesAllowedTools, Field(discriminator="type")]
-        | Literal["auto", "none", "required"]
-    ) = "auto"
+    tool_choice: Tagged[_ChosenTool | _AllowedTools] | Literal["auto", "none", "required"] = "auto"
     parallel_tool_calls: bool = True
     max_output_tokens: int | None = Field(default=None, ge=-1)
     top_logprobs: int | None = Field(default=None, ge=0, le=20)
@@ -81,33 +83,28 @@ class _ResponsesBody(OpenAIBody):
     store: bool = True
 
     def ignored(self) -> Iterator[str]:
-        yield from ["include"] if set(self.include) - {_LOGPROBS} else ()
+        if set(self.include) - {_LOGPROBS}:
+            yield "include"
         yield from super().ignored()
 
     def members(self) -> Iterator[tuple[ResponsesTool | None, ResponsesTool]]:
         return (member for tool in self.tools for member in tool.members())
 
-    def offer(self) -> Json:
-        tools, choice = [tool.translated(space) for space, tool in self.members()], self.tool_choice
-        if isinstance(choice, _ResponsesAllowedTools):
-            tools = generate_request.among(
-                tools, [qualified_name(each.namespace, each.name) for each in choice.tools]
-            )
-            return {"tools": tools or None, "tool_choice": choice.mode}
-        chosen = (
-            choice
-            if isinstance(choice, str)
-            else generate_request.forced_tool(qualified_name(choice.namespace, choice.name))
-        )
-        return {"tools": tools or None, "tool_choice": chosen}
+    def tool_options(self) -> Json:
+        tools = [tool.translated(namespace) for namespace, tool in self.members()]
+        choice: object = self.tool_choice
+        if isinstance(choice, _AllowedTools):
+            tools = allowed_tools(tools, [each.qualified_name for each in choice.tools])
+            choice = choice.mode
+        elif isinstance(choice, _ChosenTool):
+            choice = forced_tool(choice.qualified_name)
+        return {"tools": tools or None, "tool_choice": choice}
 
     def messages(self, recent: RecentItems) -> list[Json]:
         messages = list(messages_of(_resolved(item, recent) for item in self.input))
         if self.reasoning.context == "current_turn":
-            generate_request.forget_reasoning(messages, after=1)
-        return [{"role": "system", "content": self.instructions}] * bool(
-            self.instructions
-        ) + messages
+            forget_reasoning(messages, after=1)
+        return system_message(self.instructions) + messages
 
 
 def _resolved(item: Item | ItemReference, recent: RecentItems) -> Item:
@@ -123,17 +120,17 @@ def _resolved(item: Item | ItemReference, recent: RecentItems) -> Item:
     return _resolved(_ResponsesBody.model_validate({"input": [found]}).input[0], recent)
 
 
-async def respond(exchange: RequestContext) -> Response:
-    body, recent = await exchange.body(_ResponsesBody), exchange.service.recent
-    options = body.sampling(
+async def respond(context: RequestContext) -> Response:
+    body, recent = await context.read_body(_ResponsesBody), context.state.recent
+    options = body.request_options(
         max_tokens=0 if body.prompt_cache_options.prewarm else body.max_output_tokens,
-        json_schema=body.text.format.wanted(),
-        think=generate_request.effort_of(body.reasoning.effort),
-        **body.offer(),
+        json_schema=body.text.format.schema_option(),
+        think=think_option(body.reasoning.effort),
+        **body.tool_options(),
         parallel_tool_calls=body.parallel_tool_calls,
         logprobs=(body.top_logprobs or 0) if _LOGPROBS in body.include else body.top_logprobs,
     )
-    asked = GenerateRequest(
+    request = GenerateRequest(
         body.model,
         [body.messages(recent)],
         options,
@@ -141,17 +138,19 @@ async def respond(exchange: RequestContext) -> Response:
         keep_alive=body.keep_alive,
         instructions=body.text.format.instructions,
     )
-    return await exchange.answer(asked, _ResponsesFormatter(body, recent if body.store else None))
+    return await context.generate(request, _ResponsesFormatter(body, recent))
 
 
 class _ResponsesFormatter(ResponseFormatter):
-    def __init__(self, body: _ResponsesBody, recent: RecentItems | None) -> None:
+    """The formatter of a response. Each block is an output item, which `recent` remembers."""
+
+    def __init__(self, body: _ResponsesBody, recent: RecentItems) -> None:
         super().__init__(body.model)
-        self._numbers, self._recent = itertools.count(), recent
+        self._numbers, self._recent = itertools.count(), recent if body.store else None
         self._prewarms = body.prompt_cache_options.prewarm
         self._tools = {
-            qualified_name(space.name if space else "", tool.name): (space, tool)
-            for space, tool in body.members()
+            qualified_name(namespace.name if namespace else "", tool.name): (namespace, tool)
+            for namespace, tool in body.members()
         }
         self._settings = body.model_dump(
             include={"instructions", "tool_choice", "parallel_tool_calls", "store"}
@@ -161,11 +160,11 @@ class _ResponsesFormatter(ResponseFormatter):
         }
         self._logprobs: list[Json] = []
 
-    def whole(self) -> Json:
-        [answer] = self.answers
-        self._fresh_logprobs(answer)
-        stats, cut = answer.stats, answer.reason == "length" and not self._prewarms
-        output = [self._item(answer, block) for block in answer.blocks]
+    def body(self) -> Json:
+        [choice] = self.choices
+        self._fresh_logprobs(choice)
+        stats, cut = choice.stats, choice.reason == "length" and not self._prewarms
+        output = [self._item(choice, block) for block in choice.blocks]
         if self._recent:
             for item in output:
                 self._recent.add(item)
@@ -182,69 +181,72 @@ class _ResponsesFormatter(ResponseFormatter):
             "usage": usage,
         }
 
-    def opening(self) -> Frames:
+    def on_stream_start(self) -> Frames:
         response = self._response("in_progress")
         return [self._frame(kind, response=response) for kind in ("created", "in_progress")]
 
-    def opened(self, answer: ChoiceState, block: OutputBlock) -> Frames:
-        item = self._item(answer, block) | {"status": "in_progress"}
-        item |= {} if block.kind == "call" else {"content": []}
+    def on_block_start(self, choice: ChoiceState, block: OutputBlock) -> Frames:
+        item = self._item(choice, block) | {"status": "in_progress"}
+        if block.kind != "call":
+            item["content"] = []
         yield self._frame("output_item.added", output_index=block.index, item=item)
         if block.kind != "call":
-            yield self._about(block, "content_part.added", part=self._part(block))
+            yield self._item_frame(block, "content_part.added", part=self._part(block))
 
-    def grew(self, answer: ChoiceState, block: OutputBlock, piece: str) -> Frames:
+    def on_block_delta(self, choice: ChoiceState, block: OutputBlock, piece: str) -> Frames:
         if self._is_custom(block):
             return ()  # Its text is known only once its JSON is whole.
-        more = {"logprobs": self._fresh_logprobs(answer)} if block.kind == "text" else {}
-        return [self._about(block, f"{_STREAMS[block.kind]}.delta", delta=piece, **more)]
+        more = {"logprobs": self._fresh_logprobs(choice)} if block.kind == "text" else {}
+        return [self._item_frame(block, f"{_STREAMS[block.kind]}.delta", delta=piece, **more)]
 
-    def closed(self, answer: ChoiceState, block: OutputBlock) -> Frames:
+    def on_block_end(self, choice: ChoiceState, block: OutputBlock) -> Frames:
         done = f"{_STREAMS[block.kind]}.done"
-        item = self._item(answer, block)
+        item = self._item(choice, block)
         if self._is_custom(block):
-            yield self._about(block, "custom_tool_call_input.delta", delta=item["input"])
-            yield self._about(block, "custom_tool_call_input.done", input=item["input"])
+            yield self._item_frame(block, "custom_tool_call_input.delta", delta=item["input"])
+            yield self._item_frame(block, "custom_tool_call_input.done", input=item["input"])
         elif block.kind == "call":
-            yield self._about(block, done, arguments=block.text, name=block.name)
+            yield self._item_frame(block, done, arguments=block.text, name=block.name)
         else:
-            yield self._about(block, done, text=block.text, logprobs=self._logprobs)
-            yield self._about(block, "content_part.done", part=self._part(block))
+            yield self._item_frame(block, done, text=block.text, logprobs=self._logprobs)
+            yield self._item_frame(block, "content_part.done", part=self._part(block))
         yield self._frame("output_item.done", output_index=block.index, item=item)
 
-    def ended(self, answer: ChoiceState) -> Frames:
-        response = self.whole()
+    def on_choice_end(self, choice: ChoiceState) -> Frames:
+        response = self.body()
         return [self._frame(response["status"], response=response)]
 
-    def failed(self, refusal: APIError) -> Frames:
-        code = OVERFLOW if refusal.code == OVERFLOW else "server_error"
-        error = {"code": code, "message": str(refusal)}
-        return [self._frame("failed", response=self._response("failed") | {"error": error})]
+    def on_error(self, error: APIError) -> Frames:
+        code = OVERFLOW if error.code == OVERFLOW else "server_error"
+        details = {"code": code, "message": str(error)}
+        return [self._frame("failed", response=self._response("failed") | {"error": details})]
 
-    def streams(self, refusal: APIError) -> bool:
-        """That is where Codex learns that it must shorten its history."""
-        return refusal.code == OVERFLOW
+    def streams_error(self, error: APIError) -> bool:
+        """A stream is where Codex learns that it must shorten its history."""
+        return error.code == OVERFLOW
 
     def ping(self) -> str:
         """Codex takes a comment for silence."""
-        return self.line(self._frame("in_progress", response=self._response("in_progress")))
+        return self.encode(self._frame("in_progress", response=self._response("in_progress")))
 
     def _response(self, status: str) -> Json:
         head = {"id": f"resp_{self.id}", "object": "response", "created_at": int(self.created)}
         state: Json = {"model": self.model, "status": status, "error": None, "output": []}
         return head | state | self._settings
 
-    def _item(self, answer: ChoiceState, block: OutputBlock) -> Json:
-        cut = answer.reason == "length" and block is answer.blocks[-1]
-        cut = block.arguments is None if block.kind == "call" else cut
+    def _item(self, choice: ChoiceState, block: OutputBlock) -> Json:
+        if block.kind == "call":
+            cut = block.arguments is None
+        else:
+            cut = choice.reason == "length" and block is choice.blocks[-1]
         item: Json = {"id": self._id(block), "status": "incomplete" if cut else "completed"}
         if block.kind == "text":
             return item | {"type": "message", "role": "assistant", "content": [self._part(block)]}
         if block.kind == "reasoning":
             return item | {"type": "reasoning", "summary": [], "content": [self._part(block)]}
-        space, tool = self._tools.get(block.name, (None, None))
+        namespace, tool = self._tools.get(block.name, (None, None))
         item |= {"call_id": block.id, "name": tool.name if tool else block.name}
-        item |= {"namespace": space.name} if space else {}
+        item |= {"namespace": namespace.name} if namespace else {}
         if self._is_custom(block):
             text = (block.arguments or {}).get("input", block.text)
             return item | {"type": "custom_tool_call", "input": text}
@@ -257,15 +259,15 @@ class _ResponsesFormatter(ResponseFormatter):
         more = {"annotations": [], "logprobs": list(self._logprobs)} if block.kind == "text" else {}
         return {"type": _STREAMS[block.kind], "text": block.text, **more}
 
-    def _fresh_logprobs(self, answer: ChoiceState) -> list[Json]:
-        fresh = answer.unsent_logprobs()
+    def _fresh_logprobs(self, choice: ChoiceState) -> list[Json]:
+        fresh = choice.unsent_logprobs()
         self._logprobs += fresh
         return fresh
 
     def _id(self, block: OutputBlock) -> str:
         return f"{_PREFIXES[block.kind]}_{self.id}{block.index}"
 
-    def _about(self, block: OutputBlock, kind: str, **fields: object) -> Json:
+    def _item_frame(self, block: OutputBlock, kind: str, **fields: object) -> Json:
         place = {"item_id": self._id(block), "output_index": block.index, "content_index": 0}
         return self._frame(kind, **place, **fields)
 

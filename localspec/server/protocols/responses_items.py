@@ -3,43 +3,53 @@
 import itertools
 import json
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
-from localspec.server import generate_request
-from localspec.server.bodies import Items, Json, Parts, RequestObject, unsupported
+from localspec.server.bodies import Items, Json, Parts, RequestObject, Tagged, unsupported
+from localspec.server.messages import (
+    ContentPart,
+    RefusalPart,
+    TextPart,
+    ToolFields,
+    content_of,
+    image_part,
+    tool_call,
+    tool_definition,
+    translate_parts,
+    unreadable_note,
+)
 
 
-class _ItemText(RequestObject):
-    type: Literal["text", "input_text", "output_text", "reasoning_text", "summary_text"]
-    text: str
+class _ItemText(TextPart):
+    type: Literal["text", "input_text", "output_text", "reasoning_text", "summary_text"]  # type: ignore[assignment]
 
 
-class _RefusalPart(_ItemText):
-    type: Literal["refusal"]  # type: ignore[assignment]
-    text: str = Field(alias="refusal")
-
-
-class _InputImage(RequestObject):
-    neutral = RequestObject.neutral | {"file_id": ()}
-    type: Literal["input_image"]
-    image_url: str
-
-
-class _ToolOutputImage(RequestObject):
+class _ToolOutputImage(ContentPart):
     type: Literal["input_image"]
     image_url: str = ""
 
+    def translated(self, from_tool: bool) -> Iterator[str | Json]:
+        yield image_part(self.image_url)
 
-class _ToolOutputFile(RequestObject):
+
+class _InputImage(_ToolOutputImage):
+    neutral = RequestObject.neutral | {"file_id": ()}
+    image_url: str = Field()
+
+
+class _ToolOutputFile(ContentPart):
     type: Literal["input_file", "input_audio"]
+
+    def translated(self, from_tool: bool) -> Iterator[str | Json]:
+        yield unreadable_note("a file" if self.type == "input_file" else "a recording")
 
 
 class _MessageItem(RequestObject):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: Parts[Annotated[_ItemText | _RefusalPart | _InputImage, Field(discriminator="type")]]
+    content: Parts[Tagged[_ItemText | RefusalPart | _InputImage]]
 
 
 class _ReasoningItem(RequestObject):
@@ -48,44 +58,36 @@ class _ReasoningItem(RequestObject):
     summary: Parts[_ItemText] = Field(default_factory=list)
 
 
-class _FromModel(RequestObject):
-    """No call is made by a program that OpenAI runs, and none goes on in the background."""
+class _Direct(RequestObject):
+    """A tool, call or result that no program of OpenAI's runs, and none in the background."""
 
     neutral = RequestObject.neutral | {"caller": ({"type": "direct"},), "async": (False,)}
 
 
-class _FunctionCallItem(_FromModel):
-    type: Literal["function_call"]
+class _CallItem(_Direct):
     call_id: str
     name: str
     namespace: str = ""
+
+
+class _FunctionCallItem(_CallItem):
+    type: Literal["function_call"]
     arguments: str = "{}"
 
-    def translated(self) -> Json:
-        return generate_request.tool_call(
-            self.call_id, qualified_name(self.namespace, self.name), self.arguments
-        )
 
-
-class _CustomCallItem(_FromModel):
+class _CustomCallItem(_CallItem):
     type: Literal["custom_tool_call"]
-    call_id: str
-    name: str
-    namespace: str = ""
     input: str
 
-    def translated(self) -> Json:
-        return generate_request.tool_call(
-            self.call_id, qualified_name(self.namespace, self.name), {"input": self.input}
-        )
+    @property
+    def arguments(self) -> Json:
+        return {"input": self.input}
 
 
-class _CallOutputItem(_FromModel):
+class _CallOutputItem(_Direct):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str = ""
-    output: Parts[
-        Annotated[_ItemText | _ToolOutputImage | _ToolOutputFile, Field(discriminator="type")]
-    ]
+    output: Parts[Tagged[_ItemText | _ToolOutputImage | _ToolOutputFile]]
 
 
 class ItemReference(RequestObject):
@@ -107,9 +109,7 @@ def _as_items(given: object) -> object:
 
 
 Item = _MessageItem | _ReasoningItem | _FunctionCallItem | _CustomCallItem | _CallOutputItem
-Input = Annotated[
-    Items[Annotated[Item | ItemReference, Field(discriminator="type")]], BeforeValidator(_as_items)
-]
+Input = Annotated[Items[Tagged[Item | ItemReference]], BeforeValidator(_as_items)]
 
 
 class _ToolFormat(RequestObject):
@@ -118,22 +118,18 @@ class _ToolFormat(RequestObject):
     definition: str = ""
 
 
-class ResponsesTool(_FromModel):
-    """A custom tool takes one text, and is offered as a function of `input`.
+class ResponsesTool(_Direct, ToolFields):
+    """A tool or a namespace. A custom tool takes one text, and is offered as a function.
 
     Of the tools that OpenAI runs, two need no work: a search for tools, as all are offered, and
     a search of the web that may not reach it, which Codex offers by default.
     """
 
     type: str
-    name: str = ""
-    description: str = ""
     parameters: Json | None = None
     output_schema: Json | None = None
-    strict: bool = False
     format: _ToolFormat = _ToolFormat()
-    allowed_callers: Items[str] = Field(default_factory=lambda: ["direct"])
-    tools: "Items[ResponsesTool]" = Field(default_factory=list)
+    tools: Items[Self] = Field(default_factory=list)
 
     def model_post_init(self, context: object) -> None:
         super().model_post_init(context)
@@ -142,23 +138,20 @@ class ResponsesTool(_FromModel):
         finds_tools = self.type == "tool_search" and given.get("execution") != "client"
         if not (self.type in ("function", "custom", "namespace") or offline or finds_tools):
             raise unsupported("tools", f" of type {self.type}, only functions and custom tools")
-        if "direct" not in self.allowed_callers:
-            raise unsupported("allowed_callers", " without `direct`")
 
     def ignored(self) -> Iterator[str]:
         return super().ignored() if self.name else iter([self.type])
 
-    def members(
-        self, space: "ResponsesTool | None" = None
-    ) -> Iterator[tuple["ResponsesTool | None", "ResponsesTool"]]:
+    def members(self, namespace: Self | None = None) -> Iterator[tuple[Self | None, Self]]:
         """The tools that can be called, each with its namespace."""
         if self.type in ("function", "custom"):
-            yield space, self
+            yield namespace, self
         for tool in self.tools:
             yield from tool.members(self)
 
-    def translated(self, space: "ResponsesTool | None") -> Json:
-        notes, parameters = [space.description if space else "", self.description], self.parameters
+    def translated(self, namespace: Self | None) -> Json:
+        notes = [namespace.description if namespace else "", self.description]
+        parameters = self.parameters
         if self.output_schema:
             notes.append(f"Its result has this schema: {json.dumps(self.output_schema)}")
         if self.format.type == "grammar":
@@ -167,10 +160,8 @@ class ResponsesTool(_FromModel):
         if self.type == "custom":
             properties = {"input": {"type": "string"}}
             parameters = {"type": "object", "properties": properties, "required": ["input"]}
-        name = qualified_name(space.name if space else "", self.name)
-        return generate_request.tool_definition(
-            name, "\n".join(filter(None, notes)), parameters, self.strict
-        )
+        name = qualified_name(namespace.name if namespace else "", self.name)
+        return tool_definition(name, "\n".join(filter(None, notes)), parameters, self.strict)
 
 
 def qualified_name(namespace: str, name: str) -> str:
@@ -179,55 +170,35 @@ def qualified_name(namespace: str, name: str) -> str:
 
 def messages_of(items: Iterable[Item]) -> Iterator[Json]:
     """The reasoning, text and calls of one reply come as items, and make one message."""
-    for ours, run in itertools.groupby(items, _is_ours):
-        if ours:
-            yield _reply(list(run))
+    for from_model, run in itertools.groupby(items, _is_from_model):
+        if from_model:
+            yield _assistant_message(list(run))
             continue
         for item in run:
             if isinstance(item, _CallOutputItem):
-                content = _content(item.output)
+                content = content_of(translate_parts(item.output))
                 yield {"role": "tool", "tool_call_id": item.call_id, "content": content}
             elif isinstance(item, _MessageItem):
                 role = item.role.replace("developer", "system")
-                yield {"role": role, "content": _content(item.content)}
+                yield {"role": role, "content": content_of(translate_parts(item.content))}
 
 
-def _is_ours(item: Item) -> bool:
-    return (
-        item.role == "assistant"
-        if isinstance(item, _MessageItem)
-        else not isinstance(item, _CallOutputItem)
-    )
+def _is_from_model(item: Item) -> bool:
+    if isinstance(item, _MessageItem):
+        return item.role == "assistant"
+    return not isinstance(item, _CallOutputItem)
 
 
-def _reply(items: list[Item]) -> Json:
-    thoughts = (
-        p.text for i in items if isinstance(i, _ReasoningItem) for p in i.content or i.summary
-    )
-    return {
-        "role": "assistant",
-        "content": _content(p for i in items if isinstance(i, _MessageItem) for p in i.content),
-        "reasoning_content": "\n".join(thoughts),
-        "tool_calls": [
-            i.translated() for i in items if isinstance(i, _FunctionCallItem | _CustomCallItem)
-        ],
-    }
-
-
-def _content(
-    parts: Iterable[_ItemText | _InputImage | _ToolOutputImage | _ToolOutputFile],
-) -> str | list[Json]:
-    def translated(
-        part: _ItemText | _InputImage | _ToolOutputImage | _ToolOutputFile,
-    ) -> str | Json:
-        if isinstance(part, _ToolOutputFile):
-            return generate_request.unreadable_note(
-                "a file" if part.type == "input_file" else "a recording"
-            )
-        return (
-            part.text
-            if isinstance(part, _ItemText)
-            else generate_request.image_part(part.image_url)
-        )
-
-    return generate_request.content_of(map(translated, parts))
+def _assistant_message(items: list[Item]) -> Json:
+    thoughts: list[str] = []
+    parts, calls = [], []
+    for item in items:
+        if isinstance(item, _ReasoningItem):
+            thoughts += [part.text for part in item.content or item.summary]
+        elif isinstance(item, _MessageItem):
+            parts += translate_parts(item.content)
+        elif isinstance(item, _CallItem):
+            name = qualified_name(item.namespace, item.name)
+            calls.append(tool_call(item.call_id, name, item.arguments))
+    message = {"role": "assistant", "content": content_of(parts), "tool_calls": calls}
+    return message | {"reasoning_content": "\n".join(thoughts)}

@@ -35,7 +35,7 @@ def invalid(monkeypatch):
     monkeypatch.setattr("localspec.text.tools.validation.fault", lambda *_, **__: "Oslo is too far")
 
 
-def test_strict_reaches_the_model_from_every_dialect(agent, asked):
+def test_strict_reaches_the_model_from_every_protocol(agent, asked):
     for path, body in bodies(strict=True).items():
         assert agent.post(path, json=body).is_success
     assert [call["tools"][0]["function"]["strict"] for call in asked] == [True] * 4

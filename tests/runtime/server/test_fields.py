@@ -145,20 +145,22 @@ def in_context(route, body):
 
 
 class Recorder:
-    """Stands in for the exchange and the model, and keeps all that reaches them."""
+    """Stands in for the request's context and the model, and keeps all that reaches them."""
 
     capabilities, context, abandoned = frozenset({"images"}), 8, False
 
     def __init__(self, body):
         self.data, self.seen = json.dumps(body).encode(), []
-        self.service = SimpleNamespace(recent=RecentItems())
+        self.state = SimpleNamespace(recent=RecentItems())
 
-    async def body(self, kind):
+    async def read_body(self, kind):
         return kind.parse(self.data)
 
-    async def answer(self, ask, writer):
-        list(ask.start(self, Preset(), None))
-        self.seen.append(replace(ask, prompts=ask.prompts and [None], options={}, instructions=""))
+    async def generate(self, request, formatter):
+        list(request.start(self, Preset(), None))
+        self.seen.append(
+            replace(request, prompts=request.prompts and [None], options={}, instructions="")
+        )
 
     async def call(self, name, work, keep_alive=None):
         self.seen += [name, keep_alive, work(self, SimpleNamespace(name=name))]

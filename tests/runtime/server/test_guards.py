@@ -24,7 +24,7 @@ CHAT = "/v1/chat/completions"
 
 
 def assert_refused(response, status):
-    """In the shape of the route's dialect."""
+    """In the shape of the route's protocol."""
     path, body = response.url.path, response.json()
     assert response.status_code == status, (path, body)
     if path.startswith("/api/"):

@@ -1,4 +1,4 @@
-"""Embeddings and images, in every dialect."""
+"""Embeddings and images, in every protocol."""
 
 import base64
 import math
@@ -42,7 +42,7 @@ def bodies(url, data):
     }
 
 
-def test_an_inline_image_is_seen_in_every_dialect(load, serve, tmp_path, asked):
+def test_an_inline_image_is_seen_in_every_protocol(load, serve, tmp_path, asked):
     model = load(vision.write_model(tmp_path / "seer", "gemma3"))
     http, picture = serve(model), vision.picture(1)
     data = base64.b64encode(picture).decode()

@@ -1,4 +1,4 @@
-"""A chat that does not fit, in every dialect."""
+"""A chat that does not fit, in every protocol."""
 
 import pytest
 

@@ -96,7 +96,7 @@ def _pool(name: str | None, loading: Loading, keep_alive: float) -> "ModelPool":
     chosen, loading = with_settings(None if preset else name, loading, preset, settings)
     model = load_showing_progress(chosen or name, loading)
     pool = ModelPool.of(model, presets, name)
-    for notice in pool.loaded[0].notices:
+    for notice in pool.entries[0].details.notices:
         tell(notice)
     return pool
 
