@@ -1,4 +1,4 @@
-"""Errors of the runtime. Those about model files and downloads are the registry's."""
+"""The errors of the runtime. Those about model files and downloads are the registry's."""
 
 from localspec_registry.errors import LocalspecError
 
@@ -22,10 +22,11 @@ class ContextError(LocalspecError):
 
     @classmethod
     def of(cls, tokens: int, context: int, advice: str, at_least: bool = False) -> "ContextError":
-        """Starts with OpenAI's sentence, by which clients such as LiteLLM know an overflow."""
+        """The error, starting with OpenAI's sentence, by which clients such as LiteLLM know it."""
+        count = f"at least {tokens}" if at_least else tokens
         error = cls(
             f"This model's maximum context length is {context} tokens. However, your prompt has "
-            f"{'at least ' * at_least}{tokens} tokens, and the reply needs room too. {advice}"
+            f"{count} tokens, and the reply needs room too. {advice}"
         )
         error.tokens, error.context = tokens, context
         return error

@@ -1,4 +1,4 @@
-"""The stream of events that a reply is made of, and its figures."""
+"""The events that a reply streams, and its statistics."""
 
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
@@ -9,12 +9,12 @@ Part = Literal["text", "reasoning", "call", "markup"]
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """A reply's figures so far.
+    """A reply's statistics so far.
 
     `decode_seconds` runs from the first token to the last. It leaves out the time that the caller
-    spends between events, and `draft_prompt_seconds`, in which a draft model read the prompt.
-    `estimated_speedup` sets it against the cost of passes without guesses. It is 1 until a few
-    steps have been timed. The `from_` counts are the accepted guesses by their source.
+    spends between events, and `draft_prompt_seconds`, which is the draft model's prefill.
+    `estimated_speedup` compares it with the cost of plain decoding, and is 1 until a few steps have
+    been timed. The `from_` counts are the accepted draft tokens by their source.
     """
 
     prompt_tokens: int = 0
@@ -35,12 +35,12 @@ class Stats:
 
     @property
     def acceptance_rate(self) -> float:
-        """The share of the verified guesses that were kept."""
+        """The share of the draft tokens that were accepted."""
         return self.accepted / self.drafted if self.drafted else 0.0
 
     @property
     def tokens_per_step(self) -> float:
-        """An end token counts, since it took a step like any other."""
+        """The mean tokens from a step. An end token counts, since it took a step like any other."""
         ended = self.tokens < self.steps + self.accepted
         return (self.tokens + ended) / self.steps if self.steps else 0.0
 
@@ -51,7 +51,7 @@ class Stats:
 
 @dataclass(frozen=True)
 class Prefill:
-    """`done` of the prompt's `total` tokens have been read."""
+    """Progress through the prompt: `done` of its `total` tokens have been prefilled."""
 
     done: int
     total: int
@@ -87,10 +87,10 @@ class ToolCallPiece:
 
 @dataclass(frozen=True)
 class InvalidToolCall:
-    """The call whose pieces have just come does not fit its tool, and must not be run.
+    """A call that does not fit its tool's schema, and must not be run.
 
-    It comes before any later call's pieces. `arguments` is all that the model wrote for it, and
-    `reason` says what is wrong.
+    It follows the call's pieces, and comes before any later call's. `arguments` is all that the
+    model generated for it, and `reason` says what is wrong.
     """
 
     index: int
@@ -131,10 +131,10 @@ class Logprob:
 
 @dataclass(frozen=True, kw_only=True)
 class Step:
-    """One pass of the target, after the text that it gave.
+    """One forward pass of the target. The event follows the text that the pass produced.
 
-    `rejected` is the text of the guesses that failed where the last token stands, and `asleep`
-    says why the draft model is not being used, if it is not. `logprobs` has the tokens' entries, if
+    `rejected` is the text of the draft tokens that were rejected at the last token's position, and
+    `asleep` says why the draft model is disabled, if it is. `logprobs` has the tokens' entries, if
     the request asked for them. Those of text that is held back come in the step that releases it.
     """
 
@@ -150,7 +150,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Notice:
-    """Something that the user should be told, such as that old turns were dropped."""
+    """A message for the user, such as that old turns were dropped."""
 
     message: str
 

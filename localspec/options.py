@@ -1,4 +1,4 @@
-"""The options of a request and of a load, from which the API and all front ends derive theirs."""
+"""Declares the options of a request and of a load, for the Python API and all front ends."""
 
 import difflib
 import functools
@@ -21,7 +21,7 @@ EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
 @dataclass(frozen=True)
 class Values:
-    """What an option may be, in words and as a test, and the type of its flag, if it has one."""
+    """The values that an option allows: in words, as a test, and as its flag's type, if any."""
 
     wanted: str
     allows: Callable[[Any], bool]
@@ -31,7 +31,10 @@ class Values:
 
 @dataclass(frozen=True)
 class Option:
-    """Where the default is None, None may be given too. `in_chat` makes it a chat's setting."""
+    """An option's default, its values and its help. `in_chat` makes it a setting of the chat.
+
+    If the default is None, None is allowed too.
+    """
 
     default: Any
     values: Values
@@ -279,7 +282,7 @@ def declared(kind: type) -> dict[str, Option]:
 
 
 def request_options(given: Mapping[str, Any]) -> RequestOptions:
-    """Checked, and with every default filled in."""
+    """The given options, validated, with every default filled in."""
     unset = {name: meant for name, meant in _MINUS_ONE.items() if given.get(name) == -1}
     options = _completed(RequestOptions, {**given, **unset})
     if options["json_schema"] is not None and options["grammar"] is not None:
@@ -290,7 +293,7 @@ def request_options(given: Mapping[str, Any]) -> RequestOptions:
 
 
 def load_options(given: Mapping[str, Any]) -> LoadOptions:
-    """Checked, and with every default filled in."""
+    """The given options, validated, with every default filled in."""
     options = _completed(LoadOptions, given)
     kv_type = options["kv_type"]
     if options["flash_attention"] is False and kv_type.startswith("q"):

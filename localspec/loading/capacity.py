@@ -1,7 +1,6 @@
 """Estimates from file sizes alone which models fit this machine, for listings and advice."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 from localspec.backend.ffi.layout import VALUE_BYTES
@@ -9,11 +8,7 @@ from localspec.loading import hardware
 from localspec.loading.placement.search import CONTEXTS, HOST_SHARE, context_sizes
 from localspec.options import load_options
 from localspec_registry.library import LocalModel, catalog
-from localspec_registry.metadata import modelfile
-from localspec_registry.metadata.header import read_header
-from localspec_registry.storage import Cache
-
-_KV_SHAPES = Cache("kv_shapes", version=1)
+from localspec_registry.metadata import model_arch
 
 # KV caches and buffers at the shortest automatic context. A tenth of the files' size is added.
 _WORKING_MEMORY = 1.0e9
@@ -57,27 +52,8 @@ class Capacity:
 def likely_context(model: LocalModel) -> int:
     """About how far an automatic context could grow, if the model had the machine to itself."""
     trained = model.info.context_or(CONTEXTS[0])
-    [shape] = modelfile.cached(_KV_SHAPES, _KVShape, _KVShape.of, [model.path])
-    token_bytes = shape.values * VALUE_BYTES["q8_0"] if isinstance(shape, _KVShape) else 0
+    [arch] = model_arch.describe_all([model.path])
+    token_bytes = 0 if isinstance(arch, Exception) else arch.kv_values * VALUE_BYTES["q8_0"]
     room = Capacity.here().overall - 1.1 * model.info.size - _WORKING_MEMORY
     fitting = (size for size in context_sizes(0, trained) if size * token_bytes <= room)
     return max([min(trained, CONTEXTS[0]), *fitting])
-
-
-@dataclass(frozen=True)
-class _KVShape:
-    """The number of values that a token adds to the KV cache. Sliding windows count whole."""
-
-    values: int
-
-    @classmethod
-    def of(cls, path: Path) -> "_KVShape":
-        header = read_header(path)
-        prefix = header.text("general.architecture")
-        heads = header.numbers(f"{prefix}.attention.head_count") or [0]
-        kv_heads = header.numbers(f"{prefix}.attention.head_count_kv") or heads
-        usual = header.number(f"{prefix}.embedding_length") // max(1, *heads)
-        lengths = (header.number(f"{prefix}.attention.{p}_length", usual) for p in ("key", "value"))
-        interval = max(1, header.number(f"{prefix}.full_attention_interval"))
-        layers = header.number(f"{prefix}.block_count") // interval if len(kv_heads) == 1 else 1
-        return cls(layers * sum(kv_heads) * sum(lengths))

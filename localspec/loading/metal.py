@@ -27,12 +27,12 @@ def _folder() -> Path:
 
 @contextlib.contextmanager
 def record_usage(model: Path, weights: int, total: int) -> Iterator[None]:
-    """Of the `total` bytes on the GPU, `weights` are pages of the model's file."""
+    """Keeps a note that we hold `total` bytes on the GPU, of which `weights` are mapped."""
     note, started = _folder() / f"{uuid.uuid4().hex}.json", psutil.Process().create_time()
-    said = {"pid": os.getpid(), "started": started, "model": os.path.realpath(model)}
+    fields = {"pid": os.getpid(), "started": started, "model": os.path.realpath(model)}
     with contextlib.suppress(OSError):
         note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(json.dumps(said | {"weights": weights, "total": total}), "utf-8")
+        note.write_text(json.dumps(fields | {"weights": weights, "total": total}), "utf-8")
     try:
         yield
     finally:
@@ -41,7 +41,7 @@ def record_usage(model: Path, weights: int, total: int) -> Iterator[None]:
 
 
 def with_real_free_memory(found: Sequence[Device], model: Path) -> list[Device]:
-    """The devices, with what is truly free for this model."""
+    """The devices, with Metal's free memory corrected for loading this model."""
     return [_reduced(device, model) if device.metal else device for device in found]
 
 
@@ -60,9 +60,9 @@ def _notes_of_others() -> Iterator[tuple[str, int, int]]:
     """A killed process leaves its note behind, and its id may be another's by now."""
     for note in _folder().glob("*.json"):
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError, psutil.Error):
-            said = json.loads(note.read_bytes())
-            pid, started = said["pid"], said["started"]
+            fields = json.loads(note.read_bytes())
+            pid, started = fields["pid"], fields["started"]
             if not psutil.pid_exists(pid) or abs(psutil.Process(pid).create_time() - started) > 2:
                 note.unlink()
             elif pid != os.getpid():
-                yield str(said["model"]), int(said["weights"]), int(said["total"])
+                yield str(fields["model"]), int(fields["weights"]), int(fields["total"])

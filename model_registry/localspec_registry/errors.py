@@ -1,4 +1,4 @@
-"""Errors about models and their files. Each message says what to do next."""
+"""The errors about models and their files. Each message says what to do next."""
 
 
 class LocalspecError(Exception):
@@ -14,7 +14,7 @@ class ModelFileError(LocalspecError):
 
 
 class DraftMismatchError(LocalspecError):
-    """A draft that was asked for by name cannot guess for the target."""
+    """A draft that was asked for by name cannot draft for the target."""
 
 
 class DownloadError(LocalspecError):

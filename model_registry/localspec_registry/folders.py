@@ -1,4 +1,4 @@
-"""Where localspec keeps its state. `LOCALSPEC_HOME` moves all of it."""
+"""The folders where localspec keeps its state. `LOCALSPEC_HOME` moves all of them."""
 
 import os
 from collections.abc import Callable
@@ -8,22 +8,22 @@ import platformdirs
 
 
 def data() -> Path:
-    """The library and the chats."""
+    """The folder of the library and the chats."""
     return _folder(platformdirs.user_data_path)
 
 
 def config() -> Path:
-    """The settings file."""
+    """The folder of the settings file."""
     return _folder(platformdirs.user_config_path)
 
 
 def cache() -> Path:
-    """What can be measured or read again."""
+    """The folder of whatever can be measured or read again."""
     return _folder(platformdirs.user_cache_path, under_home="cache")
 
 
 def models() -> Path:
-    """The files that localspec downloaded or built."""
+    """The folder of the models that localspec downloaded or built."""
     return data() / "models"
 
 

@@ -1,4 +1,4 @@
-"""What a long download, build or load reports, and sizes in words."""
+"""Defines the progress reports of downloads, builds and loads, and formats sizes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Versioned JSON files that are replaced whole or not at all."""
+"""Reads and atomically writes versioned JSON files, and replaces files safely on Windows."""
 
 import contextlib
 import json
@@ -87,7 +87,7 @@ def write(path: Path, version: int, entries: dict[str, Any]) -> None:
 
 
 class Cache:
-    """Entries that can be worked out again, so that losing them is never an error."""
+    """A JSON file of entries that can be worked out again, so that losing it is never an error."""
 
     def __init__(self, name: str, version: int) -> None:
         self._name = f"{name}.v{version}.json"

@@ -97,7 +97,7 @@ def test_a_killed_download_resumes_or_restarts(hub, big, home, ignores_ranges):
     hub.faults[TARGET.file], hub.ignores_ranges = ["stall"], ignores_ranges
     size = big.stat().st_size
     program = (
-        "import localspec; from localspec_registry import catalog;"
+        "import localspec; from localspec_registry.library import catalog;"
         f"vars(catalog.find('qwen3')[0])['sha256'] = {TARGET.sha256!r}; localspec.pull('qwen3')"
     )
     with subprocess.Popen([sys.executable, "-c", program], **children.options()) as pulling:

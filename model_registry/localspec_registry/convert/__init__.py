@@ -1,4 +1,4 @@
-"""Builds GGUF files from safetensors: of a Llama, a SmolVLM or a BERT."""
+"""Converts safetensors checkpoints of Llama, SmolVLM and BERT models to GGUF files."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -35,7 +35,7 @@ def require_quant(quant: str) -> None:
 
 def require_known(config_file: Path) -> dict[str, Any]:
     config = read_json(config_file)
-    match language := config["text_config"] if _sees(config) else config:
+    match language := config["text_config"] if _has_vision(config) else config:
         case {"model_type": "llama"} if llama.scaling(language) in ("default", "llama3"):
             return config
         case {"model_type": "llama"}:
@@ -63,7 +63,7 @@ def build(
     try:
         if source.is_dir():
             config = require_known(source / "config.json")
-            if _sees(config):
+            if _has_vision(config):
                 smolvlm.write_projector(source, config, unfinished, title, report)
                 smolvlm.write_language(source, config, unquantised, title, report)
             else:
@@ -78,6 +78,6 @@ def build(
             storage.delete(scratch)
 
 
-def _sees(config: dict[str, Any]) -> bool:
+def _has_vision(config: dict[str, Any]) -> bool:
     known = config.get("model_type") in ("idefics3", "smolvlm")
     return known and isinstance(config.get("text_config"), dict)

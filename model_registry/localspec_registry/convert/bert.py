@@ -1,4 +1,4 @@
-"""A BERT checkpoint of sentence-transformers, as a GGUF file."""
+"""Writes a sentence-transformers BERT checkpoint as a GGUF file."""
 
 from pathlib import Path
 from typing import Any

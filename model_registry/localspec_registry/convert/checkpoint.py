@@ -1,4 +1,4 @@
-"""The files of a maker's checkpoint: its JSON, and the tensors of its safetensors files."""
+"""Reads a Hugging Face checkpoint: its JSON files, and the tensors in its safetensors files."""
 
 import json
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ from localspec_registry.errors import ConversionError
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A tensor in a safetensors file, which is read only when it is needed."""
+
     path: Path
     name: str
     shape: tuple[int, ...]

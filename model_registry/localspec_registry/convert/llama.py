@@ -1,4 +1,4 @@
-"""A Llama checkpoint as a GGUF file."""
+"""Writes a Llama checkpoint as a GGUF file."""
 
 from pathlib import Path
 from typing import Any
@@ -27,9 +27,9 @@ def write_llama(
     report: Report,
     stored: dict[str, StoredTensor] | None = None,
 ) -> None:
-    """`stored` are its tensors, where the folder has others too."""
+    """Writes the F16 file. `stored` selects the tensors, if the folder has others too."""
 
-    def arranged(name: str, values: NDArray[Any]) -> NDArray[Any]:
+    def permute(name: str, values: NDArray[Any]) -> NDArray[Any]:
         rotated = ".attn_q." in name or ".attn_k." in name
         return _interleave(values, _head_size(config)) if rotated else values
 
@@ -40,7 +40,7 @@ def write_llama(
         needed = _TENSORS_PER_LAYER * layers + (2 if config.get("tie_word_embeddings") else 3)
         tensors = renamed(stored or list_tensors(folder), gguf.MODEL_ARCH.LLAMA, layers, needed)
         computed = {} if factors is None else {"rope_freqs.weight": factors}
-        write_tensors(writer, {**tensors, **computed}, title, report, arranged)
+        write_tensors(writer, {**tensors, **computed}, title, report, permute)
 
 
 def _write_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""A SmolVLM checkpoint as two GGUF files: a Llama, and the projector that reads its images."""
+"""Writes a SmolVLM checkpoint as two GGUF files: a Llama, and its multimodal projector."""
 
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,7 @@ def write_projector(
     stored = {name: t for name, t in list_tensors(folder).items() if name.startswith(_VISION)}
     with writing(folder, path, "clip", title) as writer:
         vision = config["vision_config"]
-        # A checkpoint's description leaves out what is at its library's default.
+        # config.json omits values that are at their defaults, so the tensors give these.
         layers = len([name for name in stored if name.endswith(".mlp.fc1.bias")])
         (hidden,) = stored["model.vision_model.encoder.layers.0.mlp.fc1.bias"].shape
         (width,) = stored["model.vision_model.post_layernorm.bias"].shape

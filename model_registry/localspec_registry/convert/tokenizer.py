@@ -1,4 +1,4 @@
-"""Carries a `tokenizer.json` of byte-level BPE or of word pieces over into GGUF metadata."""
+"""Converts a `tokenizer.json`, of byte-level BPE or of WordPiece, to GGUF metadata."""
 
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,9 @@ _LLAMA3_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-# llama.cpp does not read splitting rules; it knows them by name. A wrong name would load and
+# llama.cpp knows pre-tokenizers by name (tokenizer.ggml.pre). A wrong name would load and
 # then tokenise digits and spaces differently, so unknown rules are refused.
-_SPLITTING = {
+_PRE_TOKENIZERS = {
     ("words",): "gpt-2",
     ("digits", "words"): "smollm",
     (_LLAMA3_SPLIT, "bytes"): "llama-bpe",
@@ -29,14 +29,14 @@ def read_vocabulary(path: Path) -> Vocabulary:
 def write_tokenizer(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -> None:
     spec = read_json(folder / "tokenizer.json")
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(_splitting_name(spec))
+    writer.add_tokenizer_pre(_pre_tokenizer_name(spec))
     vocabulary = _vocabulary(spec, config["vocab_size"])
     if len(vocabulary.tokens) > config["vocab_size"]:
         raise ConversionError(f"The tokenizer in {folder} is not this model's. Download it again.")
     writer.add_token_list(vocabulary.tokens)
     writer.add_token_types(vocabulary.types)
     special = gguf.SpecialVocab(folder, True, ("bos", "eos"), len(vocabulary.tokens))
-    # Left unstated, llama.cpp would decide by the splitting rule's name.
+    # Left unstated, llama.cpp would decide by the pre-tokenizer's name.
     special.add_special_token.setdefault("bos", False)
     special.add_to_gguf(writer, quiet=True)
 
@@ -79,9 +79,9 @@ def _vocabulary(spec: dict[str, Any], size: int) -> Vocabulary:
     return Vocabulary([text.encode() for text, _ in rows], [kind for _, kind in rows])
 
 
-def _splitting_name(spec: dict[str, Any]) -> str:
+def _pre_tokenizer_name(spec: dict[str, Any]) -> str:
     rules = spec.get("pre_tokenizer") or {}
-    name = _SPLITTING.get(tuple(map(_rule, rules.get("pretokenizers", [rules]))))
+    name = _PRE_TOKENIZERS.get(tuple(map(_rule, rules.get("pretokenizers", [rules]))))
     if name is None or spec["model"].get("type", "BPE") != "BPE" or spec.get("normalizer"):
         raise ConversionError(
             "Only byte-level BPE tokenizers like those of GPT-2, SmolLM2 and Llama 3 can be "

@@ -14,8 +14,8 @@ from localspec_registry.convert.checkpoint import StoredTensor
 from localspec_registry.errors import ConversionError
 from localspec_registry.progress import Progress, Report
 
-# llama.cpp adds these to F32 values, as it does vectors.
-_TABLES = ("position_embd", "token_types", "patch_embd")
+# llama.cpp adds these to F32 activations, so they stay F32, as all vectors do.
+_F32_TENSORS = ("position_embd", "token_types", "patch_embd")
 
 
 @contextlib.contextmanager
@@ -44,7 +44,7 @@ def write_sizes(writer: gguf.GGUFWriter, config: Mapping[str, Any]) -> None:
 def renamed(
     stored: Mapping[str, StoredTensor], architecture: gguf.MODEL_ARCH, layers: int, needed: int
 ) -> dict[str, StoredTensor]:
-    """By llama.cpp's names."""
+    """The tensors under llama.cpp's names. At least `needed` of them must be there."""
     names, tensors = gguf.get_tensor_name_map(architecture, layers), {}
     for old, tensor in stored.items():
         if not (name := names.get_name(old, try_suffixes=(".weight", ".bias"))):
@@ -60,12 +60,12 @@ def write_tensors(
     tensors: Mapping[str, StoredTensor | NDArray[np.float32]],
     title: str,
     report: Report,
-    arranged: Callable[[str, NDArray[Any]], NDArray[Any]] = lambda _, values: values,
+    permute: Callable[[str, NDArray[Any]], NDArray[Any]] = lambda _, values: values,
 ) -> None:
-    """Comes last, after all the metadata."""
+    """Writes the header and the tensors. Call it last, after all the metadata is added."""
     dtypes, sizes = {}, {}
     for name, tensor in tensors.items():
-        wide = len(tensor.shape) == 1 or any(table in name for table in _TABLES)
+        wide = len(tensor.shape) == 1 or any(table in name for table in _F32_TENSORS)
         dtypes[name] = np.dtype("f4" if wide else "f2")
         sizes[name] = math.prod(tensor.shape) * dtypes[name].itemsize
         writer.add_tensor_info(name, tensor.shape, dtypes[name], sizes[name])
@@ -75,6 +75,6 @@ def write_tensors(
     done = 0
     for name, tensor in tensors.items():
         values = tensor.read(dtypes[name]) if isinstance(tensor, StoredTensor) else tensor
-        writer.write_tensor_data(arranged(name, values))
+        writer.write_tensor_data(permute(name, values))
         done += sizes[name]
         report(Progress("convert", title, done, sum(sizes.values())))

@@ -1,4 +1,4 @@
-"""Requests to the Hugging Face hub, retried with back-off, with its refusals put in plain words."""
+"""Makes requests to the Hugging Face hub, retries them, and explains its refusals plainly."""
 
 import contextlib
 import functools
@@ -38,7 +38,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class RemoteFile:
-    """`etag` is the SHA-256 of a large file, and the Git blob hash of a small one."""
+    """A file in a repo at one commit. `etag` is its SHA-256, or for a small file its Git hash."""
 
     repo: str
     name: str
@@ -52,7 +52,7 @@ class RemoteFile:
 
 
 def list_files(repo: str, revision: str, report: Report) -> list[str]:
-    """The client's own listing has no time-out, and retries unseen."""
+    """The repo's files. `HfApi.list_repo_files` has no time-out, and retries without a report."""
     tree = f"{_endpoint()}/api/models/{repo}/tree/{quote(revision, safe='')}"
 
     def page(query: str) -> tuple[list[str], str]:
@@ -93,7 +93,7 @@ def locate(repo: str, name: str, revision: str, report: Report) -> RemoteFile:
 
 @contextlib.contextmanager
 def stream(file: RemoteFile, start: int, end: int | None = None) -> Iterator[httpx2.Response]:
-    """A GET of the bytes from `start`; a status other than 206 means that it starts at 0."""
+    """A GET of the bytes from `start`. With a status other than 206, the body starts at 0."""
     url = huggingface_hub.hf_hub_url(
         file.repo, file.name, revision=file.commit, endpoint=_endpoint()
     )
@@ -128,15 +128,15 @@ def read_header(file: RemoteFile, report: Report) -> Header:
 
 
 def retrying(
-    repo: str, request: Callable[[], T], report: Report, headway: Callable[[], int] = int
+    repo: str, request: Callable[[], T], report: Report, progress: Callable[[], int] = lambda: 0
 ) -> T:
-    """Makes a request until it works. Each new high of `headway` earns a new set of tries."""
+    """Repeats a request with back-off. The tries start afresh whenever `progress` has grown."""
     if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "on", "yes"):
         raise UnreachableError(
             f"HF_HUB_OFFLINE is set, so {repo} cannot be fetched. Unset it first."
         )
     _require_client()
-    waits, furthest = list(RETRY_SECONDS), headway()
+    waits, furthest = list(RETRY_SECONDS), progress()
     while True:
         asked, advice, failure = 0.0, "Check the connection", DownloadError
         try:
@@ -152,12 +152,12 @@ def retrying(
         except httpx2.RequestError as error:
             trouble = f"the connection failed ({error or type(error).__name__})"
             failure = UnreachableError
-            if proxies := _set(*_PROXIES):
+            if proxies := _set_variables(*_PROXIES):
                 advice += f" and the proxy in {proxies},"
         except (errors.HFValidationError, errors.OfflineModeIsEnabled, httpx2.InvalidURL) as error:
             raise DownloadError(f"Cannot ask the hub for {repo}: {error}") from error
-        if headway() > furthest:
-            waits, furthest = list(RETRY_SECONDS), headway()
+        if progress() > furthest:
+            waits, furthest = list(RETRY_SECONDS), progress()
         if not waits:
             raise failure(
                 f"Cannot fetch {repo}: {trouble}. {advice} and pull again; "
@@ -165,9 +165,9 @@ def retrying(
             )
         wait = max(waits.pop(0), asked)
         # The note comes each second, since a caller can cancel only while it is reported to.
-        for _ in range(spells := max(1, math.ceil(wait))):
+        for _ in range(naps := max(1, math.ceil(wait))):
             report(Progress("note", f"{repo}: {trouble}; trying again in {wait:g} s."))
-            time.sleep(wait / spells)
+            time.sleep(wait / naps)
 
 
 def _asked_wait(response: httpx2.Response) -> float:
@@ -178,7 +178,7 @@ def _asked_wait(response: httpx2.Response) -> float:
 
 
 def _require_client() -> None:
-    """The client reads the environment when it is made, and fails in several ways."""
+    """Makes the HTTP client, and explains any environment variable that prevents it."""
     try:
         huggingface_hub.get_session()
         httpx2.Headers(build_hf_headers(), encoding="ascii")
@@ -186,26 +186,27 @@ def _require_client() -> None:
         raise DownloadError("HF_TOKEN has characters that no token has. Copy it again.") from None
     except OSError as error:
         raise DownloadError(
-            f"Cannot read the certificates in {_set(*_CERTIFICATES) or 'the system'}: "
+            f"Cannot read the certificates in {_set_variables(*_CERTIFICATES) or 'the system'}: "
             f"{error.strerror}. Correct or unset it."
         ) from error
     except (ValueError, ImportError, httpx2.InvalidURL):
         # The cause may quote a password.
+        where = _set_variables(*_PROXIES, "NO_PROXY") or "the system settings"
         raise DownloadError(
-            f"The proxy in {_set(*_PROXIES, 'NO_PROXY') or 'the system settings'} cannot be used. "
+            f"The proxy in {where} cannot be used. "
             "Unset it, or give an http:// address; socks5:// needs `pip install socksio`."
         ) from None
 
 
-def _set(*variables: str) -> str:
-    """Those that have a value, in whichever letter case they have it."""
+def _set_variables(*variables: str) -> str:
+    """The names of those variables that are set, in whichever letter case, joined by "or"."""
     return " or ".join(
         key for key, value in os.environ.items() if value and key.upper() in variables
     )
 
 
 def _refusal(repo: str, error: errors.HfHubHTTPError) -> DownloadError:
-    """Only after an `UnavailableError` is another file worth trying."""
+    """The error for an HTTP status. Only after an `UnavailableError` is another file tried."""
     response, status = error.response, error.response.status_code
     if isinstance(error, errors.GatedRepoError):
         return UnavailableError(
@@ -221,7 +222,9 @@ def _refusal(repo: str, error: errors.HfHubHTTPError) -> DownloadError:
         )
     about_repo = "X-Error-Code" in response.headers
     if status == 401 and "Authorization" in response.request.headers and not about_repo:
-        remedy = "Renew or unset HF_TOKEN" if _set("HF_TOKEN") else "Run `hf auth login` again"
+        remedy = (
+            "Renew or unset HF_TOKEN" if _set_variables("HF_TOKEN") else "Run `hf auth login` again"
+        )
         return DownloadError(f"The hub does not accept your token ({said}). {remedy}.")
     if status in (404, 410):
         return UnavailableError(

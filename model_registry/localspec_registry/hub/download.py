@@ -1,4 +1,7 @@
-"""Downloads that resume, are verified, and appear under their name only when whole."""
+"""Downloads files so that they resume, are verified, and get their name only when whole.
+
+`hf_hub_download` cannot replace this: in 2.8 it deletes its partial file when a call fails.
+"""
 
 import contextlib
 import hashlib
@@ -67,7 +70,7 @@ def download(
 
 
 def _download(file: RemoteFile, path: Path, report: Report) -> Path:
-    """The whole file, under a scratch name."""
+    """Fetches and verifies the file, and returns its path under a temporary name."""
     partial = _partial(file, path)
     for stale in path.parent.glob(f"{path.name}.*.part"):
         if stale != partial:

@@ -55,7 +55,7 @@ def _refusal(path: Path, info: ModelInfo | ModelFileError) -> ModelFileError | N
 
 
 def _register(paths: list[Path]) -> list[LocalModel]:
-    """The names are chosen under the lock, as another import may want the same."""
+    """Adds the files to the index. Names are chosen under its lock, in case of another import."""
     names = []
     with index.editing() as records:
         known = {os.path.realpath(record.location): name for name, record in records.items()}

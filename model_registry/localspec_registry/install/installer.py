@@ -1,4 +1,4 @@
-"""Puts one model into the library: a published file, or one built from safetensors."""
+"""Installs one model: by downloading a GGUF file, or by building one from safetensors."""
 
 import contextlib
 import dataclasses
@@ -58,7 +58,7 @@ def install_entry(
 
 
 def intact(name: str, report: Report) -> LocalModel | None:
-    """The installed model, unless it is ours and has changed. That takes no network."""
+    """The installed model, unless its files no longer match their hashes. It works offline."""
     model, record = library.scan().find(name), index.read().get(name)
     if not (model and record and model.owned):
         return model
@@ -74,7 +74,7 @@ def intact(name: str, report: Report) -> LocalModel | None:
 def install_published(
     name: str, repo: str, file: str, report: Report, revision: str | None = None
 ) -> LocalModel:
-    """Fetches only what is missing or damaged."""
+    """Downloads a GGUF file from a repo, fetching only the parts that are missing or damaged."""
     with _installing(name, report) as folder:
         remote = locate_parts(repo, file, revision, report)
         entry, old = catalog.published_as(repo, file), index.read().get(name)
@@ -95,7 +95,7 @@ def install_published(
 
 
 def install_projector(model: LocalModel, file: str, revision: str, report: Report) -> None:
-    """It goes into the model's own folder."""
+    """Downloads a projector into the model's own folder."""
     with _installing(model.name, report):
         remote = locate_parts(model.repo, file, revision, report)
         paths = _download_gguf(remote, model.path.parent, report)
@@ -103,7 +103,7 @@ def install_projector(model: LocalModel, file: str, revision: str, report: Repor
 
 
 def _as_pinned(file: RemoteFile, entry: catalog.Entry) -> RemoteFile:
-    """The file with the catalog's hash, to which its download is held whatever the hub says."""
+    """The file with the catalog's hash, which its download must match whatever the hub says."""
     assert entry.sha256
     if file.etag != entry.sha256 and (len(file.etag) == 64 or file.size != entry.size):
         # This is no `UnavailableError`, after which another file would be taken unasked.
@@ -182,7 +182,7 @@ def install_folder(source: Path, quant: str, report: Report, quantise: Quantiser
 
 
 def model_folder(name: str) -> Path:
-    """Names that differ only in what a folder's name cannot hold still get a folder each."""
+    """The model's own folder. A hash keeps apart names that `safe_name` would make equal."""
     plain = name.replace("/", "--").replace(":", "--")
     if safe_name(plain) != plain:
         plain += f"-{hashlib.sha256(os.fsencode(name)).hexdigest()[:8]}"
@@ -237,7 +237,7 @@ def _fetch_safetensors(repo: str, revision: str, folder: Path, quant: str, repor
 
 @contextlib.contextmanager
 def _installing(name: str, report: Report) -> Iterator[Path]:
-    """The model's own folder, locked against another pull of it."""
+    """Locks the model's folder against another pull of it, and explains any `OSError` inside."""
     folder = model_folder(name)
     try:
         locks = folders.models() / ".locks"
@@ -253,11 +253,9 @@ def _installing(name: str, report: Report) -> Iterator[Path]:
         finally:
             lock.release()
     except OSError as error:
-        advice = (
-            "If it is loaded, close it first"
-            if storage.in_use(error)
-            else "Check the disk's free space and permissions"
-        )
+        advice = "Check the disk's free space and permissions"
+        if storage.in_use(error):
+            advice = "If it is loaded, close it first"
         raise StorageError(
             f"Cannot store {name} in {folder}: {error.strerror or error}. {advice}, then try again."
         ) from error

@@ -1,4 +1,4 @@
-"""One command for a pair: the target, then a draft that suits it."""
+"""Implements `pull`: it installs a target, and then its projector and a draft that suits it."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ from localspec_registry.progress import Progress, Report
 
 @dataclass(frozen=True)
 class Pair:
-    """What `pull` installed. Each has a full `name` and a `path`; the `draft` may be a head."""
+    """The models that `pull` installed. Each has a `name` and a `path`. `draft` may be a head."""
 
     target: LocalModel
     draft: LocalModel | None

@@ -1,4 +1,4 @@
-"""What `pull` fetches along with a model: its projector, and a head or else a draft model."""
+"""Fetches what comes along with a pulled model: its projector, and a head or a draft model."""
 
 import contextlib
 import functools
@@ -32,18 +32,21 @@ T = TypeVar("T")
 
 
 class ExtrasPuller:
-    """What the hub turns out to lack is recorded, so that a second pull needs no network."""
+    """Finds and installs one target's extras.
+
+    Whatever the hub does not have is recorded in the index, so that a second pull needs no network.
+    """
 
     def __init__(self, target: LocalModel, report: Report) -> None:
-        self._target, self._report, self._cut_off = target, report, False
+        self._target, self._report, self._offline = target, report, False
         self._revision = (target.source.revisions or ("main",))[0] if target.owned else "main"
 
     def projector(self) -> None:
         if self._target.origin == "downloaded" and not projectors.find(self._target):
-            self._seek("a projector", self._projector_beside)
+            self._try_optional("a projector", self._projector_in_repo)
 
     def head(self) -> LocalModel | None:
-        """Its own if that is here, or the catalog's, or one from beside the target in its repo."""
+        """The target's head: an installed one, else the catalog's, else one from its own repo."""
         target = self._target
         for model in pairing.usable(target, library.scan()):
             own = pairing.is_head(model) and priors.is_made_for(model, target)
@@ -51,11 +54,11 @@ class ExtrasPuller:
                 return model
         for entry in [head for listed in catalog.find(target.name)[:1] for head in listed.heads]:
             source = HubReference(str(entry.repo), None, entry.revision or "main", entry.file)
-            if head := self._seek(
+            if head := self._try_optional(
                 entry.name, functools.partial(self._fetch_head, entry.name, source)
             ):
                 return head
-        return self._seek("a head", self._head_beside)
+        return self._try_optional("a head", self._head_in_repo)
 
     def draft_model(self, quantise: Quantiser, build: bool) -> LocalModel | None:
         target, installed = self._target, library.scan()
@@ -80,24 +83,24 @@ class ExtrasPuller:
             "draft", lambda: installer.install_entry(entry, self._report, quantise, build)
         )
 
-    def _seek(self, what: str, fetch: Callable[[], T | None]) -> T | None:
-        """The model works without it, so a failure is only reported."""
+    def _try_optional(self, what: str, fetch: Callable[[], T | None]) -> T | None:
+        """Calls `fetch`, unless `what` is known to be missing. A failure is only reported."""
         target, record = self._target, index.read().get(self._target.name)
-        if self._cut_off or (record and what in record.lacks):
+        if self._offline or (record and what in record.lacks):
             return None
         try:
             if found := fetch():
                 return found
         except LocalspecError as error:
             self._note(f"Going on without {what} for {target.name}. {error}")
-            self._cut_off = isinstance(error, UnreachableError)
+            self._offline = isinstance(error, UnreachableError)
             if not isinstance(error, UnavailableError | ModelFileError):
                 return None
         if record and target.origin == "downloaded":
             index.change(target.name, lacks=[*record.lacks, what])
         return None
 
-    def _projector_beside(self) -> str | None:
+    def _projector_in_repo(self) -> str | None:
         target = self._target
         for file in projectors.best_first(self._files, target.path.name)[:_MOST_TRIED]:
             headers = select_file.headers(target.repo, file, self._revision, self._report)
@@ -106,7 +109,7 @@ class ExtrasPuller:
                 return file
         return None
 
-    def _head_beside(self) -> LocalModel | None:
+    def _head_in_repo(self) -> LocalModel | None:
         target = self._target
         ours, files = target.source.file or target.path.name, self._files
         subjects = {
@@ -156,7 +159,7 @@ class ExtrasPuller:
         return None
 
     def _along(self, role: str, fetch: Callable[[], LocalModel]) -> LocalModel:
-        """Installs something that goes when the target does, unless it was here before."""
+        """Installs a draft that will be removed with the target, unless it was here before."""
         before = index.read()
         model = fetch()
         index.change(self._target.name, **{role: model.name})
@@ -182,14 +185,14 @@ def _search_catalog(target: LocalModel, report: Report) -> catalog.Entry | None:
     ours = target.info
     words = f"{target.name} {ours.title}".lower()
 
-    def unlikeliness(entry: catalog.Entry) -> tuple[bool, int, int]:
+    def rank(entry: catalog.Entry) -> tuple[bool, int, int]:
         return (
             entry.vocabulary_key != ours.vocabulary_key,
             abs(entry.vocabulary_size - ours.vocabulary_size) // 1024,
             -len(entry.family) * (entry.family in words),
         )
 
-    for entry in sorted(catalog.drafts(), key=unlikeliness):
+    for entry in sorted(catalog.drafts(), key=rank):
         report(Progress("note", f"Checking the vocabulary of {entry.name}."))
         try:
             theirs, size = _remote_vocabulary(entry, report)
@@ -203,7 +206,7 @@ def _search_catalog(target: LocalModel, report: Report) -> catalog.Entry | None:
 
 
 def _remote_vocabulary(entry: catalog.Entry, report: Report) -> tuple[Vocabulary, int]:
-    """An entry's vocabulary and size, from its header or else from its maker's tokenizer."""
+    """An entry's vocabulary and size, from its GGUF header or else from `tokenizer.json`."""
     assert entry.repo
     assert entry.file
     try:

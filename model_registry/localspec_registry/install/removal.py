@@ -10,7 +10,10 @@ from localspec_registry.library import index
 
 @dataclass(frozen=True)
 class Removal:
-    """`delete` loses its files, `forget` only its entry; `notes` say what stays and why."""
+    """A plan to remove models. `delete` lose their files, and `forget` only their entries.
+
+    `notes` say what stays and why.
+    """
 
     delete: list[str]
     forget: list[str]
@@ -18,7 +21,7 @@ class Removal:
 
 
 def plan_removal(text: str) -> Removal:
-    """The model goes, and what came with it, unless that is needed or was asked for too."""
+    """Plans to remove a model, and its drafts unless they are still needed or were asked for."""
     installed, records = library.scan(), index.read()
     name = next((n for n in library.candidate_names(text, installed) if n in records), None)
     if name is None:
@@ -55,7 +58,7 @@ def plan_removal(text: str) -> Removal:
 
 
 def remove(removal: Removal) -> None:
-    """Each model leaves the index as its files go, so a failure leaves the index true."""
+    """Removes each model's files and entry together, so the index is right after a failure."""
     names = removal.forget + removal.delete
     for done, name in enumerate(names):
         with index.editing() as records:
@@ -67,11 +70,8 @@ def remove(removal: Removal) -> None:
                     storage.delete(file)
             except OSError as error:
                 gone = f"Removed {' and '.join(names[:done])}. " if done else ""
-                advice = (
-                    "If it is loaded, close it first"
-                    if storage.in_use(error)
-                    else "Check its permissions"
-                )
+                in_use = storage.in_use(error)
+                advice = "If it is loaded, close it first" if in_use else "Check its permissions"
                 raise StorageError(
                     f"{gone}Cannot delete {error.filename}: {error.strerror}. {advice}, "
                     f"then run: localspec rm {name}"

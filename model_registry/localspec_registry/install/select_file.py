@@ -1,4 +1,4 @@
-"""Which file of a repo a name means, and what that file is called here."""
+"""Selects the file of a repo that a tag means, and chooses that file's local name."""
 
 from collections.abc import Iterator
 
@@ -16,7 +16,7 @@ _PREFERRED = ("q4_k_m", "q4_k_s", "q4_0", "q4_k_xl", "mxfp4", "q5_k_m", "q8_0")
 
 
 class Repo:
-    """`ggufs` has the first part of each GGUF file, the shortest name first."""
+    """The file listing of a hub repo. `ggufs` has each GGUF model's first part, shortest first."""
 
     def __init__(self, name: str, revision: str, report: Report) -> None:
         self.name, self.revision, self._report = name, revision, report
@@ -26,7 +26,7 @@ class Repo:
         self._unfit: dict[str, str] = {}
 
     def model(self, tag: str | None) -> str:
-        """Only a header tells a model from a head, as both can have `MTP` in their names."""
+        """The model file for a tag. Headers are read, as a model's name may look like a head's."""
         if not self.ggufs:
             raise ModelNotFoundError(f"{self.name} has no GGUF file. Look for a GGUF copy of it.")
         if file := next(self._models(tag), None):
@@ -44,7 +44,7 @@ class Repo:
         )
 
     def local_name(self, file: str) -> str:
-        """The short name, with a tag, is kept for the file that the tag means."""
+        """The file's name here. Only the file that a tag selects gets the short `REPO:TAG`."""
         names = references.names_for(self.name, file, self.revision)
         if next(self._models(modelfile.quant(file)), None) != file:
             names = [name for name in names if "/" not in name or name == names[-1]]

@@ -1,4 +1,4 @@
-"""The models on this machine, and which of them a name means."""
+"""Lists the models on this machine, and resolves a name, link or path to one of them."""
 
 import itertools
 import os
@@ -9,7 +9,6 @@ from pathlib import Path
 from localspec_registry.errors import ModelFileError, ModelNotFoundError
 from localspec_registry.library import catalog, discovery, index, references
 from localspec_registry.library.discovery import ModelSource
-from localspec_registry.library.ollama import VariantInfo
 from localspec_registry.metadata import modelfile
 from localspec_registry.metadata.modelfile import EMBEDDER, HEAD, ModelInfo
 
@@ -35,6 +34,8 @@ class LocalModel:
 
 @dataclass(frozen=True)
 class BrokenModel:
+    """A model or a folder that cannot be read, and the `problem` in a sentence for the user."""
+
     name: str
     path: Path
     problem: str
@@ -42,7 +43,7 @@ class BrokenModel:
 
 @dataclass(frozen=True)
 class Library:
-    """`others` are whole files that cannot generate text, such as heads and projectors.
+    """The result of a scan: the `models` that generate text, `others` such as heads, and `broken`.
 
     `aliases` are further names of listed models, as where two of Ollama's tags are the same.
     """
@@ -65,7 +66,7 @@ class Library:
         return [model for model in self.others if model.info.unfit == EMBEDDER]
 
     def get(self, name: str) -> LocalModel | None:
-        """Only a model that generates text."""
+        """The model of this full name, if it generates text. `find` looks at the others too."""
         return next((model for model in self.models if model.name == name), None)
 
     def find(self, name: str) -> LocalModel | None:
@@ -73,36 +74,35 @@ class Library:
 
 
 def scan() -> Library:
-    """Reads only the headers of files that are new or changed, and never the network."""
+    """Lists all models. It reads the headers only of new or changed files, and works offline."""
     records, refusals = index.read(), list[OSError]()
     listed = [source_of(name, record) for name, record in records.items()]
     listed += discovery.discover(refusals.append)
     library = Library([], [], list(dict.fromkeys(map(unreadable, refusals))))
-    taken, name_of = set(records), dict[tuple[str, str], str]()
-    described = modelfile.describe_all(found.path for found in listed)
-    for number, (found, info) in enumerate(zip(listed, described, strict=True)):
-        variant = found.manifest.variant if found.manifest else ""
-        real, record = (os.path.realpath(found.path), variant), None
+    taken, name_of = set(records), dict[object, str]()
+    described = modelfile.describe_all(source.path for source in listed)
+    for number, (source, info) in enumerate(zip(listed, described, strict=True)):
+        real, record = (os.path.realpath(source.path), source.variant), None
         if number < len(records):
-            name, record = found.names[0], records[found.names[0]]
+            name, record = source.names[0], records[source.names[0]]
         elif real in name_of:
-            library.aliases.update({n: name_of[real] for n in found.names if n not in taken})
-            taken.update(found.names)
+            library.aliases.update({n: name_of[real] for n in source.names if n not in taken})
+            taken.update(source.names)
             continue
         else:
             # A projector or a head must not take the name of the model that it lies beside.
-            beside = isinstance(info, ModelInfo) and info.unfit not in ("", EMBEDDER) and found.repo
-            names = [modelfile.stem(found.path.name).lower()] if beside else found.names
+            beside = (
+                isinstance(info, ModelInfo) and info.unfit not in ("", EMBEDDER) and source.repo
+            )
+            names = [modelfile.stem(source.path.name).lower()] if beside else source.names
             taken.add(name := unused_name(names, taken))
-            library.aliases.setdefault(found.names[-1], name)
+            library.aliases.setdefault(source.names[-1], name)
         name_of.setdefault(real, name)
         if isinstance(info, ModelFileError):
-            library.broken.append(BrokenModel(name, found.path, str(info)))
+            library.broken.append(BrokenModel(name, source.path, str(info)))
             continue
-        if variant:
-            info = VariantInfo(**vars(info), variant=variant)
-        changed = bool(record and record.stamp != modelfile.stamp(found.path))
-        model = LocalModel(name, found.path, info, found.origin, found.repo, changed, found)
+        changed = bool(record and record.stamp != modelfile.stamp(source.path))
+        model = LocalModel(name, source.path, info, source.origin, source.repo, changed, source)
         (library.others if info.unfit else library.models).append(model)
     for models in (library.models, library.others):
         models.sort(key=lambda model: model.name)
@@ -139,10 +139,10 @@ def resolve(name: ModelName, library: Library | None = None) -> LocalModel:
     path = Path(os.path.abspath(os.path.expanduser(text)))
     if isinstance(name, str):
         everything = {model.name: model for model in library.everything}
-        meanings = candidate_names(text, library)
-        if known := next((everything[n] for n in meanings if n in everything), None):
+        names = candidate_names(text, library)
+        if known := next((everything[n] for n in names if n in everything), None):
             return known
-        if broken := next((item for item in library.broken if item.name in meanings), None):
+        if broken := next((item for item in library.broken if item.name in names), None):
             raise ModelFileError(broken.problem)
         if not os.path.isfile(path) and (catalog.find(text) or not os.path.isdir(path)):
             raise _not_found(text, library)
@@ -171,18 +171,19 @@ def candidate_names(text: str, library: Library, strict: bool = False) -> list[s
     tag, ranked = reference.quant, []
     for model in library.models + library.embedders:
         file, revisions = model.source.file or model.path.name, model.source.revisions
-        if model.repo.lower() != reference.repo.lower() or (
-            tag and not references.has_tag(file, tag)
-        ):
+        same_repo = model.repo.lower() == reference.repo.lower()
+        if not same_repo or (tag and not references.has_tag(file, tag)):
             continue
         # A file has a longer name only where its quantisation, as a tag, means another file.
         quant = modelfile.quant(file)
-        yields = "/" in model.name and model.name.partition("@")[0].rpartition(":")[2] != quant
-        elsewhere = bool(revisions) and reference.revision not in revisions
-        if not (strict and (elsewhere or (yields and tag in (None, quant)))):
-            ranked.append((elsewhere, yields, quant != "q4_k_m", len(file), model.name))
-    found = [name for *_, name in sorted(ranked)]
-    return found + names if reference.revision != "main" else names + found
+        has_long_name = (
+            "/" in model.name and model.name.partition("@")[0].rpartition(":")[2] != quant
+        )
+        other_revision = bool(revisions) and reference.revision not in revisions
+        if not (strict and (other_revision or (has_long_name and tag in (None, quant)))):
+            ranked.append((other_revision, has_long_name, quant != "q4_k_m", len(file), model.name))
+    in_repo = [name for *_, name in sorted(ranked)]
+    return in_repo + names if reference.revision != "main" else names + in_repo
 
 
 def _at_path(path: Path, library: Library) -> LocalModel:
@@ -192,14 +193,14 @@ def _at_path(path: Path, library: Library) -> LocalModel:
         )
     path = modelfile.parts(path)[0]
     known = [model for model in library.everything if model.path == path]
-    if plain := [model for model in known if not isinstance(model.info, VariantInfo)]:
+    if plain := [model for model in known if not model.source.variant]:
         return plain[0]
     # Several of Ollama's models may share these weights, so a path brings only their projector.
-    found = ModelSource([], path, "")
+    source = ModelSource([], path, "")
     if known and (manifest := known[0].source.manifest):
         projectors = tuple(("projector", file) for file in manifest.files("projector"))
-        found = found._replace(manifest=replace(manifest, layers=projectors, config=None))
-    return LocalModel(modelfile.stem(path.name), path, modelfile.describe(path), source=found)
+        source = source._replace(manifest=replace(manifest, layers=projectors, config=None))
+    return LocalModel(modelfile.stem(path.name), path, modelfile.describe(path), source=source)
 
 
 def _not_found(text: str, library: Library) -> ModelNotFoundError:

@@ -1,4 +1,4 @@
-"""The models that can be pulled by a short name, as listed in `catalog.toml`."""
+"""Reads `catalog.toml`, the list of models that can be pulled by a short name."""
 
 import functools
 import tomllib
@@ -14,7 +14,7 @@ _BITS = {"f16": 16.0, "q8_0": 8.5, "q4_k_m": 5.2, "q4_0": 4.9}
 
 @dataclass(frozen=True)
 class Entry:
-    """One file. `repo` publishes it, `source` has safetensors to build it from, or both.
+    """One file of the catalog. `repo` publishes it, `source` has its safetensors, or both.
 
     `fallbacks` are other files that can take its name. A head has its kind in place of a `quant`.
     """
@@ -43,10 +43,10 @@ class Entry:
 
     @property
     def drafter(self) -> str | None:
-        """What `pull` tries first."""
-        return (
-            "built-in" if self.built_in_head else self.heads[0].name if self.heads else self.draft
-        )
+        """The name of the draft that `pull` tries first."""
+        if self.built_in_head:
+            return "built-in"
+        return self.heads[0].name if self.heads else self.draft
 
     @property
     def pair_size(self) -> int:
@@ -55,7 +55,7 @@ class Entry:
 
 @functools.cache
 def entries() -> tuple[Entry, ...]:
-    """Within a family the default scale comes first, and within a scale the default quant."""
+    """All entries. A family's default scale comes first, and so does a scale's default quant."""
     families = tomllib.loads(Path(__file__).with_name("catalog.toml").read_text("utf-8"))
     return tuple(
         entry

@@ -1,4 +1,4 @@
-"""GGUF files that other programs keep, to be used where they lie."""
+"""Finds the GGUF files of the hub's cache, llama.cpp, LM Studio and Ollama, to use in place."""
 
 import contextlib
 import os
@@ -21,11 +21,14 @@ OLLAMA_SERVICES = (
 )
 
 Refused = Callable[[OSError], object]
-"""Hears of a folder that may not be read."""
+"""A callback for each folder that may not be read."""
 
 
 class ModelSource(NamedTuple):
-    """It takes the first of its `names` that is free. No `revisions` means that any may be it."""
+    """A model's file, and the program or the repo that it came from.
+
+    The model gets the first of `names` that is free. Empty `revisions` match any revision.
+    """
 
     names: list[str]
     path: Path
@@ -35,8 +38,14 @@ class ModelSource(NamedTuple):
     revisions: tuple[str, ...] = ()
     manifest: Manifest | None = None
 
+    @property
+    def variant(self) -> tuple[tuple[str, str], ...]:
+        """The layers that tell apart Ollama's models with the same weights. Others have none."""
+        layers = self.manifest.layers if self.manifest else ()
+        return tuple((kind, path.name) for kind, path in layers)
+
     def is_from(self, link: HubReference) -> bool:
-        """Where the `file` is not recorded, ours has the name that it had in the repo."""
+        """Whether this is the linked file. Without a recorded `file`, the local name decides."""
         file = modelfile.part_names(link.file or "")[0]
         same = file == self.file if self.file else safe_name(file.split("/")[-1]) == self.path.name
         here = link.revision in self.revisions or not self.revisions
@@ -45,16 +54,17 @@ class ModelSource(NamedTuple):
 
 def discover(refused: Refused) -> Iterator[ModelSource]:
     yield from _hub_cache(refused)
-    llama_cache = _setting("LLAMA_CACHE", platformdirs.user_cache_path("llama.cpp", False))
+    llama_cache = _path_variable("LLAMA_CACHE", platformdirs.user_cache_path("llama.cpp", False))
     for path in gguf_files(llama_cache, refused):
         yield ModelSource([modelfile.stem(path.name).lower()], path, "llama.cpp")
     for folder in (".lmstudio/models", ".cache/lm-studio/models"):
         root = Path.home() / folder
-        for path in _shortest_first(gguf_files(root, refused)):
+        # Of the files that share a tag, the one with the shortest name gets it.
+        for path in sorted(gguf_files(root, refused), key=lambda path: len(str(path))):
             *folders, name = path.relative_to(root).parts
             repo, file = "/".join(folders[:2]) or "lmstudio", "/".join([*folders[2:], name])
             yield ModelSource(names_for(repo, file), path, "LM Studio", repo, file)
-    own = _setting("OLLAMA_MODELS", Path.home() / ".ollama/models")
+    own = _path_variable("OLLAMA_MODELS", Path.home() / ".ollama/models")
     for root in [own] if os.environ.get("OLLAMA_MODELS") else [own, *OLLAMA_SERVICES]:
         yield from _ollama(root, refused)
 
@@ -63,14 +73,16 @@ def gguf_files(folder: Path, refused: Refused) -> list[Path]:
     """The first part of each model below a folder, even where that part is missing."""
     files = [path for path in _files(folder, refused) if path.suffix.lower() == ".gguf"]
     once: dict[str, Path] = {}
-    for path in sorted({modelfile.parts(path)[0] for path in files}, key=_plainest):
+    for path in sorted({modelfile.parts(path)[0] for path in files}, key=_links_last):
         once.setdefault(os.path.realpath(path), path)
     return sorted(once.values())
 
 
 def hub_cache_folder() -> Path:
-    home = _setting("HF_HOME", _setting("XDG_CACHE_HOME", Path.home() / ".cache") / "huggingface")
-    return _setting("HF_HUB_CACHE", home / "hub")
+    home = _path_variable(
+        "HF_HOME", _path_variable("XDG_CACHE_HOME", Path.home() / ".cache") / "huggingface"
+    )
+    return _path_variable("HF_HUB_CACHE", home / "hub")
 
 
 def _files(folder: Path, refused: Refused) -> Iterator[Path]:
@@ -86,17 +98,12 @@ def _files(folder: Path, refused: Refused) -> Iterator[Path]:
             folders.clear()
             continue
         entered.add(real)
-        folders.sort(key=lambda name: _plainest(Path(parent, name)))
+        folders.sort(key=lambda name: _links_last(Path(parent, name)))
         yield from filter(os.path.exists, (Path(parent, name) for name in names))
 
 
-def _plainest(path: Path) -> tuple[bool, Path]:
+def _links_last(path: Path) -> tuple[bool, Path]:
     return os.path.islink(path), path
-
-
-def _shortest_first(paths: list[Path]) -> list[Path]:
-    """Of the files that share a tag, it means the one with the shortest name."""
-    return sorted(paths, key=lambda path: len(str(path)))
 
 
 def _hub_cache(refused: Refused) -> Iterator[ModelSource]:
@@ -140,5 +147,5 @@ def _ollama(root: Path, refused: Refused) -> Iterator[ModelSource]:
             yield ModelSource(names, manifest.model, "Ollama", manifest=manifest)
 
 
-def _setting(variable: str, default: Path) -> Path:
+def _path_variable(variable: str, default: Path) -> Path:
     return Path(os.path.expanduser(os.environ.get(variable) or default)).absolute()

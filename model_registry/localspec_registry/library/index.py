@@ -1,4 +1,4 @@
-"""`library.json`: the models that were pulled or imported, by name."""
+"""Reads and edits `library.json`, the index of the models that were pulled or imported."""
 
 import contextlib
 import dataclasses
@@ -18,11 +18,12 @@ OWNED = ("downloaded", "built")
 
 @dataclass(frozen=True)
 class LibraryEntry:
-    """`path` is relative to the models folder for our own files, so that the folder can move.
+    """One model in the index. Its fields are the keys in the file.
 
-    It came from `file` at `revision` of `repo`, as far as those are known. `hashes` are of the
-    files in our own folder for it, by name. `draft` and `head` came with it, and are not `asked`
-    for unless the user has named them too. `lacks` says what the hub turned out not to have for it.
+    `path` is relative to the models folder for our own files, so that the folder can move. It came
+    from `file` at `revision` of `repo`, as far as those are known. `hashes` are those of the files
+    in its folder. `draft` and `head` were pulled with it, and `asked` is false for a model that
+    came only as another's draft. `lacks` lists the extras that the hub turned out not to have.
     """
 
     path: str
@@ -48,7 +49,7 @@ class LibraryEntry:
 
     @property
     def own_files(self) -> list[Path]:
-        """Those that localspec may delete, whatever a changed `library.json` says."""
+        """The files that localspec may delete. An edited index cannot point it at any others."""
         folder = self.location.parent
         if self.origin not in OWNED or folder.resolve().parent != folders.models().resolve():
             return []
@@ -56,7 +57,7 @@ class LibraryEntry:
 
 
 def read() -> dict[str, LibraryEntry]:
-    """A file of version 1 stays as it is until something changes."""
+    """The entries by name. A file of version 1 is not rewritten until something changes."""
     entries = storage.read(_path(), VERSION)
     try:
         records = {name: LibraryEntry(**fields) for name, fields in entries.items()}
@@ -70,7 +71,7 @@ def read() -> dict[str, LibraryEntry]:
 
 
 def add(name: str, path: Path, origin: str, repo: str = "", **fields: Any) -> None:
-    """A new copy of a model keeps the drafts of the old one."""
+    """Adds or replaces an entry. A replaced model keeps its drafts."""
     with editing() as records:
         if old := records.get(name):
             fields |= {"draft": old.draft, "head": old.head, "asked": old.asked}
@@ -78,7 +79,7 @@ def add(name: str, path: Path, origin: str, repo: str = "", **fields: Any) -> No
 
 
 def change(name: str, **fields: Any) -> None:
-    """Does nothing to a model that another program keeps."""
+    """Changes fields of an entry. A model that is not in the index is ignored."""
     with editing() as records:
         if name in records:
             records[name] = dataclasses.replace(records[name], **fields)

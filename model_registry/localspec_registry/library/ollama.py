@@ -1,12 +1,10 @@
-"""Ollama's manifests, which list the files that make up one of its models."""
+"""Reads Ollama's manifests, which list the files that make up one of its models."""
 
-import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
 
 from localspec_registry.library.references import safe_name
-from localspec_registry.metadata.modelfile import ModelInfo
 
 # A draft changes only the speed, and Ollama itself ignores `embed`.
 _WITHOUT_EFFECT = ("license", "draft", "embed")
@@ -14,7 +12,7 @@ _WITHOUT_EFFECT = ("license", "draft", "embed")
 
 @dataclass(frozen=True)
 class Manifest:
-    """`layers` are the kind and the file of all that bears on replies, but the `model` itself."""
+    """One Ollama model: its weights, and the kind and file of each layer that affects replies."""
 
     model: Path
     layers: tuple[tuple[str, Path], ...]
@@ -38,19 +36,6 @@ class Manifest:
 
     def files(self, *kinds: str) -> list[Path]:
         return [path for kind, path in self.layers if kind in kinds]
-
-    @property
-    def variant(self) -> str:
-        """Tells apart the models that share their weights. Empty for the weights alone."""
-        names = [(kind, path.name) for kind, path in self.layers]
-        return hashlib.sha256(json.dumps(names).encode()).hexdigest() if names else ""
-
-
-@dataclass(frozen=True)
-class VariantInfo(ModelInfo):
-    """Those of weights under a manifest, which differ from those under any other."""
-
-    variant: str
 
 
 def _blob(blobs: Path, digest: str) -> Path:

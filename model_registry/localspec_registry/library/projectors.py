@@ -1,4 +1,4 @@
-"""Which multimodal projector belongs to a model."""
+"""Finds the multimodal projector that belongs to a model."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ _PREFERRED = ("f16", "bf16", "q8_0", "f32")
 
 
 def find(model: LocalModel) -> Path | None:
-    """The one that Ollama names for the model, or else one that lies beside it and is for it."""
+    """The projector that Ollama names for the model, or else a matching one in its folder."""
     if manifest := model.source.manifest:
         return next(iter(manifest.files("projector")), None)
     if model.info.unfit:

@@ -1,4 +1,4 @@
-"""Names of models on the hub: `OWNER/REPO[:TAG]` and pasted links."""
+"""Parses references to models on the hub: `OWNER/REPO[:TAG]` and pasted links."""
 
 import re
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ _LINK = re.compile(
 
 @dataclass(frozen=True)
 class HubReference:
+    """A repo at a revision, with either a tag (`quant`), an exact `file`, or neither."""
+
     repo: str
     quant: str | None = None
     revision: str = "main"
@@ -39,13 +41,13 @@ def parse(text: str) -> HubReference | None:
 
 
 def _tag(typed: str | None) -> str | None:
-    """As in Ollama, it may be a file's whole name, and `latest` is the same as none."""
+    """Normalises a tag. As in Ollama, it may be a file's whole name, and `latest` means none."""
     tag = modelfile.stem(typed or "").lower()
     return None if tag in ("", "latest") else tag
 
 
 def names_for(repo: str, file: str, revision: str = "main") -> list[str]:
-    """What a repo's file may be called on this machine. Only the last is its alone."""
+    """The local names that a repo's file may get, the shortest first. Only the last is unique."""
     whole = modelfile.stem(file).replace("/", "-")
     suffix = "" if revision == "main" else f"@{revision[:12]}"
     names = [f"{repo}:{tag}{suffix}".lower() for tag in (modelfile.quant(file), whole)]
@@ -54,7 +56,7 @@ def names_for(repo: str, file: str, revision: str = "main") -> list[str]:
 
 
 def has_tag(file: str, tag: str) -> bool:
-    """A tag is the file's quantisation, words that its name ends in, or one of its folders."""
+    """Whether the tag is the file's quantisation, the end of its name, or one of its folders."""
     path = modelfile.stem(file).lower()
     ending = re.search(rf"(?<![a-z0-9]){re.escape(tag)}$", path.replace("/", "-"))
     return bool(ending) or tag == modelfile.quant(file) or f"/{tag}/" in f"/{path}/"

@@ -1,4 +1,7 @@
-"""A GGUF header reader that is quick on whole files and bounded on damaged ones."""
+"""Reads a GGUF header from a file or a URL, quickly and with limits for damaged files.
+
+`gguf.GGUFReader` needs a whole local file, and sets no limits on what a header claims.
+"""
 
 import math
 import struct
@@ -41,7 +44,7 @@ Fetch = Callable[[int, int], bytes]
 
 @dataclass(frozen=True)
 class Tensor:
-    """`size` bytes of the ggml type `kind`, from `offset` in the file's data."""
+    """A tensor's entry in the header: `size` bytes of ggml type `kind`, at `offset` in the data."""
 
     name: str
     shape: tuple[int, ...]
@@ -52,7 +55,7 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Header:
-    """Of the arrays, `metadata` keeps the tokens (as bytes), their types and short ones."""
+    """A parsed header. Of arrays, `metadata` has only the tokens, their types and short ones."""
 
     metadata: dict[str, Any]
     tensors: tuple[Tensor, ...]
@@ -67,7 +70,7 @@ class Header:
         return int(value) if isinstance(value, int) else default
 
     def numbers(self, key: str) -> list[int]:
-        """A lone number counts as a list of one."""
+        """The key's array of integers. A single number counts as an array of one."""
         value = self.metadata.get(key)
         values = value if isinstance(value, tuple) else (value,)
         return [int(each) for each in values if isinstance(each, int)]
@@ -88,16 +91,16 @@ def read_header(path: Path, label: str = "") -> Header:
 def parse_header(fetch: Fetch, size: int, label: str) -> Header:
     """Reads the header of a file of `size` bytes, fetching from its start in order."""
     try:
-        return _Parser(fetch, size).header()
+        return _HeaderParser(fetch, size).header()
     except _Unreadable as fault:
         raise ModelFileError(f"{label} {fault}. Download the model again.") from None
 
 
 class _Unreadable(Exception):
-    pass
+    """The header is bad. The message goes after the file's name."""
 
 
-class _Parser:
+class _HeaderParser:
     def __init__(self, fetch: Fetch, size: int) -> None:
         self._fetch = fetch
         self._size = size
@@ -128,7 +131,7 @@ class _Parser:
     def _check_magic(self) -> None:
         if self._size == 0:
             raise _Unreadable("is empty")
-        self._reach(min(self._size, 64))
+        self._fetch_until(min(self._size, 64))
         if self._data.startswith(b"version https://git-lfs"):
             raise _Unreadable("is a Git LFS pointer, not the model that it points to")
         if self._data[:64].lstrip().startswith(b"<"):
@@ -137,7 +140,7 @@ class _Parser:
             raise _Unreadable("is not a GGUF file")
         self._at = 4
 
-    def _reach(self, end: int) -> bytes:
+    def _fetch_until(self, end: int) -> bytes:
         """Makes the bytes up to `end` available."""
         if end > self._size:
             raise _Unreadable("is cut short or damaged: it ends inside its header")
@@ -152,7 +155,7 @@ class _Parser:
 
     def _take(self, count: int) -> bytes:
         self._at += count
-        return self._reach(self._at)[self._at - count : self._at]
+        return self._fetch_until(self._at)[self._at - count : self._at]
 
     def _scalar(self, code: str) -> Any:
         return struct.unpack("<" + code, self._take(struct.calcsize(code)))[0]
@@ -186,15 +189,15 @@ class _Parser:
 
     def _strings(self, count: int, keep: bool) -> list[bytes] | None:
         # Nearly all of a header's time is spent here, hence the locals.
-        data, at, length_at = self._reach(self._at + 8 * count), self._at, _LENGTH.unpack_from
+        data, at, length_at = self._fetch_until(self._at + 8 * count), self._at, _LENGTH.unpack_from
         strings = []
         for _ in range(count):
             start = at + 8
             if start > len(data):
-                data = self._reach(start)
+                data = self._fetch_until(start)
             at = start + length_at(data, at)[0]
             if at > len(data):
-                data = self._reach(at)
+                data = self._fetch_until(at)
             if keep:
                 strings.append(data[start:at])
         self._at = at

@@ -1,4 +1,4 @@
-"""Whether a trained draft head fits a target. llama.cpp ends the process at most misfits."""
+"""Checks that a trained draft head fits a target, since llama.cpp aborts on most that do not."""
 
 from localspec_registry.metadata.model_arch import ModelArch
 
@@ -55,15 +55,14 @@ def _layers(target: ModelArch, head: ModelArch) -> str:
 
 
 def _caches(target: ModelArch, head: ModelArch) -> str:
-    """Its sliding layers read the cache of the target's last layer but one; the rest, the last."""
+    """Checks a Gemma 4 assistant, which reads the KV cache of the target's last two layers."""
     theirs = target.attention[: target.layers][-2:]
     if [slides for slides, *_ in theirs] != [True, False]:
         return "the target does not end with a sliding-window layer and a full one"
     for layer in head.attention:
         if layer != (shared := theirs[0 if layer[0] else 1]):
-            return (
-                f"its layers read a cache of {_cache(layer)}, and the target's has {_cache(shared)}"
-            )
+            ours, wanted = _cache(shared), _cache(layer)
+            return f"its layers read a cache of {wanted}, and the target's has {ours}"
     return ""
 
 

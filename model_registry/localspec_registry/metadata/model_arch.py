@@ -1,15 +1,12 @@
-"""The shape of a model, a head or a projector: what another file must agree with."""
+"""Reads the shape of a model, a head or a projector, which decides what it can be paired with."""
 
 import struct
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from localspec_registry.errors import ModelFileError
 from localspec_registry.metadata import modelfile
 from localspec_registry.metadata.header import TOKENS, Header
-from localspec_registry.storage import Cache
 
 Kind = Literal["", "mtp", "assistant", "dflash", "dflash2", "dspark", "eagle3"]
 
@@ -23,17 +20,21 @@ _TITLES: dict[Kind, str] = {
     "eagle3": "an EAGLE-3 head",
 }
 _I64 = 27
-_ARCH_CACHE = Cache("outlines", version=1)
 
 
 @dataclass(frozen=True)
 class ModelArch:
-    """`layers` leaves out those of an MTP head. `kind` is that of the head in the file, if any.
+    """The architecture and the sizes of a GGUF file. Its fields are the keys in its cache.
 
-    llama.cpp reads `state_width` numbers of the final state, whatever the `width` is.
+    `layers` leaves out those of an MTP head. `kind` is that of the head in the file, if any.
+    llama.cpp reads `state_width` numbers of the final hidden state, whatever the `width` is.
     `attention` has for each layer: whether it slides, its KV heads, and its key and value lengths.
+    `kv_values` is the numbers that a token adds to the KV cache, with sliding windows counted
+    whole.
+
     A head or a projector suits a target whose width is `target_width`. A head that `borrows` uses
-    the target's embeddings or output matrix. `flaw` says why a head can work with no target at all.
+    the target's embeddings or output matrix, and one that `rates_itself` has a confidence output.
+    `flaw` says why a head can work with no target at all.
     """
 
     architecture: str
@@ -42,6 +43,7 @@ class ModelArch:
     layers: int
     vocabulary_size: int
     attention: list[list[int]]
+    kv_values: int
     target_width: int
     kind: Kind
     head_size: int
@@ -57,7 +59,7 @@ class ModelArch:
     @classmethod
     def of(cls, headers: list[Header], path: Path | None = None) -> "ModelArch":
         """With the file's `path`, the ids of a reduced vocabulary are checked too."""
-        file = _File(headers)
+        file = _Headers(headers)
         kind, first = file.kind(), headers[0]
         projected = (first.number(f"clip.{sense}.projection_dim") for sense in ("vision", "audio"))
         key = {"assistant": "embedding_length_out", "eagle3": "target_hidden_size"}.get(kind)
@@ -70,31 +72,26 @@ class ModelArch:
             layers=file.layers,
             vocabulary_size=file.vocabulary_size,
             attention=file.attention(),
+            kv_values=file.kv_values(),
             target_width=next(filter(None, projected), file.number(key or "embedding_length")),
             kind=kind,
             head_size=sum(t.size for t in file.tensors.values() if kind and t.name.startswith(own)),
             target_layers=file.numbers("target_layers"),
             borrows=not file.tensors.keys() >= {"token_embd.weight", "output.weight"},
             rates_itself="conf_proj.weight" in file.tensors,
-            flaw=file.flaw(kind) or (file.stray_id(path) if path and kind else ""),
+            flaw=file.flaw(kind) or (file.invalid_d2t_id(path) if path and kind else ""),
         )
 
 
-def describe(path: Path) -> ModelArch:
-    [arch] = describe_all([path])
-    if isinstance(arch, ModelFileError):
-        raise arch
-    return arch
+_CACHE = modelfile.HeaderCache(
+    "outlines", ModelArch, lambda path: ModelArch.of(modelfile.headers_of(path), path)
+)
+describe, describe_all = _CACHE.get, _CACHE.get_all
 
 
-def describe_all(paths: Iterable[Path]) -> list[ModelArch | ModelFileError]:
-    def read(path: Path) -> ModelArch:
-        return ModelArch.of(modelfile.headers_of(path), path)
+class _Headers:
+    """The headers of a model's parts, with the keys of its architecture at hand."""
 
-    return modelfile.cached(_ARCH_CACHE, ModelArch, read, paths)
-
-
-class _File:
     def __init__(self, headers: list[Header]) -> None:
         self._headers, self._first = headers, headers[0]
         self.architecture = self._first.text("general.architecture")
@@ -103,6 +100,9 @@ class _File:
         tokens = self._first.metadata.get(TOKENS)
         listed = len(tokens) if isinstance(tokens, list) else 0
         self.vocabulary_size = listed or self.number("vocab_size")
+        heads = self.numbers("attention.head_count") or [0]
+        self._kv_heads = self.numbers("attention.head_count_kv") or heads
+        self._head_size = self.number("embedding_length") // max(1, heads[0] or max(heads))
 
     def number(self, key: str, default: int = 0) -> int:
         return self._first.number(f"{self.architecture}.{key}", default)
@@ -126,15 +126,21 @@ class _File:
         )
 
     def attention(self) -> list[list[int]]:
-        heads = self.numbers("attention.head_count") or [0]
-        kv_heads = self.numbers("attention.head_count_kv") or heads
-        usual = self.number("embedding_length") // max(1, heads[0])
         layers = []
         for index, slides in enumerate(self.numbers("attention.sliding_window_pattern")):
-            keys = [f"attention.{part}_length{'_swa' * bool(slides)}" for part in ("key", "value")]
-            lengths = [self.number(key, usual) for key in keys]
-            layers.append([bool(slides), kv_heads[min(index, len(kv_heads) - 1)], *lengths])
+            kv_heads = self._kv_heads[min(index, len(self._kv_heads) - 1)]
+            layers.append([bool(slides), kv_heads, *self._kv_lengths("_swa" if slides else "")])
         return layers
+
+    def kv_values(self) -> int:
+        # A file gives one number of KV heads for all attention layers, or one for each layer.
+        attending = self.number("block_count") // max(1, self.number("full_attention_interval"))
+        heads = attending * self._kv_heads[0] if len(self._kv_heads) == 1 else sum(self._kv_heads)
+        return heads * sum(self._kv_lengths(""))
+
+    def _kv_lengths(self, suffix: str) -> list[int]:
+        keys = (f"attention.{part}_length{suffix}" for part in ("key", "value"))
+        return [self.number(key, self._head_size) for key in keys]
 
     def flaw(self, kind: Kind) -> str:
         """What llama.cpp would abort on, whatever the target."""
@@ -152,10 +158,9 @@ class _File:
             return self._mtp_flaw()
         if kind == "assistant":
             counts = self.number("nextn_predict_layers"), len(self.attention())
-            whole = set(counts) == {self.number("block_count")}
-            return (
-                "" if whole else "its nextn_predict_layers or its windows miss some of its blocks"
-            )
+            if set(counts) != {self.number("block_count")}:
+                return "its nextn_predict_layers or its windows miss some of its blocks"
+            return ""
         if kind == "eagle3":
             if self.number("block_count") != 1:
                 return f"it has {self.number('block_count')} blocks, and EAGLE-3 must have one"
@@ -178,7 +183,7 @@ class _File:
             return "its vocabulary has no mask token"
         return ""
 
-    def stray_id(self, path: Path) -> str:
+    def invalid_d2t_id(self, path: Path) -> str:
         d2t = self.tensors.get("d2t")
         for part, header in zip(modelfile.parts(path), self._headers, strict=True):
             if d2t and d2t in header.tensors:

@@ -1,11 +1,11 @@
-"""What a GGUF model on disk is, read from its header once and then remembered."""
+"""Describes a GGUF file on disk, from its name and its header, which is read once and cached."""
 
 import math
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from localspec_registry.errors import ModelFileError
 from localspec_registry.metadata.header import Header, read_header
@@ -20,14 +20,17 @@ SIDECAR = re.compile(r"(?i)mmproj|imatrix|mtp|assistant|draft|dflash2?|dspark|ea
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 _QUANT = re.compile(r"(?<![a-z0-9])((?:i|t)?q\d(?:_[a-z0-9]{1,3})*|b?f16|f32|mxfp4)(?![a-z0-9])")
 _HEAD = re.compile(r"eagle|dflash|mtp|assistant")
-_INFO_CACHE = Cache("headers", version=1)
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """`unfit` says what the file is, if it cannot generate text alone."""
+    """A summary of a GGUF file's header. Its fields are the keys in its cache.
+
+    `unfit` is empty for a model that generates text. Otherwise it says what the file is instead,
+    such as `HEAD` or `PROJECTOR`.
+    """
 
     size: int
     parameters: int
@@ -87,19 +90,19 @@ def quant(name: str) -> str:
 
 
 def sidecar_words(name: str) -> int:
-    """How many of its words suggest that the file is not the model itself."""
+    """The number of words in a file's name that suggest a head or a projector, such as `mtp`."""
     return len(SIDECAR.findall(name))
 
 
 def subject(name: str) -> str:
-    """The model that a file's name speaks of, whatever its quantisation and its role."""
+    """The model's name in a file's name, without its quantisation and its sidecar words."""
     words = _QUANT.sub("", stem(name.rpartition("/")[2]).lower().replace("fp16", "f16"))
     words = re.sub(r"(?<![a-z0-9])(model|projector|ud)(?![a-z0-9])", "", SIDECAR.sub("", words))
     return re.sub(r"[\W_]", "", words)
 
 
 def stamp(path: Path) -> list[int]:
-    """Changes whenever one of the model's parts does."""
+    """The total size and the latest modification time of the model's parts."""
     try:
         stats = [part.stat() for part in parts(path)]
     except PermissionError as error:
@@ -111,45 +114,44 @@ def stamp(path: Path) -> list[int]:
     return [sum(stat.st_size for stat in stats), max(stat.st_mtime_ns for stat in stats)]
 
 
-def describe(path: Path) -> ModelInfo:
-    info = describe_all([path])[0]
-    if isinstance(info, ModelFileError):
-        raise info
-    return info
-
-
-def describe_all(paths: Iterable[Path]) -> list[ModelInfo | ModelFileError]:
-    return cached(
-        _INFO_CACHE, ModelInfo, lambda path: ModelInfo.of(headers_of(path), stamp(path)[0]), paths
-    )
-
-
 def headers_of(path: Path) -> list[Header]:
     return [read_header(part) for part in parts(path)]
 
 
-def cached(
-    cache: Cache, kind: type[T], read: Callable[[Path], T], paths: Iterable[Path]
-) -> list[T | ModelFileError]:
-    """What `read` makes of each file: a flat dataclass, which is kept until the file changes."""
-    known, learned = cache.read(), {}
-    results: list[T | ModelFileError] = []
-    for path in paths:
-        try:
-            current = stamp(path)
-            match known.get(str(path)):
-                case [stored, dict(fields)] if (
-                    stored == current and fields.keys() == kind.__annotations__.keys()
-                ):
-                    results.append(kind(**fields))
-                case _:
-                    results.append(read(path))
-                    learned[str(path)] = [current, vars(results[-1])]
-        except ModelFileError as error:
-            results.append(error)
-    if learned:
-        cache.update(learned)
-    return results
+class HeaderCache(Generic[T]):
+    """A cache of one flat dataclass for each file, which `read` makes again if the file changes."""
+
+    def __init__(self, name: str, kind: type[T], read: Callable[[Path], T]) -> None:
+        self._cache, self._kind, self._read = Cache(name, version=1), kind, read
+
+    def get(self, path: Path) -> T:
+        [result] = self.get_all([path])
+        if isinstance(result, ModelFileError):
+            raise result
+        return result
+
+    def get_all(self, paths: Iterable[Path]) -> list[T | ModelFileError]:
+        """The result or the error for each file, with one read and one write of the cache."""
+        known, learned, keys = self._cache.read(), {}, self._kind.__annotations__.keys()
+        results: list[T | ModelFileError] = []
+        for path in paths:
+            try:
+                current = stamp(path)
+                match known.get(str(path)):
+                    case [stored, dict(fields)] if stored == current and fields.keys() == keys:
+                        results.append(self._kind(**fields))
+                    case _:
+                        results.append(self._read(path))
+                        learned[str(path)] = [current, vars(results[-1])]
+            except ModelFileError as error:
+                results.append(error)
+        if learned:
+            self._cache.update(learned)
+        return results
+
+
+_CACHE = HeaderCache("headers", ModelInfo, lambda p: ModelInfo.of(headers_of(p), stamp(p)[0]))
+describe, describe_all = _CACHE.get, _CACHE.get_all
 
 
 def _unfit(headers: list[Header], architecture: str, vocabulary: Vocabulary) -> str:
@@ -159,7 +161,7 @@ def _unfit(headers: list[Header], architecture: str, vocabulary: Vocabulary) -> 
         return PROJECTOR
     if first.text("general.type") == "adapter":
         return "an adapter"
-    # A next-token head that is shipped alone keeps its place after the model's own layers.
+    # An MTP head that is shipped alone keeps its place after the model's own layers.
     headless = any(".nextn." in name for name in names) and not any(
         name.startswith("blk.0.") and ".nextn." not in name for name in names
     )

@@ -1,4 +1,4 @@
-"""Vocabulary keys, and whether one model's token ids mean the same to another."""
+"""Compares two models' vocabularies, to see whether their token ids mean the same."""
 
 import hashlib
 import re
@@ -17,12 +17,16 @@ Match = Literal["exact", "close", "none"]
 
 @dataclass(frozen=True)
 class VocabMatch:
+    """The result of comparing two vocabularies, and its reason in words."""
+
     match: Match
     reason: str
 
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """A model's tokens and their GGUF token types, by id."""
+
     tokens: Sequence[bytes]
     types: Sequence[int]
 
@@ -49,7 +53,7 @@ class Vocabulary:
 
 
 def compare(target: Vocabulary, draft: Vocabulary) -> VocabMatch:
-    """The target verifies every guess, so only the ordinary tokens have to agree."""
+    """Compares the two. The target verifies all draft tokens, so only ordinary ones must agree."""
     if not target.tokens or not draft.tokens:
         return VocabMatch("none", "one of the files has no vocabulary")
     pairs = enumerate(zip(target.tokens, draft.tokens, strict=False))

@@ -1,4 +1,4 @@
-"""Which installed models and heads can draft for a target, and which is likely to be best."""
+"""Finds the installed models and heads that can draft for a target, and ranks them."""
 
 import dataclasses
 import functools
@@ -17,18 +17,19 @@ from localspec_registry.storage import Cache
 BUILT_IN = "built-in"
 
 _ACCEPTANCE = Cache("acceptance", version=1)
-_PRIOR_WEIGHT = 50
-_MEMORY = 5000
+# The prior counts as so many draft tokens, and measurements fade beyond so many.
+_PRIOR_WEIGHT, _MEMORY = 50, 5000
 _SIZE_SLACK = 1024
-# A head that is right less often was made for other weights.
+# A head with a lower acceptance rate was trained for other weights.
 _FOREIGN_HEAD = 0.3
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """`score` is a rough speed-up, good only for ranking. `measured` is an acceptance rate.
+    """A possible draft for a target. `score` is a rough speed-up, good only for ranking.
 
-    `reject_reason` says why it is not worth using, although it matches.
+    `measured` is its acceptance rate here. `reject_reason` says why it is not worth using, even if
+    its vocabulary matches.
     """
 
     model: LocalModel
@@ -70,13 +71,13 @@ def resolve_draft(target: LocalModel, name: ModelName, library: Library) -> Loca
 
 def check_match(target: LocalModel, draft: LocalModel) -> VocabMatch:
     if is_head(draft):
-        return _judge_head(target, draft)
+        return _check_head(target, draft)
     if draft.info.unfit:
         return VocabMatch("none", f"it is {draft.info.unfit}, which cannot draft")
     return _compare(target, draft)
 
 
-def _judge_head(target: LocalModel, head: LocalModel) -> VocabMatch:
+def _check_head(target: LocalModel, head: LocalModel) -> VocabMatch:
     theirs = model_arch.describe(head.path)
     if reason := heads.incompatibility(model_arch.describe(target.path), theirs):
         return VocabMatch("none", reason)
@@ -103,7 +104,7 @@ def require_match(target: LocalModel, draft: LocalModel) -> None:
 
 
 def is_cheap(draft: ModelInfo, target: ModelInfo) -> bool:
-    """Whether a pass of the draft can cost little enough to be worth its memory."""
+    """Whether the draft is small enough, beside the target, to be worth its memory."""
     smaller = 2 * draft.parameters <= target.parameters and draft.size < target.size
     return smaller or 5 * draft.size <= 3 * target.size
 
@@ -208,15 +209,20 @@ def ranked(target: LocalModel, models: list[LocalModel]) -> list[Candidate]:
                 hits / tries if tries >= _PRIOR_WEIGHT else None,
             )
         )
-    outdone = _outdone(target, models)
+    other_formats = _other_formats(target, models)
     return sorted(
         candidates,
-        key=lambda c: (not c.usable, c.vocab.match == "none", c.model.name in outdone, -c.score),
+        key=lambda c: (
+            not c.usable,
+            c.vocab.match == "none",
+            c.model.name in other_formats,
+            -c.score,
+        ),
     )
 
 
-def _outdone(target: LocalModel, models: list[LocalModel]) -> set[str]:
-    """The other formats of the catalog's draft, if that is here. Its format was measured."""
+def _other_formats(target: LocalModel, models: list[LocalModel]) -> set[str]:
+    """The other quantisations of the catalog's draft, which rank below it if it is installed."""
     listed = catalog.find(target.name)
     if not listed or listed[0].draft not in {model.name for model in models}:
         return set()
