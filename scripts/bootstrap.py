@@ -22,8 +22,8 @@ _CHOICES = {"backend": ("auto", *builds.FLAGS), "build": ("prebuilt", "source")}
 
 
 @dataclass(frozen=True)
-class Wish:
-    """What is asked for; empty where anything will do."""
+class SetupOptions:
+    """The options of one set-up. An empty field means that anything will do."""
 
     backend: str = ""
     build: str = ""
@@ -31,17 +31,17 @@ class Wish:
     develop: bool = False
 
 
-def choices(wish: Wish, present: Build | None) -> list[Build]:
+def choices(options: SetupOptions, present: Build | None) -> list[Build]:
     """The builds to try in turn."""
-    backend, build = wish.backend, wish.build or ("source" if wish.flags else "")
+    backend, build = options.backend, options.build or ("source" if options.flags else "")
     if not backend and present:
         backend = present.backend
-    found = builds.candidates("" if backend == "auto" else backend, wish.flags)
+    found = builds.candidates("" if backend == "auto" else backend, options.flags)
     if build:
         found = [each for each in found if bool(each.variant) == (build == "prebuilt")]
     if present and found and present.backend == found[0].backend:
         fits = not build or bool(present.variant) == (build == "prebuilt")
-        if fits and wish.flags in ("", present.flags):
+        if fits and options.flags in ("", present.flags):
             return [present, *(each for each in found if each != present)]
     ordered: list[Build] = []
     for each in found:
@@ -51,14 +51,16 @@ def choices(wish: Wish, present: Build | None) -> list[Build]:
     return list(dict.fromkeys(ordered))
 
 
-def set_up(venv: Environment, wish: Wish) -> None:
+def set_up(venv: Environment, options: SetupOptions) -> None:
     before = venv.state()
-    uses_nvidia = not before or before.build.backend == "cuda" or wish.backend in ("auto", "cuda")
-    if complaint := uses_nvidia and builds.nvidia_complaint():
-        print(f"nvidia-smi fails: {complaint}\nRestart the machine, or fix NVIDIA's driver.")
-        if before and before.build.backend == "cuda" and wish.backend == "auto":
+    uses_nvidia = (
+        not before or before.build.backend == "cuda" or options.backend in ("auto", "cuda")
+    )
+    if driver_error := uses_nvidia and builds.nvidia_error():
+        print(f"nvidia-smi fails: {driver_error}\nRestart the machine, or fix NVIDIA's driver.")
+        if before and before.build.backend == "cuda" and options.backend == "auto":
             sys.exit("The CUDA build is kept.")
-    found = choices(wish, before.build if before else None)
+    found = choices(options, before.build if before else None)
     if before and found[:1] == [before.build] and before.wheel == _state(before.build).wheel:
         _refresh(venv, before)
         return
@@ -71,7 +73,7 @@ def set_up(venv: Environment, wish: Wish) -> None:
     venv.create()
     is_current = before and before == _state(before.build)
     venv.has_project = bool(is_current and not (venv.lacks_tools or native.stale()))
-    if not _try_each(venv, found, before, insist_on_gpu=wish.backend in ("", "auto")):
+    if not _try_each(venv, found, before, insist_on_gpu=options.backend in ("", "auto")):
         if before and venv.state() != before and (wheel := wheels.cached(before.build)):
             venv.put(before.build, wheel)
             venv.record(before)
@@ -126,7 +128,7 @@ def _state(build: Build) -> State:
     return State(build, folder.name, source.digest(str(ROOT), str(folder), *pins))
 
 
-def read_wish(arguments: list[str]) -> Wish:
+def read_options(arguments: list[str]) -> SetupOptions:
     parser = argparse.ArgumentParser(prog="python -m scripts.bootstrap", description=__doc__)
     for name, values in _CHOICES.items():
         variable = f"LOCALSPEC_{name.upper()}"
@@ -134,12 +136,14 @@ def read_wish(arguments: list[str]) -> Wish:
             sys.exit(f"{variable} is {asked}. Choose from: {', '.join(values)}.")
         parser.add_argument(f"--{name}", choices=values, default=asked, help=f"or {variable}")
     parser.add_argument("--develop", action="store_true", help="add the tools for tests and lint")
-    wish = Wish(flags=os.environ.get("CMAKE_ARGS", ""), **vars(parser.parse_args(arguments)))
-    if wish.flags and wish.build == "prebuilt":
+    options = SetupOptions(
+        flags=os.environ.get("CMAKE_ARGS", ""), **vars(parser.parse_args(arguments))
+    )
+    if options.flags and options.build == "prebuilt":
         sys.exit("CMAKE_ARGS cannot change a prebuilt llama.cpp. Unset it, or let it be compiled.")
-    return wish
+    return options
 
 
 if __name__ == "__main__":
-    wish = read_wish(sys.argv[1:])
-    set_up(Environment(develop=wish.develop), wish)
+    options = read_options(sys.argv[1:])
+    set_up(Environment(develop=options.develop), options)

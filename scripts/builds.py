@@ -1,4 +1,4 @@
-"""The builds of llama.cpp that may suit this machine, best first. Standard library only."""
+"""Lists the builds of llama.cpp that may suit this machine, best first. Standard library only."""
 
 import ctypes
 import platform
@@ -40,7 +40,7 @@ _CUDA_NEEDS = {"cu130": (580, 7.5), "cu125": (525, 6.0)}
 
 @dataclass(frozen=True)
 class Build:
-    """Prebuilt, from the binding's index named `variant`, or else compiled here with `flags`."""
+    """A build of llama.cpp: prebuilt, from the index named `variant`, or compiled with `flags`."""
 
     backend: str
     variant: str = ""
@@ -78,13 +78,13 @@ def candidates(backend: str = "", flags: str = "") -> list[Build]:
 
 
 def nvidia_cards() -> list[tuple[int, float]]:
-    """The driver's version and the compute capability of each."""
+    """The driver's version and the compute capability of each NVIDIA card."""
     listing = _nvidia_smi()[1]
     found = re.findall(r"^(\d+)[\d.]*, (\d+\.\d+)", listing, re.MULTILINE)
     return [(int(driver), float(capability)) for driver, capability in found]
 
 
-def nvidia_complaint() -> str:
+def nvidia_error() -> str:
     """What `nvidia-smi` says if it fails, as it does from a driver's upgrade to the next boot."""
     failed, words = _nvidia_smi()
     return " ".join(words.split()) if failed else ""
@@ -103,8 +103,11 @@ def _prebuilt(backend: str) -> list[Build]:
         cards = nvidia_cards()
         fitting = (
             Build(backend, variant)
-            for variant, (least_driver, least) in _CUDA_NEEDS.items()
-            if all(driver >= least_driver and capability >= least for driver, capability in cards)
+            for variant, (min_driver, min_capability) in _CUDA_NEEDS.items()
+            if all(
+                driver >= min_driver and capability >= min_capability
+                for driver, capability in cards
+            )
         )
         return list(fitting)[:1]  # Each is a download of a gigabyte or so.
     if backend == "metal":  # The binding turns Metal on in all its builds for macOS.

@@ -35,7 +35,7 @@ raise SystemExit(app.return_code)
 
 
 def only_wheel(path: Path) -> Path:
-    found = sorted(path.glob("*.whl")) if path.is_dir() else [path] * path.is_file()
+    found = [path] if path.is_file() else sorted(path.glob("*.whl"))
     if len(found) != 1:
         sys.exit(f"{path} must be a wheel, or a folder with one wheel. It has {len(found)}.")
     if "-py3-none-" not in found[0].name or found[0].name.endswith("-any.whl"):

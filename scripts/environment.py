@@ -1,4 +1,4 @@
-"""The clone's `.venv`: what it holds, and putting things into it. Standard library only."""
+"""Reads the state of the clone's `.venv`, and installs into it. Standard library only."""
 
 import json
 import os
@@ -26,7 +26,10 @@ _ILLEGAL = 0xC000001D
 
 @dataclass(frozen=True)
 class State:
-    """What `.venv` holds. `wheel` names its cache folder, and is empty while that may change."""
+    """The record of what `.venv` holds.
+
+    `wheel` names the wheel's cache folder, and is empty while the wheel is being replaced.
+    """
 
     build: Build
     wheel: str = ""
@@ -34,7 +37,7 @@ class State:
 
 
 class Environment:
-    """With `develop` it gets the tools for tests and linting, and from then on it keeps them."""
+    """A virtual environment. With `develop` it gets the development tools, and keeps them."""
 
     def __init__(self, folder: Path = ROOT / ".venv", develop: bool = False) -> None:
         self.folder = folder
@@ -72,7 +75,7 @@ class Environment:
                 raise Unusable("pip cannot install NVIDIA's libraries")
 
     def install_project(self) -> None:
-        """Only once a binding is there, or pip would compile one."""
+        """The binding must be installed first, or pip would compile one."""
         if self.has_project:
             return
         self.install_packages()

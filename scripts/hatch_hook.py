@@ -17,6 +17,8 @@ from scripts import native, source, toolchain, vendored
 
 
 class NativeHook(BuildHookInterface):  # type: ignore[type-arg]
+    """The hook that Hatch calls around a build."""
+
     def dependencies(self) -> list[str]:
         return [source.requirement("ziglang")] if toolchain.needs_zig() else []
 

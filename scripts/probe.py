@@ -19,7 +19,7 @@ _F32, _Q8_0 = gguf.GGMLQuantizationType.F32, gguf.GGMLQuantizationType.Q8_0
 
 
 class _Arena(ctypes.Structure):
-    """`ggml_init_params`"""
+    """The layout of `ggml_init_params`."""
 
     _fields_ = (("size", c_size_t), ("buffer", c_void_p), ("no_alloc", c_bool))
 

@@ -1,4 +1,4 @@
-"""The source package of the pinned llama-cpp-python. Standard library only.
+"""Fetches the source package of the pinned llama-cpp-python. Standard library only.
 
 pip unpacks all of a source package, even to download it, and this one has paths that are too long
 for Windows. So it is fetched from pip's index directly, and only what is needed is taken out.
@@ -23,7 +23,7 @@ _LONG_PATHS = ("vendor/llama.cpp/ui/", "vendor/llama.cpp/examples/")
 
 
 class BuildError(Exception):
-    """Its message gives the cause, and says what to do."""
+    """A build failed. The message gives the cause, and says what to do."""
 
 
 def requirement(name: str = "llama-cpp-python") -> str:

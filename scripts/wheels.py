@@ -22,11 +22,11 @@ _TOOLS = {
 
 
 class Unusable(Exception):
-    """Its message says why a build is passed over."""
+    """A build cannot be used. The message says why."""
 
 
 class Unreachable(Unusable):
-    """No other prebuilt wheel can be downloaded either."""
+    """The index cannot be reached, so no other prebuilt wheel can be downloaded either."""
 
 
 class WrongProcessor(Unusable):

@@ -1,1 +1,4 @@
-"""llama.cpp's low-level interface. Its assertions abort the process, so input is checked here."""
+"""The back end is the only package that calls llama.cpp.
+
+llama.cpp's assertions abort the process, so input is checked here.
+"""

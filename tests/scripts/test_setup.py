@@ -18,7 +18,7 @@ import pytest
 
 from localspec.backend.ffi import devices, native
 from scripts import bootstrap, builds, environment, probe, source, vendored, wheels
-from scripts.bootstrap import Wish
+from scripts.bootstrap import SetupOptions
 from scripts.builds import Build
 from tests.support.processes import free_port, localspec_command
 from tests.support.systems import WINDOWS
@@ -85,8 +85,10 @@ def venv(tmp_path, monkeypatch, index, machine):
     return venv
 
 
-def order(wish, present=None):
-    return " ".join(each.variant or f"+{each.backend}" for each in bootstrap.choices(wish, present))
+def order(options, present=None):
+    return " ".join(
+        each.variant or f"+{each.backend}" for each in bootstrap.choices(options, present)
+    )
 
 
 def test_an_old_python_is_told_which_it_needs(monkeypatch):
@@ -127,54 +129,54 @@ def test_the_set_up_reads_its_files_whatever_the_systems_code_page():
 def test_the_builds_that_are_tried_follow_the_machine(machine, facts, expected):
     """A plus marks one that is compiled."""
     machine(**facts)
-    assert order(Wish()) == expected
+    assert order(SetupOptions()) == expected
 
 
 @pytest.mark.parametrize(
     ("wish", "present", "expected"),
     [
-        (Wish(build="source"), None, "+cuda +cpu"),
-        (Wish(flags="-DX=1"), None, "+cuda +cpu"),
-        (Wish(build="prebuilt", develop=True), None, "cu130 vulkan cpu"),
-        (Wish(backend="rocm"), None, "rocm72 +rocm"),
-        (Wish(), Build("cpu"), "+cpu cpu"),
-        (Wish(develop=True), PREBUILT_CUDA, "cu130 +cuda"),
-        (Wish(backend="cuda"), Build("cuda"), "+cuda cu130"),
-        (Wish(backend="auto"), Build("cuda"), "+cuda cu130 vulkan cpu +cpu"),
-        (Wish(backend="auto"), Build("cpu"), "cu130 vulkan +cuda cpu +cpu"),
-        (Wish(build="source"), PREBUILT_CUDA, "+cuda"),
-        (Wish(flags="-DX=1"), PREBUILT_CUDA, "+cuda"),
+        (SetupOptions(build="source"), None, "+cuda +cpu"),
+        (SetupOptions(flags="-DX=1"), None, "+cuda +cpu"),
+        (SetupOptions(build="prebuilt", develop=True), None, "cu130 vulkan cpu"),
+        (SetupOptions(backend="rocm"), None, "rocm72 +rocm"),
+        (SetupOptions(), Build("cpu"), "+cpu cpu"),
+        (SetupOptions(develop=True), PREBUILT_CUDA, "cu130 +cuda"),
+        (SetupOptions(backend="cuda"), Build("cuda"), "+cuda cu130"),
+        (SetupOptions(backend="auto"), Build("cuda"), "+cuda cu130 vulkan cpu +cpu"),
+        (SetupOptions(backend="auto"), Build("cpu"), "cu130 vulkan +cuda cpu +cpu"),
+        (SetupOptions(build="source"), PREBUILT_CUDA, "+cuda"),
+        (SetupOptions(flags="-DX=1"), PREBUILT_CUDA, "+cuda"),
     ],
 )
 def test_the_present_build_comes_first_unless_another_is_asked_for(
-    machine, wish, present, expected
+    machine, options, present, expected
 ):
     machine(nvidia="580.65.06, 8.9", nvcc="nvcc")
-    assert order(wish, present) == expected
+    assert order(options, present) == expected
 
 
 def test_flags_last_until_others_are_given(machine):
     tuned = Build("cpu", flags="-DX=1")
-    assert bootstrap.choices(Wish(), tuned)[0] == tuned
-    assert bootstrap.choices(Wish(flags="-DX=2"), tuned) == [Build("cpu", flags="-DX=2")]
+    assert bootstrap.choices(SetupOptions(), tuned)[0] == tuned
+    assert bootstrap.choices(SetupOptions(flags="-DX=2"), tuned) == [Build("cpu", flags="-DX=2")]
 
 
 def test_a_cached_compile_comes_before_a_download_but_not_before_the_gpu(machine):
     machine(vendor="0x1002")
     fake_wheel(wheels.folder(Build("cpu")), WORKS)
-    assert order(Wish()) == "vulkan +cpu cpu"
+    assert order(SetupOptions()) == "vulkan +cpu cpu"
 
 
-def test_wishes_come_from_flags_and_the_environment(monkeypatch):
+def test_options_come_from_flags_and_the_environment(monkeypatch):
     for name, value in {"LOCALSPEC_BACKEND": "CUDA", "CMAKE_ARGS": "-DX"}.items():
         monkeypatch.setenv(name, value)
-    wish = bootstrap.read_wish(["--build", "source", "--develop"])
-    assert wish == Wish("cuda", "source", "-DX", True)
+    options = bootstrap.read_options(["--build", "source", "--develop"])
+    assert options == SetupOptions("cuda", "source", "-DX", True)
     with pytest.raises(SystemExit, match="CMAKE_ARGS cannot change a prebuilt"):
-        bootstrap.read_wish(["--build", "prebuilt"])
+        bootstrap.read_options(["--build", "prebuilt"])
     monkeypatch.setenv("LOCALSPEC_BUILD", "quick")
     with pytest.raises(SystemExit, match="Choose from: prebuilt, source"):
-        bootstrap.read_wish([])
+        bootstrap.read_options([])
 
 
 @pytest.mark.slow
@@ -182,13 +184,13 @@ def test_a_crash_moves_on_to_the_next_wheel_which_then_stays(venv, index, machin
     machine(vendor="0x1002")
     index.offer("vulkan", ILLEGAL)
     index.offer("cpu", WORKS)
-    bootstrap.set_up(venv, Wish())
+    bootstrap.set_up(venv, SetupOptions())
     assert "for Vulkan: it uses instructions that this processor lacks" in capsys.readouterr().out
     assert (venv.state().build, venv.binding.read_text()) == (PREBUILT_CPU, WORKS)
     assert not wheels.cached(Build("vulkan", "vulkan"))
     index.asked.clear()
-    for wish in (Wish(), Wish(develop=True), Wish(backend="cpu")):
-        bootstrap.set_up(venv, wish)
+    for options in (SetupOptions(), SetupOptions(develop=True), SetupOptions(backend="cpu")):
+        bootstrap.set_up(venv, options)
     assert (capsys.readouterr().out, index.asked, venv.compiled) == ("", [], [])
 
 
@@ -209,7 +211,7 @@ def test_a_cuda_wheel_for_a_newer_processor_gives_way_to_its_neighbour(
     monkeypatch.setattr(venv, "put", lambda build, wheel: put.append(build))
     monkeypatch.setattr(venv, "_pip", lambda *_, **__: True)
     monkeypatch.setattr(venv, "check", check)
-    bootstrap.set_up(venv, Wish())
+    bootstrap.set_up(venv, SetupOptions())
     assert " ".join(build.variant for build in put) == tried
     assert all(build.runtime for build in put[:-1])
 
@@ -235,7 +237,7 @@ def test_windows_without_microsofts_libraries_is_told_before_any_download(
     machine(system="Windows")
     monkeypatch.setattr(builds, "_WINDOWS_LIBRARIES", ("absent140.dll",))
     with pytest.raises(SystemExit, match=r"absent140\.dll.*Visual C\+\+ Redistributable"):
-        bootstrap.set_up(venv, Wish())
+        bootstrap.set_up(venv, SetupOptions())
     assert index.asked == []
 
 
@@ -253,7 +255,7 @@ def test_a_fault_in_our_own_library_is_not_blamed_on_the_wheel(venv, index, monk
     index.offer("cpu", WORKS)
     monkeypatch.setenv("LOCALSPEC_KERNELS_FOLDER", str(tmp_path))
     with pytest.raises(SystemExit, match="has not been built"):
-        bootstrap.set_up(venv, Wish())
+        bootstrap.set_up(venv, SetupOptions())
     assert venv.compiled == []
 
 
@@ -269,13 +271,13 @@ def test_a_fault_in_our_own_library_is_not_blamed_on_the_wheel(venv, index, monk
     ],
     ids=["hang", "no GPU", "no driver", "damaged", "absent"],
 )
-def test_a_wish_that_fails_leaves_the_build_that_worked(
+def test_a_request_that_fails_leaves_the_build_that_worked(
     venv, index, monkeypatch, capsys, code, reason
 ):
     if code == WORKS and devices.gpus():
         pytest.skip("This build finds a GPU.")
     index.offer("cpu", f"{WORKS}# the first")
-    bootstrap.set_up(venv, Wish())
+    bootstrap.set_up(venv, SetupOptions())
     before = venv.state()
     if code:
         wheel = index.offer("vulkan", code)
@@ -284,7 +286,7 @@ def test_a_wish_that_fails_leaves_the_build_that_worked(
     if code == HANGS:
         monkeypatch.setattr(environment, "CHECK_SECONDS", 10)
     with pytest.raises(SystemExit, match=r"The prebuilt llama\.cpp for CPU is kept"):
-        bootstrap.set_up(venv, Wish("vulkan", "prebuilt"))
+        bootstrap.set_up(venv, SetupOptions("vulkan", "prebuilt"))
     assert reason in capsys.readouterr().out
     assert venv.state() == before
     assert venv.binding.read_text().endswith("# the first")
@@ -298,7 +300,7 @@ def test_an_index_that_cannot_be_reached_is_tried_once(venv, machine, monkeypatc
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1] if silent else free_port()}"
         monkeypatch.setenv("LOCALSPEC_WHEEL_INDEX", url)
-        bootstrap.set_up(venv, Wish())
+        bootstrap.set_up(venv, SetupOptions())
     said = capsys.readouterr().out
     assert f"{url} cannot be reached ({'timed out' if silent else 'Connection refused'})" in said
     assert said.count("Downloading") == 1
@@ -306,9 +308,9 @@ def test_an_index_that_cannot_be_reached_is_tried_once(venv, machine, monkeypatc
 
 
 @pytest.mark.slow
-def test_a_wish_to_compile_is_met_without_asking_the_index(venv, index):
+def test_a_request_to_compile_is_met_without_asking_the_index(venv, index):
     index.offer("cpu", WORKS)
-    bootstrap.set_up(venv, Wish(build="source"))
+    bootstrap.set_up(venv, SetupOptions(build="source"))
     assert (venv.compiled, venv.state().build, index.asked) == ([Build("cpu")], Build("cpu"), [])
 
 
@@ -321,11 +323,11 @@ def test_a_failing_driver_is_quoted_and_an_earlier_cuda_build_kept(
     venv.record(dataclasses.replace(state, inputs="other") if pins_changed else state)
     installs = []
     monkeypatch.setattr(venv, "install_project", lambda: installs.append(1))
-    bootstrap.set_up(venv, Wish())
+    bootstrap.set_up(venv, SetupOptions())
     assert MISMATCH in capsys.readouterr().out
     assert (venv.state(), len(installs)) == (bootstrap._state(Build("cuda")), pins_changed)
     with pytest.raises(SystemExit, match="CUDA build is kept"):
-        bootstrap.set_up(venv, Wish(backend="auto"))
+        bootstrap.set_up(venv, SetupOptions(backend="auto"))
     assert (index.asked, venv.compiled, venv.binding.exists()) == ([], [], False)
 
 

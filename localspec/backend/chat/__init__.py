@@ -1,1 +1,1 @@
-"""llama.cpp's chat templates, with the parsers that it derives from them."""
+"""Wraps llama.cpp's chat templates, and the parsers that it derives from them."""

@@ -1,7 +1,7 @@
-"""Puts requests to the chat library in a guarded process that all models share.
+"""Sends requests to libchat, in a sandbox that all models share.
 
-llama.cpp recurses and loops on templates and replies that come from outside. In a child,
-a crash or a hang costs one request.
+llama.cpp can recurse or loop without end on templates and replies that come from outside. In a
+sandbox, a crash or a hang costs one request.
 """
 
 import contextlib
@@ -24,10 +24,11 @@ _built = functools.cache(library_in)
 
 
 class ChatLibraryError(sandbox.SandboxError):
-    """llama.cpp threw, and its process lives on."""
+    """libchat threw an exception, and its process is still running."""
 
 
 def require() -> None:
+    """Raises `LoadError` unless libchat loads."""
     built = _built(FOLDER)
     try:
         process.call(_LOAD_SECONDS, child.load, str(built.path))
@@ -46,7 +47,7 @@ def prepare() -> None:
 
 
 def ask(request: Mapping[str, Any]) -> dict[str, Any] | None:
-    """None if the child no longer has the template or the parser that the request names."""
+    """libchat's answer, or None if it no longer has the template or parser that is named."""
     line = json.dumps(request, ensure_ascii=False).encode(errors="replace")
     path = str(_built(FOLDER).path)
     answer: dict[str, Any] = json.loads(process.call(SECONDS, child.ask, path, line))

@@ -1,4 +1,4 @@
-"""A chat template as llama.cpp renders it, and its rules for replies."""
+"""Renders chat templates with llama.cpp, and parses replies with the parsers that it derives."""
 
 import hashlib
 import json
@@ -17,14 +17,17 @@ Run = tuple[str, int]
 
 @dataclass(frozen=True)
 class ParsedReply:
-    """A reply so far."""
+    """A reply so far, split into its reasoning and its text."""
 
     reasoning: str = ""
     text: str = ""
 
 
 class Template:
-    """Raises `guarded.Failure`, as its methods do."""
+    """A Jinja chat template in libchat. Making or using one can raise `SandboxError`.
+
+    `caps` are the capabilities that llama.cpp finds in it.
+    """
 
     def __init__(self, source: str, bos: str, eos: str, specials: Sequence[SpecialToken]) -> None:
         shim.require()
@@ -53,6 +56,7 @@ class Template:
         return ReplyRules(self, _keyed("apply", **self._request(messages, (), think, variables)))
 
     def ask(self, request: Json, *needs: Json) -> Json:
+        """If the child has lost its state, this sends the template and `needs` again first."""
         with shim.process.lock:
             if (answer := shim.ask(request)) is None:
                 *_, answer = map(shim.ask, (self._definition, *needs, request))
@@ -81,9 +85,10 @@ class Template:
 
 
 class ReplyRules:
-    """The parser of a reply's reasoning and text. It reads `lead`, the end of the prompt, first.
+    """llama.cpp's parser of one reply's reasoning and text, with the markers that it uses.
 
-    Control tokens that are `preserved` must reach it.
+    The parser reads `lead`, the end of the prompt, first. Control tokens that are `preserved` must
+    reach it.
     """
 
     def __init__(self, template: Template, request: Json) -> None:
@@ -107,5 +112,5 @@ def _keyed(operation: str, **request: Any) -> Json:
 
 
 def _renamed(text: str) -> str:
-    """llama.cpp would put today's date over the template's own, and no prompt would last a day."""
+    """Renames `date_string`, which llama.cpp sets to today, so that prompts stay cacheable."""
     return re.sub(r"\bdate_string\b", "own_date_string", text)

@@ -1,4 +1,4 @@
-"""llama-cpp-python, which loads llama.cpp's libraries as it is imported."""
+"""Imports llama-cpp-python, which loads llama.cpp's libraries, and explains any failure."""
 
 import os
 from typing import Any

@@ -1,4 +1,4 @@
-"""The devices that ggml can compute on."""
+"""Lists and describes the devices that ggml can compute on."""
 
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 
@@ -18,7 +18,7 @@ def backends() -> list[str]:
 
 
 def gpus() -> list[Device]:
-    """This machine's GPUs; as in llama.cpp, integrated ones only where there is no other."""
+    """This machine's GPUs. As in llama.cpp, integrated ones count only if there is no other."""
     return [describe(handle) for handle in _of_type(_GPU) or _of_type(_INTEGRATED_GPU)]
 
 

@@ -1,6 +1,6 @@
-"""How much main memory could be had without swapping, which each system counts in its own way.
+"""Finds how much main memory is available without swapping.
 
-Everywhere the pages of mapped files count as available, as they do on Linux.
+The pages of mapped files count as available on every system, as they do on Linux.
 """
 
 import ctypes
@@ -18,7 +18,7 @@ _MAC_RECLAIMABLE = (
 
 
 class _WindowsCounters(ctypes.Structure):
-    """`PROCESS_MEMORY_COUNTERS_EX2`"""
+    """The layout of Windows's `PROCESS_MEMORY_COUNTERS_EX2`."""
 
     _fields_ = (
         ("size", c_uint32),
@@ -46,12 +46,12 @@ def available() -> int:
 
 
 def wired() -> int:
-    """What macOS cannot page out. That includes the buffers that any program has on the GPU."""
+    """The bytes that macOS cannot page out, which include every program's GPU buffers."""
     return int(getattr(psutil.virtual_memory(), "wired", 0))
 
 
 def sysctl(name: str) -> bytes:
-    """Empty on other systems than macOS. The program of this name is not on every PATH."""
+    """A value of macOS's `sysctlbyname`, or nothing on other systems."""
     if not psutil.MACOS:
         return b""
     value, size = ctypes.create_string_buffer(256), c_size_t(256)

@@ -1,4 +1,4 @@
-"""Devices, the sizes of a model's layers and its cache, and which layers lie where."""
+"""Values that describe devices, a model's memory, and which layers are on which device."""
 
 import dataclasses
 import functools
@@ -13,9 +13,10 @@ VALUE_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "q8_0": 34 / 32, "q4_0": 18 / 32}
 
 @dataclass(frozen=True)
 class Device:
-    """`unified` memory is the host's own; a `remote` device belongs to a worker.
+    """A ggml device, with its memory in bytes.
 
-    What a `metal` device has `free` leaves out only this process's own buffers.
+    `unified` memory is shared with the host, and a `remote` device belongs to an RPC worker. A
+    `metal` device subtracts only this process's buffers from `free`, and not other programs'.
     """
 
     name: str
@@ -30,7 +31,10 @@ class Device:
 
 @dataclass(frozen=True)
 class KVCacheConfig:
-    """For `size` tokens. If `windowed`, sliding-window layers keep only about their windows."""
+    """The size, in tokens, and the type of a KV cache.
+
+    If `windowed`, sliding-window layers keep only about their windows.
+    """
 
     size: int
     kv_type: str = "f16"
@@ -39,11 +43,11 @@ class KVCacheConfig:
 
 @dataclass(frozen=True)
 class KVCacheSpec:
-    """What a context needs beside the weights.
+    """A model's memory needs beside its weights, for a KV cache of any size and type.
 
-    A token takes `values` numbers of the cache. `window_values` of them are in sliding-window
-    layers, which can do with `window_cells` tokens. The others are bytes: a recurrent `state`,
-    and the buffers of a pass, which grow by `compute_per_token`.
+    Each token takes `values` numbers of the cache. `window_values` of them are in sliding-window
+    layers, which need only `window_cells` tokens. The other fields are bytes: the recurrent
+    `state`, and the `compute` buffers, which grow by `compute_per_token`.
     """
 
     values: float
@@ -85,8 +89,8 @@ class MemoryEstimate:
     @property
     def cache_bytes(self) -> int:
         kv_spec, cells = self.kv_spec, padded(self.cache.size)
-        spared = max(0, cells - kv_spec.window_cells) if self.cache.windowed else 0
-        values = kv_spec.values * cells - kv_spec.window_values * spared
+        saved_cells = max(0, cells - kv_spec.window_cells) if self.cache.windowed else 0
+        values = kv_spec.values * cells - kv_spec.window_values * saved_cells
         return int(values * VALUE_BYTES[self.cache.kv_type] + kv_spec.state)
 
     @property
@@ -94,7 +98,7 @@ class MemoryEstimate:
         return int(self.kv_spec.compute + self.kv_spec.compute_per_token * self.cache.size)
 
     def copied_for_prefill(self, whole_layers_on_cpu: bool) -> int:
-        """What a GPU holds while it prefills the CPU's layers: a matrix, and a layer's cache."""
+        """The bytes that a GPU needs to prefill the CPU's layers: a matrix and a layer's cache."""
         values = (
             self.kv_spec.values
             * padded(self.cache.size)
@@ -114,7 +118,7 @@ class MemoryEstimate:
 
     @functools.cached_property
     def layers(self) -> tuple[int, ...]:
-        """Each with its share of the cache. llama.cpp counts the output as the last layer."""
+        """Each layer's bytes, with its cache. llama.cpp counts the output as the last layer."""
         share = self.cache_bytes // len(self.blocks)
         head = self.head_bytes - self._head_on_host
         return (*(block + share for block in self.blocks), self.output + head)
@@ -130,9 +134,10 @@ class MemoryEstimate:
 
 @dataclass(frozen=True)
 class Offload:
-    """How many of the last layers each device gets; the earlier device has the earlier layers.
+    """An assignment of a model's last layers to devices, in order.
 
-    The experts of the first `cpu_experts` layers stay on the CPU, wherever the rest of those lies.
+    The experts of the first `cpu_experts` layers stay on the CPU, wherever the rest of those layers
+    is.
     """
 
     shares: tuple[tuple[Device, int], ...] = ()
@@ -147,13 +152,15 @@ class Offload:
         start = len(estimate.layers) - self.layers
         spans: dict[Device | None, slice] = {None: slice(0, start)}
         for device, count in self.shares:
-            spans[device] = slice(start, start := start + count)
+            spans[device] = slice(start, start + count)
+            start += count
         return spans
 
     def describe(self, estimate: MemoryEstimate) -> str:
         count = len(estimate.layers)
         shares = [(device.name, layers) for device, layers in self.shares]
-        shares += [("CPU", count - self.layers)] if self.layers < count else []
+        if self.layers < count:
+            shares.append(("CPU", count - self.layers))
         text = " + ".join(f"{name} {n}/{count}" if n < count else name for name, n in shares)
         if self.cpu_experts:
             text += f", experts of {self.cpu_experts}/{count - 1} layers on the CPU"
@@ -161,5 +168,5 @@ class Offload:
 
 
 def padded(cells: int) -> int:
-    """llama.cpp makes caches in multiples of 256 cells."""
-    return -(-cells // 256) * 256
+    """Rounds up to a multiple of 256 cells, as llama.cpp does with a KV cache's size."""
+    return (cells + 255) // 256 * 256

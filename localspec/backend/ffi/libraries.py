@@ -11,7 +11,10 @@ _REMEDY = "Install localspec again; in a clone, run `python -m scripts.bootstrap
 
 @dataclass(frozen=True)
 class NativeLibrary:
-    """`sources` changes whenever the library does. The versions are those that it was built for."""
+    """One of our built libraries, as its `build.json` describes it.
+
+    `sources` is a digest of its code. `binding` and `ggml` are the versions that it was built for.
+    """
 
     path: Path
     sources: str

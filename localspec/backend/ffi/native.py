@@ -1,4 +1,4 @@
-"""Starts llama.cpp, keeps its log off the terminal, and reaches the ggml calls that are unbound."""
+"""Starts llama.cpp, captures its log, and binds the functions that llama-cpp-python does not."""
 
 import collections
 import contextlib
@@ -22,7 +22,7 @@ _NO_DEVICES = ctypes.c_void_p()
 _tail = collections.deque[str](maxlen=20)
 _thread = threading.local()
 listeners: list[Callable[[int, str], object]] = []
-"""They hear the level and text of what llama.cpp logs on any thread."""
+"""Functions that get the level and text of each line that llama.cpp logs, on any thread."""
 
 
 @llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
@@ -65,15 +65,16 @@ def logged() -> Iterator[list[str]]:
 
 
 def gpu_has_failed(lines: list[str]) -> bool:
-    """Metal finds a failed command buffer only in the wait, which logs it and returns nothing.
+    """Whether the log shows a failed Metal command buffer.
 
-    The results are then stale, and the back end refuses all further work.
+    `ggml_metal_synchronize` only logs such a failure. The results are then stale, and the back end
+    refuses all further work.
     """
     return any("command buffer" in line and "fail" in line for line in lines)
 
 
 def last_error(lines: list[str] | None = None) -> str:
-    """What the log gives as the cause of a failure."""
+    """The cause of a failure, from these lines of llama.cpp's log or else from its latest."""
     words = ("error", "failed", "invalid", "unable", "requires", "does not")
     causes = [line for line in lines or list(_tail) if any(word in line.lower() for word in words)]
     return "; ".join(line.strip()[:300] for line in causes[:2]) or "llama.cpp gave no reason"
@@ -84,11 +85,12 @@ def address(name: str) -> int | None:
 
 
 def ggml(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
+    """Binds a function of ggml or llama.cpp, given the types of its result and arguments."""
     return ctypes.CFUNCTYPE(result, *arguments)(_symbol(name))
 
 
 def get_proc_address(registry: int, name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
-    """A function that a back end offers by name."""
+    """Binds a function that a ggml back end offers by name."""
     pointer = ctypes.c_void_p
     find = ggml("ggml_backend_reg_get_proc_address", pointer, pointer, ctypes.c_char_p)
     return ctypes.CFUNCTYPE(result, *arguments)(find(registry, name.encode()))
@@ -96,7 +98,7 @@ def get_proc_address(registry: int, name: str, result: Any, *arguments: Any) -> 
 
 @functools.cache
 def bind_holding_gil(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
-    """A call of microseconds keeps the GIL, which a busy thread would not give back for 5 ms."""
+    """Binds a very short function so that it keeps the GIL, which can take 5 ms to get back."""
     return ctypes.PYFUNCTYPE(result, *arguments)(_symbol(name))
 
 
@@ -109,9 +111,10 @@ def _symbol(name: str) -> tuple[str, ctypes.CDLL]:
 
 @functools.cache
 def _libraries() -> list[ctypes.CDLL]:
-    """The package holds several copies of ggml, each with devices of its own.
+    """The libraries to look symbols up in.
 
-    A look-up in libllama reaches the copy that it uses, except on Windows, which has only one.
+    llama-cpp-python holds several copies of ggml, each with its own devices. A look-up in libllama
+    reaches the copy that it uses, except on Windows, which has only one.
     """
     start()
     folder = Path(llama_cpp.llama_cpp._lib._name).parent
@@ -122,6 +125,6 @@ def _libraries() -> list[ctypes.CDLL]:
 
 @functools.lru_cache(256)
 def floats(address: int, rows: int, width: int) -> NDArray[np.float32]:
-    """A view of llama.cpp's own buffer, which its next pass overwrites."""
+    """A view of llama.cpp's own buffer, which its next forward pass overwrites."""
     buffer: Any = (ctypes.c_float * (rows * width)).from_address(address)
     return np.frombuffer(buffer, np.float32).reshape(rows, width)

@@ -1,4 +1,4 @@
-"""A lasting pool of threads. Without one or OpenMP, ggml starts threads anew for each graph."""
+"""ggml's thread pool. Without one, or OpenMP, ggml starts new threads for each graph."""
 
 import ctypes
 from ctypes import POINTER, c_bool, c_int, c_uint32, c_void_p
@@ -6,14 +6,14 @@ from typing import Any
 
 from localspec.backend.ffi.native import ggml
 
-_MOST_THREADS = 512
+_MAX_THREADS = 512
 
 
-class _Params(ctypes.Structure):
-    """As `ggml_threadpool_params`."""
+class _ThreadPoolParams(ctypes.Structure):
+    """The layout of `ggml_threadpool_params`."""
 
     _fields_ = (
-        ("cpumask", c_bool * _MOST_THREADS),
+        ("cpumask", c_bool * _MAX_THREADS),
         ("n_threads", c_int),
         ("prio", c_int),
         ("poll", c_uint32),
@@ -23,10 +23,12 @@ class _Params(ctypes.Structure):
 
 
 class ThreadPool:
+    """A `ggml_threadpool`, which a target's context and its head's can share."""
+
     def __init__(self, threads: int, polls: bool) -> None:
         """Threads that poll wait a few milliseconds for more work before they sleep."""
-        params = _Params(n_threads=min(threads, _MOST_THREADS), poll=polls)
-        self.handle: int = ggml("ggml_threadpool_new", c_void_p, POINTER(_Params))(params)
+        params = _ThreadPoolParams(n_threads=min(threads, _MAX_THREADS), poll=polls)
+        self.handle: int = ggml("ggml_threadpool_new", c_void_p, POINTER(_ThreadPoolParams))(params)
 
     def attach(self, context: Any) -> None:
         attach = ggml("llama_attach_threadpool", None, c_void_p, c_void_p, c_void_p)

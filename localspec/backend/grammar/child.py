@@ -1,4 +1,4 @@
-"""The guarded process's side of a `Matcher`: llama.cpp's grammar sampler, and llguidance."""
+"""The sandboxed side of a `GrammarMatcher`: llama.cpp's grammar sampler, and llguidance."""
 
 import ctypes
 import json
@@ -13,7 +13,7 @@ from localspec.backend import sandbox
 from localspec.backend.ffi import native
 from localspec.backend.ffi.binding import llama_cpp
 from localspec.backend.grammar.definition import Grammar
-from localspec.backend.grammar.vocabulary_copy import TokenPieces, VocabularyCopy, unfinished
+from localspec.backend.grammar.vocabulary_copy import TokenPieces, VocabularyCopy, utf8_remainder
 
 Mask = NDArray[np.bool_]
 
@@ -24,20 +24,22 @@ _JSON_OPTIONS = {
     "json_allow_general_unicode_escapes": True,
 }
 # llama.cpp reads a larger upper bound as none.
-_MOST_REPEATS = 2000
+_MAX_REPEATS = 2000
 _GBNF_TEXT = re.compile(r'"(?:[^"\\]|\\.)*"|\[(?:[^\]\\]|\\.)*\]|#[^\r\n]*', re.DOTALL)
-_MOST_VOCABULARIES = 2
+_MAX_VOCABULARIES = 2
 _CANDIDATE = np.dtype(llama_cpp.llama_token_data)
 
 
 class GbnfBackend:
+    """A matcher on llama.cpp's grammar sampler, for GBNF."""
+
     def __init__(self, vocabulary: VocabularyCopy, grammar: Grammar, lead: str) -> None:
         # llama.cpp takes an empty text for a grammar that allows all.
         text, root = grammar.text + "\n", "root"
         if lead:
             root, spelled = "localspec-led", "".join(f"\\U{ord(c):08x}" for c in lead)
             text = f'{root} ::= "{spelled}" root\n{text}'
-        handle, lacking = vocabulary.for_llama_cpp
+        handle, missing = vocabulary.for_llama_cpp
         with native.logged() as log:
             self._sampler = llama_cpp.llama_sampler_init_grammar(
                 handle, text.replace("\0", r"\x00").encode(), root.encode()
@@ -46,18 +48,18 @@ class GbnfBackend:
             stated = re.search(r"error parsing grammar: (.*)", sandbox.printed())
             raise ValueError(stated[1] if stated else "".join(log[:1]) or "it is empty")
         weakref.finalize(self, llama_cpp.llama_sampler_free, self._sampler)
-        self._vocabulary, self._begun = vocabulary, b""
+        self._vocabulary, self._partial_char = vocabulary, b""
         # llama.cpp lets a control token pass as its spelling, which the reply does not show.
         named = set(re.findall(r"<[^<>\s]*>", text))
         ranges = re.findall(r"(\d+)(?:-(\d+))?", " ".join(re.findall(r"(?<!!)<\[(.*?)\]>", text)))
         spans = {range(int(low), int(high or low) + 1) for low, high in ranges}
-        self._hidden = np.zeros(vocabulary.size, bool)
+        self._banned = np.zeros(vocabulary.size, bool)
         for special in vocabulary.specials:
             wanted = special.spelling in named or any(special.token in span for span in spans)
-            self._hidden[special.token] = special.control and not wanted
-        self._hidden[list(grammar.preserved)] = False
-        self._hidden[lacking] = True
-        self._hidden[list(vocabulary.end_tokens)] = False
+            self._banned[special.token] = special.control and not wanted
+        self._banned[list(grammar.preserved)] = False
+        self._banned[missing] = True
+        self._banned[list(vocabulary.end_tokens)] = False
 
     def allows(self, ids: NDArray[np.int32]) -> Mask:
         pieces, ends = self._vocabulary.pieces, sorted(self._vocabulary.end_tokens)
@@ -67,20 +69,24 @@ class GbnfBackend:
         data = ctypes.cast(candidates.ctypes.data, llama_cpp.llama_token_data_p)
         array = llama_cpp.llama_token_data_array(data, len(ids), -1, False)
         llama_cpp.llama_sampler_apply(self._sampler, array)
-        allowed: Mask = (candidates["logit"] == 0) & ~self._hidden[ids]
+        allowed: Mask = (candidates["logit"] == 0) & ~self._banned[ids]
         doubtful = allowed.nonzero()[0]
-        if not self._begun:
-            doubtful = doubtful[self._vocabulary.ragged(ids[doubtful])]
+        if not self._partial_char:
+            doubtful = doubtful[self._vocabulary.is_partial_utf8(ids[doubtful])]
         for at in doubtful.tolist():
-            allowed[at] = unfinished(self._begun + pieces[ids[at]]) is not None
+            allowed[at] = utf8_remainder(self._partial_char + pieces[ids[at]]) is not None
         return allowed
 
     def accept(self, token: int) -> None:
         llama_cpp.llama_sampler_accept(self._sampler, token)
-        self._begun = unfinished(self._begun + self._vocabulary.pieces[token]) or b""
+        self._partial_char = (
+            utf8_remainder(self._partial_char + self._vocabulary.pieces[token]) or b""
+        )
 
 
 class LLGuidanceBackend:
+    """A matcher on llguidance, for JSON schemas, tool calls and Lark."""
+
     def __init__(self, vocabulary: VocabularyCopy, grammar: Grammar, lead: str = "") -> None:
         import llguidance
 
@@ -94,7 +100,7 @@ class LLGuidanceBackend:
             lark = llguidance.grammar_from("gbnf", grammar.text)
         # Otherwise it allows only its own way to cut fixed text into tokens.
         lark += '\n%llguidance {"no_forcing": true}\n'
-        tokenizer = vocabulary.for_llguidance(_opaque(vocabulary, grammar))
+        tokenizer = vocabulary.for_llguidance(_matched_by_id(vocabulary, grammar))
         self._bits = b""
         # The process's own limits bound the work.
         limits = llguidance.LLParserLimits(
@@ -120,13 +126,13 @@ _matchers: dict[int, tuple[GbnfBackend | LLGuidanceBackend, int]] = {}
 
 
 def add_vocabulary(key: int, pieces: TokenPieces) -> None:
-    if len(_vocabularies) == _MOST_VOCABULARIES:
+    if len(_vocabularies) == _MAX_VOCABULARIES:
         del _vocabularies[next(iter(_vocabularies))]
     _vocabularies[key] = VocabularyCopy(pieces)
 
 
 def prepare(vocabulary_key: int, grammar: Grammar, dropped: Iterable[int]) -> bool:
-    """Does what takes long whatever the grammar's text. False if the vocabulary is not here."""
+    """Does the slow work that depends only on the vocabulary. False if the child lacks that."""
     for key in dropped:
         _matchers.pop(key, None)
     if not (vocabulary := _vocabularies.pop(vocabulary_key, None)):
@@ -135,7 +141,7 @@ def prepare(vocabulary_key: int, grammar: Grammar, dropped: Iterable[int]) -> bo
     if grammar.kind == "gbnf":
         _ = vocabulary.for_llama_cpp
     else:
-        vocabulary.for_llguidance(_opaque(vocabulary, grammar))
+        vocabulary.for_llguidance(_matched_by_id(vocabulary, grammar))
     return True
 
 
@@ -148,7 +154,7 @@ def start(key: int, vocabulary_key: int, grammar: Grammar, lead: str, tokens: li
 
 
 def allows(key: int, accepted: list[int], ids: bytes | None) -> bytes:
-    """Moves on past the `accepted` tokens, then tests `ids`, or else all."""
+    """Advances past the `accepted` tokens, and then tests `ids`, or with None every token."""
     matcher, size = _matchers[key]
     for token in accepted:
         matcher.accept(token)
@@ -156,7 +162,7 @@ def allows(key: int, accepted: list[int], ids: bytes | None) -> bytes:
     return matcher.allows(tested).tobytes()
 
 
-def _opaque(vocabulary: VocabularyCopy, grammar: Grammar) -> frozenset[int]:
+def _matched_by_id(vocabulary: VocabularyCopy, grammar: Grammar) -> frozenset[int]:
     """The tokens that llguidance is not to match by their spelling."""
     if grammar.kind == "calls":
         controls = {special.token for special in vocabulary.specials if special.control}
@@ -176,7 +182,7 @@ def _compile(
         return LLGuidanceBackend(vocabulary, grammar, lead)
     plain = grammar == Grammar(grammar.text)
     bounds = re.findall(r"\{\s*\d+\s*,\s*(\d+)\s*\}", _GBNF_TEXT.sub(" ", grammar.text))
-    if any(int(bound) > _MOST_REPEATS for bound in bounds):
+    if any(int(bound) > _MAX_REPEATS for bound in bounds):
         return LLGuidanceBackend(vocabulary, grammar)
     try:
         return GbnfBackend(vocabulary, grammar, lead)

@@ -1,4 +1,4 @@
-"""A grammar as a value, for those who write one and those who enforce it."""
+"""Defines a grammar as a value, which the code that writes one hands to a `GrammarMatcher`."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,15 +6,15 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Grammar:
-    """`text` is the user's GBNF or Lark, the JSON of a schema, or our Lark for tool calls.
+    """A constraint on a reply: the user's GBNF or Lark, a JSON schema, or our Lark for tool calls.
 
-    It governs the answer, and leaves any reasoning before it free. With triggers, the answer too is
-    free until one of them comes: a token, or a match of a pattern, from its first group that is
-    not empty. Control tokens pass only if they are `preserved`, or if the text names them.
+    It governs the answer, and leaves any reasoning before it free. Control tokens are allowed only
+    if the text names them.
 
-    A grammar for calls has the rule `calls` in place of a start. It matches `preserved` tokens by
-    their spelling, and `delimiter` only by its id. It also begins inside the reasoning, at the text
-    `ends_reasoning`.
+    The other fields are for tool calls, whose grammar starts at the rule `calls`. With triggers,
+    the answer too is free until one of them comes: a token, or a match of a pattern, from its first
+    group that is not empty. The grammar matches `preserved` control tokens by their spelling, and
+    `delimiter` only by its id. It also begins inside the reasoning, at the text `ends_reasoning`.
     """
 
     text: str

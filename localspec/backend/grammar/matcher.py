@@ -1,8 +1,8 @@
-"""Says which tokens a grammar allows next.
+"""Finds the tokens that a grammar allows next.
 
 Both llama.cpp and llguidance crash on some grammars and never finish others, and neither can be
-interrupted. So they run in one guarded process, which all matchers share. If one grammar ends it,
-the others start again from their tokens.
+interrupted. So they run in one sandbox, which all matchers share. If one grammar ends the child,
+the other matchers replay their tokens in the next one.
 """
 
 import collections
@@ -39,33 +39,36 @@ def compile_seconds(tools: str) -> float:
 
 
 class GrammarMatcher:
-    """Matches the text `lead`, then the grammar. Testing changes nothing, so nothing is undone."""
+    """One reply's position in a grammar. A grammar for calls first matches the text `lead`.
+
+    `allows` changes no state, so there is nothing to roll back after a rejected draft token.
+    """
 
     free = False
 
     def __init__(self, grammar: Grammar, tokenizer: Tokenizer, lead: str = "") -> None:
         self._grammar, self._tokenizer, self._lead = grammar, tokenizer, lead
         self._key, self._tokens, self._sent = next(_keys), list[int](), 0
-        self._generation: object = self
+        self._generation: object = object()  # This is no child, so the first call starts it.
         weakref.finalize(self, _dropped.append, self._key)
         self.allows(np.zeros(0, np.intp))
 
     def allows(self, ids: Ids | None) -> NDArray[np.bool_]:
-        """With None, of the whole vocabulary."""
+        """Which of `ids` may come next, or with None which tokens of the whole vocabulary."""
         tested = None if ids is None else ids.astype(np.int32).tobytes()
         try:
             with process.lock:
                 if process.generation is not self._generation:
                     self._start()
                 accepted, self._sent = self._tokens[self._sent :], len(self._tokens)
-                verdicts = process.call(TOKEN_SECONDS, child.allows, self._key, accepted, tested)
+                mask = process.call(TOKEN_SECONDS, child.allows, self._key, accepted, tested)
         except sandbox.SandboxError as failure:
             what, option = _NAMES[self._grammar.kind]
             raise GrammarError(
                 f"The {what} cannot be enforced: {failure.reason:.400}. Correct or simplify it.",
                 option,
             ) from None
-        return np.frombuffer(verdicts, bool)
+        return np.frombuffer(mask, bool)
 
     def accept(self, token: int) -> None:
         if token not in self._tokenizer.end_tokens:

@@ -1,4 +1,4 @@
-"""A copy of a loaded vocabulary for the grammars' process, which never opens the model's file."""
+"""Copies a loaded vocabulary into the grammars' sandbox, which never opens the model's file."""
 
 import codecs
 import ctypes
@@ -22,7 +22,7 @@ _NORMAL, _CONTROL, _USER_DEFINED = 1, 3, 4
 
 @dataclass(frozen=True)
 class TokenPieces:
-    """Each token's bytes, and what a grammar needs to know of the special ones."""
+    """A vocabulary as plain data: each token's bytes, and which tokens are special."""
 
     pieces: Sequence[bytes]
     specials: Sequence[SpecialToken]
@@ -45,29 +45,30 @@ class TokenPieces:
 
 
 class VocabularyCopy:
-    """Gives the same tokens in the forms that llguidance and llama.cpp take."""
+    """The sandbox's copy of a vocabulary, in the forms that llguidance and llama.cpp take."""
 
     def __init__(self, source: TokenPieces) -> None:
         self.pieces, self.specials = source.pieces, source.specials
         self.end_tokens, self.size = source.end_tokens, len(source.pieces)
         self.for_llguidance = functools.lru_cache(2)(functools.partial(_for_llguidance, source))
-        self._ragged = np.full(self.size, -1, np.int8)
+        # For each token: 1 or 0, or -1 until it is first needed.
+        self._is_partial_utf8 = np.full(self.size, -1, np.int8)
 
-    def ragged(self, ids: NDArray[np.int32]) -> NDArray[np.bool_]:
+    def is_partial_utf8(self, ids: NDArray[np.int32]) -> NDArray[np.bool_]:
         """Which tokens are not whole characters, or hold a NUL."""
-        for token in ids[self._ragged[ids] < 0].tolist():
-            self._ragged[token] = unfinished(self.pieces[token]) != b""
-        return self._ragged[ids] > 0
+        for token in ids[self._is_partial_utf8[ids] < 0].tolist():
+            self._is_partial_utf8[token] = utf8_remainder(self.pieces[token]) != b""
+        return self._is_partial_utf8[ids] > 0
 
     @functools.cached_property
     def for_llama_cpp(self) -> tuple[Any, list[int]]:
-        """A `llama_vocab`, and the tokens that it lacks.
+        """A `llama_vocab`, and the tokens that are missing from it.
 
-        llama.cpp makes one only from a file. Its RWKV type spells any bytes, as escapes.
+        llama.cpp makes one only from a file. Its RWKV type can spell any bytes, as escapes.
         """
         import gguf
 
-        spellings, lacking = self._spellings()
+        spellings, missing = self._spellings()
         types = [_NORMAL] * self.size
         for special in self.specials:
             types[special.token] = _CONTROL if special.control else _USER_DEFINED
@@ -86,48 +87,48 @@ class VocabularyCopy:
         if not model:
             raise ValueError(f"llama.cpp refuses the vocabulary ({native.last_error()})")
         weakref.finalize(self, llama_cpp.llama_model_free, model)
-        return llama_cpp.llama_model_get_vocab(model), lacking
+        return llama_cpp.llama_model_get_vocab(model), missing
 
     def _spellings(self) -> tuple[list[bytes], list[int]]:
-        """llama.cpp needs them distinct, and a byte can have two tokens."""
+        """A distinct spelling for each token, as llama.cpp needs, though a byte can have two."""
         specials = {special.token for special in self.specials}
         taken: dict[bytes, None] = {}
-        lacking = []
+        missing = []
         for token, piece in enumerate(self.pieces):
             escaped = b"\\x" + piece.hex(" ").replace(" ", "\\x").encode()
             plain = piece.replace(b"\\", b"\\\\").replace(b"\0", b"\\x00")
             choices = (piece,) if token in specials else (escaped, plain)
             spelling = next((each for each in choices if piece and each not in taken), None)
             if spelling is None:
-                lacking.append(token)
+                missing.append(token)
             taken[spelling or b"[lacking %d]" % token] = None
-        return list(taken), lacking
+        return list(taken), missing
 
 
-class _Tokens:
+class _LLGuidanceTokens:
     """The tokenizer that llguidance wraps. It encodes only to force tokens, which is turned off."""
 
     bos_token_id = None
 
-    def __init__(self, source: TokenPieces, opaque: frozenset[int]) -> None:
+    def __init__(self, source: TokenPieces, matched_by_id: frozenset[int]) -> None:
         self.tokens = list(source.pieces)
-        self.special_token_ids = sorted(opaque | source.end_tokens)
+        self.special_token_ids = sorted(matched_by_id | source.end_tokens)
         self.eos_token_id = min(source.end_tokens)
 
     def __call__(self, text: bytes) -> list[int]:
         return []
 
 
-def _for_llguidance(source: TokenPieces, opaque: frozenset[int]) -> Any:
-    """`opaque` tokens match only where a grammar names them."""
+def _for_llguidance(source: TokenPieces, matched_by_id: frozenset[int]) -> Any:
+    """An `LLTokenizer`. The tokens `matched_by_id` match only where a grammar names them."""
     import llguidance
 
-    wrapper = llguidance.TokenizerWrapper(_Tokens(source, opaque))
+    wrapper = llguidance.TokenizerWrapper(_LLGuidanceTokens(source, matched_by_id))
     return llguidance.LLTokenizer(wrapper, eos_token=sorted(source.end_tokens))
 
 
-def unfinished(data: bytes) -> bytes | None:
-    """The start of a character at its end. None where llama.cpp would misread it as other text."""
+def utf8_remainder(data: bytes) -> bytes | None:
+    """The bytes of an incomplete last character, or None if llama.cpp would misread the data."""
     try:
         _, used = codecs.utf_8_decode(data, "strict", False)
     except UnicodeDecodeError:

@@ -1,4 +1,4 @@
-"""Loads our CPU kernels as a ggml device, and steers it. `docs/kernels.md` explains the C++."""
+"""Registers our CPU kernels as a ggml device. `docs/kernels.md` explains the C++."""
 
 import contextlib
 import ctypes
@@ -26,7 +26,7 @@ _starting = threading.Lock()
 
 
 class DeviceParams(ctypes.Structure):
-    """As in `csrc/ggml_backend/params.h`."""
+    """The layout of `DeviceParams` in `csrc/ggml_backend/params.h`."""
 
     _fields_ = (
         ("loading", ctypes.c_int32),
@@ -44,14 +44,17 @@ class DeviceParams(ctypes.Structure):
 
 @dataclass(frozen=True)
 class Kernels:
-    """`name` is the instruction set, and `build` changes whenever the library does."""
+    """The registered CPU kernels.
+
+    `name` is the instruction set's title, and `build` changes whenever the library does.
+    """
 
     name: str
     build: str
     library: ctypes.CDLL
 
     def loading_model(self, threads: int) -> contextlib.AbstractContextManager[DeviceParams]:
-        """Within this, a model that this thread loads by `mmap` gives us its matrices."""
+        """Within this, a model that this thread loads by `mmap` has its matrices packed."""
         return self._with_params(DeviceParams(loading=True, threads=threads))
 
     def creating_context(
@@ -59,7 +62,7 @@ class Kernels:
     ) -> contextlib.AbstractContextManager[DeviceParams]:
         """Within this, a context that this thread makes runs on the kernels.
 
-        The pool of threads and the shortlist must live as long as the context.
+        The thread pool and the draft vocabulary must live as long as the context.
         """
         params = DeviceParams(pool=pool)
         if draft_vocab:
@@ -106,6 +109,6 @@ def _start() -> Kernels | None:
 
 
 def usable_isas(loaded: ctypes.CDLL) -> list[str]:
-    """Those that this processor runs, the fastest first."""
+    """The instruction sets that this processor supports, the fastest first."""
     name = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_size_t)(("localspec_isa_name", loaded))
     return [each.decode() for each in itertools.takewhile(bool, map(name, itertools.count()))]

@@ -16,39 +16,39 @@ from localspec.errors import DecodeError
 MATRICES, WIDTH, OUTPUTS = 8, 4096, 7168
 _F32, _Q4_K = 0, 12
 # In every type, these bytes are numbers of an ordinary size.
-_FILLING = 0x3C
+_FILL_BYTE = 0x3C
 _RUNS = 3
 
 
 class _InitParams(ctypes.Structure):
-    """`ggml_init_params`"""
+    """The layout of `ggml_init_params`."""
 
     _fields_ = (("size", c_size_t), ("buffer", c_void_p), ("no_alloc", c_bool))
 
 
 def on_gpu(gpu: Device, rows: Sequence[int]) -> list[float]:
-    """The seconds for each number of rows."""
+    """The seconds that the products take, for each number of activation rows."""
     return _time(_start(gpu.handle), _call("ggml_backend_dev_buffer_type", gpu.handle), rows)
 
 
-def on_cpu(ours: Kernels | None, threads: int, rows: Sequence[int]) -> list[float]:
+def on_cpu(kernels: Kernels | None, threads: int, rows: Sequence[int]) -> list[float]:
     named = native.ggml("ggml_backend_dev_by_name", c_void_p, c_char_p)
-    device = named(b"localspec") if ours else devices.cpu().handle
+    device = named(b"localspec") if kernels else devices.cpu().handle
     registry = _call("ggml_backend_dev_backend_reg", device)
     set_threads = native.get_proc_address(
         registry, "ggml_backend_set_n_threads", None, c_void_p, c_int
     )
     with contextlib.closing(ThreadPool(threads, polls=False)) as pool:
-        with ours.loading_model(threads) if ours else contextlib.nullcontext():
+        with kernels.loading_model(threads) if kernels else contextlib.nullcontext():
             weights_type = _call("ggml_backend_dev_buffer_type", device)
-        with ours.creating_context(pool.handle, None) if ours else contextlib.nullcontext():
+        with kernels.creating_context(pool.handle, None) if kernels else contextlib.nullcontext():
             backend = _start(device)
         set_threads(backend, threads)
         return _time(backend, weights_type, rows)
 
 
 def _time(backend: int, weights_type: int, rows: Sequence[int]) -> list[float]:
-    """Frees the back end."""
+    """Times the products, and then frees the back end."""
     new_matrix = native.ggml("ggml_new_tensor_2d", c_void_p, c_void_p, c_int, c_int64, c_int64)
     with contextlib.ExitStack() as resources:
         resources.callback(_call, "ggml_backend_free", backend)
@@ -64,7 +64,7 @@ def _time(backend: int, weights_type: int, rows: Sequence[int]) -> list[float]:
             if not buffer:
                 raise DecodeError(f"There is no memory to time a device: {native.last_error()}.")
             resources.callback(_call, "ggml_backend_buffer_free", buffer)
-            native.ggml("ggml_backend_buffer_clear", None, c_void_p, c_uint8)(buffer, _FILLING)
+            native.ggml("ggml_backend_buffer_clear", None, c_void_p, c_uint8)(buffer, _FILL_BYTE)
 
         weights, times = new_context(), []
         matrices = [new_matrix(weights, _Q4_K, WIDTH, OUTPUTS) for _ in range(MATRICES)]

@@ -1,4 +1,4 @@
-"""Opens our library that works inside ggml, and connects it to the llama.cpp that is loaded."""
+"""Loads libkernels, and links it to the llama.cpp that is already loaded."""
 
 import ctypes
 import functools
@@ -12,7 +12,7 @@ from localspec.errors import LoadError
 
 
 class _Import(ctypes.Structure):
-    """As in `csrc/ggml_backend/imports.h`."""
+    """The layout of `Import` in `csrc/ggml_backend/imports.h`."""
 
 
 _Import._fields_ = (("name", c_char_p), ("address", c_void_p), ("next", POINTER(_Import)))
@@ -24,10 +24,10 @@ def built() -> NativeLibrary:
 
 @functools.cache
 def load() -> ctypes.CDLL:
-    """It uses ggml's internal interface, so it must meet the very version it was built for."""
+    """The library uses ggml's internal interface, so it needs the version that it was built for."""
     ours, ggml = built(), native.ggml("ggml_version", c_char_p)().decode()
     if (ours.binding, ours.ggml) != (native.VERSION, ggml):
-        or_unset = ", or unset LLAMA_CPP_LIB_PATH" * ("LLAMA_CPP_LIB_PATH" in os.environ)
+        or_unset = ", or unset LLAMA_CPP_LIB_PATH" if "LLAMA_CPP_LIB_PATH" in os.environ else ""
         raise LoadError(
             f"localspec was built for llama-cpp-python {ours.binding} with ggml {ours.ggml}, and "
             f"this is {native.VERSION} with ggml {ggml}. Install that version{or_unset}."

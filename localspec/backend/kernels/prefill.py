@@ -1,4 +1,4 @@
-"""When a model that lies partly on a GPU has that GPU prefill the CPU's layers too."""
+"""Decides when the GPU also prefills the CPU's layers of a partly offloaded model."""
 
 import math
 import os
@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from localspec.backend.ffi.layout import Device, Offload
 from localspec.backend.interface import MAX_ROWS
 
-# A batch copies all the CPU's weights to the GPU. That is estimated to take as long as so many
-# tokens do on our kernels, or in a mixture as so many for each expert.
-_LEAST_TOKENS, _LEAST_TOKENS_AN_EXPERT = 96, 32
+# A batch copies all the CPU's weights to the GPU. That is estimated to take as long as this
+# many tokens do on our kernels, or in a mixture of experts this many for each expert.
+_MIN_TOKENS, _MIN_TOKENS_PER_EXPERT = 96, 32
 
 
 @dataclass(frozen=True)
 class GpuPrefill:
-    """Our kernels leave batches of at least `min_tokens` to this GPU."""
+    """A rule by which our kernels leave batches of at least `min_tokens` to this GPU."""
 
     gpu: Device
     min_tokens: int
@@ -24,15 +24,15 @@ class GpuPrefill:
     def of(
         cls, offload: Offload, whole_layers_on_cpu: bool, expert_share: float, recurrent: bool
     ) -> "GpuPrefill | None":
-        """A token uses the share `expert_share` of the experts."""
+        """The rule for this offload, or None if every batch stays with the kernels."""
         devices = [device for device, _ in offload.shares]
-        # The scheduler would send the weights to a worker that has the layers beside them.
+        # ggml's scheduler would send the weights to a worker that has the layers beside them.
         if not devices or any(device.remote for device in devices):
             return None
         # Metal takes no norms from the CPU, so only the GPU's own layers can draw products to it.
         if devices[0].metal and whole_layers_on_cpu:
             return None
-        least = max(_LEAST_TOKENS, math.ceil(_LEAST_TOKENS_AN_EXPERT / expert_share))
+        min_tokens = max(_MIN_TOKENS, math.ceil(_MIN_TOKENS_PER_EXPERT / expert_share))
         if (asked := os.environ.get("GGML_OP_OFFLOAD_MIN_BATCH", "")).isdecimal():
-            least = min(max(int(asked), MAX_ROWS + 1), 1 << 30)
-        return cls(devices[0], least, recurrent)
+            min_tokens = min(max(int(asked), MAX_ROWS + 1), 1 << 30)
+        return cls(devices[0], min_tokens, recurrent)

@@ -1,1 +1,1 @@
-"""A loaded model: its weights, tokenizer, adapters and projector."""
+"""The parts of a loaded model: its weights, tokenizer, adapters and projector."""

@@ -13,14 +13,17 @@ from localspec.errors import LoadError
 
 
 class Adapters:
-    """They are freed with the model. `identity` tells them from any others."""
+    """A model's LoRA adapters, which llama.cpp frees with the model.
+
+    `identity` distinguishes their files from any others.
+    """
 
     def __init__(self) -> None:
         self.identity: list[str] = []
         self._handles: list[Any] = []
 
     def load(self, model: Any, name: str, paths: Sequence[Path]) -> None:
-        """Before any context is made, as llama.cpp sizes its graphs by the adapters it has."""
+        """Must come before any context is made, as llama.cpp sizes its graphs by the adapters."""
         for path in paths:
             (file := ModelFileWatch(path)).close()
             with native.logged() as log:

@@ -11,9 +11,9 @@ _SAMPLES, _SAMPLE_BYTES = 64, 1024
 
 
 class ModelFileWatch:
-    """Follows the open files of a model's parts, so that moving or deleting them does no harm.
+    """A watch on a model's files. It keeps them open, so moving or deleting them does no harm.
 
-    `identity` tells these weights from any others without reading all of them.
+    `identity` is a hash that distinguishes these weights without reading all of them.
     """
 
     def __init__(self, path: Path) -> None:
@@ -57,7 +57,7 @@ class ModelFileWatch:
 
 
 def identity_of(path: Path) -> str | None:
-    """None if the file cannot be read."""
+    """The `identity` of the file at this path, or None if it cannot be read."""
     try:
         (file := ModelFileWatch(path)).close()
     except LoadError:

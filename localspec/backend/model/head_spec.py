@@ -1,16 +1,20 @@
-"""How each kind of head is connected to its target."""
+"""Describes how each kind of draft head is connected to its target."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class HeadSpec:
-    """A head's row for the target's position p is at p + `lead`, and holds the target's state.
+    """The inputs and outputs of one kind of draft head.
 
-    If `paired`, it also holds the token at p + 1. A head that is not `cached` reads the target's
-    cache and needs no feeding. One that `encodes` first maps the states to its own. A `lattice`
-    comes in place of logits. Where llama.cpp's graph does not pick out the rows with logits,
-    `all_states` or `all_logits` must be asked for, or the first row's would come for the last.
+    The head takes the target's hidden state for position p at its own position p + `lead`. If
+    `paired`, it takes the token at p + 1 with it. A `nextn` head runs in llama.cpp's MTP context. A
+    head that is not `cached` reads the target's KV cache, and needs no prefill. One that `encodes`
+    first maps the target's states to its own. A `lattice` head outputs candidates with transition
+    scores in place of logits.
+
+    Some of llama.cpp's graphs do not select the output tokens. These need `all_states` or
+    `all_logits`, or the first token's output would be returned for the last.
     """
 
     nextn: bool = False

@@ -1,4 +1,4 @@
-"""A model's weights, loaded onto their devices."""
+"""Loads a model's weights onto their devices."""
 
 import contextlib
 import ctypes
@@ -20,16 +20,21 @@ from localspec.interrupt import Interrupt, Interrupted
 from localspec_registry.metadata import modelfile
 
 
-class _Override(ctypes.Structure):
+class _BufferOverride(ctypes.Structure):
+    """The layout of `llama_model_tensor_buft_override`."""
+
     _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
 
 
-def _overrides(cpu_experts: int) -> ctypes.Array[_Override]:
-    """For the CPU's type, llama.cpp tries all buffers that the CPU has, our kernels' first."""
+def _overrides(cpu_experts: int) -> ctypes.Array[_BufferOverride]:
+    """Keeps the experts of the first layers on the CPU.
+
+    Given the CPU's buffer type, llama.cpp tries all of the CPU's buffer types, our kernels' first.
+    """
     layers = "|".join(map(str, range(cpu_experts)))
     cpu = native.ggml("ggml_backend_cpu_buffer_type", ctypes.c_void_p)()
     pattern = rf"^blk\.({layers})\.{EXPERTS}".encode()
-    return (_Override * 2)(_Override(pattern, cpu))
+    return (_BufferOverride * 2)(_BufferOverride(pattern, cpu))
 
 
 class LlamaModel:
@@ -49,15 +54,15 @@ class LlamaModel:
         interrupt: Interrupt,
         sizes_only: bool = False,
         mtp: bool = False,
-        advance: Callable[[float], object] = float,
+        advance: Callable[[float], object] = lambda share: None,
     ) -> None:
         """With `sizes_only` nothing is read or allocated, and llama.cpp logs what would be.
 
-        `mtp` loads the file's MTP layer too. `advance` hears the share that has been read, and
-        must not raise.
+        `mtp` loads the file's MTP layer too. `advance` gets the share that has been read, and must
+        not raise.
         """
         native.start()
-        # A head cannot run alone, so it is tried with its target.
+        # A head cannot run alone, so it is test-loaded with its target.
         is_head = modelfile.describe(path).unfit == modelfile.HEAD
         if not is_head:
             preflight.check_loadable(path, threads, interrupt, computes=not sizes_only)
@@ -80,11 +85,11 @@ class LlamaModel:
         params.tensor_split = self._split
         params.n_gpu_layers = offload.layers
 
-        def goes_on(share: float, _: object) -> bool:
+        def should_continue(share: float, _: object) -> bool:
             advance(share)
             return not (interrupt.is_set() or connections.loss)
 
-        callback = llama_cpp.llama_progress_callback(goes_on)
+        callback = llama_cpp.llama_progress_callback(should_continue)
         params.progress_callback = callback
         if sizes_only:
             params.no_alloc = True
@@ -135,7 +140,7 @@ class LlamaModel:
             raise LoadError(f"{path} does not write token by token. Choose a decoder-only model.")
 
     def require_completed(self, log: list[str]) -> None:
-        """`log` is that of a pass, and of the wait for it."""
+        """Raises if the log of a forward pass, and of the wait for it, shows a GPU failure."""
         if native.gpu_has_failed(log):
             self.gpu_has_failed = True
             raise DecodeError(
@@ -144,7 +149,7 @@ class LlamaModel:
             )
 
     def head_sizes(self) -> list[int]:
-        """The numbers in a head's key and in its value; 0 without attention."""
+        """The sizes of an attention head's key and value, which are 0 without attention."""
         heads = llama_cpp.llama_model_n_head(self.handle)
         usual = llama_cpp.llama_model_n_embd(self.handle) // heads if heads else 0
         prefix = f"{self.architecture}.attention"

@@ -1,4 +1,4 @@
-"""A projector, which turns an image into what its model reads, through llama.cpp's mtmd."""
+"""Turns images into a model's input embeddings, through llama.cpp's mtmd."""
 
 import ctypes
 import os
@@ -16,27 +16,31 @@ from localspec.errors import DecodeError, LoadError, OptionError
 from localspec.interrupt import Interrupt, Interrupted
 
 _TEXT, _ABORTED = 0, 2
-_MOST_COMPUTE_BYTES = 1 << 30
+_MAX_COMPUTE_BYTES = 1 << 30
 _PLACEHOLDER_SIDE = 64
 
 
 def memory_for(path: Path) -> int:
-    """Its weights, and as much again to work on one tile: mtmd cannot be asked without a load."""
+    """Estimates a projector's memory: its weights, and as much again to encode one image chunk.
+
+    mtmd gives no sizes without loading the file.
+    """
     try:
         size = path.stat().st_size
     except OSError:  # The first image says what is wrong.
         return 0
-    return size + min(size, _MOST_COMPUTE_BYTES)
+    return size + min(size, _MAX_COMPUTE_BYTES)
 
 
 class ImageChunks:
-    """An image as the model is to see it: tiles, and the tokens around them.
+    """One image as mtmd tokenizes it: image chunks, and the text tokens around them.
 
-    `layout` has a list of tokens for each text, and the cells and positions of each tile.
+    `layout` has a list of tokens for each text chunk, and the numbers of KV cells and of positions
+    for each image chunk.
     """
 
     def __init__(self, library: Any, handle: Any) -> None:
-        # At exit the model's thread may still be reading them.
+        # At exit the engine's thread may still be decoding them.
         weakref.finalize(self, library.mtmd_input_chunks_free, handle).atexit = False
         count = library.mtmd_input_chunks_size(handle)
         self.chunks = [library.mtmd_input_chunks_get(handle, index) for index in range(count)]
@@ -73,7 +77,7 @@ class Projector:
         threads: int,
         interrupt: Interrupt,
     ) -> None:
-        """It takes the `gpu` that was planned for it, unless others have filled that since."""
+        """Uses the `gpu` that was planned for it, unless that no longer has room."""
         self._mtmd = library = mtmd()
         library.mtmd_helper_log_set(native.log, None)
         self._path, self._weights = path, weights
@@ -82,17 +86,17 @@ class Projector:
         preflight.check_loadable(weights.path, threads, interrupt, False, projector=path)
         if gpu and devices.describe(gpu.handle).free >= memory_for(path):
             params.use_gpu, params.device = True, gpu.handle
-        goes_on = library.mtmd_progress_callback(lambda *_: not interrupt.is_set())
-        params.progress_callback = goes_on
+        should_continue = library.mtmd_progress_callback(lambda *_: not interrupt.is_set())
+        params.progress_callback = should_continue
         with native.logged() as log:
             self._handle = library.mtmd_init_from_file(os.fsencode(path), weights.handle, params)
         if interrupt.is_set() and not self._handle:
             raise Interrupted
         if not self._handle:
-            raise self._misfit(native.last_error(log))
+            raise self._mismatch_error(native.last_error(log))
         if not library.mtmd_support_vision(self._handle):
             self.close()
-            raise self._misfit("it is for sound alone")
+            raise self._mismatch_error("it is for sound alone")
         self.non_causal: bool = library.mtmd_decode_use_non_causal(self._handle, None)
 
     def tokenize(self, width: int, height: int, rgb: bytes, images_before: int = 0) -> ImageChunks:
@@ -107,13 +111,13 @@ class Projector:
             parts.remove_prefix(self._chunks_of(placeholders))
         # mtmd gives -1 for a token that it wants and the vocabulary lacks.
         if any(min(part, default=0) < 0 for part in parts.layout):
-            raise self._misfit("the model lacks its tokens")
+            raise self._mismatch_error("the model lacks its tokens")
         return parts
 
     def decode(
         self, parts: ImageChunks, index: int, context: Any, sequence: int, position: int
     ) -> None:
-        rows, after = llama_cpp.llama_n_ubatch(context), llama_cpp.llama_pos()
+        n_batch, after = llama_cpp.llama_n_ubatch(context), llama_cpp.llama_pos()
         self._weights.file.require_unchanged()
         self._weights.connections.require_alive()
         with native.logged() as log:
@@ -123,7 +127,7 @@ class Projector:
                 parts.chunks[index],
                 position,
                 sequence,
-                rows,
+                n_batch,
                 False,
                 ctypes.byref(after),
             )
@@ -163,7 +167,7 @@ class Projector:
             )
         return parts
 
-    def _misfit(self, cause: str) -> LoadError:
+    def _mismatch_error(self, cause: str) -> LoadError:
         return LoadError(
             f"{self._path} cannot read images for {self._weights.path.name}: {cause}. "
             "Use the mmproj file that was published with this model."

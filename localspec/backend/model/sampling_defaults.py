@@ -1,4 +1,4 @@
-"""The sampling options that a model's file recommends."""
+"""Reads the sampling options that a model's file recommends."""
 
 import contextlib
 from collections.abc import Callable
@@ -20,13 +20,14 @@ _OPTIONS = {
 
 
 def sampling_defaults(metadata: Callable[[str], str]) -> RequestOptions:
-    """Less any that are out of range. `metadata` gives a key's value as text, or nothing."""
-    advice: dict[str, float] = {}
+    """Leaves out any that are out of range. `metadata` returns a key's value as text."""
+    defaults: dict[str, float] = {}
     for key, name in _OPTIONS.items():
         values = declared(RequestOptions)[name].values
         with contextlib.suppress(ValueError):
             value = values.flag(metadata(f"general.sampling.{key}"))
             # llama.cpp turns top-k off with any number below 1.
             value = max(0, value) if name == "top_k" else value
-            advice |= {name: value} if values.allows(value) else {}
-    return cast(RequestOptions, advice)
+            if values.allows(value):
+                defaults[name] = value
+    return cast(RequestOptions, defaults)

@@ -1,4 +1,4 @@
-"""Text to ids and back, with a vocabulary that is safe to use from any thread."""
+"""Converts between text and token ids."""
 
 import ctypes
 import threading
@@ -37,7 +37,10 @@ class InfillTokens:
 
 
 class Tokenizer:
-    """Holding `lock` holds off `close()`, after which the vocabulary's memory is gone."""
+    """A `llama_vocab` that any thread may use.
+
+    Holding `lock` delays `close()`, after which the vocabulary's memory is gone.
+    """
 
     def __init__(self, vocabulary: Any, path: Path) -> None:
         self._vocabulary, self.path = vocabulary, path
@@ -73,17 +76,17 @@ class Tokenizer:
     def encode(self, text: str, special: bool = False) -> list[int]:
         """Adds no BOS. The spellings of control tokens are text unless `special` is set."""
         data = text.encode(errors="replace")
-        room = len(data) + 8
+        capacity = len(data) + 8
         with self.lock:
             vocabulary = self.require_open()
             while True:
-                ids = (llama_cpp.llama_token * room)()
+                ids = (llama_cpp.llama_token * capacity)()
                 count = llama_cpp.llama_tokenize(
-                    vocabulary, data, len(data), ids, room, False, special
+                    vocabulary, data, len(data), ids, capacity, False, special
                 )
                 if count >= 0:
                     return ids[:count]
-                room = -count
+                capacity = -count
 
     def piece(self, token: int) -> bytes:
         """A token's bytes; a control token's are its spelling."""
@@ -91,15 +94,15 @@ class Tokenizer:
             return known
         if not 0 <= token < self.size:
             return b""
-        room = 64
+        capacity = 64
         with self.lock:
             vocabulary = self.require_open()
             while True:
-                buffer = ctypes.create_string_buffer(room)
-                count = llama_cpp.llama_token_to_piece(vocabulary, token, buffer, room, 0, True)
+                buffer = ctypes.create_string_buffer(capacity)
+                count = llama_cpp.llama_token_to_piece(vocabulary, token, buffer, capacity, 0, True)
                 if count >= 0:
                     return self._pieces.setdefault(token, buffer.raw[:count])
-                room = -count
+                capacity = -count
 
     def detach(self) -> None:
         """Loads a vocabulary of its own from `path`, so that it can outlive the model's weights."""
@@ -117,7 +120,7 @@ class Tokenizer:
             self._own_model = self._vocabulary = None
 
     def require_open(self) -> Any:
-        """Gives the vocabulary."""
+        """Returns the `llama_vocab`, or raises `ClosedError`."""
         if self._vocabulary is None:
             raise ClosedError
         return self._vocabulary

@@ -25,12 +25,12 @@ ANSWER_SECONDS = 10.0
 _SERIALS = itertools.count()
 _NAMES: dict[tuple[str, int], str] = {}
 # A worker serves one connection at a time, so a process's models share it.
-_LINKS = weakref.WeakValueDictionary[str, "_RpcConnection"]()
-_LINKING = threading.Lock()
+_CONNECTIONS = weakref.WeakValueDictionary[str, "_RpcConnection"]()
+_CONNECTING = threading.Lock()
 
 
 def connect(endpoint: str) -> list[Device]:
-    """A worker's devices, for use through `RpcConnections`. Each `handle` is just an index."""
+    """Lists a worker's devices, for `RpcConnections`. Each `handle` is only an index."""
     worker_keys.parse_endpoint(endpoint)
     return [
         dataclasses.replace(
@@ -39,15 +39,16 @@ def connect(endpoint: str) -> list[Device]:
             description=endpoint,
             handle=index,
         )
-        for index, device in enumerate(_link_to(endpoint).devices)
+        for index, device in enumerate(_connection_to_worker(endpoint).devices)
         if device.total
     ]
 
 
 class RpcConnections:
-    """Keeps the workers of these devices, if any, until `close`. `handles` are for llama.cpp.
+    """A model's hold on the workers of its remote devices, if it has any, until `close`.
 
-    Once one is lost llama.cpp's calls still return, but what they give is made up.
+    `handles` are the ggml devices to give to llama.cpp. Once a worker is lost, llama.cpp's calls
+    still return, but with dummy data. So callers must check `require_alive` after each.
     """
 
     def __init__(self, chosen: Iterable[Device]) -> None:
@@ -62,36 +63,36 @@ class RpcConnections:
 
     @property
     def loss(self) -> WorkerError | None:
-        return next(filter(None, [link.loss for link in self._connections]), None)
+        return next(filter(None, [connection.loss for connection in self._connections]), None)
 
     def require_alive(self) -> None:
         if loss := self.loss:
             raise loss
 
     def close(self) -> None:
-        """For when llama.cpp has freed all that it had on them."""
+        """Must come after llama.cpp has freed all that it had on the workers."""
         self._connections.clear()
 
     def _hold(self, device: Device) -> int:
-        self._connections.append(_link_to(device.description))
+        self._connections.append(_connection_to_worker(device.description))
         if device.handle >= len(found := self._connections[-1].devices):
             raise WorkerError(f"The worker at {device.description} has changed. Try again.")
         return found[device.handle].handle
 
 
 class _RpcConnection:
-    """A relay, and llama.cpp's one connection to it. Both end with the last reference to this."""
+    """A proxy process, and llama.cpp's one connection to it. Both end when this is collected."""
 
     def __init__(self, endpoint: str) -> None:
-        add_server = procedure("ggml_backend_rpc_add_server", c_void_p, c_char_p)
+        add_server = rpc_function("ggml_backend_rpc_add_server", c_void_p, c_char_p)
         self._endpoint, backends = endpoint, list[int]()
-        process, self._page = _start_relay(endpoint)
-        # At exit a load may still be using it. The relay then ends when its connection does.
+        process, self._page = _start_proxy(endpoint)
+        # At exit a load may still be using it. The proxy then ends when its connection does.
         weakref.finalize(self, _end, process, backends).atexit = False
         assert process.stdout
         port = process.stdout.readline().strip()
         if not port.isdigit():
-            raise WorkerError(port or f"The relay to {endpoint} did not start. Try again.")
+            raise WorkerError(port or f"The proxy to {endpoint} did not start. Try again.")
         # llama.cpp remembers each address for ever, and ignores what follows the port. The devices
         # are not registered with ggml, so no other model lands on them.
         server = add_server(f"127.0.0.1:{port}/{next(_SERIALS)}/{endpoint}".encode())
@@ -106,9 +107,9 @@ class _RpcConnection:
         number = devices.describe(self._handles[0]).free
         self._page[proxy.OWNER : proxy.CAUSE] = proxy.SIZE.pack(number)
         self._page[proxy.CLAIMED] = 1
-        self.survey()
+        self.refresh_devices()
 
-    def survey(self) -> None:
+    def refresh_devices(self) -> None:
         """Asks for the free memory, which also shows whether the worker is still there."""
         self.devices = [devices.describe(handle) for handle in self._handles]
 
@@ -123,22 +124,22 @@ class _RpcConnection:
         )
 
 
-def procedure(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
+def rpc_function(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
     return get_proc_address(library.load().localspec_rpc(), name, result, *arguments)
 
 
-def _link_to(endpoint: str) -> _RpcConnection:
-    with _LINKING:
-        if link := _LINKS.get(endpoint):
-            link.survey()
-        if not link or link.loss:
-            link = _LINKS[endpoint] = _RpcConnection(endpoint)
-    if loss := link.loss:
+def _connection_to_worker(endpoint: str) -> _RpcConnection:
+    with _CONNECTING:
+        if connection := _CONNECTIONS.get(endpoint):
+            connection.refresh_devices()
+        if not connection or connection.loss:
+            connection = _CONNECTIONS[endpoint] = _RpcConnection(endpoint)
+    if loss := connection.loss:
         raise loss
-    return link
+    return connection
 
 
-def _start_relay(endpoint: str) -> tuple[subprocess.Popen[str], mmap.mmap]:
+def _start_proxy(endpoint: str) -> tuple[subprocess.Popen[str], mmap.mmap]:
     # No site customisation may print before the port does.
     arguments, flags = (*endpoint.split(":"), str(ANSWER_SECONDS)), ("-I", "-S", "-Xutf8")
     identities = [worker_keys.identity(key) for key in worker_keys.keys_for(endpoint)]
@@ -157,7 +158,7 @@ def _start_relay(endpoint: str) -> tuple[subprocess.Popen[str], mmap.mmap]:
             ), page
     except OSError as error:
         raise WorkerError(
-            f"Cannot start the relay to {endpoint} ({error}). It needs a temporary file and a "
+            f"Cannot start the proxy to {endpoint} ({error}). It needs a temporary file and a "
             "new process."
         ) from error
 

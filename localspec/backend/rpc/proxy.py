@@ -1,10 +1,11 @@
-"""Stands between llama.cpp's RPC client and a worker, and answers for the worker once it is lost.
+"""A proxy between llama.cpp's RPC client and a worker, which answers for a worker that is lost.
 
-The client has no time-out, and aborts its process at any failure. So it talks to this program,
-which never fails it: the loss goes into a page of shared memory, and the replies are made up.
+llama.cpp's client has no time-out, and aborts its process at any failure (`RPC_STATUS_ASSERT`). So
+it talks to this program, which never fails it: a loss is recorded in a page of shared memory, and
+dummy replies are sent from then on.
 
-It is a process because a thread would wait for the GIL at each message, and for itself if the
-garbage collector closed a model on it. It uses only the standard library, to start quickly.
+The proxy is a process because a thread would wait for the GIL at each message, and for itself if
+the garbage collector closed a model on it. It uses only the standard library, to start quickly.
 """
 
 import contextlib
@@ -23,44 +24,45 @@ import threading
 import time
 from collections.abc import Iterator
 
-# The link is TLS with this ALPN name. The client starts with the milliseconds between beats.
+# The link is TLS with this ALPN name. The client first sends the heartbeat's milliseconds.
 PROTOCOL, INTERVAL = "localspec-worker/2", struct.Struct("<H")
-# A request is a command, a size and data. A reply is a size and data. A beat is this size alone.
-REQUEST, SIZE, BEAT = struct.Struct("<BQ"), struct.Struct("<Q"), b"\xff" * 8
+# A request is a command, a size and data. A reply is a size and data. A heartbeat is only a size.
+REQUEST, SIZE, HEARTBEAT = struct.Struct("<BQ"), struct.Struct("<Q"), b"\xff" * 8
 CHUNK = 1 << 18
 # The page has two flags, the number of the parent's connection, and the cause of the loss.
 PAGE_BYTES, CLAIMED, LOST, OWNER, CAUSE = 512, 0, 1, 8, 16
 
-_BEATS_MISSED = 10
+_HEARTBEATS_MISSED = 10
 # The commands that have a reply, in this version of llama.cpp's protocol.
 _VERSION = 10
 _ALLOC_BUFFER, _GET_TENSOR, _HELLO, _DEVICE_COUNT, _GET_TENSOR_2D = 0, 8, 14, 15, 19
 _DEVICE_MEMORY, _COMM_INIT = 11, 20
-_TYPE_AND_WIDTH, _INDICES, _MOST_EXPERTS = struct.Struct("<8xI8xI"), 26, 1024
+_TYPE_AND_WIDTH, _INDICES, _MAX_EXPERTS = struct.Struct("<8xI8xI"), 26, 1024
 _ADDRESS = SIZE.pack(1 << 40)
-_MADE_UP = {
+_DUMMY_REPLIES = {
     1: SIZE.pack(256),  # The alignment
     2: SIZE.pack(1 << 60),  # The largest buffer
     3: _ADDRESS,  # A buffer's base
     7: b"\1",  # A tensor is in the worker's cache
     9: b"\1",  # A tensor was copied
     _DEVICE_MEMORY: bytes(16),
-    13: bytes(8),  # A tensor's size, which the client raises to the least
+    13: bytes(8),  # A tensor's size, which the client raises to its minimum
 }
 
 
 class RpcProxy:
-    """The worker is lost after `seconds` of silence, which count only while it is waited for.
+    """The proxy for one worker, which counts as lost after `seconds` of silence in a wait.
 
-    Any local user can connect to the relay, so it passes nothing on until the parent has claimed
-    a connection. Each is told its own number in place of the free memory. The parent asks through
-    llama.cpp, and writes the number that it gets on the page, which no other program can.
+    Any local user can connect to the proxy, so it forwards nothing until the parent has claimed a
+    connection. Each connection is told its own number in place of the free memory. The parent asks
+    through llama.cpp, and writes the number that it gets to the shared page, which no other program
+    can do.
     """
 
     def __init__(self, worker: ssl.SSLSocket, seconds: float, page: mmap.mmap) -> None:
         self._worker, self._seconds, self._page = worker, seconds, page
         self._ended = threading.Event()
-        worker.sendall(INTERVAL.pack(int(1000 * seconds / _BEATS_MISSED)))
+        worker.sendall(INTERVAL.pack(int(1000 * seconds / _HEARTBEATS_MISSED)))
         # Zeros decline RDMA, and workers are never joined to each other: both would bypass TLS.
         if (hello := self._ask(_HELLO, bytes(24), 28))[0] != _VERSION:
             raise ConnectionError
@@ -79,10 +81,10 @@ class RpcProxy:
                     return
                 with contextlib.suppress(OSError, RuntimeError):
                     arguments = (listener.accept()[0], SIZE.pack(next(numbers)))
-                    threading.Thread(target=self._greet, args=arguments, daemon=True).start()
+                    threading.Thread(target=self._identify, args=arguments, daemon=True).start()
         self._ended.wait()
 
-    def _greet(self, client: socket.socket, number: bytes) -> None:
+    def _identify(self, client: socket.socket, number: bytes) -> None:
         known = self._known | {_DEVICE_MEMORY: 2 * number}
         try:
             with client, contextlib.suppress(OSError):
@@ -105,9 +107,9 @@ class RpcProxy:
     def _serve(self, client: socket.socket) -> None:
         """Raises an `OSError` when the client leaves."""
         while True:
-            with self._guarded():
+            with self._recording_loss():
                 while self._live and client not in select.select([client, self._worker], [], [])[0]:
-                    self._take_beat()
+                    self._read_heartbeat()
             header = receive(client, REQUEST.size)
             command, size = REQUEST.unpack(header)
             request = receive(client, min(size, CHUNK))
@@ -117,7 +119,7 @@ class RpcProxy:
             self._send(header + request)
             for start in range(CHUNK, size, CHUNK):
                 self._send(receive(client, min(size - start, CHUNK)))
-            if reply := _made_up(command, request):
+            if reply := _dummy_reply(command, request):
                 self._answer(client, *reply)
 
     @property
@@ -125,18 +127,18 @@ class RpcProxy:
         return not self._page[LOST]
 
     def _send(self, data: bytearray) -> None:
-        """A busy worker takes nothing in, but beats."""
+        """A busy worker reads nothing but still sends heartbeats, so this waits for either."""
         rest, ends = memoryview(data), [self._worker]
-        with self._guarded():
+        with self._recording_loss():
             while self._live and (rest := self._send_some(rest)):
                 beating, taking, _ = select.select(ends, ends, [], self._seconds)
                 if beating:
-                    self._take_beat()
+                    self._read_heartbeat()
                 elif not taking:
                     raise TimeoutError
 
     def _send_some(self, rest: memoryview) -> memoryview:
-        """What is left. Blocking would wait for room for a whole TLS record, and miss beats."""
+        """Returns the unsent rest. A blocking send of a whole TLS record would miss heartbeats."""
         self._worker.setblocking(False)
         with contextlib.suppress(ssl.SSLWantWriteError):
             while rest:
@@ -145,14 +147,14 @@ class RpcProxy:
         return rest
 
     def _answer(self, client: socket.socket, size: int, pattern: bytes) -> None:
-        """The loss is on the page before the first byte that is made up leaves."""
-        with self._guarded():
+        """Forwards a reply. A loss is on the page before the first dummy byte is sent."""
+        with self._recording_loss():
             if self._live:
                 self._await(size)
         client.sendall(SIZE.pack(size))
         for start in range(0, size, CHUNK):
             count, data = min(size - start, CHUNK), None
-            with self._guarded():
+            with self._recording_loss():
                 data = receive(self._worker, count) if self._live else None
             client.sendall(data or _repeated(pattern, start, count))
 
@@ -162,17 +164,17 @@ class RpcProxy:
         return bytes(receive(self._worker, size))
 
     def _await(self, size: int) -> None:
-        while (header := receive(self._worker, SIZE.size)) == BEAT:
+        while (header := receive(self._worker, SIZE.size)) == HEARTBEAT:
             pass
         if header != SIZE.pack(size):
             raise ConnectionError("it sent a malformed reply")
 
-    def _take_beat(self) -> None:
-        if receive(self._worker, SIZE.size) != BEAT:
+    def _read_heartbeat(self) -> None:
+        if receive(self._worker, SIZE.size) != HEARTBEAT:
             raise ConnectionError("it sent a malformed reply")
 
     @contextlib.contextmanager
-    def _guarded(self) -> Iterator[None]:
+    def _recording_loss(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -217,7 +219,7 @@ def tls_context(side: "ssl._SSLMethod", identity: str) -> ssl.SSLContext:
     return context
 
 
-def _made_up(command: int, request: bytearray) -> tuple[int, bytes] | None:
+def _dummy_reply(command: int, request: bytearray) -> tuple[int, bytes] | None:
     """The size of the reply, if there is one, and a harmless pattern to fill it with."""
     if command == _GET_TENSOR:
         return SIZE.unpack(request[-8:])[0], _tensor_pattern(request)
@@ -225,14 +227,14 @@ def _made_up(command: int, request: bytearray) -> tuple[int, bytes] | None:
         size, copies, _ = struct.unpack("<3Q", request[-24:])
         return size * copies, _tensor_pattern(request)
     # Allocation succeeds, since llama.cpp does not survive its failure everywhere.
-    reply = _ADDRESS + request[-8:] if command == _ALLOC_BUFFER else _MADE_UP.get(command)
+    reply = _ADDRESS + request[-8:] if command == _ALLOC_BUFFER else _DUMMY_REPLIES.get(command)
     return (len(reply), reply) if reply else None
 
 
 def _tensor_pattern(request: bytearray) -> bytes:
-    """Zeros, but indices count up along each row: kernels trust a token's experts to differ."""
+    """Zeros, except that indices count up in each row: kernels assume distinct experts."""
     kind, width = _TYPE_AND_WIDTH.unpack_from(request)
-    count = min(width, _MOST_EXPERTS) if kind == _INDICES else 0
+    count = min(width, _MAX_EXPERTS) if kind == _INDICES else 0
     return struct.pack(f"<{count}i", *range(count)) or b"\0"
 
 
@@ -279,14 +281,14 @@ def main(host: str, port: str, seconds: str) -> None:
 
     Standard input is a file with the page, and after that the identities as JSON.
     """
-    # A parent that is told to stop still needs the relay to free its model.
+    # A parent that is told to stop still needs the proxy to free its model.
     for name in ("SIGINT", "SIGTERM", "SIGBREAK"):
         if number := getattr(signal, name, None):
             signal.signal(number, signal.SIG_IGN)
     # On Windows, descriptor 0 would give memory that is not the file's.
     page = mmap.mmap(os.dup(sys.stdin.fileno()), PAGE_BYTES)
     sys.stdin.buffer.seek(PAGE_BYTES)
-    relay = _open(host, int(port), float(seconds), page, json.load(sys.stdin.buffer))
+    rpc_proxy = _open(host, int(port), float(seconds), page, json.load(sys.stdin.buffer))
     listener = socket.create_server(("127.0.0.1", 0))
     print(listener.getsockname()[1], flush=True)
-    relay.run(listener)
+    rpc_proxy.run(listener)

@@ -1,4 +1,4 @@
-"""The worker's front: it lets in clients that have the key, and joins each to an RPC server."""
+"""The server of `localspec worker`: a TLS gateway in front of llama.cpp's RPC server."""
 
 import asyncio
 import contextlib
@@ -11,20 +11,20 @@ from typing import Any, NoReturn
 
 from localspec.backend import children
 from localspec.backend.rpc import server_child, worker_keys
-from localspec.backend.rpc.proxy import BEAT, CHUNK, INTERVAL, PROTOCOL, SIZE, tls_context
+from localspec.backend.rpc.proxy import CHUNK, HEARTBEAT, INTERVAL, PROTOCOL, SIZE, tls_context
 from localspec.errors import LoadError
 
-# For a handshake, and then for the client before to leave.
+# The limit for a handshake, and then for the previous client to leave.
 _WAIT_SECONDS = 10.0
-# A llama.cpp that accepts without the line in its log would serve anyone.
+# The limit for the child to check its connection. Without that check it would serve anyone.
 _ADMISSION_SECONDS = 30.0
-# One more closes the oldest, so that silent strangers keep nobody out. macOS allows 256 files.
-_MOST_HANDSHAKES = 128
+# One more closes the oldest, so that idle connections keep nobody out. macOS allows 256 files.
+_MAX_HANDSHAKES = 128
 
 
 @dataclass(frozen=True)
-class _Server:
-    """A process of `rpc_server.py`, and the only connection that it will serve."""
+class _ServerProcess:
+    """A process of `server_child.py`, and the only connection that it will serve."""
 
     process: asyncio.subprocess.Process
     reader: asyncio.StreamReader
@@ -43,19 +43,21 @@ def serve(host: str, port: int, threads: int, ready: Callable[[list[str]], objec
     with listener:
         listener.setblocking(False)
         tls = tls_context(ssl.PROTOCOL_TLS_SERVER, worker_keys.identity(worker_keys.own_key()))
-        asyncio.run(_Front(listener, tls).run(threads, ready))
+        asyncio.run(_TlsGateway(listener, tls).run(threads, ready))
 
 
-class _Front:
+class _TlsGateway:
+    """Admits clients that have the key, one at a time, and connects each to a new RPC server."""
+
     def __init__(self, listener: socket.socket, tls: ssl.SSLContext) -> None:
         self._listener, self._tls = listener, tls
-        self._servers = asyncio.Queue[_Server]()
-        self._turn = asyncio.Lock()
+        self._servers = asyncio.Queue[_ServerProcess]()
+        self._one_client = asyncio.Lock()
         self._clients = set[asyncio.Task[None]]()
         self._handshakes: dict[socket.socket, asyncio.Task[None]] = {}
 
     async def run(self, threads: int, ready: Callable[[list[str]], object]) -> NoReturn:
-        """Has a server ready for the next client as soon as the last has ended."""
+        """Starts a server for the next client as soon as the last one has ended."""
         accepting = None
         while True:
             process = await asyncio.create_subprocess_exec(
@@ -83,7 +85,7 @@ class _Front:
             except OSError:
                 await asyncio.sleep(0.01)
                 continue
-            if len(self._handshakes) == _MOST_HANDSHAKES:
+            if len(self._handshakes) == _MAX_HANDSHAKES:
                 self._handshakes.pop(next(iter(self._handshakes))).cancel()
             task = self._handshakes[connection] = asyncio.create_task(self._serve(connection))
             self._clients.add(task)
@@ -109,31 +111,31 @@ class _Front:
                 return
             async with asyncio.timeout(_WAIT_SECONDS):
                 [milliseconds] = INTERVAL.unpack(await reader.readexactly(INTERVAL.size))
-                await self._turn.acquire()
-            stack.callback(self._turn.release)
+                await self._one_client.acquire()
+            stack.callback(self._one_client.release)
             writer = asyncio.StreamWriter(transport, protocol, reader, loop)
             await self._join(reader, writer, max(10, milliseconds) / 1000)
 
     async def _join(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, seconds: float
     ) -> None:
-        """Until either end leaves. A beat goes out every so many `seconds`, between replies."""
+        """Forwards until either end leaves, with a heartbeat every `seconds` between replies."""
         replying = asyncio.Lock()
 
-        async def beats() -> None:
+        async def heartbeats() -> None:
             while True:
                 await asyncio.sleep(seconds)
                 async with replying:
-                    writer.write(BEAT)
+                    writer.write(HEARTBEAT)
                     await writer.drain()
 
-        async def requests(server: _Server) -> None:
+        async def requests(server: _ServerProcess) -> None:
             while data := await reader.read(CHUNK):
                 server.writer.write(data)
                 await server.writer.drain()
             raise EOFError
 
-        async def replies(server: _Server) -> None:
+        async def replies(server: _ServerProcess) -> None:
             while True:
                 header = await server.reader.readexactly(SIZE.size)
                 [left] = SIZE.unpack(header)
@@ -147,7 +149,7 @@ class _Front:
         server = None
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(beats())
+                tasks.create_task(heartbeats())
                 while not server or server.process.returncode is not None:
                     server = await self._servers.get()
                 tasks.create_task(requests(server))
@@ -159,8 +161,8 @@ class _Front:
                 _kill(server.process)
 
 
-async def _connect(process: asyncio.subprocess.Process) -> _Server | None:
-    """None if another program came to the server's port first, which has ended the server."""
+async def _connect(process: asyncio.subprocess.Process) -> _ServerProcess | None:
+    """Connects to a new server. None if another program got there first, which has ended it."""
     assert process.stdin
     if not (started := await _message(process)):
         raise LoadError("llama.cpp's server did not start. Run `localspec doctor`.")
@@ -180,7 +182,7 @@ async def _connect(process: asyncio.subprocess.Process) -> _Server | None:
                 "llama.cpp's server did not check its connection. Run `localspec doctor`."
             ) from None
         if admitted:
-            return _Server(process, reader, writer, started["devices"])
+            return _ServerProcess(process, reader, writer, started["devices"])
         writer.close()
         break
     await _message(process)

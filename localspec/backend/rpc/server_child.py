@@ -34,6 +34,8 @@ _DESCRIPTORS = range(4, 1 << 16, 4) if os.name == "nt" else range(1 << 10)
 
 
 class RpcServer:
+    """llama.cpp's RPC server, restricted to the parent's connection."""
+
     def __init__(self, output: TextIO) -> None:
         self._output = output
         self._admitted = False
@@ -67,15 +69,15 @@ class RpcServer:
                 if not self._admitted:
                     os._exit(0)
 
-        start = client.procedure(
+        start = client.rpc_function(
             "ggml_backend_rpc_start_server", None, c_char_p, c_char_p, c_size_t, c_size_t, c_void_p
         )
-        lent = devices.gpus() or [devices.cpu()]
-        handles = (c_void_p * len(lent))(*(device.handle for device in lent))
+        served = devices.gpus() or [devices.cpu()]
+        handles = (c_void_p * len(served))(*(device.handle for device in served))
         llama_cpp.llama_log_set(log, None)
-        self._print(devices=[device.name for device in lent], port=self._port)
+        self._print(devices=[device.name for device in served], port=self._port)
         self._exit_unless_admitted(_CONNECT_SECONDS)
-        start(f"{_HOST}:{self._port}".encode(), None, threads, len(lent), handles)
+        start(f"{_HOST}:{self._port}".encode(), None, threads, len(served), handles)
         cause = native.last_error()
         if not self._admitted and not any(words in cause for words in _CONTESTED):
             raise LoadError(f"The worker stopped: {cause}. Start it again.")

@@ -1,4 +1,4 @@
-"""The keys of workers: where they are stored, and the TLS identity that each stands for."""
+"""Stores the keys of workers, and derives a TLS identity from each."""
 
 import datetime
 import os

@@ -1,4 +1,4 @@
-"""The best logits as a GPU picks them, and the reuse of its graphs."""
+"""Top-k on a GPU gives the best logits, and lets llama.cpp reuse its graphs."""
 
 import numpy as np
 import pytest
@@ -23,7 +23,7 @@ def target(tmp_path_factory):
 
 
 @pytest.mark.parametrize("rows", [1, 3, 8, 20])
-def test_they_are_the_best_of_each_row(target, rows):
+def test_backend_top_k_gives_the_best_logits_of_each_token(target, rows):
     with gpu.on_cpu(target) as model:
         expected = target_slot(model).feed(TEXT, rows).copy()
     with gpu.on_gpu(target) as model:

@@ -118,7 +118,7 @@ def test_a_prompt_goes_to_the_gpu_and_the_largest_tree_stays_on_the_kernels(
         ("mamba", 2, 0, "f16", r"blk\.[0-4]\."),
     ],
 )
-def test_real_shapes_are_shared_out_alike_and_the_plan_has_room_for_the_copies(
+def test_real_shapes_are_divided_alike_and_the_plan_has_room_for_the_copies(
     local_gpu, tmp_path, name, layers, cpu_experts, kv_type, on_the_cpu
 ):
     """Six layers of each. Making a context schedules a prompt and a step, and computes nothing."""

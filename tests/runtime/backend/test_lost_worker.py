@@ -35,8 +35,8 @@ def address():
 
 @pytest.fixture
 def cable(address):
-    with contextlib.closing(Cable(address)) as link:
-        yield link
+    with contextlib.closing(Cable(address)) as connection:
+        yield connection
 
 
 @pytest.fixture(scope="module")
@@ -136,14 +136,14 @@ def test_a_loss_while_loading_is_no_reason_to_step_down(load, files, cable, coun
         load(files["target"], rpc=[cable.address])
 
 
-def test_a_loss_while_the_devices_are_surveyed(load, files, cable, monkeypatch):
-    survey = client._RpcConnection.survey
+def test_a_loss_while_the_devices_are_listed(load, files, cable, monkeypatch):
+    refresh_devices = client._RpcConnection.refresh_devices
 
-    def cut(link):
+    def cut(connection):
         cable.fail_in(1, "requests")
-        survey(link)
+        refresh_devices(connection)
 
-    monkeypatch.setattr(client._RpcConnection, "survey", cut)
+    monkeypatch.setattr(client._RpcConnection, "refresh_devices", cut)
     with pytest.raises(localspec.LoadError, match=LOST):
         load(files["target"], rpc=[cable.address])
 
@@ -156,7 +156,7 @@ def test_a_loss_while_the_devices_are_surveyed(load, files, cable, monkeypatch):
         ("qwen3moe", {"cpu_experts": 2}),
     ],
 )
-def test_no_made_up_token_reaches_a_reply(load, tmp_path, cable, architecture, options):
+def test_no_dummy_token_reaches_a_reply(load, tmp_path, cable, architecture, options):
     path = tiny.random_model(tmp_path / "model.gguf", architecture)
     expected = tokens_of(load(path))
     for way, count in [("replies", 5), ("replies", 5000), ("requests", 50_000)]:
@@ -169,7 +169,7 @@ def test_no_made_up_token_reaches_a_reply(load, tmp_path, cable, architecture, o
 
 
 @pytest.mark.parametrize(("fails", "stored"), [(False, 1), (True, 0)])
-def test_no_made_up_state_reaches_the_disk(load, files, cable, fails, stored):
+def test_no_dummy_state_reaches_the_disk(load, files, cable, fails, stored):
     with load(files["target"], rpc=[cable.address], disk_cache=100) as model:
         tokens_of(model, LONG)
         if fails:
@@ -207,10 +207,10 @@ def test_models_share_a_worker_and_the_last_one_frees_it(load, files, address):
     assert not proxies(address)
 
 
-def test_made_up_experts_differ_within_each_row():
+def test_dummy_experts_differ_within_each_row():
     # A request starts with the tensor's id, type, buffer and width, and ends with the size.
     request = struct.pack("<QIQI264xQ", 1, gguf.GGMLQuantizationType.I32, 1, 3, 48)
-    size, pattern = proxy._made_up(8, request)
+    size, pattern = proxy._dummy_reply(8, request)
     reply = proxy._repeated(pattern, 0, 16) + proxy._repeated(pattern, 16, size - 16)
     assert np.frombuffer(reply, np.int32).tolist() == [0, 1, 2] * 4
 

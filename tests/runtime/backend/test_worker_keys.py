@@ -1,4 +1,4 @@
-"""Only who has a worker's key gets a byte through to llama.cpp, on any port at either end."""
+"""Only a holder of the worker's key can reach llama.cpp, on any port at either end."""
 
 import asyncio
 import contextlib
@@ -14,9 +14,9 @@ import pytest
 
 import localspec
 from localspec.backend import children
-from localspec.backend.rpc import client as rpc
+from localspec.backend.rpc import client as rpc_client
 from localspec.backend.rpc import proxy, worker_keys
-from localspec.backend.rpc import server as lending
+from localspec.backend.rpc import server as rpc_server
 from tests.support.processes import (
     children_running,
     free_port,
@@ -71,11 +71,11 @@ def test_a_key_is_made_once_kept_private_and_passed_on(files, home, tmp_path, mo
         assert f"`localspec worker --add-key {address}`" in said
         key = localspec_command("worker", "--show-key").stdout
         assert key == (home / "keys/worker.key").read_text()
-        assert rpc.connect(address)
+        assert rpc_client.connect(address)
 
         monkeypatch.setenv("LOCALSPEC_HOME", str(tmp_path / "client"))
         with pytest.raises(localspec.LoadError, match=NO_KEY):
-            rpc.connect(address)
+            rpc_client.connect(address)
         added = localspec_command("worker", "--add-key", address, stdin=key.encode())
         shown = localspec_command("show", files["target"], "--rpc", address, "--json")
         assert (added.returncode, shown.returncode) == (0, 0)
@@ -92,17 +92,17 @@ def test_a_key_is_made_once_kept_private_and_passed_on(files, home, tmp_path, mo
 def test_a_wrong_key(address, key, monkeypatch):
     monkeypatch.setenv(worker_keys.VARIABLE, OTHER_KEY)
     with pytest.raises(localspec.LoadError, match=NO_KEY) as refusal:
-        rpc.connect(address)
+        rpc_client.connect(address)
     assert OTHER_KEY not in str(refusal.value)
     monkeypatch.setenv(worker_keys.VARIABLE, f"{OTHER_KEY},{key}")
-    assert rpc.connect(address)
+    assert rpc_client.connect(address)
 
 
 def test_one_workers_key_does_not_let_it_pose_as_another(address, key, monkeypatch):
     monkeypatch.delenv(worker_keys.VARIABLE)
     worker_keys.add_key("elsewhere:50052", key)
     with pytest.raises(localspec.LoadError, match=NO_KEY):
-        rpc.connect(address)
+        rpc_client.connect(address)
 
 
 def test_bad_keys_are_refused_and_not_repeated(home, monkeypatch):
@@ -114,7 +114,7 @@ def test_bad_keys_are_refused_and_not_repeated(home, monkeypatch):
     assert not home.exists()
     monkeypatch.setenv(worker_keys.VARIABLE, cut)
     with pytest.raises(localspec.OptionError, match=worker_keys.VARIABLE) as refusal:
-        rpc.connect("127.0.0.1:1")
+        rpc_client.connect("127.0.0.1:1")
     assert cut not in str(refusal.value)
 
 
@@ -158,16 +158,16 @@ def test_a_worker_without_tls_is_named_as_another_version():
 
         threading.Thread(target=refuse, daemon=True).start()
         with pytest.raises(localspec.LoadError, match="Run the same version"):
-            rpc.connect(f"127.0.0.1:{older.getsockname()[1]}")
+            rpc_client.connect(f"127.0.0.1:{older.getsockname()[1]}")
 
 
 def test_silent_strangers_keep_nobody_out(address, monkeypatch):
     """The client would give up before the worker drops them for their silence."""
-    monkeypatch.setattr(rpc, "ANSWER_SECONDS", lending._WAIT_SECONDS / 2)
+    monkeypatch.setattr(rpc_client, "ANSWER_SECONDS", rpc_server._WAIT_SECONDS / 2)
     with contextlib.ExitStack() as stack:
-        count = 2 * lending._MOST_HANDSHAKES
+        count = 2 * rpc_server._MAX_HANDSHAKES
         oldest, *_ = [stack.enter_context(connection_to(address)) for _ in range(count)]
-        assert rpc.connect(address)
+        assert rpc_client.connect(address)
         oldest.setblocking(False)
         assert answer(oldest, b"") == b""
 
@@ -183,12 +183,12 @@ def test_the_link_is_secret_and_notices_a_changed_bit(load, files, address):
 
 
 @wine_lacks("list of a process's listening sockets")
-def test_only_the_front_listens_at_either_end(load, files):
+def test_only_the_gateway_listens_at_either_end(load, files):
     with worker_at(port := free_port()) as process:
-        front = psutil.Process(process.pid)
-        assert listening_ports(front, *front.children()) == {port}
+        gateway = psutil.Process(process.pid)
+        assert listening_ports(gateway, *gateway.children()) == {port}
         load(files["target"], rpc=[f"127.0.0.1:{port}"])
-        assert listening_ports(front, *front.children()) == {port}
+        assert listening_ports(gateway, *gateway.children()) == {port}
         [ours] = children_running(proxy.__name__)
         wait_until(lambda: not listening_ports(ours))
 
@@ -225,19 +225,21 @@ async def test_the_worker_starts_another_server_after_a_stranger_came_first(monk
     monkeypatch.setattr(asyncio, "open_connection", second)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setblocking(False)
-        front = asyncio.create_task(lending._Front(listener, None).run(1, lambda _: ready.set()))
+        gateway = asyncio.create_task(
+            rpc_server._TlsGateway(listener, None).run(1, lambda _: ready.set())
+        )
         await asyncio.wait_for(ready.wait(), 60)
-        front.cancel()
-        await asyncio.wait([front])
+        gateway.cancel()
+        await asyncio.wait([gateway])
     with contextlib.closing(strangers[0][1]), pytest.raises(ConnectionResetError):
         await strangers[0][0].read()
 
 
-def test_a_stranger_at_the_relay_gets_nothing_passed_on_and_holds_nobody_up(address, monkeypatch):
-    strangers, start = [], rpc._start_relay
+def test_a_stranger_at_the_proxy_gets_nothing_passed_on_and_holds_nobody_up(address, monkeypatch):
+    strangers, start = [], rpc_client._start_proxy
 
     class Port:
-        """Strangers connect as soon as the relay listens, before llama.cpp can."""
+        """Strangers connect as soon as the proxy listens, before llama.cpp can."""
 
         def __init__(self, pipe):
             self.close, self._pipe = pipe.close, pipe
@@ -256,12 +258,12 @@ def test_a_stranger_at_the_relay_gets_nothing_passed_on_and_holds_nobody_up(addr
         process.stdout = Port(process.stdout)
         return process, page
 
-    monkeypatch.setattr(rpc, "_start_relay", watched)
+    monkeypatch.setattr(rpc_client, "_start_proxy", watched)
     with contextlib.closing(Cable(address, record=True)) as cable:
-        link = rpc._link_to(cable.address)
-        assert link.devices[0].total > 1 << 20
+        connection = rpc_client._connection_to_worker(cable.address)
+        assert connection.devices[0].total > 1 << 20
         for stranger in strangers:
             with stranger:
                 assert answer(stranger, DEVICE_MEMORY) == b""
-        link.survey()
-        assert not link.loss
+        connection.refresh_devices()
+        assert not connection.loss

@@ -103,7 +103,7 @@ def serve(*_):
     native.ggml("ggml_log_internal", None, ctypes.c_int, ctypes.c_char_p)(4, {line!r})
     os._exit(7)
 
-client.procedure = lambda *_: serve
+client.rpc_function = lambda *_: serve
 server_child.RpcServer(sys.stdout).run(1)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=120)

@@ -172,7 +172,7 @@ def test_stored_curves_are_keyed_by_the_kernels(make, home):
         assert (home / "cache/curves.v1.json").read_text().count("[") == count
 
 
-def test_a_draft_computes_the_common_tokens_and_those_that_the_text_brings_up(load, tmp_path):
+def test_a_draft_computes_the_common_tokens_and_those_in_the_sequence(load, tmp_path):
     path = tiny.random_model(tmp_path / "m.gguf", tokens=tiny.large_vocabulary(60_000))
     model = load(path, path)
     reply = model.complete("Once", temperature=0, max_tokens=12, speculation=2)

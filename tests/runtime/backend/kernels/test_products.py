@@ -100,7 +100,7 @@ def test_a_stack_of_matrices_is_broadcast(driver, kind, random):
 
 
 @pytest.mark.parametrize("inputs", [1, 3])
-def test_each_token_meets_its_own_experts(driver, kind, random, inputs):
+def test_each_token_uses_its_own_experts(driver, kind, random, inputs):
     for tokens in (1, 2, 9, 33, 70):
         weights, width = weights_of(kind, random, 5, int(random.integers(2, 50)))
         rows = unrounded(random, tokens, inputs, width)
@@ -111,7 +111,7 @@ def test_each_token_meets_its_own_experts(driver, kind, random, inputs):
         assert_product(result[:, :, None], rows[:, :, None], chosen)
 
 
-def test_any_range_of_the_original_bytes_can_be_had_back(driver, kind, random):
+def test_any_range_of_the_original_bytes_can_be_read_back(driver, kind, random):
     weights, _ = weights_of(kind, random, 2, 35)
     weights.data[:] = random.integers(0, 256, weights.data.shape)
     original = weights.data.tobytes()
