@@ -26,10 +26,7 @@ class _Arena(ctypes.Structure):
 
 def multiplies(device: int) -> bool:
     """Whether quantised weights times some rows come out on the device as they do in NumPy."""
-    from localspec.backend.ffi.native import ggml
-
-    def call(name: str, *pointers: int) -> int:
-        return int(ggml(name, c_void_p, *[c_void_p] * len(pointers))(*pointers) or 0)
+    from localspec.backend.ffi.native import call, ggml
 
     random = np.random.default_rng(0)
     weights = gguf.quantize(random.standard_normal((_OUTPUTS, _WIDTH), np.float32), _Q8_0)

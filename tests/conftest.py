@@ -43,7 +43,7 @@ def home(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def untried(monkeypatch):
-    """Spares two child processes for each generated model. Commands that tests run keep them."""
+    """Skips the preflight of each generated model. Commands that tests run keep them."""
     monkeypatch.setattr("localspec.backend.model.preflight.check_loadable", lambda *_, **__: None)
 
 

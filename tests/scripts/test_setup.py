@@ -133,7 +133,7 @@ def test_the_builds_that_are_tried_follow_the_machine(machine, facts, expected):
 
 
 @pytest.mark.parametrize(
-    ("wish", "present", "expected"),
+    ("options", "present", "expected"),
     [
         (SetupOptions(build="source"), None, "+cuda +cpu"),
         (SetupOptions(flags="-DX=1"), None, "+cuda +cpu"),

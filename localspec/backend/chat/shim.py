@@ -5,6 +5,7 @@ sandbox, a crash or a hang costs one request.
 """
 
 import contextlib
+import ctypes
 import functools
 import json
 import threading
@@ -13,14 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from localspec.backend import sandbox
-from localspec.backend.chat import child
 from localspec.backend.ffi.libraries import library_in
 from localspec.errors import LoadError
 
 FOLDER = Path(__file__).parent
 SECONDS, _LOAD_SECONDS = 5.0, 60.0
 process = sandbox.Sandbox()
-_built = functools.cache(library_in)
+_built, _library = functools.cache(library_in), functools.cache(ctypes.CDLL)
 
 
 class ChatLibraryError(sandbox.SandboxError):
@@ -31,7 +31,7 @@ def require() -> None:
     """Raises `LoadError` unless libchat loads."""
     built = _built(FOLDER)
     try:
-        process.call(_LOAD_SECONDS, child.load, str(built.path))
+        process.call(_LOAD_SECONDS, _load, str(built.path))
     except sandbox.SandboxError as failure:
         raise built.failure(failure.reason) from None
 
@@ -50,7 +50,18 @@ def ask(request: Mapping[str, Any]) -> dict[str, Any] | None:
     """libchat's answer, or None if it no longer has the template or parser that is named."""
     line = json.dumps(request, ensure_ascii=False).encode(errors="replace")
     path = str(_built(FOLDER).path)
-    answer: dict[str, Any] = json.loads(process.call(SECONDS, child.ask, path, line))
+    answer: dict[str, Any] = json.loads(process.call(SECONDS, _ask, path, line))
     if "error" in answer:
         raise ChatLibraryError(answer["error"].rpartition("parser generation failed: ")[2])
     return None if "missing" in answer else answer
+
+
+# These two run in the sandbox, which needs no llama.cpp: libchat holds all that it uses.
+def _load(path: str) -> None:
+    _library(path)
+
+
+def _ask(path: str, request: bytes) -> bytes:
+    entry = _library(path).localspec_chat
+    entry.restype = ctypes.c_char_p
+    return bytes(entry(request))

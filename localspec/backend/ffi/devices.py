@@ -3,7 +3,7 @@
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 
 from localspec.backend.ffi.layout import Device
-from localspec.backend.ffi.native import ggml
+from localspec.backend.ffi.native import call, ggml
 
 _CPU, _GPU, _INTEGRATED_GPU = 0, 1, 2
 _BACKEND_NAMES = {"MTL": "Metal"}
@@ -30,7 +30,7 @@ def describe(handle: int) -> Device:
     free, total = c_size_t(), c_size_t()
     memory = ggml("ggml_backend_dev_memory", None, c_void_p, POINTER(c_size_t), POINTER(c_size_t))
     memory(handle, byref(free), byref(total))
-    backend = _backend_name(ggml("ggml_backend_dev_backend_reg", c_void_p, c_void_p)(handle))
+    backend = _backend_name(call("ggml_backend_dev_backend_reg", handle))
     return Device(
         name=_text("ggml_backend_dev_name", handle),
         description=_text("ggml_backend_dev_description", handle),

@@ -89,6 +89,11 @@ def ggml(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
     return ctypes.CFUNCTYPE(result, *arguments)(_symbol(name))
 
 
+def call(name: str, *pointers: int) -> int:
+    """Calls a ggml function that takes only pointers. A null result is 0."""
+    return int(ggml(name, ctypes.c_void_p, *[ctypes.c_void_p] * len(pointers))(*pointers) or 0)
+
+
 def get_proc_address(registry: int, name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
     """Binds a function that a ggml back end offers by name."""
     pointer = ctypes.c_void_p

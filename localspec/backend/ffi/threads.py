@@ -4,7 +4,7 @@ import ctypes
 from ctypes import POINTER, c_bool, c_int, c_uint32, c_void_p
 from typing import Any
 
-from localspec.backend.ffi.native import ggml
+from localspec.backend.ffi.native import call, ggml
 
 _MAX_THREADS = 512
 
@@ -31,8 +31,7 @@ class ThreadPool:
         self.handle: int = ggml("ggml_threadpool_new", c_void_p, POINTER(_ThreadPoolParams))(params)
 
     def attach(self, context: Any) -> None:
-        attach = ggml("llama_attach_threadpool", None, c_void_p, c_void_p, c_void_p)
-        attach(context, self.handle, self.handle)
+        call("llama_attach_threadpool", context, self.handle, self.handle)
 
     def close(self) -> None:
-        ggml("ggml_threadpool_free", None, c_void_p)(self.handle)
+        call("ggml_threadpool_free", self.handle)

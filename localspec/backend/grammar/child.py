@@ -1,5 +1,6 @@
 """The sandboxed side of a `GrammarMatcher`: llama.cpp's grammar sampler, and llguidance."""
 
+import contextlib
 import ctypes
 import json
 import re
@@ -33,20 +34,16 @@ _CANDIDATE = np.dtype(llama_cpp.llama_token_data)
 class GbnfBackend:
     """A matcher on llama.cpp's grammar sampler, for GBNF."""
 
-    def __init__(self, vocabulary: VocabularyCopy, grammar: Grammar, lead: str) -> None:
-        # llama.cpp takes an empty text for a grammar that allows all.
-        text, root = grammar.text + "\n", "root"
-        if lead:
-            root, spelled = "localspec-led", "".join(f"\\U{ord(c):08x}" for c in lead)
-            text = f'{root} ::= "{spelled}" root\n{text}'
+    def __init__(self, vocabulary: VocabularyCopy, grammar: Grammar) -> None:
+        text = grammar.text + "\n"
         handle, missing = vocabulary.for_llama_cpp
         with native.logged() as log:
             self._sampler = llama_cpp.llama_sampler_init_grammar(
-                handle, text.replace("\0", r"\x00").encode(), root.encode()
+                handle, text.replace("\0", r"\x00").encode(), b"root"
             )
         if not self._sampler:
             stated = re.search(r"error parsing grammar: (.*)", sandbox.printed())
-            raise ValueError(stated[1] if stated else "".join(log[:1]) or "it is empty")
+            raise ValueError(stated[1] if stated else "".join(log[:1]))
         weakref.finalize(self, llama_cpp.llama_sampler_free, self._sampler)
         self._vocabulary, self._partial_char = vocabulary, b""
         # llama.cpp lets a control token pass as its spelling, which the reply does not show.
@@ -57,7 +54,6 @@ class GbnfBackend:
         for special in vocabulary.specials:
             wanted = special.spelling in named or any(special.token in span for span in spans)
             self._banned[special.token] = special.control and not wanted
-        self._banned[list(grammar.preserved)] = False
         self._banned[missing] = True
         self._banned[list(vocabulary.end_tokens)] = False
 
@@ -178,18 +174,14 @@ def _compile(
     vocabulary: VocabularyCopy, grammar: Grammar, lead: str
 ) -> GbnfBackend | LLGuidanceBackend:
     """llguidance takes what llama.cpp cannot: Lark, left recursion and long repetitions."""
-    if grammar.kind != "gbnf":
+    if grammar.kind != "gbnf" or "::=" not in grammar.text:
         return LLGuidanceBackend(vocabulary, grammar, lead)
-    plain = grammar == Grammar(grammar.text)
     bounds = re.findall(r"\{\s*\d+\s*,\s*(\d+)\s*\}", _GBNF_TEXT.sub(" ", grammar.text))
     if any(int(bound) > _MAX_REPEATS for bound in bounds):
         return LLGuidanceBackend(vocabulary, grammar)
     try:
-        return GbnfBackend(vocabulary, grammar, lead)
-    except ValueError as refusal:
-        if not plain:
-            raise
-        try:
+        return GbnfBackend(vocabulary, grammar)
+    except ValueError:  # Left recursion shows only once llama.cpp has parsed the rules.
+        with contextlib.suppress(ValueError):
             return LLGuidanceBackend(vocabulary, grammar)
-        except ValueError as error:
-            raise refusal if "::=" in grammar.text else error from None
+        raise

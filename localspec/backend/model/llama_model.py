@@ -32,7 +32,7 @@ def _overrides(cpu_experts: int) -> ctypes.Array[_BufferOverride]:
     Given the CPU's buffer type, llama.cpp tries all of the CPU's buffer types, our kernels' first.
     """
     layers = "|".join(map(str, range(cpu_experts)))
-    cpu = native.ggml("ggml_backend_cpu_buffer_type", ctypes.c_void_p)()
+    cpu = native.call("ggml_backend_cpu_buffer_type")
     pattern = rf"^blk\.({layers})\.{EXPERTS}".encode()
     return (_BufferOverride * 2)(_BufferOverride(pattern, cpu))
 

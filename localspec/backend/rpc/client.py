@@ -15,7 +15,7 @@ from typing import Any
 from localspec.backend import children
 from localspec.backend.ffi import devices
 from localspec.backend.ffi.layout import Device
-from localspec.backend.ffi.native import get_proc_address, ggml
+from localspec.backend.ffi.native import call, get_proc_address, ggml
 from localspec.backend.kernels import library
 from localspec.backend.rpc import proxy, worker_keys
 from localspec.errors import WorkerError
@@ -100,8 +100,7 @@ class _RpcConnection:
         get = ggml("ggml_backend_reg_dev_get", c_void_p, c_void_p, c_size_t)
         self._handles = [get(server, index) for index in range(count)]
         # It keeps a connection only for as long as a back end or a buffer uses it.
-        start = ggml("ggml_backend_dev_init", c_void_p, c_void_p, c_char_p)
-        if not (count and (backend := start(self._handles[0], None))):
+        if not (count and (backend := call("ggml_backend_dev_init", self._handles[0], 0))):
             raise WorkerError(f"llama.cpp cannot use {endpoint}. Run the same version there.")
         backends.append(backend)
         number = devices.describe(self._handles[0]).free
@@ -165,6 +164,6 @@ def _start_proxy(endpoint: str) -> tuple[subprocess.Popen[str], mmap.mmap]:
 
 def _end(process: subprocess.Popen[str], backends: list[int]) -> None:
     for backend in backends:
-        ggml("ggml_backend_free", None, c_void_p)(backend)
+        call("ggml_backend_free", backend)
     with process:
         process.kill()

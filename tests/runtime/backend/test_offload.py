@@ -51,7 +51,7 @@ def test_offload_gives_the_tokens_of_the_cpu(
 
 
 def test_a_failed_allocation_steps_down(load, files, workers, monkeypatch):
-    real = loaded_weights.Weights
+    real = loaded_weights.LlamaModel
 
     def short_of_memory(path, offload, *rest, **named):
         if offload.layers:

@@ -14,7 +14,7 @@ from localspec.text.output.reasoning import ReasoningTags
 from tests.support import tiny
 from tests.support.systems import changes_a_loaded_file
 
-CALL = 'root ::= "<call>" [0-9] "</call>"'
+CALL = 'calls: "<call>" /[0-9]/ "</call>"'
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,8 @@ def test_a_control_token_passes_where_it_is_named(tokenizer):
     token = next(s for s in tokenizer.specials if s.spelling == "<|im_start|>").token
     for grammar, passes in (
         (Grammar("root ::= .*"), False),
-        (Grammar("root ::= .*", preserved=frozenset({token})), True),
+        (Grammar("calls: /.*/", "calls"), False),
+        (Grammar("calls: /.*/", "calls", preserved=frozenset({token})), True),
         (Grammar("root ::= <|im_start|>"), True),
         (Grammar(f"root ::= <[{token}]>"), True),
     ):
@@ -111,7 +112,7 @@ def next_after(constraint, tokenizer, tokens):
     ],
 )
 def test_a_trigger_counts_outside_reasoning(tokenizer, thinking, text, following):
-    grammar = Grammar(CALL, trigger_patterns=("<call>",))
+    grammar = Grammar(CALL, "calls", trigger_patterns=("<call>",))
     constraint = constrain(
         tokenizer, grammar, tags=ReasoningTags("<think>", "</think>"), thinking=thinking
     )
@@ -131,14 +132,14 @@ def test_tokens_that_straddle_a_trigger(load, tmp_path, pieces, following):
     tokenizer = engine_of(load(tiny.scripted_model(tmp_path / "m.gguf", pieces))).tokenizer
     ids = {tokenizer.piece(token): token for token in range(tokenizer.size)}
     tokens = [ids[piece if isinstance(piece, bytes) else piece.encode()] for piece in pieces]
-    constraint = constrain(tokenizer, Grammar(CALL, trigger_patterns=("<call>",)))
+    constraint = constrain(tokenizer, Grammar(CALL, "calls", trigger_patterns=("<call>",)))
     assert next_after(constraint, tokenizer, tokens) == following
 
 
 def test_a_token_or_a_group_may_be_the_trigger(tokenizer):
-    by_token = Grammar(CALL, trigger_tokens=tuple(tokenizer.encode("<")))
+    by_token = Grammar(CALL, "calls", trigger_tokens=tuple(tokenizer.encode("<")))
     assert next_after(constrain(tokenizer, by_token), tokenizer, tokenizer.encode("So <")) == "c"
-    by_group = Grammar(CALL, trigger_patterns=("now (<)",))
+    by_group = Grammar(CALL, "calls", trigger_patterns=("now (<)",))
     tokens = tokenizer.encode("< now <")
     assert next_after(constrain(tokenizer, by_group), tokenizer, tokens) == "c"
 
