@@ -7,7 +7,6 @@ import contextlib
 import hashlib
 import os
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 
 import httpx2
@@ -16,13 +15,10 @@ from localspec_registry import hub, storage
 from localspec_registry.errors import DownloadError, ModelFileError
 from localspec_registry.hub import RemoteFile
 from localspec_registry.library.references import safe_name
+from localspec_registry.metadata.header import read_header
 from localspec_registry.progress import Progress, Report, size_text
 
 _SPARE_BYTES = 50_000_000
-
-
-def destination(file: RemoteFile, folder: Path) -> Path:
-    return folder / safe_name(file.name.rpartition("/")[2])
 
 
 def require_space(folder: Path, size: int) -> None:
@@ -36,37 +32,30 @@ def require_space(folder: Path, size: int) -> None:
 
 
 def download(
-    files: list[RemoteFile],
-    folder: Path,
-    report: Report,
-    extra: int = 0,
-    check: Callable[[list[Path]], object] | None = None,
+    files: list[RemoteFile], folder: Path, report: Report, extra: int = 0, gguf: bool = False
 ) -> list[Path]:
     """Fetches files into a folder, if the disk has room for them and for `extra` bytes.
 
-    Nothing there is replaced until all have come, and `check` has raised no `ModelFileError`.
+    Nothing there is replaced until all have arrived, and with `gguf` have proved to be GGUF files.
     """
-    paths = [destination(file, folder) for file in files]
-    missing = [
-        (file, path)
-        for file, path in zip(files, paths, strict=True)
-        if not (path.exists() and _is_intact(path, file, report))
-    ]
-    needed = sum(file.size - _size(_partial(file, path)) for file, path in missing)
+    paths = {file: folder / safe_name(file.name.rpartition("/")[2]) for file in files}
+    missing = [file for file in files if not _is_intact(paths[file], file, report)]
+    needed = sum(file.size - _size(_partial(file, paths[file])) for file in missing)
     require_space(folder, needed + extra)
-    fetched = {path: _download(file, path, report) for file, path in missing}
+    fetched = {file: _download(file, paths[file], report) for file in missing}
     try:
-        if check:
-            check([fetched.get(path, path) for path in paths])
+        if gguf:
+            for file, path in (paths | fetched).items():
+                read_header(path, f"{file.repo}/{file.name}")
     except ModelFileError:
         for partial in fetched.values():
             storage.delete(partial)
         with contextlib.suppress(OSError):
             folder.rmdir()
         raise
-    for path, partial in fetched.items():
-        storage.replace(partial, path)
-    return paths
+    for file, partial in fetched.items():
+        storage.replace(partial, paths[file])
+    return list(paths.values())
 
 
 def _download(file: RemoteFile, path: Path, report: Report) -> Path:
@@ -108,7 +97,7 @@ def _fetch_rest(file: RemoteFile, partial: Path, report: Report) -> None:
 
 
 def _is_intact(path: Path, file: RemoteFile, report: Report) -> bool:
-    if _size(path) != file.size:
+    if not path.exists() or _size(path) != file.size:
         return False
     if not file.hashed:
         report(Progress("note", f"The hub gave no hash for {file.name}; only its size is checked."))

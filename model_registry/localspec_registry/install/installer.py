@@ -25,7 +25,6 @@ from localspec_registry.hub.download import digest, download, require_space
 from localspec_registry.library import LocalModel, catalog, discovery, index, projectors
 from localspec_registry.library.references import safe_name
 from localspec_registry.metadata import modelfile
-from localspec_registry.metadata.header import read_header
 from localspec_registry.progress import Progress, Report
 
 
@@ -40,8 +39,6 @@ def install_entry(
             return installed
         published = [each for each in (entry, *entry.fallbacks) if each.repo and each.file]
         for each in published:
-            assert each.repo
-            assert each.file
             try:
                 return install_published(entry.name, each.repo, each.file, report, each.revision)
             except UnavailableError as error:
@@ -50,11 +47,7 @@ def install_entry(
                 elif not entry.source:
                     raise
         report(Progress("note", f"No published GGUF file of {entry.name} is to be had."))
-    assert entry.source
-    unquantised = f"{entry.family}:{entry.scale}-f16"
-    return install_built(
-        entry.name, entry.source, "main", entry.quant, report, quantise, unquantised
-    )
+    return install_built(entry.name, entry.source, "main", entry.quant, report, quantise)
 
 
 def intact(name: str, report: Report) -> LocalModel | None:
@@ -72,7 +65,7 @@ def intact(name: str, report: Report) -> LocalModel | None:
 
 
 def install_published(
-    name: str, repo: str, file: str, report: Report, revision: str | None = None
+    name: str, repo: str, file: str, report: Report, revision: str = ""
 ) -> LocalModel:
     """Downloads a GGUF file from a repo, fetching only the parts that are missing or damaged."""
     with _installing(name, report) as folder:
@@ -80,7 +73,7 @@ def install_published(
         entry, old = catalog.published_as(repo, file), index.read().get(name)
         if entry and entry.sha256 and revision == entry.revision:
             remote[0] = _as_pinned(remote[0], entry)
-        paths = _download_gguf(remote, folder, report)
+        paths = download(remote, folder, report, gguf=True)
         pinned = "" if entry and revision == entry.revision else revision or "main"
         hashes, superseded = _hashes(remote, paths), set(old.own_files if old else ()) - set(paths)
         if old and old.location == paths[0]:
@@ -98,13 +91,12 @@ def install_projector(model: LocalModel, file: str, revision: str, report: Repor
     """Downloads a projector into the model's own folder."""
     with _installing(model.name, report):
         remote = locate_parts(model.repo, file, revision, report)
-        paths = _download_gguf(remote, model.path.parent, report)
+        paths = download(remote, model.path.parent, report, gguf=True)
         index.change(model.name, hashes=index.read()[model.name].hashes | _hashes(remote, paths))
 
 
 def _as_pinned(file: RemoteFile, entry: catalog.Entry) -> RemoteFile:
     """The file with the catalog's hash, which its download must match whatever the hub says."""
-    assert entry.sha256
     if file.etag != entry.sha256 and (len(file.etag) == 64 or file.size != entry.size):
         # This is no `UnavailableError`, after which another file would be taken unasked.
         raise DownloadError(
@@ -113,14 +105,6 @@ def _as_pinned(file: RemoteFile, entry: catalog.Entry) -> RemoteFile:
             f"localspec pull https://huggingface.co/{file.repo}/blob/main/{quote(file.name)}"
         )
     return dataclasses.replace(file, etag=entry.sha256)
-
-
-def _download_gguf(remote: list[RemoteFile], folder: Path, report: Report) -> list[Path]:
-    def check(paths: list[Path]) -> None:
-        labels = (f"{file.repo}/{file.name}" for file in remote)
-        modelfile.ModelInfo.of(list(map(read_header, paths, labels)), 0)
-
-    return download(remote, folder, report, check=check)
 
 
 def _matches(path: Path, record: index.LibraryEntry, report: Report) -> bool:
@@ -132,7 +116,7 @@ def _hashes(remote: list[RemoteFile], paths: list[Path]) -> dict[str, str]:
     return {path.name: file.etag for file, path in zip(remote, paths, strict=True) if file.hashed}
 
 
-def locate_parts(repo: str, file: str, revision: str | None, report: Report) -> list[RemoteFile]:
+def locate_parts(repo: str, file: str, revision: str, report: Report) -> list[RemoteFile]:
     """A file's parts at one commit. Where the catalog's commit is gone, `main` may have them."""
     names = modelfile.part_names(file)
     entry = catalog.published_as(repo, file)
@@ -146,27 +130,22 @@ def locate_parts(repo: str, file: str, revision: str | None, report: Report) -> 
 
 
 def install_built(
-    name: str,
-    repo: str,
-    revision: str,
-    quant: str,
-    report: Report,
-    quantise: Quantiser,
-    unquantised: str = "",
+    name: str, repo: str, revision: str, quant: str, report: Report, quantise: Quantiser
 ) -> LocalModel:
-    """Builds from a repo's safetensors, or from the model `unquantised` if we built that."""
+    """Builds from a repo's safetensors, or from the catalog model's F16 file if we built that."""
     convert.require_quant(quant)
     with _installing(name, report) as folder:
         if (model := intact(name, report)) and model.origin == "built":
             report(Progress("note", f"{name} is already installed."))
             return model
         report(Progress("note", f"Building {name} from the safetensors of {repo}."))
-        base = intact(unquantised, report)
+        listed = catalog.find(name)
+        base = intact(f"{listed[0].family}:{listed[0].scale}-f16", report) if listed else None
         if base and base.origin == "built" and not projectors.find(base):
             source = base.path
         else:
             source = _fetch_safetensors(repo, revision, folder / "source", quant, report)
-        _build(name, source, quant, folder, repo, report, quantise)
+        _build(name, source, quant, repo, report, quantise)
     return library.resolve(name)
 
 
@@ -177,7 +156,7 @@ def install_folder(source: Path, quant: str, report: Report, quantise: Quantiser
     # The lock on the name that is wanted covers the choice of a numbered one.
     with _installing(wanted, report):
         name = library.unused_name([wanted], index.read())
-        _build(name, source, quant, model_folder(name), "", report, quantise)
+        _build(name, source, quant, "", report, quantise)
     return library.resolve(name)
 
 
@@ -190,14 +169,9 @@ def model_folder(name: str) -> Path:
 
 
 def _build(
-    name: str,
-    source: Path,
-    quant: str,
-    folder: Path,
-    repo: str,
-    report: Report,
-    quantise: Quantiser,
+    name: str, source: Path, quant: str, repo: str, report: Report, quantise: Quantiser
 ) -> None:
+    folder = model_folder(name)
     path = folder / f"{folder.name}.gguf"
     weights = [source] if source.is_file() else source.glob("*.safetensors")
     require_space(folder, _room_to_build(sum(file.stat().st_size for file in weights), quant))

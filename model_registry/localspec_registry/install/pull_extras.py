@@ -20,7 +20,7 @@ from localspec_registry.install import installer, removal, select_file
 from localspec_registry.library import LocalModel, catalog, index, projectors, references
 from localspec_registry.library.references import HubReference
 from localspec_registry.metadata import heads, model_arch, modelfile
-from localspec_registry.metadata.modelfile import sidecar_words
+from localspec_registry.metadata.modelfile import sidecar_words, subject
 from localspec_registry.metadata.vocabulary import Vocabulary, compare
 from localspec_registry.pairing import priors
 from localspec_registry.progress import Progress, Report
@@ -53,10 +53,9 @@ class ExtrasPuller:
             if own and (model.path == target.path or installer.intact(model.name, self._report)):
                 return model
         for entry in [head for listed in catalog.find(target.name)[:1] for head in listed.heads]:
-            source = HubReference(str(entry.repo), None, entry.revision or "main", entry.file)
-            if head := self._try_optional(
-                entry.name, functools.partial(self._fetch_head, entry.name, source)
-            ):
+            source = HubReference(entry.repo, None, entry.revision or "main", entry.file)
+            fetch = functools.partial(self._fetch_head, entry.name, source)
+            if head := self._try_optional(entry.name, fetch):
                 return head
         return self._try_optional("a head", self._head_in_repo)
 
@@ -79,7 +78,7 @@ class ExtrasPuller:
         if entry is None:
             return None
         build &= bool(entry.source)
-        return self._along(
+        return self._install_as_draft(
             "draft", lambda: installer.install_entry(entry, self._report, quantise, build)
         )
 
@@ -112,16 +111,11 @@ class ExtrasPuller:
     def _head_in_repo(self) -> LocalModel | None:
         target = self._target
         ours, files = target.source.file or target.path.name, self._files
-        subjects = {
-            modelfile.subject(file) for file in files if sidecar_words(file) <= sidecar_words(ours)
-        }
-        subjects -= {modelfile.subject(ours), ""}
+        # Where the models have `MTP` in their names, a head has such a word once more.
+        sidecars = {file for file in files if sidecar_words(file) > sidecar_words(ours)}
+        other_models = {subject(file) for file in set(files) - sidecars} - {subject(ours), ""}
         beside = [
-            file
-            for file in files
-            # Where the models have `MTP` in their names, a head has such a word once more.
-            if sidecar_words(file) > sidecar_words(ours)
-            if modelfile.subject(file) not in subjects and "mmproj" not in file.lower()
+            f for f in sidecars if subject(f) not in other_models and "mmproj" not in f.lower()
         ]
         beside.sort(key=lambda file: (modelfile.quant(file) != "q8_0", len(file), file))
         for file in beside[:_MOST_TRIED]:
@@ -139,13 +133,12 @@ class ExtrasPuller:
         headers = select_file.headers(repo, file, source.revision, self._report)
         if modelfile.ModelInfo.of(headers, 0).unfit != modelfile.HEAD:
             return None
-        if reason := heads.incompatibility(
-            model_arch.describe(target.path), model_arch.ModelArch.of(headers)
-        ):
+        ours, theirs = model_arch.describe(target.path), model_arch.ModelArch.of(headers)
+        if reason := heads.incompatibility(ours, theirs):
             self._note(f"The head {file} does not fit {target.name}: {reason}.")
             return None
         name = select_file.free_name(source, [name])
-        head = self._along(
+        head = self._install_as_draft(
             "head",
             lambda: installer.install_published(name, repo, file, self._report, source.revision),
         )
@@ -158,7 +151,7 @@ class ExtrasPuller:
             removal.remove_if_unwanted(head.name)
         return None
 
-    def _along(self, role: str, fetch: Callable[[], LocalModel]) -> LocalModel:
+    def _install_as_draft(self, role: str, fetch: Callable[[], LocalModel]) -> LocalModel:
         """Installs a draft that will be removed with the target, unless it was here before."""
         before = index.read()
         model = fetch()
@@ -189,7 +182,7 @@ def _search_catalog(target: LocalModel, report: Report) -> catalog.Entry | None:
         return (
             entry.vocabulary_key != ours.vocabulary_key,
             abs(entry.vocabulary_size - ours.vocabulary_size) // 1024,
-            -len(entry.family) * (entry.family in words),
+            -len(entry.family) if entry.family in words else 0,
         )
 
     for entry in sorted(catalog.drafts(), key=rank):
@@ -207,8 +200,6 @@ def _search_catalog(target: LocalModel, report: Report) -> catalog.Entry | None:
 
 def _remote_vocabulary(entry: catalog.Entry, report: Report) -> tuple[Vocabulary, int]:
     """An entry's vocabulary and size, from its GGUF header or else from `tokenizer.json`."""
-    assert entry.repo
-    assert entry.file
     try:
         file = installer.locate_parts(entry.repo, entry.file, entry.revision, report)[0]
         return Vocabulary.of(hub.read_header(file, report)), file.size

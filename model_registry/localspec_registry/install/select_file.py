@@ -75,7 +75,7 @@ class Repo:
             raise
 
 
-def headers(repo: str, file: str, revision: str | None, report: Report) -> list[Header]:
+def headers(repo: str, file: str, revision: str, report: Report) -> list[Header]:
     parts = installer.locate_parts(repo, file, revision, report)
     return [hub.read_header(part, report) for part in parts]
 

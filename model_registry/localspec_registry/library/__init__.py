@@ -91,10 +91,9 @@ def scan() -> Library:
             continue
         else:
             # A projector or a head must not take the name of the model that it lies beside.
-            beside = (
-                isinstance(info, ModelInfo) and info.unfit not in ("", EMBEDDER) and source.repo
-            )
-            names = [modelfile.stem(source.path.name).lower()] if beside else source.names
+            is_sidecar = isinstance(info, ModelInfo) and info.unfit not in ("", EMBEDDER)
+            stem = modelfile.stem(source.path.name).lower()
+            names = [stem] if is_sidecar and source.repo else source.names
             taken.add(name := unused_name(names, taken))
             library.aliases.setdefault(source.names[-1], name)
         name_of.setdefault(real, name)

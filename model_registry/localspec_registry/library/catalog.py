@@ -27,11 +27,11 @@ class Entry:
     draft: str | None
     vocabulary_size: int
     vocabulary_key: str | None
-    repo: str | None
-    file: str | None
-    revision: str | None
-    sha256: str | None
-    source: str | None
+    repo: str
+    file: str
+    revision: str
+    sha256: str
+    source: str
     fallbacks: tuple["Entry", ...] = ()
     heads: tuple["Entry", ...] = ()
     built_in_head: bool = False
@@ -76,11 +76,11 @@ def _entries_of(family: str, scale: str, model: dict[str, Any]) -> Iterator[Entr
             draft=model.get("draft"),
             vocabulary_size=model["vocabulary_size"],
             vocabulary_key=model.get("vocabulary_key"),
-            repo=file.get("repo"),
-            file=file.get("file"),
-            revision=file.get("revision"),
-            sha256=file.get("sha256"),
-            source=model.get("source"),
+            repo=file.get("repo", ""),
+            file=file.get("file", ""),
+            revision=file.get("revision", ""),
+            sha256=file.get("sha256", ""),
+            source=model.get("source", ""),
             built_in_head=file.get("built_in_head", False),
             **more,
         )
@@ -103,7 +103,7 @@ def find(name: str) -> list[Entry]:
 
 def published_as(repo: str, file: str) -> Entry | None:
     every = (each for entry in entries() for each in (entry, *entry.fallbacks, *entry.heads))
-    return next((e for e in every if e.file == file and str(e.repo).lower() == repo.lower()), None)
+    return next((e for e in every if e.file == file and e.repo.lower() == repo.lower()), None)
 
 
 def drafts() -> list[Entry]:
