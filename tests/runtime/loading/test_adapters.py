@@ -70,7 +70,7 @@ def test_an_adapter_is_right_on_packed_weights(quantised, tmp_path, load, kernel
     assert bool(engine_of(adapted).kernel_share) == bool(engine_of(adapted).target.weights.kernels)
 
 
-def test_kept_prompts_on_disk_belong_to_one_adapter(files, tmp_path, load):
+def test_cached_prompts_on_disk_belong_to_one_adapter(files, tmp_path, load):
     def cached(lora):
         with load(files["target"], lora=lora, disk_cache=99) as model:
             return finished(model.complete(noise(300), max_tokens=1)).stats.cached_tokens

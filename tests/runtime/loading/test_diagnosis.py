@@ -36,7 +36,7 @@ def test_a_clone_is_sent_to_its_set_up(monkeypatch):
     assert bootstrap.read_wish(words[3:]) == bootstrap.Wish("auto")
 
 
-def test_other_findings(monkeypatch):
+def test_a_driver_or_an_intel_python_is_blamed_where_it_is_the_cause(monkeypatch):
     assert diagnose(["CUDA", "CPU"], True, ["NVIDIA"], BY_PIP) == []
     for backend in ("CUDA", "Vulkan"):
         [finding] = diagnose([backend, "CPU"], False, ["NVIDIA"], BY_PIP)

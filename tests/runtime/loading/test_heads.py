@@ -23,7 +23,7 @@ from tests.support.processes import localspec_command
 OPTIONS = load_options({"threads": 1, "context": 16384, "gpu_layers": 0, "kernels": "off"})
 
 
-def surveyed(target, draft="auto"):
+def planned_load(target, draft="auto"):
     return LoadPlan.of(target, draft, OPTIONS).placed()
 
 
@@ -33,7 +33,7 @@ def test_a_head_is_found_and_takes_the_memory_that_was_planned(tmp_path, kind):
     import_path(tmp_path, "q8_0", ignore, quantise)
     planned, made = [], []
     for draft in (None, "auto"):
-        plan = surveyed(target, draft)
+        plan = planned_load(target, draft)
         with native.logged() as log:
             models = open_models(plan, Interrupt())
             models.resources.close()
@@ -47,24 +47,24 @@ def test_a_head_is_found_and_takes_the_memory_that_was_planned(tmp_path, kind):
 
 def test_a_built_in_head_yields_to_a_draft_that_is_named(tmp_path, files):
     target, _ = random_pair(tmp_path, "mtp")
-    assert surveyed(target, files["good"]).head is None
-    both = surveyed(target, ["built-in", files["good"]])
+    assert planned_load(target, files["good"]).head is None
+    both = planned_load(target, ["built-in", files["good"]])
     assert (both.head.model.path, len(both.drafts)) == (target, 1)
     with pytest.raises(localspec.OptionError, match="only one head"):
-        surveyed(target, ["built-in", random_file(tmp_path / "h.gguf", "mtp-file")])
+        planned_load(target, ["built-in", random_file(tmp_path / "h.gguf", "mtp-file")])
     with pytest.raises(localspec.LocalspecError, match="no built-in head"):
-        surveyed(files["target"], "built-in")
+        planned_load(files["target"], "built-in")
 
 
 def test_a_head_without_room_is_left_out_unless_it_was_named(tmp_path, monkeypatch):
     target, _ = random_pair(tmp_path, "mtp")
-    needed = surveyed(target, None).placement.host
+    needed = planned_load(target, None).placement.host
     monkeypatch.setattr(hardware, "total_memory", lambda: int(needed / 0.9) + 1000)
-    plan = surveyed(target)
+    plan = planned_load(target)
     assert (plan.head, plan.placement.host) == (None, needed)
     assert "built-in is left out: too little memory" in plan.notes[-1]
     with pytest.raises(localspec.LoadError, match="needs"):
-        surveyed(target, "built-in")
+        planned_load(target, "built-in")
 
 
 def test_a_head_that_llama_cpp_refuses_makes_way_for_a_draft_model(tmp_path):
@@ -72,7 +72,7 @@ def test_a_head_that_llama_cpp_refuses_makes_way_for_a_draft_model(tmp_path):
     random_file(tmp_path / "small.gguf", "qwen3")
     random_file(tmp_path / "head.gguf", "dflash", tensors={"fc.weight": None})
     import_path(tmp_path, "q8_0", ignore, quantise)
-    plan = surveyed(target)
+    plan = planned_load(target)
     assert (plan.head, [draft.model.name for draft in plan.drafts]) == (None, ["small"])
     assert re.search("head is left out.*fc.weight", plan.notes[-1])
 

@@ -59,7 +59,7 @@ def test_a_slow_integrated_gpu_is_measured_once_and_left_out(measured, files, lo
 @pytest.mark.parametrize(
     "options", [{"gpu_layers": "all"}, {"gpu_layers": 1}, {"cpu_experts": 0}], ids=str
 )
-def test_an_option_that_asks_for_it_wins(measured, files, options):
+def test_an_option_that_asks_for_a_slow_gpu_gets_it(measured, files, options):
     timed = measured(INTEGRATED, 0.008, 0.128)
     assert ("Vulkan0" in placed(files["target"], **options).target.where, timed) == (True, [])
 
@@ -74,7 +74,9 @@ def test_an_option_that_asks_for_it_wins(measured, files, options):
     ],
     ids=["quicker on prompts", "about as quick", "Apple's", "a card"],
 )
-def test_other_gpus_are_used(measured, files, gpu, decoding, prefill, measurements):
+def test_dedicated_fast_and_apple_gpus_are_used(
+    measured, files, gpu, decoding, prefill, measurements
+):
     timed = measured(gpu, decoding, prefill)
     assert (placed(files["target"]).target.where, timed) == (gpu.name, measurements)
 
@@ -117,7 +119,7 @@ def test_what_other_programs_have_wired_is_not_free_on_a_macs_gpu(free_gib, file
     assert [free_gib(files["target"], wired) for wired in (2, 12, 19)] == [11, 6, 0]
 
 
-def test_nor_is_what_our_other_processes_have_loaded(free_gib, files, home):
+def test_what_our_other_processes_have_loaded_is_not_free_on_a_macs_gpu(free_gib, files, home):
     program = f"""
 from localspec.loading import metal
 with metal.record_usage({str(files["target"])!r}, {5 * GIB}, {7 * GIB}):

@@ -66,7 +66,7 @@ def ask(prompts, chat="Hi", **options):
 @pytest.mark.slow
 @settings(max_examples=100)
 @given(st.lists(MESSAGES, min_size=1, max_size=5), st.dictionaries(WORDS, JSON, max_size=3))
-def test_any_messages_and_schema(family, chat, schema):
+def test_any_messages_and_schema_give_a_prompt_or_our_error(family, chat, schema):
     tokenizer, prompts = family
     for parameters in schema, {"properties": {"a": schema}}:
         with contextlib.suppress(localspec.LocalspecError):
@@ -77,7 +77,7 @@ def test_any_messages_and_schema(family, chat, schema):
 
 @settings(max_examples=15)
 @given(st.data())
-def test_any_reply(family, data):
+def test_any_reply_is_parsed_without_an_error(family, data):
     tokenizer, prompts = family
     parts = [b"\xff", b"\0", b"{", b"[", b'"', b"\n", b"call:f{a:", b" to=functions.f", b"final"]
     parts += [b'<tool_call>\n{"name": "f", "arguments": {"a": ', b"\n<function=f>\n<parameter=a>\n"]
@@ -109,7 +109,7 @@ def test_a_reply_outlives_the_shims_process(family):
     ],
     ids=["recursion", "nesting", "loop"],
 )
-def test_a_template_that_never_ends(family, template, monkeypatch):
+def test_a_template_that_never_ends_fails_only_its_request(family, template, monkeypatch):
     tokenizer, _ = family
     monkeypatch.setattr(shim, "SECONDS", 0.3)
     with pytest.raises(localspec.LocalspecError, match="chat template failed"):

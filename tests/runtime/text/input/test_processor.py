@@ -162,7 +162,7 @@ def test_a_raw_prompt_may_have_control_tokens_or_be_ids(load, tmp_path):
             model.complete(bad)
 
 
-def test_infill(load, tmp_path, files):
+def test_an_infill_prompt_has_its_parts_in_order_and_can_be_truncated(load, tmp_path, files):
     names = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|repo_name|>", "<|file_sep|>"]
     model = with_template(load, tmp_path, CHATML, tokens=tiny.vocabulary((n, 3) for n in names))
     assert "infill" in model.capabilities

@@ -47,7 +47,7 @@ def test_other_stops_do_not_see_a_token_that_is_left_out(saying, stop):
 
 
 @pytest.mark.parametrize(("stop", "reasoning"), [("<|user|>", "Hmm"), ("</think>", "Hmm, so")])
-def test_such_a_stop_ends_the_reasoning_too(saying, stop, reasoning):
+def test_a_stop_with_a_control_token_ends_the_reasoning_too(saying, stop, reasoning):
     model = saying("<think>", "Hmm", "<|user|>", ", so", "</think>", "Yes")
     reply = model.chat("Hi", stop=stop)
     assert (reply.text(), reply.reasoning, reply.finish_reason) == ("", reasoning, "stop")

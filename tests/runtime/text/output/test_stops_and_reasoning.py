@@ -33,7 +33,9 @@ def test_characters_survive_a_step_that_ends_inside_them(load, tmp_path, specula
         (["one ", "EN", "D O"], "END OF", "one END O", 3),
     ],
 )
-def test_stop_strings(load, tmp_path, pieces, stop, text, tokens, speculation):
+def test_a_stop_string_ends_the_text_before_it(
+    load, tmp_path, pieces, stop, text, tokens, speculation
+):
     path = tiny.scripted_model(tmp_path / "m.gguf", pieces)
     reply = load(path, path).chat("Hi", stop=[stop], speculation=speculation)
     assert (reply.text(), reply.finish_reason, reply.stats.tokens) == (text, "stop", tokens)

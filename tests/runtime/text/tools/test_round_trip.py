@@ -168,7 +168,7 @@ def test_the_format_is_the_templates_own_where_that_can_be_enforced(model):
 
 @pytest.mark.parametrize("think", [False, True])
 @pytest.mark.parametrize("choice", ["auto", "required", "edit_all"])
-def test_a_call_under_each_choice(model, choice, think):
+def test_a_call_round_trips_under_each_tool_choice(model, choice, think):
     options = {"tools": TOOLS, "tool_choice": choice, "think": think}
     prompt = model.prompt(**options)
     assert think or not prompt.thinking

@@ -144,12 +144,12 @@ def test_a_forced_call_of_a_random_model_is_valid(load, tmp_path, name):
 
 
 @pytest.mark.parametrize("schema", [True, {"items": True}, {"anyOf": [{"$ref": "#"}, {}]}])
-def test_schemas_as_their_generators_write_them(caller, schema):
+def test_schemas_are_accepted_as_their_generators_write_them(caller, schema):
     tool = {"name": "add", "parameters": {"properties": {"a": {}, "b": {}, "c": schema}}}
     assert caller.chat("Add", tools=[tool]).tool_calls
 
 
-def test_a_conversation_runs_functions_and_reads_only_what_is_new(caller):
+def test_a_conversation_runs_functions_and_prefills_only_what_is_new(caller):
     talk = caller.conversation(tools=[add])
     reply = talk.run("Add")
     assert (reply.text(), reply.finish_reason) == ("It is five.", "stop")

@@ -285,7 +285,7 @@ THOUGHT = "<|channel|>analysis<|message|>Hmm<|end|><|start|>assistant"
     indirect=["model"],
     ids=lambda value: value[:20],
 )
-def test_calls_as_models_write_them(model, reply, reasoning, text):
+def test_calls_are_parsed_as_models_write_them(model, reply, reasoning, text):
     options = offering(STRING, required=["a"]) | {"think": True}
     read = model.read(reply, **options)
     assert (read.reasoning.strip(), read.text, read.calls) == (reasoning, text, [("f", {"a": "x"})])

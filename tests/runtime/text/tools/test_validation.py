@@ -19,7 +19,7 @@ SCHEMAS = {"f": json.dumps({"properties": {"a": {"pattern": "^(a+)+$"}}})}
         ("f", '{"a": "b"}', "at $.a, 'b' does not match '^(a+)+$'"),
     ],
 )
-def test_a_fault_is_named(name, arguments, told):
+def test_the_reason_for_an_invalid_call_is_named(name, arguments, told):
     assert told in fault(name, arguments, SCHEMAS)
 
 
@@ -33,7 +33,7 @@ def test_a_fault_is_named(name, arguments, told):
         ({"items": [{"type": "string"}], "additionalItems": False}, ["a"], ["a", "b"]),
     ],
 )
-def test_schemas_as_their_authors_mean_them(schema, good, bad):
+def test_schemas_are_validated_as_their_authors_mean_them(schema, good, bad):
     schemas = {"f": json.dumps({"properties": {"a": schema}})}
     assert not fault("f", json.dumps({"a": good}), schemas)
     assert "at $.a" in fault("f", json.dumps({"a": bad}), schemas)

@@ -49,7 +49,7 @@ MACHINES = {
 
 
 @pytest.fixture(scope="module")
-def demand(tmp_path_factory):
+def request_for(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hollow")
 
     @functools.cache
@@ -72,12 +72,12 @@ def demand(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def plan(demand):
+def plan(request_for):
     def make(name, machine, context=None, draft="auto", **options):
         """The chosen plan, and the notices."""
         helper = draft and DRAFTS.get(name.partition(":")[0])
-        drafts = [demand(helper, context, required=draft == "named")] if helper else []
-        target = demand(name, context, **options)
+        drafts = [request_for(helper, context, required=draft == "named")] if helper else []
+        target = request_for(name, context, **options)
         plans = place(target, drafts, machine)
         return plans[0], " ".join(explain.notices(plans, target, drafts, machine))
 
@@ -89,7 +89,9 @@ def outcome(plan):
     words = [f"{offload.layers} layers", str(cache.size)]
     words += [f"{offload.cpu_experts} experts out"] * bool(offload.cpu_experts)
     words += [cache.kv_type] * (cache.kv_type != "f16") + ["windows"] * cache.windowed
-    words += [f"draft on {'GPU' if seat.offload.layers else 'CPU'}" for seat in plan.drafts]
+    words += [
+        f"draft on {'GPU' if placement.offload.layers else 'CPU'}" for placement in plan.drafts
+    ]
     return ", ".join(words)
 
 
@@ -146,7 +148,7 @@ CASES = {
         "Mac 16": "49 layers, 8192, windows, draft on GPU",
         "Mac 36": "49 layers, 8192, draft on GPU",
     },
-    # Each guess brings experts of its own to read, so a draft model does not pay.
+    # Each draft token brings experts of its own to read, so a draft model does not pay.
     "qwen3:30b-a3b": {
         # All but the experts takes 1,680 MiB, and what is left holds those of two layers.
         "4 GB": "49 layers, 8192, 46 experts out",
@@ -176,7 +178,7 @@ CASES = {
 
 @pytest.mark.parametrize("machine", MACHINES)
 @pytest.mark.parametrize("name", CASES)
-def test_real_cases(plan, name, machine):
+def test_real_models_get_the_expected_placement_on_typical_laptops(plan, name, machine):
     if (expected := CASES[name][machine]) == "refused":
         with pytest.raises(localspec.LoadError, match=r"needs .* Choose a smaller model"):
             plan(name, MACHINES[machine])
@@ -193,11 +195,11 @@ def test_real_cases(plan, name, machine):
         (KVCacheConfig(32768, "q8_0"), 6528),
     ],
 )
-def test_gemmas_caches_have_the_sizes_that_llama_cpp_allocates(demand, cache, mib):
-    assert demand("gemma3:12b").with_cache(cache).cache_bytes == mib * MIB
+def test_gemmas_caches_have_the_sizes_that_llama_cpp_allocates(request_for, cache, mib):
+    assert request_for("gemma3:12b").with_cache(cache).cache_bytes == mib * MIB
 
 
-def test_a_long_context_rounds_the_cache_to_keep_every_layer_and_says_so(plan):
+def test_a_long_context_quantises_the_kv_cache_to_keep_every_layer_and_says_so(plan):
     """The target takes 4,580 MiB and a cache of 2,304 or 1,224, of 6,076."""
     chosen, told = plan("qwen3:8b", MACHINES["8 GB"], 16384)
     assert outcome(chosen) == "37 layers, 16384, q8_0"
@@ -226,9 +228,9 @@ def test_a_draft_that_cannot_pay_is_left_out_unless_it_is_named(plan):
     assert len(plan("qwen3:30b-a3b", MACHINES["8 GB"], draft="named")[0].drafts) == 1
 
 
-def test_a_draft_that_is_kept_off_the_gpu_does_not_blame_it(demand):
-    target, machine = demand("qwen3:30b-a3b"), MACHINES["16 GB"]
-    drafts = [demand("qwen3:0.6b", layers=0, required=False)]
+def test_a_draft_that_is_kept_off_the_gpu_does_not_blame_it(request_for):
+    target, machine = request_for("qwen3:30b-a3b"), MACHINES["16 GB"]
+    drafts = [request_for("qwen3:0.6b", layers=0, required=False)]
     *_, told = explain.notices(place(target, drafts, machine), target, drafts, machine)
     assert told == "The draft qwen3:0.6b is left out: on the CPU it would not save time."
 
@@ -276,9 +278,9 @@ def test_a_smaller_reserve_gives_more_layers(plan):
 
 
 @pytest.mark.parametrize(("asked", "given"), [(0, 0), (7, 7), (999, 37), (-1, 37), ("all", 37)])
-def test_explicit_layers_win(demand, asked, given):
-    draft = demand("qwen3:0.6b", layers=asked, required=False)
-    [chosen, *_] = place(demand("qwen3:8b", layers=asked), [draft], card(1500))
+def test_explicit_layers_win(request_for, asked, given):
+    draft = request_for("qwen3:0.6b", layers=asked, required=False)
+    [chosen, *_] = place(request_for("qwen3:8b", layers=asked), [draft], card(1500))
     assert chosen.target.offload.layers == given
     assert chosen.drafts[0].offload.layers == min(given, 29)
 
@@ -309,9 +311,11 @@ def test_a_worker_takes_target_layers_and_never_the_draft(plan):
     assert chosen.drafts[0].offload.shares == ()
 
 
-def test_every_other_choice_has_its_reason(demand):
-    plans = place(demand("qwen3:8b"), [demand("qwen3:0.6b", required=False)], MACHINES["8 GB"])
-    told = {rival.choice: rival for rival in explain.alternatives(plans)}
+def test_every_other_choice_has_its_reason(request_for):
+    plans = place(
+        request_for("qwen3:8b"), [request_for("qwen3:0.6b", required=False)], MACHINES["8 GB"]
+    )
+    told = {each.choice: each for each in explain.alternatives(plans)}
     assert told["no draft model"].why_not == "slower"
     assert told["no draft model"].time > 1.5
     assert "kv_type q8_0" in told["a context of 8,192"].why_not
@@ -330,7 +334,9 @@ def test_no_device_is_overfilled_and_no_automatic_draft_costs_the_target(plan, n
     machine = dataclasses.replace(card(0), devices=gpus)
     drafted, alone = (plan(name, machine, context, draft)[0] for draft in ("auto", None))
     for gpu in gpus:
-        used = sum(seat.memory().get(gpu, 0) for seat in (drafted.target, *drafted.drafts))
+        used = sum(
+            placement.memory().get(gpu, 0) for placement in (drafted.target, *drafted.drafts)
+        )
         assert used <= max(0, gpu.free - GIB)
     ours, before = drafted.target, alone.target
     assert ours.offload.layers >= before.offload.layers
@@ -356,9 +362,11 @@ def test_a_target_on_a_worker_keeps_its_draft_here(plan):
         (cpu(16, free=6), 5, "too little memory"),
     ],
 )
-def test_a_head_lies_with_the_output_layer_and_stays_where_it_pays(demand, machine, blocks, told):
+def test_a_head_lies_with_the_output_layer_and_stays_where_it_pays(
+    request_for, machine, blocks, told
+):
     """Its blocks are like the target's. DFlash has five."""
-    bare = demand("qwen3:8b")
+    bare = request_for("qwen3:8b")
     sizes = bare.estimate
     kv_spec = dataclasses.replace(sizes.kv_spec, values=sizes.kv_spec.values * blocks / 36)
     head = dataclasses.replace(
@@ -372,11 +380,11 @@ def test_a_gpu_keeps_room_to_prefill_what_stays_on_the_cpu(plan):
     """Qwen3-8B's largest matrix has 39.4 MiB, and a layer's cache 16. An expert stack has 157.5."""
 
     def beside_the_layers(name, machine):
-        seat = plan(name, machine, 4096, draft=None, may_quantise_kv=False)[0].target
-        estimate, offload = seat.estimate, seat.offload
+        placement = plan(name, machine, 4096, draft=None, may_quantise_kv=False)[0].target
+        estimate, offload = placement.estimate, placement.offload
         layers = sum(estimate.layers[-offload.layers :])
         layers -= sum(estimate.experts[: offload.cpu_experts])
-        return (seat.memory()[machine.devices[0]] - layers - estimate.compute) / MIB
+        return (placement.memory()[machine.devices[0]] - layers - estimate.compute) / MIB
 
     assert beside_the_layers("qwen3:8b", MACHINES["4 GB"]) == 39.375 + 16
     assert beside_the_layers("qwen3:30b-a3b", MACHINES["8 GB"]) == 157.5

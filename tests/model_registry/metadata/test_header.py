@@ -34,7 +34,7 @@ def whole(tmp_path_factory):
     return tiny.random_model(path, width=16, layers=1).read_bytes()
 
 
-def test_it_agrees_with_the_gguf_package(tmp_path):
+def test_the_header_reader_agrees_with_the_gguf_package(tmp_path):
     path = tiny.random_model(tmp_path / "m.gguf", "qwen35")
     ours, theirs = header.read_header(path), gguf.GGUFReader(path)
     for key, field in theirs.fields.items():
@@ -58,7 +58,7 @@ def test_every_type_that_llama_cpp_loads_has_its_true_size():
 
 @settings(max_examples=400)
 @given(st.lists(st.tuples(st.integers(0, 6000), st.binary(min_size=1, max_size=8)), max_size=4))
-def test_any_damage_gives_facts_or_our_error(whole, changes):
+def test_a_damaged_header_is_read_or_refused_with_our_error(whole, changes):
     data = bytearray(whole)
     for at, junk in changes:
         data[at : at + len(junk)] = junk
@@ -83,7 +83,7 @@ def test_any_truncation_is_noticed(whole, share):
     ],
     ids=["long string", "many strings", "many numbers", "deep nesting", "unknown type"],
 )
-def test_impossible_values_in_a_huge_file(value):
+def test_impossible_values_in_a_huge_file_are_refused(value):
     start = b"GGUF" + struct.pack("<IQQQ", 3, 0, 1, 1) + b"k"
     with pytest.raises(ModelFileError, match="damaged"):
         parse(start + value, size=1 << 40)

@@ -1,39 +1,18 @@
-"""The real huggingface_hub client against a hub on loopback."""
+"""`pull` installs a target and its draft, with the real client against a hub on loopback."""
 
-import contextlib
-import shutil
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import localspec
-from localspec.backend import children
 from localspec_registry import library
-from localspec_registry.install import removal
 from localspec_registry.library import catalog, index
 from tests.support import tiny
-from tests.support.hub import Hub
-from tests.support.processes import localspec_command, wait_until
+from tests.support.processes import localspec_command
+from tests.support.repos import DRAFT, TARGET, installed
 
-TARGET, DRAFT = catalog.find("qwen3:8b")[0], catalog.find("qwen3:0.6b-q4_0")[0]
-
-
-@pytest.fixture(scope="module")
-def big(tmp_path_factory):
-    return tiny.random_model(tmp_path_factory.mktemp("big") / "big.gguf", width=256, layers=4)
-
-
-@pytest.fixture(autouse=True)
-def published(hub, big, files):
-    hub.put(TARGET.repo, TARGET.file, big)
-    hub.put(DRAFT.repo, DRAFT.file, files["good"])
-
-
-def installed():
-    return [model.name for model in library.scan().models]
+pytestmark = pytest.mark.usefixtures("published")
 
 
 def test_a_pair_is_pulled_from_main_if_its_commit_is_gone_and_then_needs_no_network(hub, big):
@@ -92,41 +71,6 @@ def test_pulling_again_keeps_a_draft_that_the_catalog_no_longer_prefers(hub, fil
     assert not hub.gets(DRAFT.file)
 
 
-@pytest.mark.parametrize("ignores_ranges", [False, True])
-def test_a_killed_download_resumes_or_restarts(hub, big, home, ignores_ranges):
-    hub.faults[TARGET.file], hub.ignores_ranges = ["stall"], ignores_ranges
-    size = big.stat().st_size
-    program = (
-        "import localspec; from localspec_registry.library import catalog;"
-        f"vars(catalog.find('qwen3')[0])['sha256'] = {TARGET.sha256!r}; localspec.pull('qwen3')"
-    )
-    with subprocess.Popen([sys.executable, "-c", program], **children.options()) as pulling:
-        try:
-            wait_until(lambda: any(p.stat().st_size > size / 2 for p in home.rglob("*.part")))
-        finally:
-            pulling.kill()
-    assert installed() == []
-    assert localspec.pull("qwen3").target.path.read_bytes() == big.read_bytes()
-    assert int(hub.gets(TARGET.file)[-1]["Range"][6:-1]) > size / 2
-    assert (hub.sent[TARGET.file] > 1.5 * size) == ignores_ranges
-    assert not list(home.rglob("*.part"))
-
-
-@pytest.mark.parametrize("faults", [[429, 503], ["corrupt"], ["drop"] * 8])
-def test_passing_faults_are_retried(hub, big, faults):
-    hub.faults[TARGET.file] = list(faults)
-    assert localspec.pull("qwen3").target.path.read_bytes() == big.read_bytes()
-    assert len(hub.gets(TARGET.file)) == len(faults) + 1
-
-
-@pytest.mark.parametrize(("fault", "told"), [("corrupt", "SHA-256"), (503, "answered 503")])
-def test_lasting_faults_leave_nothing_listed(hub, home, fault, told):
-    hub.faults[TARGET.file] = [fault] * 20
-    with pytest.raises(localspec.DownloadError, match=told):
-        localspec.pull("qwen3")
-    assert (installed(), list(home.rglob("*.gguf"))) == ([], [])
-
-
 def test_a_failed_draft_leaves_the_target_usable(hub, load):
     del hub.repos[DRAFT.repo]
     with pytest.raises(localspec.DownloadError, match="installed and usable"):
@@ -147,50 +91,6 @@ def test_a_second_pull_waits_for_the_first(hub):
         hub.released.set()
         assert first.result() == second.result()
     assert len(hub.gets(TARGET.file)) == 2
-
-
-def test_too_little_disk_is_refused_before_the_download(hub, monkeypatch):
-    usage = shutil.disk_usage(".")._replace(free=1_000_000)
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
-    with pytest.raises(localspec.DownloadError, match=r"needs \d+ MB.* 1 MB free"):
-        localspec.pull("qwen3")
-    assert hub.gets(TARGET.file) == []
-
-
-def test_a_gated_repo_says_how_to_get_access(hub):
-    hub.gated.add(TARGET.repo)
-    with pytest.raises(localspec.DownloadError, match=f"huggingface.co/{TARGET.repo}.*HF_TOKEN"):
-        localspec.pull("qwen3")
-
-
-def test_offline_mode_makes_no_request(hub, monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    with pytest.raises(localspec.DownloadError, match="HF_HUB_OFFLINE"):
-        localspec.pull("qwen3")
-    assert hub.requests == []
-
-
-def test_the_token_never_follows_a_redirect(hub, monkeypatch):
-    monkeypatch.setenv("HF_TOKEN", "hf_secret")
-    with contextlib.closing(Hub()) as storage:
-        storage.repos, hub.redirect_to = hub.repos, storage.url.replace("127.0.0.1", "localhost")
-        localspec.pull("qwen3")
-    assert {headers["Authorization"] for *_, headers in hub.requests} == {"Bearer hf_secret"}
-    assert {headers["Authorization"] for *_, headers in storage.requests} == {None}
-
-
-def test_a_file_name_cannot_escape(hub, files, home):
-    hub.put("some/repo", "..\\..\\..\\evil-Q4_0.gguf", files["target"])
-    path = localspec.pull("some/repo", draft=False).target.path
-    assert path.resolve().parent.parent == (home / "models").resolve()
-    assert "\\" not in path.name
-
-
-def test_a_repo_file_that_is_no_model_is_not_kept(hub, home):
-    hub.put("some/repo", "m-Q4_0.gguf", b"<html>")
-    with pytest.raises(localspec.LocalspecError, match="HTML"):
-        localspec.pull("some/repo")
-    assert list(home.rglob("*.gguf")) == []
 
 
 def test_an_outside_model_finds_its_draft_by_header(hub, big, tmp_path):
@@ -222,16 +122,3 @@ def test_a_split_model_is_pulled_whole(hub, load, tmp_path):
         hub.put("some/split", f"Q8_0/{part.name}", part)
     localspec.pull("some/split:q8_0", draft=False)
     assert load("some/split").chat("Hi", max_tokens=2).text()
-
-
-def test_rm_keeps_a_draft_that_another_model_needs(hub, big, home):
-    other = catalog.find("qwen3:14b")[0]
-    hub.put(other.repo, other.file, big)
-    localspec.pull("qwen3:8b")
-    localspec.pull("qwen3:14b")
-    assert localspec_command("rm", "qwen3:8b", stdin=b"n\n").returncode == 1
-    assert len(installed()) == 3
-    assert f"stays, for {other.name}" in localspec_command("rm", "qwen3:8b", stdin=b"y\n").stderr
-    assert installed() == [DRAFT.name, other.name]
-    removal.remove(removal.plan_removal("qwen3:14b"))
-    assert (installed(), list(home.rglob("*.gguf"))) == ([], [])

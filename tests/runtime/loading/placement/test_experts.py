@@ -36,7 +36,7 @@ def tokens_of(model, **options):
 @pytest.mark.parametrize(
     ("asked", "kernels", "layers"), [(2, "auto", 2), ("all", "auto", 3), (1, "off", 1)]
 )
-def test_they_lie_in_our_buffer_and_give_the_tokens_of_the_cpu(
+def test_cpu_experts_use_our_buffer_and_give_the_cpus_tokens(
     load, mixture, rpc, monkeypatch, asked, kernels, layers
 ):
     # The log is collected by thread.

@@ -40,12 +40,14 @@ def shuffled():
         (tiny.large_vocabulary(900), "none", "id 263 ", False),
     ],
 )
-def test_verdicts(files, tmp_path, tokens, match, reason, same_key):
+def test_vocabularies_match_exactly_closely_or_not_at_all(
+    files, tmp_path, tokens, match, reason, same_key
+):
     target = library.resolve(files["target"])
     draft = library.resolve(tiny.random_model(tmp_path / "d.gguf", tokens=tokens))
-    verdict = pairing.check_match(target, draft)
-    assert verdict.match == match == pairing.check_match(draft, target).match
-    assert reason in verdict.reason
+    vocab = pairing.check_match(target, draft)
+    assert vocab.match == match == pairing.check_match(draft, target).match
+    assert reason in vocab.reason
     assert (target.info.vocabulary_key == draft.info.vocabulary_key) == same_key
 
 

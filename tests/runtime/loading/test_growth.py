@@ -34,8 +34,8 @@ def on_a_card(qwen, monkeypatch):
         monkeypatch.setattr(devices, "gpus", lambda: [Device("GPU", "a card", 7100 * MIB, 8 * GIB)])
         monkeypatch.setattr(hardware, "total_memory", lambda: 32 * GIB)
         monkeypatch.setattr(hardware, "available_memory", lambda: int(free_gib * GIB))
-        survey = LoadPlan.of(qwen, None, load_options(options))
-        return GrowthPlanner(survey, first := survey.placed()), first
+        unplaced = LoadPlan.of(qwen, None, load_options(options))
+        return GrowthPlanner(unplaced, first := unplaced.placed()), first
 
     return planner
 
@@ -44,7 +44,7 @@ def outcome(plan):
     return plan.target.settings.size, plan.target.settings.kv_type, plan.target.offload.layers
 
 
-def test_the_cache_is_rounded_first_and_then_layers_leave(on_a_card):
+def test_the_kv_cache_is_quantised_first_and_then_layers_leave_the_gpu(on_a_card):
     planner, plan = on_a_card()
     assert (outcome(plan), planner.limit(plan)) == ((8192, "f16", 37), 40_960)
     plan = planner.plans(plan, 15_000, 0)[0]
@@ -80,16 +80,16 @@ def test_a_context_leaves_room_for_a_projector_that_is_not_loaded_yet(qwen, monk
     monkeypatch.setattr(devices, "gpus", list)
     monkeypatch.setattr(hardware, "total_memory", lambda: 32 * GIB)
     monkeypatch.setattr(hardware, "available_memory", lambda: 7 * GIB)
-    survey = LoadPlan.of(qwen, None, load_options({"kernels": "off"}))
-    demand = dataclasses.replace(survey.target.memory_request, projector=GIB)
+    unplaced = LoadPlan.of(qwen, None, load_options({"kernels": "off"}))
+    seeing_request = dataclasses.replace(unplaced.target.memory_request, projector=GIB)
     seeing = dataclasses.replace(
-        survey, target=dataclasses.replace(survey.target, memory_request=demand)
+        unplaced, target=dataclasses.replace(unplaced.target, memory_request=seeing_request)
     )
 
-    def limit(survey, has_projector):
-        return GrowthPlanner(survey, plan := survey.placed(), lambda: has_projector).limit(plan)
+    def limit(unplaced, has_projector):
+        return GrowthPlanner(unplaced, plan := unplaced.placed(), lambda: has_projector).limit(plan)
 
-    assert (limit(survey, False), limit(seeing, False), limit(seeing, True)) == (
+    assert (limit(unplaced, False), limit(seeing, False), limit(seeing, True)) == (
         32_768,
         20_480,
         32_768,

@@ -133,7 +133,7 @@ def test_an_unknown_name_says_what_to_do(name, told):
         ("../b", None),
     ],
 )
-def test_references(text, reference):
+def test_links_and_repo_names_are_parsed(text, reference):
     assert references.parse(text) == reference
 
 

@@ -73,7 +73,9 @@ def test_a_window_sized_cache_has_the_planned_size_and_the_logits_of_a_whole_one
 
 
 @pytest.mark.parametrize("speculation", ["auto", 4])
-def test_rejections_and_regeneration_in_a_window_sized_cache(load, squeezed, gemma, speculation):
+def test_rejection_and_regeneration_are_exact_in_a_window_sized_cache(
+    load, squeezed, gemma, speculation
+):
     # So much is lacking that no smaller cache for the draft makes up for it.
     model, _ = squeezed(*gemma, short=10_000_000)
     assert engine_of(model).plan.target.settings.windowed
@@ -85,7 +87,7 @@ def test_rejections_and_regeneration_in_a_window_sized_cache(load, squeezed, gem
         assert 0 < reply.stats.accepted < reply.stats.drafted
 
 
-def test_an_idle_text_goes_on_after_another_has_taken_all_but_its_window(load, squeezed, gemma):
+def test_an_idle_sequence_goes_on_after_another_has_taken_all_but_its_window(load, squeezed, gemma):
     model = squeezed(gemma[0])[0]
     text, idle = model.tokenize(PROMPT), target_slot(model)
     idle.feed(text[:100], 0)
@@ -96,7 +98,9 @@ def test_an_idle_text_goes_on_after_another_has_taken_all_but_its_window(load, s
 
 
 @pytest.mark.parametrize("windowed_first", [True, False])
-def test_a_kept_prompt_passes_between_the_kinds_of_cache(load, squeezed, gemma, windowed_first):
+def test_a_cached_prompt_passes_between_the_kinds_of_kv_cache(
+    load, squeezed, gemma, windowed_first
+):
     options = {"kernels": "off", "disk_cache": 99}
     loads = [lambda: squeezed(gemma[0], **options)[0], lambda: load(gemma[0], **options)]
     replies = []
@@ -107,7 +111,7 @@ def test_a_kept_prompt_passes_between_the_kinds_of_cache(load, squeezed, gemma, 
     assert replies[1].tokens == replies[0].tokens
 
 
-def test_texts_that_take_turns_in_a_window_sized_cache(load, squeezed, gemma):
+def test_sequences_can_take_turns_in_a_window_sized_cache(load, squeezed, gemma):
     model, whole, options = squeezed(gemma[0])[0], load(gemma[0]), {"max_tokens": 40, "seed": 3}
     prompts = [PROMPT[start : start + 300] for start in range(0, 250, 50)]
     replies = [model.complete(prompt, **options) for prompt in prompts]
@@ -130,7 +134,7 @@ def test_the_cache_and_buffers_of_a_chosen_size_are_as_planned(load, tmp_path, m
         assert size == pytest.approx(sum(map(float, made)) * 2**20, rel=0.03)
 
 
-def test_a_cache_is_rounded_only_to_fit_and_with_a_notice(load, squeezed, tmp_path):
+def test_a_kv_cache_is_quantised_only_to_fit_and_with_a_notice(load, squeezed, tmp_path):
     path = tiny.random_model(tmp_path / "m.gguf", head=64, context=4096)
     options = {"kv_type": "auto", "flash_attention": None}
     assert engine_of(load(path, **options)).plan.target.settings.kv_type == "f16"
@@ -174,5 +178,5 @@ def test_flash_attention_follows_where_the_model_lands(files, monkeypatch):
     monkeypatch.setattr(devices, "gpus", lambda: [Device("GPU0", "a full card", 1 << 29, 4 << 30)])
     with localspec.load(files["target"], None, kernels="off") as model:
         assert (model.device, engine_of(model).target.flash_attention) == ("CPU", False)
-    survey = LoadPlan.of(files["target"], None, load_options({"gpu_reserve": 100}))
-    assert survey.placed().target.where == "GPU0"
+    unplaced = LoadPlan.of(files["target"], None, load_options({"gpu_reserve": 100}))
+    assert unplaced.placed().target.where == "GPU0"

@@ -1,0 +1,95 @@
+"""`pull` fetches the best head for a target, and falls back on a draft model."""
+
+import pytest
+
+import localspec
+from localspec.backend.model.quantise import quantise
+from localspec_registry import library, pairing
+from localspec_registry.install import removal
+from localspec_registry.install.import_files import import_path
+from localspec_registry.library import catalog
+from localspec_registry.progress import ignore
+from tests.support import tiny
+from tests.support.head_files import d2t, sized
+from tests.support.heads import random_file, random_pair
+
+QWEN, DRAFT = catalog.find("qwen3:8b")[0], catalog.find("qwen3:0.6b-q4_0")[0]
+
+
+@pytest.fixture
+def qwen(hub, tmp_path):
+    """The catalog's Qwen3 8B, with both of its heads and its draft model."""
+    hub.put(QWEN.repo, QWEN.file, random_file(tmp_path / "t.gguf", "qwen3", **sized(layers=8)))
+    hub.put(DRAFT.repo, DRAFT.file, tiny.random_model(tmp_path / "d.gguf"))
+    for head in QWEN.heads:
+        hub.put(head.repo, head.file, random_file(tmp_path / "h.gguf", head.quant))
+
+
+def test_the_catalogs_head_comes_and_goes_with_its_target(hub, qwen, home):
+    assert localspec.pull("qwen3").draft.name == "qwen3:8b-dspark"
+    assert not hub.gets(DRAFT.file)
+    hub.requests.clear()
+    assert localspec.pull("qwen3").draft.name == "qwen3:8b-dspark"
+    assert hub.requests == []
+    removal.remove(removal.plan_removal("qwen3"))
+    assert list(home.rglob("*.gguf")) == []
+
+
+def test_a_head_that_fails_makes_way_for_the_next_and_then_for_a_draft_model(hub, qwen, tmp_path):
+    (first, second), notes = QWEN.heads, []
+    hub.put(first.repo, first.file, random_file(tmp_path / "w.gguf", "dspark", **sized(width=96)))
+    hub.faults[second.file] = [503] * 4
+    assert localspec.pull("qwen3", lambda p: notes.append(p.message)).draft.name == DRAFT.name
+    assert any("width 96" in note for note in notes)
+    assert library.scan().heads == []
+    assert pairing.better_in_catalog(library.resolve("qwen3"), library.scan()).name == second.name
+    assert localspec.pull("qwen3").draft.name == second.name
+
+
+def test_a_pair_from_before_its_head_is_pulled_again_offline_and_gets_it_later(
+    hub, qwen, monkeypatch
+):
+    localspec.pull("qwen3", draft=False, projector=False)
+    localspec.pull(DRAFT.name)
+    notes = []
+    with monkeypatch.context() as patch:
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        assert localspec.pull("qwen3", lambda p: notes.append(p.message)).draft.name == DRAFT.name
+    assert sum("Going on without" in note for note in notes) == 1
+    assert localspec.pull("qwen3").draft.name == "qwen3:8b-dspark"
+
+
+def test_a_head_is_fetched_from_beside_its_model(hub, tmp_path):
+    target, head = random_pair(tmp_path, "assistant")
+    for name in ("fox-MTP-Q4_K_M", "fox-MTP-Q8_0", "owl-MTP-Q4_0"):
+        hub.put("some/repo", f"{name}.gguf", target)
+    for name in ("mtp-owl-MTP-Q8_0", "MTP/fox-MTP-BF16", "MTP/fox-MTP-Q8_0"):
+        hub.put("some/repo", f"{name}.gguf", head)
+    import_path(random_file(tmp_path / "stranger.gguf", "dflash"), "q8_0", ignore, quantise)
+    pair = localspec.pull("some/repo")
+    assert pair.target.source.file == "fox-MTP-Q4_K_M.gguf"
+    assert pair.draft.source.file == "MTP/fox-MTP-Q8_0.gguf"
+    assert pairing.choose(pair.target, library.scan()) == [pair.draft]
+
+
+def test_a_head_whose_table_proves_bad_is_not_kept(hub, tmp_path, home):
+    target, head = random_pair(tmp_path, "eagle3-d2t", **d2t(last=-1))
+    hub.put("some/repo", "fox-Q8_0.gguf", target)
+    hub.put("some/repo", "eagle3-fox-Q8_0.gguf", head)
+    assert localspec.pull("some/repo").draft is None
+    assert [path.name for path in home.rglob("*.gguf")] == ["fox-Q8_0.gguf"]
+
+
+@pytest.mark.parametrize("has_head", [True, False])
+def test_the_file_with_a_built_in_head_is_tried_first(hub, tmp_path, has_head):
+    entry, draft = catalog.find("qwen3.5:9b")[0], catalog.find("qwen3.5:0.8b-q4_0")[0]
+    [plain] = entry.fallbacks
+    hub.put(plain.repo, plain.file, random_file(tmp_path / "p.gguf", "qwen35"))
+    hub.put(draft.repo, draft.file, tiny.random_model(tmp_path / "d.gguf"))
+    if has_head:
+        hub.put(entry.repo, entry.file, random_file(tmp_path / "m.gguf", "mtp"))
+    pair = localspec.pull("qwen3.5")
+    assert (pair.target.name, pair.draft.name) == (
+        entry.name,
+        "built-in" if has_head else draft.name,
+    )
