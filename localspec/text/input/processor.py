@@ -52,11 +52,9 @@ class InputProcessor:
     def tokenize(self, text: str, special: bool = False) -> list[int]:
         if not isinstance(text, str):
             raise OptionError(f"The text must be a string, not {text!r:.60}.")
-        return (
-            self._tokenizer.encode(text, True)
-            if special
-            else self._special_tokens.encode_text(text)
-        )
+        if special:
+            return self._tokenizer.encode(text, special=True)
+        return self._special_tokens.encode_text(text)
 
     def detokenize(self, ids: Sequence[int]) -> str:
         return b"".join(map(self._tokenizer.piece, self.checked_ids(ids))).decode(errors="replace")
@@ -98,28 +96,32 @@ class InputProcessor:
             raise OptionError(f"files must map names to texts, unlike {files!r:.60}.")
         room = self.context - min(options["max_tokens"] or self.context, self.context // 4)
 
-        def read(text: str, keep: slice = slice(None)) -> list[int]:
+        def tokenize_part(text: str, keep: slice) -> list[int]:
             cut = options["truncate"] and isinstance(text, str)
             return self.tokenize(text[keep]) if cut else self._tokenize_within_context(text)
 
         most = self.context * MOST_CHARACTERS_A_TOKEN
-        before = (
-            read(prefix, slice(-most, None))
-            if isinstance(prefix, str)
-            else self.checked_ids(prefix)
-        )
-        after = read(suffix, slice(most))
+        if isinstance(prefix, str):
+            before = tokenize_part(prefix, slice(-most, None))
+        else:
+            before = self.checked_ids(prefix)
+        after = tokenize_part(suffix, slice(most))
         # Without a token between files, a blank line parts them.
         separator = [marks.separator] if marks.separator >= 0 else self.tokenize("\n\n")
         others = [
-            [*separator, *self.tokenize(name), *self.tokenize("\n"), *read(text, slice(most))]
+            [
+                *separator,
+                *self.tokenize(name),
+                *self.tokenize("\n"),
+                *tokenize_part(text, slice(most)),
+            ]
             for name, text in files.items()
         ]
         head = [marks.repository, *self.tokenize("project\n")] if marks.repository >= 0 else []
         foot = [*separator, *self.tokenize("file\n")]
         notices: tuple[str, ...] = ()
         if options["truncate"]:
-            room = max(room - 4, 0)
+            room = max(room - 4, 0)  # BOS and the three markers take four tokens.
             whole = len(others), len(before), len(after)
             after = after[: max(room // 4, room - len(before))]
             before = before[max(0, len(before) + len(after) - room) :]

@@ -9,6 +9,8 @@ from localspec.events import Part, Reasoning, Text, ToolCallPiece
 
 @dataclass(eq=False)
 class _Token:
+    """A generated token, with the part that it belongs to and those of its bytes in the answer."""
+
     piece: bytes
     part: Part = "markup"
     shown: bytearray = field(default_factory=bytearray)

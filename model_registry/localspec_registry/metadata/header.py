@@ -1,6 +1,6 @@
 """Reads a GGUF header from a file or a URL, quickly and with limits for damaged files.
 
-`gguf.GGUFReader` needs a whole local file, and sets no limits on what a header claims.
+`gguf.GGUFReader` cannot replace this, as it needs a whole local file.
 """
 
 import math
@@ -101,6 +101,8 @@ class _Unreadable(Exception):
 
 
 class _HeaderParser:
+    """A parser of one header, which fetches more of the file as it needs it."""
+
     def __init__(self, fetch: Fetch, size: int) -> None:
         self._fetch = fetch
         self._size = size

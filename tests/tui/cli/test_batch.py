@@ -5,9 +5,9 @@ import os
 import subprocess
 
 import pytest
-from tests.runtime.loading.test_ollama import create  # noqa: F401
 
 import localspec
+from tests.runtime.loading.test_ollama import create  # noqa: F401
 from tests.support import tiny
 from tests.support.calling import calling_model
 from tests.support.processes import COMMAND, started, wait_until
