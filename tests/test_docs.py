@@ -12,7 +12,7 @@ from localspec.server.app import ROUTES
 from localspec_registry.library import catalog, index
 from localspec_tui.chat.commands import COMMANDS
 from localspec_tui.cli.commands import COMMANDS as SHELL_COMMANDS
-from localspec_tui.settings.reading import read_defaults
+from localspec_tui.settings.reader import read_defaults
 from tests.support.processes import started
 
 ROOT = Path(__file__).parent.parent

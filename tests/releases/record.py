@@ -25,8 +25,8 @@ from localspec_tui.chat.export import export
 from localspec_tui.chat.history import History, history_path
 from localspec_tui.chat.message import Attachment, Call
 from localspec_tui.cli.commands import make_app
-from localspec_tui.settings.saving import allow_tool, save_preset
 from localspec_tui.settings.values import ChatSettings, Preset
+from localspec_tui.settings.writer import allow_tool, save_preset
 from tests.support import tiny
 from tests.support.processes import localspec_command, started
 

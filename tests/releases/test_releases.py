@@ -16,7 +16,7 @@ from localspec_tui import hints
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.export import export
 from localspec_tui.chat.history import History, history_path
-from localspec_tui.settings.reading import read_defaults
+from localspec_tui.settings.reader import read_defaults
 from localspec_tui.settings.values import ChatSettings, Preset, ToolServer
 from tests.releases import record
 

@@ -56,16 +56,16 @@ class User:
 
     async def settled(self):
         """Waits for all that the model has been asked to do, and for the screen to show it."""
-        runner, done = self.app.runner, threading.Event()
+        model_host, done = self.app.model_host, threading.Event()
 
         def finish():
             with contextlib.suppress(localspec.LocalspecError):
-                if runner._model:
-                    engine_of(runner._model).thread.call(done.is_set)
+                if model_host._model:
+                    engine_of(model_host._model).thread.call(done.is_set)
             done.set()
 
         await self.pilot.pause()
-        runner._tasks.put(finish)
+        model_host._tasks.put(finish)
         await self.until(done.is_set)
 
 
@@ -77,5 +77,5 @@ async def chatting(model=None, resume=False, defaults=None, preset=None, **loadi
         async with app.run_test(size=(80, 24)) as pilot:
             yield User(app, pilot)
     finally:
-        assert app.runner.stop(60)
+        assert app.model_host.stop(60)
         app.history.close()

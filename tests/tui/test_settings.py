@@ -3,9 +3,9 @@ import os
 import pytest
 
 import localspec
-from localspec_tui.settings.reading import read_defaults
-from localspec_tui.settings.saving import allow_tool, save_preset
+from localspec_tui.settings.reader import read_defaults
 from localspec_tui.settings.values import ChatSettings, Preset, settings_path
+from localspec_tui.settings.writer import allow_tool, save_preset
 from tests.support.systems import windows_lacks
 
 OLD = "version = 1\n\n[chat]  # mine\ntop_k = 3\n\n[mcp.files]\ncommand = 'x'\n"

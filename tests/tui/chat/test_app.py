@@ -269,7 +269,7 @@ async def test_switching_models_frees_the_old_and_survives_a_failed_load(tmp_pat
     import_path(tmp_path, "q8_0", ignore, quantise)
     async with chatting("first") as user:
         await user.ask("Hi")
-        old = user.app.runner._model
+        old = user.app.model_host._model
         await user.enter("/model broken")
         await user.until("cannot load")
         assert old._engine.thread.closed
@@ -291,7 +291,7 @@ async def test_reading_ahead(says, tmp_path, on):
         if on:
             await user.until(
                 lambda: any(
-                    len(s.tokens) > 200 for s in user.app.runner._model._engine.target.slots
+                    len(s.tokens) > 200 for s in user.app.model_host._model._engine.target.slots
                 )
             )
         await user.ask("Sum up")

@@ -172,7 +172,9 @@ async def test_text_that_was_read_ahead_and_never_sent_is_not_kept(model, home):
         await user.ask("Hi")
         for letter in "abcdef":
             await user.pause_after_typing(letter + LONG)
-        assert max(len(slot.tokens) for slot in user.app.runner._model._engine.target.slots) > 400
+        assert (
+            max(len(slot.tokens) for slot in user.app.model_host._model._engine.target.slots) > 400
+        )
         assert holding_it(home) == set()
     assert holding_it(home) == set()
 

@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 from rich.text import Text
 
 from localspec_tui.chat.lines import GrowingText, wrap
-from localspec_tui.chat.markdown import dialect
+from localspec_tui.chat.markdown import syntax
 from localspec_tui.chat.markdown.streaming import StreamingMarkdown
 from localspec_tui.chat.palette import Palette
 
-LOOK = Palette(True, *["#808080"] * 9)
+PALETTE = Palette(True, *["#808080"] * 9)
 PARTS = ["text", "\n", "\n\n", "- ", "1. ", "```", "# ", "    ", "> ", "**", "-", "$$"]
 PARTS += ["| a | b |", "|-|-|", "line\n" * 20, "word " * 320]
 LONG = {
@@ -31,13 +31,13 @@ def shown(runs):
 
 
 def whole(text, width=40):
-    return StreamingMarkdown(width, LOOK).render(text, True)
+    return StreamingMarkdown(width, PALETTE).render(text, True)
 
 
 @settings(max_examples=50)
 @given(st.lists(st.sampled_from(PARTS), max_size=10))
 def test_streaming_ends_as_the_whole_text_renders(parts):
-    streamed, text = StreamingMarkdown(120, LOOK), ""
+    streamed, text = StreamingMarkdown(120, PALETTE), ""
     for part in parts:
         text += part
         streamed.render(text, finished=False)
@@ -46,9 +46,9 @@ def test_streaming_ends_as_the_whole_text_renders(parts):
 
 @pytest.mark.parametrize("kind", LONG)
 def test_a_frame_parses_no_more_of_a_long_reply_and_shows_all_of_it(kind, monkeypatch):
-    sizes, parse = [], dialect.blocks
-    monkeypatch.setattr(dialect, "blocks", lambda text: sizes.append(len(text)) or parse(text))
-    streamed, (text, line) = StreamingMarkdown(40, LOOK), LONG[kind]
+    sizes, parse = [], syntax.blocks
+    monkeypatch.setattr(syntax, "blocks", lambda text: sizes.append(len(text)) or parse(text))
+    streamed, (text, line) = StreamingMarkdown(40, PALETTE), LONG[kind]
     most = []
     for number in range(1000, 1400):
         text += line.format(number)

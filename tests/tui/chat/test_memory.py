@@ -137,7 +137,7 @@ async def test_with_no_flag_the_context_grows_and_no_turn_is_dropped(says, promp
     monkeypatch.setattr("localspec.loading.load_plan.CONTEXTS", (512,))
     async with chatting(says("ok", context=4096)) as user:
         await user.until(lambda: user.app.loaded)
-        first_size = user.app.runner._model._engine.target.size
+        first_size = user.app.model_host._model._engine.target.size
         for number in range(3):
             await user.ask(question(number) + "x" * (first_size // 4))
         assert await remembered(user) == given(prompts) == ["Q0", "Q1", "Q2"]

@@ -19,9 +19,9 @@ from localspec_tui.chat import attachments, completion
 from localspec_tui.chat.entries import ASKING
 from localspec_tui.chat.history import history_path
 from localspec_tui.chat.palette import Palette
-from localspec_tui.settings.reading import read_defaults
-from localspec_tui.settings.saving import save_preset
+from localspec_tui.settings.reader import read_defaults
 from localspec_tui.settings.values import ChatSettings, Defaults, Preset
+from localspec_tui.settings.writer import save_preset
 from tests.runtime.loading.test_adapters import write_adapter
 from tests.support import rules, tiny, vision
 from tests.support.chatting import chatting
@@ -56,7 +56,7 @@ async def test_the_menu_scrolls_filters_and_runs(says):
         await user.press("down", "down", "down", "enter")
         await user.until("Text by source")
         await user.press(*"/dark")
-        assert [offer.text for offer in user.screen.composer.menu.offers] == ["/theme "]
+        assert [each.text for each in user.screen.composer.menu.completions] == ["/theme "]
         await user.press("escape")
         assert "/theme" not in user.sees
         assert user.screen.composer.text == "/dark"
@@ -90,7 +90,7 @@ def test_a_mention_may_have_backslashes_and_a_drive(project):
     paths = ["src/deep/otter.py", "src", project / "a b.txt"]
     assert attachments.mentioned(text) == list(map(Path, paths))
     for typed, whole in [(r"src\deep\ot", r"src\deep\otter.py "), (r".\a\ b", r".\a\ b.txt ")]:
-        assert [offer.text for offer in completion.offers(f"@{typed}", dict)] == [whole]
+        assert [each.text for each in completion.completions(f"@{typed}", dict)] == [whole]
 
 
 @only_windows
@@ -121,7 +121,7 @@ def test_a_folder_gives_its_visible_text_files(project, monkeypatch):
     assert folder.summary == "1 file, without 1 not read as text"
     with pytest.raises(localspec.OptionError, match="not a file"):
         attachments.attach(Path(os.devnull) if WINDOWS else project / "src/pipe")
-    monkeypatch.setattr(attachments, "MOST_FILES", 1)
+    monkeypatch.setattr(attachments, "MAX_FILES", 1)
     with pytest.raises(localspec.OptionError, match="Attach a part"):
         attachments.attach(project)
 
@@ -330,10 +330,10 @@ async def test_a_heads_guesses_are_their_own_source(tmp_path):
         await user.press("f2")
         await user.until("Text by source")
         assert re.search(r"draft +0%.*head +▇+ +[1-9]", user.sees, re.DOTALL)
-        look = Palette.of(user.app)
+        palette = Palette.of(user.app)
         drawn = (part for y in range(40) for part in user.screen.transcript.render_line(y))
         colours = {part.style.color.name for part in drawn}
-        assert colours & {look.head, look.draft, look.lookup} == {look.head}
+        assert colours & {palette.head, palette.draft, palette.lookup} == {palette.head}
 
 
 async def test_a_load_shows_its_stage_and_progress(says, monkeypatch):

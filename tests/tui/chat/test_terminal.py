@@ -7,8 +7,8 @@ import pytest
 
 from localspec_tui.chat.entries import ASKING
 from localspec_tui.chat.history import History, history_path
-from localspec_tui.settings.saving import save_preset
 from localspec_tui.settings.values import ChatSettings, Preset, settings_path
+from localspec_tui.settings.writer import save_preset
 from tests.support import tiny
 from tests.support.processes import wait_until
 from tests.support.systems import windows_lacks

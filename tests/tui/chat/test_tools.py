@@ -12,7 +12,7 @@ import pytest
 import localspec
 from localspec_tui.chat import tools
 from localspec_tui.chat.screens import conversation
-from localspec_tui.settings.reading import read_defaults
+from localspec_tui.settings.reader import read_defaults
 from localspec_tui.settings.values import ToolServer, settings_path
 from tests.support.calling import calling_model
 from tests.support.chatting import chatting
@@ -81,7 +81,7 @@ async def test_a_call_waits_for_approval_and_its_result_is_saved(
 
         calls += [("add", {"a": 1, "b": 1}), ("add", {"a": "x"}), ("absent", {})]
         calls += [("echo", {"text": "[/b]**\x1b]0;x", "times": 1000})] * 2
-        monkeypatch.setattr(conversation, "MOST_ROUNDS", 4)
+        monkeypatch.setattr(conversation, "MAX_ROUNDS", 4)
         await user.enter("More")
         await user.until("Run add")
         await user.press("down", "down", "enter")
@@ -121,10 +121,12 @@ async def test_an_invalid_call_is_shown_and_never_run(says, asked, monkeypatch, 
             yield event
 
     monkeypatch.setattr(localspec.Reply, "events", with_invalid_call)
-    monkeypatch.setattr(tools.Server, "call", lambda *given: ran.append(given))
+    monkeypatch.setattr(tools.McpServer, "call", lambda *given: ran.append(given))
     async with chatting(says("ok", context=4096)) as user:
-        user.app.toolbox.servers.append(server := tools.Server("mine", ToolServer(allow=["echo"])))
-        server.tools = [tools.Tool(server, n, "", {"type": "object"}) for n in ("add", "echo")]
+        user.app.toolbox.servers.append(
+            server := tools.McpServer("mine", ToolServer(allow=["echo"]))
+        )
+        server.tools = [tools.McpTool(server, n, "", {"type": "object"}) for n in ("add", "echo")]
         await user.enter("Add")
         await user.until(lambda: user.thread == ["Add", "ok", "ok"] and not user.screen.busy)
         assert "a is no integer" in user.sees
@@ -138,8 +140,8 @@ async def test_an_invalid_call_is_shown_and_never_run(says, asked, monkeypatch, 
 async def test_a_models_own_invalid_call_is_answered_with_the_reason(tmp_path, asked):
     schema = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
     async with chatting(calling_model(tmp_path / "m.gguf", arguments={"a": [1, 1]})) as user:
-        user.app.toolbox.servers.append(server := tools.Server("mine", ToolServer()))
-        server.tools = [tools.Tool(server, "add", "", schema)]
+        user.app.toolbox.servers.append(server := tools.McpServer("mine", ToolServer()))
+        server.tools = [tools.McpTool(server, "add", "", schema)]
         await user.enter("Add")
         await user.until("It is five.")
         assert "The call was not run" in user.sees
@@ -147,7 +149,7 @@ async def test_a_models_own_invalid_call_is_answered_with_the_reason(tmp_path, a
 
 
 async def test_a_result_that_breaks_its_schema_or_the_protocol_stops_no_server():
-    server = tools.Server(
+    server = tools.McpServer(
         "mail", ToolServer(sys.executable, [str(SERVER.with_name("careless_server.py"))])
     )
     try:
@@ -224,9 +226,9 @@ async def test_a_server_that_failed_to_start_can_be_tried_again(says, defaults, 
 async def test_a_tool_with_a_broken_schema_is_left_out_and_named(says, asked):
     schemas = {"good": {"type": "string"}, "bad": {"$ref": "#/nowhere"}}
     async with chatting(says("ok", context=4096)) as user:
-        user.app.toolbox.servers.append(server := tools.Server("mine", ToolServer()))
+        user.app.toolbox.servers.append(server := tools.McpServer("mine", ToolServer()))
         server.tools = [
-            tools.Tool(server, name, "", {"type": "object", "properties": {"a": schema}})
+            tools.McpTool(server, name, "", {"type": "object", "properties": {"a": schema}})
             for name, schema in schemas.items()
         ]
         await user.ask("Hello")
@@ -237,7 +239,7 @@ async def test_a_tool_with_a_broken_schema_is_left_out_and_named(says, asked):
 def test_tools_of_one_name_are_told_apart():
     toolbox = tools.Toolbox({"a": ToolServer(), "b c": ToolServer()}, print)
     for server, names in zip(toolbox.servers, (["read", "x.y"], ["read"]), strict=True):
-        server.tools = [tools.Tool(server, name, "", {}) for name in names]
+        server.tools = [tools.McpTool(server, name, "", {}) for name in names]
     assert list(toolbox.tools) == ["a_read", "x_y", "b_c_read"]
 
 

@@ -17,9 +17,9 @@ from textual.screen import Screen
 import localspec
 from localspec_tui.chat import commands, prompt_cache, themes
 from localspec_tui.chat.chat import Chat
-from localspec_tui.chat.history import History, Summary, deleted_chats, history_path
-from localspec_tui.chat.model_thread import Loaded, ModelThread
-from localspec_tui.chat.screens.conversation import Conversation
+from localspec_tui.chat.history import ChatSummary, History, deleted_chats, history_path
+from localspec_tui.chat.model_host import ModelHost, ModelState
+from localspec_tui.chat.screens.conversation import ConversationScreen
 from localspec_tui.chat.tools import Toolbox
 from localspec_tui.settings.values import Defaults, Preset
 
@@ -28,7 +28,7 @@ from localspec_tui.settings.values import Defaults, Preset
 class LoadEnded(Message):
     """`earlier` is the model and the options to go back to if it failed."""
 
-    outcome: Loaded | Exception
+    outcome: ModelState | Exception
     earlier: tuple[str, dict[str, Any]] | None
 
 
@@ -36,7 +36,7 @@ class LoadEnded(Message):
 class ModelUpdated(Message):
     """The model's state after a request, which may have grown its context and moved its layers."""
 
-    loaded: Loaded
+    loaded: ModelState
 
 
 class ChatApp(App[None]):
@@ -57,10 +57,10 @@ class ChatApp(App[None]):
         self.defaults, self._flags = defaults, load_options or {}
         self._preset = preset or Preset()
         self.reads_ahead = defaults.read_ahead
-        self.loaded: Loaded | None = None
+        self.loaded: ModelState | None = None
         self.toolbox = Toolbox(
             defaults.mcp,
-            told=lambda text: self.conversation.note(text, error=True),
+            on_error=lambda text: self.conversation.note(text, error=True),
             started=lambda: self.conversation.prompt_changed(),
         )
         self.load_options = defaults.load | self._preset.load | self._flags
@@ -75,13 +75,13 @@ class ChatApp(App[None]):
             self._problem = f"{error} The file is untouched, and this window's chats are not saved."
             self.history, deleted = History(None), None
             chat = self._first_chat(resume=False)
-        self.runner = ModelThread(
-            prompt_cache.PromptCache(deleted),
+        self.model_host = ModelHost(
+            prompt_cache.ChatPromptCache(deleted),
             updated=lambda loaded: self.post_message(ModelUpdated(loaded)),
         )
         if preset:
             chat.configure(preset.chat.over(defaults.chat))
-        self.conversation = Conversation(self, chat)
+        self.conversation = ConversationScreen(self, chat)
         self.conversation.composer.earlier = self._earlier_prompts
         for theme in (themes.DARK, themes.LIGHT):
             self.register_theme(theme)
@@ -130,7 +130,7 @@ class ChatApp(App[None]):
         except localspec.LocalspecError as error:
             self.conversation.note(error, error=True)
 
-    def perform(self, action: str, argument: str | Summary) -> None:
+    def perform(self, action: str, argument: str | ChatSummary) -> None:
         """Starts the function of this name in `actions/`."""
         from localspec_tui.chat.actions import chats, options
 
@@ -194,12 +194,14 @@ class ChatApp(App[None]):
             try:
                 installed = bool(await asyncio.to_thread(library.resolve, name))
             except localspec.ModelNotFoundError:
-                from localspec_tui.chat.screens.download import Download
+                from localspec_tui.chat.screens.download import DownloadDialog
 
                 if not (listed := catalog.find(name)):
                     raise
-                if (answer := await self.push_screen_wait(Download(listed[0], title))) is None:
-                    if not (self.loaded or self.runner.loading):
+                if (
+                    answer := await self.push_screen_wait(DownloadDialog(listed[0], title))
+                ) is None:
+                    if not (self.loaded or self.model_host.loading):
                         self.conversation.note("No model is loaded. F4 lists the models.")
                     return
                 installed = bool(answer)
@@ -221,9 +223,9 @@ class ChatApp(App[None]):
         await self.toolbox.close()
 
     async def choose_model(self) -> None:
-        from localspec_tui.chat.screens.models import Models
+        from localspec_tui.chat.screens.models import ModelsScreen
 
-        if choice := await self.push_screen_wait(Models(self.loaded)):
+        if choice := await self.push_screen_wait(ModelsScreen(self.loaded)):
             await self.use(choice.model, {"draft": choice.draft})
 
     def _first_chat(self, resume: bool) -> Chat:
@@ -250,15 +252,15 @@ class ChatApp(App[None]):
         self.loaded, self._name, self.load_options = None, name, options
         usual = (self.defaults.load | self._flags).get("disk_cache", prompt_cache.DEFAULT_MEGABYTES)
         options = {"disk_cache": usual} | options
-        self.runner.load(name, options, lambda end: self.post_message(LoadEnded(end, earlier)))
+        self.model_host.load(name, options, lambda end: self.post_message(LoadEnded(end, earlier)))
         self.conversation.show_status()
 
     @on(LoadEnded)
     def _load_ended(self, event: LoadEnded) -> None:
         screen = self.conversation
-        if self.runner.loading:  # A later load has replaced it.
+        if self.model_host.loading:  # A later load has replaced it.
             return
-        if isinstance(event.outcome, Loaded):
+        if isinstance(event.outcome, ModelState):
             self.loaded = event.outcome
             self._prefer("model", self.loaded.reference)
             if self.loaded.device == "CPU":
@@ -295,16 +297,16 @@ def _for_any_model(options: dict[str, Any]) -> dict[str, Any]:
     return {key: v for key, v in options.items() if key not in ("draft", "lora", "projector")}
 
 
-def _starting_model(wishes: Iterable[str | None], fixed: str | None) -> str:
+def _starting_model(names: Iterable[str | None], fixed: str | None) -> str:
     """The first wish that is still there; else the largest model of modest size, or the starter."""
     from localspec_registry import library
     from localspec_registry.library import catalog
 
     installed = library.scan()
-    for wish in filter(None, wishes):
+    for name in filter(None, names):
         with contextlib.suppress(localspec.LocalspecError):
-            if wish == fixed or library.resolve(wish, installed):
-                return wish
+            if name == fixed or library.resolve(name, installed):
+                return name
     by_size = sorted(installed.models, key=lambda m: (m.info.parameters, -m.info.size))
     modest = [model for model in by_size if model.info.size < 6e9]
     return (modest or by_size[:1])[-1].name if by_size else catalog.STARTER

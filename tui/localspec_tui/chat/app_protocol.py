@@ -4,8 +4,8 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from localspec_tui.chat.chat import Chat
-from localspec_tui.chat.history import History, Summary
-from localspec_tui.chat.model_thread import Loaded, ModelThread
+from localspec_tui.chat.history import ChatSummary, History
+from localspec_tui.chat.model_host import ModelHost, ModelState
 from localspec_tui.chat.tools import Toolbox
 from localspec_tui.settings.values import Defaults, Preset
 
@@ -13,17 +13,17 @@ from localspec_tui.settings.values import Defaults, Preset
 class AppProtocol(Protocol):
     defaults: Defaults
     history: History
-    runner: ModelThread
+    model_host: ModelHost
     toolbox: Toolbox
     reads_ahead: bool
-    loaded: Loaded | None
+    loaded: ModelState | None
     load_options: dict[str, Any]
 
     def begin(self) -> None: ...
 
     async def begun(self) -> None: ...
 
-    def perform(self, action: str, argument: str | Summary) -> None: ...
+    def perform(self, action: str, argument: str | ChatSummary) -> None: ...
 
     def arguments(self, command: str) -> dict[str, str]: ...
 

@@ -16,7 +16,7 @@ from localspec.api.internal import files, images
 from localspec_registry.progress import size_text
 from localspec_tui.chat.message import Attachment
 
-MOST_FILES = 200
+MAX_FILES = 200
 _IMAGES = (".png", ".jpg", ".jpeg", ".gif", ".bmp", ".webp")
 _MENTION = re.compile(r"""(?<!\S)@("[^"\n]+"|'[^'\n]+'|(?:\\ |\S)+)""")
 
@@ -57,7 +57,7 @@ def attach(path: Path) -> Attachment:
 
 def walk(folder: Path) -> Iterator[Path]:
     """The nearest first, without links, hidden names and what Git's ignore rules name."""
-    from localspec_tui.chat.ignoring import IgnoreRules
+    from localspec_tui.chat.gitignore import IgnoreRules
 
     top = Path(os.path.realpath(folder))
     waiting = deque([(top, IgnoreRules.of(top))])
@@ -83,17 +83,17 @@ def _is_hidden_or_link(path: Path) -> bool:
 
 def _folder(folder: Path) -> Attachment:
     name = _name(folder.resolve())
-    found = list(itertools.islice(filter(os.path.isfile, walk(folder)), MOST_FILES + 1))
+    found = list(itertools.islice(filter(os.path.isfile, walk(folder)), MAX_FILES + 1))
     texts, size, notices = {}, 0, list[str]()
     for path in sorted(found):
-        if len(found) > MOST_FILES or size > files.MAX_BYTES:
+        if len(found) > MAX_FILES or size > files.MAX_BYTES:
             break
         with contextlib.suppress(OptionError):
             text = files.read_text(path, notices.append)
             texts["/".join([name, *map(_valid, path.relative_to(folder).parts)])] = text
             size += len(text)
-    if len(found) > MOST_FILES or size > files.MAX_BYTES:
-        limit = f"{MOST_FILES} files or {size_text(files.MAX_BYTES)}"
+    if len(found) > MAX_FILES or size > files.MAX_BYTES:
+        limit = f"{MAX_FILES} files or {size_text(files.MAX_BYTES)}"
         raise OptionError(f"{folder} holds more than {limit}. Attach a part of it.")
     if not texts:
         raise OptionError(

@@ -12,14 +12,14 @@ from localspec import OptionError
 from localspec_tui.chat import attachments
 from localspec_tui.chat.commands import ALIASES, COMMANDS
 
-_MOST_OFFERS = 200
-_MOST_SEARCHED = 2000
+_MAX_COMPLETIONS = 200
+_MAX_SEARCHED = 2000
 Arguments = Callable[[str], dict[str, str]]
 """Gives the words that may follow a command, each with a description."""
 
 
 @dataclass(frozen=True)
-class Offer:
+class Completion:
     """`text` replaces what is typed from `start` on. If it `runs`, Enter sends it too."""
 
     start: int
@@ -30,7 +30,7 @@ class Offer:
     runs: bool = False
 
 
-def offers(typed: str, arguments: Arguments) -> list[Offer]:
+def completions(typed: str, arguments: Arguments) -> list[Completion]:
     if found := re.fullmatch(r"/(\w*)", typed):
         return _commands(found[1].lower())
     if found := re.fullmatch(r"/(attach|export|lora) +(.*)", typed):
@@ -38,7 +38,7 @@ def offers(typed: str, arguments: Arguments) -> list[Offer]:
     if found := re.fullmatch(r"/(\w+) +(\S*)", typed):
         words = arguments(ALIASES.get(found[1], found[1]))
         return [
-            Offer(found.start(2), f"{word} ", word, words[word], runs=found[1] != "set")
+            Completion(found.start(2), f"{word} ", word, words[word], runs=found[1] != "set")
             for word in _matching(found[2], words)
         ]
     line = typed.rfind("\n") + 1
@@ -51,12 +51,12 @@ def forget_files() -> None:
     _below.cache_clear()
 
 
-def _commands(typed: str) -> list[Offer]:
+def _commands(typed: str) -> list[Completion]:
     about = [n for n, c in COMMANDS.items() if f" {typed}" in f" {c.summary.lower()}"]
     aliased = [name for alias, name in ALIASES.items() if alias.startswith(typed)]
     names = dict.fromkeys(_matching(typed, COMMANDS) + aliased + about)
     return [
-        Offer(0, f"/{c.name} ", c.usage, c.summary, c.key.title(), c.argument[:1] in ("", "["))
+        Completion(0, f"/{c.name} ", c.usage, c.summary, c.key.title(), c.argument[:1] in ("", "["))
         for c in map(COMMANDS.__getitem__, names)
     ]
 
@@ -68,7 +68,7 @@ def _matching(typed: str, words: Iterable[str]) -> list[str]:
     return sorted(found, key=lambda w: (w.lower() != typed, not w.lower().startswith(typed)))
 
 
-def _paths(typed: str, start: int, runs: bool) -> list[Offer]:
+def _paths(typed: str, start: int, runs: bool) -> list[Completion]:
     # Before a space, a backslash is an escape on Windows too.
     above = typed[: max(typed.rfind("/"), typed.replace("\\ ", "  ").rfind(os.sep)) + 1]
     folder, part = attachments.path_of(above), typed[len(above) :].replace("\\ ", " ")
@@ -79,15 +79,15 @@ def _paths(typed: str, start: int, runs: bool) -> list[Offer]:
     near = [name for name in near if not name.startswith(".") or part.startswith(".")]
     names = list(dict.fromkeys(_matching(part, [*near, *(_below(folder) if part else ())])))
     return [
-        Offer(start, text, above + name, runs=runs and not name.endswith("/"))
-        for name in names[:_MOST_OFFERS]
+        Completion(start, text, above + name, runs=runs and not name.endswith("/"))
+        for name in names[:_MAX_COMPLETIONS]
         for text in [above + name.replace(" ", "\\ ") + " " * (not name.endswith("/"))]
     ]
 
 
 @functools.lru_cache(maxsize=8)
 def _below(folder: Path) -> list[str]:
-    paths = itertools.islice(attachments.walk(folder), _MOST_SEARCHED)
+    paths = itertools.islice(attachments.walk(folder), _MAX_SEARCHED)
     try:
         return [path.relative_to(folder).as_posix() + "/" * os.path.isdir(path) for path in paths]
     except OptionError:  # Attaching the folder reports it.

@@ -38,14 +38,14 @@ _FIRST_STEPS = (
 
 
 @dataclass(frozen=True)
-class View:
+class RenderOptions:
     width: int
-    look: Palette
+    palette: Palette
     sources: bool
 
 
 @dataclass(frozen=True)
-class Run:
+class LineGroup:
     """Lines that belong together. `mark` stands in the margin beside the first.
 
     A click on one that `folds` opens or closes its entry.
@@ -57,11 +57,11 @@ class Run:
     folds: bool = False
 
 
-GAP = Run([BLANK])
+GAP = LineGroup([BLANK])
 
 
 class Entry(Protocol):
-    def runs(self, view: View) -> list[Run]: ...
+    def line_groups(self, options: RenderOptions) -> list[LineGroup]: ...
 
 
 @dataclass(eq=False)
@@ -71,40 +71,40 @@ class Note:
     text: str
     error: bool = False
 
-    def runs(self, view: View) -> list[Run]:
-        colour = view.look.error if self.error else view.look.muted
+    def line_groups(self, options: RenderOptions) -> list[LineGroup]:
+        colour = options.palette.error if self.error else options.palette.muted
         mark = ("!" if self.error else "·", f"bold {colour}")
-        return [Run(wrap(Text(safe(self.text), colour), view.width), mark)]
+        return [LineGroup(wrap(Text(safe(self.text), colour), options.width), mark)]
 
 
 class MemoryMark:
     """The line above which the messages are left out of the model's prompt."""
 
-    def runs(self, view: View) -> list[Run]:
-        look = view.look
-        text = Text("The model's memory starts here ", f"bold {look.lookup}")
-        text.append("· its context has no room for the above ", f"not bold {look.muted}")
-        text.append("─" * (view.width - text.cell_len), f"not bold {look.muted}")
-        return [Run(wrap(text, view.width), ("↓", f"bold {look.lookup}"))]
+    def line_groups(self, options: RenderOptions) -> list[LineGroup]:
+        palette = options.palette
+        text = Text("The model's memory starts here ", f"bold {palette.lookup}")
+        text.append("· its context has no room for the above ", f"not bold {palette.muted}")
+        text.append("─" * (options.width - text.cell_len), f"not bold {palette.muted}")
+        return [LineGroup(wrap(text, options.width), ("↓", f"bold {palette.lookup}"))]
 
 
 class Welcome:
-    def runs(self, view: View) -> list[Run]:
-        look = view.look
+    def line_groups(self, options: RenderOptions) -> list[LineGroup]:
+        palette = options.palette
         text = Text.assemble(
-            ("localspec\n", f"bold {look.accent}"),
+            ("localspec\n", f"bold {palette.accent}"),
             "Ask anything. The model runs on this machine, and your chats stay on it.\n",
         )
         for key, does in _FIRST_STEPS:
-            text.append(f"\n{key:<7}", "bold").append(does, look.muted)
-        return [GAP, Run(wrap(text, view.width), ("»", f"bold {look.accent}"))]
+            text.append(f"\n{key:<7}", "bold").append(does, palette.muted)
+        return [GAP, LineGroup(wrap(text, options.width), ("»", f"bold {palette.accent}"))]
 
 
 @dataclass(eq=False)
-class _Drawing:
+class _RenderCache:
     """What has been drawn of a reply, so that a frame only adds to it."""
 
-    view: View
+    options: RenderOptions
     answer: "StreamingMarkdown"
     reasoning: GrowingText
     coloured: GrowingText
@@ -124,52 +124,54 @@ class Turn:
     streaming: bool = False
     unfolded: bool = False
     pieces: list[tuple[str, str]] = field(default_factory=list)
-    _drawing: _Drawing | None = None
+    _cache: _RenderCache | None = None
     _words: tuple[int, int] = (0, 0)
 
-    def runs(self, view: View) -> list[Run]:
+    def line_groups(self, options: RenderOptions) -> list[LineGroup]:
         if self.message.role == "user":
-            return self._question(view) + self._footer(view)
-        if self._drawing is None or self._drawing.view != view:
+            return self._question(options) + self._footer(options)
+        if self._cache is None or self._cache.options != options:
             from localspec_tui.chat.markdown.streaming import StreamingMarkdown
 
-            answer = StreamingMarkdown(view.width, view.look)
-            self._drawing = _Drawing(view, answer, GrowingText(view.width), GrowingText(view.width))
-        calls = [run for call in self.message.calls for run in self._call(call, view)]
+            answer = StreamingMarkdown(options.width, options.palette)
+            self._cache = _RenderCache(
+                options, answer, GrowingText(options.width), GrowingText(options.width)
+            )
+        calls = [group for call in self.message.calls for group in self._call(call, options)]
         parts = [
-            self._handover(view),
-            self._reasoning(self._drawing),
-            self._answer(self._drawing),
+            self._handover(options),
+            self._reasoning(self._cache),
+            self._answer(self._cache),
             calls,
-            self._footer(view),
+            self._footer(options),
         ]
-        return [run for part in parts if part for run in (GAP, *part)][1:]
+        return [group for part in parts if part for group in (GAP, *part)][1:]
 
-    def _question(self, view: View) -> list[Run]:
-        look, typed = view.look, self.message.content
+    def _question(self, options: RenderOptions) -> list[LineGroup]:
+        palette, typed = options.palette, self.message.content
         head = "\n".join(typed[:_FOLDED_PROMPT_CHARACTERS].split("\n")[:_FOLDED_PROMPT_LINES])
-        long = len(typed) - len(head) > view.width
-        lines = wrap(Text(safe(head if long and not self.unfolded else typed)), view.width)
+        long = len(typed) - len(head) > options.width
+        lines = wrap(Text(safe(head if long and not self.unfolded else typed)), options.width)
         lines = lines if typed else []
         for each in self.message.attachments:
-            chip = Text.assemble(f"+ {safe(each.name)} ", (f"· {each.summary}", look.muted))
-            lines.append(one_line(chip, view.width))
+            chip = Text.assemble(f"+ {safe(each.name)} ", (f"· {each.summary}", palette.muted))
+            lines.append(one_line(chip, options.width))
             for notice in each.notices:
-                lines += wrap(Text(safe(notice), look.muted), view.width)
-        runs = [Run(lines, (ASKING, f"bold {look.accent}"), look.band)]
+                lines += wrap(Text(safe(notice), palette.muted), options.width)
+        line_groups = [LineGroup(lines, (ASKING, f"bold {palette.accent}"), palette.band)]
         if long:
             label = "fold" if self.unfolded else f"{len(typed) - len(head):,} more characters"
-            runs.append(self._fold(Text(label, look.muted), view, look.band))
-        return runs
+            line_groups.append(self._fold(Text(label, palette.muted), options, palette.band))
+        return line_groups
 
-    def _handover(self, view: View) -> list[Run]:
+    def _handover(self, options: RenderOptions) -> list[LineGroup]:
         if not (self.after and self.message.model) or self.after == self.message.model:
             return []
         now, before = (PurePath(name).name for name in (self.message.model, self.after))
-        return Note(f"From here {now} answers, in place of {before}.").runs(view)
+        return Note(f"From here {now} answers, in place of {before}.").line_groups(options)
 
-    def _reasoning(self, drawing: _Drawing) -> list[Run]:
-        message, look, shown = self.message, drawing.view.look, drawing.reasoning
+    def _reasoning(self, cache: _RenderCache) -> list[LineGroup]:
+        message, palette, shown = self.message, cache.options.palette, cache.reasoning
         read, words = self._words
         words += len(re.compile(r"(?<!\S)\S").findall(message.reasoning, read))
         self._words = len(message.reasoning), words
@@ -177,59 +179,68 @@ class Turn:
             return []
         thinking = self.streaming and not (message.content or message.calls)
         label = f"{'Thinking…' if thinking else 'Thought'} · {words:,} words"
-        runs = [self._fold(Text(label, look.muted), drawing.view)]
+        line_groups = [self._fold(Text(label, palette.muted), cache.options)]
         if self.unfolded:
-            new = Text().append(safe(message.reasoning[shown.taken :]), f"italic {look.muted}")
-            runs += map(Run, shown.extend(new, len(message.reasoning)))
-        return runs
+            new = Text().append(safe(message.reasoning[shown.taken :]), f"italic {palette.muted}")
+            line_groups += map(LineGroup, shown.extend(new, len(message.reasoning)))
+        return line_groups
 
-    def _answer(self, drawing: _Drawing) -> list[Run]:
-        look, shown, message = drawing.view.look, drawing.coloured, self.message
-        if drawing.view.sources and self.pieces:
+    def _answer(self, cache: _RenderCache) -> list[LineGroup]:
+        palette, shown, message = cache.options.palette, cache.coloured, self.message
+        if cache.options.sources and self.pieces:
             new = (
-                (safe(text), look.of_source(source)) for text, source in self.pieces[shown.taken :]
+                (safe(text), palette.of_source(source))
+                for text, source in self.pieces[shown.taken :]
             )
             parts = shown.extend(Text.assemble(*new), len(self.pieces))
         else:
-            parts = drawing.answer.render(message.content, finished=not self.streaming)
+            parts = cache.answer.render(message.content, finished=not self.streaming)
         parts = [part for part in parts if part]
         if not parts and self.streaming and not (message.reasoning or message.calls):
-            parts = [wrap(Text("…", look.muted), 9)]
-        return [Run(part, ("" if at else "●", look.accent)) for at, part in enumerate(parts)]
+            parts = [wrap(Text("…", palette.muted), 9)]
+        return [
+            LineGroup(part, ("" if at else "●", palette.accent)) for at, part in enumerate(parts)
+        ]
 
-    def _call(self, call: Call, view: View) -> list[Run]:
-        look = view.look
+    def _call(self, call: Call, options: RenderOptions) -> list[LineGroup]:
+        palette = options.palette
         state = _STATES.get(call.state, call.state)
         if self.streaming:
             state = f"{len(call.arguments):,} characters…"
         elif call.state == "done":
             state = f"→ {call.result[:200]}"
         arguments = call.arguments[:200].strip().removeprefix("{").removesuffix("}")
-        label = Text.assemble((safe(call.name[:60]), "bold"), (f"({safe(arguments)}", look.muted))
-        label.truncate(view.width * 3 // 5, overflow="ellipsis")
-        label.append(") ", look.muted)
-        label.append(safe(state), look.error if call.state == "failed" else look.muted)
-        runs = [self._fold(label, view)]
+        label = Text.assemble(
+            (safe(call.name[:60]), "bold"), (f"({safe(arguments)}", palette.muted)
+        )
+        label.truncate(options.width * 3 // 5, overflow="ellipsis")
+        label.append(") ", palette.muted)
+        label.append(safe(state), palette.error if call.state == "failed" else palette.muted)
+        line_groups = [self._fold(label, options)]
         if call.state == "failed" and not self.unfolded:
-            why = wrap(Text(safe(call.result[:400]), look.muted), view.width)
-            runs.append(Run(why[:_FOLDED_FAILURE_LINES]))
+            why = wrap(Text(safe(call.result[:400]), palette.muted), options.width)
+            line_groups.append(LineGroup(why[:_FOLDED_FAILURE_LINES]))
         if self.unfolded and not self.streaming:
             result = f"\n{safe(call.result)}" * (call.state not in ("", "running"))
-            text = Text.assemble((safe(call.arguments), look.accent), (result, look.muted))
-            runs.append(Run(wrap(text, view.width)))
-        return runs
+            text = Text.assemble((safe(call.arguments), palette.accent), (result, palette.muted))
+            line_groups.append(LineGroup(wrap(text, options.width)))
+        return line_groups
 
-    def _fold(self, label: Text, view: View, background: str = "") -> Run:
-        mark = ("▾" if self.unfolded else "▸", view.look.muted)
-        return Run([one_line(label, view.width)], mark, background, folds=True)
+    def _fold(self, label: Text, options: RenderOptions, background: str = "") -> LineGroup:
+        mark = ("▾" if self.unfolded else "▸", options.palette.muted)
+        return LineGroup([one_line(label, options.width)], mark, background, folds=True)
 
-    def _footer(self, view: View) -> list[Run]:
+    def _footer(self, options: RenderOptions) -> list[LineGroup]:
         message, parts = self.message, [self.version]
         if message.role == "assistant" and not self.streaming:
             ending = "not answered, and left out of later prompts" if message.refused else ""
             parts.append(ending or _ENDINGS.get(message.finish, ""))
         # The panel has the figures of the latest reply.
-        if view.sources != self.latest and not (self.latest and message.calls):
-            parts += message.usage.split(" · ")[: None if view.sources else 2]
+        if options.sources != self.latest and not (self.latest and message.calls):
+            parts += message.usage.split(" · ")[: None if options.sources else 2]
         text = " · ".join(filter(None, parts))
-        return [Run(wrap(Text(safe(text), view.look.muted), view.width))] if text else []
+        return (
+            [LineGroup(wrap(Text(safe(text), options.palette.muted), options.width))]
+            if text
+            else []
+        )

@@ -11,7 +11,7 @@ from localspec import OptionError
 from localspec.api import internal
 from localspec_registry import private
 from localspec_tui.chat.chat import Chat
-from localspec_tui.chat.markdown.dialect import closed
+from localspec_tui.chat.markdown.syntax import closed
 from localspec_tui.chat.message import Message
 
 VERSION = 2

@@ -30,7 +30,7 @@ _VACUUMED = "vacuumed"
 
 
 @dataclass(frozen=True)
-class Summary:
+class ChatSummary:
     id: int
     title: str
     updated: float
@@ -193,7 +193,7 @@ class History:
         messages = [self._waiting.get(row[0]) or _message(row) for row in rows]
         return StoredChat(title, model, ChatSettings(**json.loads(settings)), leaf, messages)
 
-    def search(self, words: str = "") -> list[Summary]:
+    def search(self, words: str = "") -> list[ChatSummary]:
         """The latest chats whose title has the text, or one of whose messages has every word."""
         # Quoted, so that nothing the user types is query syntax.
         terms = " ".join(
@@ -208,7 +208,7 @@ class History:
             "ORDER BY updated DESC LIMIT :count",
             {"words": words.strip(), "terms": terms, "count": _LISTED},
         )
-        return [Summary(*row) for row in rows]
+        return [ChatSummary(*row) for row in rows]
 
     def recent_prompts(self) -> list[str]:
         """The oldest first."""

@@ -5,7 +5,7 @@ from localspec_tui.chat.message import Message
 from localspec_tui.chat.widgets.transcript import Transcript
 
 
-class Memory:
+class MemoryMarker:
     """The start of the model's memory. `left_out` counts the messages above the mark."""
 
     def __init__(self, transcript: Transcript) -> None:

@@ -11,7 +11,7 @@ DEFAULT_MEGABYTES = 4096
 _UNSENT = "unsent"
 
 
-class PromptCache:
+class ChatPromptCache:
     """The chats' share of the prompt cache. Only the model's thread uses it, but `delete_files`.
 
     `deleted_chats` reads the ids of all chats that any window has deleted. Without it there is no

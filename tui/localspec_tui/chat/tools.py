@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 RESULT_CHARACTERS = 8000
 _START_WAIT_SECONDS = 10
-_MOST_PAGES = 20
+_MAX_PAGES = 20
 
 # Its reports would be written over the screen.
 logging.getLogger("mcp").addHandler(logging.NullHandler())
@@ -33,32 +33,32 @@ class ToolError(LocalspecError):
 
 
 @dataclass(frozen=True)
-class Tool:
-    server: "Server"
+class McpTool:
+    server: "McpServer"
     name: str
     description: str
     parameters: dict[str, Any]
 
 
-class Server:
+class McpServer:
     """One that has failed is started afresh for the next call."""
 
     def __init__(self, name: str, settings: ToolServer) -> None:
         self.name, self.settings = name, settings
-        self.tools: list[Tool] = []
+        self.tools: list[McpTool] = []
         self.state = "starting"
         self._client: asyncio.Future[Client] | None = None
         self._ending = asyncio.Event()
-        self._lives: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
         self._log: IO[bytes] | None = None
 
     async def connect(self) -> "Client":
         if self._client is None:
             self.state = "starting"
             self._client, self._ending = asyncio.get_running_loop().create_future(), asyncio.Event()
-            life = asyncio.create_task(self._live(self._client, self._ending))
-            self._lives.add(life)
-            life.add_done_callback(self._lives.discard)
+            task = asyncio.create_task(self._serve(self._client, self._ending))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
         return await asyncio.shield(self._client)
 
     async def call(self, tool: str, arguments: dict[str, Any]) -> tuple[str, bool]:
@@ -82,9 +82,9 @@ class Server:
 
     async def close(self) -> None:
         self._ending.set()
-        await asyncio.gather(*self._lives)
+        await asyncio.gather(*self._tasks)
 
-    async def _live(self, connected: "asyncio.Future[Client]", ending: asyncio.Event) -> None:
+    async def _serve(self, connected: "asyncio.Future[Client]", ending: asyncio.Event) -> None:
         """Holds the connection, which must be opened and closed by one task."""
         await asyncio.to_thread(importlib.import_module, "mcp")
         import anyio
@@ -120,11 +120,13 @@ class Server:
                     connected.set_exception(self._failed(error))
             connected.cancel()
 
-    async def _listed(self, client: "Client") -> list[Tool]:
+    async def _listed(self, client: "Client") -> list[McpTool]:
         tools, cursor = [], None
-        for _ in range(_MOST_PAGES):
+        for _ in range(_MAX_PAGES):
             page = await client.list_tools(cursor=cursor)
-            tools += [Tool(self, t.name, t.description or "", t.input_schema) for t in page.tools]
+            tools += [
+                McpTool(self, t.name, t.description or "", t.input_schema) for t in page.tools
+            ]
             if not (cursor := page.next_cursor):
                 break
         return tools
@@ -137,12 +139,12 @@ class Server:
         elif isinstance(error, OSError):
             what = f"cannot be started: {error.strerror}: {error.filename or self.settings.command}"
         else:
-            what = f"has ended: {self._last_words() or error}"
+            what = f"has ended: {self._last_log_line() or error}"
         self._client, self.state = None, what
         self._ending.set()
         return ToolError(f"The tool server {self.name} {what.rstrip('.')}.")
 
-    def _last_words(self) -> str:
+    def _last_log_line(self) -> str:
         if not self._log or self._log.closed:
             return ""
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 300))
@@ -150,21 +152,21 @@ class Server:
 
 
 class Toolbox:
-    """The tools of all servers. `told` hears of one that fails to start, `started` of the rest."""
+    """The tools of all servers. As each starts or fails to, `started` or `on_error` is called."""
 
     def __init__(
         self,
         servers: dict[str, ToolServer],
-        told: Callable[[str], None],
+        on_error: Callable[[str], None],
         started: Callable[[], None] = lambda: None,
     ) -> None:
-        self.servers = [Server(name, settings) for name, settings in servers.items()]
+        self.servers = [McpServer(name, settings) for name, settings in servers.items()]
         self.on = True
-        self._told, self._started = told, started
+        self._on_error, self._started = on_error, started
         self._starting: list[asyncio.Task[None]] = []
 
     @property
-    def tools(self) -> dict[str, Tool]:
+    def tools(self) -> dict[str, McpTool]:
         """By the name that the model calls. Where two servers share one, theirs is put first."""
         tools = [tool for server in self.servers for tool in server.tools]
         names = [_plain(tool.name) for tool in tools]
@@ -176,11 +178,11 @@ class Toolbox:
     def start(self) -> None:
         """Those that are not running."""
 
-        async def start(server: Server) -> None:
+        async def start(server: McpServer) -> None:
             try:
                 await server.connect()
             except ToolError as error:
-                self._told(
+                self._on_error(
                     f"{error} Check [mcp.{server.name}] in settings.toml. /tools on tries again."
                 )
             else:
@@ -194,7 +196,7 @@ class Toolbox:
             await asyncio.wait(self._starting, timeout=_START_WAIT_SECONDS)
             for server in self.servers:
                 if server.state == "starting":
-                    self._told(
+                    self._on_error(
                         f"The tool server {server.name} is still starting. Going on without it."
                     )
             self._starting = []

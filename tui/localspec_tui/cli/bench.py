@@ -16,7 +16,13 @@ from localspec_registry.progress import size_text
 from localspec_tui import figures
 from localspec_tui.cli.loads import required, with_settings
 from localspec_tui.cli.output import print_json, print_table, say
-from localspec_tui.cli.parameters import AsJson, Loading, OptionalModel, loads_a_model, usage_errors
+from localspec_tui.cli.parameters import (
+    AsJson,
+    LoadKeywords,
+    OptionalModel,
+    loads_a_model,
+    usage_errors,
+)
 
 if TYPE_CHECKING:
     from localspec.bench.summary import SummaryRow
@@ -24,7 +30,7 @@ if TYPE_CHECKING:
 
 @loads_a_model
 def bench(
-    loading: Loading,
+    loading: LoadKeywords,
     model: OptionalModel = None,
     prompts: Annotated[Path | None, typer.Option(help="A file in Spec-Bench's format.")] = None,
     max_tokens: Annotated[

@@ -10,8 +10,8 @@ import typer
 
 import localspec
 from localspec_tui.cli.output import tell
-from localspec_tui.cli.parameters import Loading, OptionalModel, loads_a_model
-from localspec_tui.settings.reading import read_defaults
+from localspec_tui.cli.parameters import LoadKeywords, OptionalModel, loads_a_model
+from localspec_tui.settings.reader import read_defaults
 
 if TYPE_CHECKING:
     from localspec_tui.chat.app import ChatApp
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @loads_a_model
 def chat(
-    loading: Loading,
+    loading: LoadKeywords,
     model: OptionalModel = None,
     resume: Annotated[bool, typer.Option("--continue", "-c", help="Reopen the last chat.")] = False,
     preset: Annotated[str | None, typer.Option(help="A preset of settings.toml.")] = None,
@@ -28,7 +28,9 @@ def chat(
     open_chat(model, resume, loading, preset)
 
 
-def open_chat(model: str | None, resume: bool, loading: Loading, preset: str | None = None) -> None:
+def open_chat(
+    model: str | None, resume: bool, loading: LoadKeywords, preset: str | None = None
+) -> None:
     notices: list[str] = []
     defaults = read_defaults(notify=notices.append)
     chosen = None if preset is None else defaults.preset(preset)
@@ -50,7 +52,7 @@ def open_chat(model: str | None, resume: bool, loading: Loading, preset: str | N
         app.history.close()
     if app.history.unsaved:
         tell(f"localspec: the end of the last reply is not saved. {app.history.unsaved}")
-    if not app.runner.stop(seconds=2):
+    if not app.model_host.stop(seconds=2):
         # A load is still under way, and an orderly exit would free llama.cpp beneath it.
         os._exit(app.return_code or 0)
     sys.exit(app.return_code or 0)

@@ -9,7 +9,7 @@ from localspec_registry import folders
 from localspec_registry.progress import size_text
 from localspec_tui.cli.loads import with_settings
 from localspec_tui.cli.output import print_table, say
-from localspec_tui.cli.parameters import Loading, OptionalModel, loads_a_model
+from localspec_tui.cli.parameters import LoadKeywords, OptionalModel, loads_a_model
 from localspec_tui.cli.show import print_plan
 
 _REPORT = typer.Option(
@@ -21,7 +21,7 @@ _REPORT = typer.Option(
 
 @loads_a_model
 def doctor(
-    loading: Loading, model: OptionalModel = None, report: Annotated[bool, _REPORT] = False
+    loading: LoadKeywords, model: OptionalModel = None, report: Annotated[bool, _REPORT] = False
 ) -> None:
     """Check the build and the machine, and show where a model would go."""
     if report:

@@ -13,7 +13,7 @@ from localspec_registry.progress import size_text
 from localspec_tui.cli.output import print_json, print_table, tell
 from localspec_tui.cli.parameters import AsJson
 
-Outlines = dict[Path, ModelArch | ModelFileError]
+Archs = dict[Path, ModelArch | ModelFileError]
 
 
 def list_models(as_json: AsJson = False) -> None:
@@ -21,8 +21,8 @@ def list_models(as_json: AsJson = False) -> None:
     installed = library.scan()
     models, heads = installed.models + installed.embedders, installed.heads
     paths = [model.path for model in models + heads]
-    outlines = dict(zip(paths, model_arch.describe_all(paths), strict=True))
-    rows = [_row(model, installed, outlines) for model in models + heads]
+    archs = dict(zip(paths, model_arch.describe_all(paths), strict=True))
+    rows = [_row(model, installed, archs) for model in models + heads]
     if as_json:
         print_json(rows)
     elif not rows:
@@ -47,12 +47,12 @@ def list_models(as_json: AsJson = False) -> None:
         )
 
 
-def _row(model: LocalModel, installed: Library, outlines: Outlines) -> dict[str, Any]:
-    own, projector = outlines[model.path], projectors.find(model)
+def _row(model: LocalModel, installed: Library, archs: Archs) -> dict[str, Any]:
+    own, projector = archs[model.path], projectors.find(model)
     kind = {"": "model", modelfile.HEAD: "head"}.get(model.info.unfit, "embedding")
     notes = ["reads images"] if projector else ["for embeddings"] if kind == "embedding" else []
     if isinstance(own, ModelArch) and kind == "head":
-        notes.append(_uses(model, own, installed, outlines))
+        notes.append(_uses(model, own, installed, archs))
     elif isinstance(own, ModelArch) and own.kind and not incompatibility(own, own):
         notes.append(f"has {own.title}")
     return {
@@ -69,14 +69,13 @@ def _row(model: LocalModel, installed: Library, outlines: Outlines) -> dict[str,
     }
 
 
-def _uses(head: LocalModel, own: ModelArch, installed: Library, outlines: Outlines) -> str:
+def _uses(head: LocalModel, own: ModelArch, installed: Library, archs: Archs) -> str:
     if own.flaw or not own.kind:
         return f"{own.title} that cannot be used" + (f": {own.flaw}" if own.flaw else "")
     fitting = [
         model.name
         for model in installed.models
-        if isinstance(theirs := outlines[model.path], ModelArch)
-        and not incompatibility(theirs, own)
+        if isinstance(theirs := archs[model.path], ModelArch) and not incompatibility(theirs, own)
         if model.info.vocabulary_key == head.info.vocabulary_key
         or pairing.check_match(model, head).match != "none"
     ]

@@ -7,7 +7,7 @@ import typer
 
 import localspec
 from localspec_tui.cli.output import tell
-from localspec_tui.settings.reading import read_defaults
+from localspec_tui.settings.reader import read_defaults
 from localspec_tui.settings.values import Defaults, Preset, settings_path
 
 

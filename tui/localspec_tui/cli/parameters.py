@@ -11,7 +11,7 @@ import typer
 import localspec
 from localspec.options import LoadOptions, Option, RequestOptions, declared, load_options
 
-Loading = dict[str, Any]
+LoadKeywords = dict[str, Any]
 """The keywords for `localspec.load` that the user gave."""
 
 
@@ -64,7 +64,7 @@ def loads_a_model(command: Command) -> Command:
     """Shows `--draft` and the load options in place of the command's `loading` parameter."""
 
     @functools.wraps(command)
-    def wrapper(loading: Loading, draft: list[str] | None, **given: Any) -> None:
+    def wrapper(loading: LoadKeywords, draft: list[str] | None, **given: Any) -> None:
         # An empty value takes back a list that the settings give.
         loading |= {name: None for name, value in loading.items() if value == [""]}
         with usage_errors():

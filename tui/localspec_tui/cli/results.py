@@ -31,7 +31,7 @@ class Results:
 
 
 @dataclass(frozen=True)
-class _Stored:
+class _StoredRecord:
     """A record's place in the file. `key` stands for its line's text, and is None in a failure."""
 
     start: int
@@ -89,7 +89,7 @@ def _lock(file: BinaryIO) -> bool:
     return True
 
 
-def _read(path: Path, made_with: Mapping[str, str]) -> Iterator[_Stored]:
+def _read(path: Path, made_with: Mapping[str, str]) -> Iterator[_StoredRecord]:
     """All records but a last one that is torn. A file of anything else is refused."""
     end = 0
     with path.open("rb") as file:
@@ -110,7 +110,7 @@ def _read(path: Path, made_with: Mapping[str, str]) -> Iterator[_Stored]:
                     "Choose another --output."
                 )
             if "error" in record:
-                yield _Stored(start, end, None, line)
+                yield _StoredRecord(start, end, None, line)
                 continue
             # Version 1 does not say which files the model was.
             names = ["settings"] if version == 1 else made_with
@@ -119,13 +119,15 @@ def _read(path: Path, made_with: Mapping[str, str]) -> Iterator[_Stored]:
                     f"{path} has answers by another model or with other options. "
                     "Repeat those, or choose another --output."
                 )
-            yield _Stored(start, end, key, line)
+            yield _StoredRecord(start, end, key, line)
 
 
-def _numbers(answers: list[_Stored], keys: Mapping[int, str]) -> dict[_Stored, int | None]:
+def _numbers(
+    answers: list[_StoredRecord], keys: Mapping[int, str]
+) -> dict[_StoredRecord, int | None]:
     """The line that each answer is for, or None if it is gone. Equal lines need one each."""
     unanswered = dict(keys)
-    numbers: dict[_Stored, int | None] = {}
+    numbers: dict[_StoredRecord, int | None] = {}
     for answer in answers:
         if answer.line and unanswered.get(answer.line) == answer.key:
             numbers[answer] = answer.line
@@ -139,7 +141,9 @@ def _numbers(answers: list[_Stored], keys: Mapping[int, str]) -> dict[_Stored, i
     return numbers
 
 
-def _update(file: BinaryIO, stored: list[_Stored], numbers: Mapping[_Stored, int | None]) -> None:
+def _update(
+    file: BinaryIO, stored: list[_StoredRecord], numbers: Mapping[_StoredRecord, int | None]
+) -> None:
     """Removes the failures and a torn end, and gives each answer its line's present number."""
     end = max((answer.end for answer in numbers), default=0)
     if end < file.seek(0, os.SEEK_END):
@@ -153,7 +157,7 @@ def _update(file: BinaryIO, stored: list[_Stored], numbers: Mapping[_Stored, int
             _renumber(file, each, numbers[each])
 
 
-def _renumber(file: BinaryIO, answer: _Stored, line: int | None) -> None:
+def _renumber(file: BinaryIO, answer: _StoredRecord, line: int | None) -> None:
     file.seek(answer.start)
     old = file.read(answer.end - answer.start).rstrip(b"\r\n")
     record = json.loads(old) | {"line": line}
@@ -169,7 +173,7 @@ def _renumber(file: BinaryIO, answer: _Stored, line: int | None) -> None:
     _blank(file, answer)
 
 
-def _blank(file: BinaryIO, record: _Stored) -> None:
+def _blank(file: BinaryIO, record: _StoredRecord) -> None:
     """Its bytes become spaces before the next record, where JSON allows them."""
     _write(file, record.start, b" " * (record.end - record.start))
 

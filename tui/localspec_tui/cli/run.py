@@ -19,20 +19,20 @@ from localspec_tui.cli.loads import load_showing_progress, required, with_settin
 from localspec_tui.cli.output import print_json, tell
 from localspec_tui.cli.parameters import (
     AsJson,
-    Loading,
+    LoadKeywords,
     OptionalModel,
     loads_a_model,
     usage_errors,
     with_flags,
 )
-from localspec_tui.settings.reading import read_defaults
+from localspec_tui.settings.reader import read_defaults
 from localspec_tui.settings.values import Preset
 
 
 @loads_a_model
 @with_flags("options", RequestOptions)
 def run(
-    loading: Loading,
+    loading: LoadKeywords,
     options: dict[str, Any],
     model: OptionalModel = None,
     prompt: Annotated[str | None, typer.Argument(help="Follows any files and piped input.")] = None,

@@ -12,8 +12,14 @@ import typer
 
 from localspec_tui.cli.loads import load_showing_progress, with_settings
 from localspec_tui.cli.output import tell
-from localspec_tui.cli.parameters import Host, Loading, OptionalModel, loads_a_model, usage_errors
-from localspec_tui.settings.reading import read_defaults
+from localspec_tui.cli.parameters import (
+    Host,
+    LoadKeywords,
+    OptionalModel,
+    loads_a_model,
+    usage_errors,
+)
+from localspec_tui.settings.reader import read_defaults
 
 if TYPE_CHECKING:
     from localspec.server.pool import ModelPool
@@ -21,7 +27,7 @@ if TYPE_CHECKING:
 
 @loads_a_model
 def serve(
-    loading: Loading,
+    loading: LoadKeywords,
     model: OptionalModel = None,
     host: Host = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8080,
@@ -81,7 +87,7 @@ def _exit_on_signals() -> None:
             signal.signal(number, handler)
 
 
-def _pool(name: str | None, loading: Loading, keep_alive: float) -> "ModelPool":
+def _pool(name: str | None, loading: LoadKeywords, keep_alive: float) -> "ModelPool":
     from localspec.server.names import ModelNames, Preset
     from localspec.server.pool import ModelPool
 

@@ -4,11 +4,11 @@ from localspec.api import internal
 from localspec_registry.progress import size_text
 from localspec_tui.cli.loads import required, with_settings
 from localspec_tui.cli.output import print_json, print_table, say
-from localspec_tui.cli.parameters import AsJson, Loading, OptionalModel, loads_a_model
+from localspec_tui.cli.parameters import AsJson, LoadKeywords, OptionalModel, loads_a_model
 
 
 @loads_a_model
-def show(loading: Loading, model: OptionalModel = None, as_json: AsJson = False) -> None:
+def show(loading: LoadKeywords, model: OptionalModel = None, as_json: AsJson = False) -> None:
     """Show where a model would go and why, without loading it."""
     model, loading = with_settings(model, loading)
     if as_json:
@@ -17,7 +17,7 @@ def show(loading: Loading, model: OptionalModel = None, as_json: AsJson = False)
         print_plan(required(model), loading)
 
 
-def print_plan(model: str, loading: Loading) -> None:
+def print_plan(model: str, loading: LoadKeywords) -> None:
     report = internal.plan_report.report(model, loading)
     print_table(
         ("ROLE", "MODEL", "CONTEXT", "CACHE", "MEMORY", "PLACE", "CPU KERNELS"),

@@ -9,88 +9,90 @@ from localspec_tui.chat import attachments
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.commands import COMMANDS
 from localspec_tui.chat.export import export as write_export
-from localspec_tui.chat.history import Summary
-from localspec_tui.chat.markdown.dialect import code_blocks
-from localspec_tui.chat.screens.conversation import Conversation
-from localspec_tui.chat.screens.dialogs import Ask, Choose
-from localspec_tui.chat.screens.help import Help
-from localspec_tui.chat.screens.race import Race
+from localspec_tui.chat.history import ChatSummary
+from localspec_tui.chat.markdown.syntax import code_blocks
+from localspec_tui.chat.screens.conversation import ConversationScreen
+from localspec_tui.chat.screens.dialogs import ChoiceDialog, TextDialog
+from localspec_tui.chat.screens.help import HelpDialog
+from localspec_tui.chat.screens.race import RaceScreen
 from localspec_tui.chat.widgets.panel import Panel
 from localspec_tui.chat.widgets.sidebar import Sidebar
 
 
-async def show_help(screen: Conversation, _: str) -> None:
-    await screen.app.push_screen_wait(Help([(c.usage, c.description) for c in COMMANDS.values()]))
+async def show_help(screen: ConversationScreen, _: str) -> None:
+    await screen.app.push_screen_wait(
+        HelpDialog([(c.usage, c.description) for c in COMMANDS.values()])
+    )
 
 
-async def new(screen: Conversation, _: str) -> None:
-    screen.open(screen.owner.new_chat())
+async def new(screen: ConversationScreen, _: str) -> None:
+    screen.open(screen.chat_app.new_chat())
 
 
-async def clear(screen: Conversation, _: str) -> None:
-    screen.open(Chat(screen.owner.history, screen.chat.settings))
+async def clear(screen: ConversationScreen, _: str) -> None:
+    screen.open(Chat(screen.chat_app.history, screen.chat.settings))
 
 
-async def chats(screen: Conversation, words: str) -> None:
+async def chats(screen: ConversationScreen, words: str) -> None:
     if (sidebar := screen.sidebar) and not words:
         screen.sidebar = None
         screen.composer.focus()
         await sidebar.remove()
         return
     if not sidebar:
-        sidebar = screen.sidebar = Sidebar(screen.owner)
+        sidebar = screen.sidebar = Sidebar(screen.chat_app)
         await screen.mount(sidebar, before=0)
     sidebar.query_one(Input).focus().value = words
     sidebar.list_chats()
 
 
-async def open_chat(screen: Conversation, chosen: Summary) -> None:
+async def open_chat(screen: ConversationScreen, chosen: ChatSummary) -> None:
     screen.stop()
-    screen.open(Chat.reopen(screen.owner.history, chosen.id))
+    screen.open(Chat.reopen(screen.chat_app.history, chosen.id))
     await chats(screen, "")
 
 
-async def rename_chat(screen: Conversation, chosen: Summary, title: str = "") -> None:
-    if answer := await _given_or_asked(screen, title, Ask("Title", chosen.title)):
-        screen.owner.history.rename(chosen.id, answer)
+async def rename_chat(screen: ConversationScreen, chosen: ChatSummary, title: str = "") -> None:
+    if answer := await _given_or_asked(screen, title, TextDialog("Title", chosen.title)):
+        screen.chat_app.history.rename(chosen.id, answer)
         if chosen.id == screen.chat.id:
             screen.chat.title = answer
         if screen.sidebar:
             screen.sidebar.list_chats()
 
 
-async def delete_chat(screen: Conversation, chosen: Summary) -> None:
-    question = Choose(f"Delete “{chosen.title}” for good?", ["Keep it", "Delete it"])
+async def delete_chat(screen: ConversationScreen, chosen: ChatSummary) -> None:
+    question = ChoiceDialog(f"Delete “{chosen.title}” for good?", ["Keep it", "Delete it"])
     if await screen.app.push_screen_wait(question):
         if chosen.id == screen.chat.id:
             await new(screen, "")
-        history = screen.owner.history
-        with screen.owner.reporting():
+        history = screen.chat_app.history
+        with screen.chat_app.reporting():
             history.delete(chosen.id)
-        screen.owner.runner.discard(chosen.id)
+        screen.chat_app.model_host.discard(chosen.id)
         screen.composer.recall_only(history.recent_prompts())
         if screen.sidebar:
             screen.sidebar.list_chats()
 
 
-async def rename(screen: Conversation, title: str) -> None:
+async def rename(screen: ConversationScreen, title: str) -> None:
     await rename_chat(screen, _summary(screen), title)
 
 
-async def delete(screen: Conversation, _: str) -> None:
+async def delete(screen: ConversationScreen, _: str) -> None:
     await delete_chat(screen, _summary(screen))
 
 
-async def regenerate(screen: Conversation, _: str) -> None:
+async def regenerate(screen: ConversationScreen, _: str) -> None:
     position = _last(screen, "user") + 1
     screen.stop()
     screen.answer(position)
 
 
-async def edit(screen: Conversation, _: str) -> None:
+async def edit(screen: ConversationScreen, _: str) -> None:
     _last(screen, "user")
     asked = [(at, m.content) for at, m in enumerate(screen.chat.thread) if m.role == "user"]
-    question = Choose("Edit which message?", [text for _, text in asked], len(asked) - 1)
+    question = ChoiceDialog("Edit which message?", [text for _, text in asked], len(asked) - 1)
     if (picked := await screen.app.push_screen_wait(question)) is not None:
         screen.stop()
         screen.composer.sent()  # Up brings back what was being typed.
@@ -99,7 +101,7 @@ async def edit(screen: Conversation, _: str) -> None:
         screen.composer.put(text)
 
 
-async def versions(screen: Conversation, _: str) -> None:
+async def versions(screen: ConversationScreen, _: str) -> None:
     chat = screen.chat
     others = [
         (at, number, version)
@@ -110,7 +112,7 @@ async def versions(screen: Conversation, _: str) -> None:
     if not others:
         raise OptionError("There are no other versions. /edit and /regenerate make them.")
     labels = [f"Message {at + 1}, version {number}: {v.content}" for at, number, v in others]
-    question = Choose("Show which version?", labels, len(others) - 1)
+    question = ChoiceDialog("Show which version?", labels, len(others) - 1)
     if (picked := await screen.app.push_screen_wait(question)) is not None:
         screen.stop()
         screen.editing = None
@@ -119,12 +121,12 @@ async def versions(screen: Conversation, _: str) -> None:
         screen.prompt_changed()
 
 
-async def copy(screen: Conversation, _: str) -> None:
+async def copy(screen: ConversationScreen, _: str) -> None:
     screen.app.copy_to_clipboard(screen.chat.thread[_last(screen, "assistant")].content)
     screen.notify("Copied the reply.")
 
 
-async def copy_code(screen: Conversation, number: str) -> None:
+async def copy_code(screen: ConversationScreen, number: str) -> None:
     blocks = code_blocks(screen.chat.thread[_last(screen, "assistant")].content)
     if not blocks:
         raise OptionError("The last reply has no code block. /copy takes all of it.")
@@ -134,29 +136,29 @@ async def copy_code(screen: Conversation, number: str) -> None:
             raise OptionError(f"Give a block's number from 1 to {len(blocks)}.")
         picked = int(number) - 1
     elif len(blocks) > 1:
-        picked = await screen.app.push_screen_wait(Choose("Copy which block?", blocks))
+        picked = await screen.app.push_screen_wait(ChoiceDialog("Copy which block?", blocks))
     if picked is not None:
         screen.app.copy_to_clipboard(blocks[picked])
         screen.notify("Copied the code.")
 
 
-async def attach(screen: Conversation, path: str) -> None:
-    if answer := await _given_or_asked(screen, path, Ask("Attach which file or folder?")):
+async def attach(screen: ConversationScreen, path: str) -> None:
+    if answer := await _given_or_asked(screen, path, TextDialog("Attach which file or folder?")):
         attached = attachments.attach(attachments.path_of(answer))
         screen.require_sight([attached])
         screen.attachments.append(attached)
         screen.read_ahead()
 
 
-async def export(screen: Conversation, path: str) -> None:
+async def export(screen: ConversationScreen, path: str) -> None:
     stem = re.sub(r"\W+", "-", _summary(screen).title).strip("-").lower()[:40] or "chat"
-    question = Ask("Export to which file (.md or .json)?", f"{stem}.md")
+    question = TextDialog("Export to which file (.md or .json)?", f"{stem}.md")
     if answer := await _given_or_asked(screen, path, question):
         write_export(screen.chat, file := attachments.path_of(answer))
         screen.note(f"Exported to {file.absolute()}")
 
 
-async def sources(screen: Conversation, _: str) -> None:
+async def sources(screen: ConversationScreen, _: str) -> None:
     if panel := screen.panel:
         screen.panel = None
         await panel.remove()
@@ -166,41 +168,43 @@ async def sources(screen: Conversation, _: str) -> None:
     screen.transcript.colour_by_source(bool(screen.panel))
 
 
-async def race(screen: Conversation, _: str) -> None:
+async def race(screen: ConversationScreen, _: str) -> None:
     prompt = screen.chat.prompt(_last(screen, "user") + 1)
     screen.stop()
-    await screen.owner.begun()
+    await screen.chat_app.begun()
     await screen.app.push_screen_wait(
-        Race(screen.owner.runner, screen.chat.id, prompt, screen.chat.settings.options)
+        RaceScreen(screen.chat_app.model_host, screen.chat.id, prompt, screen.chat.settings.options)
     )
 
 
-async def unfold(screen: Conversation, _: str) -> None:
+async def unfold(screen: ConversationScreen, _: str) -> None:
     screen.transcript.toggle_folds()
 
 
-async def theme(screen: Conversation, _: str) -> None:
+async def theme(screen: ConversationScreen, _: str) -> None:
     screen.app.theme = "localspec-light" if screen.app.current_theme.dark else "localspec-dark"
 
 
-async def leave(screen: Conversation, _: str) -> None:
+async def leave(screen: ConversationScreen, _: str) -> None:
     screen.app.exit()
 
 
-async def _given_or_asked(screen: Conversation, given: str, question: Ask) -> str | None:
+async def _given_or_asked(
+    screen: ConversationScreen, given: str, question: TextDialog
+) -> str | None:
     if given:
         return given
     return await screen.app.push_screen_wait(question)
 
 
-def _last(screen: Conversation, role: str) -> int:
+def _last(screen: ConversationScreen, role: str) -> int:
     position = screen.chat.last_position(role)
     if position is None:
         raise OptionError("This chat is still empty. Send a message first.")
     return position
 
 
-def _summary(screen: Conversation) -> Summary:
+def _summary(screen: ConversationScreen) -> ChatSummary:
     _last(screen, "user")
     assert screen.chat.id
-    return Summary(screen.chat.id, screen.chat.title, 0.0)
+    return ChatSummary(screen.chat.id, screen.chat.title, 0.0)

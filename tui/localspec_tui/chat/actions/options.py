@@ -13,11 +13,10 @@ from localspec_registry import library
 from localspec_registry.library import catalog
 from localspec_tui.chat import attachments
 from localspec_tui.chat.app_protocol import AppProtocol
-from localspec_tui.chat.screens.conversation import Conversation
+from localspec_tui.chat.screens.conversation import ConversationScreen
 from localspec_tui.chat.screens.dialogs import pick
 from localspec_tui.chat.screens.settings import SettingsForm
-from localspec_tui.settings.reading import read_defaults
-from localspec_tui.settings.saving import save_preset
+from localspec_tui.settings.reader import read_defaults
 from localspec_tui.settings.values import (
     CHAT_OPTIONS,
     LOAD_NAMES,
@@ -26,12 +25,13 @@ from localspec_tui.settings.values import (
     typed_value,
     with_load_option,
 )
+from localspec_tui.settings.writer import save_preset
 
 _SWITCH = {"on": "", "off": ""}
 _SIZES = ("auto", *(str(1024 << power) for power in range(2, 8)))
 
 
-def arguments(owner: AppProtocol, command: str) -> dict[str, str]:
+def arguments(chat_app: AppProtocol, command: str) -> dict[str, str]:
     """The words that the menu offers after a command."""
     with contextlib.suppress(LocalspecError):
         match command:
@@ -44,22 +44,22 @@ def arguments(owner: AppProtocol, command: str) -> dict[str, str]:
             case "context":
                 return dict.fromkeys(_SIZES, "")
             case "draft":
-                return _drafts(owner)
+                return _drafts(chat_app)
             case "model":
                 return {model.name: "" for model in library.scan().models}
             case "preset":
-                return {name: each.model or "" for name, each in owner.defaults.presets.items()}
+                return {name: each.model or "" for name, each in chat_app.defaults.presets.items()}
     return {}
 
 
-async def settings(screen: Conversation, _: str) -> None:
-    loaded = screen.owner.loaded
+async def settings(screen: ConversationScreen, _: str) -> None:
+    loaded = screen.chat_app.loaded
     form = SettingsForm(screen.chat.settings, loaded.sampling if loaded else {})
     if changed := await screen.app.push_screen_wait(form):
         screen.configure(changed)
 
 
-async def system(screen: Conversation, text: str) -> None:
+async def system(screen: ConversationScreen, text: str) -> None:
     if not text:
         await settings(screen, "")
         return
@@ -67,7 +67,7 @@ async def system(screen: Conversation, text: str) -> None:
     screen.note("The system prompt of this chat is set.")
 
 
-async def set_option(screen: Conversation, words: str) -> None:
+async def set_option(screen: ConversationScreen, words: str) -> None:
     if not words:
         await settings(screen, "")
         return
@@ -81,22 +81,22 @@ async def set_option(screen: Conversation, words: str) -> None:
     screen.note(f"{name} is now {value or 'the default'} in this chat.")
 
 
-async def think(screen: Conversation, word: str) -> None:
+async def think(screen: ConversationScreen, word: str) -> None:
     now = screen.chat.settings.options.get("think", True)
     wanted = {"on": True, "off": False, "": not now}.get(word, word)
     screen.configure(screen.chat.settings.with_option("think", wanted))
     screen.note(f"Thinking is {word or ('on' if wanted else 'off')} in this chat.")
 
 
-async def models(screen: Conversation, name: str) -> None:
+async def models(screen: ConversationScreen, name: str) -> None:
     if name:
-        await screen.owner.use(await asyncio.to_thread(_model_meant, name))
+        await screen.chat_app.use(await asyncio.to_thread(_model_meant, name))
     else:
-        await screen.owner.choose_model()
+        await screen.chat_app.choose_model()
 
 
-async def context(screen: Conversation, size: str) -> None:
-    now = f" It holds up to {loaded.context}." if (loaded := screen.owner.loaded) else ""
+async def context(screen: ConversationScreen, size: str) -> None:
+    now = f" It holds up to {loaded.context}." if (loaded := screen.chat_app.loaded) else ""
     question = f"How many tokens of context?{now}"
     if size := size or await pick(screen.app, question, dict.fromkeys(_SIZES, "")):
         thousands = re.fullmatch(r"(\d{1,5})k", size.lower())
@@ -104,14 +104,14 @@ async def context(screen: Conversation, size: str) -> None:
         await _reload(screen, "context", tokens)
 
 
-async def draft(screen: Conversation, name: str) -> None:
-    if name := name or await pick(screen.app, "Which draft?", _drafts(screen.owner)):
+async def draft(screen: ConversationScreen, name: str) -> None:
+    if name := name or await pick(screen.app, "Which draft?", _drafts(screen.chat_app)):
         if name not in ("auto", "none"):
             name = await asyncio.to_thread(_model_meant, name)
         await _reload(screen, "draft", name)
 
 
-async def lora(screen: Conversation, path: str) -> None:
+async def lora(screen: ConversationScreen, path: str) -> None:
     if not path:
         raise OptionError("Type /lora and an adapter's GGUF file, or /lora none.")
     await _reload(
@@ -119,31 +119,31 @@ async def lora(screen: Conversation, path: str) -> None:
     )
 
 
-async def preset(screen: Conversation, words: str) -> None:
-    owner = screen.owner
+async def preset(screen: ConversationScreen, words: str) -> None:
+    chat_app = screen.chat_app
     first, _, name = words.partition(" ")
     if first == "save":
         if not (name := name.strip()):
             raise OptionError("Give the preset a name: /preset save NAME.")
-        if not owner.loaded:
+        if not chat_app.loaded:
             raise OptionError("Wait until a model is loaded, since the preset names it.")
-        present = Preset(owner.loaded.reference, screen.chat.settings, owner.load_options)
+        present = Preset(chat_app.loaded.reference, screen.chat.settings, chat_app.load_options)
         saved = save_preset(name, present)
-        owner.defaults = dataclasses.replace(owner.defaults, presets=saved.presets)
+        chat_app.defaults = dataclasses.replace(chat_app.defaults, presets=saved.presets)
         screen.note(f"Saved the preset {name} in {settings_path()}")
         return
-    owner.defaults = dataclasses.replace(owner.defaults, presets=read_defaults().presets)
-    if not owner.defaults.presets:
+    chat_app.defaults = dataclasses.replace(chat_app.defaults, presets=read_defaults().presets)
+    if not chat_app.defaults.presets:
         raise OptionError("There are no presets yet. /preset save NAME makes one from this chat.")
-    if name := words or await pick(screen.app, "Which preset?", arguments(owner, "preset")):
-        name = _meant(name, owner.defaults.presets)
-        chosen = owner.defaults.preset(name)
+    if name := words or await pick(screen.app, "Which preset?", arguments(chat_app, "preset")):
+        name = _meant(name, chat_app.defaults.presets)
+        chosen = chat_app.defaults.preset(name)
         screen.note(f"This chat now uses the preset {name}.")
-        await owner.use_preset(chosen)
+        await chat_app.use_preset(chosen)
 
 
-async def tools(screen: Conversation, word: str) -> None:
-    toolbox = screen.owner.toolbox
+async def tools(screen: ConversationScreen, word: str) -> None:
+    toolbox = screen.chat_app.toolbox
     if not toolbox.servers:
         raise OptionError(f"There are no tools yet. Name MCP servers in {settings_path()}")
     toolbox.on = _switch("tools", word, toolbox.on)
@@ -158,18 +158,18 @@ async def tools(screen: Conversation, word: str) -> None:
     screen.prompt_changed()
 
 
-async def read_ahead(screen: Conversation, word: str) -> None:
-    owner = screen.owner
-    owner.reads_ahead = _switch("readahead", word, not owner.reads_ahead)
-    owner.runner.stop_reading_ahead()
-    screen.note(f"Reading ahead is {'on' if owner.reads_ahead else 'off'} in this window.")
+async def read_ahead(screen: ConversationScreen, word: str) -> None:
+    chat_app = screen.chat_app
+    chat_app.reads_ahead = _switch("readahead", word, not chat_app.reads_ahead)
+    chat_app.model_host.stop_reading_ahead()
+    screen.note(f"Reading ahead is {'on' if chat_app.reads_ahead else 'off'} in this window.")
 
 
-async def _reload(screen: Conversation, name: str, value: Any) -> None:
+async def _reload(screen: ConversationScreen, name: str, value: Any) -> None:
     """None means the default."""
-    await screen.owner.begun()
-    options = {key: each for key, each in screen.owner.load_options.items() if key != name}
-    screen.owner.reload(options if value is None else with_load_option(options, name, value))
+    await screen.chat_app.begun()
+    options = {key: each for key, each in screen.chat_app.load_options.items() if key != name}
+    screen.chat_app.reload(options if value is None else with_load_option(options, name, value))
     screen.note(f"Reloading with {name} {'as by default' if value is None else value}.")
 
 
@@ -197,12 +197,12 @@ def _meant(typed: str, names: Collection[str]) -> str:
     return matches[0]
 
 
-def _drafts(owner: AppProtocol) -> dict[str, str]:
+def _drafts(chat_app: AppProtocol) -> dict[str, str]:
     from localspec_tui.chat.screens.models import draft_choices
 
-    if not owner.loaded:
+    if not chat_app.loaded:
         raise OptionError("Wait until a model is loaded, or type /draft NAME.")
-    return draft_choices(library.resolve(owner.loaded.reference))
+    return draft_choices(library.resolve(chat_app.loaded.reference))
 
 
 def _switch(command: str, word: str, otherwise: bool) -> bool:

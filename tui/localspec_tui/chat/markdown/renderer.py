@@ -10,7 +10,7 @@ from rich.text import Text
 from textual.strip import Strip
 
 from localspec_tui.chat.lines import BLANK, filled, strip, wrap
-from localspec_tui.chat.markdown import dialect
+from localspec_tui.chat.markdown import syntax
 from localspec_tui.chat.palette import Palette
 from localspec_tui.safe import safe
 
@@ -24,14 +24,14 @@ Row = tuple[str, ...]
 class MarkdownRenderer:
     """While `widths` is set, each table keeps its columns, so that its pieces line up."""
 
-    def __init__(self, look: Palette) -> None:
-        self._look = look
+    def __init__(self, palette: Palette) -> None:
+        self._palette = palette
         self._source: list[str] = []
         self.widths: dict[Row, tuple[int, ...]] | None = None
 
-    def paint(self, source: str, width: int) -> list[Strip]:
+    def render_source(self, source: str, width: int) -> list[Strip]:
         self._source = source.split("\n")
-        return self._stacked(SyntaxTreeNode(dialect.blocks(source)).children, width)
+        return self._stacked(SyntaxTreeNode(syntax.blocks(source)).children, width)
 
     def _stacked(self, nodes: Sequence[SyntaxTreeNode], width: int) -> list[Strip]:
         lines: list[Strip] = []
@@ -42,12 +42,12 @@ class MarkdownRenderer:
         return lines
 
     def _block(self, node: SyntaxTreeNode, width: int) -> list[Strip]:
-        look = self._look
+        palette = self._palette
         match node.type:
             case "paragraph":
-                return _prose(node.children[0].content, "", width, look)
+                return _prose(node.children[0].content, "", width, palette)
             case "heading":
-                return _prose(node.children[0].content, f"bold {look.accent}", width, look)
+                return _prose(node.children[0].content, f"bold {palette.accent}", width, palette)
             case "bullet_list" | "ordered_list":
                 return self._stacked(node.children, width)
             case "list_item":
@@ -58,47 +58,49 @@ class MarkdownRenderer:
             case "fence" | "code_block":
                 assert node.map
                 ended = node.map[1] - node.map[0] > len(node.content.splitlines()) + 1
-                return _code(node.content, node.info.strip(), ended, width, look)
+                return _code(node.content, node.info.strip(), ended, width, palette)
             case "table":
                 return list(self._table(node, width))
             case "hr":
-                return [strip("─" * width, look.faint)]
+                return [strip("─" * width, palette.faint)]
         return wrap(Text(node.content), width)
 
     def _beside(self, node: SyntaxTreeNode, first: str, later: str, width: int) -> list[Strip]:
         lines = self._stacked(node.children, width - len(first)) or [BLANK]
         marks = itertools.chain([first], itertools.repeat(later))
         return [
-            Strip.join([strip(mark, self._look.muted), line])
+            Strip.join([strip(mark, self._palette.muted), line])
             for mark, line in zip(marks, lines, strict=False)
         ]
 
     def _table(self, node: SyntaxTreeNode, width: int) -> Iterator[Strip]:
-        look, heads = self._look, node.children[0].children[0].children
+        palette, heads = self._palette, node.children[0].children[0].children
         header = tuple(cell.children[0].content for cell in heads)
         assert node.map
         body = self._source[node.map[0] + 2 : node.map[1]]
-        rows = [dialect.cells(line, len(header)) for line in body]
+        rows = [syntax.cells(line, len(header)) for line in body]
         room = width - len(_BETWEEN) * (len(header) - 1)
         wanted = [
-            max(1, *(_inline(cell, look).cell_len for cell in column))
+            max(1, *(_inline(cell, palette).cell_len for cell in column))
             for column in zip(header, *rows, strict=True)
         ]
         if room < sum(min(each, _NARROWEST_COLUMN) for each in wanted):
             for row in rows or [("",) * len(header)]:
                 for name, cell in zip(header, row, strict=True):
-                    yield from wrap(Text(": ").join(_inline(c, look) for c in (name, cell)), width)
-                yield strip("─" * width, look.faint)
+                    yield from wrap(
+                        Text(": ").join(_inline(c, palette) for c in (name, cell)), width
+                    )
+                yield strip("─" * width, palette.faint)
             return
         widths = _shared(wanted, room)
         if self.widths is not None:
             roomy = _shared([each + _ROOM_TO_GROW for each in wanted], room)
             widths = self.widths.setdefault(header, roomy)
         right = tuple("right" in str(cell.attrs.get("style")) for cell in heads)
-        yield from _row(header, "bold", widths, right, look)
-        yield strip("─┼─".join("─" * each for each in widths), look.faint)
+        yield from _row(header, "bold", widths, right, palette)
+        yield strip("─┼─".join("─" * each for each in widths), palette.faint)
         for row in rows:
-            yield from _row(row, "", widths, right, look)
+            yield from _row(row, "", widths, right, palette)
 
 
 def _shared(wanted: list[int], room: int) -> tuple[int, ...]:
@@ -112,55 +114,57 @@ def _shared(wanted: list[int], room: int) -> tuple[int, ...]:
 
 @functools.lru_cache(maxsize=1024)
 def _row(
-    cells: Row, style: str, widths: tuple[int, ...], right: tuple[bool, ...], look: Palette
+    cells: Row, style: str, widths: tuple[int, ...], right: tuple[bool, ...], palette: Palette
 ) -> list[Strip]:
-    columns = [_prose(cell, style, width, look) for cell, width in zip(cells, widths, strict=True)]
+    columns = [
+        _prose(cell, style, width, palette) for cell, width in zip(cells, widths, strict=True)
+    ]
     lines = []
     for pieces in itertools.zip_longest(*columns, fillvalue=BLANK):
         parts = []
         for piece, width, to_right in zip(pieces, widths, right, strict=True):
             gap = strip(" " * (width - piece.cell_length))
-            parts += [strip(_BETWEEN, look.faint), *((gap, piece) if to_right else (piece, gap))]
+            parts += [strip(_BETWEEN, palette.faint), *((gap, piece) if to_right else (piece, gap))]
         lines.append(Strip.join(parts[1:]))
     return lines
 
 
 @functools.lru_cache(maxsize=256)
-def _prose(source: str, style: str, width: int, look: Palette) -> list[Strip]:
-    text = _inline(source, look).copy()
+def _prose(source: str, style: str, width: int, palette: Palette) -> list[Strip]:
+    text = _inline(source, palette).copy()
     text.stylize_before(style)
     return wrap(text, width)
 
 
 @functools.lru_cache(maxsize=4096)
-def _inline(source: str, look: Palette) -> Text:
+def _inline(source: str, palette: Palette) -> Text:
     text, opened = Text(), []
-    for token in dialect.spans(source):
+    for token in syntax.spans(source):
         if token.nesting > 0:
             opened.append((len(text), token))
         elif token.nesting < 0:
             start, opener = opened.pop()
             text.stylize(_STYLES[opener.type.removesuffix("_open")], start)
             if opener.type == "link_open" and opener.markup != "autolink":
-                text.append(f" ({safe(opener.attrs['href'])})", look.muted)
+                text.append(f" ({safe(opener.attrs['href'])})", palette.muted)
         elif token.type == "image":
             text.append(safe(f"![{token.content}]({token.attrs['src']})"))
         elif token.type.endswith("break"):
             text.append("\n")
         else:
             # A character reference can spell a control character.
-            text.append(safe(token.content), look.accent if token.type == "code_inline" else "")
+            text.append(safe(token.content), palette.accent if token.type == "code_inline" else "")
     return text
 
 
 @functools.lru_cache(maxsize=64)
-def _code(code: str, language: str, ended: bool, width: int, look: Palette) -> list[Strip]:
-    theme = "github-dark" if look.dark else "xcode"
-    syntax = Syntax(
-        "", language.partition(" ")[0] or "text", theme=theme, background_color=look.tint
+def _code(code: str, language: str, ended: bool, width: int, palette: Palette) -> list[Strip]:
+    theme = "github-dark" if palette.dark else "xcode"
+    highlighter = Syntax(
+        "", language.partition(" ")[0] or "text", theme=theme, background_color=palette.tint
     )
-    text = syntax.highlight(code.removesuffix("\n") + "\n")
+    text = highlighter.highlight(code.removesuffix("\n") + "\n")
     text.right_crop(1)
-    label = wrap(Text(language, look.muted), width - 2)
+    label = wrap(Text(language, palette.muted), width - 2)
     lines = [*label, *(wrap(text, width - 2) if code else ()), *[BLANK] * ended]
-    return [filled(Strip.join([strip(" "), line]), width, look.tint) for line in lines]
+    return [filled(Strip.join([strip(" "), line]), width, palette.tint) for line in lines]

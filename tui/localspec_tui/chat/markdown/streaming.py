@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from textual.strip import Strip
 
 from localspec_tui.chat.lines import BLANK
-from localspec_tui.chat.markdown import dialect
+from localspec_tui.chat.markdown import syntax
 from localspec_tui.chat.markdown.renderer import MarkdownRenderer
 from localspec_tui.chat.palette import Palette
 from localspec_tui.safe import safe
@@ -17,7 +17,7 @@ _OPEN_CHARACTERS = 1500
 # A block of more lines stays as it was drawn in pieces, since one frame cannot draw it all.
 _REDRAWN_LINES = 200
 # So much of a line tells which block it belongs to.
-_TELLING = 300
+_DECIDING_CHARACTERS = 300
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class _Block:
 
 
 @dataclass
-class _Long:
+class _LongBlock:
     """A long open block, whose start is drawn for now in `lines`.
 
     `window` stands in for it: the few lines that give the rest its meaning, which take `skipped`
@@ -46,13 +46,13 @@ class _Long:
 class StreamingMarkdown:
     """Closed blocks are never touched again. A long open one is drawn in pieces."""
 
-    def __init__(self, width: int, look: Palette) -> None:
-        self._width, self._painter = width, MarkdownRenderer(look)
+    def __init__(self, width: int, palette: Palette) -> None:
+        self._width, self._renderer = width, MarkdownRenderer(palette)
         self._settled: list[Strip] = []
         self._read = 0
         self._rest = ""
         self._tight = True
-        self._long: _Long | None = None
+        self._long: _LongBlock | None = None
 
     def render(self, text: str, finished: bool) -> list[Sequence[Strip]]:
         """Runs of lines, which hold until the next call."""
@@ -61,16 +61,16 @@ class StreamingMarkdown:
         if long := self._long:
             long.window += new
             blocks = _blocks(long.window)
-            if not finished and not (blocks[1:] and _is_told(blocks[1], long.window)):
+            if not finished and not (blocks[1:] and _is_settled(blocks[1], long.window)):
                 self._shorten(long)
-                tail = self._paint(long.window)[long.skipped :]
+                tail = self._render_source(long.window)[long.skipped :]
                 return [self._settled, self._gap(self._tight), long.lines, tail]
             if len(long.lines) > _REDRAWN_LINES:
-                tail = self._paint(blocks[0].source)[long.skipped :]
+                tail = self._render_source(blocks[0].source)[long.skipped :]
                 self._settled += [*self._gap(self._tight), *long.lines, *tail]
                 self._rest = long.window[blocks[1].start :] if blocks[1:] else ""
                 self._tight = bool(blocks[1:]) and blocks[1].tight
-            self._long = self._painter.widths = None
+            self._long = self._renderer.widths = None
         return [self._settled, self._open_lines(finished)]
 
     def _open_lines(self, finished: bool) -> list[Strip]:
@@ -78,21 +78,21 @@ class StreamingMarkdown:
         lines: list[Strip] = []
         for index, block in enumerate(_blocks(rest)):
             tight = block.tight if index else tight
-            if index and _is_told(block, rest):
+            if index and _is_settled(block, rest):
                 self._settled += lines
                 lines, self._rest, self._tight = [], rest[block.start :], tight
-            lines += [*self._gap(tight), *self._paint(block.source)]
+            lines += [*self._gap(tight), *self._render_source(block.source)]
         if not finished and _is_long(self._rest):
-            self._long, self._painter.widths = _Long(self._rest), {}
+            self._long, self._renderer.widths = _LongBlock(self._rest), {}
         return lines
 
-    def _shorten(self, long: _Long) -> None:
+    def _shorten(self, long: _LongBlock) -> None:
         window = long.window
         if not _is_long(window[long.kept :]):
             return
         last_line = window.rfind("\n") + 1
         if len(window) - last_line > _OPEN_CHARACTERS:
-            cut = window.rfind(" ", -_TELLING) + 1 or len(window)
+            cut = window.rfind(" ", -_DECIDING_CHARACTERS) + 1 or len(window)
             head = window[:cut] + "\n"
             indent = re.match(r"[ >]*", window[last_line:])
             tail = (indent[0][:20] if indent else "") + window[cut:]
@@ -100,13 +100,13 @@ class StreamingMarkdown:
             cut = window.find("\n", len(window[:last_line].rstrip())) + 1
             head, tail = window[:cut], window[cut:]
         if cut > long.kept:
-            long.lines += self._paint(head)[long.skipped :]
+            long.lines += self._render_source(head)[long.skipped :]
             context = _context(head)
             long.window, long.kept = context + tail, len(context)
-            long.skipped = len(self._paint(context))
+            long.skipped = len(self._render_source(context))
 
-    def _paint(self, source: str) -> list[Strip]:
-        return self._painter.paint(source, self._width)
+    def _render_source(self, source: str) -> list[Strip]:
+        return self._renderer.render_source(source, self._width)
 
     def _gap(self, tight: bool) -> list[Strip]:
         return [] if tight else [BLANK]
@@ -116,16 +116,16 @@ def _is_long(text: str) -> bool:
     return len(text) > _OPEN_CHARACTERS or text.count("\n") > _OPEN_LINES
 
 
-def _is_told(block: _Block, text: str) -> bool:
+def _is_settled(block: _Block, text: str) -> bool:
     """A line that is still being written may yet join the block above it."""
-    return block.start <= text.rfind("\n") or len(text) - block.start > _TELLING
+    return block.start <= text.rfind("\n") or len(text) - block.start > _DECIDING_CHARACTERS
 
 
 def _blocks(text: str) -> list[_Block]:
     offsets = [0, *(found.end() for found in re.finditer("\n", text)), len(text)]
     blocks: list[_Block] = []
     previous = ""
-    for token in dialect.blocks(text):
+    for token in syntax.blocks(text):
         item = token.type == "list_item_open" and token.level == 1
         if token.map and (item or (token.level == 0 and not token.type.endswith("list_open"))):
             start, end = offsets[token.map[0]], offsets[token.map[1]]
@@ -140,12 +140,13 @@ def _context(text: str) -> str:
     lines = text.split("\n")[:-1]
     last = len(lines) - 1
     whole, starts = set(), {last}
-    for token in dialect.blocks(text):
+    for token in syntax.blocks(text):
         if token.map and token.map[0] <= last < token.map[1]:
             if token.type == "table_open":
                 whole |= {token.map[0], token.map[0] + 1}
             elif not token.type.endswith(("list_open", "tbody_open")):
                 starts.add(token.map[0])
     return "".join(
-        f"{lines[at] if at in whole else lines[at][:_TELLING]}\n" for at in sorted(whole | starts)
+        f"{lines[at] if at in whole else lines[at][:_DECIDING_CHARACTERS]}\n"
+        for at in sorted(whole | starts)
     )

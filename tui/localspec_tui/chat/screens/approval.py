@@ -10,13 +10,13 @@ from textual.content import Content
 from textual.widgets import OptionList, Static
 
 from localspec_tui.chat.screens.dialogs import Dialog, heading
-from localspec_tui.chat.tools import Tool
+from localspec_tui.chat.tools import McpTool
 from localspec_tui.safe import safe
 
 _ANSWERS = {"once": "Run it", "always": "Always allow this tool", "no": "Decline, and go on"}
 
 
-class Approval(Dialog[str]):
+class ApprovalDialog(Dialog[str]):
     """Nothing is chosen at first, so that an Enter meant for the message box runs nothing."""
 
     AUTO_FOCUS = "OptionList"
@@ -25,7 +25,7 @@ class Approval(Dialog[str]):
         Binding("pagedown", "page(1)", priority=True),
     ]
 
-    def __init__(self, tool: Tool, arguments: dict[str, Any]) -> None:
+    def __init__(self, tool: McpTool, arguments: dict[str, Any]) -> None:
         super().__init__()
         self._tool, self._arguments = tool, arguments
 

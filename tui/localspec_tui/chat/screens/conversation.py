@@ -24,10 +24,10 @@ from localspec_tui.chat.app_protocol import AppProtocol
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.entries import ASKING, Entry, Note, Turn, Welcome
 from localspec_tui.chat.frame_limiter import FRAME_SECONDS, FrameLimiter
-from localspec_tui.chat.memory import Memory
+from localspec_tui.chat.memory import MemoryMarker
 from localspec_tui.chat.message import Attachment, Message
-from localspec_tui.chat.model_thread import Fitted, Job
-from localspec_tui.chat.stream import Stream
+from localspec_tui.chat.model_host import FittedPrompt, Job
+from localspec_tui.chat.reply_stream import ReplyStream
 from localspec_tui.chat.widgets import status
 from localspec_tui.chat.widgets.composer import Composer
 from localspec_tui.chat.widgets.status import Line
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from localspec_tui.chat.widgets.panel import Panel
     from localspec_tui.chat.widgets.sidebar import Sidebar
 
-MOST_ROUNDS = 12
+MAX_ROUNDS = 12
 _PAUSE_SECONDS = 0.5
 _KEYS = [(c.key.title(), c.footer) for c in commands.COMMANDS.values() if c.footer]
 
@@ -55,10 +55,10 @@ class MemoryMoved(TextualMessage):
     """How the prompt of the thread that ends with `last` fits the context."""
 
     last: Message
-    fitted: Fitted
+    fitted: FittedPrompt
 
 
-class Conversation(Screen[None]):
+class ConversationScreen(Screen[None]):
     BINDINGS: ClassVar[list[BindingType]] = [
         *commands.bindings(),
         Binding("escape", "escape", "Stop", id="stop"),
@@ -67,15 +67,15 @@ class Conversation(Screen[None]):
         Binding("pagedown", "page(1)", id="page-down", priority=True),
     ]
 
-    def __init__(self, owner: AppProtocol, chat: Chat) -> None:
+    def __init__(self, chat_app: AppProtocol, chat: Chat) -> None:
         super().__init__()
-        self.owner, self.chat = owner, chat
-        self.stream: Stream | None = None
+        self.chat_app, self.chat = chat_app, chat
+        self.stream: ReplyStream | None = None
         self.editing: int | None = None
         self.attachments: list[Attachment] = []
         self.transcript = Transcript("transcript")
-        self.memory = Memory(self.transcript)
-        self.composer = Composer(self._submit, owner.arguments)
+        self.memory = MemoryMarker(self.transcript)
+        self.composer = Composer(self._submit, chat_app.arguments)
         self.takes_keys = asyncio.Event()
         self.sidebar: Sidebar | None = None
         self.panel: Panel | None = None
@@ -84,7 +84,7 @@ class Conversation(Screen[None]):
         # Errors stay after the message that they followed. Other notes go with the next reply.
         self._errors = defaultdict[Message | None, list[Entry]](list)
         self._used = 0
-        self._pace = FrameLimiter()
+        self._frame_limiter = FrameLimiter()
         self._pause: Timer | None = None
         self._calling: Worker[None] | None = None
         self._unsaved_told = False
@@ -106,7 +106,7 @@ class Conversation(Screen[None]):
         self.set_focus(self.composer)
         self.takes_keys.set()
         self.open(self.chat)
-        self.call_after_refresh(self.owner.begin)
+        self.call_after_refresh(self.chat_app.begin)
 
     def on_unmount(self) -> None:
         if self.stream:
@@ -125,7 +125,7 @@ class Conversation(Screen[None]):
 
     @property
     def _options(self) -> dict[str, Any]:
-        return self.chat.settings.options | {"tools": self.owner.toolbox.listed() or None}
+        return self.chat.settings.options | {"tools": self.chat_app.toolbox.listed() or None}
 
     def open(self, chat: Chat) -> None:
         self.stop()
@@ -139,7 +139,7 @@ class Conversation(Screen[None]):
 
     def model_changed(self) -> None:
         """No chat changes its model unannounced."""
-        loaded, earlier = self.owner.loaded, self.chat.model
+        loaded, earlier = self.chat_app.loaded, self.chat.model
         if loaded and self.chat.thread and earlier not in ("", loaded.reference):
             was = f"This chat was with {PurePath(earlier).name}"
             self.note(f"{was}, and {loaded.name} answers now. /model {earlier} goes back.")
@@ -153,14 +153,14 @@ class Conversation(Screen[None]):
             chat.configure(settings)
         finally:
             if replaced and chat.id:
-                self.owner.runner.discard(chat.id)
+                self.chat_app.model_host.discard(chat.id)
         self.prompt_changed()
 
     def prompt_changed(self) -> None:
         """Finds where the model's memory starts, unless a reply is about to, and reads ahead."""
-        if self.owner.loaded and not self.busy and (prompt := self.chat.last_prompt()):
+        if self.chat_app.loaded and not self.busy and (prompt := self.chat.last_prompt()):
             last = self.chat.thread[-1]
-            self.owner.runner.fit(
+            self.chat_app.model_host.fit(
                 prompt, self._options, lambda fitted: self.post_message(MemoryMoved(last, fitted))
             )
         self.read_ahead()
@@ -191,14 +191,14 @@ class Conversation(Screen[None]):
         message = chat.add("assistant", "", position)
         prompt, options = chat.prompt(len(chat.thread) - 1), chat.settings.options
         self._turns[message] = Turn(message)
-        self.stream = Stream(job, self._turns[message], self.owner.history)
+        self.stream = ReplyStream(job, self._turns[message], self.chat_app.history)
         self.show_thread()
         self._frames.resume()
 
         async def ask() -> None:
-            await self.owner.begun()
-            tools = await self.owner.toolbox.schemas()
-            self.owner.runner.reply(
+            await self.chat_app.begun()
+            tools = await self.chat_app.toolbox.schemas()
+            self.chat_app.model_host.reply(
                 chat.id,
                 prompt,
                 options | {"tools": tools or None},
@@ -216,13 +216,13 @@ class Conversation(Screen[None]):
             self._show_stream(self.stream, self.stream.abandon(), goes_on=False)
 
     def read_ahead(self) -> None:
-        typed, owner = self.composer.text, self.owner
-        if not (owner.reads_ahead and owner.loaded) or self.busy or commands.parse(typed):
+        typed, chat_app = self.composer.text, self.chat_app
+        if not (chat_app.reads_ahead and chat_app.loaded) or self.busy or commands.parse(typed):
             return
         with contextlib.suppress(localspec.LocalspecError):
-            text, attached = self._message("" if self.composer.menu.offers else typed)
+            text, attached = self._message("" if self.composer.menu.completions else typed)
             unsent = Message(0, None, "user", text, attachments=attached)
-            owner.runner.read_ahead(
+            chat_app.model_host.read_ahead(
                 self.chat.id,
                 [*self.chat.prompt(self.editing), unsent],
                 self._options,
@@ -237,7 +237,7 @@ class Conversation(Screen[None]):
             )
 
     def show_status(self) -> None:
-        loaded, load = self.owner.loaded, self.owner.runner.loading
+        loaded, load = self.chat_app.loaded, self.chat_app.model_host.loading
         names = " + ".join([loaded.name, *loaded.drafts]) if loaded else ""
         self._lines["heading"].set(self.chat.title, load.name if load else names or "no model")
         self._lines["activity"].set(self._activity())
@@ -249,13 +249,13 @@ class Conversation(Screen[None]):
         narrow = self.app.size.width < 80 + 30 * crowding
         self._lines["status"].set(status.keys_text(*keys[: 2 if narrow else None]), gauge)
         if self.panel:
-            self.panel.show(self.stream, self.owner.runner.curve)
+            self.panel.show(self.stream, self.chat_app.model_host.curve)
         if load:
             self._frames.resume()
 
     def action_command(self, name: str, argument: str = "") -> None:
-        with self.owner.reporting():
-            self.owner.perform(commands.find(name).action, argument)
+        with self.chat_app.reporting():
+            self.chat_app.perform(commands.find(name).action, argument)
 
     def action_page(self, direction: int) -> None:
         self.transcript.scroll_relative(
@@ -293,7 +293,7 @@ class Conversation(Screen[None]):
         elif self.busy:
             self.notify("Wait for the reply, or stop it with Esc.")
         elif text.strip() or self.attachments:
-            with self.owner.reporting():
+            with self.chat_app.reporting():
                 content, attached = self._message(text)
                 self.require_sight(attached)
                 self.chat.add("user", content, self.editing, attached)
@@ -303,11 +303,11 @@ class Conversation(Screen[None]):
 
     @on(OptionList.OptionSelected, "Menu")
     def _offer_clicked(self, event: OptionList.OptionSelected) -> None:
-        self.composer.take(self.composer.menu.offers[event.option_index], run=True)
+        self.composer.take(self.composer.menu.completions[event.option_index], run=True)
 
     @on(TextArea.Changed)
     def _typed(self) -> None:
-        self.owner.runner.stop_reading_ahead()
+        self.chat_app.model_host.stop_reading_ahead()
         if self._pause:
             self._pause.stop()
         self._pause = self.set_timer(_PAUSE_SECONDS, self.read_ahead)
@@ -325,22 +325,22 @@ class Conversation(Screen[None]):
             self.show_status()
 
     def _frame(self) -> None:
-        stream, history = self.stream, self.owner.history
+        stream, history = self.stream, self.chat_app.history
         if stream and stream.turn.streaming:
-            if stream.ended or self._pace.due():
+            if stream.ended or self._frame_limiter.due():
                 changed = bool(stream.job.events)
                 notes = stream.drain()
                 if changed:
                     self._show_stream(stream, notes)
         elif history.unsaved:
             history.flush()
-        elif not self.owner.runner.loading:
+        elif not self.chat_app.model_host.loading:
             self._frames.pause()
-        if self.owner.runner.loading or self._unsaved_told != bool(history.unsaved):
+        if self.chat_app.model_host.loading or self._unsaved_told != bool(history.unsaved):
             self._unsaved_told = bool(history.unsaved)
             self.show_status()
 
-    def _show_stream(self, stream: Stream, notes: list[Note], goes_on: bool = True) -> None:
+    def _show_stream(self, stream: ReplyStream, notes: list[Note], goes_on: bool = True) -> None:
         turn = stream.turn
         for note in notes:
             if note.error:
@@ -361,10 +361,10 @@ class Conversation(Screen[None]):
         self.show_status()
 
     async def _run_calls(self, turn: Turn) -> None:
-        from localspec_tui.chat.screens.calling import run_call
+        from localspec_tui.chat.screens.tool_calls import run_call
 
         def changed() -> None:
-            self.owner.history.update(turn.message)
+            self.chat_app.history.update(turn.message)
             if self.is_attached:
                 self.transcript.redraw(turn)
                 self.show_status()
@@ -373,24 +373,24 @@ class Conversation(Screen[None]):
         goes_on = True
         for call in turn.message.calls:
             try:
-                goes_on = goes_on and await run_call(call, self.owner, self.app, changed)
+                goes_on = goes_on and await run_call(call, self.chat_app, self.app, changed)
             finally:
                 changed()
         self._calling = None
-        if len(self.chat.thread) - 1 - (self.chat.last_position("user") or 0) >= MOST_ROUNDS:
-            self.note(f"Paused after {MOST_ROUNDS} rounds of tool calls. Send a message to go on.")
+        if len(self.chat.thread) - 1 - (self.chat.last_position("user") or 0) >= MAX_ROUNDS:
+            self.note(f"Paused after {MAX_ROUNDS} rounds of tool calls. Send a message to go on.")
         elif goes_on:
-            with self.owner.reporting():
+            with self.chat_app.reporting():
                 self.answer()
         self.show_status()
 
     def _activity(self) -> str | Content:
-        stream, load = self.stream, self.owner.runner.loading
+        stream, load = self.stream, self.chat_app.model_host.loading
         if load:
             return status.progress_text(load.stage, load.done, load.total)
         if stream and stream.prefill:
             return status.prefill_text(stream.prefill)
-        if problem := self.owner.history.unsaved:
+        if problem := self.chat_app.history.unsaved:
             return f"Not saved yet, still trying: {problem}"
         if image := self._unseen(self.attachments):
             return f"This model cannot see {image.name} · F4 lists the models · Esc removes"
@@ -400,7 +400,7 @@ class Conversation(Screen[None]):
         return f"Attached: {names} · Esc removes" if names else ""
 
     def _unseen(self, attached: list[Attachment]) -> Attachment | None:
-        blind = self.owner.loaded and not self.owner.loaded.sees
+        blind = self.chat_app.loaded and not self.chat_app.loaded.sees
         return next((each for each in attached if each.image and blind), None)
 
     def _message(self, typed: str) -> tuple[str, list[Attachment]]:

@@ -26,7 +26,7 @@ def heading(text: str) -> Static:
     return Static(safe(text), markup=False, classes="heading")
 
 
-class Choose(Dialog[int]):
+class ChoiceDialog(Dialog[int]):
     def __init__(self, question: str, choices: Sequence[str], start: int = 0) -> None:
         super().__init__()
         self._question, self._choices, self._start = question, choices, start
@@ -44,7 +44,7 @@ class Choose(Dialog[int]):
         self.dismiss(event.option_index)
 
 
-class Ask(Dialog[str]):
+class TextDialog(Dialog[str]):
     def __init__(self, question: str, answer: str = "") -> None:
         super().__init__()
         self._question, self._answer = question, answer
@@ -61,5 +61,5 @@ class Ask(Dialog[str]):
 async def pick(app: App[Any], question: str, words: dict[str, str]) -> str:
     """One of the words, which come with descriptions; empty if the user leaves."""
     labels = [f"{word} ({detail})" if detail else word for word, detail in words.items()]
-    picked = await app.push_screen_wait(Choose(question, labels))
+    picked = await app.push_screen_wait(ChoiceDialog(question, labels))
     return "" if picked is None else list(words)[picked]

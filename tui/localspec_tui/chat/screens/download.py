@@ -21,7 +21,7 @@ class _Cancelled(Exception):
     pass
 
 
-class Download(Dialog[str]):
+class DownloadDialog(Dialog[str]):
     """Answers with the installed target's name, or with an empty one to ask for other models.
 
     The pull's thread only sets fields.

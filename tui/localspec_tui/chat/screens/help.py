@@ -24,7 +24,7 @@ _TYPING = (
 )
 
 
-class Help(Dialog[None]):
+class HelpDialog(Dialog[None]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("f1", "leave", show=False)]
 
     def __init__(self, commands: Sequence[tuple[str, str]]) -> None:

@@ -16,27 +16,27 @@ from localspec.api import internal
 from localspec_registry import library, pairing
 from localspec_registry.library import LocalModel, catalog
 from localspec_registry.progress import size_text
-from localspec_tui.chat.model_thread import Loaded
+from localspec_tui.chat.model_host import ModelState
 from localspec_tui.chat.screens.dialogs import pick
-from localspec_tui.chat.screens.download import Download
+from localspec_tui.chat.screens.download import DownloadDialog
 from localspec_tui.chat.widgets.status import Line, keys_text
 from localspec_tui.safe import safe
 
 
 @dataclass(frozen=True)
-class Choice:
+class ModelChoice:
     model: str
     draft: str | None = "auto"
 
 
-class Models(Screen[Choice | None]):
+class ModelsScreen(Screen[ModelChoice | None]):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "choose", "Use or download", priority=True),
         Binding("d,D", "draft", "Choose a draft"),
         Binding("escape,f4,ctrl+c", "dismiss(None)", "Back"),
     ]
 
-    def __init__(self, loaded: Loaded | None) -> None:
+    def __init__(self, loaded: ModelState | None) -> None:
         super().__init__()
         self._in_use = loaded
         self._rows: list[LocalModel | catalog.Entry] = []
@@ -57,14 +57,14 @@ class Models(Screen[Choice | None]):
     @work
     async def _fill(self) -> None:
         try:
-            rows = await asyncio.to_thread(self._survey)
+            rows = await asyncio.to_thread(self._list_rows)
         except localspec.LocalspecError as error:
             self.notify(safe(error), severity="error", markup=False)
             return
         self._rows = [row for row, _ in rows]
         self.query_one(DataTable).add_rows([Text(safe(c)) for c in cells] for _, cells in rows)
 
-    def _survey(self) -> list[tuple[LocalModel | catalog.Entry, list[str]]]:
+    def _list_rows(self) -> list[tuple[LocalModel | catalog.Entry, list[str]]]:
         installed, capacity = library.scan(), internal.capacity.Capacity.here()
         rows: list[tuple[LocalModel | catalog.Entry, list[str]]] = []
         for model in installed.models:
@@ -88,9 +88,9 @@ class Models(Screen[Choice | None]):
     async def action_choose(self) -> None:
         row = self._current()
         if isinstance(row, LocalModel):
-            self.dismiss(Choice(row.name))
-        elif row and (name := await self.app.push_screen_wait(Download(row, "Download"))):
-            self.dismiss(Choice(name))
+            self.dismiss(ModelChoice(row.name))
+        elif row and (name := await self.app.push_screen_wait(DownloadDialog(row, "Download"))):
+            self.dismiss(ModelChoice(name))
 
     @work
     async def action_draft(self) -> None:
@@ -100,7 +100,7 @@ class Models(Screen[Choice | None]):
             return
         drafts = await asyncio.to_thread(draft_choices, model)
         if name := await pick(self.app, f"Draft for {model.name}", drafts):
-            self.dismiss(Choice(model.name, None if name == "none" else name))
+            self.dismiss(ModelChoice(model.name, None if name == "none" else name))
 
     def _current(self) -> LocalModel | catalog.Entry | None:
         return self._rows[self.query_one(DataTable).cursor_row] if self._rows else None

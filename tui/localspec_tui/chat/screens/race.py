@@ -10,21 +10,21 @@ from textual.screen import Screen
 
 from localspec_tui.chat.entries import Turn
 from localspec_tui.chat.message import Message
-from localspec_tui.chat.model_thread import Job, ModelThread
-from localspec_tui.chat.stream import Stream
+from localspec_tui.chat.model_host import Job, ModelHost
+from localspec_tui.chat.reply_stream import ReplyStream
 from localspec_tui.chat.widgets.status import Line, keys_text, prefill_text
 from localspec_tui.chat.widgets.transcript import Transcript
 
 _LONGEST = 160
-_LANES = {"fast": "With speculation", "plain": "Plain decoding"}
+_COLUMNS = {"fast": "With speculation", "plain": "Plain decoding"}
 
 
-class Race(Screen[None]):
+class RaceScreen(Screen[None]):
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,ctrl+c", "dismiss(None)", "Back")]
 
     def __init__(
         self,
-        runner: ModelThread,
+        model_host: ModelHost,
         chat: int | None,
         messages: list[Message],
         options: dict[str, Any],
@@ -34,30 +34,30 @@ class Race(Screen[None]):
         chosen = options.get("speculation", "auto")
         modes = {"fast": "auto" if chosen in ("off", 0) else chosen, "plain": "off"}
         self._streams = {
-            lane: Stream(
-                runner.reply(chat, messages, shared | {"speculation": mode}, Job()),
+            column: ReplyStream(
+                model_host.reply(chat, messages, shared | {"speculation": mode}, Job()),
                 Turn(Message(0, None, "assistant", ""), latest=False),
                 history=None,
             )
-            for lane, mode in modes.items()
+            for column, mode in modes.items()
         }
 
     def compose(self) -> ComposeResult:
         yield Line("heading")
         with Horizontal():
-            for lane in _LANES:
-                with Vertical(classes="lane"):
-                    yield Line(f"{lane}-time")
-                    yield Transcript(lane)
+            for column in _COLUMNS:
+                with Vertical(classes="column"):
+                    yield Line(f"{column}-time")
+                    yield Transcript(column)
         yield Line("verdict")
         yield Line("status")
 
     def on_mount(self) -> None:
         self.query_one("#status", Line).set(keys_text(("Esc", "back")))
         self.query_one("#heading", Line).set("Race", "same seed; times leave out the prompt")
-        for lane, stream in self._streams.items():
-            self.query_one(f"#{lane}-time", Line).set(_LANES[lane], "waiting")
-            self.query_one(f"#{lane}", Transcript).show([stream.turn])
+        for column, stream in self._streams.items():
+            self.query_one(f"#{column}-time", Line).set(_COLUMNS[column], "waiting")
+            self.query_one(f"#{column}", Transcript).show([stream.turn])
         self.set_interval(0.2, self._tick)
 
     def on_unmount(self) -> None:
@@ -65,17 +65,17 @@ class Race(Screen[None]):
             stream.job.cancel()
 
     def _tick(self) -> None:
-        for lane, stream in self._streams.items():
+        for column, stream in self._streams.items():
             if not stream.job.events:
                 continue
-            transcript = self.query_one(f"#{lane}", Transcript)
+            transcript = self.query_one(f"#{column}", Transcript)
             for note in stream.drain():
                 transcript.add(note, before=stream.turn)
             transcript.redraw(stream.turn)
             figures = (
                 f"{stream.stats.decode_seconds:.1f} s · {stream.stats.tokens_per_second:.1f} tok/s"
             )
-            self.query_one(f"#{lane}-time", Line).set(_LANES[lane], figures)
+            self.query_one(f"#{column}-time", Line).set(_COLUMNS[column], figures)
             reading = prefill_text(stream.prefill) if stream.prefill else ""
             self.query_one("#verdict", Line).set(reading or self._verdict())
 

@@ -23,7 +23,7 @@ class Composer(TextArea):
         self.earlier: list[str] = []
         self.menu = Menu()
         self._submit, self._arguments = submit, functools.cache(arguments)
-        self._offered_for = ""
+        self._completed_for = ""
         self._steps_back = 0
         self._unsent = ""
 
@@ -45,21 +45,23 @@ class Composer(TextArea):
         self.earlier, self._steps_back, self._unsent = earlier, 0, ""
         self.history.clear()
 
-    def take(self, offer: completion.Offer, run: bool) -> None:
-        before = self._before_cursor[: offer.start]
+    def take(self, chosen: completion.Completion, run: bool) -> None:
+        before = self._before_cursor[: chosen.start]
         start = before.count("\n"), len(before.rpartition("\n")[2])
-        self.replace(safe(offer.text), start, self.cursor_location, maintain_selection_offset=False)
-        if run and offer.runs:
+        self.replace(
+            safe(chosen.text), start, self.cursor_location, maintain_selection_offset=False
+        )
+        if run and chosen.runs:
             self._submit(self.text)
 
     def on_text_area_changed(self) -> None:
-        self._offer()
+        self._update_menu()
 
     def on_text_area_selection_changed(self) -> None:
-        self._offer()
+        self._update_menu()
 
     async def _on_key(self, event: events.Key) -> None:
-        self._offer()
+        self._update_menu()
         if self._menu_key(event.key):
             pass
         elif event.key == "enter":
@@ -90,34 +92,34 @@ class Composer(TextArea):
 
     def _menu_key(self, key: str) -> bool:
         menu = self.menu
-        if not menu.offers:
+        if not menu.completions:
             return False
         if key == "down":
             menu.action_cursor_down()
         elif key == "up":
             menu.action_cursor_up()
         elif key == "escape":
-            menu.offer([])
+            menu.show([])
         elif key == "tab":
-            self.take(menu.chosen or menu.offers[0], run=False)
+            self.take(menu.chosen or menu.completions[0], run=False)
         elif key == "enter" and menu.chosen:
             self.take(menu.chosen, run=True)
         else:
             return False
         return True
 
-    def _offer(self) -> None:
-        if (typed := self._before_cursor) == self._offered_for:
+    def _update_menu(self) -> None:
+        if (typed := self._before_cursor) == self._completed_for:
             return
-        self._offered_for = typed
-        if not (offers := completion.offers(typed, self._arguments)):
+        self._completed_for = typed
+        if not (completions := completion.completions(typed, self._arguments)):
             completion.forget_files()
         if not typed.startswith("/"):
             self._arguments.cache_clear()
         # Enter sends an argument as it was typed, and a mention that is already a path.
-        start = offers[0].start if offers else 0
+        start = completions[0].start if completions else 0
         mention = typed[:start].endswith("@") and not attachments.is_path(typed[start:])
-        self.menu.offer(offers, choose_first=not start or mention)
+        self.menu.show(completions, choose_first=not start or mention)
 
     def _recall(self, step: int) -> None:
         if self._steps_back + step > len(self.earlier):
@@ -126,5 +128,5 @@ class Composer(TextArea):
             self._unsent = self.text
         self._steps_back += step
         self.put(self.earlier[-self._steps_back] if self._steps_back else self._unsent)
-        self._offered_for = self._before_cursor
-        self.menu.offer([])
+        self._completed_for = self._before_cursor
+        self.menu.show([])

@@ -11,7 +11,7 @@ from textual.widgets import Sparkline, Static
 import localspec
 from localspec_tui import figures
 from localspec_tui.chat.palette import Palette
-from localspec_tui.chat.stream import Stream
+from localspec_tui.chat.reply_stream import ReplyStream
 from localspec_tui.safe import safe
 
 _SOURCES = ("draft", "head", "lookup", "target")
@@ -28,14 +28,16 @@ class Panel(VerticalScroll, can_focus=False):
         yield Static("Cost of checking tokens", classes="heading")
         yield Static(id="curve", markup=False)
 
-    def show(self, stream: Stream | None, curve: Sequence[float]) -> None:
-        look, written = Palette.of(self.app), stream.written if stream else Counter()
+    def show(self, stream: ReplyStream | None, curve: Sequence[float]) -> None:
+        palette, written = Palette.of(self.app), stream.written if stream else Counter()
         lines = []
         for source in _SOURCES:
             share = written[source] / max(1, written.total())
             line = f"{source:<7}{'▇' * round(12 * share):<12}{share:>5.0%}"
-            lines.append(Content.styled(line, "" if source == "target" else look.of_source(source)))
-        lines.append(Content.assemble(("rejected", look.of_source("rejected")), " guesses"))
+            lines.append(
+                Content.styled(line, "" if source == "target" else palette.of_source(source))
+            )
+        lines.append(Content.assemble(("rejected", palette.of_source("rejected")), " guesses"))
         self.query_one("#sources", Static).update(Content("\n").join(lines))
         rows = _figures(stream.stats if stream else localspec.Stats())
         if stream and stream.asleep:

@@ -11,7 +11,7 @@ from textual.content import Content
 from textual.widgets import Input, OptionList, Static
 
 from localspec_tui.chat.app_protocol import AppProtocol
-from localspec_tui.chat.history import Summary
+from localspec_tui.chat.history import ChatSummary
 from localspec_tui.safe import safe
 
 
@@ -23,10 +23,10 @@ class Sidebar(Vertical):
         Binding("ctrl+d", "ask('delete')", show=False, priority=True),
     ]
 
-    def __init__(self, owner: AppProtocol) -> None:
+    def __init__(self, chat_app: AppProtocol) -> None:
         super().__init__()
-        self._owner = owner
-        self._chats: Sequence[Summary] = ()
+        self._chat_app = chat_app
+        self._chats: Sequence[ChatSummary] = ()
 
     def compose(self) -> ComposeResult:
         yield Input(placeholder="Search chats", compact=True)
@@ -36,11 +36,11 @@ class Sidebar(Vertical):
         yield Static("↵ open  ^e rename  ^d delete", classes="hint")
 
     def on_input_changed(self) -> None:
-        with self._owner.reporting():
+        with self._chat_app.reporting():
             self.list_chats()
 
     def list_chats(self) -> None:
-        chats = self._chats = self._owner.history.search(self.query_one(Input).value)
+        chats = self._chats = self._chat_app.history.search(self.query_one(Input).value)
         options = self.query_one(OptionList)
         options.set_options(
             Content.assemble(
@@ -57,7 +57,7 @@ class Sidebar(Vertical):
 
     def action_ask(self, action: str) -> None:
         if (index := self.query_one(OptionList).highlighted) is not None:
-            self._owner.perform(f"{action}_chat", self._chats[index])
+            self._chat_app.perform(f"{action}_chat", self._chats[index])
 
     def on_input_submitted(self) -> None:
         self.action_ask("open")

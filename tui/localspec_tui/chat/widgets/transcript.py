@@ -11,7 +11,7 @@ from textual.scroll_view import ScrollView
 from textual.selection import Selection
 from textual.strip import Strip
 
-from localspec_tui.chat.entries import GAP, Entry, Run, Turn, View
+from localspec_tui.chat.entries import GAP, Entry, LineGroup, RenderOptions, Turn
 from localspec_tui.chat.lines import BLANK, filled, strip
 from localspec_tui.chat.palette import Palette
 
@@ -28,17 +28,19 @@ class Transcript(ScrollView, can_focus=False):
         super().__init__(id=id)
         self.entries: list[Entry] = []
         self._sources = False
-        self._view: View | None = None
+        self._options: RenderOptions | None = None
         self._margin = 0
         self._first = 0
-        self._drawn: dict[Entry, list[Run]] = {}
-        self._runs: list[tuple[Entry, Run]] = []
+        self._drawn: dict[Entry, list[LineGroup]] = {}
+        self._line_groups: list[tuple[Entry, LineGroup]] = []
         # The line at which each run starts, and last the count of lines.
         self._starts = [0]
 
     @property
     def text(self) -> str:
-        return "\n".join(line.text.rstrip() for _, run in self._runs for line in run.lines)
+        return "\n".join(
+            line.text.rstrip() for _, group in self._line_groups for line in group.lines
+        )
 
     def on_mount(self) -> None:
         self.app.theme_changed_signal.subscribe(self, lambda theme: self._restyle())
@@ -84,8 +86,8 @@ class Transcript(ScrollView, can_focus=False):
     def on_click(self, event: events.Click) -> None:
         offset = event.get_content_offset(self)
         if offset and (line := self.scroll_offset.y + offset.y) < self._starts[-1]:
-            entry, run = self._runs[bisect.bisect(self._starts, line) - 1]
-            if run.folds and isinstance(entry, Turn):
+            entry, group = self._line_groups[bisect.bisect(self._starts, line) - 1]
+            if group.folds and isinstance(entry, Turn):
                 entry.unfolded = not entry.unfolded
                 self.redraw(entry)
 
@@ -96,16 +98,16 @@ class Transcript(ScrollView, can_focus=False):
 
     def render_line(self, y: int) -> Strip:
         index, line = self.scroll_offset.y + y, BLANK
-        if self._view and 0 <= index < self._starts[-1]:
+        if self._options and 0 <= index < self._starts[-1]:
             at = bisect.bisect(self._starts, index) - 1
-            run, number = self._runs[at][1], index - self._starts[at]
-            line = run.lines[number]
+            group, number = self._line_groups[at][1], index - self._starts[at]
+            line = group.lines[number]
             if self.text_selection and (span := self._span(self.text_selection, index)):
                 line = self._highlighted(line, span)
-            mark, style = ("", "") if number else run.mark
+            mark, style = ("", "") if number else group.mark
             line = Strip.join([strip(mark.center(_GUTTER), style), line])
-            if run.background:
-                line = filled(line, self._view.width + _GUTTER + 1, run.background)
+            if group.background:
+                line = filled(line, self._options.width + _GUTTER + 1, group.background)
         line = Strip.join([strip(" " * self._margin), line]).apply_style(base := self.rich_style)
         return line.adjust_cell_length(self.size.width, base).apply_offsets(0, index)
 
@@ -136,22 +138,25 @@ class Transcript(ScrollView, can_focus=False):
     def _restyle(self) -> None:
         column = min(self.outer_size.width - 2, _WIDEST)
         self._margin = (self.outer_size.width - column) // 2 + 1
-        view = View(max(8, column - _GUTTER - 3), Palette.of(self.app), self._sources)
-        if column > 0 and view != self._view:
-            self._view, self._drawn = view, {}
+        options = RenderOptions(max(8, column - _GUTTER - 3), Palette.of(self.app), self._sources)
+        if column > 0 and options != self._options:
+            self._options, self._drawn = options, {}
         self._lay_out()
 
     def _lay_out(self) -> None:
-        if self._view is None:
+        if self._options is None:
             return
-        self._runs = []
+        self._line_groups = []
         for entry in self.entries[self._first :]:
             if entry not in self._drawn:
-                self._drawn[entry] = [GAP, *entry.runs(self._view)]
-            self._runs += ((entry, run) for run in self._drawn[entry])
-        self._starts = [0, *itertools.accumulate(len(run.lines) for _, run in self._runs)]
+                self._drawn[entry] = [GAP, *entry.line_groups(self._options)]
+            self._line_groups += ((entry, group) for group in self._drawn[entry])
+        self._starts = [
+            0,
+            *itertools.accumulate(len(group.lines) for _, group in self._line_groups),
+        ]
         if self._first and self._starts[-1] < 2 * self.size.height:
             self._first = max(0, self._first - _PAGE)
             self._lay_out()
-        self.virtual_size = Size(self._view.width, self._starts[-1])
+        self.virtual_size = Size(self._options.width, self._starts[-1])
         self.refresh()

@@ -8,17 +8,17 @@ from textual.app import App
 from localspec import LocalspecError
 from localspec_tui.chat.app_protocol import AppProtocol
 from localspec_tui.chat.message import Call
-from localspec_tui.chat.screens.approval import Approval
-from localspec_tui.settings.saving import allow_tool
+from localspec_tui.chat.screens.approval import ApprovalDialog
+from localspec_tui.settings.writer import allow_tool
 
 
 async def run_call(
-    call: Call, owner: AppProtocol, app: App[None], changed: Callable[[], None]
+    call: Call, chat_app: AppProtocol, app: App[None], changed: Callable[[], None]
 ) -> bool:
     """Fills in its state and result, and tells whether the model should go on."""
     if call.state == "failed":  # It does not fit its tool, as its result says.
         return True
-    tool = owner.toolbox.tools.get(call.name) if owner.toolbox.on else None
+    tool = chat_app.toolbox.tools.get(call.name) if chat_app.toolbox.on else None
     try:
         arguments = json.loads(call.arguments or "{}")
     except (ValueError, RecursionError):
@@ -29,19 +29,19 @@ async def run_call(
         return True
     server = tool.server
     if tool.name not in server.settings.allow:
-        answer = await app.push_screen_wait(Approval(tool, arguments))
+        answer = await app.push_screen_wait(ApprovalDialog(tool, arguments))
         if answer not in ("once", "always"):
             call.state, call.result = "declined", "The user declined this call."
             return answer is not None
         if answer == "always":
             server.settings.allow.append(tool.name)
-            with owner.reporting():
+            with chat_app.reporting():
                 allow_tool(server.name, tool.name)
     call.state, call.result = "running", "The call was stopped before it gave a result."
     changed()
     failed = True
     try:
-        with owner.reporting():
+        with chat_app.reporting():
             try:
                 call.result, failed = await server.call(tool.name, arguments)
             except LocalspecError as error:

@@ -90,4 +90,4 @@ def test_nothing_is_attached_while_gits_settings_cannot_be_read(repo):
     write(repo, {".git/config": "[core", "a.py": "a"})
     with pytest.raises(localspec.OptionError, match="what Git ignores"):
         attachments.attach(repo)
-    assert [offer.label for offer in completion.offers(f"@{repo}/a", dict)] == [f"{repo}/a.py"]
+    assert [each.label for each in completion.completions(f"@{repo}/a", dict)] == [f"{repo}/a.py"]

@@ -11,13 +11,13 @@ from typing import Any
 import localspec
 from localspec.api import internal
 from localspec_tui import figures
-from localspec_tui.chat import prompting
+from localspec_tui.chat import prompts
 from localspec_tui.chat.message import Message
-from localspec_tui.chat.prompt_cache import PromptCache
+from localspec_tui.chat.prompt_cache import ChatPromptCache
 
 
 @dataclass
-class Loading:
+class ModelLoad:
     """How far a load has come. The runner's thread sets the fields."""
 
     name: str
@@ -34,7 +34,7 @@ class Loading:
 
 
 @dataclass(frozen=True)
-class Loaded:
+class ModelState:
     """What the screen shows of the model. `reference` will load it again from any folder."""
 
     name: str
@@ -46,7 +46,7 @@ class Loaded:
     sees: bool
 
     @classmethod
-    def of(cls, model: "localspec.Model") -> "Loaded":
+    def of(cls, model: "localspec.Model") -> "ModelState":
         details = internal.model_details.details_of(model)
         file = details.file
         reference = str(file.path) if file.origin == "path" else file.name
@@ -55,15 +55,15 @@ class Loaded:
 
 
 @dataclass(frozen=True)
-class Fitted:
+class FittedPrompt:
     """How a prompt fits the context. `last_dropped` is the latest of its messages left out."""
 
     tokens: int
     last_dropped: Message | None
 
     @classmethod
-    def of(cls, reply: "localspec.Reply", messages: list[Message]) -> "Fitted":
-        return cls(reply.stats.prompt_tokens, prompting.last_dropped(messages, reply.dropped))
+    def of(cls, reply: "localspec.Reply", messages: list[Message]) -> "FittedPrompt":
+        return cls(reply.stats.prompt_tokens, prompts.last_dropped(messages, reply.dropped))
 
 
 class Job:
@@ -88,22 +88,22 @@ class Job:
         self._reply = reply
         if self.cancelled:
             reply.cancel()
-        return (event for event in reply.events() if not prompting.is_about_dropping(event))
+        return (event for event in reply.events() if not prompts.is_about_dropping(event))
 
 
-class ModelThread:
+class ModelHost:
     """Tasks run in order, so a message that is sent during a load simply waits for it.
 
     Every callback is called on the runner's thread. `updated` gets the model's state whenever a
     request may have changed it.
     """
 
-    def __init__(self, cache: PromptCache, updated: Callable[[Loaded], object]) -> None:
+    def __init__(self, cache: ChatPromptCache, updated: Callable[[ModelState], object]) -> None:
         self._tasks = queue.SimpleQueue[Callable[[], None] | None]()
         self._cache, self._updated = cache, updated
         self._model: localspec.Model | None = None
         self._reading_ahead = Job()
-        self.loading: Loading | None = None
+        self.loading: ModelLoad | None = None
         self.curve: list[float] = []
         self._opening = False
         self._jobs: set[Job] = set()
@@ -111,19 +111,19 @@ class ModelThread:
         self._thread.start()
 
     def load(
-        self, name: str, options: dict[str, Any], done: Callable[[Loaded | Exception], object]
+        self, name: str, options: dict[str, Any], done: Callable[[ModelState | Exception], object]
     ) -> None:
         """Frees the old model first, since two may not fit."""
         self._cancel_load()
-        loading = self.loading = Loading(name)
+        loading = self.loading = ModelLoad(name)
 
         def task() -> None:
             self._free()
-            outcome: Loaded | Exception
+            outcome: ModelState | Exception
             try:
                 self._opening = True
                 model = self._model = localspec.load(name, progress=loading.report, **options)
-                outcome, self.curve = Loaded.of(model), model.cost_curve()
+                outcome, self.curve = ModelState.of(model), model.cost_curve()
             except Exception as error:
                 outcome = error
             self._opening = False
@@ -139,17 +139,17 @@ class ModelThread:
         messages: list[Message],
         options: dict[str, Any],
         job: Job,
-        fitted: Callable[[Fitted], object] | None = None,
+        fitted: Callable[[FittedPrompt], object] | None = None,
     ) -> Job:
         def task() -> None:
             try:
                 model, label = self._require_model(), self._cache.label(chat)
-                prompt = prompting.prompt_for(model, messages)
-                reply, notices = prompting.ask(model, prompt, label, options)
-                job.model = Loaded.of(model).reference
+                prompt = prompts.prompt_for(model, messages)
+                reply, notices = prompts.ask(model, prompt, label, options)
+                job.model = ModelState.of(model).reference
                 job.events.extend(notices)
                 if fitted:
-                    fitted(Fitted.of(reply, messages))
+                    fitted(FittedPrompt.of(reply, messages))
                 for event in job.run(reply):
                     job.events.append(event)
                     if isinstance(event, localspec.Notice):
@@ -169,7 +169,7 @@ class ModelThread:
         chat: int | None,
         messages: list[Message],
         options: dict[str, Any],
-        fitted: Callable[[Fitted], object],
+        fitted: Callable[[FittedPrompt], object],
     ) -> None:
         """The last message is what the box holds."""
         job = Job()
@@ -181,9 +181,9 @@ class ModelThread:
                     return
                 model = self._require_model()
                 label = self._cache.label(chat, unsent=bool(messages[-1].text()))
-                prompt = prompting.prompt_for(model, messages)
-                reply = prompting.prefill(model, prompt, label, options)
-                fitted(Fitted.of(reply, messages))
+                prompt = prompts.prompt_for(model, messages)
+                reply = prompts.prefill(model, prompt, label, options)
+                fitted(FittedPrompt.of(reply, messages))
                 # What growing the context has cost is told with the next reply.
                 for _ in job.run(reply):
                     pass
@@ -193,7 +193,10 @@ class ModelThread:
         self._reading_ahead = job
 
     def fit(
-        self, messages: list[Message], options: dict[str, Any], fitted: Callable[[Fitted], object]
+        self,
+        messages: list[Message],
+        options: dict[str, Any],
+        fitted: Callable[[FittedPrompt], object],
     ) -> None:
         """Works out how a prompt would fit, without running the model.
 
@@ -203,11 +206,11 @@ class ModelThread:
         def task() -> None:
             with contextlib.suppress(localspec.LocalspecError):
                 model = self._require_model()
-                prompt = prompting.prompt_for(model, messages, sending=False)
+                prompt = prompts.prompt_for(model, messages, sending=False)
                 try:
-                    fitted(Fitted.of(prompting.prefill(model, prompt, None, options), messages))
+                    fitted(FittedPrompt.of(prompts.prefill(model, prompt, None, options), messages))
                 except localspec.ContextError:
-                    fitted(Fitted(0, messages[-1]))
+                    fitted(FittedPrompt(0, messages[-1]))
 
         self._submit(task)
 
@@ -255,7 +258,7 @@ class ModelThread:
         with contextlib.suppress(localspec.LocalspecError):  # The next request reports it.
             if self._model:
                 self.curve = self._model.cost_curve()
-                self._updated(Loaded.of(self._model))
+                self._updated(ModelState.of(self._model))
 
     def _free(self) -> None:
         """Closing writes the cached prompts, and a chat may be deleted meanwhile."""

@@ -8,12 +8,12 @@ from localspec_tui import figures
 from localspec_tui.chat.entries import Note, Turn
 from localspec_tui.chat.history import History
 from localspec_tui.chat.message import Call
-from localspec_tui.chat.model_thread import Job
+from localspec_tui.chat.model_host import Job
 
 _SAVE_SECONDS = 0.4
 
 
-class Stream:
+class ReplyStream:
     """`written` counts the answer's characters by their source."""
 
     def __init__(self, job: Job, turn: Turn, history: History | None) -> None:

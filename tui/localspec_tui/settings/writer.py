@@ -7,7 +7,7 @@ from typing import Any
 from localspec import OptionError
 from localspec_registry import private
 from localspec_registry.storage import replacing
-from localspec_tui.settings.reading import VERSION, Key, parsed, read_defaults
+from localspec_tui.settings.reader import VERSION, Key, parsed, read_defaults
 from localspec_tui.settings.values import Defaults, Preset, ToolServer, settings_path
 
 
