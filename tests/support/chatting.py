@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import threading
 import time
 
 import localspec
@@ -56,17 +55,16 @@ class User:
 
     async def settled(self):
         """Waits for all that the model has been asked to do, and for the screen to show it."""
-        model_host, done = self.app.model_host, threading.Event()
+        host = self.app.model_host
 
-        def finish():
+        def wait_for_the_engine():
             with contextlib.suppress(localspec.LocalspecError):
-                if model_host._model:
-                    engine_of(model_host._model).thread.call(done.is_set)
-            done.set()
+                engine_of(host._require_model()).thread.call(int)
 
         await self.pilot.pause()
-        model_host._tasks.put(finish)
-        await self.until(done.is_set)
+        async with asyncio.timeout(60), host._request_lock:
+            await host._call(wait_for_the_engine)
+        await self.pilot.pause()
 
 
 @contextlib.asynccontextmanager

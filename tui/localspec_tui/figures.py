@@ -15,9 +15,13 @@ STAGES = {
 }
 
 
+def count(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
 def usage(stats: Stats) -> str:
     parts = [
-        f"{stats.tokens} token{'s' * (stats.tokens != 1)}",
+        "1 token" if stats.tokens == 1 else f"{stats.tokens} tokens",
         f"{stats.tokens_per_second:.1f} tok/s",
     ]
     if stats.drafted:

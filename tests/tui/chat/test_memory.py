@@ -116,15 +116,16 @@ async def test_a_chat_that_is_too_long_is_still_read_ahead(says):
 
 @pytest.mark.parametrize("by", ["a reply", "reading ahead"])
 async def test_growth_is_told_and_the_status_line_follows_it(says, monkeypatch, by):
-    events, growing = localspec.Reply.events, []
+    events, growing = localspec.Reply.aevents, []
 
-    def with_growth(reply):
+    async def with_growth(reply):
         if growing:
             monkeypatch.setattr(localspec.Model, "device", growing.pop())
             yield localspec.Notice("Some layers moved to the CPU.")
-        yield from events(reply)
+        async for event in events(reply):
+            yield event
 
-    monkeypatch.setattr(localspec.Reply, "events", with_growth)
+    monkeypatch.setattr(localspec.Reply, "aevents", with_growth)
     async with chatting(says("ok"), defaults=Defaults(read_ahead=by != "a reply")) as user:
         await user.until(lambda: user.app.loaded)
         growing.append("GPU, 1 of 2 layers")

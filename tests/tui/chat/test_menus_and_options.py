@@ -158,7 +158,11 @@ async def test_an_image_for_a_text_model_is_refused_before_it_is_sent(says, tmp_
         await user.until("cannot see images such as a.png")
         await user.enter(typed := f"@{tmp_path}/b.png What?")
         await user.until("cannot see images such as b.png")
-        assert (user.screen.composer.text, user.screen.attachments, user.thread) == (typed, [], [])
+        assert (user.screen.composer.text, user.screen.unsent.attachments, user.thread) == (
+            typed,
+            [],
+            [],
+        )
 
 
 async def test_an_attachment_does_not_follow_into_another_chat(says, project, asked):

@@ -33,10 +33,10 @@ def defaults(home):
 @pytest.fixture
 def calls(monkeypatch):
     """Each reply ends with the next of these calls, while there are some."""
-    waiting, events = [], localspec.Reply.events
+    waiting, events = [], localspec.Reply.aevents
 
-    def with_call(reply):
-        for event in events(reply):
+    async def with_call(reply):
+        async for event in events(reply):
             if isinstance(event, localspec.Finish) and event.stats.tokens and waiting:
                 name, arguments = waiting.pop(0)
                 for piece in json.dumps(arguments).partition(":"):
@@ -44,7 +44,7 @@ def calls(monkeypatch):
                 event = replace(event, reason="tool_calls")
             yield event
 
-    monkeypatch.setattr(localspec.Reply, "events", with_call)
+    monkeypatch.setattr(localspec.Reply, "aevents", with_call)
     return waiting
 
 
@@ -109,10 +109,10 @@ async def test_a_models_own_call_runs_and_it_answers_from_the_result(defaults, t
 @pytest.mark.parametrize("ending", ["tool_calls", "stop"])
 @pytest.mark.parametrize("name", ["add", "echo", ""])
 async def test_an_invalid_call_is_shown_and_never_run(says, asked, monkeypatch, ending, name):
-    events, ran = localspec.Reply.events, []
+    events, ran = localspec.Reply.aevents, []
 
-    def with_invalid_call(reply):
-        for event in events(reply):
+    async def with_invalid_call(reply):
+        async for event in events(reply):
             if isinstance(event, localspec.Finish) and event.stats.tokens and len(asked) == 1:
                 if name:
                     yield localspec.ToolCallPiece(0, "c", name, '{"a": "x"}')
@@ -120,7 +120,7 @@ async def test_an_invalid_call_is_shown_and_never_run(says, asked, monkeypatch, 
                 event = replace(event, reason=ending)
             yield event
 
-    monkeypatch.setattr(localspec.Reply, "events", with_invalid_call)
+    monkeypatch.setattr(localspec.Reply, "aevents", with_invalid_call)
     monkeypatch.setattr(tools.McpServer, "call", lambda *given: ran.append(given))
     async with chatting(says("ok", context=4096)) as user:
         user.app.toolbox.servers.append(

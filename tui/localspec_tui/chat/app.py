@@ -18,18 +18,10 @@ import localspec
 from localspec_tui.chat import commands, prompt_cache, themes
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.history import ChatSummary, History, deleted_chats, history_path
-from localspec_tui.chat.model_host import ModelHost, ModelState
+from localspec_tui.chat.model_host import ModelHost, ModelLoad, ModelState
 from localspec_tui.chat.screens.conversation import ConversationScreen
 from localspec_tui.chat.tools import Toolbox
 from localspec_tui.settings.values import Defaults, Preset
-
-
-@dataclass
-class LoadEnded(Message):
-    """`earlier` is the model and the options to go back to if it failed."""
-
-    outcome: ModelState | Exception
-    earlier: tuple[str, dict[str, Any]] | None
 
 
 @dataclass
@@ -252,24 +244,28 @@ class ChatApp(App[None]):
         self.loaded, self._name, self.load_options = None, name, options
         usual = (self.defaults.load | self._flags).get("disk_cache", prompt_cache.DEFAULT_MEGABYTES)
         options = {"disk_cache": usual} | options
-        self.model_host.load(name, options, lambda end: self.post_message(LoadEnded(end, earlier)))
+        self._finish_load(self.model_host.load(name, options), earlier)
         self.conversation.show_status()
 
-    @on(LoadEnded)
-    def _load_ended(self, event: LoadEnded) -> None:
+    @work
+    async def _finish_load(
+        self, load: ModelLoad, earlier: tuple[str, dict[str, object]] | None
+    ) -> None:
+        """`earlier` is the model and the options to go back to if the load fails."""
         screen = self.conversation
-        if self.model_host.loading:  # A later load has replaced it.
+        [outcome] = await asyncio.gather(asyncio.wrap_future(load.result), return_exceptions=True)
+        if load.cancelled:
             return
-        if isinstance(event.outcome, ModelState):
-            self.loaded = event.outcome
-            self._prefer("model", self.loaded.reference)
-            if self.loaded.device == "CPU":
+        if isinstance(outcome, ModelState):
+            self.loaded = outcome
+            self._prefer("model", outcome.reference)
+            if outcome.device == "CPU":
                 self._hint_at_gpu()
-        elif event.earlier:
-            screen.note(f"{event.outcome}\nThe model is loaded as it was before.", error=True)
-            self._load(*event.earlier)
+        elif earlier:
+            screen.note(f"{outcome}\nThe model is loaded as it was before.", error=True)
+            self._load(*earlier)
         else:
-            screen.note(f"{event.outcome}\nF4 lists the models.", error=True)
+            screen.note(f"{outcome}\nF4 lists the models.", error=True)
         screen.model_changed()
 
     @on(ModelUpdated)

@@ -15,6 +15,7 @@ from localspec import OptionError
 from localspec.api.internal import files, images
 from localspec_registry.progress import size_text
 from localspec_tui.chat.message import Attachment
+from localspec_tui.figures import count
 
 MAX_FILES = 200
 _IMAGES = (".png", ".jpg", ".jpeg", ".gif", ".bmp", ".webp")
@@ -52,7 +53,7 @@ def attach(path: Path) -> Attachment:
         return _image(path)
     notices: list[str] = []
     name, text = _name(path), files.read_text(path, notices.append)
-    return Attachment(name, _count(len(text.splitlines()), "line"), {name: text}, notices=notices)
+    return Attachment(name, count(len(text.splitlines()), "line"), {name: text}, notices=notices)
 
 
 def walk(folder: Path) -> Iterator[Path]:
@@ -101,7 +102,7 @@ def _folder(folder: Path) -> Attachment:
             "Attach another folder, or one file."
         )
     left_out = len(found) - len(texts)
-    summary = _count(len(texts), "file") + f", without {left_out} not read as text" * bool(left_out)
+    summary = count(len(texts), "file") + f", without {left_out} not read as text" * bool(left_out)
     return Attachment(f"{name}/", summary, texts, notices=notices)
 
 
@@ -118,7 +119,3 @@ def _name(path: Path) -> str:
 
 def _valid(name: str) -> str:
     return os.fsencode(name).decode(errors="replace")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,12 +1,11 @@
-"""The one thread on which the chat's model is loaded and run."""
+"""Loads the chat's model, and runs its requests one at a time."""
 
-import collections
+import asyncio
 import contextlib
-import queue
-import threading
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import AsyncIterator, Callable
+from concurrent import futures
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import localspec
 from localspec.api import internal
@@ -15,22 +14,7 @@ from localspec_tui.chat import prompts
 from localspec_tui.chat.message import Message
 from localspec_tui.chat.prompt_cache import ChatPromptCache
 
-
-@dataclass
-class ModelLoad:
-    """How far a load has come. The runner's thread sets the fields."""
-
-    name: str
-    stage: str = "Starting"
-    done: float = 0
-    total: float = 0
-    cancelled: bool = False
-
-    def report(self, progress: localspec.Progress) -> None:
-        if self.cancelled:
-            raise localspec.LoadError("The load was cancelled.")
-        self.stage = f"{figures.STAGES[progress.stage]} {progress.message}"
-        self.done, self.total = progress.done, progress.total
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -43,222 +27,225 @@ class ModelState:
     device: str
     context: int
     sampling: dict[str, object]
-    sees: bool
+    takes_images: bool
+    cost_curve: list[float]
 
     @classmethod
     def of(cls, model: "localspec.Model") -> "ModelState":
         details = internal.model_details.details_of(model)
-        file = details.file
-        reference = str(file.path) if file.origin == "path" else file.name
-        sampling, sees = dict(details.sampling), "images" in model.capabilities
-        return cls(model.name, reference, model.drafts, model.device, model.context, sampling, sees)
+        return cls(
+            name=model.name,
+            reference=str(details.file.path) if details.file.origin == "path" else model.name,
+            drafts=model.drafts,
+            device=model.device,
+            context=model.context,
+            sampling=dict(details.sampling),
+            takes_images="images" in model.capabilities,
+            cost_curve=model.cost_curve(),
+        )
+
+
+@dataclass
+class ModelLoad:
+    """A load and its progress, which the loading thread sets. A later load cancels it."""
+
+    name: str
+    stage: str = "Starting"
+    done: float = 0
+    total: float = 0
+    cancelled: bool = False
+    result: futures.Future[ModelState] = field(init=False)
+
+    def report(self, progress: localspec.Progress) -> None:
+        if self.cancelled:
+            raise localspec.LoadError("The load was cancelled.")
+        self.stage = f"{figures.STAGES[progress.stage]} {progress.message}"
+        self.done, self.total = progress.done, progress.total
 
 
 @dataclass(frozen=True)
 class FittedPrompt:
-    """How a prompt fits the context. `last_dropped` is the latest of its messages left out."""
+    """A prompt that `model` has accepted. `last_dropped` is the latest message that it lacks."""
 
+    model: str
     tokens: int
     last_dropped: Message | None
 
-    @classmethod
-    def of(cls, reply: "localspec.Reply", messages: list[Message]) -> "FittedPrompt":
-        return cls(reply.stats.prompt_tokens, prompts.last_dropped(messages, reply.dropped))
-
-
-class Job:
-    """A reply that is queued or under way. The screen drains `events` on a timer.
-
-    `model` is set once a model has taken the prompt.
-    """
-
-    def __init__(self) -> None:
-        self.events = collections.deque[localspec.Event | Exception]()
-        self.model = ""
-        self.cancelled = False
-        self._reply: localspec.Reply | None = None
-
-    def cancel(self) -> None:
-        self.cancelled = True
-        if self._reply:
-            self._reply.cancel()
-
-    def run(self, reply: "localspec.Reply") -> Iterator[localspec.Event]:
-        """The reply's events, for as long as the job is not cancelled."""
-        self._reply = reply
-        if self.cancelled:
-            reply.cancel()
-        return (event for event in reply.events() if not prompts.is_about_dropping(event))
-
 
 class ModelHost:
-    """Tasks run in order, so a message that is sent during a load simply waits for it.
+    """The owner of the chat's model. The event loop calls it, and reads the replies.
 
-    Every callback is called on the runner's thread. `updated` gets the model's state whenever a
-    request may have changed it.
+    All that blocks runs in order on one thread, so a message that is sent during a load waits for
+    it. That thread calls `updated` whenever a request may have changed the model's state.
     """
 
     def __init__(self, cache: ChatPromptCache, updated: Callable[[ModelState], object]) -> None:
-        self._tasks = queue.SimpleQueue[Callable[[], None] | None]()
         self._cache, self._updated = cache, updated
+        self._thread = futures.ThreadPoolExecutor(1)
         self._model: localspec.Model | None = None
-        self._reading_ahead = Job()
-        self.loading: ModelLoad | None = None
-        self.curve: list[float] = []
-        self._opening = False
-        self._jobs: set[Job] = set()
-        self._thread = threading.Thread(target=self._work, daemon=True)
-        self._thread.start()
+        self._load: ModelLoad | None = None
+        self._in_load = False
+        self._request_lock = asyncio.Lock()
+        self._read_ahead: asyncio.Task[object] | None = None
+        self._chats_to_discard: set[int] = set()
 
-    def load(
-        self, name: str, options: dict[str, Any], done: Callable[[ModelState | Exception], object]
-    ) -> None:
-        """Frees the old model first, since two may not fit."""
-        self._cancel_load()
-        loading = self.loading = ModelLoad(name)
+    @property
+    def loading(self) -> ModelLoad | None:
+        return self._load if self._load and not self._load.result.done() else None
 
-        def task() -> None:
+    def load(self, name: str, keywords: dict[str, Any]) -> ModelLoad:
+        """Frees the old model first, since two may not fit. Any reply must have been stopped."""
+
+        def work() -> ModelState:
             self._free()
-            outcome: ModelState | Exception
+            self._in_load = True
             try:
-                self._opening = True
-                model = self._model = localspec.load(name, progress=loading.report, **options)
-                outcome, self.curve = ModelState.of(model), model.cost_curve()
-            except Exception as error:
-                outcome = error
-            self._opening = False
-            if not loading.cancelled:
-                self.loading = None
-                done(outcome)
+                self._model = localspec.load(name, progress=load.report, **keywords)
+                return ModelState.of(self._model)
+            finally:
+                self._in_load = False
 
-        self._submit(task)
+        self._interrupt()
+        load = self._load = ModelLoad(name)
+        load.result = self._thread.submit(work)
+        return load
 
-    def reply(
+    async def reply(
         self,
         chat: int | None,
         messages: list[Message],
         options: dict[str, Any],
-        job: Job,
-        fitted: Callable[[FittedPrompt], object] | None = None,
-    ) -> Job:
-        def task() -> None:
+        on_event: Callable[[FittedPrompt | localspec.Event], None],
+    ) -> localspec.Finish:
+        """Hands on each event of a reply but the last. Cancelling the task cancels the reply."""
+
+        def start() -> tuple["localspec.Reply", list[FittedPrompt | localspec.Event]]:
+            model = self._require_model()
+            prompt = prompts.prompt_for(model, messages)
+            reply, notices = prompts.start_reply(model, prompt, self._cache.label(chat), options)
+            return reply, [self._fitted(reply, messages), *notices]
+
+        self.stop_reading_ahead()
+        async with self._one_request():
             try:
-                model, label = self._require_model(), self._cache.label(chat)
-                prompt = prompts.prompt_for(model, messages)
-                reply, notices = prompts.ask(model, prompt, label, options)
-                job.model = ModelState.of(model).reference
-                job.events.extend(notices)
-                if fitted:
-                    fitted(FittedPrompt.of(reply, messages))
-                for event in job.run(reply):
-                    job.events.append(event)
-                    if isinstance(event, localspec.Notice):
-                        self._update()
-                self._cache.discard_unsent(self._model)
-            except Exception as error:
-                job.events.append(error)
-            self._jobs.discard(job)
-            self._update()
+                reply, first_events = await self._call(start)
+                for first in first_events:
+                    on_event(first)
+                async with contextlib.aclosing(reply.aevents()) as events:
+                    while not isinstance(event := await anext(events), localspec.Finish):
+                        if isinstance(event, localspec.Notice):
+                            self._thread.submit(self._report_state)
+                        if not prompts.is_about_dropping(event):
+                            on_event(event)
+                return event
+            finally:
+                self._thread.submit(lambda: self._cache.discard_unsent(self._model))
 
-        self._jobs.add(job)
-        self._submit(task)
-        return job
-
-    def read_ahead(
+    async def read_ahead(
         self,
         chat: int | None,
         messages: list[Message],
         options: dict[str, Any],
-        fitted: Callable[[FittedPrompt], object],
+        on_fitted: Callable[[FittedPrompt], None],
     ) -> None:
-        """The last message is what the box holds."""
-        job = Job()
+        """Prefills a prompt whose last message is still being typed. Any request cancels this."""
 
-        def task() -> None:
-            # A prompt that is too long is reported when it is sent.
-            with contextlib.suppress(localspec.LocalspecError):
-                if job.cancelled:
-                    return
-                model = self._require_model()
-                label = self._cache.label(chat, unsent=bool(messages[-1].text()))
-                prompt = prompts.prompt_for(model, messages)
-                reply = prompts.prefill(model, prompt, label, options)
-                fitted(FittedPrompt.of(reply, messages))
-                # What growing the context has cost is told with the next reply.
-                for _ in job.run(reply):
-                    pass
-            self._update()
+        def start() -> tuple["localspec.Reply", FittedPrompt]:
+            model = self._require_model()
+            label = self._cache.label(chat, unsent=bool(messages[-1].text()))
+            reply = prompts.prefill(model, prompts.prompt_for(model, messages), label, options)
+            return reply, self._fitted(reply, messages)
 
-        self._submit(task)
-        self._reading_ahead = job
+        self.stop_reading_ahead()
+        self._read_ahead = asyncio.current_task()
+        # A prompt that is too long, and the cost of growing the context, are told with the reply.
+        with contextlib.suppress(localspec.LocalspecError):
+            async with self._one_request():
+                reply, fitted = await self._call(start)
+                on_fitted(fitted)
+                await reply.atext()
 
-    def fit(
-        self,
-        messages: list[Message],
-        options: dict[str, Any],
-        fitted: Callable[[FittedPrompt], object],
-    ) -> None:
-        """Works out how a prompt would fit, without running the model.
+    async def fit(self, messages: list[Message], options: dict[str, Any]) -> FittedPrompt:
+        """Works out how a prompt would fit the context, without running the model."""
 
-        If not even its last turn fits, the next prompt will leave out all of it.
-        """
+        def work() -> FittedPrompt:
+            model = self._require_model()
+            prompt = prompts.prompt_for(model, messages, sending=False)
+            try:
+                return self._fitted(prompts.prefill(model, prompt, None, options), messages)
+            except localspec.ContextError:
+                # Not even its last turn fits, so the next prompt will leave out all of it.
+                return FittedPrompt("", 0, messages[-1])
 
-        def task() -> None:
-            with contextlib.suppress(localspec.LocalspecError):
-                model = self._require_model()
-                prompt = prompts.prompt_for(model, messages, sending=False)
-                try:
-                    fitted(FittedPrompt.of(prompts.prefill(model, prompt, None, options), messages))
-                except localspec.ContextError:
-                    fitted(FittedPrompt(0, messages[-1]))
-
-        self._submit(task)
+        return await self._call(work)
 
     def stop_reading_ahead(self) -> None:
-        self._reading_ahead.cancel()
+        if self._read_ahead:
+            self._read_ahead.cancel()
 
     def discard(self, chat: int) -> None:
         """Deletes a chat's cached prompts."""
+        self.stop_reading_ahead()
         self._cache.delete_files(chat)
-        # The task in progress may still write some, so it is done once more in turn.
-        self._submit(lambda: self._cache.discard(chat, self._model))
+        # A request that is under way may still cache some, so the rest waits for its end.
+        self._chats_to_discard.add(chat)
+        if not self._request_lock.locked():
+            self._clean_cache()
 
     def stop(self, seconds: float) -> bool:
         """Frees the model, and tells whether that was done. A load is awaited for `seconds`."""
-        for job in list(self._jobs):
-            job.cancel()
-        self._cancel_load()
-        self._submit(None)
-        self._thread.join(seconds)
-        while self._thread.is_alive() and not self._opening:
-            self._thread.join(seconds)  # Long chats are being written to disk.
-        return not self._thread.is_alive()
+        self._interrupt()
+        self._clean_cache()
+        freed = self._thread.submit(self._free)
+        # Long chats take longer to write to disk, and that is waited for.
+        while not futures.wait([freed], seconds).done:
+            if self._in_load:
+                return False
+        return True
 
-    def _cancel_load(self) -> None:
-        if loading := self.loading:
-            loading.cancelled = True
-
-    def _submit(self, task: Callable[[], None] | None) -> None:
+    def _interrupt(self) -> None:
         self.stop_reading_ahead()
-        self._tasks.put(task)
+        if self._load:
+            self._load.cancelled = True
 
-    def _work(self) -> None:
-        while task := self._tasks.get():
+    @contextlib.asynccontextmanager
+    async def _one_request(self) -> AsyncIterator[None]:
+        async with self._request_lock:
+            self._clean_cache()
+            try:
+                yield
+            finally:
+                self._clean_cache()
+                self._thread.submit(self._report_state)
+
+    async def _call(self, work: Callable[[], _Result]) -> _Result:
+        return await asyncio.wrap_future(self._thread.submit(work))
+
+    def _clean_cache(self) -> None:
+        chats, self._chats_to_discard = self._chats_to_discard, set()
+
+        def work() -> None:
+            for chat in chats:
+                self._cache.discard(chat, self._model)
             self._cache.clean(self._model)
-            task()
-            self._cache.clean(self._model)
-        self._free()
+
+        self._thread.submit(work)
+
+    # The methods below run on the thread.
 
     def _require_model(self) -> "localspec.Model":
         if self._model is None:
             raise localspec.LoadError("No model is loaded. Press F4 to choose one, then Ctrl+R.")
         return self._model
 
-    def _update(self) -> None:
+    def _fitted(self, reply: "localspec.Reply", messages: list[Message]) -> FittedPrompt:
+        model = ModelState.of(self._require_model()).reference
+        last_dropped = prompts.last_dropped(messages, reply.dropped)
+        return FittedPrompt(model, reply.stats.prompt_tokens, last_dropped)
+
+    def _report_state(self) -> None:
         with contextlib.suppress(localspec.LocalspecError):  # The next request reports it.
-            if self._model:
-                self.curve = self._model.cost_curve()
-                self._updated(ModelState.of(self._model))
+            self._updated(ModelState.of(self._require_model()))
 
     def _free(self) -> None:
         """Closing writes the cached prompts, and a chat may be deleted meanwhile."""
@@ -267,4 +254,4 @@ class ModelHost:
             self._cache.discard_unsent(self._model)
             self._model.close()
             self._model = None
-            self._cache.clean(None)
+        self._cache.clean(None)

@@ -1,4 +1,4 @@
-"""How the chat's messages are put to a model, and which of them the context has no room for."""
+"""Turns the chat's messages into requests, and finds those that the context drops."""
 
 import contextlib
 from typing import Any
@@ -17,7 +17,7 @@ def prompt_for(model: "localspec.Model", messages: list[Message], sending: bool 
     return [part for message in messages for part in message.for_prompt(sees or message is new)]
 
 
-def ask(
+def start_reply(
     model: "localspec.Model", prompt: Prompt, label: str | None, options: dict[str, Any]
 ) -> tuple["localspec.Reply", list["localspec.Notice"]]:
     """A tool's schema is its server's to correct, so one that cannot be enforced is left out."""
@@ -39,7 +39,7 @@ def ask(
 def prefill(
     model: "localspec.Model", prompt: Prompt, label: str | None, options: dict[str, Any]
 ) -> "localspec.Reply":
-    """A reply without tokens. Its prompt is fitted to the context at once, and read with it."""
+    """A reply of no tokens. Its prompt is fitted at once, and prefilled when the reply is read."""
     return internal.prefill(model, prompt, label, **options | {"truncate": True})
 
 
@@ -57,5 +57,5 @@ def last_dropped(messages: list[Message], dropped: int) -> Message | None:
 
 
 def is_about_dropping(event: "localspec.Event") -> bool:
-    """Whether it is the notice for which the transcript has its mark."""
+    """Whether this is the notice of dropped turns, for which the transcript has a mark."""
     return isinstance(event, localspec.Notice) and event.message.startswith("The oldest ")

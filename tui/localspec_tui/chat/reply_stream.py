@@ -1,62 +1,71 @@
-"""Carries a job's events into its turn, and into the history as they come."""
+"""Carries a reply's events into its turn in the transcript, and into the history."""
 
 import collections
 import time
+from typing import Any
 
 import localspec
 from localspec_tui import figures
 from localspec_tui.chat.entries import Note, Turn
 from localspec_tui.chat.history import History
-from localspec_tui.chat.message import Call
-from localspec_tui.chat.model_host import Job
+from localspec_tui.chat.message import Call, Message
+from localspec_tui.chat.model_host import FittedPrompt, ModelHost
 
 _SAVE_SECONDS = 0.4
 
 
 class ReplyStream:
-    """`written` counts the answer's characters by their source."""
+    """A reply under way. Events change its turn at once, and the screen draws that on a timer.
 
-    def __init__(self, job: Job, turn: Turn, history: History | None) -> None:
-        self.job, self.turn = job, turn
+    `changed` says that there is something to draw. `written` counts characters by their source.
+    """
+
+    def __init__(self, turn: Turn, history: History | None) -> None:
+        self.turn, self.changed = turn, False
         self.stats = localspec.Stats()
+        self.fitted: FittedPrompt | None = None
         self.prefill: localspec.Prefill | None = None
         self.asleep: str | None = None
         self.speeds = collections.deque[float](maxlen=48)
         self.written = collections.Counter[str]()
         self._pieces: list[tuple[str, str]] = []
+        self._notes: list[Note] = []
         self._history = history
         self._saved_at = 0.0
         self._unsaved = False
         turn.streaming = True
 
-    @property
-    def ended(self) -> bool:
-        """Whether the last event has arrived and waits to be taken in."""
-        events = self.job.events
-        return bool(events) and isinstance(events[-1], localspec.Finish | Exception)
+    async def read(
+        self, host: ModelHost, chat: int | None, messages: list[Message], options: dict[str, Any]
+    ) -> None:
+        try:
+            self._take(await host.reply(chat, messages, options, self._take))
+        except Exception as error:
+            self._take(error)
 
-    def drain(self) -> list[Note]:
-        """Takes in what has arrived, and gives what the user should be told."""
-        notes = []
-        while self.job.events and self.turn.streaming:
-            self._unsaved, self.turn.message.model = True, self.job.model
-            if note := self._take(self.job.events.popleft()):
-                notes.append(note)
+    def abandon(self) -> None:
+        """Ends the turn now, and keeps what has been written. The caller cancels `read`."""
+        if self.turn.streaming:
+            self._take(localspec.Finish("cancelled", self.stats))
+
+    def save(self) -> None:
+        """Writes the turn to the history, if it has ended or that was last done a while ago."""
         due = not self.turn.streaming or time.monotonic() - self._saved_at > _SAVE_SECONDS
         if self._history and self._unsaved and due:
             self._saved_at, self._unsaved = time.monotonic(), False
             self._history.update(self.turn.message)
+
+    def take_notes(self) -> list[Note]:
+        """What the user should be told since the turn was last drawn."""
+        notes, self._notes, self.changed = self._notes, [], False
         return notes
 
-    def abandon(self) -> list[Note]:
-        """Ends the reply now, keeping what has been written."""
-        self.job.cancel()
-        self.job.events.append(localspec.Finish("cancelled", self.stats))
-        return self.drain()
-
-    def _take(self, event: localspec.Event | Exception) -> Note | None:
+    def _take(self, event: FittedPrompt | localspec.Event | Exception) -> None:
+        self.changed = self._unsaved = True
         message = self.turn.message
         match event:
+            case FittedPrompt(model):
+                self.fitted, message.model = event, model
             case localspec.Prefill():
                 self.prefill = event
             case localspec.Text(text, source):
@@ -75,17 +84,17 @@ class ReplyStream:
             case localspec.Step():
                 self._step(event)
             case localspec.Notice(text):
-                return Note(text)
+                self._notes.append(Note(text))
             case localspec.Finish(reason, stats):
                 self._end(reason if message.model else "unsent")
                 message.usage = figures.usage(stats) if stats.tokens else ""
             case localspec.ContextError():
                 self._end("error")
-                return Note(f"{event} /context sets that, and Ctrl+R asks again.", error=True)
+                advice = "/context sets that, and Ctrl+R asks again."
+                self._notes.append(Note(f"{event} {advice}", error=True))
             case Exception():
                 self._end("error")
-                return Note(str(event) or repr(event), error=True)
-        return None
+                self._notes.append(Note(str(event) or repr(event), error=True))
 
     def _step(self, step: localspec.Step) -> None:
         self.stats, self.asleep, self.prefill = step.stats, step.asleep, None
@@ -93,7 +102,7 @@ class ReplyStream:
             self.speeds.append(len(step.tokens) / step.seconds)
             self.turn.message.usage = figures.usage(step.stats)
         if step.rejected and self._pieces:
-            # The guess stands before the token that the target chose in its place.
+            # The rejected draft token stands before the token that the target chose in its place.
             self._pieces.insert(-1, (step.rejected[0].replace("\n", "↵"), "rejected"))
         self.turn.pieces += self._pieces
         self._pieces = []

@@ -50,9 +50,10 @@ def open_chat(
         _run(app)
     finally:
         app.history.close()
+        stopped = app.model_host.stop(seconds=2)
     if app.history.unsaved:
         tell(f"localspec: the end of the last reply is not saved. {app.history.unsaved}")
-    if not app.model_host.stop(seconds=2):
+    if not stopped:
         # A load is still under way, and an orderly exit would free llama.cpp beneath it.
         os._exit(app.return_code or 0)
     sys.exit(app.return_code or 0)

@@ -15,6 +15,7 @@ from localspec_tui.chat.screens.conversation import ConversationScreen
 from localspec_tui.chat.screens.dialogs import ChoiceDialog, TextDialog
 from localspec_tui.chat.screens.help import HelpDialog
 from localspec_tui.chat.screens.race import RaceScreen
+from localspec_tui.chat.unsent import refuse_unseen_images
 from localspec_tui.chat.widgets.panel import Panel
 from localspec_tui.chat.widgets.sidebar import Sidebar
 
@@ -96,8 +97,8 @@ async def edit(screen: ConversationScreen, _: str) -> None:
     if (picked := await screen.app.push_screen_wait(question)) is not None:
         screen.stop()
         screen.composer.sent()  # Up brings back what was being typed.
-        screen.editing, text = asked[picked]
-        screen.attachments = list(screen.chat.thread[screen.editing].attachments)
+        screen.unsent.editing, text = asked[picked]
+        screen.unsent.attachments = list(screen.chat.thread[screen.unsent.editing].attachments)
         screen.composer.put(text)
 
 
@@ -115,7 +116,7 @@ async def versions(screen: ConversationScreen, _: str) -> None:
     question = ChoiceDialog("Show which version?", labels, len(others) - 1)
     if (picked := await screen.app.push_screen_wait(question)) is not None:
         screen.stop()
-        screen.editing = None
+        screen.unsent.editing = None
         chat.show_version(others[picked][0], others[picked][2])
         screen.show_thread()
         screen.prompt_changed()
@@ -145,8 +146,8 @@ async def copy_code(screen: ConversationScreen, number: str) -> None:
 async def attach(screen: ConversationScreen, path: str) -> None:
     if answer := await _given_or_asked(screen, path, TextDialog("Attach which file or folder?")):
         attached = attachments.attach(attachments.path_of(answer))
-        screen.require_sight([attached])
-        screen.attachments.append(attached)
+        refuse_unseen_images([attached], screen.chat_app.loaded)
+        screen.unsent.attachments.append(attached)
         screen.read_ahead()
 
 

@@ -3,31 +3,30 @@
 import asyncio
 import contextlib
 from collections import defaultdict
-from dataclasses import dataclass
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from textual import events, on
+from textual import events, on, work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical
 from textual.content import Content
-from textual.message import Message as TextualMessage
 from textual.screen import Screen
 from textual.timer import Timer
 from textual.widgets import OptionList, Static, TextArea
 from textual.worker import Worker
 
 import localspec
-from localspec_tui.chat import attachments, commands
+from localspec_tui.chat import commands
 from localspec_tui.chat.app_protocol import AppProtocol
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.entries import ASKING, Entry, Note, Turn, Welcome
 from localspec_tui.chat.frame_limiter import FRAME_SECONDS, FrameLimiter
 from localspec_tui.chat.memory import MemoryMarker
-from localspec_tui.chat.message import Attachment, Message
-from localspec_tui.chat.model_host import FittedPrompt, Job
+from localspec_tui.chat.message import Message
+from localspec_tui.chat.model_host import FittedPrompt
 from localspec_tui.chat.reply_stream import ReplyStream
+from localspec_tui.chat.unsent import UnsentMessage, refuse_unseen_images
 from localspec_tui.chat.widgets import status
 from localspec_tui.chat.widgets.composer import Composer
 from localspec_tui.chat.widgets.status import Line
@@ -43,22 +42,9 @@ _PAUSE_SECONDS = 0.5
 _KEYS = [(c.key.title(), c.footer) for c in commands.COMMANDS.values() if c.footer]
 
 
-@dataclass
-class Counted(TextualMessage):
-    """The length of the prompt that is being read ahead."""
-
-    tokens: int
-
-
-@dataclass
-class MemoryMoved(TextualMessage):
-    """How the prompt of the thread that ends with `last` fits the context."""
-
-    last: Message
-    fitted: FittedPrompt
-
-
 class ConversationScreen(Screen[None]):
+    """The screen of the open chat. It is `busy` while a reply or its tool calls are under way."""
+
     BINDINGS: ClassVar[list[BindingType]] = [
         *commands.bindings(),
         Binding("escape", "escape", "Stop", id="stop"),
@@ -71,8 +57,7 @@ class ConversationScreen(Screen[None]):
         super().__init__()
         self.chat_app, self.chat = chat_app, chat
         self.stream: ReplyStream | None = None
-        self.editing: int | None = None
-        self.attachments: list[Attachment] = []
+        self.unsent = UnsentMessage()
         self.transcript = Transcript("transcript")
         self.memory = MemoryMarker(self.transcript)
         self.composer = Composer(self._submit, chat_app.arguments)
@@ -83,10 +68,11 @@ class ConversationScreen(Screen[None]):
         self._turns: dict[Message, Turn] = {}
         # Errors stay after the message that they followed. Other notes go with the next reply.
         self._errors = defaultdict[Message | None, list[Entry]](list)
-        self._used = 0
+        self._tokens_used = 0
         self._frame_limiter = FrameLimiter()
-        self._pause: Timer | None = None
-        self._calling: Worker[None] | None = None
+        self._typing_pause: Timer | None = None
+        # Reads the reply, or runs its tool calls.
+        self._work: Worker[None] | None = None
         self._unsaved_told = False
 
     def compose(self) -> ComposeResult:
@@ -111,6 +97,7 @@ class ConversationScreen(Screen[None]):
     def on_unmount(self) -> None:
         if self.stream:
             self.stream.abandon()
+            self.stream.save()
 
     def on_resize(self) -> None:
         self.show_status()
@@ -121,7 +108,7 @@ class ConversationScreen(Screen[None]):
 
     @property
     def busy(self) -> bool:
-        return bool(self._calling or (self.stream and self.stream.turn.streaming))
+        return self._work is not None
 
     @property
     def _options(self) -> dict[str, Any]:
@@ -129,16 +116,16 @@ class ConversationScreen(Screen[None]):
 
     def open(self, chat: Chat) -> None:
         self.stop()
-        if self.editing is not None:
+        if self.unsent.editing is not None:
             self.composer.sent()
-        self.chat, self.stream, self.editing, self._turns = chat, None, None, {}
-        self.attachments, self._used = [], 0
+        self.chat, self.stream, self._turns = chat, None, {}
+        self.unsent, self._tokens_used = UnsentMessage(), 0
         self._errors.clear()
         self.show_thread()
         self.model_changed()
 
     def model_changed(self) -> None:
-        """No chat changes its model unannounced."""
+        """Says so if the chat was with another model."""
         loaded, earlier = self.chat_app.loaded, self.chat.model
         if loaded and self.chat.thread and earlier not in ("", loaded.reference):
             was = f"This chat was with {PurePath(earlier).name}"
@@ -147,7 +134,7 @@ class ConversationScreen(Screen[None]):
         self.prompt_changed()
 
     def configure(self, settings: ChatSettings) -> None:
-        """A system prompt that is replaced leaves the cached prompts too."""
+        """Changes the chat's settings. A replaced system prompt is deleted from the cache too."""
         chat, replaced = self.chat, self.chat.settings.system not in ("", settings.system)
         try:
             chat.configure(settings)
@@ -159,10 +146,7 @@ class ConversationScreen(Screen[None]):
     def prompt_changed(self) -> None:
         """Finds where the model's memory starts, unless a reply is about to, and reads ahead."""
         if self.chat_app.loaded and not self.busy and (prompt := self.chat.last_prompt()):
-            last = self.chat.thread[-1]
-            self.chat_app.model_host.fit(
-                prompt, self._options, lambda fitted: self.post_message(MemoryMoved(last, fitted))
-            )
+            self._fit(prompt, self.chat.thread[-1])
         self.read_ahead()
 
     def show_thread(self) -> None:
@@ -187,69 +171,43 @@ class ConversationScreen(Screen[None]):
 
     def answer(self, position: int | None = None) -> None:
         """Starts a reply to the thread before `position`. Both sides are saved before it runs."""
-        chat, job = self.chat, Job()
-        message = chat.add("assistant", "", position)
-        prompt, options = chat.prompt(len(chat.thread) - 1), chat.settings.options
+        message = self.chat.add("assistant", "", position)
         self._turns[message] = Turn(message)
-        self.stream = ReplyStream(job, self._turns[message], self.chat_app.history)
+        self.stream = ReplyStream(self._turns[message], self.chat_app.history)
         self.show_thread()
         self._frames.resume()
-
-        async def ask() -> None:
-            await self.chat_app.begun()
-            tools = await self.chat_app.toolbox.schemas()
-            self.chat_app.model_host.reply(
-                chat.id,
-                prompt,
-                options | {"tools": tools or None},
-                job,
-                lambda fitted: self.post_message(MemoryMoved(message, fitted)),
-            )
-
-        self.run_worker(ask())
+        prompt = self.chat.prompt(len(self.chat.thread) - 1)
+        self._work = self._read_reply(self.stream, prompt, self.chat.settings.options)
 
     def stop(self) -> None:
-        if self._calling:
-            self._calling.cancel()
-            self._calling = None
+        if self._work:
+            self._work.cancel()
+            self._work = None
         if self.stream and self.stream.turn.streaming:
-            self._show_stream(self.stream, self.stream.abandon(), goes_on=False)
+            self.stream.abandon()
+            self._show_ended(self.stream)
 
     def read_ahead(self) -> None:
-        typed, chat_app = self.composer.text, self.chat_app
-        if not (chat_app.reads_ahead and chat_app.loaded) or self.busy or commands.parse(typed):
+        typed, app = self.composer.text, self.chat_app
+        if not (app.reads_ahead and app.loaded) or self.busy or commands.parse(typed):
             return
         with contextlib.suppress(localspec.LocalspecError):
-            text, attached = self._message("" if self.composer.menu.completions else typed)
-            unsent = Message(0, None, "user", text, attachments=attached)
-            chat_app.model_host.read_ahead(
-                self.chat.id,
-                [*self.chat.prompt(self.editing), unsent],
-                self._options,
-                lambda fitted: self.post_message(Counted(fitted.tokens)),
-            )
-
-    def require_sight(self, attached: list[Attachment]) -> None:
-        """Refuses an image for a model that cannot see."""
-        if image := self._unseen(attached):
-            raise localspec.OptionError(
-                f"This model cannot see images such as {image.name}. F4 lists the models."
-            )
+            last = self.unsent.with_text("" if self.composer.menu.completions else typed)
+            self._prefill(self.chat.id, [*self.chat.prompt(self.unsent.editing), last])
 
     def show_status(self) -> None:
         loaded, load = self.chat_app.loaded, self.chat_app.model_host.loading
         names = " + ".join([loaded.name, *loaded.drafts]) if loaded else ""
         self._lines["heading"].set(self.chat.title, load.name if load else names or "no model")
         self._lines["activity"].set(self._activity())
-        gauge = f"{loaded.device} · context {self._used / loaded.context:.0%}" if loaded else ""
         left_out = self.memory.left_out if loaded else 0
-        gauge += f" · {left_out} message{'s' * (left_out > 1)} left out" if left_out else ""
+        gauge = status.gauge_text(loaded, self._tokens_used, left_out) if loaded else ""
         keys = [("Esc", "stops"), *_KEYS[1:2]] if self.busy else _KEYS
-        crowding = bool(self.panel) + bool(self.sidebar) + bool(left_out)
+        crowding = len([each for each in (self.panel, self.sidebar, left_out) if each])
         narrow = self.app.size.width < 80 + 30 * crowding
         self._lines["status"].set(status.keys_text(*keys[: 2 if narrow else None]), gauge)
         if self.panel:
-            self.panel.show(self.stream, self.chat_app.model_host.curve)
+            self.panel.show(self.stream, loaded.cost_curve if loaded else ())
         if load:
             self._frames.resume()
 
@@ -267,11 +225,10 @@ class ConversationScreen(Screen[None]):
             self.action_command("chats")
         elif self.busy:
             self.stop()
-        elif self.editing is not None:
-            self.editing, self.attachments = None, []
-            self.composer.clear()
         else:
-            self.attachments = []
+            if self.unsent.editing is not None:
+                self.composer.clear()
+            self.unsent = UnsentMessage()
         self.show_status()
 
     def action_interrupt(self) -> None:
@@ -292,46 +249,66 @@ class ConversationScreen(Screen[None]):
             self.action_command(*typed)
         elif self.busy:
             self.notify("Wait for the reply, or stop it with Esc.")
-        elif text.strip() or self.attachments:
+        elif text.strip() or self.unsent.attachments:
             with self.chat_app.reporting():
-                content, attached = self._message(text)
-                self.require_sight(attached)
-                self.chat.add("user", content, self.editing, attached)
+                message = self.unsent.with_text(text)
+                refuse_unseen_images(message.attachments, self.chat_app.loaded)
+                self.chat.add("user", message.content, self.unsent.editing, message.attachments)
                 self.composer.sent()
-                self.editing, self.attachments = None, []
+                self.unsent = UnsentMessage()
                 self.answer()
 
     @on(OptionList.OptionSelected, "Menu")
-    def _offer_clicked(self, event: OptionList.OptionSelected) -> None:
+    def _completion_clicked(self, event: OptionList.OptionSelected) -> None:
         self.composer.take(self.composer.menu.completions[event.option_index], run=True)
 
     @on(TextArea.Changed)
     def _typed(self) -> None:
         self.chat_app.model_host.stop_reading_ahead()
-        if self._pause:
-            self._pause.stop()
-        self._pause = self.set_timer(_PAUSE_SECONDS, self.read_ahead)
+        if self._typing_pause:
+            self._typing_pause.stop()
+        self._typing_pause = self.set_timer(_PAUSE_SECONDS, self.read_ahead)
 
-    @on(Counted)
-    def _counted(self, event: Counted) -> None:
-        self._used = event.tokens
-        self.show_status()
+    @work
+    async def _read_reply(
+        self, stream: ReplyStream, prompt: list[Message], options: dict[str, object]
+    ) -> None:
+        app, message = self.chat_app, stream.turn.message
+        await app.begun()
+        tools = await app.toolbox.schemas()
+        await stream.read(app.model_host, self.chat.id, prompt, options | {"tools": tools or None})
+        # A reply whose calls are all invalid may end as an answer does.
+        has_calls = message.calls and message.finish in ("tool_calls", "stop")
+        self._work = self._run_calls(stream.turn) if has_calls else None
+        self._show_ended(stream)
 
-    @on(MemoryMoved)
-    def _memory_moved(self, event: MemoryMoved) -> None:
-        if event.last in self.chat.thread[-1:]:
-            self.memory.start_after(event.fitted.last_dropped)
-            self._used = self._used or event.fitted.tokens
+    @work
+    async def _prefill(self, chat: int | None, prompt: list[Message]) -> None:
+        def show_length(fitted: FittedPrompt) -> None:
+            self._tokens_used = fitted.tokens
             self.show_status()
+
+        await self.chat_app.model_host.read_ahead(chat, prompt, self._options, show_length)
+
+    @work
+    async def _fit(self, prompt: list[Message], last: Message) -> None:
+        with contextlib.suppress(localspec.LocalspecError):
+            self._mark_memory(last, await self.chat_app.model_host.fit(prompt, self._options))
+            self.show_status()
+
+    def _mark_memory(self, last: Message, fitted: FittedPrompt) -> None:
+        """Shows how the prompt fits, if the thread still ends with `last`."""
+        if last in self.chat.thread[-1:]:
+            self.memory.start_after(fitted.last_dropped)
+            self._tokens_used = self._tokens_used or fitted.tokens
 
     def _frame(self) -> None:
         stream, history = self.stream, self.chat_app.history
         if stream and stream.turn.streaming:
-            if stream.ended or self._frame_limiter.due():
-                changed = bool(stream.job.events)
-                notes = stream.drain()
-                if changed:
-                    self._show_stream(stream, notes)
+            if self._frame_limiter.due():
+                stream.save()
+                if stream.changed:
+                    self._show_stream(stream)
         elif history.unsaved:
             history.flush()
         elif not self.chat_app.model_host.loading:
@@ -340,28 +317,31 @@ class ConversationScreen(Screen[None]):
             self._unsaved_told = bool(history.unsaved)
             self.show_status()
 
-    def _show_stream(self, stream: ReplyStream, notes: list[Note], goes_on: bool = True) -> None:
+    def _show_stream(self, stream: ReplyStream) -> None:
         turn = stream.turn
-        for note in notes:
+        if stream.fitted:
+            self._mark_memory(turn.message, stream.fitted)
+        for note in stream.take_notes():
             if note.error:
                 self.note(note.text, error=True)
             else:
                 self.transcript.add(note, before=turn)
         self.transcript.redraw(turn)
-        self._used = stream.stats.prompt_tokens + stream.stats.tokens or self._used
+        self._tokens_used = stream.stats.prompt_tokens + stream.stats.tokens or self._tokens_used
         self.chat.model = turn.message.model or self.chat.model
-        if not turn.streaming:
-            # A reply whose calls are all invalid may end as an answer does.
-            if goes_on and turn.message.calls and turn.message.finish in ("tool_calls", "stop"):
-                self._calling = self.run_worker(self._run_calls(turn))
-            elif turn.message.refused:
-                self.prompt_changed()
-            elif self.composer.text:
-                self.read_ahead()
         self.show_status()
 
+    def _show_ended(self, stream: ReplyStream) -> None:
+        stream.save()
+        self._show_stream(stream)
+        if stream.turn.message.refused:
+            self.prompt_changed()
+        elif self.composer.text:
+            self.read_ahead()
+
+    @work
     async def _run_calls(self, turn: Turn) -> None:
-        from localspec_tui.chat.screens.tool_calls import run_call
+        from localspec_tui.chat.screens.tool_calls import run_calls
 
         def changed() -> None:
             self.chat_app.history.update(turn.message)
@@ -370,13 +350,8 @@ class ConversationScreen(Screen[None]):
                 self.show_status()
                 self._frames.resume()
 
-        goes_on = True
-        for call in turn.message.calls:
-            try:
-                goes_on = goes_on and await run_call(call, self.chat_app, self.app, changed)
-            finally:
-                changed()
-        self._calling = None
+        goes_on = await run_calls(turn.message.calls, self.chat_app, self.app, changed)
+        self._work = None
         if len(self.chat.thread) - 1 - (self.chat.last_position("user") or 0) >= MAX_ROUNDS:
             self.note(f"Paused after {MAX_ROUNDS} rounds of tool calls. Send a message to go on.")
         elif goes_on:
@@ -392,18 +367,4 @@ class ConversationScreen(Screen[None]):
             return status.prefill_text(stream.prefill)
         if problem := self.chat_app.history.unsaved:
             return f"Not saved yet, still trying: {problem}"
-        if image := self._unseen(self.attachments):
-            return f"This model cannot see {image.name} · F4 lists the models · Esc removes"
-        names = ", ".join(f"{each.name} ({each.summary})" for each in self.attachments)
-        if self.editing is not None:
-            return f"Editing: Enter sends a new version, Esc gives up. {names}"
-        return f"Attached: {names} · Esc removes" if names else ""
-
-    def _unseen(self, attached: list[Attachment]) -> Attachment | None:
-        blind = self.chat_app.loaded and not self.chat_app.loaded.sees
-        return next((each for each in attached if each.image and blind), None)
-
-    def _message(self, typed: str) -> tuple[str, list[Attachment]]:
-        typed = typed[1:] if typed.startswith("//") and commands.parse(typed[1:]) else typed
-        named = [attachments.attach(path) for path in attachments.mentioned(typed)]
-        return typed.rstrip(), [each for each in self.attachments if each not in named] + named
+        return self.unsent.summary(self.chat_app.loaded)

@@ -1,8 +1,9 @@
-"""The same prompt with and without speculation, one after the other."""
+"""The screen that times one prompt with speculation and then without."""
 
 import secrets
 from typing import Any, ClassVar
 
+from textual import work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical
@@ -10,7 +11,7 @@ from textual.screen import Screen
 
 from localspec_tui.chat.entries import Turn
 from localspec_tui.chat.message import Message
-from localspec_tui.chat.model_host import Job, ModelHost
+from localspec_tui.chat.model_host import ModelHost
 from localspec_tui.chat.reply_stream import ReplyStream
 from localspec_tui.chat.widgets.status import Line, keys_text, prefill_text
 from localspec_tui.chat.widgets.transcript import Transcript
@@ -33,13 +34,11 @@ class RaceScreen(Screen[None]):
         shared = {"seed": secrets.randbits(32), "max_tokens": _LONGEST} | options
         chosen = options.get("speculation", "auto")
         modes = {"fast": "auto" if chosen in ("off", 0) else chosen, "plain": "off"}
+        self._host, self._chat, self._messages = model_host, chat, messages
+        self._options = {column: shared | {"speculation": mode} for column, mode in modes.items()}
         self._streams = {
-            column: ReplyStream(
-                model_host.reply(chat, messages, shared | {"speculation": mode}, Job()),
-                Turn(Message(0, None, "assistant", ""), latest=False),
-                history=None,
-            )
-            for column, mode in modes.items()
+            column: ReplyStream(Turn(Message(0, None, "assistant", ""), latest=False), history=None)
+            for column in _COLUMNS
         }
 
     def compose(self) -> ComposeResult:
@@ -59,17 +58,19 @@ class RaceScreen(Screen[None]):
             self.query_one(f"#{column}-time", Line).set(_COLUMNS[column], "waiting")
             self.query_one(f"#{column}", Transcript).show([stream.turn])
         self.set_interval(0.2, self._tick)
+        self._race()
 
-    def on_unmount(self) -> None:
-        for stream in self._streams.values():
-            stream.job.cancel()
+    @work
+    async def _race(self) -> None:
+        for column, stream in self._streams.items():
+            await stream.read(self._host, self._chat, self._messages, self._options[column])
 
     def _tick(self) -> None:
         for column, stream in self._streams.items():
-            if not stream.job.events:
+            if not stream.changed:
                 continue
             transcript = self.query_one(f"#{column}", Transcript)
-            for note in stream.drain():
+            for note in stream.take_notes():
                 transcript.add(note, before=stream.turn)
             transcript.redraw(stream.turn)
             figures = (

@@ -12,10 +12,23 @@ from localspec_tui.chat.screens.approval import ApprovalDialog
 from localspec_tui.settings.writer import allow_tool
 
 
-async def run_call(
+async def run_calls(
+    calls: list[Call], chat_app: AppProtocol, app: App[None], changed: Callable[[], None]
+) -> bool:
+    """Tells whether the model should go on. `changed` is called when a call's state has."""
+    for call in calls:
+        try:
+            if not await _run_call(call, chat_app, app, changed):
+                return False
+        finally:
+            changed()
+    return True
+
+
+async def _run_call(
     call: Call, chat_app: AppProtocol, app: App[None], changed: Callable[[], None]
 ) -> bool:
-    """Fills in its state and result, and tells whether the model should go on."""
+    """Fills in the call's state and result, and tells whether the model should go on."""
     if call.state == "failed":  # It does not fit its tool, as its result says.
         return True
     tool = chat_app.toolbox.tools.get(call.name) if chat_app.toolbox.on else None

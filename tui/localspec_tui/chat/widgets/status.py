@@ -6,6 +6,7 @@ from textual.widget import Widget
 
 import localspec
 from localspec_tui import figures
+from localspec_tui.chat.model_host import ModelState
 from localspec_tui.safe import safe
 
 
@@ -37,6 +38,11 @@ class Line(Widget):
 
 def keys_text(*keys: tuple[str, str]) -> Content:
     return Content("   ").join(Content.assemble((key, "bold"), f" {does}") for key, does in keys)
+
+
+def gauge_text(model: ModelState, tokens_used: int, left_out: int) -> str:
+    text = f"{model.device} · context {tokens_used / model.context:.0%}"
+    return f"{text} · {figures.count(left_out, 'message')} left out" if left_out else text
 
 
 def progress_text(label: str, done: float, total: float) -> Content:
