@@ -1,4 +1,4 @@
-"""The child's side of a check: it runs one, and tells the parent what happens."""
+"""This module runs one check in a child process, and tells the parent what happens."""
 
 import faulthandler
 import json
@@ -16,7 +16,10 @@ from localspec.doctor.results import CheckFailed, CheckSkipped
 
 @dataclass(frozen=True)
 class Job:
-    """All checks share the `folder`. One that passes its `deadline` starts nothing optional."""
+    """A Job is a check's device, its deadline, and its channel to the parent.
+
+    All checks share the `folder`. A check that is past its `deadline` starts nothing optional.
+    """
 
     folder: Path
     device: str
@@ -28,20 +31,21 @@ class Job:
         return self.deadline - time.monotonic()
 
     def step(self, doing: str) -> None:
-        """Shows progress. A check that takes no step for long is taken to hang."""
+        """Reports progress. A check that reports none for a long time is taken to have hung."""
         self.send("step", doing)
 
     def write(self, *lines: str) -> None:
+        """Adds lines of our own Markdown to the report."""
         for line in lines:
             self.send("line", line)
 
     def note(self, words: str) -> None:
-        """For words that may hold anything, such as an error's."""
+        """Adds text that may hold anything, such as an error's, and is fully redacted."""
         self.send("note", words)
 
 
 def main(function: str, folder: str, device: str, seconds: str) -> None:
-    """Messages go to stdout, a JSON pair on each line. All else goes to stderr, the log."""
+    """Runs a check. Each message is a line of JSON on stdout, and stderr is the log."""
     messages = os.fdopen(children.set_up(), "w", encoding="ascii")
     faulthandler.enable()
 

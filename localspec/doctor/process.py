@@ -1,4 +1,8 @@
-"""The parent's side of a check: a child process that may crash or hang."""
+"""This module starts a check's child process, and notices if it crashes or hangs.
+
+`Sandbox` cannot do this job. It hides the GPUs, leaves the limits to the child, which a stuck
+driver may freeze, and skips the exit handlers, in which a back end may abort.
+"""
 
 import contextlib
 import json
@@ -94,7 +98,7 @@ def _read(pipe: IO[bytes], lines: queue.SimpleQueue[bytes]) -> None:
 
 
 def _parsed(line: bytes) -> list[str]:
-    """A crash may cut a line short, and Python's start-up may print one of its own."""
+    """Returns a message, or [] for a line that a crash cut short or that start-up printed."""
     with contextlib.suppress(ValueError):
         if isinstance(message := json.loads(line), list):
             return message
@@ -102,14 +106,14 @@ def _parsed(line: bytes) -> list[str]:
 
 
 def _cause(status: int) -> str:
-    """Windows has no signals, and gives a fault's code, such as 0xc0000005."""
+    """Names an exit status. Windows has no signals, and gives a fault's code, as 0xc0000005."""
     if status < 0:
         return signal.strsignal(-status) or f"Signal {-status}"
     return f"Status {status:#x}" if status > 255 else f"Status {status}"
 
 
 def _end(child: subprocess.Popen[bytes]) -> None:
-    """With its own children, whose open files Windows would not let us delete."""
+    """Kills the child and its own children, whose open files Windows would not let us delete."""
     family = []
     if child.poll() is None:
         with contextlib.suppress(psutil.Error):
@@ -125,7 +129,7 @@ def _end(child: subprocess.Popen[bytes]) -> None:
 
 
 def _tail(log: IO[bytes]) -> str:
-    """Whole lines, since a part of a name would not be recognised as private."""
+    """Returns the log's end in whole lines, since the redactor would miss a part of a name."""
     start = log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_BYTES))
     text = log.read().decode(errors="replace")
     return text.partition("\n")[2] if start else text
