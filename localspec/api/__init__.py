@@ -1,1 +1,1 @@
-"""What programs hold. `localspec/__init__.py` lists the public names."""
+"""The classes and functions that programs use. `localspec/__init__.py` lists the public names."""

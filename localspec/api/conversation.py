@@ -14,7 +14,7 @@ from localspec.text.tools import tool_set
 
 
 class Conversation:
-    """Made by `Model.conversation`. Each turn reads only what is new."""
+    """A chat with its history, made by `Model.conversation`. A turn prefills only what is new."""
 
     def __init__(
         self,
@@ -34,14 +34,16 @@ class Conversation:
     @property
     def messages(self) -> list[dict[str, Any]]:
         """The chat so far, with as much of the latest reply as has been written. Read-only."""
-        return read_only([message.as_dict() for message in self._so_far()])
+        return read_only([message.as_dict() for message in self._history()])
 
     def send(self, text: str, **options: Unpack[RequestOptions]) -> Reply:
         """The reply to a message. An unfinished earlier reply is cancelled and kept as it is."""
         if not isinstance(text, str):
             raise OptionError(f"The message must be a string, not {text!r:.60}.")
         images = request_options(self._defaults | options)["images"]
-        reply = self._go_on(self._so_far() + with_images(messages_of(text, None), images), options)
+        reply = self._reply_to(
+            self._history() + with_images(messages_of(text, None), images), options
+        )
         self._defaults.pop("images", None)  # They are in the history now.
         return reply
 
@@ -56,7 +58,7 @@ class Conversation:
         ids = [call.id for call in latest.tool_calls]
         if not isinstance(results, Mapping) or results.keys() != set(ids):
             raise OptionError(f"Give a dict with a result for each of the valid calls, {ids}.")
-        return self._go_on(self._earlier + _answered(latest, results), options)
+        return self._reply_to(self._earlier + _with_results(latest, results), options)
 
     def run(self, text: str, rounds: int = 8, **options: Unpack[RequestOptions]) -> Reply:
         """Sends a message, then runs the functions that the model calls and sends their results.
@@ -85,7 +87,7 @@ class Conversation:
         reply.text()
         return reply
 
-    def _go_on(self, messages: list[Message], options: RequestOptions) -> Reply:
+    def _reply_to(self, messages: list[Message], options: RequestOptions) -> Reply:
         given = self._defaults | options | {"images": None}
         reply = self._chat([message.as_dict() for message in messages], **given)
         if self._latest:
@@ -93,7 +95,7 @@ class Conversation:
         self._earlier, self._latest = messages, reply
         return reply
 
-    def _so_far(self) -> list[Message]:
+    def _history(self) -> list[Message]:
         return self._earlier + (messages_of([self._latest.message], None) if self._latest else [])
 
 
@@ -102,21 +104,21 @@ def _may_retry(reply: Reply) -> bool:
     return reply.finish_reason == "stop" and bool(reply.invalid_tool_calls) and not reply.tool_calls
 
 
-def _answered(reply: Reply, results: Mapping[str, Any]) -> list[Message]:
-    """The reply with all of its calls, and then a result or an error for each."""
+def _with_results(reply: Reply, results: Mapping[str, Any]) -> list[Message]:
+    """The reply's message with all of its calls, and a result or an error for each."""
     calls: dict[str, dict[str, str]] = {}
-    told = {id: tool_set.text(result) for id, result in results.items()}
+    contents = {id: tool_set.text(result) for id, result in results.items()}
     for event in reply.events():
         if isinstance(event, ToolCallPiece):
             function = calls.setdefault(event.id, {"name": event.name or "?", "arguments": ""})
             function["arguments"] += event.arguments
         elif isinstance(event, InvalidToolCall):
-            told[event.id] = f"Error: the call was not run, because {event.reason}. Correct it."
-    calling = {
+            contents[event.id] = f"Error: the call was not run, because {event.reason}. Correct it."
+    assistant = {
         "role": "assistant",
         "content": reply.text(),
         "reasoning_content": reply.reasoning,
         "tool_calls": [{"id": id, "function": function} for id, function in calls.items()],
     }
-    answers = [{"role": "tool", "tool_call_id": id, "content": told[id]} for id in calls]
-    return messages_of([calling, *answers], None)
+    answers = [{"role": "tool", "tool_call_id": id, "content": contents[id]} for id in calls]
+    return messages_of([assistant, *answers], None)

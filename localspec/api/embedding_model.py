@@ -1,4 +1,4 @@
-"""A loaded model that embeds texts and cannot write."""
+"""A loaded model that embeds texts and cannot generate any."""
 
 import weakref
 from collections.abc import Sequence
@@ -13,15 +13,15 @@ if TYPE_CHECKING:
 
 
 class EmbeddingModel(Model):
-    """Made by `load`. All that needs a language model raises `OptionError`."""
+    """A model that `load` makes of an embedding model's file. To generate raises `OptionError`."""
 
-    def __init__(self, encoder: "PoolingEngine") -> None:
-        self._encoder = encoder
-        weakref.finalize(self, encoder.close)
+    def __init__(self, pooling_engine: "PoolingEngine") -> None:
+        self._pooling_engine = pooling_engine
+        weakref.finalize(self, pooling_engine.close)
 
     @property
     def name(self) -> str:
-        return self._encoder.model.name
+        return self._pooling_engine.model.name
 
     @property
     def drafts(self) -> list[str]:
@@ -29,27 +29,27 @@ class EmbeddingModel(Model):
 
     @property
     def context(self) -> int:
-        return self._encoder.pooling_runner.limit
+        return self._pooling_engine.pooling_runner.limit
 
     @property
     def device(self) -> str:
-        return self._encoder.device
+        return self._pooling_engine.device
 
     @property
     def capabilities(self) -> frozenset[str]:
         return frozenset()
 
     def embed(self, texts: Texts, truncate: bool = False) -> Embeddings:
-        return embeddings_of(self._encoder.pooling_runner, texts, truncate)
+        return embeddings_of(self._pooling_engine.pooling_runner, texts, truncate)
 
     def tokenize(self, text: str, special: bool = False) -> list[int]:
-        return self._encoder.prompts.tokenize(text, special)
+        return self._pooling_engine.prompts.tokenize(text, special)
 
     def detokenize(self, ids: Sequence[int]) -> str:
-        return self._encoder.prompts.detokenize(ids)
+        return self._pooling_engine.prompts.detokenize(ids)
 
     def close(self) -> None:
-        self._encoder.close()
+        self._pooling_engine.close()
 
     @property
     def _engine(self) -> Never:  # type: ignore[override]

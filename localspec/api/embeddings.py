@@ -1,4 +1,4 @@
-"""What `Model.embed` gives."""
+"""The result of `Model.embed`."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -10,7 +10,7 @@ Texts = str | Sequence[str | Sequence[int]]
 
 
 class Embeddings(list[list[float]]):
-    """A vector of length 1 for each text. `token_counts` has the tokens read for each."""
+    """A list with a unit vector for each text. `token_counts` has each text's number of tokens."""
 
     token_counts: list[int]
 

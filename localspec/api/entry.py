@@ -1,4 +1,4 @@
-"""`load` and `pull`. Their heavy imports wait until they are called."""
+"""The functions `load` and `pull`. Their heavy imports wait until they are called."""
 
 import contextlib
 import inspect
@@ -49,16 +49,16 @@ def load(
             return EmbeddingModel(PoolingEngine(found, checked, interrupt))
         shim.prepare()
         with _cancelling(progress or ignore, interrupt) as report:
-            survey = LoadPlan.of(model, draft, checked, report, installed)
-            models = open_models(survey, interrupt, report)
-        with contextlib.ExitStack() as unless_whole:
-            unless_whole.callback(models.resources.close)
+            plan = LoadPlan.of(model, draft, checked, report, installed)
+            models = open_models(plan, interrupt, report)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(models.resources.close)
             loaded = Model(engine := EngineCore(models, checked, drafters))
-            unless_whole.callback(loaded.close)
-            # One that was only found waits for the first image. One that was named must fit now.
+            on_failure.callback(loaded.close)
+            # A projector that was only found waits for an image. A named one must fit now.
             if checked["projector"] is not None:
                 engine.multimodal.open(interrupt)
-            unless_whole.pop_all()
+            on_failure.pop_all()
         return loaded
 
     from localspec.backend.chat import shim
@@ -74,7 +74,10 @@ def load(
 
 @contextlib.contextmanager
 def _cancelling(progress: Report, interrupt: Interrupt) -> Iterator[Report]:
-    """An exception cannot pass through llama.cpp, so it sets the flag and is raised afterwards."""
+    """Wraps `progress`, since an exception cannot pass through llama.cpp's progress callback.
+
+    The wrapper sets the interrupt instead, and the exception is raised afterwards.
+    """
     raised: list[BaseException] = []
 
     def report(step: Progress) -> None:

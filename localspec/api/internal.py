@@ -1,4 +1,4 @@
-"""This module is all that the terminal package may use of the library, beside its public names.
+"""The terminal package's one door into the library, beside the public names.
 
 Nothing here is public. Importing it loads neither NumPy nor llama.cpp, so that `--help` and the
 chat's first screen are quick. The modules that do load them are imported when they are first used.

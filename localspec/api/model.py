@@ -47,7 +47,7 @@ class Model:
 
     @property
     def capabilities(self) -> frozenset[str]:
-        """Those of `tools`, `thinking`, `infill` and `images` that it has."""
+        """Which of `tools`, `thinking`, `infill` and `images` the model has."""
         engine = self._open()
         return engine.prompts.capabilities | ({"images"} if engine.multimodal.available else set())
 
@@ -107,7 +107,7 @@ class Model:
         return self._open().prompts.detokenize(ids)
 
     def cost_curve(self) -> list[float]:
-        """The measured seconds of a target pass of 1, 2, 3, ... rows, at the present length."""
+        """The measured seconds of a forward pass of 1, 2, 3, ... tokens, at the present length."""
         engine = self._open()
         return list(engine.spec_controller.curve.times(engine.scheduler.length))
 
@@ -156,5 +156,5 @@ class Model:
 
 
 def engine_of(model: Model) -> "EngineCore":
-    """For localspec's own front ends and benchmarks; not part of the public interface."""
+    """The model's engine, for localspec's own tools and tests. It is not public."""
     return model._open()

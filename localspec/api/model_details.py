@@ -1,4 +1,4 @@
-"""What the front ends need to know of a loaded model, beyond the public interface."""
+"""The details of a loaded model that the front ends need, beyond the public interface."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -39,7 +39,7 @@ class ModelDetails:
 
 def details_of(model: Model) -> ModelDetails:
     if isinstance(model, EmbeddingModel):
-        file, tokenizer = model._encoder.model, model._encoder.tokenizer
+        file, tokenizer = model._pooling_engine.model, model._pooling_engine.tokenizer
         if model.device == "CPU":
             return ModelDetails(file, tokenizer, memory_for(file), {})
         return ModelDetails(file, tokenizer, 0, {model.device: memory_for(file)})

@@ -8,7 +8,7 @@ _Json = TypeVar("_Json")
 
 
 def read_only(value: _Json) -> _Json:
-    """Copies of the result, by `copy`, `pickle` or slicing, can be changed again."""
+    """A deep copy that refuses changes. A copy of it, by `copy`, `pickle` or a slice, does not."""
     if isinstance(value, list):
         return cast(_Json, _ReadOnlyList(map(read_only, value)))
     if isinstance(value, dict):

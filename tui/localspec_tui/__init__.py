@@ -1,1 +1,1 @@
-"""All that a terminal sees: the commands and the chat. Internal: programs import `localspec`."""
+"""The commands and the chat. This package is internal: programs import `localspec`."""

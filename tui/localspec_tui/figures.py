@@ -35,7 +35,7 @@ def bar(share: float, width: int) -> str:
 
 
 def curve_plot(times: Sequence[float], width: int, rows: int = 8) -> list[str]:
-    """A pass's cost by its number of rows, one bar a line."""
+    """The cost of a forward pass by its number of tokens, one bar a line."""
     shown = times[:rows]
     bars = ("▇" * max(1, round(width * time / max(shown))) for time in shown)
     return [f"{n + 1:>2} {bar:<{width}} {shown[n] / shown[0]:.2f}×" for n, bar in enumerate(bars)]

@@ -1,4 +1,4 @@
-"""Advice that is given only once on a machine."""
+"""Remembers the advice that is given only once on a machine."""
 
 from localspec_registry.storage import Cache
 

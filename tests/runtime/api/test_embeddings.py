@@ -76,7 +76,7 @@ def test_an_embedding_model_says_that_it_cannot_write(bert):
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3", "qwen35"])
-def test_a_language_model_gives_the_mean_over_all_its_slices(tmp_path, load, architecture):
+def test_a_language_model_gives_the_mean_over_all_its_chunks(tmp_path, load, architecture):
     """The same weights, marked as an embedding model, are pooled by llama.cpp in one pass."""
     texts = ["Hi", "".join(map(str, range(300)))]
     writer = tiny.random_model(tmp_path / "a.gguf", architecture, context=1024)
@@ -105,7 +105,7 @@ def test_a_reranker_is_refused(tmp_path):
         localspec.load(path, threads=1)
 
 
-def test_threads_embed_while_a_reply_is_written(files, load):
+def test_threads_embed_while_a_reply_is_decoded(files, load):
     model = load(files["target"])
     texts = [letter * 150 for letter in "abcd"]
     alone, text = model.embed(texts), model.complete("Hi", temperature=0, max_tokens=60).text()

@@ -63,7 +63,7 @@ def user(*parts):
 
 
 class Forking:
-    """Knows the reply, and beside lookup's guesses puts it on the branches of trees."""
+    """A drafter that knows the reply, and so adds branches beside lookup's draft tokens."""
 
     def __init__(self):
         self.reply, self.texts = [], []
@@ -89,7 +89,7 @@ def test_speculation_goes_on_with_the_text_alone(models, tmp_path, load, archite
 
 
 @cases("architecture", "qwen2vl", "qwen35", "gemma3")
-def test_a_prompt_is_kept_for_the_same_image_alone(models, load, architecture):
+def test_a_cached_prompt_is_reused_for_the_same_image_alone(models, load, architecture):
     model, text = load(models[architecture], disk_cache=100), noise(300)
     replies = [finished(model.chat(text, images=[each], **GREEDY)) for each in (ONE, OTHER, ONE)]
     assert [said(replies[0]), said(replies[2])] == [expected(model, f"@{text}", ONE)] * 2
@@ -105,7 +105,7 @@ def test_a_prompt_is_kept_for_the_same_image_alone(models, load, architecture):
     assert finished(model.chat(text, images=[picture(3)], **GREEDY)).stats.cached_tokens < 10
 
 
-def test_another_projector_shares_no_kept_image(models, tmp_path, load):
+def test_another_projector_shares_no_cached_image(models, tmp_path, load):
     other = vision.write_projector(tmp_path / "other.gguf", "qwen2vl", seed=1)
     for projector in (None, other):
         with load(models["qwen2vl"], projector=projector, disk_cache=100) as model:
@@ -151,7 +151,7 @@ def test_a_head_drafts_after_an_image(tmp_path, load, kind):
 
 
 @cases("architecture", "qwen2vl", "gemma3")
-def test_steady_passes_follow_an_image(models, load, architecture):
+def test_static_shapes_follow_an_image(models, load, architecture):
     with as_on_a_gpu():
         model = load(models[architecture], drafters=[forking := Forking()])
     forking.reply = expected(model, "@What?", ONE)
@@ -176,7 +176,7 @@ def test_a_reply_that_is_cancelled_at_an_image_leaves_it_whole(
 
 
 @pytest.mark.slow
-def test_a_tile_fits_in_a_window_sized_cache(models, load, monkeypatch):
+def test_an_image_chunk_fits_in_a_window_sized_cache(models, load, monkeypatch):
     def windowed(weights, settings):
         return LlamaContext(weights, dataclasses.replace(settings, windowed=True))
 

@@ -168,7 +168,7 @@ def test_threads_share_a_model(load, files):
         assert list(pool.map(ask, range(16))) == [ask(seed) for seed in range(16)]
 
 
-def test_an_idle_model_keeps_no_worker_threads(files):
+def test_an_idle_model_keeps_no_threads(files):
     def use():
         known = {thread.id for thread in psutil.Process().threads()}
 
@@ -289,7 +289,7 @@ def test_a_prediction_saves_steps(load, tmp_path):
     assert helped.stats.steps < alone.stats.steps / 4
 
 
-def test_reading_ahead_changes_nothing_but_the_wait(load, files):
+def test_an_early_prefill_is_reused_and_changes_no_token(load, files):
     model = load(files["target"], files["good"])
     engine, pasted = engine_of(model), "pasted " * 40
     assert internal.prefill(model, pasted + "so far", max_tokens=9).text() == ""

@@ -36,7 +36,7 @@ def minilm(tmp_path_factory):
 
 
 def test_smolvlm_reads_a_sign_and_remembers_it(smolvlm, tmp_path):
-    # A wide image has few tiles.
+    # A wide image has few image chunks.
     sign, font = PIL.Image.new("RGB", (1024, 250), "white"), PIL.ImageFont.load_default(140)
     PIL.ImageDraw.Draw(sign).text((60, 50), "BANANA 42", "red", font)
     sign.save(path := tmp_path / "sign.jpg")

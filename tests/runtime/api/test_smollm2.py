@@ -144,7 +144,7 @@ def test_structured_output_keeps_speculating(model):
     assert reply.stats.accepted > 0
 
 
-def test_cancelling_interrupts_the_prompt(model):
+def test_cancelling_interrupts_the_prefill(model):
     reply = model.chat("word " * 3000)
     events = reply.events()
     next(events)

@@ -3,6 +3,7 @@
 import gc
 import shutil
 import sys
+import threading
 import weakref
 
 import psutil
@@ -26,7 +27,7 @@ def test_closing_frees_the_engine_its_thread_and_its_files(files, tmp_path):
         model.chat("Hi", max_tokens=8).text()
         engine = weakref.ref(engine_of(model))
         assert held_files(tmp_path)
-        assert set(sys._current_frames()) - threads
+        assert engine_of(model).thread.call(threading.get_ident) != threading.get_ident()
     assert held_files(tmp_path) == []
     del model
     wait_until(lambda: set(sys._current_frames()) <= threads)

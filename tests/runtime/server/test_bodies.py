@@ -127,7 +127,7 @@ def test_a_spoiled_body_is_served_or_refused(coder, examples):
     ],
     ids=range(8),
 )
-def test_bad_bodies(letters, body, said):
+def test_a_malformed_body_gets_a_400(letters, body, said):
     response = letters.post("/v1/chat/completions", content=body)
     assert response.status_code == 400
     assert said in response.json()["error"]["message"]

@@ -55,7 +55,7 @@ def test_what_cannot_be_enforced_is_refused_by_its_field(agent, param, value):
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
 
 
-def test_a_whole_body_gives_it_as_text(agent, invalid, caplog):
+def test_a_whole_body_gives_an_invalid_call_as_text(agent, invalid, caplog):
     caplog.set_level("INFO", "localspec.server")
     chat, response, message, ollama = (
         agent.post(path, json=body).json() for path, body in bodies(stream=False).items()

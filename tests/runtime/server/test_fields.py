@@ -229,7 +229,7 @@ def unaccounted(route, kind):
 @pytest.mark.parametrize(
     ("route", "kind"), REQUESTS, ids=lambda each: getattr(each, "__name__", each)
 )
-def test_every_field_has_its_place(route, kind):
+def test_every_field_works_is_refused_or_cannot_matter(route, kind):
     assert unaccounted(route, kind) == []
 
 

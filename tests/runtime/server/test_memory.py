@@ -50,7 +50,7 @@ def test_a_request_is_freed_without_the_cycle_collector(load, serve, files, requ
     wait_until(lambda: alive() <= before)
 
 
-def test_kept_prompts_take_nothing_from_malloc(load, serve, files, request):
+def test_cached_prompts_take_nothing_from_malloc(load, serve, files, request):
     http, prompts = (
         serve(load(files["target"], parallel=1)),
         [noise(200, seed) for seed in range(6)],
@@ -64,7 +64,7 @@ def test_kept_prompts_take_nothing_from_malloc(load, serve, files, request):
     assert sum(trace.size for trace in traces.traces) < 10_000
 
 
-def test_texts_of_new_lengths_leave_no_new_types(load, serve, files):
+def test_embedding_texts_of_new_lengths_leaves_no_new_types(load, serve, files):
     http = serve(load(files["target"]))
 
     def types_after(lengths):

@@ -40,7 +40,7 @@ def test_chat_and_generate(letters, stream):
     assert (raw[-1].done_reason, raw[-1].prompt_eval_count) == ("length", 5)
 
 
-def test_it_streams_unless_told_not_to(letters):
+def test_ollama_streams_unless_told_not_to(letters):
     response = letters.post("/api/generate", json={"prompt": "hi", "options": {"num_predict": -2}})
     assert response.headers["content-type"] == "application/x-ndjson"
     assert "".join(json.loads(line)["response"] for line in response.text.splitlines()) == TEXT

@@ -267,7 +267,7 @@ def test_the_log_has_a_reply_s_notices(start, caplog):
     assert "The oldest turn was dropped" in caplog.text
 
 
-def test_spans_of_time():
+def test_keep_alive_takes_seconds_or_a_span():
     spans = {"90": 90, "1h30m": 5400, "500ms": 0.5, 0: 0, 1.5: 1.5, "-1": math.inf, "-1m": math.inf}
     assert {span: seconds_of(span) for span in spans} == spans
     for wrong in "", "5 minutes", "m", True, math.nan:
@@ -276,7 +276,7 @@ def test_spans_of_time():
 
 
 @pytest.mark.slow
-def test_the_commands(home):
+def test_the_commands_serve_and_ps(home):
     (home / "settings.toml").write_text('[presets.brief]\nmodel = "b:f32"\nmax_tokens = 2\n')
     flags = "--keep-alive", "1h", "--no-truncate", "--allow-origin", "app://notes", "--api-key", "k"
     with started("serve", "--port", 0, "--draft", "none", *flags) as server:

@@ -120,7 +120,7 @@ async def test_code_survives_a_click_and_a_theme_and_copies_exactly(says):
         await user.until(lambda: user.app.clipboard == user.thread[1])
 
 
-async def test_escape_stops_the_reading_of_a_prompt(says, held):
+async def test_escape_stops_a_prefill(says, held):
     async with chatting(says("ok")) as user:
         await user.until(lambda: user.app.loaded)
         held.set()
@@ -202,7 +202,7 @@ async def test_history_continues_and_the_sidebar_manages_it(says):
         await user.until(lambda: [c.title for c in user.app.history.search()] == ["about badgers"])
 
 
-async def test_a_long_chat_is_not_read_again_and_deleting_it_deletes_that(says):
+async def test_a_long_chat_is_cached_on_disk_until_it_is_deleted(says):
     path = says("ok", context=2048)
     async with chatting(path) as user:
         await user.ask("otters " * 60)
@@ -282,7 +282,7 @@ async def test_switching_models_frees_the_old_and_survives_a_failed_load(tmp_pat
 
 
 @pytest.mark.parametrize("on", [True, False])
-async def test_reading_ahead(says, tmp_path, on):
+async def test_reading_ahead_prefills_an_attachment_if_it_is_on(says, tmp_path, on):
     (tmp_path / "notes.txt").write_bytes(("é" * 100).encode("utf-16"))
     async with chatting(says("ok"), defaults=Defaults(read_ahead=on)) as user:
         await user.until(lambda: user.app.loaded)

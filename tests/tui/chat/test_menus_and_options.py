@@ -175,7 +175,7 @@ async def test_an_attachment_does_not_follow_into_another_chat(says, project, as
 
 
 @pytest.mark.parametrize("typed", ["/exit", "/bye", "ctrl+d"])
-async def test_it_quits_as_ollama_does(says, typed):
+async def test_the_chat_quits_as_ollama_does(says, typed):
     async with chatting(says("ok")) as user:
         await user.press("x", "left", "ctrl+d")
         assert (user.screen.composer.text, user.app.return_code) == ("", None)
@@ -316,7 +316,7 @@ async def test_a_reply_is_saved_once_another_program_lets_go(says, held):
     assert saved[1] == ("Hello", "stop")
 
 
-async def test_who_wrote_what_shows_without_colour_and_figures_once(says):
+async def test_roles_show_without_colour_and_figures_show_once(says):
     async with chatting(says("an ", "answer")) as user:
         for number in range(3):
             await user.ask(f"question {number}")
@@ -324,7 +324,7 @@ async def test_who_wrote_what_shows_without_colour_and_figures_once(says):
         assert user.sees.count("tok/s") == 1
 
 
-async def test_a_heads_guesses_are_their_own_source(tmp_path):
+async def test_a_heads_draft_tokens_are_their_own_source(tmp_path):
     model, head = rules.pair(tmp_path, "eagle3", None)
     settings = ChatSettings(
         options={"temperature": 0, "max_tokens": 2 * rules.FAR_BACK, "speculation": 4}

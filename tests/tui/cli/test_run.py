@@ -21,7 +21,7 @@ from tests.support.running import EXACT, records, run
         (["--max-tokens", -1, "--seed", -1, "--top-k", -1, "--context", 64], "context of 64"),
     ],
 )
-def test_each_time_one_line_names_the_limit(files, flags, told):
+def test_one_line_names_the_limit_that_cut_a_reply(files, flags, told):
     for _ in range(2):
         done = run(files["target"], "Hi", *flags, *EXACT)
         assert (done.exit_code, done.stderr.count("\n")) == (0, 1)
@@ -132,7 +132,7 @@ def test_the_help_has_sections():
     assert ("--batch" in own, "--top-k" in request, "--draft" in loading) == (True, True, True)
 
 
-def test_figures_say_who_guessed(tmp_path):
+def test_figures_give_the_share_of_each_drafter(tmp_path):
     model = tiny.scripted_model(tmp_path / "m.gguf", ["One ", "two ", "three ", "four"])
     flags = ["--draft", model, "--speculation", 2, "--json", "--logprobs", 1, "--stats"]
     done = run(model, "Hi", *flags)

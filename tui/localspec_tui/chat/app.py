@@ -1,4 +1,4 @@
-"""The app: which chat and which model it starts with, and what its screens share."""
+"""The Textual app, which chooses the first chat and model, and holds what the screens share."""
 
 import asyncio
 import contextlib
@@ -56,7 +56,7 @@ class ChatApp(App[None]):
             started=lambda: self.conversation.prompt_changed(),
         )
         self.load_options = defaults.load | self._preset.load | self._flags
-        self._name = self._asked_for = model or self._preset.model
+        self._name = self._requested = model or self._preset.model
         self._begun, self._choosing = asyncio.Event(), asyncio.Lock()
         self._problem, self._notices = "", notices
         deleted: Callable[[], set[int]] | None = functools.partial(deleted_chats, history_path())
@@ -231,7 +231,7 @@ class ChatApp(App[None]):
     async def _start_model(self) -> None:
         recent = (self.conversation.chat.model, self.defaults.model, self._model_before)
         with self.reporting():
-            name = self._asked_for or await asyncio.to_thread(
+            name = self._requested or await asyncio.to_thread(
                 _starting_model, recent, self.defaults.model
             )
             welcome = "Welcome to localspec. Download a first model?"
@@ -294,7 +294,7 @@ def _for_any_model(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _starting_model(names: Iterable[str | None], fixed: str | None) -> str:
-    """The first wish that is still there; else the largest model of modest size, or the starter."""
+    """The first of these that is installed; else the largest modest model, or the starter."""
     from localspec_registry import library
     from localspec_registry.library import catalog
 

@@ -1,4 +1,4 @@
-"""What the conversation screen and the actions need of the app."""
+"""The part of the app that the screens and the actions use, which keeps them from importing it."""
 
 from contextlib import AbstractContextManager
 from typing import Any, Protocol

@@ -1,4 +1,4 @@
-"""Files, folders and images to send with a message."""
+"""Reads the files, folders and images that are sent with a message."""
 
 import base64
 import contextlib
@@ -23,7 +23,7 @@ _MENTION = re.compile(r"""(?<!\S)@("[^"\n]+"|'[^'\n]+'|(?:\\ |\S)+)""")
 
 
 def path_of(typed: str) -> Path:
-    """Terminals quote a dropped file's path, or escape its spaces."""
+    """The path that was typed. Terminals quote a dropped file's path, or escape its spaces."""
     return Path(os.path.expanduser(typed.strip("'\"").replace("\\ ", " ")))
 
 
@@ -35,7 +35,7 @@ def mentioned(text: str) -> list[Path]:
     """The paths that exist and are named after an @. Punctuation may follow one."""
     spellings = (
         # On Windows a folder's name may end in a backslash, which then seems to escape a space.
-        (typed, typed.rstrip(".,;:!?)"), typed.partition("\\ ")[0] * (os.name == "nt"))
+        (typed, typed.rstrip(".,;:!?)"), typed.partition("\\ ")[0] if os.name == "nt" else "")
         for typed in _MENTION.findall(text)
         # Signs alone, as in @"" or "an @.", are text more often than they are a folder.
         if typed in ("./", f".{os.sep}") or re.search(r"\w", typed)
@@ -57,7 +57,7 @@ def attach(path: Path) -> Attachment:
 
 
 def walk(folder: Path) -> Iterator[Path]:
-    """The nearest first, without links, hidden names and what Git's ignore rules name."""
+    """A folder's entries, the nearest first, without links and hidden or ignored names."""
     from localspec_tui.chat.gitignore import IgnoreRules
 
     top = Path(os.path.realpath(folder))
@@ -101,8 +101,9 @@ def _folder(folder: Path) -> Attachment:
             f"{folder} holds no text files, apart from hidden and ignored ones. "
             "Attach another folder, or one file."
         )
-    left_out = len(found) - len(texts)
-    summary = count(len(texts), "file") + f", without {left_out} not read as text" * bool(left_out)
+    summary = count(len(texts), "file")
+    if left_out := len(found) - len(texts):
+        summary += f", without {left_out} not read as text"
     return Attachment(f"{name}/", summary, texts, notices=notices)
 
 

@@ -11,7 +11,7 @@ _TITLE_LENGTH = 60
 
 
 class Chat:
-    """It enters the history with its first message."""
+    """A tree of messages, of which one `thread` is shown. Its first message saves it."""
 
     def __init__(self, history: History, settings: ChatSettings, model: str = "") -> None:
         self._history = history
@@ -59,7 +59,7 @@ class Chat:
         return self._children[message.parent]
 
     def show_version(self, position: int, version: Message) -> None:
-        """Follows the latest messages below it."""
+        """Switches the thread to another version of a message, and its latest descendants."""
         thread = [*self.thread[:position], version]
         while later := self._children[thread[-1].id]:
             thread.append(later[-1])
@@ -75,12 +75,13 @@ class Chat:
     def prompt(self, position: int | None = None) -> list[Message]:
         """The system prompt and the thread before `position`, without what was refused."""
         kept = [Message(0, None, "system", self.settings.system)] if self.settings.system else []
-        asked = len(kept)
+        question = len(kept)
         for message in self.thread[:position]:
-            asked = len(kept) if message.role == "user" else asked
+            if message.role == "user":
+                question = len(kept)
             kept.append(message)
             if message.refused:
-                del kept[asked:]
+                del kept[question:]
         return kept
 
     def last_prompt(self) -> list[Message]:
@@ -95,10 +96,10 @@ class Chat:
         return next((at for at in positions if self.thread[at].role == role), None)
 
     def _save_afresh(self, thread: list[Message], content: str) -> list[Message]:
-        """For a new chat, and for one that another window has deleted."""
+        """Saves a new chat, or one that another window has deleted."""
         if self.id is None:
             words = " ".join(content[:400].split())
-            self.title = words[:_TITLE_LENGTH] + "…" * (len(words) > _TITLE_LENGTH)
+            self.title = words if len(words) <= _TITLE_LENGTH else f"{words[:_TITLE_LENGTH]}…"
         self.id = self._history.create(self.title, self.model, self.settings)
         self._children.clear()
         self.thread = []

@@ -11,7 +11,7 @@ from localspec import OptionError
 
 @dataclass(frozen=True)
 class Command:
-    """`action` names a function in `actions/`, and `footer` labels the key in the last line."""
+    """A slash command. `action` names a function in `actions/`, and `footer` labels its key."""
 
     name: str
     action: str
@@ -82,7 +82,7 @@ def parse(text: str) -> tuple[str, str] | None:
 
 
 def find(name: str) -> Command:
-    """By its name or an alias, or by a start that only one name has."""
+    """Finds a command by its name or an alias, or by a start that only one name has."""
     name = ALIASES.get(name, name)
     matches = [name] if name in COMMANDS else [each for each in COMMANDS if each.startswith(name)]
     if len(matches) == 1:

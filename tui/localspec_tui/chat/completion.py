@@ -1,4 +1,4 @@
-"""What the text before the cursor may become: a command, its argument, or a path after an @."""
+"""Completes the text before the cursor: a command, its argument, or a path after an @."""
 
 import functools
 import itertools
@@ -20,7 +20,10 @@ Arguments = Callable[[str], dict[str, str]]
 
 @dataclass(frozen=True)
 class Completion:
-    """`text` replaces what is typed from `start` on. If it `runs`, Enter sends it too."""
+    """An entry of the menu. `text` replaces what is typed from `start` on.
+
+    If it `runs`, Enter sends it too.
+    """
 
     start: int
     text: str
@@ -73,22 +76,29 @@ def _paths(typed: str, start: int, runs: bool) -> list[Completion]:
     above = typed[: max(typed.rfind("/"), typed.replace("\\ ", "  ").rfind(os.sep)) + 1]
     folder, part = attachments.path_of(above), typed[len(above) :].replace("\\ ", " ")
     try:
-        near = sorted(each.name + "/" * os.path.isdir(each) for each in os.scandir(folder))
+        near = sorted(_with_slash(each.name, each) for each in os.scandir(folder))
     except (OSError, ValueError):
         return []
     near = [name for name in near if not name.startswith(".") or part.startswith(".")]
     names = list(dict.fromkeys(_matching(part, [*near, *(_below(folder) if part else ())])))
-    return [
-        Completion(start, text, above + name, runs=runs and not name.endswith("/"))
-        for name in names[:_MAX_COMPLETIONS]
-        for text in [above + name.replace(" ", "\\ ") + " " * (not name.endswith("/"))]
-    ]
+    found = []
+    for name in names[:_MAX_COMPLETIONS]:
+        text = above + name.replace(" ", "\\ ")
+        if name.endswith("/"):
+            found.append(Completion(start, text, above + name))
+        else:
+            found.append(Completion(start, f"{text} ", above + name, runs=runs))
+    return found
+
+
+def _with_slash(name: str, path: os.PathLike[str]) -> str:
+    return f"{name}/" if os.path.isdir(path) else name
 
 
 @functools.lru_cache(maxsize=8)
 def _below(folder: Path) -> list[str]:
     paths = itertools.islice(attachments.walk(folder), _MAX_SEARCHED)
     try:
-        return [path.relative_to(folder).as_posix() + "/" * os.path.isdir(path) for path in paths]
+        return [_with_slash(path.relative_to(folder).as_posix(), path) for path in paths]
     except OptionError:  # Attaching the folder reports it.
         return []

@@ -39,6 +39,8 @@ _FIRST_STEPS = (
 
 @dataclass(frozen=True)
 class RenderOptions:
+    """The options that an entry is drawn with. With `sources`, text is coloured by its source."""
+
     width: int
     palette: Palette
     sources: bool
@@ -61,6 +63,8 @@ GAP = LineGroup([BLANK])
 
 
 class Entry(Protocol):
+    """An item of the transcript."""
+
     def line_groups(self, options: RenderOptions) -> list[LineGroup]: ...
 
 
@@ -89,6 +93,8 @@ class MemoryMark:
 
 
 class Welcome:
+    """The text that an empty chat shows."""
+
     def line_groups(self, options: RenderOptions) -> list[LineGroup]:
         palette = options.palette
         text = Text.assemble(
@@ -102,7 +108,7 @@ class Welcome:
 
 @dataclass(eq=False)
 class _RenderCache:
-    """What has been drawn of a reply, so that a frame only adds to it."""
+    """The part of a reply that has been drawn, so that a frame only adds to it."""
 
     options: RenderOptions
     answer: "StreamingMarkdown"
@@ -112,7 +118,9 @@ class _RenderCache:
 
 @dataclass(eq=False)
 class Turn:
-    """`pieces` has the text by source, for a reply that was written in this window.
+    """A message in the transcript.
+
+    `pieces` has the text by source, for a reply that was generated in this window.
 
     `after` is the model of the reply before it. Only the `latest` reply shows its figures.
     """
@@ -221,7 +229,7 @@ class Turn:
             why = wrap(Text(safe(call.result[:400]), palette.muted), options.width)
             line_groups.append(LineGroup(why[:_FOLDED_FAILURE_LINES]))
         if self.unfolded and not self.streaming:
-            result = f"\n{safe(call.result)}" * (call.state not in ("", "running"))
+            result = "" if call.state in ("", "running") else f"\n{safe(call.result)}"
             text = Text.assemble((safe(call.arguments), palette.accent), (result, palette.muted))
             line_groups.append(LineGroup(wrap(text, options.width)))
         return line_groups

@@ -9,7 +9,7 @@ _DRAWING_SHARE = 0.05
 
 
 class FrameLimiter:
-    """Lets frames go by while this thread has had more than its share of the processor."""
+    """A timer that skips frames while this thread has had over its share of the processor."""
 
     def __init__(self) -> None:
         self._wall, self._busy = time.monotonic(), time.thread_time()

@@ -1,4 +1,4 @@
-"""Chats in SQLite. Every change is committed at once, and other windows may make their own.
+"""The chats' history, in SQLite. Each change is committed at once, as other windows make theirs.
 
 The database has a rollback journal and no write-ahead log. So between commits its one file holds
 every chat, however a window ends, and no log keeps old text.
@@ -62,7 +62,7 @@ def deleted_chats(path: Path) -> set[int]:
 
 
 class History:
-    """`unsaved` says why some updates are still waiting, if they are."""
+    """A connection to the history. `unsaved` says why some updates are waiting, if they are."""
 
     def __init__(self, path: Path | None) -> None:
         """Without a path, nothing outlasts the window."""
@@ -211,7 +211,7 @@ class History:
         return [ChatSummary(*row) for row in rows]
 
     def recent_prompts(self) -> list[str]:
-        """The oldest first."""
+        """The user's latest messages, the oldest first."""
         rows = self._run(
             "SELECT content FROM messages WHERE role = 'user' AND content != '' "
             "ORDER BY id DESC LIMIT 100"

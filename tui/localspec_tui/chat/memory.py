@@ -6,7 +6,7 @@ from localspec_tui.chat.widgets.transcript import Transcript
 
 
 class MemoryMarker:
-    """The start of the model's memory. `left_out` counts the messages above the mark."""
+    """The owner of the mark. `left_out` counts the messages above it, which the prompt lacks."""
 
     def __init__(self, transcript: Transcript) -> None:
         self.left_out = 0

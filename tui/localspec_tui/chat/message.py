@@ -10,7 +10,7 @@ _NOT_RUN = "This call was not run."
 
 @dataclass(frozen=True)
 class Attachment:
-    """`texts` maps files' names to their text, and `image` is a data: URL.
+    """A file, folder or image. `texts` maps files' names to their text; `image` is a data: URL.
 
     `notices` name the files that were not UTF-8.
     """
@@ -24,7 +24,7 @@ class Attachment:
 
 @dataclass
 class Call:
-    """`state` is empty until the call is run; then `running`, `done`, `failed` or `declined`."""
+    """A tool call. `state` is empty, and then `running`, `done`, `failed` or `declined`."""
 
     id: str
     name: str
@@ -34,7 +34,7 @@ class Call:
 
     @property
     def answer(self) -> str:
-        """What the model is told of it."""
+        """The result that the model is given."""
         if self.state == "failed" and not self.result.startswith("Error"):
             return f"Error: {self.result}"
         return self.result or _NOT_RUN
@@ -42,7 +42,7 @@ class Call:
 
 @dataclass(eq=False)
 class Message:
-    """`model` wrote a reply. It is empty in one that no model took up, or that version 1 saved."""
+    """A message. `model` wrote a reply, and is empty if none took it up or version 1 saved it."""
 
     id: int
     parent: int | None
@@ -62,7 +62,7 @@ class Message:
         return self.role == "assistant" and empty and self.finish in ("", "error", "unsent")
 
     def text(self, with_images: bool = False) -> str:
-        """With its files. Unless its images go along, their names stand in for them."""
+        """The text with its files. Unless its images go along, their names stand in for them."""
         files = [
             internal.files.fenced(*file) for each in self.attachments for file in each.texts.items()
         ]
@@ -70,7 +70,7 @@ class Message:
         return "\n\n".join(filter(None, [*images, *files, self.content]))
 
     def for_prompt(self, with_images: bool) -> list[dict[str, Any]]:
-        """Itself, and then a result for each of its calls."""
+        """The message as `Model.chat` takes it, and then a result for each of its calls."""
         own: dict[str, Any] = {"role": self.role, "content": self.text(with_images)}
         if with_images and (urls := [each.image for each in self.attachments if each.image]):
             images = [{"type": "image_url", "image_url": {"url": url}} for url in urls]

@@ -19,7 +19,7 @@ _Result = TypeVar("_Result")
 
 @dataclass(frozen=True)
 class ModelState:
-    """What the screen shows of the model. `reference` will load it again from any folder."""
+    """The model as the screen shows it. `reference` will load it again from any folder."""
 
     name: str
     reference: str

@@ -8,7 +8,7 @@ from textual.color import Color
 
 @dataclass(frozen=True)
 class Palette:
-    """`band` lies behind the user's messages, and `tint` behind code."""
+    """The transcript's colours. `band` lies behind the user's messages, and `tint` behind code."""
 
     dark: bool
     accent: str

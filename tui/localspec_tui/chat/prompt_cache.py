@@ -12,7 +12,7 @@ _UNSENT = "unsent"
 
 
 class ChatPromptCache:
-    """The chats' share of the prompt cache. Only the model's thread uses it, but `delete_files`.
+    """The chats' share of the prompt cache. Only `delete_files` may be called off its thread.
 
     `deleted_chats` reads the ids of all chats that any window has deleted. Without it there is no
     history on disk, and no prompt goes there either.

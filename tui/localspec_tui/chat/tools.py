@@ -29,7 +29,7 @@ logging.getLogger("mcp").addHandler(logging.NullHandler())
 
 
 class ToolError(LocalspecError):
-    """A server cannot be started, has ended, or does not answer."""
+    """The error of a server that cannot be started, has ended, or does not answer."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class McpTool:
 
 
 class McpServer:
-    """One that has failed is started afresh for the next call."""
+    """A connection to an MCP server. One that has failed is started afresh for the next call."""
 
     def __init__(self, name: str, settings: ToolServer) -> None:
         self.name, self.settings = name, settings
@@ -167,7 +167,7 @@ class Toolbox:
 
     @property
     def tools(self) -> dict[str, McpTool]:
-        """By the name that the model calls. Where two servers share one, theirs is put first."""
+        """The tools by the names that the model calls. A shared name gets its server's in front."""
         tools = [tool for server in self.servers for tool in server.tools]
         names = [_plain(tool.name) for tool in tools]
         return {
@@ -176,7 +176,7 @@ class Toolbox:
         }
 
     def start(self) -> None:
-        """Those that are not running."""
+        """Starts the servers that are not running."""
 
         async def start(server: McpServer) -> None:
             try:

@@ -11,7 +11,7 @@ from localspec_tui.chat.model_host import ModelState
 
 @dataclass
 class UnsentMessage:
-    """What goes with the typed text. `editing` is the position of the message that it replaces."""
+    """An unsent message's attachments. `editing` is the position of the one that it replaces."""
 
     editing: int | None = None
     attachments: list[Attachment] = field(default_factory=list)

@@ -28,7 +28,7 @@ _AHEAD = 32
 
 
 class Batch:
-    """`system` and `options` are the defaults of every line."""
+    """One run of a batch. `system` and `options` are the defaults of every line."""
 
     def __init__(
         self,
@@ -79,26 +79,26 @@ class Batch:
         self, model: localspec.Model, lines: Sequence[jsonl.Line], finish: Callable[[Record], None]
     ) -> None:
         parallel = self._loading.get("parallel", declared(LoadOptions)["parallel"].default)
-        places = asyncio.Semaphore(parallel)
+        slots = asyncio.Semaphore(parallel)
         started = collections.deque[asyncio.Task[Record]]()
         for line in lines:
-            started.append(asyncio.create_task(self._answer(model, line, places)))
+            started.append(asyncio.create_task(self._answer(model, line, slots)))
             if len(started) > _AHEAD:
                 finish(await started.popleft())
         while started:
             finish(await started.popleft())
 
     async def _answer(
-        self, model: localspec.Model, line: jsonl.Line, places: asyncio.Semaphore
+        self, model: localspec.Model, line: jsonl.Line, slots: asyncio.Semaphore
     ) -> Record:
         record: Record = {"line": line.number, "key": _digest(line.text)}
         try:
-            async with places:
-                asked = request_of(line)
-                record |= {"id": asked["id"]} if "id" in asked else {}
-                given = {key: value for key, value in asked.items() if value is not None}
+            async with slots:
+                request = request_of(line)
+                record |= {"id": request["id"]} if "id" in request else {}
+                given = {key: value for key, value in request.items() if value is not None}
                 options = self._options_of(given)
-                reply = self._ask(model, given, options)
+                reply = self._start(model, given, options)
                 await reply.atext()
             fault = replies.fault(reply, options, model)
             return record | replies.as_dict(reply) | ({"error": fault} if fault else {})
@@ -117,7 +117,7 @@ class Batch:
             options["logit_bias"] = {int(t): bias for t, bias in options["logit_bias"].items()}
         return options
 
-    def _ask(
+    def _start(
         self, model: localspec.Model, given: dict[str, Any], options: dict[str, Any]
     ) -> localspec.Reply:
         if ("prompt" in given) == ("messages" in given):
@@ -125,7 +125,7 @@ class Batch:
         prompt = given["prompt" if "prompt" in given else "messages"]
         if self._raw and given.get("system"):
             raise localspec.OptionError('--raw takes no "system". Put it in the prompt.')
-        return replies.ask(model, prompt, given.get("system", self._system), self._raw, options)
+        return replies.start(model, prompt, given.get("system", self._system), self._raw, options)
 
 
 def _digest(text: str) -> str:

@@ -1,4 +1,4 @@
-"""What the lines of a batch's file may be."""
+"""Reads and checks the lines of a batch's file."""
 
 import difflib
 from collections.abc import ValuesView
@@ -54,19 +54,19 @@ def read_batch(source: Path) -> list[jsonl.Line]:
 
 def request_of(line: jsonl.Line) -> dict[str, Any]:
     """The line's object. A string is its prompt."""
-    asked = line.parsed()
-    if not isinstance(asked, dict | str):
+    request = line.parsed()
+    if not isinstance(request, dict | str):
         raise OptionError(f"It must be an object, such as {_EXAMPLE}, or a string.")
-    if isinstance(asked, str):
-        return {"prompt": asked}
+    if isinstance(request, str):
+        return {"prompt": request}
     # Python reads JSON a little deeper than it can write it back.
-    level = [asked.get("id")]
+    level = [request.get("id")]
     for _ in range(_DEEPEST_ID):
         lists = (each.values() if isinstance(each, dict) else each for each in level)
         level = [x for each in lists if isinstance(each, list | ValuesView) for x in each]
     if level:
         raise OptionError(f"Its id is nested more than {_DEEPEST_ID} deep. Use a simpler one.")
-    return asked
+    return request
 
 
 def unused_keys(given: dict[str, Any], model: str) -> list[str]:

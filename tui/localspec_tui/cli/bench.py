@@ -1,4 +1,4 @@
-"""`localspec bench`."""
+"""`localspec bench`: measures what speculation gains."""
 
 import contextlib
 import dataclasses
@@ -58,7 +58,7 @@ def bench(
         flag_sets = [[], list(servers.NO_DRAFT), *map(_words, llama_server_flags or [])]
     except ValueError as error:
         raise typer.BadParameter(f"--llama-server-flags: {error}.") from error
-    questions = read_prompts(prompts or BUILT_IN) * rounds
+    to_time = read_prompts(prompts or BUILT_IN) * rounds
     model, loading = with_settings(model, loading)
     loading["disk_cache"] = 0  # A prompt from the disk would flatter whoever comes first.
     with contextlib.ExitStack() as stack:
@@ -76,11 +76,11 @@ def bench(
                 contenders.append(stack.enter_context(server))
         # A bar that redrew itself would take time from the runs.
         with bars(refresh=False) as display:
-            task = display.add_task("Timing", total=len(questions) * len(contenders))
+            task = display.add_task("Timing", total=len(to_time) * len(contenders))
             display.refresh()
             trials = race.run_race(
                 contenders,
-                questions,
+                to_time,
                 max_tokens,
                 lambda: display.update(task, advance=1, refresh=True),
             )

@@ -1,4 +1,4 @@
-"""`localspec cache`."""
+"""`localspec cache`: shows or deletes the prompt cache on disk."""
 
 from typing import Annotated
 
@@ -7,6 +7,7 @@ import typer
 from localspec.api import internal
 from localspec_registry.progress import size_text
 from localspec_tui.cli.output import say
+from localspec_tui.figures import count
 
 
 def cache(clear: Annotated[bool, typer.Option("--clear", help="Delete them.")] = False) -> None:
@@ -14,5 +15,4 @@ def cache(clear: Annotated[bool, typer.Option("--clear", help="Delete them.")] =
     if clear:
         internal.disk_cache.clear()
     sizes = internal.disk_cache.sizes()
-    files = "1 file" if len(sizes) == 1 else f"{len(sizes)} files"
-    say(f"{files}, {size_text(sum(sizes))}, in {internal.disk_cache.folder()}")
+    say(f"{count(len(sizes), 'file')}, {size_text(sum(sizes))}, in {internal.disk_cache.folder()}")

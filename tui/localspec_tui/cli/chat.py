@@ -1,4 +1,4 @@
-"""`localspec chat`."""
+"""`localspec chat`: starts the chat, and ends it cleanly."""
 
 import gc
 import os
@@ -60,7 +60,7 @@ def open_chat(
 
 
 def _run(app: "ChatApp") -> None:
-    """SIGINT and SIGTERM end it as Ctrl+Q does."""
+    """Runs the app. SIGINT and SIGTERM end it as Ctrl+Q does."""
     import asyncio
 
     loop = asyncio.new_event_loop()

@@ -1,4 +1,4 @@
-"""`localspec doctor`."""
+"""`localspec doctor`: checks the build and the machine."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""`localspec doctor --report`."""
+"""`localspec doctor --report`: runs the checks, and writes their report."""
 
 import contextlib
 import itertools
@@ -50,7 +50,7 @@ def _run(results: list[CheckResult]) -> None:
 
 
 def _new_file(name: str | None) -> TextIO:
-    """It is made before the checks, so that a wrong name costs no time."""
+    """Makes the report's file. That comes before the checks, so that a wrong name costs no time."""
     if name is not None and not name.lower().endswith((".md", ".txt")):
         raise typer.BadParameter("--report takes no model, only a file that ends in .md or .txt.")
     numbered = (f"localspec-report-{number}.md" for number in itertools.count(2))
@@ -62,7 +62,7 @@ def _new_file(name: str | None) -> TextIO:
 
 @contextlib.contextmanager
 def _ending_cleanly() -> Iterator[None]:
-    """A closed terminal and `kill` then act as Ctrl+C does, and the models are removed."""
+    """Makes a closed terminal and `kill` act as Ctrl+C does, so that the models are removed."""
     with contextlib.ExitStack() as restoring:
         for name in ("SIGTERM", "SIGHUP", "SIGBREAK"):
             number = getattr(signal, name, None)

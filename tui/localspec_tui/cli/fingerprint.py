@@ -1,4 +1,4 @@
-"""Tells the files that a batch is answered with from any others, by their content."""
+"""A digest of the files that a batch is answered with, which tells them from any others."""
 
 import hashlib
 import os
@@ -17,18 +17,18 @@ _DIGESTS = Cache("digests", version=1)
 _OLLAMA_LAYERS = ("system", "messages", "template", "prompt", "params")
 
 
-def fingerprint(model: str, loading: dict[str, Any], pictures: Sequence[Path]) -> str:
-    """A digest of the target, of all that is loaded with it but drafts, and of the pictures."""
+def fingerprint(model: str, loading: dict[str, Any], images: Sequence[Path]) -> str:
+    """A digest of the target, of all that is loaded with it but drafts, and of the images."""
     target = library.resolve(model)
-    added = internal.extra_files.ExtraFiles.of(
+    extra = internal.extra_files.ExtraFiles.of(
         target, load_options({k: v for k, v in loading.items() if k != "draft"})
     )
-    paths = [*modelfile.parts(target.path), *added.adapters, *filter(None, [added.projector])]
+    paths = [*modelfile.parts(target.path), *extra.adapters, *filter(None, [extra.projector])]
     if manifest := target.source.manifest:
         paths += [path for kind in _OLLAMA_LAYERS for path in manifest.files(kind)]
     digests = [
         *map(_digest, paths),
-        *(hashlib.sha256(internal.images.read(p)).hexdigest() for p in pictures),
+        *(hashlib.sha256(internal.images.read(p)).hexdigest() for p in images),
     ]
     return hashlib.sha256(" ".join(digests).encode()).hexdigest()[:16]
 
@@ -36,14 +36,14 @@ def fingerprint(model: str, loading: dict[str, Any], pictures: Sequence[Path]) -
 def _digest(path: Path) -> str:
     """The file's SHA-256, which is remembered until the file is written or replaced."""
     with path.open("rb") as file:
-        facts = os.fstat(file.fileno())
-        stamp = [facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns]
+        status = os.fstat(file.fileno())
+        stamp = [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
         match _DIGESTS.read().get(str(path)):
             case [known, str(digest)] if known == stamp:
                 return digest
         hashed = hashlib.sha256()
         with bars() as display:
-            task = display.add_task("Checking the model's files", total=facts.st_size)
+            task = display.add_task("Checking the model's files", total=status.st_size)
             while block := file.read(1 << 22):
                 hashed.update(block)
                 display.advance(task, len(block))

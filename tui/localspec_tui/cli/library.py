@@ -1,4 +1,4 @@
-"""`localspec catalog` and `localspec rm`."""
+"""`localspec catalog` and `localspec rm`: show what can be pulled, and remove a model."""
 
 import sys
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`localspec list`."""
+"""`localspec list`: shows the installed models and heads."""
 
 from pathlib import Path
 from typing import Any
@@ -28,8 +28,9 @@ def list_models(as_json: AsJson = False) -> None:
     elif not rows:
         tell("No model is installed. Get the starter pair with: localspec pull smollm2")
     else:
+        has_notes = any(row["note"] for row in rows)
         print_table(
-            ("NAME", "SIZE", "VOCABULARY", "ORIGIN", "NOTE" * any(row["note"] for row in rows)),
+            ("NAME", "SIZE", "VOCABULARY", "ORIGIN", "NOTE" if has_notes else ""),
             (
                 (
                     *(row["name"], size_text(row["size"]), row["vocabulary"][:8]),

@@ -1,4 +1,4 @@
-"""Which model a command loads, with which options, and the load itself."""
+"""Chooses a command's model and load options, and loads it."""
 
 import sys
 from typing import Any

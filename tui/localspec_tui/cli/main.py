@@ -1,4 +1,4 @@
-"""The `localspec` command: how it starts, and how it ends."""
+"""The entry point of the `localspec` command, which turns any error into one message."""
 
 import os
 import sys

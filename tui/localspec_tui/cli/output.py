@@ -13,7 +13,7 @@ def say(text: object = "") -> None:
 
 
 def tell(text: object) -> None:
-    """For all that is not the command's result."""
+    """Prints to stderr, which is for all that is not the command's result."""
     print(safe(text), file=sys.stderr, flush=True)
 
 

@@ -1,4 +1,4 @@
-"""`localspec pair`."""
+"""`localspec pair`: ranks the drafts for a target."""
 
 from typing import Annotated
 
@@ -21,11 +21,11 @@ def pair(
     installed = library.scan()
     model = library.resolve(required(target), installed)
     if draft:
-        verdict = pairing.check_match(model, pairing.resolve_draft(model, draft, installed))
+        vocab = pairing.check_match(model, pairing.resolve_draft(model, draft, installed))
         if as_json:
-            print_json({"match": verdict.match, "reason": verdict.reason})
+            print_json({"match": vocab.match, "reason": vocab.reason})
         else:
-            say(f"{verdict.match}: {verdict.reason}")
+            say(f"{vocab.match}: {vocab.reason}")
         return
     candidates = pairing.rank(model, installed)
     chosen = [draft.name for draft in pairing.choose(model, installed)]

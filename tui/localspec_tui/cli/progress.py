@@ -61,7 +61,8 @@ def load_progress() -> Iterator[Callable[[Progress], None]]:
 
         def report(progress: Progress) -> None:
             nonlocal stage
-            if stage != (stage := (progress.stage, progress.message)):
+            if stage != (progress.stage, progress.message):
+                stage = progress.stage, progress.message
                 for task in display.task_ids:
                     display.remove_task(task)
                 text = safe(f"{STAGES[progress.stage]} {progress.message}")

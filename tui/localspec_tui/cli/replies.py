@@ -1,4 +1,4 @@
-"""What `run` makes of a reply."""
+"""Starts the replies of `run`, prints them, and finds their faults."""
 
 import collections
 import dataclasses
@@ -14,10 +14,10 @@ from localspec_tui.cli.output import tell
 from localspec_tui.safe import safe
 
 
-def ask(
+def start(
     model: "localspec.Model", prompt: Any, system: str | None, raw: bool, options: dict[str, Any]
 ) -> "localspec.Reply":
-    """The reply. The error for a prompt that does not fit names the flags that help."""
+    """Starts a reply. The error for a prompt that does not fit names the flags that help."""
     try:
         return model.complete(prompt, **options) if raw else model.chat(prompt, system, **options)
     except localspec.ContextError as error:
@@ -28,10 +28,10 @@ def ask(
         raise
 
 
-def stream(reply: "localspec.Reply", about_the_load: Container[str]) -> None:
-    """The text as it comes, and then a line of JSON for each call of a tool.
+def stream(reply: "localspec.Reply", load_notices: Container[str]) -> None:
+    """Prints the text as it comes, and then a line of JSON for each call of a tool.
 
-    Where nobody watches, a notice `about_the_load` is given only the first time.
+    Where nobody watches, each of `load_notices` is given only the first time.
     """
     shown = safe if sys.stdout.isatty() else str
     watched = sys.stderr.isatty()
@@ -43,7 +43,7 @@ def stream(reply: "localspec.Reply", about_the_load: Container[str]) -> None:
                 case localspec.Reasoning(text) if watched:
                     print(safe(text), end="", file=sys.stderr, flush=True)
                 case localspec.Notice(message):
-                    if watched or message not in about_the_load or hints.is_new(message):
+                    if watched or message not in load_notices or hints.is_new(message):
                         tell(message)
     finally:
         if reply.partial_text and not reply.partial_text.endswith("\n"):
@@ -53,7 +53,7 @@ def stream(reply: "localspec.Reply", about_the_load: Container[str]) -> None:
 
 
 def as_dict(reply: "localspec.Reply") -> dict[str, Any]:
-    """Runs it to its end."""
+    """Runs the reply to its end, and gives what `--json` prints."""
     return {
         "text": reply.text(),
         "reasoning": reply.reasoning,
@@ -97,7 +97,7 @@ def fault(
 
 
 def cut_short(reply: "localspec.Reply", options: dict[str, Any], model: "localspec.Model") -> str:
-    """Which limit ended a reply of `length`."""
+    """Says which limit ended a reply of `length`."""
     recommended = internal.model_details.details_of(model).sampling
     max_tokens = options.get("max_tokens", recommended.get("max_tokens"))
     if reply.stats.tokens == max_tokens:
@@ -116,7 +116,7 @@ def _is_whole_json(text: str, cut: bool) -> bool:
 
 
 def _sources(reply: "localspec.Reply") -> dict[str, int]:
-    """The characters of the answer, by who first wrote them."""
+    """Counts the characters of the answer by their source: the target, or a proposer."""
     counts = collections.Counter[str]()
     for event in reply.events():
         if isinstance(event, localspec.Text):

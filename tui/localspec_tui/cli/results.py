@@ -24,7 +24,7 @@ Record = dict[str, Any]
 
 @dataclass(frozen=True)
 class Results:
-    """Where a batch writes. `answered` has the numbers of the lines that an earlier run did."""
+    """The output of a batch. `answered` has the numbers of the lines that an earlier run did."""
 
     write: Callable[[Record], None]
     answered: frozenset[int] = frozenset()

@@ -100,9 +100,12 @@ def run(
 
     text = _joined(prompt, file or [], inputs, raw)
     with load_showing_progress(required(model), loading) as loaded:
-        about_the_load = internal.model_details.details_of(loaded).notices
-        reply = replies.ask(loaded, text, system, raw, options)
-        print_json(replies.as_dict(reply)) if as_json else replies.stream(reply, about_the_load)
+        load_notices = internal.model_details.details_of(loaded).notices
+        reply = replies.start(loaded, text, system, raw, options)
+        if as_json:
+            print_json(replies.as_dict(reply))
+        else:
+            replies.stream(reply, load_notices)
         if fault := replies.fault(reply, options, loaded):
             tell(f"localspec: {fault}")
         elif reply.finish_reason == "length":

@@ -1,4 +1,4 @@
-"""`localspec serve`."""
+"""`localspec serve`: runs the server."""
 
 import contextlib
 import logging
@@ -72,7 +72,7 @@ def serve(
 
 
 def _exit_on_signals() -> None:
-    """Each ends the server as Ctrl+C does, where Python would die with nothing closed.
+    """Makes signals end the server as Ctrl+C does, where Python would die with nothing closed.
 
     uvicorn takes SIGTERM and SIGBREAK while it runs, and raises them again when it has stopped.
     """

@@ -1,4 +1,4 @@
-"""`localspec show`."""
+"""`localspec show`: prints a model's load plan."""
 
 from localspec.api import internal
 from localspec_registry.progress import size_text

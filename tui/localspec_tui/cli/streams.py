@@ -1,4 +1,4 @@
-"""Standard streams that are closed, full or no longer read."""
+"""Prepares the standard streams, which may be closed, full or no longer read."""
 
 import errno
 import io
@@ -10,7 +10,7 @@ from localspec_registry.errors import LocalspecError
 
 
 class _Redirected(io.FileIO):
-    """Its first failure is its last, so that nothing fails again on the way out."""
+    """A redirected stream. After a failure it writes nowhere, so that nothing fails at exit."""
 
     def write(self, data: Any) -> int:
         try:

@@ -1,4 +1,4 @@
-"""`localspec worker`."""
+"""`localspec worker`: serves this machine's devices over RPC."""
 
 import getpass
 import socket
@@ -38,10 +38,10 @@ def worker(
         text = getpass.getpass("Paste the key: ") if sys.stdin.isatty() else sys.stdin.read(1024)
         tell(f"Stored the key of {add_key} in {worker_keys.add_key(add_key, text)}")
     else:
-        _lend(host, port, threads)
+        _serve(host, port, threads)
 
 
-def _lend(host: str, port: int, threads: int | None) -> None:
+def _serve(host: str, port: int, threads: int | None) -> None:
     from localspec.api.internal import hardware, rpc_server, worker_keys
 
     def ready(devices: list[str]) -> None:

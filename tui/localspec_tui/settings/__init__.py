@@ -1,1 +1,1 @@
-"""`settings.toml`, which the chat and the commands share."""
+"""The settings of `settings.toml`, which the chat and the commands share."""

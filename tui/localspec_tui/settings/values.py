@@ -1,4 +1,4 @@
-"""What can be set: defaults, presets and tool servers."""
+"""The values that `settings.toml` holds: defaults, presets and tool servers."""
 
 import json
 import re
@@ -32,7 +32,7 @@ _TYPE_NAMES = {
 
 @dataclass(frozen=True)
 class ChatSettings:
-    """`options` holds only what the user has set."""
+    """A chat's system prompt and request options. `options` holds only what the user has set."""
 
     system: str = ""
     options: dict[str, Any] = field(default_factory=dict)
@@ -53,7 +53,7 @@ class ChatSettings:
 
 @dataclass(frozen=True)
 class Preset:
-    """`chat` has the system prompt and the request options, and `load` the keywords of `load`."""
+    """A named model with its settings. `load` has the keywords of `localspec.load`."""
 
     model: str | None = None
     chat: ChatSettings = field(default_factory=ChatSettings)
@@ -62,7 +62,7 @@ class Preset:
 
 @dataclass(frozen=True)
 class ToolServer:
-    """An MCP server. `allow` names the tools that run unasked, and `timeout` is in seconds."""
+    """An MCP server's settings. `allow` names the tools that run unasked; `timeout` is seconds."""
 
     command: str = ""
     args: list[str] = field(default_factory=list)
@@ -74,6 +74,8 @@ class ToolServer:
 
 @dataclass(frozen=True)
 class Defaults:
+    """The content of `settings.toml`."""
+
     model: str | None = None
     theme: str | None = None
     read_ahead: bool = True
@@ -107,8 +109,9 @@ def with_load_option(load: dict[str, Any], name: str, value: Any) -> dict[str, A
     refuse_unknown([name], LOAD_NAMES)
     load = load | {name: None if (name, value) == ("draft", "none") else value}
     load_options({key: setting for key, setting in load.items() if key != "draft"})
-    for draft in (value if isinstance(value, list) else [value]) if name == "draft" else ():
-        require_type(name, draft, str)
+    if name == "draft":
+        for draft in value if isinstance(value, list) else [value]:
+            require_type(name, draft, str)
     return load
 
 

@@ -12,7 +12,7 @@ from localspec_tui.settings.values import Defaults, Preset, ToolServer, settings
 
 
 def save_preset(name: str, preset: Preset) -> Defaults:
-    """Adds or replaces it, and gives the settings as they then are."""
+    """Adds or replaces a preset, and gives the settings as they then are."""
     model = {"model": preset.model} if preset.model else {}
     system = {"system": preset.chat.system} if preset.chat.system else {}
     draft = {"draft": "none"} if preset.load.get("draft", "auto") is None else {}
@@ -24,7 +24,7 @@ def save_preset(name: str, preset: Preset) -> Defaults:
 
 
 def allow_tool(server: str, tool: str) -> Defaults:
-    """From now on it runs unasked."""
+    """Lets a tool run without approval from now on."""
     allowed = read_defaults().mcp.get(server, ToolServer()).allow
     return _save(("mcp", server, "allow"), list(dict.fromkeys([*allowed, tool])))
 

@@ -1,1 +1,1 @@
-"""What each command does. An error that one raises is shown in the transcript."""
+"""The functions behind the chat's commands. An error that one raises is shown in the transcript."""

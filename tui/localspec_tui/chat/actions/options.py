@@ -1,4 +1,4 @@
-"""The commands that change how the model is loaded and asked."""
+"""The commands that change the load options and the request options."""
 
 import asyncio
 import contextlib
@@ -151,8 +151,10 @@ async def tools(screen: ConversationScreen, word: str) -> None:
         toolbox.start()
         await toolbox.schemas()
     lines = [f"Tools are {'on' if toolbox.on else 'off'} in this window."]
-    for server in toolbox.servers if toolbox.on else ():
-        names = (t.name + " (allowed)" * (t.name in server.settings.allow) for t in server.tools)
+    listed = toolbox.servers if toolbox.on else []
+    for server in listed:
+        allowed = server.settings.allow
+        names = (f"{t.name} (allowed)" if t.name in allowed else t.name for t in server.tools)
         lines.append(f"{server.name}, {server.state}: {', '.join(names) or 'no tools'}")
     screen.note("\n".join(lines))
     screen.prompt_changed()
@@ -166,7 +168,7 @@ async def read_ahead(screen: ConversationScreen, word: str) -> None:
 
 
 async def _reload(screen: ConversationScreen, name: str, value: Any) -> None:
-    """None means the default."""
+    """Reloads the model with one option changed. None means the default."""
     await screen.chat_app.begun()
     options = {key: each for key, each in screen.chat_app.load_options.items() if key != name}
     screen.chat_app.reload(options if value is None else with_load_option(options, name, value))

@@ -1,1 +1,1 @@
-"""Markdown as lines of styled text."""
+"""Draws Markdown as lines of styled text."""

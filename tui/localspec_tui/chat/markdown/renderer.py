@@ -22,7 +22,7 @@ Row = tuple[str, ...]
 
 
 class MarkdownRenderer:
-    """While `widths` is set, each table keeps its columns, so that its pieces line up."""
+    """A renderer of blocks. While `widths` is set, each table keeps the widths of its columns."""
 
     def __init__(self, palette: Palette) -> None:
         self._palette = palette
@@ -166,5 +166,7 @@ def _code(code: str, language: str, ended: bool, width: int, palette: Palette) -
     text = highlighter.highlight(code.removesuffix("\n") + "\n")
     text.right_crop(1)
     label = wrap(Text(language, palette.muted), width - 2)
-    lines = [*label, *(wrap(text, width - 2) if code else ()), *[BLANK] * ended]
+    lines = label + wrap(text, width - 2) if code else label
+    if ended:
+        lines.append(BLANK)
     return [filled(Strip.join([strip(" "), line]), width, palette.tint) for line in lines]

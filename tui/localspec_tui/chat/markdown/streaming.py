@@ -44,7 +44,7 @@ class _LongBlock:
 
 
 class StreamingMarkdown:
-    """Closed blocks are never touched again. A long open one is drawn in pieces."""
+    """A renderer that never redraws a closed block, and draws a long open one in pieces."""
 
     def __init__(self, width: int, palette: Palette) -> None:
         self._width, self._renderer = width, MarkdownRenderer(palette)
@@ -55,7 +55,7 @@ class StreamingMarkdown:
         self._long: _LongBlock | None = None
 
     def render(self, text: str, finished: bool) -> list[Sequence[Strip]]:
-        """Runs of lines, which hold until the next call."""
+        """Gives groups of lines, which are valid until the next call."""
         new, self._read = safe(text[self._read :]), len(text)
         self._rest += new
         if long := self._long:

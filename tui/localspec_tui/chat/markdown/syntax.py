@@ -1,4 +1,4 @@
-"""Markdown as models write it: mathematics, code names and HTML stay as they are."""
+"""Parses Markdown as models write it: mathematics, code names and HTML stay as they are."""
 
 import re
 
@@ -94,7 +94,7 @@ _BLOCKS = _parser().disable(["inline", "text_join"], ignoreInvalid=True)
 
 
 def blocks(text: str) -> list[Token]:
-    """The text inside them is left unparsed."""
+    """The text's blocks. The text inside them is left unparsed."""
     return _BLOCKS.parse(text)
 
 
@@ -116,12 +116,12 @@ def cells(line: str, count: int) -> tuple[str, ...]:
 
 
 def code_blocks(text: str) -> list[str]:
-    """Exactly as written, without the fences."""
+    """The code blocks exactly as written, without their fences."""
     return [t.content.removesuffix("\n") for t in blocks(text) if t.type in ("fence", "code_block")]
 
 
 def closed(text: str) -> str:
-    """With whatever it leaves open ended, so that what follows it in a file is not swallowed."""
+    """The text with any open block ended, so that it cannot swallow what follows it in a file."""
     last = MarkdownIt("commonmark").parse(f"{text}\n\n# Next")[-1]
     if last.type == "fence":
         ends = [last.markup]

@@ -1,4 +1,4 @@
-"""Asks whether a tool may run."""
+"""The dialog that asks whether a tool may run."""
 
 import json
 from typing import Any, ClassVar
@@ -17,7 +17,7 @@ _ANSWERS = {"once": "Run it", "always": "Always allow this tool", "no": "Decline
 
 
 class ApprovalDialog(Dialog[str]):
-    """Nothing is chosen at first, so that an Enter meant for the message box runs nothing."""
+    """A dialog with no answer chosen at first, so that a stray Enter runs nothing."""
 
     AUTO_FOCUS = "OptionList"
     BINDINGS: ClassVar[list[BindingType]] = [

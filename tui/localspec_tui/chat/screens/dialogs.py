@@ -1,4 +1,4 @@
-"""Small questions. Esc answers each of them with None."""
+"""Small dialogs. Esc answers each of them with None."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar, TypeVar

@@ -1,4 +1,4 @@
-"""Offers a catalog pair, and shows its download."""
+"""The dialog that offers a catalog pair, and shows its download."""
 
 import threading
 import time
@@ -22,7 +22,7 @@ class _Cancelled(Exception):
 
 
 class DownloadDialog(Dialog[str]):
-    """Answers with the installed target's name, or with an empty one to ask for other models.
+    """A dialog that answers with the installed target's name, or with "" to list other models.
 
     The pull's thread only sets fields.
     """

@@ -1,4 +1,4 @@
-"""F1."""
+"""The dialog of F1, which lists the keys and the commands."""
 
 from collections.abc import Sequence
 from typing import ClassVar

@@ -1,4 +1,4 @@
-"""Installed and catalog models: switch, choose a draft, or download."""
+"""The screen of installed and catalog models, to switch, choose a draft, or download."""
 
 import asyncio
 from dataclasses import dataclass
@@ -107,7 +107,7 @@ class ModelsScreen(Screen[ModelChoice | None]):
 
 
 def draft_choices(target: LocalModel) -> dict[str, str]:
-    """What `draft` may be for it, each with a description."""
+    """The values that `draft` may have for a target, each with a description."""
     ranked = pairing.rank(target, library.scan())
     matching = {each.model.name: each.reason for each in ranked if each.vocab.match != "none"}
     return {"auto": "the best that is installed", "none": "lookup only"} | matching

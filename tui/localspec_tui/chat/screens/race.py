@@ -48,7 +48,7 @@ class RaceScreen(Screen[None]):
                 with Vertical(classes="column"):
                     yield Line(f"{column}-time")
                     yield Transcript(column)
-        yield Line("verdict")
+        yield Line("result")
         yield Line("status")
 
     def on_mount(self) -> None:
@@ -77,10 +77,10 @@ class RaceScreen(Screen[None]):
                 f"{stream.stats.decode_seconds:.1f} s · {stream.stats.tokens_per_second:.1f} tok/s"
             )
             self.query_one(f"#{column}-time", Line).set(_COLUMNS[column], figures)
-            reading = prefill_text(stream.prefill) if stream.prefill else ""
-            self.query_one("#verdict", Line).set(reading or self._verdict())
+            prefill = prefill_text(stream.prefill) if stream.prefill else ""
+            self.query_one("#result", Line).set(prefill or self._result())
 
-    def _verdict(self) -> str:
+    def _result(self) -> str:
         fast, plain = self._streams.values()
         if plain.turn.streaming or not (
             fast.stats.tokens_per_second and plain.stats.tokens_per_second

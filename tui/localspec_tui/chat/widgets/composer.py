@@ -1,4 +1,4 @@
-"""Where the user types."""
+"""The box in which the user types."""
 
 import asyncio
 import functools
@@ -13,7 +13,7 @@ from localspec_tui.safe import safe
 
 
 class Composer(TextArea):
-    """`submit` is called at once, and not by a message, as more keys may be waiting."""
+    """The message box. It calls `submit` at once and posts no message, as more keys may wait."""
 
     def __init__(self, submit: Callable[[str], None], arguments: completion.Arguments) -> None:
         placeholder = "Message, or / for commands"

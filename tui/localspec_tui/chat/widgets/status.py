@@ -11,7 +11,7 @@ from localspec_tui.safe import safe
 
 
 class Line(Widget):
-    """Text on the left, and on the right what stays whole when the two do not fit."""
+    """A line with text on the left, and on the right what stays whole when the two do not fit."""
 
     ALLOW_SELECT = False
 

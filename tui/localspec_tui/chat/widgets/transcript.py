@@ -22,7 +22,7 @@ _PAGE = 8
 
 
 class Transcript(ScrollView, can_focus=False):
-    """Only the latest entries are drawn, and earlier ones as the user scrolls up to them."""
+    """A view that draws the latest entries, and earlier ones as the user scrolls up to them."""
 
     def __init__(self, id: str | None = None) -> None:
         super().__init__(id=id)
@@ -58,12 +58,14 @@ class Transcript(ScrollView, can_focus=False):
     def add(self, entry: Entry, before: Entry | None = None) -> None:
         at = self.entries.index(before) if before in self.entries else len(self.entries)
         self.entries.insert(at, entry)
-        self._first += at < self._first
+        if at < self._first:
+            self._first += 1
         self._lay_out()
 
     def take_out(self, entry: Entry) -> None:
         if entry in self.entries:
-            self._first -= self.entries.index(entry) < self._first
+            if self.entries.index(entry) < self._first:
+                self._first -= 1
             self.entries.remove(entry)
             self._lay_out()
 

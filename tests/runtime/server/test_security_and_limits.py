@@ -58,7 +58,7 @@ def test_a_web_page_cannot_drive_it(letters, headers):
         assert_refused(letters.request(method, path, headers=headers), 403)
 
 
-def test_the_key(load, serve, files):
+def test_every_route_but_health_needs_the_key(load, serve, files):
     http = serve(load(files["target"]), key="secret")
     for method, path in EVERY[1:]:
         for wrong in {}, {"x-api-key": "secre"}, {"Authorization": "Basic secret"}:
@@ -144,7 +144,7 @@ def test_a_full_queue_answers_429(load, serve, files):
         assert [future.result().status_code for future in queued] == [200] * 3
 
 
-def test_one_client_in_a_hurry_never_finds_its_own_place_taken(load, serve, files):
+def test_a_place_is_free_before_its_client_can_ask_again(load, serve, files):
     http = serve(load(files["target"], parallel=1), queue=0)
     for turn in range(20):
         body = {"messages": HI, "max_tokens": 1, "stream": bool(turn % 2)}
