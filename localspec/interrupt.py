@@ -8,13 +8,14 @@ class Interrupted(Exception):
 
 
 class Interrupt:
-    """Safe to set from any thread. `buffer` is a C string that is empty until then."""
+    """A flag that any thread may set, and that native code can read at `address`."""
 
     def __init__(self) -> None:
-        self.buffer = ctypes.create_string_buffer(2)
+        self._flag = ctypes.c_bool()
+        self.address = ctypes.addressof(self._flag)
 
     def set(self) -> None:
-        self.buffer.value = b"1"
+        self._flag.value = True
 
     def is_set(self) -> bool:
-        return bool(self.buffer.value)
+        return self._flag.value

@@ -109,7 +109,7 @@ class Model:
     def cost_curve(self) -> list[float]:
         """The measured seconds of a forward pass of 1, 2, 3, ... tokens, at the present length."""
         engine = self._open()
-        return list(engine.spec_controller.curve.times(engine.scheduler.length))
+        return list(engine.spec_controller.curve.times(engine.length))
 
     def close(self) -> None:
         """Saves long prompts and frees the memory. Unfinished replies raise `ClosedError`."""

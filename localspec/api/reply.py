@@ -1,4 +1,4 @@
-"""A reply that is written as it is read."""
+"""A model's reply, which is generated as it is read."""
 
 import contextlib
 import functools
@@ -31,14 +31,14 @@ if TYPE_CHECKING:
 
 
 class Reply:
-    """Nothing is computed until it is read, and then only a few steps ahead of the reader.
+    """A reply, of which nothing is computed until it is read, and then only a few steps ahead.
 
     Iterate over it, with `for` or `async for`, to get the answer in pieces of plain text. Each way
     of reading starts from the beginning.
     """
 
-    def __init__(self, generation: "OutputProcessor", keep_alive: object) -> None:
-        self._generation = generation
+    def __init__(self, processor: "OutputProcessor", keep_alive: object) -> None:
+        self._processor = processor
         self._keep_alive = keep_alive
         self._events: list[Event] = []
         self._failure: Exception | None = None
@@ -63,13 +63,13 @@ class Reply:
 
     def events(self) -> Iterator[Event]:
         """Everything that happens in the reply, ending with a `Finish`."""
-        rung = queue.SimpleQueue[None]()
-        bell = functools.partial(rung.put, None)
+        changed = queue.SimpleQueue[None]()
+        wake = functools.partial(changed.put, None)
         for index in itertools.count():
             try:
-                while not self._has(index, bell):
+                while not self._has(index, wake):
                     with contextlib.suppress(queue.Empty):
-                        rung.get(timeout=POLL_SECONDS)
+                        changed.get(timeout=POLL_SECONDS)
             except BaseException:
                 # After Ctrl+C an event may be half made, so the reply can only end.
                 self.cancel()
@@ -82,13 +82,13 @@ class Reply:
         """`events`, without blocking the event loop. Leaving early cancels the reply."""
         import asyncio  # Importing it at the top would slow the start of every command.
 
-        rung = asyncio.Event()
-        bell = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, rung.set)
+        changed = asyncio.Event()
+        wake = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, changed.set)
         try:
             for index in itertools.count():
-                while not self._has(index, bell):
-                    await rung.wait()
-                    rung.clear()
+                while not self._has(index, wake):
+                    await changed.wait()
+                    changed.clear()
                 yield self._events[index]
                 if isinstance(self._events[index], Finish):
                     return
@@ -99,7 +99,7 @@ class Reply:
 
     def cancel(self) -> None:
         """Ends the reply where it stands. Safe from any thread, and harmless once it has ended."""
-        self._generation.cancel()
+        self._processor.cancel()
 
     @property
     def finish_reason(self) -> FinishReason | None:
@@ -107,7 +107,7 @@ class Reply:
         last = self._events[-1] if self._events else None
         if isinstance(last, Finish):
             return last.reason
-        cancelled = self._generation.cancelled and not self._failure
+        cancelled = self._processor.cancelled and not self._failure
         return "cancelled" if cancelled else None
 
     @property
@@ -153,7 +153,7 @@ class Reply:
     @property
     def dropped(self) -> int:
         """How many of the oldest messages after the system prompt were left out to fit."""
-        return self._generation.dropped
+        return self._processor.dropped
 
     @property
     def notices(self) -> list[str]:
@@ -163,17 +163,17 @@ class Reply:
     @property
     def stats(self) -> Stats:
         """The figures so far."""
-        return self._generation.stats
+        return self._processor.stats
 
-    def _has(self, index: int, bell: Callable[[], object]) -> bool:
-        """Whether that event has happened. If not, `bell` is called once it may have."""
+    def _has(self, index: int, wake: Callable[[], object]) -> bool:
+        """Whether that event has happened. If not, `wake` is called once it may have."""
         with self._advancing:
             if index == len(self._events):
                 if self._failure:
                     raise self._failure
-                self._generation.session.bells.add(bell)
+                self._processor.outputs.call_on_change(wake)
                 try:
-                    self._events += self._generation.poll()
+                    self._events += self._processor.poll()
                 except Exception as error:
                     self._failure = error
                     raise

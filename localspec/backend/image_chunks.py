@@ -1,36 +1,37 @@
-"""How an image stands in a text: as tiles, each a run of negative ids, one for each of its cells.
+"""The ids that stand for an image in a sequence: a run of negative numbers for each of its chunks.
 
-A tile's first id is a hash of all that its cells depend on. So two texts share a prefix exactly
-where their cells are equal, and kept prompts need know nothing of images.
+A chunk has one id for each cell of the KV cache, and its first is a hash of all that those cells
+depend on. Two sequences therefore share a prefix exactly where their cells are equal, and the
+prompt cache needs to know nothing about images.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-# The ids of a tile's other cells. Under M-RoPE a tile has more cells than it takes positions.
+# The ids of a chunk's other cells. Under M-RoPE a chunk has more cells than it takes positions.
 PLACED, UNPLACED = -2, -1
 
 
 class ImageChunk(int):
-    """A tile's first id, which carries the image for as long as a text holds it.
+    """A chunk's first id, which keeps the image alive for as long as a sequence holds it.
 
-    `read` puts its `cells` into a native context, given a sequence and a position.
+    `prefill` writes its `cells` into a native context, given a sequence id and a position.
     """
 
     cells: int
-    read: Callable[[Any, int, int], None]
+    prefill: Callable[[Any, int, int], None]
 
 
 def ids_of(
-    key: bytes, cells: int, positions: int, read: Callable[[Any, int, int], None]
+    key: bytes, cells: int, positions: int, prefill: Callable[[Any, int, int], None]
 ) -> list[int]:
-    tile = ImageChunk(PLACED - 1 - int.from_bytes(key))
-    tile.cells, tile.read = cells, read
-    return [tile, *[PLACED] * (positions - 1), *[UNPLACED] * (cells - positions)]
+    chunk = ImageChunk(PLACED - 1 - int.from_bytes(key))
+    chunk.cells, chunk.prefill = cells, prefill
+    return [chunk, *[PLACED] * (positions - 1), *[UNPLACED] * (cells - positions)]
 
 
-def whole(text: Sequence[int], end: int) -> int:
-    """The first place from `end` on where the text can be cut, which is never inside a tile."""
-    while end < len(text) and text[end] in (PLACED, UNPLACED):
+def next_boundary(tokens: Sequence[int], end: int) -> int:
+    """The first place from `end` on that is not inside an image chunk."""
+    while end < len(tokens) and tokens[end] in (PLACED, UNPLACED):
         end += 1
     return end

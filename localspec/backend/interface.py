@@ -1,4 +1,4 @@
-"""What decoding needs of a model, whether it is llama.cpp or a recording."""
+"""The protocols through which decoding uses a model, whether it is llama.cpp or a recording."""
 
 import bisect
 from collections.abc import Callable, Sequence
@@ -8,21 +8,24 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-# Of one pass, over all its texts: the rows with logits, and the branches beside each tree's first.
+# The limits of one forward pass, over all its sequences: the tokens that get logits, and the leaves
+# of trees beyond each tree's first.
 MAX_ROWS = 40
 MAX_BRANCHES = 11
 
 Logits = NDArray[np.float32]
-Ids = NDArray[np.intp]
+Ids = NDArray[np.int64]
 
 
-@dataclass(slots=True)
 class TopKLogits:
-    """A row of logits that is still on its device, but for the best few, which are in no order."""
+    """The `k` largest logits of a row that is still on its GPU, in no order.
 
-    ids: Ids
-    logits: Logits
-    whole: Callable[[], Logits]
+    `best` has the logits in its first row and their ids in its second. `whole` fetches the rest.
+    """
+
+    def __init__(self, best: Logits, whole: Callable[[], Logits]) -> None:
+        self.best, self.whole = best, whole
+        self.address, self.k = best.ctypes.data, best.shape[1]
 
     def __array__(self, *_: object, **__: object) -> Logits:
         return self.whole()
@@ -30,10 +33,11 @@ class TopKLogits:
 
 Row = Logits | TopKLogits
 Outputs = Logits | list[TopKLogits]
+"""Rows of logits that lie one after the other in memory."""
 
 
 class KVSequence(Protocol):
-    """A model's memory of one text, `tokens`. Each token takes a cell of the context."""
+    """One sequence in a model's KV cache. Each of its `tokens` takes a cell."""
 
     tokens: list[int]
 
@@ -41,22 +45,23 @@ class KVSequence(Protocol):
         """Appends tokens in passes of their own, and gives the logits of the last `outputs`."""
 
     def keep(self, path: Sequence[int]) -> None:
-        """Appends these rows of the last tree, and forgets its others."""
+        """Appends the tokens at these indices of the last tree, and drops its others."""
 
     def truncate(self, length: int) -> list[int]:
         """Keeps `length` tokens. A model that has to go further back returns those it lost."""
 
     def checkpoint(self, lasting: bool) -> None:
-        """Marks this as a point to come back to, for a model that cannot go back at will."""
+        """Saves a state to come back to, in a model that cannot remove tokens at will."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class SeqBatch:
-    """One text's part of a pass, with logits for the last `outputs` rows.
+    """One sequence's part of a forward pass, with logits for its last `outputs` tokens.
 
-    With `parents` it is a tree whose row 0 follows the slot's tokens, and `keep` must follow.
-    Without, the tokens are appended. A tree with a `trunk` starts with a chain of so many rows, and
-    each other row counts as a branch, so that its form does not change the shape of the pass.
+    Without `parents`, the tokens are appended to the sequence. With them they form a tree whose
+    root follows the sequence, and `KVSequence.keep` must be called next. A tree with a `trunk`
+    starts with a chain of that length, and each other token counts as a branch, so that the form
+    of the tree does not change the shape of the batch.
     """
 
     slot: KVSequence
@@ -70,40 +75,61 @@ class SeqBatch:
 
 
 class ModelContext(Protocol):
-    """`size` is the longest text, and `chunk` the best number of prompt tokens for one pass.
-
-    `max_rows` is the largest tree, and `branches` the most that one pass may have. A model
-    that is not `can_seq_rm` can go far back only to a checkpoint. With `static_shapes`, a pass
-    is much quicker if it has the shape of the last.
-    """
+    """A model that runs forward passes."""
 
     size: int
+    """The length of the longest sequence."""
     vocabulary_size: int
     chunk: int
+    """The best number of tokens to prefill in one pass."""
     max_rows: int
+    """The size of the largest tree."""
     branches: int
+    """The most branches that one pass may have."""
     can_seq_rm: bool
+    """Whether a sequence can be cut anywhere. Otherwise it goes far back only to a checkpoint."""
     recurrent: bool
     static_shapes: bool
+    """Whether a pass is much quicker if its batch has the same shape as the last."""
 
     def run(self, parts: Sequence[SeqBatch]) -> list[Outputs]:
-        """One pass over several texts. Logits are views, valid until the next."""
+        """Runs one pass over several sequences. The logits are valid until the next."""
 
 
 class KVAllocator(Protocol):
-    """Shares out a context's slots and cells."""
+    """Shares out a context's sequences and the cells of its KV cache."""
 
-    def take(self, text: Sequence[int], label: str | None, salt: str | None = None) -> KVSequence:
-        """A slot that holds as much of the text's start as texts with this salt have left."""
+    @property
+    def num_free_cells(self) -> int:
+        """The cells that no allocated sequence holds. Cached prompts may be using them."""
+
+    def fits(
+        self, tokens: Sequence[int], salt: str | None, more: int, beside: Sequence[KVSequence]
+    ) -> bool:
+        """Whether the tokens and `more` cells would fit if only these sequences were allocated."""
+
+    def allocate(
+        self, tokens: Sequence[int], label: str | None, salt: str | None = None, reserved: int = 0
+    ) -> KVSequence:
+        """Gives a sequence that holds the longest prefix of `tokens` that is cached for this salt.
+
+        `reserved` cells are promised to other sequences, which do not hold them yet.
+        """
 
     def ensure_free(self, cells: int) -> bool:
-        """Frees so many cells, if texts that are not in use hold them."""
+        """Evicts cached prompts until so many cells are empty, and says whether that worked."""
 
-    def release(self, slot: KVSequence) -> None: ...
+    def free(self, slot: KVSequence) -> None:
+        """Takes a sequence back. Its tokens stay cached until their cells are needed."""
 
 
 def shared_length(ours: Sequence[object], theirs: Sequence[object]) -> int:
+    """The length of the common prefix."""
     # Slices compare at the speed of C, which a loop over a long prompt does not.
-    ours, theirs = list(ours), list(theirs)
-    ends = range(1, min(len(ours), len(theirs)) + 1)
-    return bisect.bisect_left(ends, True, key=lambda end: ours[:end] != theirs[:end])
+    length = min(len(ours), len(theirs))
+    ours, theirs = list(ours[:length]), list(theirs[:length])
+    if ours == theirs:
+        return length
+    return bisect.bisect_left(
+        range(1, length + 1), True, key=lambda end: ours[:end] != theirs[:end]
+    )

@@ -17,7 +17,7 @@ from localspec.doctor.job import Job
 from localspec.generated import weights
 from localspec.generated.weights import ModelShape
 from localspec.loading import hardware
-from localspec.spec.shapes import SETTLING
+from localspec.spec.shapes import WARM_UP_PASSES
 
 _WHOLE = ModelShape("qwen3", 28, 2048, 6144, heads=16)
 _ONE_LAYER = replace(_WHOLE, layers=1, vocabulary=4096)
@@ -65,7 +65,7 @@ def measure(job: Job) -> str:
     models.require_device(job)
     with _load(job, "slice", _ONE_LAYER) as model:
         timer = PassTimer(job, model)
-        whole_pass = _WEIGHT_RATIO * min(timer.timed(1) for _ in range(SETTLING + 1))
+        whole_pass = _WEIGHT_RATIO * min(timer.timed(1) for _ in range(WARM_UP_PASSES + 1))
         if reason := _why_not_whole(job, whole_pass):
             job.write(f"One layer of Qwen3-1.7B's shape and 4,096 tokens, since {reason}.", "")
             return f"One layer only: {_time(job, model)}"
@@ -94,7 +94,7 @@ def _why_not_whole(job: Job, whole_pass: float) -> str | None:
 def _time(job: Job, model: Model) -> str:
     engine, timer = engine_of(model), PassTimer(job, model)
     # A GPU captures a graph in the first passes of a batch shape, and is quicker after them.
-    warm_up = SETTLING if models.gpu_of(job.device) else 0
+    warm_up = WARM_UP_PASSES if models.gpu_of(job.device) else 0
     timer.timed(1)
     if timer.fits(16, share=0.2):
         timer.timed(16, 1)

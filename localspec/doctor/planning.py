@@ -5,10 +5,12 @@ from localspec.spec.cost_curve import CostCurve
 
 
 class FixedCurve(CostCurve):
-    def __init__(self, first: float, per_row: float) -> None:
-        super().__init__([first * (1 + per_row * row) for row in range(32)] + [0, 0])
+    """A curve along a straight line, which learns nothing."""
 
-    def observe(self, rows: int, held: int, texts: int, seconds: float) -> None:
+    def __init__(self, first: float, per_token: float) -> None:
+        super().__init__([first * (1 + per_token * index) for index in range(32)] + [0, 0])
+
+    def observe(self, num_tokens: int, num_cached: int, num_seqs: int, seconds: float) -> None:
         pass
 
     def rescale(self, ratio: float) -> None:
@@ -16,11 +18,9 @@ class FixedCurve(CostCurve):
 
 
 def eager(model: Model) -> Model:
-    """Makes rows and draft passes so cheap that the planner uses every drafter and wide trees."""
-    spec_controller = engine_of(model).spec_controller
-    spec_controller.curve = FixedCurve(1000.0, 0.01)
-    for number, record in enumerate(
-        (each for each in spec_controller.records if each.curve), start=1
-    ):
-        record.curve = FixedCurve(2.0 * number**2, 0.05)
+    """Makes all passes seem so cheap that the planner uses every proposer, and wide trees."""
+    engine = engine_of(model)
+    engine.spec_controller.curve = FixedCurve(1000.0, 0.01)
+    for number, proposer in enumerate(reversed(engine.drafts), start=1):
+        proposer.curve = FixedCurve(2.0 * number**2, 0.05)
     return model

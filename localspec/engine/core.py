@@ -1,21 +1,24 @@
-"""A target and its drafts at work, from loading to freeing."""
+"""The engine of one loaded model, which turns requests into steps on a thread of its own."""
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from localspec.backend.context.llama_context import LlamaContext
 from localspec.backend.model.sampling_defaults import sampling_defaults
 from localspec.engine.cache import disk
+from localspec.engine.cache.manager import KVCacheManager
 from localspec.engine.growth import ContextGrowth
 from localspec.engine.multimodal import MultiModalProcessor
+from localspec.engine.outputs import StepOutput
 from localspec.engine.pipeline import Pipeline
 from localspec.engine.pooling_runner import PoolingRunner
-from localspec.engine.request import Session
-from localspec.engine.scheduler import Scheduler
+from localspec.engine.request import Request
+from localspec.engine.scheduler import ScheduledBatch, Scheduler, SchedulerConfig
 from localspec.engine.thread import EngineThread
 from localspec.errors import ClosedError, ContextError
 from localspec.events import Notice
+from localspec.interrupt import Interrupt, Interrupted
 from localspec.loading.load_plan import LoadPlan
 from localspec.loading.loader import LoadedModels
 from localspec.options import LoadOptions
@@ -24,15 +27,18 @@ from localspec.spec.proposers.model_base import ModelProposerBase
 from localspec.spec.proposers.ngram import NgramProposer, PredictionProposer
 from localspec.spec.proposers.protocol import Drafter
 from localspec.spec.proposers.user import UserProposer
-from localspec.spec.stats import ProposerStats
 from localspec.text.input.chat_defaults import InputProcessorWithDefaults
+
+# A context that grows for a prompt gets room for so much of its reply too.
+_REPLY_ROOM = 256
+_NO_MEMORY = "The reply ends here, as memory does not let the context grow beyond {:,} tokens."
 
 
 class EngineCore:
-    """Any thread may call its methods. The contexts and all above them belong to `thread`.
+    """A target with its drafts, a scheduler, and the thread that runs their steps.
 
-    `sampling` is what the file recommends.
-    `pipeline` is replaced whenever the context grows.
+    Any thread may call its methods, but only `thread` touches the contexts and the scheduler.
+    `pipeline` is replaced whenever the context grows. `sampling` is what the file recommends.
     """
 
     def __init__(
@@ -42,10 +48,8 @@ class EngineCore:
         self.parallel = options["parallel"]
         member, target = models.plan.target, models.target.context
         self._models, self._freed = models, False
-        custom = [UserProposer(each, target.vocabulary_size) for each in drafters]
-        free = [
-            ProposerStats(source) for source in (NgramProposer(), PredictionProposer(), *custom)
-        ]
+        users = [UserProposer(each, target.vocabulary_size) for each in drafters]
+        free = [NgramProposer(), PredictionProposer(), *users]
         make = functools.partial(Pipeline, models, free, options["disk_cache"] * 10**6)
         self.multimodal = MultiModalProcessor(
             member.extra_files.projector,
@@ -57,7 +61,9 @@ class EngineCore:
         self._growth: ContextGrowth = ContextGrowth(models, make, self.multimodal.is_loaded)
         # The drafts may have to make way for a larger context, which must fail no request.
         self.loaded_with_drafts = bool(self.drafts)
-        self.scheduler = Scheduler(lambda: self.pipeline, self.parallel, self._grow)
+        self.scheduler = Scheduler(*self._scheduler_parts())
+        # The length of the sequence that ran last, and the flag that may stop the present pass.
+        self.length, self._interrupt = 0, Interrupt()
         self.thread = EngineThread(self._step, self._shut_down)
         template, defaults = target.weights.chat_template, member.extra_files.defaults
         self.prompts = InputProcessorWithDefaults(self.tokenizer, template, target.size, defaults)
@@ -69,7 +75,7 @@ class EngineCore:
         )
         models.resources.callback(self.pooling_runner.close)
         models.resources.callback(self.multimodal.close)
-        self.prompts.images = self.multimodal.see
+        self.prompts.images = self.multimodal.encode
 
     @property
     def pipeline(self) -> Pipeline:
@@ -118,60 +124,115 @@ class EngineCore:
 
         self.thread.call(grow)
 
-    def start(self, session: Session) -> None:
-        self.thread.submit(functools.partial(self.scheduler.sessions.append, session))
+    def start(self, request: Request) -> None:
+        self.thread.submit(functools.partial(self.scheduler.add, request))
 
     def forget(self) -> None:
-        """Drops the texts that it keeps in memory, as a benchmark must between prompts."""
+        """Empties the prompt cache in memory, as a benchmark must between prompts."""
         self.thread.submit(functools.partial(self._discard, None))
 
     def discard(self, label: str) -> None:
-        """Drops the kept texts with this label, in memory and on disk."""
+        """Drops the cached prompts with this label, in memory and on disk."""
         self.thread.submit(functools.partial(self._discard, label))
 
     def close(self) -> None:
         self._growth.closing.set()
-        self.thread.close(self.scheduler.interrupt)
+        self.thread.close(lambda: self._interrupt.set())
 
     def _step(self) -> bool:
-        if self._models.gpu_has_failed and self.scheduler.sessions and not self._growth.failure:
-            self._recover()
-        if failure := self._growth.failure:
-            self.scheduler.close(failure)
-        return self.scheduler.step()
-
-    def _grow(self, needed: int, wanted: int) -> None:
-        with self.multimodal.lock:
-            notice = self._growth.grow(needed, wanted, self.scheduler.preempt_all, self._unload)
-        self._tell(notice)
-
-    def _recover(self) -> None:
+        """Runs one step, and says whether there was any work."""
         try:
-            with self.multimodal.lock:
+            self._prepare_contexts()
+            batch = self.scheduler.schedule()
+            if not (batch.decodes or batch.prefills):
+                return False
+            if outputs := self._execute(batch):
+                self.scheduler.finish(batch, outputs)
+                self.length = outputs[-1].num_computed_tokens
+            return True
+        except Exception as error:  # Whatever goes wrong, no reader is left waiting.
+            self.scheduler.fail_all(error)
+            return False
+
+    def _execute(self, batch: ScheduledBatch) -> list[StepOutput]:
+        """Gives no outputs if the step was interrupted."""
+        requests = batch.requests
+        # A pass is stopped midway only where that harms no other request.
+        self._interrupt = requests[0].outputs.interrupt if len(requests) == 1 else Interrupt()
+        self.pipeline.watch(self._interrupt)
+        try:
+            return self.pipeline.runner.execute(batch)
+        except Interrupted:
+            return []
+        except Exception as error:
+            return [StepOutput(error=error) for _ in requests]
+
+    def _prepare_contexts(self) -> None:
+        """Makes the contexts anew after a GPU's failure, and grows them for any long request."""
+        requests = self.scheduler.requests
+        if requests and self._models.gpu_has_failed and not self._growth.failure:
+            with self._replacing_contexts():
                 self.scheduler.preempt_all()
                 self._unload()
                 self._tell(self._growth.recover(self._unload))
-        except Exception as error:  # No reader is left waiting.
-            self.scheduler.close(error)
+        size = self.target.size
+        for request in [each for each in requests if len(each.token_ids) >= size]:
+            if not (request.outputs.aborted or self._growth.failure):
+                self._grow_for(request)
+        if self._growth.failure:
+            raise self._growth.failure
+
+    def _grow_for(self, request: Request) -> None:
+        """Grows the context if it has no room for the request's next token, or ends the request."""
+        needed = min(len(request.token_ids) + 1, request.max_length)
+        try:
+            if needed > self.target.size:
+                self._grow(needed, min(request.max_length, needed + _REPLY_ROOM))
+        except ContextError as error:
+            if len(request.token_ids) == request.num_prompt_tokens:
+                self.scheduler.end(request, StepOutput(error=error))
+            else:
+                request.outputs.put(Notice(_NO_MEMORY.format(error.context)))
+                self.scheduler.end(request, StepOutput(finish_reason="length"))
+
+    def _grow(self, needed: int, wanted: int) -> None:
+        with self._replacing_contexts():
+            notice = self._growth.grow(needed, wanted, self.scheduler.preempt_all, self._unload)
+        self._tell(notice)
+
+    @contextlib.contextmanager
+    def _replacing_contexts(self) -> Iterator[None]:
+        try:
+            with self.multimodal.lock:
+                yield
+        finally:
+            self.scheduler.config, self.scheduler.allocator = self._scheduler_parts()
+
+    def _scheduler_parts(self) -> tuple[SchedulerConfig, KVCacheManager]:
+        target, ends = self.target, self.tokenizer.end_tokens
+        config = SchedulerConfig(
+            self.parallel, ends, target.chunk, target.can_seq_rm, target.recurrent
+        )
+        return config, self.pipeline.cache_managers[0]
 
     def _unload(self) -> None:
         self.pooling_runner.close()
         self.multimodal.unload()
 
     def _tell(self, notice: str) -> None:
-        """Every reply in hand is told, or else the next one is."""
-        sessions = self.scheduler.sessions
-        replies = [s for s in sessions if s.request.limit > s.request.prompt_length]
-        if notice and not replies:
+        """Gives a notice to every unfinished reply, or else to the next one."""
+        if not notice:
+            return
+        replies = [r for r in self.scheduler.requests if r.max_length > r.num_prompt_tokens]
+        if not replies:
             self.notices.append(notice)
-        for session in replies if notice else ():
-            session.post(Notice(notice))
+        for request in replies:
+            request.outputs.put(Notice(notice))
 
     def _discard(self, label: str | None) -> None:
-        for cache_manager in (
-            () if self._freed or self._growth.failure else self.pipeline.cache_managers
-        ):
-            cache_manager.discard(label)
+        if not (self._freed or self._growth.failure):
+            for cache_manager in self.pipeline.cache_managers:
+                cache_manager.discard(label)
         if label:
             disk.clear(label)
 
@@ -180,7 +241,7 @@ class EngineCore:
             return
         self._freed = True
         with self._models.resources:
-            self.scheduler.close(ClosedError())
+            self.scheduler.fail_all(ClosedError())
             if self._growth.failure:
                 return
             for cache_manager in self.pipeline.cache_managers:

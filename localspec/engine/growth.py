@@ -12,7 +12,7 @@ from localspec.loading.loader import LoadedModels
 
 
 class ContextGrowth:
-    """Holds the `pipeline` of the present contexts. `grow` is for the engine's thread.
+    """Replaces the `pipeline` of the present contexts by a larger one, on the engine's thread.
 
     If not even the old contexts can be made again, `failure` says why, and nothing more can run.
     Setting `closing` stops the loading of weights.
@@ -74,13 +74,13 @@ class ContextGrowth:
         return " ".join(note for note in self.pipeline.plan.notes if note not in before.notes)
 
     def _bytes_in_use(self) -> int:
-        """What a copy of the cached texts would take."""
+        """What a copy of the cached sequences would take."""
         plan, cache_managers = self.pipeline.plan, self.pipeline.cache_managers
         return sum(
-            member.memory_request.estimate.cache_bytes
+            model.memory_request.estimate.cache_bytes
             * cache_manager.cells_in_use
-            // member.settings.size
-            for cache_manager, member in zip(
+            // model.settings.size
+            for cache_manager, model in zip(
                 cache_managers, (plan.target, *plan.drafts), strict=True
             )
         )
@@ -91,9 +91,7 @@ class ContextGrowth:
         old = self.pipeline
         old.save_measurements()
         try:
-            handovers = [
-                cache_manager.hand_over(with_cache) for cache_manager in old.cache_managers
-            ]
+            caches = [cache_manager.hand_over(with_cache) for cache_manager in old.cache_managers]
             self._models.reopen(plans, self.closing, unloading)
         except Exception as error:
             self.failure = LoadError(
@@ -103,7 +101,7 @@ class ContextGrowth:
         self.pipeline = new = self._make_pipeline()
         for index, cache_manager in enumerate(new.cache_managers):
             if new.models[index].long_rope == old.models[index].long_rope:
-                cache_manager.take_over(handovers[index])
+                cache_manager.take_over(caches[index])
 
     def _overflow(self, needed: int) -> ContextError:
         limit = self.planner.limit(self.pipeline.plan)

@@ -1,146 +1,139 @@
-"""The one decode loop. Plain decoding is the case of an empty draft, and one text of a batch."""
+"""Runs one step: draft, one forward pass of the target, verify, accept.
+
+This is the only decode loop. Plain decoding is the case of an empty draft, a chain is a tree
+without branches, and a single reply is a batch of one.
+"""
 
 import contextlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
-from localspec.backend.image_chunks import whole
-from localspec.backend.interface import MAX_ROWS, KVAllocator, ModelContext, Outputs, SeqBatch
-from localspec.engine.lane import DecodeOutput, Lane, PrefillOutput, Result
+from localspec.backend.interface import ModelContext, Outputs, SeqBatch
+from localspec.engine.outputs import StepOutput
+from localspec.engine.request import Request
+from localspec.engine.scheduler import PrefillChunk, ScheduledBatch
 from localspec.errors import DecodeError
 from localspec.spec.controller import SpecController
-from localspec.spec.tree import Node
-from localspec.spec.tree_builder import DraftTree
-from localspec.spec.verify import verify
-
-# A model that cannot be cut gets a checkpoint so often along a prompt, and two so far from its end.
-# Templates rewrite the last few tokens once the reply is history, and a question may be changed.
-_CHECKPOINT_SPACING, _CHECKPOINT_MARGINS = 512, (12, 96)
+from localspec.spec.draft_tree import DraftTree
+from localspec.spec.proposers.base import ProposerInput, VerifyResult
+from localspec.spec.verify import sample, verify
 
 
 class ModelRunner:
     def __init__(
-        self,
-        target: ModelContext,
-        allocator: KVAllocator,
-        spec_controller: SpecController,
-        ends: Collection[int],
-        clock: Callable[[], float],
+        self, target: ModelContext, spec: SpecController, clock: Callable[[], float]
     ) -> None:
-        self.target, self.spec_controller, self.ends = target, spec_controller, ends
-        self._allocator, self._clock = allocator, clock
+        self._target, self._spec, self._clock = target, spec, clock
 
-    def step(self, lanes: Sequence[Lane], spare_cells: int) -> dict[Lane, Result]:
-        """One pass: a tree for each text that is being written, and slices of the prompts.
+    def execute(self, batch: ScheduledBatch) -> list[StepOutput]:
+        """Gives an output for each of the batch's requests. One request's failure is its own."""
+        began = self._clock()
+        # Draft: each decoding request gets a tree below its last token.
+        trees = [request.spec or self._begin_speculation(request) for request in batch.decodes]
+        chunks = [_prefill_batch(chunk) for chunk in batch.prefills]
+        self._spec.propose(trees, sum(map(len, chunks)), batch.max_draft_tokens)
 
-        Guesses take at most `spare_cells`. What fails for one text is that text's result alone.
-        """
-        began, read_before = self._clock(), {lane: lane.reading_seconds for lane in lanes}
-        results: dict[Lane, Result] = {}
-        plans = self._plans(lanes, results)
-        slices = self._slices([lane for lane in lanes if not lane.writing], bool(plans))
-        beside = sum(len(part.tokens) for part in slices.values())
-        most = max(0, min(MAX_ROWS - len(lanes), spare_cells))
-        if self.target.recurrent and len(plans) + len(slices) > 1:
-            # llama.cpp runs texts of unequal lengths in separate passes, and between those it moves
-            # recurrent states without the copies that would undo a guess.
-            most = 0
-        # A head that attends to the target's cache runs only if that has a cell free.
-        self._allocator.ensure_free(len(plans))
-        try:
-            drafted, drafting = self.spec_controller.draft(list(plans.values()), beside, most)
-        except DecodeError as error:
-            served = [lane for lane in plans if any(v.record.curve for v in plans[lane].voices)]
-            return results | dict.fromkeys(served or lanes, error)
-        trees = dict(zip(plans, drafted, strict=True))
+        # One forward pass gives logits for every node of every tree, and prefills the chunks.
+        parts = [tree.batch() for tree in trees]
+        logits = self._target.run(parts + chunks)
 
-        parts = {lane: _rows_of(lane, tree) for lane, tree in trees.items()} | slices
-        self._allocator.ensure_free(beside + sum(map(len, drafted)))
-        passed = self.target.run(list(parts.values())) if parts else []
-        kept: dict[Lane, Sequence[int]] = {}
-        for lane, logits in zip(parts, passed, strict=True):
-            try:
-                if len(logits):
-                    results[lane], kept[lane] = self._verify(lane, trees.get(lane), logits)
-                else:
-                    results[lane] = PrefillOutput(len(lane.slot.tokens), len(parts[lane].tokens))
-            except Exception as error:
-                results[lane] = error
-        # Only now, since going back may take a pass, which would overwrite the others' logits.
-        for lane in trees:
-            if lane in kept:
-                lane.slot.keep(kept[lane])
+        # Verify: sample the target's tokens down each tree, for as long as they were drafted.
+        results = [_verify(*each) for each in zip(trees, parts, logits, strict=False)]
+        prefilled = [
+            _first_token(*each) for each in zip(batch.prefills, logits[len(trees) :], strict=True)
+        ]
+
+        # Accept: keep each accepted path in the KV cache, and drop the rest of its tree. That may
+        # take a pass, which overwrites the logits, so everything that reads them comes first.
+        outputs = [self._accept(tree, result) for tree, result in zip(trees, results, strict=True)]
+        for tree, result in zip(trees, results, strict=True):
+            if result:
+                tree.kv.keep(result.path)
             else:
-                lane.slot.truncate(0)
-        # A prompt that is only read ahead is read by the drafters too.
-        for lane in (lane for lane in slices if not lane.unread):
-            lane.plan = self.spec_controller.begin(lane.request, lane.slot)
-            with contextlib.suppress(DecodeError):  # The reply that needs them will meet it.
-                self.spec_controller.catch_up(lane.plan)
+                tree.kv.truncate(0)
 
-        reading = {lane: lane.reading_seconds - read_before[lane] for lane in lanes}
-        plain = seconds = self._clock() - began - sum(reading.values())
-        if plans and not slices:
-            rows = [node for tree in drafted for node in tree]
-            plain = self.spec_controller.record(list(plans.values()), rows, seconds, drafting)
-        for lane, result in results.items():
-            if isinstance(result, PrefillOutput | DecodeOutput):
-                result.seconds = seconds + sum(reading.values()) - reading[lane]
-            if isinstance(result, DecodeOutput):
-                result.plain_seconds, result.draft_prompt_seconds = plain, reading[lane]
-        return results
+        for chunk in batch.prefills:
+            if not chunk.request.num_uncomputed_tokens and not chunk.request.num_remaining:
+                self._prefill_proposers(chunk.request)
+        self._record_times(batch, outputs + prefilled, self._clock() - began)
+        return outputs + prefilled
 
-    def _plans(self, lanes: Sequence[Lane], results: dict[Lane, Result]) -> dict[Lane, DraftTree]:
-        plans = {}
-        for lane in (lane for lane in lanes if lane.writing):
-            try:
-                lane.plan = lane.plan or self.spec_controller.begin(lane.request, lane.slot)
-                self.spec_controller.prepare(lane.plan)
-                plans[lane] = lane.plan
-            except BaseException as error:  # A user's drafter may raise anything.
-                results[lane] = error
-        return plans
+    def _begin_speculation(self, request: Request) -> DraftTree:
+        assert request.kv
+        # The cells of images have negative ids.
+        tokens = [token for token in request.token_ids if token >= 0]
+        given = ProposerInput(
+            token_ids=tokens,
+            num_prompt_tokens=request.num_prompt_tokens - len(request.token_ids) + len(tokens),
+            num_remaining=request.num_remaining,
+            options=request.options,
+            sampler=request.sampler,
+            prediction=request.prediction,
+            label=request.label,
+        )
+        request.spec = self._spec.begin(given, request.kv)
+        return request.spec
 
-    def _slices(self, lanes: Sequence[Lane], others_wait: bool) -> dict[Lane, SeqBatch]:
-        """The next tokens of the prompts, those that are nearest their end first."""
-        slices, budget = {}, self.target.chunk // 4 if others_wait else self.target.chunk
-        for lane in sorted(lanes, key=lambda lane: lane.unread):
-            text, start = lane.request.text, len(lane.slot.tokens)
-            end = whole(text, min(len(text), start + max(0, budget)))
-            if not self.target.can_seq_rm:
-                marks = {lane.request.prompt_length - margin for margin in _CHECKPOINT_MARGINS}
-                marks.update(range(0, len(text) + _CHECKPOINT_SPACING, _CHECKPOINT_SPACING))
-                marks = {whole(text, max(0, mark)) for mark in marks}
-                if start in marks:
-                    lane.slot.checkpoint(lasting=True)
-                end = min([end, *(mark for mark in marks if mark > start)])
-            if end > start:
-                wanted = end == len(text) and lane.request.remaining > 0
-                slices[lane] = SeqBatch(lane.slot, text[start:end], int(wanted))
-                budget -= end - start
-        return slices
+    def _accept(self, tree: DraftTree, result: VerifyResult | None) -> StepOutput:
+        if not result:
+            return StepOutput(error=tree.error)
+        self._spec.accept(tree, result)
+        nodes, last = result.nodes, result.nodes[result.path[-1]]
+        drafts = [node for node in nodes if node.path]
+        # The last token was drafted only if it is an end token, as the walk stops at those.
+        final = last.children.get(result.tokens[-1])
+        sources = [nodes[index].source for index in result.path[1:]]
+        sources.append(final.source if final and final in drafts else "target")
+        return StepOutput(
+            token_ids=result.tokens,
+            sources=sources,
+            num_drafted=len(drafts),
+            rejected=[node.token for node in drafts if node.parent is last and node is not final],
+            disabled_reason=tree.disabled_reason,
+        )
 
-    def _verify(
-        self, lane: Lane, tree: list[Node] | None, logits: Outputs
-    ) -> tuple[DecodeOutput, Sequence[int]]:
-        """Adds the step's tokens to the text, and gives the rows that they came of."""
-        request = lane.request
-        rows = tree or [Node(request.text[-1])]
-        outcome = verify(request, rows, logits, self.ends)
-        if lane.plan:
-            self.spec_controller.learn(lane.plan, outcome)
-        request.extend(outcome.tokens)
-        lane.writing, last = True, rows[outcome.kept[-1]]
-        guessed = last.children.get(outcome.tokens[-1])
-        sources = [rows[row].source for row in outcome.kept[1:]]
-        sources.append(guessed.source if guessed and guessed in rows else "target")
-        guesses = [node for node in rows[1:] if node.path]
-        rejected = [node.token for node in guesses if node.parent is last and node is not guessed]
-        step = DecodeOutput(list(outcome.tokens), sources, len(guesses), rejected, lane.asleep)
-        return step, outcome.kept
+    def _prefill_proposers(self, request: Request) -> None:
+        """A prompt that is only prefilled for a later request is prefilled by the drafts too."""
+        with contextlib.suppress(DecodeError):  # The request that needs them will meet the error.
+            self._spec.prefill(self._begin_speculation(request))
+
+    def _record_times(
+        self, batch: ScheduledBatch, outputs: Sequence[StepOutput], seconds: float
+    ) -> None:
+        """A request's time leaves out what its own draft models have spent on its prompt."""
+        trees = [request.spec for request in batch.requests]
+        own = [tree.prefill_seconds if tree else 0.0 for tree in trees]
+        plain_seconds = seconds - sum(own)
+        if not batch.prefills:
+            plain_seconds = self._spec.record_step([tree for tree in trees if tree], plain_seconds)
+        for output, draft_prompt_seconds in zip(outputs, own, strict=True):
+            output.seconds, output.plain_seconds = seconds - draft_prompt_seconds, plain_seconds
+            output.draft_prompt_seconds = draft_prompt_seconds
 
 
-def _rows_of(lane: Lane, tree: Sequence[Node]) -> SeqBatch:
-    row_of: dict[Node | None, int] = {None: -1} | {node: row for row, node in enumerate(tree)}
-    parents = [row_of[node.parent] for node in tree]
-    trunk = lane.plan.trunk if lane.plan else 0
-    return SeqBatch(lane.slot, [node.token for node in tree], len(tree), parents, trunk)
+def _prefill_batch(chunk: PrefillChunk) -> SeqBatch:
+    request, start = chunk.request, chunk.request.num_computed_tokens
+    assert request.kv
+    if chunk.checkpoint:
+        request.kv.checkpoint(lasting=True)
+    samples = chunk.num_tokens == request.num_uncomputed_tokens and request.num_remaining > 0
+    return SeqBatch(request.kv, request.token_ids[start : start + chunk.num_tokens], int(samples))
+
+
+def _verify(tree: DraftTree, batch: SeqBatch, logits: Outputs) -> VerifyResult | None:
+    """Gives None if the request has failed, with the cause in `tree.error`."""
+    try:
+        return None if tree.error else verify(tree, batch, logits)
+    except Exception as error:
+        tree.error = error
+        return None
+
+
+def _first_token(chunk: PrefillChunk, logits: Outputs) -> StepOutput:
+    """Only the chunk that completes a prefill has logits."""
+    if not len(logits):
+        return StepOutput()
+    try:
+        token = sample(chunk.request.sampler, chunk.request.options["verify"], logits[0])
+    except Exception as error:
+        return StepOutput(error=error)
+    return StepOutput(token_ids=[token], sources=["target"])

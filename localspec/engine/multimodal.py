@@ -18,7 +18,7 @@ from localspec.errors import ClosedError, OptionError
 from localspec.interrupt import Interrupt
 from localspec.text.input import images
 
-# A chat sends all its images with each turn, and layouts are small. Tiles take tens of megabytes.
+# A chat sends all its images with each turn, and layouts are small. Chunks take tens of megabytes.
 _KEPT_LAYOUTS, _KEPT_PARTS = 256, 2
 _SHRINKING, _MOST_SHRINKS = 0.75, 8
 
@@ -32,7 +32,7 @@ class _EncodedImage:
 
 
 class MultiModalProcessor:
-    """Any thread may `see`. The projector is loaded for the first image, or by `open`.
+    """Encodes images for any thread. The projector is loaded for the first one, or by `open`.
 
     `context` gives the target's present context, `limit` the size that it can grow to, and `gpu`
     the projector's place. Holding `lock` keeps other threads off the target's weights.
@@ -73,7 +73,7 @@ class MultiModalProcessor:
             self._projector = Projector(self._path, weights, self._gpu(), threads, interrupt)
         return self._projector
 
-    def see(self, image: bytes, before: int = 0) -> list[int]:
+    def encode(self, image: bytes, before: int = 0) -> list[int]:
         """`before` counts the prompt's earlier images, which some projectors are told."""
         digest = f"{hashlib.sha256(image).hexdigest()}-{before}"
         with self.lock:
@@ -121,7 +121,7 @@ class MultiModalProcessor:
     def _read(
         self, image: bytes, digest: str, before: int, scale: float, index: int, *where: Any
     ) -> None:
-        """On the model's own thread."""
+        """Prefills one chunk of an image. This runs on the engine's thread."""
         if not self._projector:
             with self.lock:
                 self.open(Interrupt())

@@ -1,17 +1,16 @@
-"""The reader's side of a request: starts its session, and turns the results into events."""
+"""The reader's side of a request, which turns the outputs of its steps into events."""
 
 import collections
 import dataclasses
 
 from localspec.backend.sampling.chain import TokenHistory
 from localspec.engine.core import EngineCore
-from localspec.engine.lane import ContextFull, DecodeOutput, PrefillOutput
-from localspec.engine.request import Session
+from localspec.engine.outputs import OutputQueue, StepOutput
+from localspec.engine.request import Request
 from localspec.errors import ClosedError, OptionError
 from localspec.events import Event, Finish, FinishReason, Logprob, Notice, Prefill, Stats, Step
 from localspec.options import RequestOptions
 from localspec.sampling.constraint import constraint_for
-from localspec.sampling.request import Request
 from localspec.sampling.sampler import Sampler
 from localspec.sampling.thinking_budget import with_thinking_budget
 from localspec.text.output.detokenizer import IncrementalDetokenizer
@@ -22,10 +21,11 @@ _STEPS_TO_ESTIMATE = 4
 
 
 class OutputProcessor:
-    """Checks all that can be checked when it is made. Nothing runs until the first `poll`.
+    """Makes a request, and then detokenizes its tokens, finds stop strings, and keeps its figures.
 
-    With `writes` off it only reads the prompt, for a later request to find. The prompt cache files
-    the request under `label`, and with None never writes it to disk.
+    It checks all that it can when it is made, and nothing runs until the first `poll`. With
+    `writes` off the request only prefills its prompt, for a later one to find. The prompt cache
+    files the request under `label`, and with None never writes it to disk.
     """
 
     def __init__(
@@ -46,19 +46,20 @@ class OutputProcessor:
         constraint = constraint_for(options, tokenizer, prompt) if writes else None
         constraint = with_thinking_budget(constraint, options["thinking_budget"], tokenizer, prompt)
         context = engine.context
-        self._most = min(context - length, options["max_tokens"] or context) * writes
-        history = TokenHistory(prompt.tokens, length + self._most, tokenizer)
-        request = Request(
-            text=list(prompt.tokens),
-            limit=length + self._most,
+        max_tokens = min(context - length, options["max_tokens"] or context) if writes else 0
+        history = TokenHistory(prompt.tokens, length + max_tokens, tokenizer)
+        self.outputs = OutputQueue(reader=self)
+        self.request = Request(
+            token_ids=list(prompt.tokens),
+            max_length=length + max_tokens,
             options=options,
             sampler=Sampler(
                 options, target.vocabulary_size, constraint, tokenizer.suppressed, history
             ),
+            outputs=self.outputs,
             prediction=engine.prompts.tokenize((options["prediction"] or "")[: 8 * context]),
             label=label,
         )
-        self.session = Session(request, self)
         self.cancelled, self.dropped = False, prompt.dropped
         self.stats = Stats(prompt_tokens=length)
         self._engine = engine
@@ -71,80 +72,76 @@ class OutputProcessor:
             track_parts=options["logprobs"] is not None,
         )
         self._logprobs_given = 0
-        self._started = self._seated = False
+        self._started = self._admitted = False
         self._decoded = 0
         self._plain_seconds = 0.0
 
     def cancel(self) -> None:
         self.cancelled = True
-        self.session.interrupt.set()
-        self.session.ring()
+        self.outputs.abort()
 
     def poll(self) -> list[Event]:
-        """The events of the next slice of the prompt or the next step; none if it is not ready."""
-        engine, results = self._engine, self.session.results
+        """The events of the next step, or none if it is not ready."""
+        engine = self._engine
         if not (self._started or self.cancelled or engine.thread.closed):
             self._started = True
-            engine.start(self.session)
-        # After the start, since a session that comes too late for the closing is never told of it.
+            engine.start(self.request)
+        # After the start, since a request that comes too late for the closing is never told of it.
         if engine.thread.closed:
             raise ClosedError
         if self.cancelled:
             return self._finish("cancelled")
-        if not results:
+        if not (output := self.outputs.get()):
             return []
-        result = results.popleft()
-        engine.thread.submit()
-        if isinstance(result, BaseException):
-            raise result
-        if isinstance(result, Notice):
-            return [result]
-        if isinstance(result, ContextFull):
-            return self._finish("length")
-        return self._read(result) if isinstance(result, PrefillOutput) else self._write(result)
+        engine.thread.wake()
+        if isinstance(output, Notice):
+            return [output]
+        if output.error:
+            raise output.error
+        if output.token_ids:
+            return self._decode_events(output)
+        events = [] if self.stats.steps else self._prefill_events(output)
+        return events + (self._finish(output.finish_reason) if output.finish_reason else [])
 
-    def _read(self, progress: PrefillOutput) -> list[Event]:
+    def _prefill_events(self, output: StepOutput) -> list[Event]:
         events: list[Event] = []
-        stats = self.stats
-        if not self._seated:
-            self._seated = True
-            if self._most:
+        stats, request = self.stats, self.request
+        if not self._admitted:
+            self._admitted = True
+            if request.max_length > request.num_prompt_tokens:
                 events += map(Notice, (*self._engine.notices, *self._notices))
                 self._engine.notices = []
-            stats = dataclasses.replace(stats, cached_tokens=progress.done)
-        seconds = stats.first_token_seconds + progress.seconds
+            stats = dataclasses.replace(stats, cached_tokens=output.num_computed_tokens)
+        seconds = stats.first_token_seconds + output.seconds
         self.stats = dataclasses.replace(stats, first_token_seconds=seconds)
-        events.append(Prefill(progress.done, stats.prompt_tokens))
-        return events + (self._finish("length") if progress.done == stats.prompt_tokens else [])
+        return [*events, Prefill(output.num_computed_tokens, stats.prompt_tokens)]
 
-    def _write(self, step: DecodeOutput) -> list[Event]:
-        tokenizer = self._engine.tokenizer
+    def _decode_events(self, output: StepOutput) -> list[Event]:
+        tokenizer, reason = self._engine.tokenizer, output.finish_reason
         events: list[Event] = []
-        tokens, decoded, guesses = [], 0, collections.Counter[str]()
-        reason: FinishReason | None = None
-        for token, source in zip(step.tokens, step.sources, strict=True):
+        tokens, decoded, accepted = [], 0, collections.Counter[str]()
+        for token, source in zip(output.token_ids, output.sources, strict=True):
             decoded += 1
             if token not in tokenizer.end_tokens:
                 tokens.append(token)
-                guesses[source] += source != "target"
+                accepted[source] += source != "target"
                 events += self._stream.feed(token, source)
-            if token in tokenizer.end_tokens or self._stream.stopped:
+            if self._stream.stopped:
+                # Only the reader sees the text, so it reports a stop string by aborting.
                 reason = "stop"
+                self.outputs.abort()
                 break
-        self._count(step, len(tokens), decoded, guesses)
-        if not reason and self.stats.tokens == self._most:
-            reason = "length"
+        self._count(output, len(tokens), decoded, accepted)
         if reason:
-            self.session.interrupt.set()
             events += self._stream.flush(whole=reason == "stop")
-        rejected = (tokenizer.piece(token).decode(errors="replace") for token in step.rejected)
+        rejected = (tokenizer.piece(token).decode(errors="replace") for token in output.rejected)
         summary = Step(
             tokens=tuple(tokens),
-            drafted=step.drafted,
-            accepted=guesses.total(),
+            drafted=output.num_drafted,
+            accepted=accepted.total(),
             rejected=() if reason == "stop" else tuple(rejected),
-            seconds=step.seconds,
-            asleep=step.asleep,
+            seconds=output.seconds,
+            asleep=output.disabled_reason,
             stats=self.stats,
             logprobs=self._logprobs(ended=bool(reason)),
         )
@@ -154,11 +151,11 @@ class OutputProcessor:
         """The next entries, as far as it is known which part of the reply their tokens are in."""
         if not self._stream.parts:
             return ()
-        request, piece = self.session.request, self._engine.tokenizer.piece
+        request, piece = self.request, self._engine.tokenizer.piece
         entries = []
         for part, shown in self._stream.parts.take(ended):
-            token = request.text[request.prompt_length + self._logprobs_given]
-            own, best = request.sampler.scores[self._logprobs_given]
+            token = request.token_ids[request.num_prompt_tokens + self._logprobs_given]
+            own, best = request.sampler.logprobs[self._logprobs_given]
             top = tuple(Logprob(other, piece(other), p, part=part) for other, p in best)
             entries.append(Logprob(token, shown, own, top, part))
             self._logprobs_given += 1
@@ -166,7 +163,7 @@ class OutputProcessor:
 
     def _finish(self, reason: FinishReason) -> list[Event]:
         """Ends the reply between steps. Entries that were held back get a step of no tokens."""
-        self.session.interrupt.set()
+        self.outputs.abort()
         events: list[Event] = [*self._stream.flush(whole=False)]
         if logprobs := self._logprobs(ended=True):
             events.append(
@@ -192,7 +189,7 @@ class OutputProcessor:
         return Finish(reason, self.stats, stream.stop)
 
     def _count(
-        self, step: DecodeOutput, tokens: int, decoded: int, guesses: collections.Counter[str]
+        self, step: StepOutput, tokens: int, decoded: int, accepted: collections.Counter[str]
     ) -> None:
         """`decoded` includes an end token, which costs time like any other."""
         before = self.stats
@@ -206,16 +203,16 @@ class OutputProcessor:
             cached_tokens=before.cached_tokens,
             tokens=before.tokens + tokens,
             steps=before.steps + 1,
-            drafted=before.drafted + step.drafted,
-            accepted=before.accepted + guesses.total(),
+            drafted=before.drafted + step.num_drafted,
+            accepted=before.accepted + accepted.total(),
             tokens_per_second=self._decoded / seconds if seconds else 0.0,
-            first_token_seconds=before.first_token_seconds + first * step.seconds,
+            first_token_seconds=before.first_token_seconds + (step.seconds if first else 0.0),
             decode_seconds=seconds,
             draft_prompt_seconds=before.draft_prompt_seconds + step.draft_prompt_seconds,
-            from_head=before.from_head + guesses["head"],
-            from_draft=before.from_draft + guesses["draft"],
-            from_lookup=before.from_lookup + guesses["lookup"],
-            from_custom=before.from_custom + guesses["custom"],
+            from_head=before.from_head + accepted["head"],
+            from_draft=before.from_draft + accepted["draft"],
+            from_lookup=before.from_lookup + accepted["lookup"],
+            from_custom=before.from_custom + accepted["custom"],
         )
         if stats.drafted and stats.steps > _STEPS_TO_ESTIMATE:
             speedup = min(self._plain_seconds / seconds, stats.tokens_per_step)

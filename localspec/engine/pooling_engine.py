@@ -1,4 +1,4 @@
-"""An embedding model at work, from loading to freeing."""
+"""The engine of a loaded embedding model."""
 
 import contextlib
 
@@ -21,7 +21,7 @@ _LONGEST = 8192
 
 
 def memory_for(model: LocalModel) -> int:
-    """It is not planned. It keeps no cache, so this covers its weights and buffers."""
+    """An embedding model keeps no KV cache, so this estimate covers its weights and buffers."""
     return 2 * model.info.size
 
 
@@ -32,7 +32,7 @@ def longest_text(model: LocalModel, context: object) -> int:
 
 
 class PoolingEngine:
-    """It is small, so it goes to one GPU whole, or stays on the CPU."""
+    """An embedding model and its thread. It is small, so it goes to one GPU whole or to none."""
 
     def __init__(self, model: LocalModel, options: LoadOptions, interrupt: Interrupt) -> None:
         if options["rpc"] or options["projector"]:
@@ -58,7 +58,7 @@ class PoolingEngine:
             resources.callback(self.tokenizer.close)
             self.prompts = InputProcessor(self.tokenizer, None, limit)
             lasting = contextlib.ExitStack()
-            self.thread = EngineThread(bool, lasting.close)
+            self.thread = EngineThread(lambda: False, lasting.close)
             self.pooling_runner = PoolingRunner(
                 lambda: weights, self.tokenizer, self.thread, threads, limit, False
             )
@@ -67,4 +67,4 @@ class PoolingEngine:
             lasting.push(resources.pop_all())
 
     def close(self) -> None:
-        self.thread.close(int)
+        self.thread.close(lambda: None)

@@ -18,9 +18,9 @@ _KEPT_SIZE = 512
 
 
 class PoolingRunner:
-    """Any thread may call `encode` and `embed`. `limit` is the longest text, in tokens.
+    """Computes embeddings of texts that have up to `limit` tokens.
 
-    It must be closed before the model's `weights` are replaced.
+    Any thread may call `encode` and `embed`. Close it before the `weights` are replaced.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class PoolingRunner:
                     self._thread.submit(self.close)
 
     def prepare(self, size: int = 0) -> EmbeddingContext:
-        """A context for at least so many tokens. Like `close`, it is for the thread's thread."""
+        """A context for at least so many tokens. Like `close`, it runs on the engine's thread."""
         if not self._context or self._context.size < size:
             self.close()
             size = max(size, min(_KEPT_SIZE, self.limit))

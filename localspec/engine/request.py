@@ -1,48 +1,70 @@
-"""A request in the engine's hands, and the queue from which its reader takes the results."""
+"""A request, with all of its state in the engine."""
 
-import contextlib
-import weakref
-from collections import deque
-from collections.abc import Callable
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from localspec.engine.lane import Result
-from localspec.interrupt import Interrupt
-from localspec.sampling.request import Request
-
-# A reply runs so many steps ahead of its reader, which keeps the model busy between reads.
-_STEPS_AHEAD = 4
+from localspec.backend.interface import KVSequence
+from localspec.engine.outputs import OutputQueue
+from localspec.options import RequestOptions
+from localspec.sampling.sampler import Sampler
+from localspec.spec.draft_tree import DraftTree
 
 
-class Session:
-    """The reader touches only `results`, `bells` and `interrupt`, which need no lock.
+class Status(enum.Enum):
+    WAITING = enum.auto()
+    """It has no sequence in the KV cache, because it is new or has been preempted."""
+    PREFILL = enum.auto()
+    DECODE = enum.auto()
+    """The KV cache holds all of its tokens but the last, which is the root of its next tree."""
+    FINISHED = enum.auto()
 
-    It has had its place in the batch for `steps`, and has had to make way `turns` times.
-    `passes` have run since it came or lost its place, and `reached` is the most of its text that a
-    slot has held.
+
+@dataclass(eq=False)
+class Request:
+    """A prompt and its reply, in `token_ids`, which grows to at most `max_length` tokens.
+
+    Only the engine's thread changes it. The prompt cache files it under `label`, and with None
+    never writes it to disk.
     """
 
-    def __init__(self, request: Request, reader: object) -> None:
-        self.request, self.interrupt = request, Interrupt()
-        self.results = deque[Result]()
-        self.bells: set[Callable[[], object]] = set()
-        self.steps, self.turns, self.passes, self.reached = 0.0, 0, 0, -1
-        self._reader = weakref.ref(reader)
+    token_ids: list[int]
+    max_length: int
+    options: RequestOptions
+    sampler: Sampler
+    outputs: OutputQueue
+    prediction: Sequence[int] = ()
+    label: str | None = None
+
+    status: Status = Status.WAITING
+    kv: KVSequence | None = None
+    spec: DraftTree | None = None
+    """It starts with the first step of decoding, so that no proposer delays the first token."""
+    num_prompt_tokens: int = field(init=False)
+
+    # The scheduler's accounts.
+    arrival: int = 0
+    steps_run: float = 0.0
+    steps_waited: int = 0
+    num_preemptions: int = 0
+    max_computed_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        self.num_prompt_tokens = len(self.token_ids)
 
     @property
-    def wanted(self) -> bool:
-        return len(self.results) < _STEPS_AHEAD
+    def num_computed_tokens(self) -> int:
+        return len(self.kv.tokens) if self.kv else 0
 
     @property
-    def over(self) -> bool:
-        """Cancelled, or left by its reader."""
-        return self.interrupt.is_set() or self._reader() is None
+    def num_uncomputed_tokens(self) -> int:
+        return len(self.token_ids) - self.num_computed_tokens
 
-    def post(self, result: Result) -> None:
-        self.results.append(result)
-        self.ring()
+    @property
+    def num_remaining(self) -> int:
+        """The most tokens that it may still generate."""
+        return self.max_length - len(self.token_ids)
 
-    def ring(self) -> None:
-        """Each bell rings once. That of an event loop may outlive the loop."""
-        while self.bells:
-            with contextlib.suppress(KeyError, RuntimeError):
-                self.bells.pop()()
+    @property
+    def cache_salt(self) -> str | None:
+        return self.options["cache_salt"]

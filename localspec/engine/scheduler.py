@@ -1,202 +1,260 @@
-"""Which sessions share the next pass. All of this runs on the engine's thread."""
+"""Decides which requests and tokens are in each step, and when a request is finished.
 
+The scheduler runs no model. It knows the KV cache only through `KVAllocator`.
+"""
+
+import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from localspec.backend.interface import shared_length
-from localspec.engine.cache.manager import KVCacheManager
-from localspec.engine.lane import ContextFull, DecodeOutput, Lane, PrefillOutput, Result
-from localspec.engine.model_runner import ModelRunner
-from localspec.engine.pipeline import Pipeline
-from localspec.engine.request import Session
-from localspec.errors import ContextError
-from localspec.events import Notice
-from localspec.interrupt import Interrupt, Interrupted
+from localspec.backend.image_chunks import next_boundary
+from localspec.backend.interface import MAX_ROWS, KVAllocator, shared_length
+from localspec.engine.outputs import StepOutput
+from localspec.engine.request import Request, Status
 
-# After so many steps a session makes way for a new one. Between two that have made way before, the
-# turn doubles each time, so that long replies do not change places for ever.
-_TURN = 32
-# Reading so many tokens of a prompt takes about as long as a step.
-_TOKENS_A_STEP = 8
-# A context that grows for a prompt gets room for so much of its reply too.
-_REPLY_ROOM = 256
-_NO_MEMORY = "The reply ends here, as memory does not let the context grow beyond {:,} tokens."
+# After so many steps a request makes way for a new one. Between two that have been preempted
+# before, the time slice doubles each time, so that long replies do not change places for ever.
+_TIME_SLICE = 32
+# Prefilling so many tokens takes about as long as a step.
+_TOKENS_PER_STEP = 8
+# So many waiting requests take turns with the running ones, and later ones wait for a request to
+# finish. With more, the prompt cache would drop preempted sequences, to be prefilled again.
+_MAX_TAKING_TURNS = 8
+# Without `can_seq_rm`, a prompt gets a checkpoint at this spacing, and two this far from its end.
+# Templates rewrite the last few tokens once the reply is history, and a question may be changed.
+_CHECKPOINT_SPACING, _CHECKPOINT_MARGINS = 512, (12, 96)
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    """What the scheduler needs to know of the target. `ModelContext` describes the last three."""
+
+    max_num_seqs: int
+    end_tokens: Collection[int]
+    chunk: int
+    can_seq_rm: bool
+    recurrent: bool
+
+
+class PrefillChunk(NamedTuple):
+    """The next tokens to prefill for a request, perhaps after saving a checkpoint."""
+
+    request: Request
+    num_tokens: int
+    checkpoint: bool
+
+
+class ScheduledBatch(NamedTuple):
+    """One step's work. The KV cache has free cells for all of it."""
+
+    decodes: list[Request]
+    prefills: list[PrefillChunk]
+    max_draft_tokens: int
+
+    @property
+    def requests(self) -> list[Request]:
+        return [*self.decodes, *(chunk.request for chunk in self.prefills)]
 
 
 class Scheduler:
-    """`pipeline` gives the one that is in use.
+    """`requests` are all unfinished ones in order of arrival, and `running` have a sequence."""
 
-    `grow` is given the tokens that a request needs and those that it is likely to need soon. It
-    makes the context hold at least the former, or raises.
-    """
+    def __init__(self, config: SchedulerConfig, allocator: KVAllocator) -> None:
+        self.config, self.allocator = config, allocator
+        self.requests: list[Request] = []
+        self.running: list[Request] = []
+        self._arrivals = itertools.count()
 
-    def __init__(
-        self, pipeline: Callable[[], Pipeline], parallel: int, grow: Callable[[int, int], None]
-    ) -> None:
-        self.sessions: list[Session] = []
-        self.length = 0
-        self._pipeline, self._parallel, self._grow = pipeline, parallel, grow
-        self._seated: dict[Session, Lane] = {}
-        self._watched = Interrupt()
+    def add(self, request: Request) -> None:
+        request.arrival = next(self._arrivals)
+        self.requests.append(request)
 
-    @property
-    def _decoder(self) -> ModelRunner:
-        return self._pipeline().decoder
+    def schedule(self) -> ScheduledBatch:
+        """Admits and preempts requests, splits prompts into chunks, and frees cells for it all."""
+        ready = self._ready()
+        waiting = [request for request in ready if request.status is Status.WAITING]
+        for request in sorted(waiting, key=lambda request: -request.steps_waited):
+            if not self._awaits_prefix(request, ready):
+                self._try_to_admit(request, ready)
+        while (spare := self.allocator.num_free_cells - _reserved(self.running, ready)) < 0:
+            # A request that nobody is reading goes first, and then the latest to have come.
+            self._preempt(max(self.running, key=lambda r: (r not in ready, r.arrival)), ready)
+        for request in ready:
+            request.steps_waited += 1
 
-    @property
-    def _cache_manager(self) -> KVCacheManager:
-        return self._pipeline().cache_managers[0]
+        active = [request for request in self.running if request in ready]
+        decodes = [request for request in active if request.status is Status.DECODE]
+        prefills = self._chunks([r for r in active if r.status is Status.PREFILL], bool(decodes))
+        max_draft_tokens = max(0, min(MAX_ROWS - len(active), spare)) if decodes else 0
+        if self.config.recurrent and len(decodes) + len(prefills) > 1:
+            # `llama_decode` runs sequences of unequal lengths in separate passes, and between those
+            # it moves recurrent states without the copies that would undo a draft token.
+            max_draft_tokens = 0
+        num_prefill_tokens = sum([chunk.num_tokens for chunk in prefills])
+        self.allocator.ensure_free(len(decodes) + num_prefill_tokens + max_draft_tokens)
+        return ScheduledBatch(decodes, prefills, max_draft_tokens)
+
+    def finish(self, batch: ScheduledBatch, outputs: Sequence[StepOutput]) -> None:
+        """Appends each request's new tokens, ends those that are done, and tells their readers."""
+        for request in batch.decodes:
+            request.steps_run += 1
+        for chunk in batch.prefills:
+            chunk.request.steps_run += max(1, chunk.num_tokens / _TOKENS_PER_STEP)
+        for request, output in zip(batch.requests, outputs, strict=True):
+            computed = output.num_computed_tokens = request.num_computed_tokens
+            if output.token_ids:
+                request.token_ids += output.token_ids
+                request.status = Status.DECODE
+            if output.token_ids and output.token_ids[-1] in self.config.end_tokens:
+                output.finish_reason = "stop"
+            elif not request.num_remaining and (output.token_ids or computed == request.max_length):
+                output.finish_reason = "length"
+            # A prefill that is repeated after a preemption is no news to the reader.
+            before = request.max_computed_tokens or 0
+            request.max_computed_tokens = max(before, computed)
+            if output.finish_reason or output.error:
+                self.end(request, output)
+            elif output.token_ids or computed > before:
+                request.outputs.put(output)
+
+    def end(self, request: Request, output: StepOutput | None = None) -> None:
+        """Frees a request's sequence, and gives its reader a last output."""
+        self.requests.remove(request)
+        try:
+            self._release(request)
+        finally:
+            request.status = Status.FINISHED
+            if output:
+                request.outputs.put(output)
+
+    def fail_all(self, error: BaseException) -> None:
+        # The readers are told first, in case freeing a sequence fails too.
+        for request in self.requests:
+            request.outputs.put(StepOutput(error=error))
+        for request in list(self.requests):
+            self.end(request)
 
     def preempt_all(self) -> None:
-        """Their texts stay cached, and they are admitted again in the next step."""
-        for session in list(self._seated):
-            self._unseat(session)
+        """Their sequences stay in the prompt cache, and the next step admits them again."""
+        for request in list(self.running):
+            self._release(request)
 
-    def step(self) -> bool:
-        """Runs one pass, unless no reader is waiting for one."""
-        try:
-            return self._step()
-        except Exception as error:  # Whatever goes wrong, no reader is left waiting.
-            self.close(error)
-            return False
+    def _ready(self) -> list[Request]:
+        """Drops aborted requests, and gives those that may run and whose readers keep up.
 
-    def interrupt(self) -> None:
-        """Stops the pass in progress. For any thread, when the engine is closing."""
-        self._watched.set()
+        Readers go on meanwhile, so this is settled once for the step.
+        """
+        ready, aborted = list[Request](), list[Request]()
+        unseen, limit = len(self.running), self.config.max_num_seqs + _MAX_TAKING_TURNS
+        for request in self.requests:
+            if request.status is not Status.WAITING:
+                unseen -= 1
+            elif len(ready) >= limit:
+                if not unseen:
+                    break
+                continue
+            if request.outputs.aborted:
+                aborted.append(request)
+            elif request.outputs.has_capacity:
+                ready.append(request)
+        for request in aborted:
+            self.end(request)
+        return ready
 
-    def close(self, error: Exception) -> None:
-        """Ends every session."""
-        for session in self.sessions:
-            session.post(error)
-        for session in list(self.sessions):
-            self._end(session)
-
-    def _step(self) -> bool:
-        for session in [session for session in self.sessions if session.over]:
-            self._end(session)
-        for session in list(self.sessions):
-            self._require_context(session)
-        # Readers go on meanwhile, so who is wanted is settled once.
-        wanted = [session for session in self.sessions if session.wanted]
-        for session in sorted(wanted, key=lambda session: -session.passes):
-            if session not in self._seated and not self._awaits_prefix(session, wanted):
-                self._admit(session, wanted)
-        while self._promised(wanted) > self._cache_manager.spare:
-            # A session that nobody is reading goes first, and then the latest to have come.
-            seated = [session for session in self.sessions if session in self._seated]
-            self._unseat(min(reversed(seated), key=wanted.__contains__), wanted)
-        if running := {lane: s for s, lane in self._seated.items() if s in wanted}:
-            self._run(running, self._cache_manager.spare - self._promised(wanted))
-            for session in wanted:
-                session.passes += 1
-        return bool(running)
-
-    def _require_context(self, session: Session) -> None:
-        """Grows the context if it has no room for the session's next token, or ends the session."""
-        request = session.request
-        needed = len(request.text) + (request.remaining > 0)
-        if needed <= self._decoder.target.size:
-            return
-        try:
-            self._grow(needed, max(needed, min(request.limit, needed + _REPLY_ROOM)))
-        except ContextError as error:
-            if len(request.text) > request.prompt_length:
-                session.post(Notice(_NO_MEMORY.format(error.context)))
-                session.post(ContextFull())
-            else:
-                session.post(error)
-            self._end(session)
-
-    def _run(self, running: dict[Lane, Session], spare_cells: int) -> None:
-        # A pass is stopped midway only where that harms no other reply.
-        self._watched = next(iter(running.values())).interrupt if len(running) == 1 else Interrupt()
-        self._pipeline().watch(self._watched)
-        try:
-            results = self._decoder.step(list(running), spare_cells)
-        except Interrupted:
-            return
-        except Exception as error:
-            results = dict.fromkeys(running, error)
-        for lane, result in results.items():
-            self._deliver(running[lane], lane, result)
-
-    def _deliver(self, session: Session, lane: Lane, result: Result) -> None:
-        request, held = session.request, len(lane.slot.tokens)
-        session.steps += (
-            max(1, result.count / _TOKENS_A_STEP) if isinstance(result, PrefillOutput) else 1
+    def _awaits_prefix(self, request: Request, ready: Sequence[Request]) -> bool:
+        """Whether another request is still prefilling a long prefix that this one can share."""
+        return self.config.can_seq_rm and any(
+            shared_length(other.token_ids, request.token_ids) - other.num_computed_tokens
+            > _TIME_SLICE
+            for other in ready
+            if other.status is Status.PREFILL and other.cache_salt == request.cache_salt
         )
-        if isinstance(result, DecodeOutput):
-            ended = not request.remaining or request.text[-1] in self._decoder.ends
-        else:
-            ended = not (isinstance(result, PrefillOutput) and lane.unread)
-        self.length = held
-        if ended:
-            self._end(session)
-        # Reading a text again, after making way, is no news to its reader.
-        if ended or not isinstance(result, PrefillOutput) or held > session.reached:
-            session.post(result)
-        session.reached = max(session.reached, held)
 
-    def _admit(self, session: Session, wanted: Sequence[Session]) -> None:
-        """Seats it, if there is room once as few as possible have made way."""
-        paused = [other for other in self._seated if other not in wanted]
-        later = wanted[wanted.index(session) :]
-        served = [s for s in self._seated if s in wanted and _makes_way(s, session, s in later)]
-        leavers = paused + sorted(served, key=lambda other: -other.steps)
-        for count in range(len(leavers) + 1):
-            staying = {s: lane for s, lane in self._seated.items() if s not in leavers[:count]}
-            promised = sum(lane.unread for s, lane in staying.items() if s in wanted)
-            more = promised + min(_TURN, session.request.remaining)
-            slots = [lane.slot for lane in staying.values()]
-            if not staying or (
-                len(staying) < self._parallel
-                and self._cache_manager.fits(session.request.text, _salt(session), more, slots)
+    def _try_to_admit(self, request: Request, ready: Sequence[Request]) -> None:
+        """Admits a request if there is room, once as few others as possible are preempted."""
+        paused = [other for other in self.running if other not in ready]
+        expired = [other for other in self.running if other in ready and _yields(other, request)]
+        victims = paused + sorted(expired, key=lambda other: -other.steps_run)
+        for count in range(len(victims) + 1):
+            staying = [other for other in self.running if other not in victims[:count]]
+            if len(staying) >= self.config.max_num_seqs:
+                continue
+            reserved = _reserved(staying, ready)
+            more = reserved + min(_TIME_SLICE, request.num_remaining)
+            beside = [other.kv for other in staying if other.kv]
+            if not staying or self.allocator.fits(
+                request.token_ids, request.cache_salt, more, beside
             ):
-                for leaver in leavers[:count]:
-                    self._unseat(leaver, wanted)
-                self._seat(session, promised)
+                for victim in victims[:count]:
+                    self._preempt(victim, ready)
+                self._admit(request, reserved)
                 return
 
-    def _seat(self, session: Session, promised: int) -> None:
-        request, began = session.request, time.perf_counter()
-        # The last token is always read, for its logits.
-        slot = self._cache_manager.take(request.text[:-1], request.label, _salt(session), promised)
-        self._seated[session] = Lane(request, slot)
-        held = len(slot.tokens)
-        # What it has to read again does not count towards its turn, or it might never get further.
-        session.steps = -2 * max(0, session.reached - held) / _TOKENS_A_STEP
-        if session.reached < 0:
-            session.reached = held
-            session.post(PrefillOutput(held, 0, time.perf_counter() - began))
+    def _admit(self, request: Request, reserved: int) -> None:
+        began = time.perf_counter()
+        # The last token is always computed, for its logits.
+        prefix = request.token_ids[:-1]
+        request.kv = self.allocator.allocate(prefix, request.label, request.cache_salt, reserved)
+        request.status, cached = Status.PREFILL, request.num_computed_tokens
+        self.running.append(request)
+        if request.max_computed_tokens is None:
+            request.max_computed_tokens = cached
+            request.outputs.put(StepOutput(cached, seconds=time.perf_counter() - began))
+        # A repeated prefill does not count towards the time slice, or it might never get further.
+        request.steps_run = -2 * max(0, request.max_computed_tokens - cached) / _TOKENS_PER_STEP
 
-    def _awaits_prefix(self, session: Session, wanted: Sequence[Session]) -> bool:
-        """Whether another is still reading a long stretch that this one will be able to share."""
-        return self._decoder.target.can_seq_rm and any(
-            shared_length(lane.request.text, session.request.text) - len(lane.slot.tokens) > _TURN
-            for other, lane in self._seated.items()
-            if other in wanted and not lane.writing and _salt(other) == _salt(session)
+    def _preempt(self, request: Request, ready: Sequence[Request]) -> None:
+        if request in ready:
+            request.num_preemptions += 1
+        self._release(request)
+
+    def _release(self, request: Request) -> None:
+        kv, spec = request.kv, request.spec
+        request.status, request.kv, request.spec, request.steps_waited = (
+            Status.WAITING,
+            None,
+            None,
+            0,
         )
+        if kv:
+            self.running.remove(request)
+            if spec:
+                spec.close()
+            self.allocator.free(kv)
 
-    def _promised(self, wanted: Sequence[Session]) -> int:
-        """The cells that the running texts need for the tokens that they have."""
-        return sum(lane.unread for session, lane in self._seated.items() if session in wanted)
-
-    def _unseat(self, session: Session, wanted: Sequence[Session] = ()) -> None:
-        if lane := self._seated.pop(session, None):
-            session.turns, session.passes = session.turns + (session in wanted), 0
-            lane.close()
-            self._cache_manager.release(lane.slot)
-
-    def _end(self, session: Session) -> None:
-        self.sessions.remove(session)
-        self._unseat(session)
-
-
-def _salt(session: Session) -> str | None:
-    return session.request.options["cache_salt"]
+    def _chunks(self, requests: Sequence[Request], others_wait: bool) -> list[PrefillChunk]:
+        """Shares the step's prefill budget out, first to the prompts that are nearest their end."""
+        chunks, budget = [], self.config.chunk // 4 if others_wait else self.config.chunk
+        for request in sorted(requests, key=lambda request: request.num_uncomputed_tokens):
+            tokens, start = request.token_ids, request.num_computed_tokens
+            marks = set[int]() if self.config.can_seq_rm else _checkpoint_lengths(request)
+            end = next_boundary(tokens, min(len(tokens), start + max(0, budget)))
+            end = min([end, *(mark for mark in marks if mark > start)])
+            if end > start:
+                chunks.append(PrefillChunk(request, end - start, start in marks))
+                budget -= end - start
+        return chunks
 
 
-def _makes_way(seated: Session, waiting: Session, came_later: bool) -> bool:
-    """Once it has had its turn, or if it has got in ahead of one that has waited for as long."""
-    turn = _TURN << min(seated.turns, waiting.turns)
-    return seated.steps >= turn or (came_later and waiting.passes >= turn)
+def _reserved(running: Sequence[Request], ready: Sequence[Request]) -> int:
+    """The cells that the running requests still need for the tokens that they already have."""
+    return sum([request.num_uncomputed_tokens for request in running if request in ready])
+
+
+def _yields(running: Request, waiting: Request) -> bool:
+    """Whether a running request is preempted for a waiting one.
+
+    It is once its time slice is used up, or if it came later than one that has waited that long.
+    """
+    time_slice = _TIME_SLICE << min(running.num_preemptions, waiting.num_preemptions)
+    overtook = running.arrival > waiting.arrival and waiting.steps_waited >= time_slice
+    return running.steps_run >= time_slice or overtook
+
+
+def _checkpoint_lengths(request: Request) -> set[int]:
+    tokens = request.token_ids
+    marks = {max(0, request.num_prompt_tokens - margin) for margin in _CHECKPOINT_MARGINS}
+    marks.update(range(0, len(tokens) + _CHECKPOINT_SPACING, _CHECKPOINT_SPACING))
+    return {next_boundary(tokens, mark) for mark in marks}

@@ -11,12 +11,13 @@ import queue
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Never, TypeVar
+from concurrent.futures import Future
+from typing import TypeVar
 
 from localspec.errors import ClosedError
 from localspec.interrupt import Interrupt
 
-# Waiting in short spells lets a signal through on any system.
+# Waiting for short times lets a signal through on any system.
 POLL_SECONDS = 0.2
 # The thread stays for this long without work. Its end also ends llama.cpp's OpenMP threads, which
 # would slow the passes of any other model.
@@ -26,8 +27,12 @@ _Result = TypeVar("_Result")
 Task = Callable[[], object]
 
 
+def _do_nothing() -> None:
+    pass
+
+
 class EngineThread:
-    """Runs tasks in order, and between them `step` for as long as that finds work."""
+    """A thread that runs tasks in order, and between them `step` for as long as that finds work."""
 
     def __init__(self, step: Callable[[], bool], shut_down: Task) -> None:
         self.closed = False
@@ -36,13 +41,17 @@ class EngineThread:
         self._owner = threading.Lock()
         self._thread: int | None = None
         self._halted = False
-        _WORKERS.add(self)
+        _THREADS.add(self)
 
-    def submit(self, task: Task = int) -> None:
-        """Without a task, it just looks for work again."""
+    def submit(self, task: Task) -> None:
+        """Runs a task between steps, without waiting for it."""
         self._inbox.put(task)
         if not self._owner.locked():
             _thread.start_new_thread(self._serve, ())
+
+    def wake(self) -> None:
+        """Makes the thread look for work again."""
+        self.submit(_do_nothing)
 
     def call(self, task: Callable[[], _Result]) -> _Result:
         """Runs a task between steps, and waits for its result."""
@@ -52,16 +61,16 @@ class EngineThread:
                 raise ClosedError
             return task()
 
-        outcome = queue.SimpleQueue[Callable[[], _Result]]()
+        outcome = queue.SimpleQueue[Future[_Result]]()
         self.submit(lambda: outcome.put(_attempt(unless_closed)))
-        # A task that comes while the worker is closing finds no thread started for it.
-        return _wait(outcome, self.submit)()
+        # A task that comes while the thread is closing finds no thread started for it.
+        return _wait(outcome, self.wake).result()
 
     def close(self, hurry: Task) -> None:
         """Shuts down after the step in progress. It starts no thread, as none can be at exit."""
         self.closed = True
         hurry()
-        self._inbox.put(int)
+        self._inbox.put(_do_nothing)
         # From inside a step, as by the garbage collector, that is left to the step's end.
         if self._thread != threading.get_ident():
             with self._owner:
@@ -71,7 +80,7 @@ class EngineThread:
         """Waits for the step in progress, and lets no other start until `resume`."""
         if self._thread != threading.get_ident():
             self._halted = True
-            self._inbox.put(int)
+            self._inbox.put(_do_nothing)
             self._owner.acquire()
             self._halted = True  # Another thread may have halted and resumed it meanwhile.
 
@@ -79,7 +88,7 @@ class EngineThread:
         if self._halted:
             self._halted = False
             self._owner.release()
-            self.submit()
+            self.wake()
 
     def _serve(self) -> None:
         # A task that comes just before the lock is let go finds no thread started for it.
@@ -109,11 +118,11 @@ class EngineThread:
         self._shut_down()
 
 
-_WORKERS = weakref.WeakSet[EngineThread]()
+_THREADS = weakref.WeakSet[EngineThread]()
 
 
 def _on_all(action: Callable[[EngineThread], None]) -> Task:
-    return lambda: list(map(action, list(_WORKERS)))
+    return lambda: list(map(action, list(_THREADS)))
 
 
 if hasattr(os, "register_at_fork"):
@@ -130,7 +139,7 @@ def run_interruptible(work: Callable[[Interrupt], _Result]) -> _Result:
     In the main thread, the signal would land in one of llama.cpp's callbacks and be lost.
     """
     interrupt, running, process = Interrupt(), threading.Lock(), os.getpid()
-    outcome = queue.SimpleQueue[Callable[[], _Result]]()
+    outcome = queue.SimpleQueue[Future[_Result]]()
 
     def run() -> None:
         with running:
@@ -154,26 +163,21 @@ def run_interruptible(work: Callable[[Interrupt], _Result]) -> _Result:
         raise
     finally:
         stopping.detach()
-    return result()
+    return result.result()
 
 
-def _attempt(work: Callable[[], _Result]) -> Callable[[], _Result]:
-    """Calling the result gives what the work gave, or raises what it raised."""
+def _attempt(work: Callable[[], _Result]) -> Future[_Result]:
+    outcome = Future[_Result]()
     try:
-        return [work()].pop
+        outcome.set_result(work())
     except BaseException as error:
-        return _raising(error)
+        outcome.set_exception(error)
+    return outcome
 
 
-def _wait(outcome: queue.SimpleQueue[_Result], meanwhile: Task = int) -> _Result:
+def _wait(outcome: queue.SimpleQueue[_Result], meanwhile: Task = _do_nothing) -> _Result:
+    """Waits on a queue and not on a `Future`, whose lock Ctrl+C could leave held."""
     while True:
         with contextlib.suppress(queue.Empty):
             return outcome.get(timeout=POLL_SECONDS)
         meanwhile()
-
-
-def _raising(error: BaseException) -> Callable[[], Never]:
-    def fail() -> Never:
-        raise error
-
-    return fail

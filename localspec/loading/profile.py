@@ -9,7 +9,7 @@ import numpy as np
 
 from localspec.backend.interface import KVSequence
 from localspec.spec.cost_curve import SURPRISE, CostCurve
-from localspec.spec.shapes import SETTLING
+from localspec.spec.shapes import WARM_UP_PASSES
 from localspec_registry.storage import Cache
 
 CURVES = Cache("curves", version=1)
@@ -75,7 +75,7 @@ def make_timer(slot: KVSequence, vocabulary_size: int, clock: Callable[[], float
 
 def repeated(timer: Timer) -> Timer:
     """A timer that runs each batch shape several times, and gives the last, warmed-up time."""
-    return lambda rows: [timer(rows) for _ in range(SETTLING + 1)][-1]
+    return lambda rows: [timer(rows) for _ in range(WARM_UP_PASSES + 1)][-1]
 
 
 def estimate(rows: int, timer: Timer, sizes: Sequence[int] = _TIMED_SIZES) -> CostCurve:
@@ -107,10 +107,10 @@ def spot_check(curve: CostCurve, timer: Timer, sizes: Sequence[int] = _TIMED_SIZ
 
     One that was measured at a busy moment could otherwise keep the planner from ever drafting.
     """
-    rows, cached = min(3, curve.rows), curve.times(0)
+    rows, cached = min(3, curve.max_tokens), curve.times(0)
     one = min(timer(1) for _ in range(2))
     if timer(rows) / one < (1 - SURPRISE) * cached[rows - 1] / cached[0]:
-        return estimate(curve.rows, timer, sizes)
+        return estimate(curve.max_tokens, timer, sizes)
     curve.rescale(one / cached[0])
     return curve
 

@@ -1,4 +1,4 @@
-"""From a row of logits to the tokens that may be drawn, looking at as few as will do."""
+"""Filters a row of logits down to the tokens that may be drawn, looking at as few as it can."""
 
 import math
 from collections.abc import Sequence
@@ -9,16 +9,18 @@ from numpy.typing import NDArray
 
 from localspec.backend.interface import Ids, Logits, Row
 from localspec.backend.sampling.chain import SamplerChain, TokenHistory
+from localspec.backend.step.logits import top
 from localspec.errors import DecodeError, GrammarError, OptionError
 from localspec.options import RequestOptions
-from localspec.sampling.logits import among_best, top
 
 # How many of the best tokens are looked at, in turn, where some may fall out. A device keeps 64.
 _WIDTHS = (64, 1024)
-_MOST_STAND_INS = 256
+_MAX_DUMMIES = 256
 
 
 class Constraint(Protocol):
+    """A rule about which tokens may come next, such as a grammar."""
+
     @property
     def free(self) -> bool:
         """Whether it allows every token here."""
@@ -30,7 +32,11 @@ class Constraint(Protocol):
 
 
 class LogitsProcessor:
-    """Gives what the bias, the constraint and then the filters would leave of the whole row."""
+    """Applies a request's logit bias, its constraint and then its filters to a row.
+
+    If only the best few logits can matter and no token changes the rules, `native_params` lets
+    native code do the same.
+    """
 
     def __init__(
         self,
@@ -40,8 +46,8 @@ class LogitsProcessor:
         suppressed: Sequence[int],
         history: TokenHistory,
     ) -> None:
-        self._filters = filters = SamplerChain(options, size, history)
-        self._constraint, self._size, self._count = constraint, size, filters.top_k
+        self._chain = chain = SamplerChain(options, size, history)
+        self._constraint, self._size, self._count = constraint, size, chain.top_k
         bias = {int(token): shift for token, shift in (options["logit_bias"] or {}).items()}
         if stray := [token for token in bias if not 0 <= token < size]:
             raise OptionError(f"logit_bias has the id {stray[0]}. Use ids from 0 to {size - 1}.")
@@ -58,51 +64,53 @@ class LogitsProcessor:
         self._rewards_repeats = least < 0 or options["repeat_penalty"] < 1
         if options["repeat_penalty"] < 1:
             self._raised.update(token for token in history.prompt if token >= 0)
+        banned = [token for token, shift in bias.items() if shift == -math.inf]
+        is_simple = not (constraint or chain.penalises or chain.needs_whole_row)
+        self.native_params = None
+        if is_simple and len(banned) == len(bias) and self._count + len(banned) <= _WIDTHS[-1]:
+            self.native_params = chain.native_params(options["temperature"], banned)
 
-    def of(self, row: Row, xtc: bool = False) -> tuple[Ids, Logits]:
-        """`xtc` says that XTC acts at this token."""
+    def apply(self, row: Row, xtc: bool = False) -> tuple[Ids, Logits]:
+        """Gives the remaining tokens and their logits. `xtc` says that XTC acts at this token."""
         constraint = self._constraint
         free = not constraint or constraint.free
         kept = self._unconstrained(row) if free else self._constrained(row)
-        return self._filters.exclude_top_choices(*kept) if xtc else kept
+        return self._chain.exclude_top_choices(*kept) if xtc else kept
 
     def accept(self, token: int) -> None:
-        if self._filters.penalises:
-            self._filters.accept(token)
+        if self._chain.penalises:
+            self._chain.accept(token)
             if self._rewards_repeats:
                 self._raised.add(token)
         if self._constraint:
             self._constraint.accept(token)
 
     def _unconstrained(self, row: Row) -> tuple[Ids, Logits]:
-        if self._filters.penalises or self._filters.needs_whole_row:
-            return self._widening(row, None)
-        greedy = self._count == 1 and self._bias is None
-        if greedy and isinstance(row, np.ndarray) and math.isfinite(row[best := row.argmax()]):
-            return np.array([best]), row[best : best + 1]
+        if self._chain.penalises or self._chain.needs_whole_row:
+            return self._search(row, None)
         ids, logits, _ = self._best(row, self._count + self._lowered)
         return self._filtered(ids, logits)
 
     def _constrained(self, row: Row) -> tuple[Ids, Logits]:
         assert self._constraint
-        filters = self._filters
-        if self._count <= _MOST_STAND_INS and not (filters.typical or filters.needs_whole_row):
+        chain = self._chain
+        if self._count <= _MAX_DUMMIES and not (chain.typical or chain.needs_whole_row):
             # A token that these filters leave alone is still alone once others are forbidden.
             ids, logits = self._unconstrained(row)
             if len(ids) == 1 and self._constraint.allows(ids)[0]:
                 return ids, logits
-        return self._widening(row, self._constraint)
+        return self._search(row, self._constraint)
 
-    def _widening(self, row: Row, constraint: Constraint | None) -> tuple[Ids, Logits]:
+    def _search(self, row: Row, constraint: Constraint | None) -> tuple[Ids, Logits]:
         """Looks at more and more of the best tokens, until the others cannot matter."""
-        for width in () if self._filters.needs_whole_row else _WIDTHS:
-            if width >= self._size or (self._filters.typical and width < self._count):
+        for width in () if self._chain.needs_whole_row else _WIDTHS:
+            if width >= self._size or (self._chain.typical and width < self._count):
                 continue
-            ids, logits, floor = self._best(row, width, ordered=True)
+            ids, logits, floor = self._best(row, width)
             if constraint:
                 allowed = constraint.allows(ids)
                 ids, logits = ids[allowed], logits[allowed]
-            if len(ids) and (kept := self._settled(ids, logits, floor)):
+            if len(ids) and (kept := self._if_final(ids, logits, floor)):
                 return kept
         ids, logits, _ = self._best(row, self._size)
         if constraint and len(ids):
@@ -120,30 +128,31 @@ class LogitsProcessor:
             )
         return np.array(ends[:1]), np.zeros(1, np.float32)
 
-    def _settled(self, ids: Ids, logits: Logits, floor: float) -> tuple[Ids, Logits] | None:
-        """The result, if no tokens below `floor` could change it.
+    def _if_final(self, ids: Ids, logits: Logits, floor: float) -> tuple[Ids, Logits] | None:
+        """Gives the result, unless the unchecked tokens, all below `floor`, could change it.
 
-        The most that they could do is what enough stand-ins at the floor do. Beyond a few hundred,
-        fewer stand-ins carry the same probability, and so stand higher.
+        To test that, dummy candidates are added at the highest logit that such a token could have.
+        If the filters remove them all, the result is final. Where hundreds would be needed, fewer
+        dummies carry the same probability, and so have a higher logit.
         """
-        if self._filters.typical:
+        if self._chain.typical:
             # Any token of the top k moves the entropy, and with it the choice, either way.
-            above = np.count_nonzero(self._filters.penalised(ids, logits) >= floor)
-            return self._filters.apply(ids, logits) if above >= self._count else None
-        kept = self._filters.apply(ids, logits)
+            above = np.count_nonzero(self._chain.penalised(ids, logits) >= floor)
+            return self._chain.apply(ids, logits) if above >= self._count else None
+        kept = self._chain.apply(ids, logits)
         if self._count == 1:
             return kept if kept[1][0] >= floor else None
-        count = min(self._count, _MOST_STAND_INS)
-        stand_ins = np.full(count, floor + math.log(self._count / count), np.float32)
-        crowded, _ = self._filters.apply(
-            np.concatenate([ids, np.full(count, -1)]), np.concatenate([logits, stand_ins])
+        count = min(self._count, _MAX_DUMMIES)
+        dummies = np.full(count, floor + math.log(self._count / count), np.float32)
+        crowded, _ = self._chain.apply(
+            np.concatenate([ids, np.full(count, -1)]), np.concatenate([logits, dummies])
         )
         return kept if len(crowded) == len(kept[0]) and crowded.min() >= 0 else None
 
-    def _best(self, row: Row, count: int, ordered: bool = False) -> tuple[Ids, Logits, float]:
+    def _best(self, row: Row, count: int) -> tuple[Ids, Logits, float]:
         """The best tokens, and all that could rise among them, with their biased logits.
 
-        If `ordered`, no other token's logit is above the third value.
+        No other token's logit is above the third value.
         """
         floor = -math.inf
         if count >= self._size:
@@ -151,7 +160,7 @@ class LogitsProcessor:
         else:
             if self._raised:
                 row = np.asarray(row)
-            ids, logits = (top if ordered else among_best)(row, count)
+            ids, logits = top(row, count)
             floor = float(logits[-1]) if len(ids) else floor
             if self._raised:
                 ids = np.union1d(ids, list(self._raised))
@@ -166,4 +175,4 @@ class LogitsProcessor:
     def _filtered(self, ids: Ids, logits: Logits) -> tuple[Ids, Logits]:
         if not len(ids):
             raise DecodeError("The model gave no usable logits. Its file may be damaged.")
-        return self._filters.apply(ids, logits)
+        return self._chain.apply(ids, logits)

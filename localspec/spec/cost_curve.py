@@ -1,4 +1,4 @@
-"""What a pass costs by its number of rows, kept fresh from real steps."""
+"""The time of a forward pass by its number of tokens, corrected from real steps."""
 
 from collections.abc import Sequence
 
@@ -11,46 +11,61 @@ _NOISE, _DRIFT = 0.12, 0.02
 _TILT = 3
 # A pass that is this far off may be another program's doing, unless so many in a row are.
 SURPRISE, _STREAK = 0.3, 3
-# The share of its doubt by which a size is taken to be cheaper, so that it gets tried.
-_HOPE = 0.4
+# The share of its standard error by which a size is taken to be cheaper, so that it gets tried.
+_OPTIMISM = 0.4
 # Lengths that are this close have the same times, which saves working them out at every step.
 _GRAIN = 32
+# An update costs time too. After the first few, it waits for so many seconds of passes.
+_FIRST_UPDATES, _UPDATE_SECONDS = 12, 0.1
 
 
 class CostCurve:
-    """t(n) with texts of L tokens in all, and l each, is `base[n] + L * shared + n * l * per_row`.
+    """A model's cost curve, which gives the seconds of a pass with n tokens.
 
+    With L tokens cached in all, and l in each sequence, that is `base[n] + L * a + n * l * b`.
     A Kalman filter holds these numbers, so that a timing of one size also corrects the sizes that
     the planner is not choosing. `state` is the bases, then the two slopes per 1,000 tokens.
     """
 
     def __init__(self, state: Sequence[float]) -> None:
         self.state = np.array(state, float)
-        self.rows = len(self.state) - 2
+        self.max_tokens = len(self.state) - 2
         self._surprises: list[float] = []
-        self._known: dict[tuple[int, int, int, bool], list[float]] = {}
-        self._counts, base = np.arange(1, self.rows + 1), self.state[:-2]
+        self._updates, self._skipped_seconds = 0, 0.0
+        self._cached_times: dict[tuple[int, int, int, bool], list[float]] = {}
+        self._counts, base = np.arange(1, self.max_tokens + 1), self.state[:-2]
         # The whole curve may be off, or its slope, or each size by itself.
         level, tilt = np.append(base, [0, 0]), _TILT * np.append(base - base[0], [0, 0])
         alone = np.diag(np.append(base, [2 * base[0], base[0]]) ** 2)
         self._covariance = _NOISE**2 * (np.outer(level, level) + np.outer(tilt, tilt) + alone / 2)
         self._drift = _DRIFT**2 * (np.outer(level, level) + alone / 25)
 
-    def times(self, held: int, texts: int = 1, rows: int = 0) -> list[float]:
-        """Seconds for 1, 2, ... rows, and for at least `rows`, after `held` tokens in all."""
-        return self._times(held, texts, rows, hopeful=False)
+    def times(self, num_cached: int, num_seqs: int = 1, num_tokens: int = 0) -> list[float]:
+        """The seconds for 1, 2, ... tokens, up to at least `num_tokens`."""
+        return self._times(num_cached, num_seqs, num_tokens, lower_bound=False)
 
-    def lower_bound_times(self, held: int, texts: int, rows: int) -> list[float]:
-        """The same, less some of the doubt about each size beside one row."""
-        return self._times(held, texts, rows, hopeful=True)
+    def lower_bound_times(self, num_cached: int, num_seqs: int, num_tokens: int) -> list[float]:
+        """The same, less a share of the uncertainty about each size relative to one token."""
+        return self._times(num_cached, num_seqs, num_tokens, lower_bound=True)
 
-    def observe(self, rows: int, held: int, texts: int, seconds: float) -> None:
-        if not 0 < rows <= self.rows:
+    def observe(self, num_tokens: int, num_cached: int, num_seqs: int, seconds: float) -> None:
+        if not 0 < num_tokens <= self.max_tokens:
             return
-        self._known.clear()
-        reading = np.zeros(self.rows + 2)
-        reading[[rows - 1, -2, -1]] = 1, held / 1000, rows * held / texts / 1000
-        expected = float(reading @ self.state)
+        self._skipped_seconds += seconds
+        if self._updates >= _FIRST_UPDATES and self._skipped_seconds < _UPDATE_SECONDS:
+            ratio = seconds / self.times(num_cached, num_seqs)[num_tokens - 1]
+            if abs(ratio - 1) <= SURPRISE:
+                self._surprises = []
+                return
+        self._updates, self._skipped_seconds = self._updates + 1, 0.0
+        self._cached_times.clear()
+        weights = np.zeros(self.max_tokens + 2)
+        weights[[num_tokens - 1, -2, -1]] = (
+            1,
+            num_cached / 1000,
+            num_tokens * num_cached / num_seqs / 1000,
+        )
+        expected = float(weights @ self.state)
         ratio = seconds / expected
         alike = [earlier for earlier in self._surprises if (earlier > 1) == (ratio > 1)]
         self._surprises = [*alike, ratio] if abs(ratio - 1) > SURPRISE else []
@@ -58,8 +73,8 @@ class CostCurve:
             self.rescale(sorted(self._surprises)[_STREAK // 2])
             return
         error = min(seconds - expected, SURPRISE * expected)
-        spread = self._covariance @ reading
-        variance = float(reading @ spread) + (_NOISE * expected) ** 2
+        spread = self._covariance @ weights
+        variance = float(weights @ spread) + (_NOISE * expected) ** 2
         floor = np.append(self.state[:-2] / 2, [0, 0])
         self.state = np.maximum(floor, self.state + spread * (error / variance))
         self._covariance += self._drift - np.outer(spread, spread / variance)
@@ -69,26 +84,30 @@ class CostCurve:
         self._covariance *= ratio**2
         self._drift *= ratio**2
         self._surprises = []
-        self._known.clear()
+        self._cached_times.clear()
 
-    def _times(self, held: int, texts: int, rows: int, hopeful: bool) -> list[float]:
-        key = held // _GRAIN, texts, max(rows, self.rows), hopeful
-        if key not in self._known:
-            shared, per_row = self.state[-2:] * (key[0] * _GRAIN / 1000)
-            times = self.state[:-2] + shared + per_row / texts * self._counts
-            if hopeful:
-                times -= _HOPE * np.minimum(self._doubts(), abs(times - times[0]))
-            self._known[key] = _stretched(times, rows)
-        return self._known[key]
+    def _times(
+        self, num_cached: int, num_seqs: int, num_tokens: int, lower_bound: bool
+    ) -> list[float]:
+        key = num_cached // _GRAIN, num_seqs, max(num_tokens, self.max_tokens), lower_bound
+        if key not in self._cached_times:
+            shared, per_token = self.state[-2:] * (key[0] * _GRAIN / 1000)
+            times = self.state[:-2] + shared + per_token / num_seqs * self._counts
+            if lower_bound:
+                times -= _OPTIMISM * np.minimum(self._standard_errors(), abs(times - times[0]))
+            self._cached_times[key] = _stretched(times, num_tokens)
+        return self._cached_times[key]
 
-    def _doubts(self) -> NDArray[np.float64]:
+    def _standard_errors(self) -> NDArray[np.float64]:
         ratios, covariance = self.state[:-2] / self.state[0], self._covariance[:-2, :-2]
         variances = covariance.diagonal() + ratios * (ratios * covariance[0, 0] - 2 * covariance[0])
-        doubts: NDArray[np.float64] = abs(variances) ** 0.5
-        return doubts
+        errors: NDArray[np.float64] = abs(variances) ** 0.5
+        return errors
 
 
-def _stretched(known: NDArray[np.float64], rows: int) -> list[float]:
+def _stretched(known: NDArray[np.float64], num_tokens: int) -> list[float]:
     """A pass beyond the curve is bound by arithmetic, and costs in proportion."""
     times: list[float] = known.tolist()
-    return times + [times[-1] * count / len(times) for count in range(len(times) + 1, rows + 1)]
+    return times + [
+        times[-1] * count / len(times) for count in range(len(times) + 1, num_tokens + 1)
+    ]

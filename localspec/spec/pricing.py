@@ -1,44 +1,72 @@
-"""The planner's arithmetic.
+"""The planner's arithmetic, in which everything is counted in tokens.
 
-Everything is counted in tokens. A guess is worth its value, the chance that it is kept; time is
-priced at the recent rate, since that is what the same time would yield in a later step.
+A draft token is worth the probability that it is accepted. Time is priced at the recent rate of
+tokens a second, since that is what the same time would yield in a later step.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, repeat
 from operator import sub, truediv
 
-# The weight that a running mean keeps at each step: it spans about a paragraph.
-MEMORY = 0.97
+# The weight that a running mean keeps at each step, so that it spans about a paragraph.
+DECAY = 0.97
 
 
-def best_count(values: Sequence[float], prices: Sequence[float]) -> int:
-    """How many guesses to verify. `values` descend, and `prices[k]` is of a pass with k guesses."""
-    nets = list(map(sub, accumulate(values, initial=0.0), prices))
-    return nets.index(max(nets))
+class Prices:
+    """One step's prices: `rate` is that of a second, and `passes[k]` that of k draft tokens.
 
-
-def row_price(prices: Sequence[float], count: int = 0) -> float:
-    """What one more guess adds to the price of a pass that has `count`.
-
-    Curves are jagged or flatten out, so it is the least that rows cost when taken together.
+    `times` has the seconds of the target's pass with 0, 1, 2, ... draft tokens.
     """
-    extras = map(sub, prices[count + 1 :], repeat(prices[count]))
-    return min(map(truediv, extras, range(1, len(prices))), default=1.0)
+
+    def __init__(self, times: Sequence[float], rate: float) -> None:
+        self.rate, self.passes = rate, [rate * time for time in times]
+        self.max_tokens = len(times) - 1
+        self._token_prices: dict[int, float] = {}
+
+    def best_count(self, path_probs: Iterable[float]) -> int:
+        """How many draft tokens to verify, given their probabilities in descending order."""
+        nets = list(map(sub, accumulate(path_probs, initial=0.0), self.passes))
+        return nets.index(max(nets))
+
+    def of_token(self, count: int = 0) -> float:
+        """What one more draft token adds to the price of a pass that has `count`.
+
+        Curves are jagged or flatten out, so this is the least that tokens cost when taken together.
+        """
+        if count not in self._token_prices:
+            extras = map(sub, self.passes[count + 1 :], repeat(self.passes[count]))
+            each = map(truediv, extras, range(1, len(self.passes)))
+            self._token_prices[count] = min(each, default=1.0)
+        return self._token_prices[count]
+
+    def commit(self) -> None:
+        """Counts one draft token as being in the pass for certain."""
+        del self.passes[0]
+        self.max_tokens -= 1
+        self._token_prices.clear()
 
 
-def pass_gain(value: float, chance: float, lift: float, row: float) -> float:
-    """What a drafter's pass at a node is expected to add to the step, before its own price.
+def pass_gain(
+    path_prob: float, best_prob: float, accept_gain: float, token_price: float, block_size: int = 1
+) -> float:
+    """What a proposer's pass at a node is expected to add to the step, before its own price.
 
-    The node's best guess has `chance` now, and the pass will close `lift` of the gap to certainty.
-    About half of the wrong guesses look so unlikely that no row is spent on them.
+    The best token after the node has `best_prob` now, and the pass will close `accept_gain` of the
+    gap to certainty, for each of `block_size` tokens in turn. About half of the wrong draft tokens
+    look so unlikely that the target is not given them.
     """
-    before, after = (value * c - row * (1 + c) / 2 for c in (chance, chance + (1 - chance) * lift))
-    return max(0.0, after) - max(0.0, before)
+    total, better_prob = 0.0, best_prob + (1 - best_prob) * accept_gain
+    for _ in range(block_size):
+        after = path_prob * better_prob - token_price * (1 + better_prob) / 2
+        if after <= 0:
+            break
+        total += after - max(0.0, path_prob * best_prob - token_price * (1 + best_prob) / 2)
+        path_prob *= better_prob
+    return total
 
 
 class SpeedupEMA:
-    """The recent speed as a multiple of plain decoding's."""
+    """A running mean of the speed, as a multiple of plain decoding's."""
 
     def __init__(self) -> None:
         self._tokens, self._passes = 7.0, 4.0
@@ -48,6 +76,6 @@ class SpeedupEMA:
         return max(1.0, self._tokens / self._passes)
 
     def record(self, tokens: float, plain_passes: float) -> None:
-        """A step gave each text `tokens`, in the time of so many passes without guesses."""
-        self._tokens = MEMORY * self._tokens + tokens
-        self._passes = MEMORY * self._passes + plain_passes
+        """A step gave each request `tokens`, in the time of so many passes without a draft."""
+        self._tokens = DECAY * self._tokens + tokens
+        self._passes = DECAY * self._passes + plain_passes

@@ -1,80 +1,79 @@
-"""The tree of guesses below the last token. A chain is a tree without branches."""
+"""The nodes of a tree of draft tokens. A chain is a tree without branches."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from operator import attrgetter
 
 Path = tuple[int, ...]
+"""The draft tokens from the root down to a node. The root's path is empty."""
 Odds = dict[int, float]
-"""Guessed tokens, the best first, each with its odds against all of them being wrong."""
+"""Draft tokens, the best first, each with its odds against all of them being wrong."""
 
 
-@dataclass(eq=False, slots=True)
 class Node:
-    """A guessed token.
+    """A draft token, or at the root the last token of the sequence."""
 
-    `path` leads from the root to this node, `chance` is that of being right if the parent is, and
-    `value` the product of the chances along the path. `said` has each drafter's guesses at the next
-    token, `chances` what they come to, and `before` the best of those until a drafter's pass came
-    here. Under the rejection rule, `proposal` is what the token was drawn from.
-    """
+    __slots__ = (
+        "accept_prob",
+        "best_prob",
+        "can_grow",
+        "children",
+        "distribution",
+        "odds",
+        "parent",
+        "path",
+        "path_prob",
+        "prob_before",
+        "proposals",
+        "source",
+        "token",
+    )
 
-    token: int
-    parent: "Node | None" = None
-    path: Path = ()
-    source: str = "target"
-    chance: float = 1.0
-    value: float = 1.0
-    children: dict[int, "Node"] = field(default_factory=dict)
-    said: dict[object, Odds] = field(default_factory=dict)
-    before: dict[object, float] = field(default_factory=dict)
-    chances: dict[int, float] = field(default_factory=dict)
-    best_chance: float = 0.0
-    proposal: dict[int, float] | None = None
+    def __init__(self, token: int, parent: "Node | None" = None, path: Path = ()) -> None:
+        self.token, self.parent, self.path = token, parent, path
+        self.children: dict[int, Node] = {}
+        self.can_grow = True
+        # The kind of proposer that it came from.
+        self.source = "target"
+        # The probability that it is accepted if its parent is, and the product along its path.
+        self.accept_prob = self.path_prob = 1.0
+        # Under the rejection rule, the distribution that the token was drawn from.
+        self.distribution: dict[int, float] | None = None
+        # What each proposer expects next, the scaled sum of that, and the best token's probability.
+        self.proposals: dict[object, Odds] = {}
+        self.odds: Odds = {}
+        self.best_prob = 0.0
+        # For each proposer that runs passes, what `best_prob` was before it spoke.
+        self.prob_before: dict[object, float] = {}
 
-    def add(self, token: int, source: str, chance: float) -> "Node":
-        """The child with this token. Drafters that agree share one node."""
-        child = self.children.get(token)
-        if child is None:
-            child = self.children[token] = Node(token, self, (*self.path, token))
-        child.source, child.chance = source, chance
-        child._revalue(self.value)
-        return child
+    def set_prob(self, accept_prob: float) -> None:
+        assert self.parent
+        self.accept_prob, self.path_prob = accept_prob, self.parent.path_prob * accept_prob
+        for child in self.children.values():
+            child.set_prob(child.accept_prob)
 
     def best_child(self) -> "Node":
-        return max(self.children.values(), key=attrgetter("chance"))
-
-    def descendants(self) -> list["Node"]:
-        """Parents first."""
-        nodes = list(self.children.values())
-        for node in nodes:
-            nodes += node.children.values()
-        return nodes
+        return max(self.children.values(), key=attrgetter("accept_prob"))
 
     def lineage(self) -> list["Node"]:
         """The nodes from the root to this one."""
         return [*self.parent.lineage(), self] if self.parent else [self]
 
-    def _revalue(self, above: float) -> None:
-        self.value = above * self.chance
-        for child in self.children.values():
-            child._revalue(self.value)
 
+def best_first(nodes: Iterable[Node], count: int, max_branches: int) -> list[Node]:
+    """Chooses the likeliest draft nodes, which may be of several trees. Parents must come first.
 
-def best_first(roots: Sequence[Node], count: int, branches: int) -> dict[Node, Node]:
-    """The most valuable guesses of all the trees, each with its root.
-
-    However many are taken from the front, they make trees with at most `branches` in all.
+    However many are taken from the front of the result, they form trees with at most
+    `max_branches` leaves beyond each tree's first.
     """
-    root_of: dict[Node | None, Node] = {root: root for root in roots}
-    chosen: dict[Node, Node] = {}
-    inner = set[Node | None]()
-    guesses = [node for root in roots for node in root.descendants()]
-    for node in sorted(guesses, key=attrgetter("value"), reverse=True):
-        if len(chosen) == count:
-            break
-        if node.parent in root_of and (branches or node.parent not in inner):
-            branches -= node.parent in inner
-            inner.add(node.parent)
-            chosen[node] = root_of[node] = root_of[node.parent]
-    return chosen
+    has_child: dict[Node | None, bool] = {}
+    chosen: list[Node] = []
+    for node in sorted(nodes, key=attrgetter("path_prob"), reverse=True):
+        if len(node.path) > 1 and node.parent not in has_child:
+            continue
+        if has_child.get(node.parent):
+            if not max_branches:
+                continue
+            max_branches -= 1
+        has_child[node.parent], has_child[node] = True, False
+        chosen.append(node)
+    return chosen[:count]

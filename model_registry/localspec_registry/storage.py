@@ -64,9 +64,9 @@ def damaged(path: Path) -> StorageError:
 
 
 @contextlib.contextmanager
-def replacing(path: Path, scratch: Path, binary: bool = False) -> Iterator[IO[Any]]:
+def replacing(path: Path, scratch: Path) -> Iterator[IO[str]]:
     """Opens `scratch`, which takes the place of `path` once all of it is on the disk."""
-    with scratch.open("wb") if binary else scratch.open("w", encoding="utf-8") as file:
+    with scratch.open("w", encoding="utf-8") as file:
         yield file
         file.flush()
         os.fsync(file.fileno())

@@ -1,14 +1,16 @@
 """Checks greedy output where rounding rules out comparing texts."""
 
-from benchmarks.recording import score
-from tests.support.slots import target_slot
+from localspec.backend.step.logits import top
+from tests.support.slots import logits_along, target_slot
+
+
+def score(slot, prompt, reply):
+    """The best ids and logits for each token of the reply."""
+    best = (top(row, 16) for part in logits_along(slot, prompt, reply[:-1]) for row in part)
+    return [(ids.tolist(), logits.round(3).tolist()) for ids, logits in best]
 
 
 def worst_shortfall(model, prompt, reply):
     """How far any output token's logit lies below the best, in a re-scoring with no draft."""
-    return max(
-        logits[0] - logits[ids.index(token)]
-        for token, (ids, logits) in zip(
-            reply, score(target_slot(model), prompt, reply), strict=True
-        )
-    )
+    rows = zip(reply, score(target_slot(model), prompt, reply), strict=True)
+    return max(logits[0] - logits[ids.index(token)] for token, (ids, logits) in rows)

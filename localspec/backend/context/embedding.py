@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from localspec.backend.context.batch import Batch
 from localspec.backend.context.handle import ContextHandle
 from localspec.backend.ffi.binding import llama_cpp
 from localspec.backend.ffi.threads import ThreadPool
+from localspec.backend.kv.batch import Batch
 from localspec.backend.model.llama_model import LlamaModel
 from localspec.errors import DecodeError, LoadError
 
@@ -68,7 +68,7 @@ class EmbeddingContext:
         tokens = tokens[start : start + self.rows]
         count = len(tokens)
         self._batch.clear()
-        self._batch.add(tokens, range(start, start + count), [[0]] * count, count)
+        self._batch.add(tokens, 0, start, count)
         self._context.run(self._batch)
         if self._pooling != _NONE:
             return self._total(llama_cpp.llama_get_embeddings_seq(self._handle, 0), 1)

@@ -1,4 +1,4 @@
-"""A native context, of a model or of a head: making it, running a batch, and reading its logits."""
+"""A `llama_context` of a model or of a head, which runs batches and gives their logits."""
 
 import contextlib
 import ctypes
@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from localspec.backend import kernels
-from localspec.backend.context.batch import Batch
 from localspec.backend.context.top_k import BackendTopK
 from localspec.backend.ffi import devices, native
 from localspec.backend.ffi.binding import llama_cpp
@@ -17,6 +16,7 @@ from localspec.backend.ffi.threads import ThreadPool
 from localspec.backend.interface import Outputs
 from localspec.backend.kernels import library
 from localspec.backend.kernels.draft_vocab import DraftVocab
+from localspec.backend.kv.batch import Batch
 from localspec.backend.model.llama_model import LlamaModel
 from localspec.errors import DecodeError, LoadError
 from localspec.interrupt import Interrupted
@@ -24,12 +24,12 @@ from localspec.interrupt import Interrupted
 # The best logits that a GPU picks from each row: the largest usual top-k, and enough for a draft.
 TARGET_TOP_K, DRAFT_TOP_K = 64, 16
 _ABORTED = 2
-# For so long, the look at the file after one pass of a reply also serves before its next.
+# The model's file is checked before a pass, unless it has been within so many seconds.
 _FRESH_SECONDS = 0.1
 
 
 def _device_top(weights: LlamaModel, params: Any, count: int) -> BackendTopK | None:
-    """In unified memory a copy is cheap."""
+    """Gives None where whole rows are to be read. In unified memory their copy is cheap."""
     if not (count and weights.offloaded) or os.environ.get("LOCALSPEC_WHOLE_LOGITS"):
         return None
     if any(gpu.unified for gpu in devices.gpus()):
@@ -38,9 +38,10 @@ def _device_top(weights: LlamaModel, params: Any, count: int) -> BackendTopK | N
 
 
 class ContextHandle:
-    """Runs on `ours` if given. A GPU gives only so many `leaders` of a row, or with 0 all of it.
+    """Owns a `llama_context`, which runs on our kernels if `ours` is given.
 
-    If its results are `trusted`, it looks at the file again after each pass.
+    A GPU gives only the `top_k` best logits of each row, or with 0 all of them. If the context
+    `verifies` tokens, it also checks after each pass that the model's file has not changed.
     """
 
     def __init__(
@@ -50,11 +51,11 @@ class ContextHandle:
         pool: ThreadPool,
         ours: kernels.Kernels | None,
         draft_vocab: DraftVocab | None = None,
-        leaders: int = 0,
-        trusted: bool = False,
+        top_k: int = 0,
+        verifies: bool = False,
     ) -> None:
         with contextlib.ExitStack() as resources:
-            self._top = _device_top(weights, params, leaders)
+            self._top = _device_top(weights, params, top_k)
             if self._top:
                 resources.callback(self._top.close)
             opening = ours and ours.creating_context(pool.handle, draft_vocab, weights.gpu_prefill)
@@ -69,15 +70,15 @@ class ContextHandle:
             pool.attach(handle)
             weights.adapters.apply(handle)
             self.close = resources.pop_all().close
-        self.handle, self._weights, self._trusted = handle, weights, trusted
-        self._passes, self.checked = 0, 0.0
+        self.handle, self._weights, self._verifies = handle, weights, verifies
+        self._passes, self.file_checked_at = 0, 0.0
 
     def run(self, batch: Batch, encodes: bool = False) -> None:
         file, connections = self._weights.file, self._weights.connections
         # A system call lets another thread take the GIL, which it had better do during the pass.
-        if time.perf_counter() - self.checked > _FRESH_SECONDS:
+        if time.perf_counter() - self.file_checked_at > _FRESH_SECONDS:
             file.require_unchanged()
-            self.checked = time.perf_counter()
+            self.file_checked_at = time.perf_counter()
         connections.require_alive()
         self._passes += 1
         process = llama_cpp.llama_encode if encodes else llama_cpp.llama_decode
@@ -94,9 +95,9 @@ class ContextHandle:
                 f"llama.cpp failed to decode (status {status}): {native.last_error(log)}. "
                 "Try again with a smaller context or fewer gpu_layers."
             )
-        if self._trusted:
+        if self._verifies:
             file.require_unchanged()
-            self.checked = time.perf_counter()
+            self.file_checked_at = time.perf_counter()
 
     def outputs(self, rows: int) -> Outputs:
         size = self._weights.vocabulary_size
@@ -109,5 +110,5 @@ class ContextHandle:
         )
 
     def passes(self) -> tuple[int, int]:
-        """How many it has run, and how many of those reused the graph of the one before."""
+        """The number of passes so far, and of those that reused the graph of the one before."""
         return self._passes, llama_cpp.llama_perf_context(self.handle).n_reused

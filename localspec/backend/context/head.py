@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from localspec.backend.context.batch import StateBatch, grouped
 from localspec.backend.context.handle import DRAFT_TOP_K, ContextHandle
 from localspec.backend.context.llama_context import LlamaContext
 from localspec.backend.context.params import ContextParams, ContextSettings
 from localspec.backend.ffi.binding import llama_cpp
 from localspec.backend.interface import MAX_ROWS, Outputs
 from localspec.backend.kernels.draft_vocab import DraftVocab
+from localspec.backend.kv.batch import StateBatch, grouped
 from localspec.backend.kv.head_state import HeadKVState
 from localspec.backend.kv.hidden_states import HiddenStateReader, States
 from localspec.backend.model.head_spec import HEAD_SPECS
@@ -130,9 +130,8 @@ class HeadContext:
             for part in group:
                 count, sequence = len(part), part.head_state.sequence
                 part.head_state.occupy(part.start, count)
-                positions = range(part.start, part.start + count)
-                where = positions if self.head_spec.cached else [part.start] * count
-                self._batch.put(part.tokens, part.states, where, sequence, part.outputs)
+                step = 1 if self.head_spec.cached else 0
+                self._batch.put(part.tokens, part.states, sequence, part.start, part.outputs, step)
             self._handle.run(self._batch.sealed())
             wanted = sum(part.outputs for part in group)
             logits = self._handle.outputs(wanted)
@@ -171,7 +170,7 @@ class HeadContext:
         for start in range(0, len(states), _ENCODER_BATCH):
             count = len(piece := states[start : start + _ENCODER_BATCH])
             self._features.clear()
-            self._features.put((), piece, range(count), 0, count)
+            self._features.put((), piece, 0, 0, count)
             self._encoder.run(self._features.sealed(), encodes=True)
             encoded.extend(self._encoded.read(count, count))
         return encoded

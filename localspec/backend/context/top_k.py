@@ -14,7 +14,7 @@ from localspec.backend.model.llama_model import LlamaModel
 from localspec.errors import DecodeError
 
 
-class _Tensors(ctypes.Structure):
+class _TopKTensors(ctypes.Structure):
     """As in `csrc/ggml_backend/top_k.cpp`."""
 
     _fields_ = (
@@ -26,15 +26,15 @@ class _Tensors(ctypes.Structure):
 
 
 class BackendTopK:
-    """Joins the context that is made with `params`, and must be closed after it."""
+    """A back-end sampler for the context that `params` will make. Close it after that context."""
 
     def __init__(self, library: ctypes.CDLL, params: Any, count: int, weights: LlamaModel) -> None:
-        self._tensors, self._size = _Tensors(count), weights.vocabulary_size
+        self._tensors, self._size = _TopKTensors(count), weights.vocabulary_size
         self._connections = weights.connections
         self._best = np.empty((MAX_ROWS, 2, count), np.float32)
-        self._ids, self._address = np.empty((MAX_ROWS, count), np.intp), self._best.ctypes.data
+        self._address, self._row_bytes = self._best.ctypes.data, self._best[0].nbytes
         self._rows = [
-            TopKLogits(self._ids[row], self._best[row, 0], functools.partial(self._whole, row))
+            TopKLogits(self._best[row], functools.partial(self._whole, row))
             for row in range(MAX_ROWS)
         ]
         self._get = native.ggml(
@@ -63,9 +63,8 @@ class BackendTopK:
         tensors = self._tensors
         if tensors.rows != outputs:
             raise DecodeError("llama.cpp split a pass for want of cells. Try a larger context.")
-        self._get(tensors.best, self._address, 0, self._best[:outputs].nbytes)
+        self._get(tensors.best, self._address, 0, outputs * self._row_bytes)
         self._connections.require_alive()
-        self._ids[:outputs] = self._best[:outputs, 1]
         return self._rows[:outputs]
 
     def close(self) -> None:

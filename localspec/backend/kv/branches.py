@@ -1,40 +1,43 @@
-"""The sequences that the branches of trees borrow."""
+"""The pool of sequence ids that the branches of draft trees borrow."""
 
-from collections.abc import Sequence
+import ctypes
+import sys
+from ctypes import c_bool, c_int32, c_void_p
+from typing import Any
 
-from localspec.backend.kv.memory import KVMemory
+from localspec.backend.ffi import native
+from localspec.backend.ffi.binding import llama_cpp
+from localspec.backend.step.functions import functions
 
 
-class BranchSeqPool:
-    """A spare shares the cells of a text's start. Joining them all takes long in a long text, so
-    a `lasting` spare stays in them from pass to pass. A sliding window could then never free one.
+class BranchSeqPool(ctypes.Structure):
+    """As in `csrc/step/batch.cpp`. Set `n_lent` to 0 before each forward pass.
+
+    A branch shares the cells of its sequence's prefix. `llama_memory_seq_cp` is slow on a long one,
+    so with `keeps_prefix` a branch stays in those cells from pass to pass. That cannot be done with
+    a sliding window, which could then never free a cell.
     """
 
-    def __init__(self, cells: KVMemory, sequences: Sequence[int], lasting: bool) -> None:
-        self._cells, self._lasting = cells, lasting
-        self._sequences, self._lent = sequences, 0
-        self._shares: dict[int, tuple[int, int]] = {}
+    _fields_ = (
+        *((name, c_void_p) for name in ("memory", "seq_rm", "seq_cp")),
+        *((name, c_int32) for name in ("first", "count", "n_lent")),
+        *((name, c_int32 * 16) for name in ("source", "shared")),
+        *((name, c_bool) for name in ("keeps_prefix", "microsoft_stl")),
+    )
 
-    def begin_pass(self) -> None:
-        self._lent = 0
-
-    def lend(self, source: int, length: int) -> int:
-        """A sequence that holds what `source` does, which is `length` tokens."""
-        spare, self._lent = self._sequences[self._lent], self._lent + 1
-        former, held = self._shares.get(spare, (source, 0))
-        if former != source:
-            self._cells.remove(spare, 0, -1)
-            held = 0
-        self._cells.copy(source, spare, held, -1)
-        self._shares[spare] = source, length
-        return spare
+    def __init__(self, context: Any, seq_ids: range, keeps_prefix: bool) -> None:
+        super().__init__(
+            memory=llama_cpp.llama_get_memory(context),
+            seq_rm=native.address("llama_memory_seq_rm"),
+            seq_cp=native.address("llama_memory_seq_cp"),
+            first=seq_ids.start,
+            count=len(seq_ids),
+            source=(-1,) * 16,
+            keeps_prefix=keeps_prefix,
+            microsoft_stl=sys.platform == "win32",
+        )
+        self.address = ctypes.addressof(self)
 
     def cut(self, source: int, length: int) -> None:
-        """Those that `source` borrowed lose their guesses, and any tokens beyond `length`."""
-        for spare, (former, held) in list(self._shares.items()):
-            if former == source:
-                kept = min(held, length) if self._lasting else 0
-                self._cells.remove(spare, kept, -1)
-                self._shares[spare] = source, kept
-                if not kept:
-                    del self._shares[spare]
+        """Removes from this sequence's branches their draft tokens, and all beyond `length`."""
+        functions().cut_branches(self.address, source, length)

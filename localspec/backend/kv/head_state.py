@@ -1,7 +1,8 @@
-"""What a head has of one text. It goes wherever the target's slot goes, in the same sequence.
+"""A draft head's KV cache and pending hidden states for one sequence.
 
-The target cannot give back the states of tokens that it has cached. So a trail takes them from
-every pass, whether or not the head is drafting, and is shared, saved and cut with its slot.
+The target cannot give back the hidden states of tokens that it has cached. So they are collected
+here from every pass, whether or not the head is drafting. This state is shared, saved and cut
+together with the target's sequence, and has the same sequence id.
 """
 
 import struct
@@ -16,7 +17,7 @@ from localspec.backend.kv.memory import KVMemory
 from localspec.backend.kv.state_layout import StateLayout
 from localspec.backend.model.head_spec import HeadSpec
 
-# States wait until there are so many, since a head reads them far more cheaply together.
+# Hidden states wait until there are so many, since a head prefills them far more cheaply together.
 _MOST_WAITING = 128
 # So many stay after they are fed, to be fed again as padding or beside another token.
 RECENT = 16
@@ -24,9 +25,10 @@ _HEADER = struct.Struct("<3q")
 
 
 class HeadKVState:
-    """Positions are the head's. `states` lead up to `end`, and its cache is right up to `fed`.
+    """A head's state for one sequence, in the head's own positions.
 
-    A text that comes without states, such as an image, makes the head start afresh after it.
+    `states` are the target's hidden states up to `end`, and the KV cache is right up to `fed`.
+    Tokens that come without hidden states, such as an image's, make the head start afresh.
     """
 
     def __init__(
@@ -39,14 +41,16 @@ class HeadKVState:
         layout: StateLayout,
     ) -> None:
         self._layout = layout
+        # Whether each cached cell also depends on the token after its own.
+        self.looks_ahead = head_spec.paired and head_spec.cached
         self.sequence, self._head_spec, self._width = sequence, head_spec, width
-        self._context, self._cells, self._feed = context, KVMemory(context), feed
+        self._context, self._memory, self._feed = context, KVMemory(context), feed
         self.states: list[States] = []
         self.end = self.fed = self._held = 0
         self._tree = np.empty((0, width), np.float32)
 
     def covers(self, length: int) -> bool:
-        """Whether it has the last state of a text of this length."""
+        """Whether it has the last hidden state of a sequence of this length."""
         return bool(self.states) and self.end == length + self._head_spec.lead
 
     def add(self, start: int, rows: States) -> None:
@@ -66,31 +70,28 @@ class HeadKVState:
             self.states = [row.copy() for row in self.states[-RECENT:]]
         del self.states[: -max(RECENT, self.end - self.fed)]
 
-    def offer(self, tree: States) -> None:
+    def set_tree(self, tree: States) -> None:
+        """Holds the hidden states of a draft tree until `keep` says which are accepted."""
         self._tree = tree
 
     def keep(self, start: int, path: Sequence[int]) -> None:
-        """Takes these rows of the tree that was last offered."""
+        """Appends the hidden states at these indices of the last tree."""
         self.add(start, self._tree[path])
 
     def cut(self, length: int) -> None:
-        """Follows the target back to so many tokens.
-
-        A last state that is no longer at hand stays in the cache beside the token that used to
-        follow it. That is one row among many, and no draft starts from it.
-        """
+        """Follows the target back to so many tokens."""
         end = min(self.end, length + self._head_spec.lead if length else 0)
         del self.states[max(0, len(self.states) - (self.end - end)) :]
         self.end = end
         self.occupy(min(self.fed, end - (self._head_spec.paired and bool(self.states))), 0)
 
     def occupy(self, start: int, count: int) -> None:
-        """Makes way for a pass with so many rows from `start` on."""
+        """Clears the cache for a pass with so many tokens from `start` on."""
         if not self._head_spec.cached:
             self.fed = self.end
             return
         if self._held > start:
-            self._cells.remove(self.sequence, start, -1)
+            self._memory.seq_rm(self.sequence, start, -1)
         self.fed, self._held = min(self.fed, start), start + count
 
     def restart(self, end: int) -> None:
@@ -98,10 +99,10 @@ class HeadKVState:
         self.states, self.end, self.fed = [], end, end
 
     def share(self, source: "HeadKVState", length: int) -> None:
-        """Fed first, the common part takes the head's cells only once, as it does the target's."""
+        """Shares a prefix of `source`, which is fed first so that its cells are used only once."""
         if self._head_spec.cached:
             self._feed([source])
-            self._cells.copy(source.sequence, self.sequence, 0, source.fed)
+            self._memory.seq_cp(source.sequence, self.sequence, 0, source.fed)
         self.states, self.end = list(source.states), source.end
         self.fed = self._held = source.fed
         self.cut(length)
@@ -115,7 +116,7 @@ class HeadKVState:
         return b"".join([header, *(row.tobytes() for row in self.states), cache])
 
     def restore(self, saved: bytes) -> None:
-        """Fills this empty trail. If llama.cpp refuses the cache, the states still serve."""
+        """Fills this empty state. If llama.cpp refuses the cache, the states still serve."""
         if saved:
             self.end, self.fed, count = _HEADER.unpack_from(saved)
             rows = np.frombuffer(saved, np.float32, count * self._width, _HEADER.size)
@@ -124,15 +125,17 @@ class HeadKVState:
             states.copy_in(self._context, self.sequence, cache, True, self._layout)
 
     def drop_shared(self, source: "HeadKVState", length: int) -> None:
-        """Before `save`, for a text whose first `length` tokens are saved with `source`."""
+        """Before `save`, this drops the cells that are saved with `source`."""
         if self._head_spec.cached:
-            self._cells.remove(self.sequence, 0, self._rows_shared(source, length))
+            self._memory.seq_rm(self.sequence, 0, self._cells_shared(source, length))
 
     def regain_shared(self, source: "HeadKVState", length: int) -> None:
         """Undoes `drop_shared` after `restore`."""
         if self._head_spec.cached:
-            self._cells.copy(source.sequence, self.sequence, 0, self._rows_shared(source, length))
+            self._memory.seq_cp(
+                source.sequence, self.sequence, 0, self._cells_shared(source, length)
+            )
 
-    def _rows_shared(self, source: "HeadKVState", length: int) -> int:
-        """A row of the head may depend on the token after its own."""
+    def _cells_shared(self, source: "HeadKVState", length: int) -> int:
+        """A cell of the head may depend on the token after its own."""
         return max(0, min(length - 1, self.fed, source.fed))

@@ -1,4 +1,4 @@
-"""The hidden states that a context gives out for each row of its last pass."""
+"""The hidden states that a context gives out for each token of its last pass."""
 
 from collections.abc import Sequence
 from ctypes import c_uint32, c_void_p
@@ -15,9 +15,9 @@ States = NDArray[np.float32]
 
 
 class HiddenStateReader:
-    """Joins the inputs of `layers`. With none, or for the id after the last, it is the final state.
+    """Reads the inputs of `layers`, joined. No layers, or the one after the last, mean the output.
 
-    If `masked`, only rows with logits have a state, which spares the others part of a layer.
+    If `masked`, only tokens with logits have a state, which spares the others part of a layer.
     """
 
     def __init__(self, context: Any, layers: Sequence[int] = (), masked: bool = False) -> None:
@@ -42,7 +42,7 @@ class HiddenStateReader:
         self.width: int = sum(width for _, width in self._parts)
 
     def read(self, rows: int, outputs: int) -> States:
-        """A copy of the states of a pass, which had so many rows and so many with logits."""
+        """A copy of the states of a pass, which had so many tokens and so many with logits."""
         if not (count := outputs if self.masked else rows):
             return np.empty((0, self.width), np.float32)
         parts = [floats(get(), count, width) for get, width in self._parts]

@@ -1,4 +1,4 @@
-"""Which sequences the cells of a context's cache belong to."""
+"""llama.cpp's `llama_memory_seq_*` functions, bound to one context."""
 
 from ctypes import c_bool, c_int32, c_void_p
 from functools import partial
@@ -9,18 +9,16 @@ from localspec.backend.ffi.native import bind_holding_gil
 
 
 class KVMemory:
-    """A range of positions has a start, and an end that is -1 for all the rest."""
+    """A context's KV cache. A range of positions has a start, and an end that is -1 for all."""
 
     def __init__(self, context: Any) -> None:
         memory = llama_cpp.llama_get_memory(context)
 
         def method(name: str, result: Any, numbers: int) -> Any:
-            return partial(
-                bind_holding_gil(f"llama_memory_{name}", result, c_void_p, *[c_int32] * numbers),
-                memory,
-            )
+            arguments = c_void_p, *[c_int32] * numbers
+            return partial(bind_holding_gil(f"llama_memory_{name}", result, *arguments), memory)
 
-        self.remove = method("seq_rm", c_bool, 3)
-        self.copy = method("seq_cp", None, 4)
-        self.first = method("seq_pos_min", c_int32, 1)
-        self.last = method("seq_pos_max", c_int32, 1)
+        self.seq_rm = method("seq_rm", c_bool, 3)
+        self.seq_cp = method("seq_cp", None, 4)
+        self.seq_pos_min = method("seq_pos_min", c_int32, 1)
+        self.seq_pos_max = method("seq_pos_max", c_int32, 1)

@@ -1,30 +1,26 @@
-"""Copies of a sequence's state in main memory: whole texts, and checkpoints along them."""
+"""Copies of a sequence's state in main memory: whole ones, and checkpoints along the way."""
 
 import ctypes
 import mmap
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from localspec.backend.ffi.binding import llama_cpp
-from localspec.backend.interface import shared_length
 from localspec.backend.kv.state_layout import StateLayout
 
 State = bytes | bytearray | mmap.mmap
 
-# What a text's checkpoints may take together. Beyond it they are thinned out.
+# What a sequence's checkpoints may take together. Beyond it they are thinned out.
 _CHECKPOINT_BYTES = 512 << 20
 
 
 @dataclass(frozen=True, eq=False)
 class SeqState:
-    """A text as a context held it. `checkpoints` are by the number of tokens that each has seen.
-
-    `head_state` is what a head had of it.
-    """
+    """A saved sequence, with its checkpoints by their lengths, and any draft head's state."""
 
     tokens: list[int]
     state: State
@@ -36,18 +32,15 @@ class SeqState:
         return len(self.state) + len(self.head_state) + sum(map(len, self.checkpoints.values()))
 
 
-def reach(
-    held: Sequence[int], checkpoints: Iterable[int], text: Sequence[int], can_seq_rm: bool
-) -> int:
-    """How much of `text` need not be read, given a state of the tokens `held`."""
-    shared = shared_length(held, text)
-    if can_seq_rm or shared == len(held):
+def resume_length(shared: int, length: int, checkpoints: Iterable[int], can_seq_rm: bool) -> int:
+    """How many tokens can be reused of a sequence of this length, of which `shared` match."""
+    if can_seq_rm or shared == length:
         return shared
-    return max((length for length in checkpoints if length <= shared), default=0)
+    return max((checkpoint for checkpoint in checkpoints if checkpoint <= shared), default=0)
 
 
 def thin(checkpoints: dict[int, State]) -> None:
-    """Drops those that follow most closely on another, but never the last two."""
+    """Drops the checkpoints that follow most closely on another, but never the last two."""
     while len(checkpoints) > 2 and sum(map(len, checkpoints.values())) > _CHECKPOINT_BYTES:
         lengths = sorted(checkpoints)[:-2]
         gaps = np.diff([0, *lengths])
@@ -55,7 +48,7 @@ def thin(checkpoints: dict[int, State]) -> None:
 
 
 def copy_out(context: Any, sequence: int, whole: bool) -> State:
-    """Empty on failure. What is not `whole` is the recurrent state or the sliding window."""
+    """Saves a `whole` sequence, or only its recurrent state or window. Empty on failure."""
     flags = _flags(whole)
     try:
         size = llama_cpp.llama_state_seq_get_size_ext(context, sequence, flags)
@@ -86,7 +79,7 @@ def _set(context: Any, sequence: int, state: State, whole: bool) -> bool:
 def _pages(size: int) -> mmap.mmap:
     """Memory that goes back to the system when it is freed.
 
-    Kept texts come and go in all sizes, and would leave ever more holes in malloc's arenas.
+    Saved sequences come and go in all sizes, and would leave ever more holes in malloc's arenas.
     """
     if sys.platform == "win32":
         return mmap.mmap(-1, size)

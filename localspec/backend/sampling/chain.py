@@ -12,11 +12,25 @@ from localspec.backend.ffi import native
 from localspec.backend.ffi.binding import llama_cpp
 from localspec.backend.interface import Ids, Logits
 from localspec.backend.model.tokenizer import Tokenizer
+from localspec.backend.step.functions import int32s
 from localspec.options import RequestOptions
 
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 # A probability that rounds to 0 makes the typical sampler's entropy NaN, and its choice arbitrary.
 _NEGLIGIBLE = 1e-30
+
+
+class SamplingParams(ctypes.Structure):
+    """What the native walk down a tree needs of a request, as in `csrc/step/logits.cpp`."""
+
+    _fields_ = (
+        ("chain", ctypes.c_void_p),
+        ("apply_chain", ctypes.c_void_p),
+        ("temperature", ctypes.c_double),
+        ("top_k", ctypes.c_int32),
+        ("n_banned", ctypes.c_int32),
+        ("banned", ctypes.c_char_p),
+    )
 
 
 @dataclass(frozen=True)
@@ -33,10 +47,10 @@ class TokenHistory:
 
 
 class SamplerChain:
-    """Penalties, DRY, top-n-sigma, top-k, typical, top-p, min-p and XTC, in llama.cpp's order.
+    """The filters in llama.cpp's order: penalties, DRY, top-n-sigma, top-k, typical, top-p, min-p.
 
     Applying them changes nothing, so it can be done several times for one token. For that reason
-    XTC is a step of its own, which draws no random number.
+    XTC comes last as a step of its own, which draws no random number.
     """
 
     def __init__(
@@ -73,6 +87,11 @@ class SamplerChain:
             always = llama_cpp.llama_sampler_init_xtc(1, options["xtc_threshold"], 1, 0)
             self._xtc = self._owned_chain([always])
 
+    def native_params(self, temperature: float, banned: Sequence[int]) -> SamplingParams:
+        """The result is valid for as long as this chain exists."""
+        chain, apply = (ctypes.cast(each, ctypes.c_void_p) for each in (self._chain, self._apply))  # type: ignore[arg-type]
+        return SamplingParams(chain, apply, temperature, self.top_k, len(banned), int32s(banned))
+
     def apply(self, ids: Ids, logits: Logits) -> tuple[Ids, Logits]:
         """The candidates that remain before XTC, with their penalised logits."""
         array = self._filled(ids, logits)
@@ -81,7 +100,7 @@ class SamplerChain:
         if self.needs_whole_row:  # Top-n-sigma leaves in the array what it drops.
             usable = kept["logit"] > -np.inf
             kept = kept[usable] if usable.any() else kept
-        return kept["id"].astype(np.intp), kept["logit"].copy()
+        return kept["id"].astype(np.int64), kept["logit"].copy()
 
     def penalised(self, ids: Ids, logits: Logits) -> Logits:
         """The logits after the penalties alone."""
@@ -99,7 +118,7 @@ class SamplerChain:
         # It drops the first few by moving the array's start.
         kept = self._candidates[len(ids) - array.size : len(ids)]
         self._point_at_candidates()
-        return kept["id"].astype(np.intp), kept["logit"].copy()
+        return kept["id"].astype(np.int64), kept["logit"].copy()
 
     def accept(self, token: int) -> None:
         """Counts a token of the reply."""

@@ -1,8 +1,8 @@
-"""Long texts' states on disk, for later processes. Losing one is never an error.
+"""The prompt cache on disk, which keeps long sequences for later processes.
 
 A file is a zip archive, whose checksums keep a damaged state from reaching llama.cpp. Its name is
 the model's key, a hash of its salt if it has one, a hash of its label, and a random part. It gets
-that name only once it is whole.
+that name only once it is whole. Losing a file is never an error.
 """
 
 import contextlib
@@ -75,6 +75,7 @@ class DiskPromptCache:
         if not snapshot.state or snapshot.size >= self._limit:
             return False
         try:
+            # Unlike `storage.replacing`, this does not wait for the disk. Checksums find any loss.
             private.mkdir(self._folder)
             private.touch(scratch)
             with zipfile.ZipFile(scratch, "w") as archive:

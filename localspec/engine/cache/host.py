@@ -1,4 +1,4 @@
-"""Texts that have left a context: in main memory, and after that on disk."""
+"""The prompt cache in main memory, for sequences that have left a context. It spills to disk."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,19 +8,19 @@ from localspec.backend.kv import states
 from localspec.backend.kv.states import SeqState
 from localspec.engine.cache.disk import DiskEntry, DiskPromptCache
 
-# So few tokens are read sooner than they are fetched.
+# So few tokens are prefilled sooner than they are fetched.
 MIN_REUSE_TOKENS = 16
-_MOST_TEXTS = 16
-_LEAST_FOR_DISK = 256
+_MAX_ENTRIES = 16
+_MIN_DISK_TOKENS = 256
 
 
-def is_covered(length: int, reach: int) -> bool:
-    """Whether a text is not worth keeping, where another spares `reach` of its tokens."""
-    return length - reach <= max(MIN_REUSE_TOKENS, length // 10)
+def is_covered(length: int, shared: int) -> bool:
+    """Whether a sequence is not worth keeping, where another has `shared` of its tokens."""
+    return length - shared <= max(MIN_REUSE_TOKENS, length // 10)
 
 
 class CacheKey(NamedTuple):
-    """Whose cached text it is. Only requests with the same `salt` may reuse it.
+    """The owner of a cached sequence. Only requests with the same `salt` may reuse it.
 
     It is deleted by its `label`. Without one it never goes to disk.
     """
@@ -30,87 +30,88 @@ class CacheKey(NamedTuple):
 
 
 class PromptCache:
-    """Holds up to `limit` bytes in memory, the least recently used first."""
+    """Saved sequences of up to `limit` bytes in all, like llama.cpp's `server_prompt_cache`."""
 
     def __init__(self, limit: int, disk: DiskPromptCache | None, can_seq_rm: bool) -> None:
         self._limit, self._disk, self._can_seq_rm = limit, disk, can_seq_rm
-        self._owners: dict[SeqState, CacheKey] = {}
+        self._keys: dict[SeqState, CacheKey] = {}
 
-    def put(self, snapshot: SeqState, owner: CacheKey) -> None:
-        for older, its_owner in list(self._owners.items()):
-            if its_owner == owner and self._covers(snapshot, older):
-                del self._owners[older]
-        self._owners[snapshot] = owner
-        while len(self._owners) > _MOST_TEXTS or sum(s.size for s in self._owners) > self._limit:
-            oldest = next(iter(self._owners))
-            self.store(oldest, self._owners.pop(oldest))
+    def put(self, saved: SeqState, key: CacheKey) -> None:
+        for older, its_key in list(self._keys.items()):
+            if its_key == key and self._covers(saved, older):
+                del self._keys[older]
+        self._keys[saved] = key
+        while len(self._keys) > _MAX_ENTRIES or sum(s.size for s in self._keys) > self._limit:
+            oldest = next(iter(self._keys))
+            self.store(oldest, self._keys.pop(oldest))
 
     def find(
-        self, text: Sequence[int], salt: str | None, reach: int, cells: int
+        self, tokens: Sequence[int], salt: str | None, cached: int, cells: int
     ) -> SeqState | None:
-        """The one that spares the most of `text`, if that is well over `reach` and it fits."""
-        if len(text) <= reach + MIN_REUSE_TOKENS:
+        """Finds the longest prefix of `tokens`, if it is well over `cached` and fits in `cells`."""
+        if len(tokens) <= cached + MIN_REUSE_TOKENS:
             return None
         known: list[SeqState | DiskEntry] = [
-            *(snapshot for snapshot, owner in self._owners.items() if owner.salt == salt),
+            *(saved for saved, key in self._keys.items() if key.salt == salt),
             *(self._disk.listed(salt) if self._disk else ()),
         ]
-        reaches = {id(each): self._reach(each, text) for each in known}
-        for each in sorted(known, key=lambda each: -reaches[id(each)]):
+        lengths = {id(each): self._num_cached(each, tokens) for each in known}
+        for each in sorted(known, key=lambda each: -lengths[id(each)]):
             # A long state is not worth loading for its first few tokens.
-            worthwhile = reaches[id(each)] - reach > max(MIN_REUSE_TOKENS, len(each.tokens) // 32)
+            worthwhile = lengths[id(each)] - cached > max(MIN_REUSE_TOKENS, len(each.tokens) // 32)
             if not worthwhile or len(each.tokens) > cells:
                 continue
             if isinstance(each, SeqState):
-                owner = self._owners.pop(each)
-                if len(each.tokens) - reaches[id(each)] > MIN_REUSE_TOKENS:
-                    self._owners[each] = owner
+                key = self._keys.pop(each)
+                if len(each.tokens) - lengths[id(each)] > MIN_REUSE_TOKENS:
+                    self._keys[each] = key
                 return each
             if loaded := each.load():
                 return loaded
         return None
 
-    def wants(self, tokens: Sequence[int], owner: CacheKey) -> bool:
-        """Whether such a text would be written to disk. One that is there counts as used."""
-        label, salt = owner
-        if not self._disk or label is None or len(tokens) < _LEAST_FOR_DISK:
+    def wants(self, tokens: Sequence[int], key: CacheKey) -> bool:
+        """Whether such a sequence would be written to disk. One that is there counts as used."""
+        label, salt = key
+        if not self._disk or label is None or len(tokens) < _MIN_DISK_TOKENS:
             return False
-        for stored in self._disk.listed(salt):
+        for entry in self._disk.listed(salt):
             if (
-                stored.has_label(label)
-                and len(tokens) - self._reach(stored, tokens) <= MIN_REUSE_TOKENS
+                entry.has_label(label)
+                and len(tokens) - self._num_cached(entry, tokens) <= MIN_REUSE_TOKENS
             ):
-                stored.touch()
+                entry.touch()
                 return False
         return True
 
-    def store(self, snapshot: SeqState, owner: CacheKey) -> None:
-        """Writes it to disk, in place of those that it covers."""
-        label, salt = owner
-        if self._disk and label is not None and self.wants(snapshot.tokens, owner):
-            older = [stored for stored in self._disk.listed(salt) if stored.has_label(label)]
-            if self._disk.store(snapshot, label, salt):
-                for stored in older:
-                    if self._covers(snapshot, stored):
-                        stored.remove()
+    def store(self, saved: SeqState, key: CacheKey) -> None:
+        """Writes a sequence to disk, in place of those that it covers."""
+        label, salt = key
+        if self._disk and label is not None and self.wants(saved.tokens, key):
+            older = [entry for entry in self._disk.listed(salt) if entry.has_label(label)]
+            if self._disk.store(saved, label, salt):
+                for entry in older:
+                    if self._covers(saved, entry):
+                        entry.remove()
                 self._disk.trim()
 
     def discard(self, label: str | None = None) -> None:
-        """Drops from memory those with this label, or all."""
-        self._owners = {s: own for s, own in self._owners.items() if label not in (own.label, None)}
+        """Drops from memory the sequences with this label, or all."""
+        self._keys = {s: own for s, own in self._keys.items() if label not in (own.label, None)}
 
     def hand_over(self) -> dict[SeqState, CacheKey]:
-        """Empties its memory, for the shelf of a context that replaces this one."""
-        owners, self._owners = self._owners, {}
-        return owners
+        """Empties its memory, for the prompt cache of a context that replaces this one."""
+        keys, self._keys = self._keys, {}
+        return keys
 
     def flush(self) -> None:
-        for snapshot, owner in self.hand_over().items():
-            self.store(snapshot, owner)
+        for saved, key in self.hand_over().items():
+            self.store(saved, key)
 
     def _covers(self, newer: SeqState, older: SeqState | DiskEntry) -> bool:
-        # A text's own continuation replaces it, wherever its checkpoints lie.
+        # A sequence's own continuation replaces it, wherever its checkpoints lie.
         return is_covered(len(older.tokens), shared_length(newer.tokens, older.tokens))
 
-    def _reach(self, held: SeqState | DiskEntry, text: Sequence[int]) -> int:
-        return states.reach(held.tokens, held.checkpoints, text, self._can_seq_rm)
+    def _num_cached(self, held: SeqState | DiskEntry, tokens: Sequence[int]) -> int:
+        shared = shared_length(held.tokens, tokens)
+        return states.resume_length(shared, len(held.tokens), held.checkpoints, self._can_seq_rm)

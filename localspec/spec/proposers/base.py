@@ -1,107 +1,129 @@
-"""The one protocol of all drafters. The defaults are those of a drafter that costs nothing."""
+"""The base classes of all proposers. Their defaults suit a proposer that needs no forward pass."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from localspec.backend.interface import KVSequence, Outputs
-from localspec.sampling.request import Request
+from localspec.options import RequestOptions
+from localspec.sampling.sampler import Sampler
+from localspec.spec.cost_curve import CostCurve
+from localspec.spec.shapes import ShapeBucket
+from localspec.spec.stats import ProposerStats
 from localspec.spec.tree import Node, Odds, Path
 
-# Up to so many passes of one shape are quicker than one of another, and the change back.
-MOST_PIECES = 4
+
+@dataclass(eq=False)
+class ProposerInput:
+    """A request as its proposers see it, which is without its images.
+
+    `token_ids` grows by the accepted tokens after each step, and `num_remaining` shrinks.
+    """
+
+    token_ids: list[int]
+    num_prompt_tokens: int
+    num_remaining: int
+    options: RequestOptions
+    sampler: Sampler
+    prediction: Sequence[int] = ()
+    label: str | None = None
 
 
-@dataclass(frozen=True)
-class VerifyResult:
-    """A verified tree with the target's logits. `tokens` came of the rows `kept`, one of each."""
+class VerifyResult(NamedTuple):
+    """A tree that the target has verified. It sampled `tokens[i]` at the node `nodes[path[i]]`."""
 
-    rows: Sequence[Node]
+    nodes: Sequence[Node]
     logits: Outputs
-    kept: Sequence[int]
-    tokens: Sequence[int]
+    path: list[int]
+    tokens: list[int]
 
 
-class ProposerState(ABC):
-    """What a drafter knows of one request's text, which grows between steps.
+class DraftRequest(NamedTuple):
+    """A request for the draft tokens that follow a path, and each of its prefixes."""
 
-    `reading_seconds` is the time that it has spent on the prompt.
-    """
-
-    reading_seconds = 0.0
-
-    @abstractmethod
-    def guess(self, path: Path) -> Odds | None:
-        """What may follow the text and then `path`; None if that takes a pass."""
-
-    def advance(self) -> str | None:
-        """Catches up as far as is free, before a step. Says why if it cannot guess in this one."""
-        return None
-
-    def lag(self) -> int:
-        """The tokens of the text that its next pass has to read first."""
-        return 0
-
-    def rows(self, path: Path) -> int:
-        """The rows of a pass down `path`, counting any lag as one."""
-        return 0
-
-    def reaches(self, path: Path) -> bool:
-        """Whether one pass can give the guesses after `path`, and at the nodes on the way."""
-        return True
-
-    def span(self) -> int:
-        """How many guesses in a row one pass gives."""
-        return 1
-
-    def proposal(self, path: Path) -> dict[int, float] | None:
-        """The distribution to draw a guess from under the rejection rule, if it has one."""
-        return None
-
-    def learn(self, outcome: VerifyResult) -> None:
-        """Takes in a verified pass, before its tokens join the text."""
-        return None
-
-    def close(self) -> None:
-        """The request has ended, or has to make way for another."""
-        return None
-
-
-@dataclass(frozen=True)
-class DraftRequest:
-    """A wish for guesses down `path`. To catch up, only the text's last `window` tokens count.
-
-    With `rows`, passes keep their shape: each has so many rows of the text, all with logits.
-    """
-
-    follower: ProposerState
+    state: "ProposerState"
     path: Path
-    window: int
-    rows: int = 0
 
 
-@dataclass(frozen=True)
-class DraftTiming:
-    """A pass of `rows` after `held` tokens in all. `seconds` leaves out long catching up."""
+class DraftTiming(NamedTuple):
+    """The time of a proposer's pass over `num_tokens`, leaving out any long prefill before it."""
 
-    rows: int = 0
-    held: int = 0
+    num_tokens: int = 0
+    num_cached_tokens: int = 0
     seconds: float = 0.0
 
 
 class Proposer(ABC):
-    """A drafter as its model keeps it. `kind` is what `Text.source` calls its guesses."""
+    """A source of draft tokens, which lasts for as long as its model is loaded."""
 
     name: str
     kind: str
+    """What `Text.source` calls its draft tokens."""
+    curve: CostCurve | None = None
+    """What its forward passes cost, if it needs any."""
+    shape: ShapeBucket | None = None
+    """The size of its batches, where that must stay the same."""
+
+    @functools.cached_property
+    def stats(self) -> ProposerStats:
+        return ProposerStats()
 
     @abstractmethod
-    def follow(self, request: Request, slot: KVSequence) -> ProposerState | None:
-        """None if it has nothing to offer this request, whose text the target holds in `slot`.
+    def begin(self, request: ProposerInput, kv: KVSequence) -> "ProposerState | None":
+        """Makes the state for a request that the target holds in `kv`, or declines with None."""
 
-        Must cost next to nothing.
-        """
-
-    def run(self, asks: Sequence[DraftRequest], briefly: bool) -> DraftTiming:
-        """One pass for several texts. `briefly` leaves most of a long lag to later steps."""
+    def run(self, requests: Sequence[DraftRequest], others_wait: bool) -> DraftTiming:
+        """Runs one pass for several requests. If `others_wait`, a long prefill takes many steps."""
         return DraftTiming()
+
+
+class ProposerState(ABC):
+    """A proposer's state for one request. Each step calls `sync`, `draft` and then `accept`."""
+
+    def __init__(self, proposer: Proposer, request: ProposerInput) -> None:
+        self.proposer, self.request = proposer, request
+        # Why it drafts nothing in this step, and the time that it has spent on the prompt in it.
+        self.disabled_reason: str | None = None
+        self.prefill_seconds = 0.0
+        # To catch up with the sequence, it may prefill only so many of the last tokens.
+        self.window = len(request.token_ids)
+
+    def sync(self) -> str | None:
+        """Catches up with the sequence as far as that is free, or says why it cannot draft now."""
+        return None
+
+    @abstractmethod
+    def draft(self, path: Path) -> Odds | None:
+        """The tokens that may follow the sequence and then `path`, or None if that takes a pass."""
+
+    def accept(self, result: VerifyResult) -> None:
+        """Learns from a verified tree, before its tokens join the sequence."""
+        return None
+
+    def close(self) -> None:
+        """Frees what it holds, once the request has finished or been preempted."""
+        return None
+
+    # The rest is for proposers that run forward passes.
+
+    def num_uncomputed_tokens(self) -> int:
+        """The tokens of the sequence that its next pass has to prefill first."""
+        return 0
+
+    def batch_size(self, path: Path) -> int:
+        """The tokens in a pass down `path`, counting all the uncomputed ones as one."""
+        return 0
+
+    def reaches(self, path: Path) -> bool:
+        """Whether one pass can draft after `path`, and at the nodes on the way."""
+        return True
+
+    def block_size(self) -> int:
+        """The number of consecutive tokens that one pass drafts."""
+        return 1
+
+    def distribution(self, path: Path) -> dict[int, float] | None:
+        """The distribution to draw a draft token from under the rejection rule, if it has one."""
+        return None

@@ -1,4 +1,4 @@
-"""A draft model, whose slots follow the texts lazily."""
+"""The proposer that runs a small model with the target's vocabulary."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,30 +13,18 @@ from localspec.backend.interface import (
     shared_length,
 )
 from localspec.backend.kernels.draft_vocab import DraftVocab
-from localspec.sampling.logits import top
-from localspec.sampling.request import Request
-from localspec.spec.proposers.base import (
-    MOST_PIECES,
-    DraftRequest,
-    DraftTiming,
-    ProposerState,
-    VerifyResult,
-)
-from localspec.spec.proposers.model_base import (
-    CONSIDERED,
-    GUESSES,
-    LEAST_BELIEF,
-    Best,
-    ModelProposerBase,
-)
+from localspec.backend.step.logits import BestLogits, best_logits
+from localspec.spec.proposers.base import DraftRequest, DraftTiming, ProposerInput, ProposerState
+from localspec.spec.proposers.model_base import NUM_LOGITS, ModelProposerBase, ModelState
+from localspec.spec.shapes import MAX_PIECES
 from localspec.spec.tree import Odds, Path
 
-# Attention leans on a text's first tokens, so they are read even when its middle is skipped.
-_OPENING = 4
-# A longer lag is read in passes of its own.
-_SHORT_LAG = 32
-# Fitted on SmolLM2: the log-odds of a guess are those of the draft's belief in it, and this much,
-# and so much for each unit of the entropy of all its beliefs.
+# Attention leans on a sequence's first tokens, so they are prefilled even if its middle is skipped.
+_ATTENTION_SINKS = 4
+# More uncomputed tokens than this are prefilled in passes of their own.
+_MAX_INLINE_PREFILL = 32
+# Fitted on SmolLM2: the log-odds of a draft token are the logarithm of its probability, plus this
+# much, plus so much for each unit of the distribution's entropy.
 _BASE, _BY_ENTROPY = 4.4, -1.7
 
 
@@ -54,171 +42,193 @@ class DraftModelProposer(ModelProposerBase):
     ) -> None:
         super().__init__(name, clock, draft_vocab)
         self.context, self.allocator = context, allocator
-        self.shared_ids = min(context.vocabulary_size, target_vocabulary_size)
+        self.num_shared_ids = min(context.vocabulary_size, target_vocabulary_size)
 
-    def follow(self, request: Request, slot: KVSequence) -> ProposerState:
-        return self.enlist(DraftModelState(self, request), request)
+    def begin(self, request: ProposerInput, kv: KVSequence) -> ProposerState:
+        return DraftModelState(self, request)
 
-    def run(self, asks: Sequence[DraftRequest], briefly: bool) -> DraftTiming:
+    def run(self, requests: Sequence[DraftRequest], others_wait: bool) -> DraftTiming:
+        context, width = self.context, self.shape.size if self.shape else 0
+        max_prefill = context.chunk if others_wait else context.size
         parts: dict[DraftModelState, SeqBatch] = {}
-        most = self.context.chunk if briefly else self.context.size
-        for ask in asks:
-            assert isinstance(ask.follower, DraftModelState)
-            waiting = sum(len(part.tokens) for part in parts.values())
-            if part := ask.follower.prepare(ask, most, waiting):
-                parts[ask.follower] = part
-        if not parts:
-            return DraftTiming()
-        began, held = self.clock(), sum(len(part.slot.tokens) for part in parts.values())
-        longest = max(len(part.tokens) for part in parts.values())
-        width = asks[0].rows if longest <= MOST_PIECES * asks[0].rows else 0
-        for start in range(0, longest, width or longest):
-            pieces = {
-                f: _piece(part, start, width) for f, part in parts.items() if part.tokens[start:]
-            }
-            for follower, logits in zip(
-                pieces, self.context.run(list(pieces.values())), strict=True
-            ):
-                follower.take(logits)
-        return DraftTiming(
-            sum(len(part.tokens) for part in parts.values()), held, self.clock() - began
-        )
+        num_tokens = num_cached = longest = 0
+        for state, path in requests:
+            assert isinstance(state, DraftModelState)
+            if part := state.prepare(path, max_prefill, num_tokens, width):
+                parts[state], longest = part, max(longest, len(part))
+                num_tokens, num_cached = num_tokens + len(part), num_cached + len(part.slot.tokens)
+        began = self.clock()
+        if 0 < width < longest <= MAX_PIECES * width:
+            for start in range(0, longest, width):
+                self._run({state: _piece(part, start, width) for state, part in parts.items()})
+        elif parts:
+            self._run(parts)
+        return DraftTiming(num_tokens, num_cached, self.clock() - began)
+
+    def _run(self, parts: "dict[DraftModelState, SeqBatch]") -> None:
+        for state, logits in zip(parts, self.context.run(list(parts.values())), strict=True):
+            state.store(logits)
 
 
 def _piece(part: SeqBatch, start: int, width: int) -> SeqBatch:
     tokens = part.tokens[start : start + width]
-    return SeqBatch(part.slot, tokens, len(tokens)) if width else part
+    return SeqBatch(part.slot, tokens, len(tokens))
 
 
-class DraftModelState(ProposerState):
-    """The slot's first `_settled` tokens stand for the text's first `_read`.
+class DraftModelState(ModelState):
+    """The draft model's own copy of a request's sequence, which it extends only when it drafts.
 
-    The two differ once part of the text has been skipped, from `_gap` on. After the settled tokens
-    come guesses, and `_tops` has the best logits after each position that had an output.
+    The first `_num_kept` tokens of `kv` stand for the request's first `_num_computed`, and draft
+    tokens follow them. The two numbers differ once tokens have been skipped, from `_gap` on.
     """
 
-    def __init__(self, model: DraftModelProposer, request: Request) -> None:
-        self._model, self._request, self._text = model, request, request.text
-        self.slot = model.allocator.take(request.text, request.label, request.options["cache_salt"])
-        self._settled = self._read = 0
+    proposer: DraftModelProposer
+
+    def __init__(self, proposer: DraftModelProposer, request: ProposerInput) -> None:
+        self._tokens, self._context = request.token_ids, proposer.context
+        self.kv = proposer.allocator.allocate(
+            self._tokens, request.label, request.options["cache_salt"]
+        )
+        super().__init__(proposer, request)
+        self._num_kept = self._num_computed = 0
         self._gap: int | None = None
-        self._tops: dict[int, Best] = {}
+        # The best logits after each path from the end of the first `_length` tokens.
+        self._best: dict[Path, BestLogits] = {}
+        self._length = len(self._tokens)
+        self._path: Path = ()
 
-    def advance(self) -> str | None:
-        ahead = self.slot.tokens[self._settled :]
-        right = shared_length(ahead, self._own(self._text[self._read : self._read + len(ahead)]))
-        self._settled, self._read = self._settled + right, self._read + right
-        self._tops = {end: best for end, best in self._tops.items() if end >= self._settled}
-        fits = len(self._text) < self._model.context.size
-        return None if fits else f"the text has outgrown the context of {self._model.name}"
+    def sync(self) -> str | None:
+        ahead, start = self.kv.tokens[self._num_kept :], self._num_computed
+        accepted = shared_length(ahead, self._known_ids(self._tokens[start : start + len(ahead)]))
+        self._num_kept += accepted
+        self._num_computed += accepted
+        new, self._length = tuple(self._tokens[self._length :]), len(self._tokens)
+        if new in self._best:
+            depth = len(new)
+            self._best = {p[depth:]: best for p, best in self._best.items() if p[:depth] == new}
+        else:
+            self._best.clear()
+        if self._length >= self._context.size:
+            return f"the text has outgrown the context of {self.proposer.name}"
+        return None
 
-    def lag(self) -> int:
-        return len(self._text) - self._read
+    def best_after(self, path: Path) -> BestLogits | None:
+        return self._best.get(path)
 
-    def skipped(self) -> int:
-        return self._read - self._settled
-
-    def rows(self, path: Path) -> int:
-        if self.lag():
-            return 1 + len(path)
-        return max(1, len(path) - shared_length(self.slot.tokens[self._settled :], path))
-
-    def guess(self, path: Path) -> Odds | None:
-        if not (best := self._top(path)):
+    def draft(self, path: Path) -> Odds | None:
+        if not (best := self._best.get(path)):
             return None
-        beliefs = self._request.sampler.draft_probs(*best, len(path))
-        ranked = sorted(zip(beliefs, best[0].tolist(), strict=True), reverse=True)[:GUESSES]
-        entropy = -sum(belief * math.log(belief) for belief in beliefs if belief > 0)
+        probs, entropy = self.request.sampler.draft_probs(best, len(path))
         scale = math.exp(_BASE + _BY_ENTROPY * entropy)
-        return {token: scale * belief for belief, token in ranked if belief > LEAST_BELIEF}
-
-    def proposal(self, path: Path) -> dict[int, float] | None:
-        best = self._top(path)
-        return best and self._request.sampler.proposal(*best)
-
-    def learn(self, outcome: VerifyResult) -> None:
-        self._model.count(outcome, self._top)
+        return {token: scale * prob for token, prob in probs.items()}
 
     def close(self) -> None:
-        self._model.followers.remove(self)
-        self._model.allocator.release(self.slot)
+        super().close()
+        self.proposer.allocator.free(self.kv)
 
-    def prepare(self, ask: DraftRequest, most: int, waiting: int) -> SeqBatch | None:
-        """Reads up to `most` tokens of a long lag, and gives the rows that are left for the pass.
+    def num_uncomputed_tokens(self) -> int:
+        return self._length - self._num_computed
 
-        `waiting` rows of other texts will need cells too.
+    def num_skipped_tokens(self) -> int:
+        return self._num_computed - self._num_kept
+
+    def batch_size(self, path: Path) -> int:
+        if self._length > self._num_computed:
+            return 1 + len(path)
+        if path[:-1] == self._path:
+            return 1
+        return max(1, len(path) - shared_length(self.kv.tokens[self._num_kept :], path))
+
+    def prepare(self, path: Path, max_prefill: int, reserved: int, width: int) -> SeqBatch | None:
+        """Prefills up to `max_prefill` uncomputed tokens, and gives the batch that is left to run.
+
+        Other requests' batches will need `reserved` cells. With a `width`, the batch is padded to a
+        multiple of that.
         """
-        slot, path, context = self.slot, ask.path, self._model.context
-        known = next((n for n in range(len(path) + 1) if not self._top(path[:n])), None)
-        if known is None:
+        if path in self._best:
             return None
-        opening, start = self._skip_to(ask.window)
-        unread = self._own(opening + self._text[start : start + most])
-        # Where the text's last token is held but its logits are not, it is run again.
-        first = self._settled if unread else self._settled + known - 1
-        rows = slot.tokens[first : self._settled] + unread
-        self._tops = {end: best for end, best in self._tops.items() if end <= first}
-        self._settled, self._read = self._settled + len(unread), min(len(self._text), start + most)
-        rows += [] if self.lag() else self._own(path[max(0, known - 1) :])
+        kv, start = self.kv, self._num_computed
+        tokens, self._path = self._known_ids(path), path
+        if self._length > start or self._gap is not None:
+            sinks, start = self._skip_to_window()
+            uncomputed = self._known_ids(sinks + self._tokens[start : start + max_prefill])
+            self._num_computed = min(self._length, start + max_prefill)
+        else:
+            uncomputed = []
+        keep = self._num_kept
+        if uncomputed:
+            self._num_kept += len(uncomputed)
+            tokens = uncomputed if self._length > self._num_computed else uncomputed + tokens
+        elif () in self._best:
+            # The last token of the path is always run, for its logits.
+            shared = shared_length(kv.tokens[keep:], tokens[:-1])
+            keep, tokens = keep + shared, tokens[shared:]
+        else:
+            keep -= 1
+            tokens = [kv.tokens[keep], *tokens]
+        if keep < len(kv.tokens):
+            tokens = kv.truncate(keep) + tokens
         # At the very end of its context the model has no view of the deeper nodes.
-        rows = (slot.truncate(first) + rows)[: context.size - len(slot.tokens)]
-        if not self._model.allocator.ensure_free(waiting + len(rows) + ask.rows):
-            # The next `advance` finds what the slot still shares with the text.
-            self._settled, self._read, self._gap, self._tops = 0, 0, None, {}
+        del tokens[self._context.size - len(kv.tokens) :]
+        if not self.proposer.allocator.ensure_free(reserved + len(tokens) + width):
+            # The next `sync` finds what the sequence still shares with the request.
+            self._num_kept, self._num_computed, self._gap = 0, 0, None
             return None
-        certain, of_prompt = self._settled - len(slot.tokens), self._request.prompt_length - start
-        if certain > _SHORT_LAG or (certain >= 0 and (of_prompt > 0 or context.recurrent)):
-            self._read_apart(rows[:certain], of_prompt)
-            rows = rows[certain:]
-        if rows and ask.rows:
-            # The last tokens that it has read are run again as padding.
-            first = max(0, len(slot.tokens) - -len(rows) % ask.rows)
-            rows = slot.tokens[first:] + rows
-            rows = slot.truncate(first) + rows
-            return SeqBatch(slot, rows, min(len(rows), MAX_ROWS))
-        outputs = min(len(rows), len(slot.tokens) + len(rows) - self._settled + 1, MAX_ROWS)
-        return SeqBatch(slot, rows, outputs) if rows else None
+        certain, of_prompt = self._num_kept - len(kv.tokens), self.request.num_prompt_tokens - start
+        # A recurrent model needs a checkpoint before its draft tokens.
+        apart = of_prompt > 0 or self._context.recurrent
+        if certain > _MAX_INLINE_PREFILL or (certain >= 0 and apart):
+            self._prefill(tokens[:certain], of_prompt)
+            tokens = tokens[certain:]
+        return self._batch(tokens, width) if tokens else None
 
-    def take(self, outputs: Outputs) -> None:
-        """These are of the slot's last tokens."""
-        for end, row in enumerate(outputs, len(self.slot.tokens) - len(outputs) + 1):
-            if end >= self._settled and end not in self._tops:
-                ids, logits = top(row, CONSIDERED)
-                if self._model.shared_ids < self._model.context.vocabulary_size:
-                    shared = ids < self._model.shared_ids
-                    ids, logits = ids[shared], logits[shared]
-                if len(ids):
-                    self._tops[end] = ids, logits
+    def store(self, outputs: Outputs) -> None:
+        """Keeps the best logits of the last pass, whose rows are those of `kv`'s last tokens."""
+        if self._length > self._num_computed:
+            return
+        last = len(self.kv.tokens) - self._num_kept
+        for depth in range(max(0, last + 1 - len(outputs)), last + 1):
+            if (path := self._path[:depth]) not in self._best:
+                row = outputs[depth - last - 1]
+                if (best := best_logits(row, NUM_LOGITS, self.proposer.num_shared_ids)).count:
+                    self._best[path] = best
 
-    def _read_apart(self, tokens: list[int], of_prompt: int) -> None:
-        began = self._model.clock()
+    def _batch(self, tokens: list[int], width: int) -> SeqBatch:
+        kv = self.kv
+        if not width:
+            outputs = len(kv.tokens) + len(tokens) - self._num_kept + 1
+            return SeqBatch(kv, tokens, min(len(tokens), outputs, MAX_ROWS))
+        if excess := len(tokens) % width:
+            # The last tokens that it has computed are run again as padding.
+            keep = max(0, len(kv.tokens) - (width - excess))
+            tokens = kv.tokens[keep:] + tokens
+            tokens = kv.truncate(keep) + tokens
+        return SeqBatch(kv, tokens, min(len(tokens), MAX_ROWS))
+
+    def _prefill(self, tokens: list[int], of_prompt: int) -> None:
+        began = self.proposer.clock()
         if tokens:
-            self.take(self.slot.feed(tokens))
-        self.slot.checkpoint(lasting=of_prompt > 0)
+            self.store(self.kv.feed(tokens))
+        self.kv.checkpoint(lasting=of_prompt > 0)
         if of_prompt > 0 and tokens:
             share = min(1.0, of_prompt / len(tokens))
-            self.reading_seconds += share * (self._model.clock() - began)
+            self.prefill_seconds += share * (self.proposer.clock() - began)
 
-    def _skip_to(self, window: int) -> tuple[list[int], int]:
-        """The opening that is still to be read, and the position from which to read on."""
-        text = self._text
-        if self._gap is not None and len(text) - self._gap <= window:
-            self._settled = self._read = self._gap
+    def _skip_to_window(self) -> tuple[list[int], int]:
+        """Gives the attention sinks that it lacks, and the position from which to go on."""
+        if self._gap is not None and self._length - self._gap <= self.window:
+            self._num_kept = self._num_computed = self._gap
             self._gap = None
-        if self.lag() <= window + _OPENING:
-            return [], self._read
-        opening = text[self._read : _OPENING]
+        if self.num_uncomputed_tokens() <= self.window + _ATTENTION_SINKS:
+            return [], self._num_computed
+        sinks = self._tokens[self._num_computed : _ATTENTION_SINKS]
         if self._gap is None:
-            self._gap = self._read + len(opening)
-        return opening, len(text) - window
+            self._gap = self._num_computed + len(sinks)
+        return sinks, self._length - self.window
 
-    def _top(self, path: Path) -> Best | None:
-        """The best logits after the text and `path`, if they are at hand."""
-        end = self._settled + len(path)
-        if end not in self._tops or self.lag():
-            return None
-        return self._tops[end] if self.slot.tokens[self._settled : end] == self._own(path) else None
-
-    def _own(self, tokens: Sequence[int]) -> list[int]:
+    def _known_ids(self, tokens: Sequence[int]) -> list[int]:
         """Id 0 stands in for any that only the target's vocabulary has."""
-        return [token if token < self._model.shared_ids else 0 for token in tokens]
+        limit = self.proposer.num_shared_ids
+        if tokens and max(tokens) >= limit:
+            return [token if token < limit else 0 for token in tokens]
+        return list(tokens)

@@ -1,13 +1,13 @@
-"""The public drafter protocol."""
+"""The public protocol for a drafter of the user's own."""
 
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 
 class Drafter(Protocol):
-    """A source of guesses of your own, for `load(drafters=[...])`.
+    """A source of draft tokens of your own, for `load(drafters=[...])`.
 
-    The target verifies every guess, so a drafter changes the speed and never the text. It is
+    The target verifies every draft token, so a drafter changes the speed and never the text. It is
     called before each step and is taken to cost nothing, so it should be quick.
     """
 

@@ -1,12 +1,11 @@
-"""Adapts a user's drafter to the tree."""
+"""The proposer that calls a user's `Drafter`."""
 
 import itertools
 import operator
 
 from localspec.backend.interface import MAX_ROWS, KVSequence
 from localspec.errors import DecodeError
-from localspec.sampling.request import Request
-from localspec.spec.proposers.base import Proposer, ProposerState
+from localspec.spec.proposers.base import Proposer, ProposerInput, ProposerState
 from localspec.spec.proposers.protocol import Drafter
 from localspec.spec.tree import Odds, Path
 
@@ -18,38 +17,37 @@ class UserProposer(Proposer):
 
     def __init__(self, drafter: Drafter, vocabulary_size: int) -> None:
         self.name = type(drafter).__name__
-        self._drafter = drafter
-        self._vocabulary_size = vocabulary_size
+        self._drafter, self._vocabulary_size = drafter, vocabulary_size
 
-    def follow(self, request: Request, slot: KVSequence) -> ProposerState:
-        return _UserState(self, request.text)
+    def begin(self, request: ProposerInput, kv: KVSequence) -> ProposerState:
+        return UserState(self, request)
 
-    def propose(self, text: list[int]) -> list[tuple[int, float]]:
-        proposed = itertools.islice(self._drafter.propose(tuple(text), MAX_ROWS), MAX_ROWS)
-        return [self._checked(guess) for guess in proposed]
+    def propose(self, tokens: list[int]) -> list[tuple[int, float]]:
+        proposed = itertools.islice(self._drafter.propose(tuple(tokens), MAX_ROWS), MAX_ROWS)
+        return [self._checked(each) for each in proposed]
 
-    def _checked(self, guess: int | tuple[int, float]) -> tuple[int, float]:
+    def _checked(self, given: int | tuple[int, float]) -> tuple[int, float]:
         try:
-            token, confidence = guess if isinstance(guess, tuple) else (guess, _UNSTATED_CONFIDENCE)
+            token, confidence = given if isinstance(given, tuple) else (given, _UNSTATED_CONFIDENCE)
             if 0 <= operator.index(token) < self._vocabulary_size and 0 <= confidence <= 1:
                 return int(token), min(max(confidence, 0.01), 0.99)
         except (TypeError, ValueError):
             pass
         raise DecodeError(
-            f"{self.name} proposed {guess!r}. A drafter must give ids below "
+            f"{self.name} proposed {given!r}. A drafter must give ids below "
             f"{self._vocabulary_size}, alone or with a confidence from 0 to 1."
         )
 
 
-class _UserState(ProposerState):
-    def __init__(self, source: UserProposer, text: list[int]) -> None:
-        self._source, self._text = source, text
-        self._guesses: list[tuple[int, float]] = []
+class UserState(ProposerState):
+    """The chain that the drafter has proposed for this step."""
 
-    def advance(self) -> None:
-        self._guesses = self._source.propose(self._text)
+    proposer: UserProposer
 
-    def guess(self, path: Path) -> Odds:
-        on_chain = tuple(token for token, _ in self._guesses[: len(path)]) == path
-        following = self._guesses[len(path) : len(path) + 1] if on_chain else []
+    def sync(self) -> None:
+        self._chain = self.proposer.propose(self.request.token_ids)
+
+    def draft(self, path: Path) -> Odds:
+        on_chain = tuple(token for token, _ in self._chain[: len(path)]) == path
+        following = self._chain[len(path) : len(path) + 1] if on_chain else []
         return {token: confidence / (1 - confidence) for token, confidence in following}

@@ -260,7 +260,7 @@ def test_a_projector_that_does_not_fit_is_refused(models, files, tmp_path, load,
 
 def test_a_closed_model_reads_no_image(models, load):
     model = load(models["qwen2vl"])
-    reply, see = model.chat("Hi", images=[ONE]), engine_of(model).multimodal.see
+    reply, see = model.chat("Hi", images=[ONE]), engine_of(model).multimodal.encode
     model.close()
     for late in (reply.text, lambda: see(OTHER)):
         with pytest.raises(localspec.ClosedError):

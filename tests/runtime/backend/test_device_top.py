@@ -6,7 +6,7 @@ import pytest
 from localspec.api.model import engine_of
 from localspec.backend.ffi import devices
 from localspec.backend.interface import SeqBatch, TopKLogits
-from localspec.sampling.logits import top
+from localspec.backend.step.logits import top
 from tests.support import gpu, tiny
 from tests.support.slots import target_slot
 
@@ -32,7 +32,7 @@ def test_backend_top_k_gives_the_best_logits_of_each_token(target, rows):
         for row, on_cpu in zip(outputs, expected, strict=True):
             whole = row.whole()
             assert whole == pytest.approx(on_cpu, abs=gpu.ROUNDING)
-            assert whole[row.ids].tolist() == row.logits.tolist()
+            assert whole[row.best[1].astype(int)].tolist() == row.best[0].tolist()
             assert top(row, 64)[1].tolist() == np.sort(whole)[:-65:-1].tolist()
 
 

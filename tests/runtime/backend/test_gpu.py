@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from benchmarks.recording import score
 from localspec.api.model import engine_of
 from localspec.backend.context.llama_context import LlamaContext
 from localspec.generated import weights
 from tests.support.gpu import ROUNDING, assert_greedy, model_file, on_cpu, on_gpu
+from tests.support.rescoring import score
 from tests.support.slots import target_slot
 from tests.support.texts import finished, noise
 

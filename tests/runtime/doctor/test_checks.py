@@ -105,7 +105,7 @@ def test_a_device_that_is_always_wrong_alike_is_a_fault(job, monkeypatch):
 
 def test_a_draft_that_is_never_rejected_shows_nothing(job, monkeypatch):
     monkeypatch.setattr(speculation, "_DRAFT_NOISE", 0.0)
-    monkeypatch.setattr("localspec.spec.proposers.ngram.NgramProposer.follow", lambda *_: None)
+    monkeypatch.setattr("localspec.spec.proposers.ngram.NgramProposer.begin", lambda *_: None)
     with pytest.raises(CheckFailed, match=r"(\d+) of \1 guesses were accepted"):
         speculation.check(job(OUR_KERNELS))
 

@@ -5,7 +5,7 @@ import pytest
 import localspec
 from localspec.api.model import engine_of
 from localspec.backend.context.llama_context import LlamaContext
-from localspec.engine import request
+from localspec.engine import outputs
 from tests.support import tiny
 from tests.support.planning import EXACT
 
@@ -70,11 +70,11 @@ def together(monkeypatch):
             return real(context, parts)
 
         with monkeypatch.context() as patch:
-            patch.setattr(request, "_STEPS_AHEAD", 10**6)
+            patch.setattr(outputs, "_STEPS_AHEAD", 10**6)
             patch.setattr(LlamaContext, "run", recording)
             engine.thread.submit(started.wait)
             for reply in replies:
-                reply._generation.poll()
+                reply._processor.poll()
             started.set()
             for reply in replies:
                 try:

@@ -152,7 +152,7 @@ def test_a_reply_that_nobody_holds_is_dropped(load, files):
     model = load(files["target"])
     next(iter(model.complete("forgotten", seed=1)))
     finished(model.complete("x", max_tokens=3))
-    assert engine_of(model).scheduler.sessions == []
+    assert engine_of(model).scheduler.requests == []
 
 
 def test_the_estimate_is_not_taken_from_a_stale_curve(load, files):
@@ -167,3 +167,10 @@ def test_plain_decoding_gives_one_token_a_step_with_its_end(load, tmp_path):
     model = load(tiny.scripted_model(tmp_path / "m.gguf", ["Hel", "lo"]))
     stats = finished(model.chat("Hi", speculation="off")).stats
     assert (stats.tokens, stats.steps, stats.tokens_per_step) == (2, 3, 1)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen35"])
+def test_a_crowd_of_long_prompts_is_prefilled_about_once(load, together, roomy, prefilled, kind):
+    model = load(roomy[kind])
+    together(model, [model.complete(p, **o) for p, o in asks(36, 500, max_tokens=8)])
+    assert 36 * 490 < sum(prefilled) < 1.05 * 36 * 500

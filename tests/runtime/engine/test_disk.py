@@ -145,7 +145,7 @@ def test_it_is_bounded_by_last_use(roomy):
 
 
 def test_a_text_that_leaves_memory_goes_to_disk(load, roomy, monkeypatch):
-    monkeypatch.setattr(pipeline, "_TARGET_SHELF", 0)
+    monkeypatch.setattr(pipeline, "_TARGET_CACHE_SHARE", 0)
     model = load(roomy["llama"], context=1024, **ON_DISK)
     for seed in (1, 2):
         finished(model.complete(noise(600, seed), **BRIEF))

@@ -115,8 +115,8 @@ def test_a_text_that_there_is_no_memory_to_keep_is_dropped(load, fresh, files, m
 def test_an_error_between_passes_reaches_the_reader(load, files, monkeypatch):
     model = load(files["target"])
     with monkeypatch.context() as patch:
-        patch.delattr(KVCacheManager, "take")
-        with pytest.raises(AttributeError, match="take"):
+        patch.delattr(KVCacheManager, "allocate")
+        with pytest.raises(AttributeError, match="allocate"):
             model.complete("Hi").text()
     assert len(finished(model.complete("Hi", **BRIEF)).tokens) == 8
 

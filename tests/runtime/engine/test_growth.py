@@ -121,7 +121,7 @@ def test_a_head_keeps_its_cache(load, tmp_path, kind):
         reply = finished(model.complete(rules.text(0, 200), **options))
         engine = engine_of(model)
         head_state = fullest_slot(engine.target).head_state
-        cache = head_state._cells.first(head_state.sequence) if kind != "assistant" else 0
+        cache = head_state._memory.seq_pos_min(head_state.sequence) if kind != "assistant" else 0
         return reply.text(), reply.stats.accepted >= 85, cache, size_of(model)
 
     assert replies() == replies(context=512) == (rules.text(200, 120), True, 0, 512)
@@ -380,7 +380,7 @@ def test_closing_stops_the_loading_of_weights(crowded, tmp_path, monkeypatch):
 
     monkeypatch.setattr(LlamaModel, "__init__", slowly)
     reply = model.complete(noise(1000))
-    reply._generation.poll()
+    reply._processor.poll()
     assert loading.wait(60)
     model.close()
     with pytest.raises(localspec.ClosedError):

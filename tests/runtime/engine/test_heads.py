@@ -17,11 +17,12 @@ from localspec.api.model import engine_of
 from localspec.errors import DecodeError
 from localspec.events import Step, Text
 from localspec.loading.load_plan import LoadPlan
-from localspec.spec.proposers.heads.calibration import Calibration, classed
-from tests.support import gpu, rules
+from localspec.spec.proposers.heads.calibration import Calibration, classify
+from localspec.spec.proposers.heads.eagle import EagleState
+from tests.support import gpu, heads, rules
 from tests.support.planning import FixedCurve, as_on_a_gpu, eager
 from tests.support.slots import target_slot
-from tests.support.texts import finished
+from tests.support.texts import finished, noise
 
 KINDS = ["mtp", "assistant", "dflash", "dflash2", "dspark", "eagle3"]
 # The other kinds of block are fed as DFlash is.
@@ -80,10 +81,10 @@ class Misleading:
 @kinds(KINDS, "mtp", "dflash2", "eagle3")
 def test_a_head_shares_a_tree_with_other_drafters(load, pairs, together, kind):
     model = load(*pairs[kind], drafters=[Misleading()])
-    misleading, head = engine_of(model).spec_controller.records[-2:]
+    misleading, head = (each.stats for each in engine_of(model).spec_controller.proposers[-2:])
     # Where trees can branch, the planner goes on ranking the head second.
-    for record, bias in ((misleading, -3.0), (head, -4.0)) if kind != "mtp" else ():
-        record.bias, record.learn = bias, lambda *_: None
+    for stats, scale in ((misleading, 0.05), (head, 0.02)) if kind != "mtp" else ():
+        stats.odds_scale, stats.learn = scale, lambda *_: None
     expected = rules.text(48, 90)
     options = {"temperature": 0, "max_tokens": 90}
     with right_but_for_gaps(model) as replies:
@@ -92,7 +93,7 @@ def test_a_head_shares_a_tree_with_other_drafters(load, pairs, together, kind):
     assert reply.text() == expected
     forked = any(len(set(part.parents)) < len(part.parents) for each in passes for part in each)
     assert forked == (kind != "mtp")
-    misleading.bias, head.bias = -7.0, 0.0
+    misleading.odds_scale, head.odds_scale = 0.001, 1.0
     again = model.complete(rules.prompt(), prediction=rules.text(48, 45), **options).events()
     assert {"head", "lookup"} <= {event.source for event in again if type(event) is Text}
 
@@ -205,7 +206,7 @@ def test_sampling_with_a_head_keeps_the_targets_distribution(load, pairs, kind, 
 def test_a_head_sleeps_while_it_is_wrong_and_wakes_when_it_is_right(load, pairs, kind):
     model = load(*pairs[kind])
     spec_controller = engine_of(model).spec_controller
-    spec_controller.curve, spec_controller.records[-1].curve = (
+    spec_controller.curve, spec_controller.proposers[-1].curve = (
         FixedCurve(1000.0, 0.1),
         FixedCurve(100.0, 0.0),
     )
@@ -318,11 +319,35 @@ def test_a_head_drafts_on_a_gpu(pairs, together, kind, layers):
 def test_a_heads_confidence_comes_to_mean_its_rate(confidence, rate):
     calibration, (first, deep) = (
         Calibration(),
-        (classed([(confidence, 7)], d, False) for d in (0, 4)),
+        (classify({7: confidence}, d, False) for d in (0, 4)),
     )
-    for guess in range(300):
-        calibration.learn(first, 7 if guess % 10 < 10 * rate else 8)
+    for step in range(300):
+        calibration.learn(first, 7 if step % 10 < 10 * rate else 8)
     assert calibration.odds(first)[7] / (1 + calibration.odds(first)[7]) == pytest.approx(
         rate, abs=0.05
     )
     assert calibration.odds(deep)[7] == pytest.approx(confidence / (1 - confidence))
+
+
+@pytest.mark.parametrize("kind", ["mtp", "eagle3"])
+def test_a_shared_prefix_leaves_the_heads_cache_as_a_fresh_prefill_would(
+    load, tmp_path, monkeypatch, kind
+):
+    def first_draft_logits(model, prompt):
+        seen.clear()
+        reply = finished(model.complete(prompt, temperature=0, max_tokens=3, speculation=1))
+        return seen[0], reply.stats.cached_tokens
+
+    def storing(state, path, logits, own):
+        seen.append(logits[-1].copy())
+        store(state, path, logits, own)
+
+    seen, store = [], EagleState.store
+    monkeypatch.setattr(EagleState, "store", storing)
+    target, head = heads.random_pair(tmp_path, kind)
+    used, fresh = (load(target, head or "built-in") for _ in range(2))
+    first_draft_logits(used, noise(30) + "a" + noise(95, 1))
+    logits, cached = first_draft_logits(used, noise(30) + "bc")
+    # The MTP head's target is a hybrid, whose checkpoint is at the end of the shared tokens.
+    assert cached == (29 if kind == "eagle3" else 0)
+    assert logits == pytest.approx(first_draft_logits(fresh, noise(30) + "bc")[0], abs=2e-3)

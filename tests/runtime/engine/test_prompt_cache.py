@@ -46,7 +46,7 @@ def test_texts_with_a_common_start_share_its_cells(load, fresh, together, roomy)
 
 
 def test_the_least_recently_used_text_goes_first(load, roomy, monkeypatch):
-    monkeypatch.setattr(pipeline, "_TARGET_SHELF", 0)
+    monkeypatch.setattr(pipeline, "_TARGET_CACHE_SHARE", 0)
     model = load(roomy["llama"], context=1024, flash_attention=True)
 
     def reused(seed):

@@ -33,9 +33,9 @@ class Mask:
         pass
 
 
-def leaders(row, whole):
+def on_a_gpu(row, whole):
     ids = np.sort(np.argsort(-row)[:64])
-    return TopKLogits(ids, row[ids], whole)
+    return TopKLogits(np.array([row[ids], ids], np.float32), whole)
 
 
 @pytest.fixture(scope="module")
@@ -87,11 +87,11 @@ def test_few_tokens_give_what_the_whole_row_would(
     prompt = [*random.choice(likely, 30).tolist(), *random.choice(SIZE, 30).tolist()]
     reply = [*random.choice(likely, random.choice([3, 150])).tolist(), *prompt[:4]]
     history = TokenHistory(prompt, 500, vocabulary)
-    candidates = LogitsProcessor(options, SIZE, Mask(allowed) if share < 1 else None, (), history)
+    processor = LogitsProcessor(options, SIZE, Mask(allowed) if share < 1 else None, (), history)
     for token in reply:
-        candidates.accept(token)
+        processor.accept(token)
     expected = whole_row(row, allowed, options, vocabulary, prompt, reply)
-    ids, logits = candidates.of(leaders(row, lambda: row) if on_device else row, xtc)
+    ids, logits = processor.apply(on_a_gpu(row, lambda: row) if on_device else row, xtc)
     found = dict(zip(ids.tolist(), logits.tolist(), strict=True))
     if options["temperature"]:
         assert found == expected
@@ -112,12 +112,12 @@ def test_few_tokens_give_what_the_whole_row_would(
 def test_a_long_reply_under_a_penalty_needs_no_whole_row(vocabulary, given):
     row = np.random.default_rng(0).normal(0, 2, SIZE).astype(np.float32)
     row[[50, 60]] = 20, 19
-    candidates = LogitsProcessor(
+    processor = LogitsProcessor(
         request_options(given), SIZE, None, (), TokenHistory((), 2000, vocabulary)
     )
     for token in range(100, 1100):
-        candidates.accept(token)
-    assert set(candidates.of(leaders(row, pytest.fail))[0].tolist()) <= {50, 60}
+        processor.accept(token)
+    assert set(processor.apply(on_a_gpu(row, pytest.fail))[0].tolist()) <= {50, 60}
 
 
 @pytest.mark.parametrize("temperature", [0, 0.8])
@@ -127,8 +127,8 @@ def test_a_confident_model_needs_few_tests_and_no_whole_row(temperature, allowed
     row[[5, 6]] = 20, 15
     mask = Mask(np.arange(SIZE) == allowed)
     options = request_options({"temperature": temperature})
-    candidates = LogitsProcessor(options, SIZE, mask, (), TokenHistory())
-    assert candidates.of(leaders(row, pytest.fail))[0].tolist() == [allowed]
+    processor = LogitsProcessor(options, SIZE, mask, (), TokenHistory())
+    assert processor.apply(on_a_gpu(row, pytest.fail))[0].tolist() == [allowed]
     assert mask.asked == tests
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from localspec.api.reply import Reply
 from localspec.backend.kv import states
-from localspec.sampling.request import Request
+from localspec.engine.request import Request
 from localspec.server.bodies import Body
 from localspec.server.request_context import RequestContext
 from tests.support.processes import wait_until

@@ -7,15 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks import replay
-from benchmarks.recording import Recording
 from localspec.loading.profile import Profile, estimate, spot_check, through
-from localspec.sampling.logits import top
-from localspec.sampling.noise import gumbel
-from localspec.spec import pricing, shapes
+from localspec.spec.controller import SpecController
 from localspec.spec.cost_curve import CostCurve
-from localspec.spec.proposers.ngram import NgramIndex, NgramProposer
-from localspec.spec.tree import Node, best_first
+from localspec.spec.draft_tree import DraftTree
+from localspec.spec.pricing import Prices
+from localspec.spec.tree import best_first
+from tests.support import replay
+from tests.support.replay import Recording
 
 SIZE = 5000
 TARGET = replay.shaped(1.0, {1: 1, 32: 5})
@@ -32,55 +31,56 @@ def recorded(length, right, prompt=20, seed=0):
     return Recording("made up", tokens[:prompt], reply, 0.0, 0, SIZE, rows)
 
 
-def steps_of(take, draft_curve, measured=TARGET):
-    stage = replay.Stage([TARGET, draft_curve], replay.Variant(), SIZE, measured)
-    return (step for [step] in stage.steps(take)), stage.drafts[0]
+def steps_of(recording, draft_curve, measured=TARGET):
+    played = replay.Replay([TARGET, draft_curve], replay.Variant(), SIZE, measured)
+    return (step for [step] in played.steps(recording)), played.drafts[0]
 
 
-def test_a_slow_draft_sleeps_says_why_and_wakes_when_it_is_cheap():
+def test_a_slow_draft_is_disabled_says_why_and_is_enabled_when_it_is_cheap():
     curve = list(TARGET)
     steps, _ = steps_of(recorded(900, right=0.9), curve)
     early = [next(steps) for _ in range(40)]
-    assert all("too slow" in step.asleep and not step.drafted for step in early[3:])
+    assert all("too slow" in step.disabled_reason and not step.num_drafted for step in early[3:])
     curve[:] = [time / 20 for time in curve]
     late = list(steps)[-40:-2]
-    assert not any(step.asleep for step in late)
-    assert sum(len(step.tokens) for step in late) > 2.5 * len(late)
+    assert not any(step.disabled_reason for step in late)
+    assert sum(len(step.token_ids) for step in late) > 2.5 * len(late)
 
 
-def test_a_draft_that_turns_slow_is_put_to_sleep():
+def test_a_draft_that_turns_slow_is_disabled():
     curve = [time / 20 for time in TARGET]
     steps, _ = steps_of(recorded(600, right=0.9), curve)
-    assert not any(next(steps).asleep for _ in range(20))
+    assert not any(next(steps).disabled_reason for _ in range(20))
     curve[:] = TARGET
-    assert "too slow" in [next(steps) for _ in range(5)][-1].asleep
+    assert "too slow" in [next(steps) for _ in range(5)][-1].disabled_reason
 
 
-def test_a_confidently_wrong_draft_sleeps_and_costs_little():
-    take, cheap = recorded(600, right=0), replay.shaped(0.1, {1: 1, 32: 8})
-    steps = list(steps_of(take, cheap)[0])
-    assert all("wrong too often" in step.asleep for step in steps[100:-2] if step.asleep)
-    assert sum(bool(step.asleep) for step in steps) > 500
-    learning, later = replay.simulate(
-        [take, take], replay.Stage([TARGET, cheap], replay.Variant(), SIZE)
+def test_a_confidently_wrong_draft_is_disabled_and_costs_little():
+    recording, cheap = recorded(600, right=0), replay.shaped(0.1, {1: 1, 32: 8})
+    steps = list(steps_of(recording, cheap)[0])
+    assert all(
+        "wrong too often" in step.disabled_reason for step in steps[100:-2] if step.disabled_reason
     )
+    assert sum(bool(step.disabled_reason) for step in steps) > 500
+    played = replay.Replay([TARGET, cheap], replay.Variant(), SIZE)
+    learning, later = played.speedups([recording, recording])
     assert learning > 0.95
     assert later > 0.98
 
 
-def test_a_draft_that_becomes_right_is_woken():
-    take = recorded(1500, right=0)
-    take.rows[1][200:] = take.rows[0][200:]
-    steps = list(steps_of(take, replay.shaped(0.1, {1: 1, 32: 8}))[0])
-    assert steps[150].asleep
-    assert all(len(step.tokens) > 2 for step in steps[-20:-2])
+def test_a_draft_that_becomes_right_is_enabled():
+    recording = recorded(1500, right=0)
+    recording.rows[1][200:] = recording.rows[0][200:]
+    steps = list(steps_of(recording, replay.shaped(0.1, {1: 1, 32: 8}))[0])
+    assert steps[150].disabled_reason
+    assert all(len(step.token_ids) > 2 for step in steps[-20:-2])
 
 
 def test_a_curve_that_was_measured_too_steep_is_corrected():
     steep = replay.shaped(1.0, {1: 1, 32: 22})
     steps, _ = steps_of(recorded(300, right=0.9), replay.shaped(0.1, {1: 1, 32: 8}), steep)
     late = list(steps)[-22:-2]
-    assert sum(len(step.tokens) for step in late) > 2.5 * len(late)
+    assert sum(len(step.token_ids) for step in late) > 2.5 * len(late)
 
 
 def test_a_hopeless_cached_curve_is_replaced_at_the_next_load():
@@ -130,16 +130,16 @@ def test_a_hiccup_is_cut_from_a_first_curve(timed, expected):
     assert {rows: times[rows - 1] for rows in expected} == pytest.approx(expected)
 
 
-def test_the_draft_reads_nothing_before_the_first_token():
+def test_the_draft_prefills_nothing_before_the_first_token():
     steps, context = steps_of(recorded(50, right=0.9), replay.shaped(0.05, {1: 1, 32: 5}))
     next(steps)
     assert context.seconds == 0
     assert next(steps).draft_prompt_seconds > 0
 
 
-def test_a_long_prompt_is_not_read_for_a_short_reply():
+def test_a_long_prompt_is_not_prefilled_for_a_short_reply():
     steps, context = steps_of(recorded(12, 0.9, prompt=3000), replay.shaped(0.1, {1: 1, 32: 8}))
-    assert sum(len(step.tokens) for step in steps) == 12
+    assert sum(len(step.token_ids) for step in steps) == 12
     assert context.seconds < replay.cost(context.curve, 300)
 
 
@@ -147,67 +147,71 @@ def test_speculation_shrinks_as_the_batch_fills():
     curves = [replay.shaped(1.0, {1: 1, 8: 1.1, 32: 4}), replay.shaped(0.02, {1: 1, 32: 3})]
 
     def guesses_and_speed(count):
-        stage = replay.Stage(curves, replay.Variant(), SIZE)
-        passes = list(stage.steps(*(recorded(200, 0.8, seed=n) for n in range(count))))
+        played = replay.Replay(curves, replay.Variant(), SIZE)
+        passes = list(played.steps(*(recorded(200, 0.8, seed=n) for n in range(count))))
         full = [steps for steps in passes[1:] if len(steps) == count]
-        return np.mean([step.drafted for steps in full for step in steps]), count / stage.clock()
+        return np.mean(
+            [step.num_drafted for steps in full for step in steps]
+        ), count / played.clock()
 
     alone, together = guesses_and_speed(1), guesses_and_speed(8)
     assert 0 < together[0] < alone[0] / 2
     assert together[1] > 1.3 * alone[1]
 
 
-def test_rows_go_to_the_text_whose_guesses_are_best():
+def test_draft_tokens_go_to_the_request_where_they_are_likeliest():
     looping, novel = recorded(120, 0, prompt=200), recorded(120, 0, seed=1)
     looping.reply[:] = looping.prompt[50:170]
-    stage = replay.Stage([TARGET], replay.Variant(drafts=0), SIZE)
-    both = [steps for steps in stage.steps(looping, novel) if len(steps) == 2]
-    assert sum(first.drafted for first, _ in both) > 100
-    assert sum(second.drafted for _, second in both) == 0
+    played = replay.Replay([TARGET], replay.Variant(drafts=0), SIZE)
+    both = [steps for steps in played.steps(looping, novel) if len(steps) == 2]
+    assert sum(first.num_drafted for first, _ in both) > 100
+    assert sum(second.num_drafted for _, second in both) == 0
 
 
-def on_gpu(*takes, **variant):
-    stage = replay.Stage(replay.GPUS["CUDA-like"][::2], replay.Variant(**variant), SIZE, gpu=True)
-    for _ in stage.steps(*takes):
+def on_gpu(*recordings, **variant):
+    played = replay.Replay(replay.GPUS["CUDA-like"][::2], replay.Variant(**variant), SIZE, gpu=True)
+    for _ in played.steps(*recordings):
         pass
-    return stage
+    return played
 
 
 @pytest.mark.parametrize("texts", [1, 3])
-def test_steady_shapes_are_reused_and_pay_on_a_gpu(texts):
-    takes = [recorded(400, 0.75, seed=n) for n in range(texts)]
-    held, free = on_gpu(*takes), on_gpu(*takes, static_shapes=False)
+def test_static_shapes_are_reused_and_pay_on_a_gpu(texts):
+    recordings = [recorded(400, 0.75, seed=n) for n in range(texts)]
+    held, free = on_gpu(*recordings), on_gpu(*recordings, static_shapes=False)
     assert min(held.target.reuse(), held.drafts[0].reuse()) > 0.8 > free.target.reuse()
     assert held.clock() < free.clock()
 
 
 def test_a_held_shape_widens_for_a_long_copy_and_narrows_after_it():
-    take = recorded(400, 0, prompt=200)
-    take.reply[50:200] = take.prompt[20:170]
-    rows = [part[0] for [part] in on_gpu(take, drafts=0).target.shapes if part[1]]
+    recording = recorded(400, 0, prompt=200)
+    recording.reply[50:200] = recording.prompt[20:170]
+    rows = [part[0] for [part] in on_gpu(recording, drafts=0).target.shapes if part[1]]
     assert (rows[20], max(rows[1:]), rows[-1]) == (1, 32, 1)
 
 
-def test_padding_is_never_a_guess():
-    root = Node(5)
-    guess, sibling = root.add(6, "draft", 0.5), root.add(7, "draft", 0.2)
-    rows = shapes.fill(root, [guess, sibling], 6, 3)
-    assert [node.path for node in rows] == [(), (6,), (), (7,), (), ()]
-    assert [rows.index(node.parent) for node in rows[1:]] == [0, 1, 0, 0, 0]
-    assert root.descendants() == [guess, sibling]
+def test_padding_is_never_a_draft_token():
+    tree = DraftTree(None, None, [], ())
+    for token, prob in ((6, 0.5), (7, 0.2)):
+        tree.add(tree.root, token, "draft").set_prob(prob)
+    tree.chosen = [tree.root, *tree.nodes]
+    tree.pad(6, 3)
+    assert [node.path for node in tree.chosen] == [(), (6,), (), (7,), (), ()]
+    assert tree.batch().parents == [-1, 0, 1, 0, 0, 0]
+    assert [len(node.children) for node in tree.chosen] == [2, 0, 0, 0, 0, 0]
 
 
 def test_time_outside_the_passes_counts(monkeypatch):
     def slow_learning(spec_controller, plan, outcome):
-        stage.target.seconds += 2
+        played.target.seconds += 2
         learn(spec_controller, plan, outcome)
 
-    learn = replay.Speculator.learn
-    monkeypatch.setattr(replay.Speculator, "learn", slow_learning)
-    stage = replay.Stage([TARGET, replay.shaped(0.02, {1: 1, 32: 3})], replay.Variant(), SIZE)
-    [step] = list(stage.steps(recorded(300, 0.8)))[-5]
-    believed = stage.spec_controller.curve.times(300)[step.drafted]
-    assert believed == pytest.approx(TARGET[step.drafted] + 2, rel=0.1)
+    learn = SpecController.accept
+    monkeypatch.setattr(SpecController, "accept", slow_learning)
+    played = replay.Replay([TARGET, replay.shaped(0.02, {1: 1, 32: 3})], replay.Variant(), SIZE)
+    [step] = list(played.steps(recorded(300, 0.8)))[-5]
+    believed = played.spec_controller.curve.times(300)[step.num_drafted]
+    assert believed == pytest.approx(TARGET[step.num_drafted] + 2, rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -215,7 +219,7 @@ def test_time_outside_the_passes_counts(monkeypatch):
     [([1, 1.9, 2.8, 3.7], 0), ([1, 1.2, 2.2, 3.2], 1), ([1, 1.9, 2.8, 2.0], 3), ([1], 0)],
 )
 def test_every_count_is_considered_on_a_jagged_curve(prices, count):
-    assert pricing.best_count([0.8, 0.6, 0.4], prices) == count
+    assert Prices(prices, 1.0).best_count([0.8, 0.6, 0.4]) == count
 
 
 def test_the_curve_follows_a_growing_context_and_ignores_a_hiccup():
@@ -234,40 +238,11 @@ def test_the_curve_follows_a_growing_context_and_ignores_a_hiccup():
 
 
 @given(st.lists(st.tuples(st.integers(0, 30), st.floats(0.01, 1)), max_size=30), st.integers(1, 4))
-def test_chosen_guesses_are_a_tree_with_few_leaves(growth, most_leaves):
-    nodes = [Node(0)]
-    for token, (parent, chance) in enumerate(growth):
-        nodes.append(nodes[parent % len(nodes)].add(token, "draft", chance))
-    rows = [nodes[0], *best_first(nodes[:1], 20, most_leaves - 1)]
+def test_chosen_nodes_are_a_tree_with_few_leaves(growth, most_leaves):
+    tree = DraftTree(None, None, [], ())
+    for token, (parent, prob) in enumerate(growth):
+        nodes = [tree.root, *tree.nodes]
+        tree.add(nodes[parent % len(nodes)], token, "draft").set_prob(prob)
+    rows = [tree.root, *best_first(tree.nodes, 20, most_leaves - 1)]
     assert all(node.parent in rows[:index] for index, node in enumerate(rows) if index)
     assert len(set(rows) - {node.parent for node in rows}) <= most_leaves
-
-
-@given(st.integers(0, 1000), st.integers(1, 3000), st.integers(1, 300))
-def test_top_agrees_with_a_full_sort(seed, size, count):
-    logits = np.random.default_rng(seed).integers(-50, 50, size).astype(np.float32)
-    assert top(logits, count)[0].tolist() == np.argsort(-logits, kind="stable")[:count].tolist()
-
-
-@given(st.integers(0, 2**63 + 2**45), st.lists(st.integers(0, 200_000), min_size=17, max_size=20))
-def test_a_tokens_noise_does_not_depend_on_its_company(counter, tokens):
-    ids = np.array(tokens)
-    assert gumbel(ids[:3], counter) == pytest.approx(gumbel(ids, counter)[:3], rel=1e-12)
-
-
-@given(st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=40), min_size=2, max_size=4))
-def test_a_reused_lookup_guesses_as_a_fresh_one(texts):
-    lookup = NgramProposer()
-    for text in texts:
-        text, fresh = texts[0][:15] + text, NgramIndex()
-        fresh.extend(text)
-        follower = lookup.follow(SimpleNamespace(text=text), None)
-        follower.advance()
-        assert list(follower.guess((1,))) == list(fresh.continuations(text, (1,), 0))
-        follower.close()
-
-
-def test_lookup_prefers_the_longest_match():
-    index, text = NgramIndex(), [1, 2, 3, 7, 9, 2, 3, 8, 1, 2]
-    index.extend(text)
-    assert list(index.continuations(text, (3,), 0)) == [7, 8]

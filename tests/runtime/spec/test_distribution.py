@@ -74,7 +74,7 @@ def test_a_biased_verifier_fails_the_same_test(load, files, monkeypatch):
     def forgets_the_residual(node, logits, sampler):
         p = sampler.distribution(logits)
         for guess in node.children.values():
-            if sampler.random.random() * guess.proposal[guess.token] < p.get(guess.token, 0):
+            if sampler.random.random() * guess.distribution[guess.token] < p.get(guess.token, 0):
                 return guess.token
         return sampler.pick(p)
 

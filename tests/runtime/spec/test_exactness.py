@@ -27,13 +27,13 @@ def run(model, prompt="Once upon a time", **options):
 def paths(monkeypatch):
     """The rows that were kept of each verified tree, with the tree's parents."""
     seen = []
-    place, keep = LlamaSequence.place, LlamaSequence.keep
+    add_to, keep = LlamaSequence.add_to, LlamaSequence.keep
 
-    def placing(slot, rows):
-        seen.extend([[rows.parents]] if rows.parents else [])
-        return place(slot, rows)
+    def adding(slot, batch, part):
+        seen.extend([[part.parents]] if part.parents else [])
+        add_to(slot, batch, part)
 
-    monkeypatch.setattr(LlamaSequence, "place", placing)
+    monkeypatch.setattr(LlamaSequence, "add_to", adding)
     monkeypatch.setattr(
         LlamaSequence, "keep", lambda s, path: seen[-1].append(path) or keep(s, path)
     )
@@ -78,9 +78,9 @@ def test_both_levels_of_a_cascade_work(load, files, monkeypatch):
     rows_checked = []
     run_large = large.run
 
-    def counting(asks, briefly):
-        rows_checked.extend(ask.follower.rows(ask.path) for ask in asks)
-        return run_large(asks, briefly)
+    def counting(requests, others_wait):
+        rows_checked.extend(state.batch_size(path) for state, path in requests)
+        return run_large(requests, others_wait)
 
     monkeypatch.setattr(large, "run", counting)
     run(model, temperature=0, max_tokens=120)

@@ -1,6 +1,8 @@
-"""Steps as a GPU gets them, in steady shapes and with top-k in the graph, run on the CPU."""
+"""Steps as a GPU gets them, in static shapes and with top-k in the graph, run on the CPU."""
 
 import concurrent.futures
+import itertools
+import sys
 import threading
 
 import gguf
@@ -13,10 +15,11 @@ from localspec.errors import DecodeError
 from localspec.spec.cost_curve import CostCurve
 from tests.support import tiny
 from tests.support.planning import FixedCurve, as_on_a_gpu
-from tests.support.texts import noise
+from tests.support.systems import wine_lacks
+from tests.support.texts import finished, noise
 
 PROMPT = "A prompt that is longer than the sliding window of thirty-two tokens."
-FROM_LEADERS = [{"temperature": 0}, {"seed": 7}, {"seed": 7, "top_k": 64, "min_p": 0}]
+FROM_TOP_K = [{"temperature": 0}, {"seed": 7}, {"seed": 7, "top_k": 64, "min_p": 0}]
 FROM_WHOLE_ROWS = [
     {"seed": 8, "temperature": 1.3, "top_k": 0, "top_p": 1, "min_p": 0},
     {"seed": 8, "top_k": 65},
@@ -40,7 +43,7 @@ def static_shapes(load):
     return loading
 
 
-@pytest.mark.parametrize("sampling", FROM_LEADERS + FROM_WHOLE_ROWS)
+@pytest.mark.parametrize("sampling", FROM_TOP_K + FROM_WHOLE_ROWS)
 def test_whole_rows_are_fetched_only_where_sampling_needs_them(
     load, static_shapes, files, monkeypatch, sampling
 ):
@@ -72,10 +75,11 @@ def test_the_text_is_that_of_plain_decoding(load, static_shapes, tmp_path, kind)
         assert tokens(model, prompt, seed=3, speculation=speculation) == expected
 
 
+@wine_lacks("llama.cpp with Microsoft's hash sets, for which sequence ids are ordered")
 def test_most_passes_reuse_their_graph(static_shapes, files):
     model = static_shapes(files["target"], files["good"])
     spec_controller = engine_of(model).spec_controller
-    spec_controller.curve, spec_controller.records[-1].curve = (
+    spec_controller.curve, spec_controller.proposers[-1].curve = (
         FixedCurve(20, 0.05),
         FixedCurve(2, 0.05),
     )
@@ -133,10 +137,10 @@ def test_more_replies_than_the_context_has_tokens(static_shapes, files):
     model = static_shapes(files["target"], files["good"], context=8, parallel=16)
     engine, gate, started = engine_of(model), threading.Event(), threading.Semaphore(0)
     # As a curve that was measured in this context.
-    engine.spec_controller.records[-1].curve = CostCurve([2.0] * 7 + [0, 0])
+    engine.spec_controller.proposers[-1].curve = CostCurve([2.0] * 7 + [0, 0])
     engine.thread.submit(gate.wait)
     start = engine.start
-    engine.start = lambda session: start(session) or started.release()
+    engine.start = lambda request: start(request) or started.release()
     with concurrent.futures.ThreadPoolExecutor(16) as pool:
         replies = pool.map(lambda prompt: tokens(model, prompt, seed=1), "abcdefghijklmnop")
         for _ in range(16):
@@ -153,3 +157,27 @@ def test_logits_that_are_not_numbers_give_an_error(load, static_shapes, tmp_path
     for loading in (static_shapes, load):
         with pytest.raises(DecodeError, match="no usable logits"):
             tokens(loading(path), temperature=temperature)
+
+
+@pytest.mark.parametrize(("speculation", "most"), [("off", 150), ("auto", 900)])
+def test_a_step_makes_few_python_calls(static_shapes, files, speculation, most):
+    """On a GPU, Python's share of a step decides the speed-up. This guards it without a clock."""
+    model, calls = static_shapes(files["target"], files["good"]), itertools.count()
+    engine = engine_of(model)
+    engine.spec_controller.curve, engine.drafts[0].curve = (
+        FixedCurve(20, 0.05),
+        FixedCurve(2, 0.05),
+    )
+    step = engine.thread._step
+
+    def counted_step():
+        sys.setprofile(lambda frame, event, _: event == "call" and next(calls))
+        try:
+            return step()
+        finally:
+            sys.setprofile(None)
+
+    engine.thread._step = counted_step
+    stats = finished(model.complete(PROMPT, max_tokens=300, seed=7, speculation=speculation)).stats
+    assert stats.tokens_per_step > (2.5 if speculation == "auto" else 0)
+    assert 20 < next(calls) / stats.steps < most

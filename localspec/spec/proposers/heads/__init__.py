@@ -1,1 +1,1 @@
-"""Trained heads, which guess from the target's hidden states. `docs/heads.md` explains them."""
+"""Draft heads, which draft from the target's hidden states. `docs/heads.md` explains them."""

@@ -1,4 +1,4 @@
-"""Turns a head's confidence into chances, by how often like guesses have been right."""
+"""Turns a head's confidence into odds, by how often similar draft tokens have been right."""
 
 import bisect
 from collections import defaultdict
@@ -7,47 +7,48 @@ from collections.abc import Sequence
 from localspec.spec.tree import Odds
 
 _EDGES = (0.03, 0.1, 0.25, 0.5, 0.75, 0.9, 0.97)
-# The head's word weighs as much as so many right guesses, and each guess fades by this factor.
-_PRIOR, _MEMORY = 2.0, 0.99
-_SUREST = 0.995
-# Heads are trained on few steps, and guesses from this depth on fare alike.
+# The head's confidence weighs as much as so many hits, and each draft token fades by this factor.
+_PRIOR, _DECAY = 2.0, 0.99
+_MAX_PROB = 0.995
+# Heads are trained on few steps, and draft tokens from this depth on fare alike.
 _DEEP = 2
-_USUAL_RATE, _RATE_MEMORY = 0.75, 0.98
+_USUAL_RATE, _RATE_DECAY = 0.75, 0.98
 
-Belief = tuple[int, float, tuple[int, int]]
-"""A token, the head's confidence in it, and its class."""
+Confidence = tuple[int, float, tuple[int, int]]
+"""A token, the head's probability for it, and its class."""
 
 
-def classed(ranked: Sequence[tuple[float, int]], depth: int, astray: bool) -> list[Belief]:
-    """A first guess is classed by its depth, or by following a token that it was not made for."""
-    first = _DEEP + 1 if astray else min(depth, _DEEP)
+def classify(probs: dict[int, float], depth: int, off_path: bool) -> list[Confidence]:
+    """The best token is classed by its depth, and the others alike. Off its path, all are apart."""
+    best, other = (_DEEP + 1, -2) if off_path else (min(depth, _DEEP), -1)
     return [
-        (token, belief, (-1 - astray if rank else first, bisect.bisect(_EDGES, belief)))
-        for rank, (belief, token) in enumerate(ranked)
+        (token, prob, (other if rank else best, bisect.bisect(_EDGES, prob)))
+        for rank, (token, prob) in enumerate(probs.items())
     ]
 
 
 class Calibration:
-    """Each class keeps its hits and the sum of its confidences. `rate` is that of first guesses."""
+    """The hits and the summed probabilities of each class. `rate` is the best token's hit rate."""
 
     def __init__(self) -> None:
         self.rate = _USUAL_RATE
         self._counts = defaultdict[tuple[int, int], list[float]](lambda: [0.0, 0.0])
 
-    def odds(self, beliefs: Sequence[Belief]) -> Odds:
-        """The head's own order stays."""
-        chances, chance = {}, 1.0
-        for token, belief, kind in beliefs:
+    def odds(self, confidences: Sequence[Confidence]) -> Odds:
+        """The tokens keep the head's own order."""
+        probs, limit = {}, 1.0
+        for token, prob, kind in confidences:
             hits, expected = self._counts[kind]
-            fitted = belief * (hits + _PRIOR) / (expected + _PRIOR)
-            chances[token] = chance = min(fitted, _SUREST * chance)
-        total = sum(chances.values())
-        rest = max(1 - total, (1 - _SUREST) * total)
-        return {token: chance / rest for token, chance in chances.items()}
+            fitted = prob * (hits + _PRIOR) / (expected + _PRIOR)
+            probs[token] = limit = min(fitted, _MAX_PROB * limit)
+        total = sum(probs.values())
+        rest = max(1 - total, (1 - _MAX_PROB) * total)
+        return {token: prob / rest for token, prob in probs.items()}
 
-    def learn(self, beliefs: Sequence[Belief], truth: int) -> None:
-        if beliefs[0][2][0] <= _DEEP:
-            self.rate += (1 - _RATE_MEMORY) * ((beliefs[0][0] == truth) - self.rate)
-        for token, belief, kind in beliefs:
+    def learn(self, confidences: Sequence[Confidence], truth: int) -> None:
+        best, _, (depth, _) = confidences[0]
+        if depth <= _DEEP:
+            self.rate += (1 - _RATE_DECAY) * ((best == truth) - self.rate)
+        for token, prob, kind in confidences:
             hits, expected = self._counts[kind]
-            self._counts[kind] = [_MEMORY * hits + (token == truth), _MEMORY * expected + belief]
+            self._counts[kind] = [_DECAY * hits + (token == truth), _DECAY * expected + prob]

@@ -1,12 +1,11 @@
-"""A head as its model keeps it."""
+"""The proposer that runs a draft head of any kind."""
 
 from collections.abc import Callable, Sequence
 
 from localspec.backend.context.head import HeadContext
 from localspec.backend.interface import KVSequence
 from localspec.backend.kv.sequence import LlamaSequence
-from localspec.sampling.request import Request
-from localspec.spec.proposers.base import DraftRequest, DraftTiming, ProposerState
+from localspec.spec.proposers.base import DraftRequest, DraftTiming, ProposerInput, ProposerState
 from localspec.spec.proposers.heads.assistant import Gemma4AssistantState
 from localspec.spec.proposers.heads.calibration import Calibration
 from localspec.spec.proposers.heads.dflash import DFlashState
@@ -16,7 +15,7 @@ from localspec.spec.proposers.heads.eagle import EagleState
 from localspec.spec.proposers.heads.state import HeadState
 from localspec.spec.proposers.model_base import ModelProposerBase
 
-_FOLLOWERS: dict[str, type[HeadState]] = {
+_STATES: dict[str, type[HeadState]] = {
     "mtp": EagleState,
     "assistant": Gemma4AssistantState,
     "dflash": DFlashState,
@@ -33,20 +32,22 @@ class HeadProposer(ModelProposerBase):
         super().__init__(name, clock, context.draft_vocab)
         self.context, self._calibration = context, Calibration()
 
-    def follow(self, request: Request, slot: KVSequence) -> ProposerState:
-        assert isinstance(slot, LlamaSequence)
-        follower = _FOLLOWERS[self.context.kind]
-        return self.enlist(follower(self, self.context, self._calibration, request, slot), request)
+    def begin(self, request: ProposerInput, kv: KVSequence) -> ProposerState:
+        assert isinstance(kv, LlamaSequence)
+        context, state = self.context, _STATES[self.context.kind]
+        return state(
+            self, request, context, self._calibration, kv, context.head_states[kv.sequence]
+        )
 
-    def run(self, asks: Sequence[DraftRequest], briefly: bool) -> DraftTiming:
-        paths = {ask.follower: ask.path for ask in asks if isinstance(ask.follower, HeadState)}
-        for follower in paths:
-            follower.catch_up()
+    def run(self, requests: Sequence[DraftRequest], others_wait: bool) -> DraftTiming:
+        paths = {state: path for state, path in requests if isinstance(state, HeadState)}
+        for state in paths:
+            state.prefill()
         began = self.clock()
         if not self.context.head_spec.paired:
-            self.context.feed([follower.head_state for follower in paths])
-        parts = {f: f.prepare(path) for f, path in paths.items() if f.head_state.states}
-        for follower, results in zip(parts, self.context.run(list(parts.values())), strict=True):
-            follower.take(paths[follower], *results)
-        held = sum(part.start for part in parts.values())
-        return DraftTiming(sum(map(len, parts.values())), held, self.clock() - began)
+            self.context.feed([state.head_state for state in paths])
+        parts = {state: state.prepare(paths[state]) for state in paths if state.head_state.states}
+        for state, results in zip(parts, self.context.run(list(parts.values())), strict=True):
+            state.store(paths[state], *results)
+        num_cached = sum(part.start for part in parts.values())
+        return DraftTiming(sum(map(len, parts.values())), num_cached, self.clock() - began)

@@ -1,97 +1,78 @@
-"""What all kinds of head do for one request. The text itself is in the slot's trail."""
+"""The base class of a draft head's state for one request."""
 
 from abc import abstractmethod
 
 from localspec.backend.context.head import HeadBatch, HeadContext
-from localspec.backend.interface import Outputs
-from localspec.backend.kv.head_state import RECENT
+from localspec.backend.interface import KVSequence, Outputs
+from localspec.backend.kv.head_state import RECENT, HeadKVState
 from localspec.backend.kv.hidden_states import States
-from localspec.backend.kv.sequence import LlamaSequence
-from localspec.sampling.request import Request
-from localspec.spec.proposers.base import ProposerState, VerifyResult
-from localspec.spec.proposers.heads.calibration import Belief, Calibration, classed
-from localspec.spec.proposers.model_base import GUESSES, LEAST_BELIEF, Best, ModelProposerBase
+from localspec.backend.step.logits import BestLogits
+from localspec.spec.proposers.base import ProposerInput, VerifyResult
+from localspec.spec.proposers.heads.calibration import Calibration, Confidence, classify
+from localspec.spec.proposers.model_base import ModelProposerBase, ModelState
 from localspec.spec.tree import Odds, Path
 
 
-class HeadState(ProposerState):
+class HeadState(ModelState):
+    """What a head has drafted in this step. Its KV cache, `head_state`, outlasts the request."""
+
     def __init__(
         self,
-        source: ModelProposerBase,
+        proposer: ModelProposerBase,
+        request: ProposerInput,
         context: HeadContext,
         calibration: Calibration,
-        request: Request,
-        slot: LlamaSequence,
+        kv: KVSequence,
+        head_state: HeadKVState,
     ) -> None:
-        self._source, self._context, self._calibration = source, context, calibration
-        self._request, self._slot, self.head_state = (
-            request,
-            slot,
-            context.head_states[slot.sequence],
-        )
-        self._beliefs: dict[Path, list[Belief]] = {}
-        self._forget()
+        super().__init__(proposer, request)
+        self._context, self._calibration = context, calibration
+        self._kv, self.head_state = kv, head_state
+        self._confidences: dict[Path, list[Confidence]] = {}
+        self._clear()
 
     @abstractmethod
     def prepare(self, path: Path) -> HeadBatch:
-        """The rows of a pass that gives the guesses after `path`."""
+        """The batch of a pass that drafts after `path`."""
 
     @abstractmethod
-    def take(self, path: Path, logits: Outputs, own: States) -> None:
-        """What that pass gave."""
+    def store(self, path: Path, logits: Outputs, own: States) -> None:
+        """Keeps the logits of that pass, and the head's own hidden states."""
 
     @abstractmethod
-    def _best(self, path: Path) -> Best | None:
-        """The best logits after the text and `path`, if they are at hand."""
+    def _clear(self) -> None:
+        """Drops what it drafted in the last step."""
 
-    @abstractmethod
-    def _forget(self) -> None:
-        """Drops the last step's guesses."""
-
-    def advance(self) -> str | None:
-        self._beliefs.clear()
-        self._forget()
-        if self._request.remaining and self.head_state.covers(len(self._slot.tokens)):
+    def sync(self) -> str | None:
+        self._confidences.clear()
+        self._clear()
+        if self.request.num_remaining and self.head_state.covers(len(self._kv.tokens)):
             return None
-        return f"{self._source.name} has no state of the target to draft from"
+        return f"{self.proposer.name} has no state of the target to draft from"
 
-    def lag(self) -> int:
+    def num_uncomputed_tokens(self) -> int:
         return self.head_state.end - self.head_state.fed
 
-    def catch_up(self) -> None:
-        """A long lag is read in passes of its own."""
-        if (lag := self.lag()) > RECENT:
-            request, began = self._request, self._source.clock()
-            of_prompt = max(0, lag - (len(request.text) - request.prompt_length))
+    def prefill(self) -> None:
+        """Runs the pending hidden states in passes of their own, if there are many."""
+        if (count := self.num_uncomputed_tokens()) > RECENT:
+            request, began = self.request, self.proposer.clock()
+            of_prompt = max(0, count - (len(request.token_ids) - request.num_prompt_tokens))
             self._context.feed([self.head_state])
-            self.reading_seconds += of_prompt / lag * (self._source.clock() - began)
+            self.prefill_seconds += of_prompt / count * (self.proposer.clock() - began)
 
-    def guess(self, path: Path) -> Odds | None:
-        if not (best := self._best(path)):
+    def draft(self, path: Path) -> Odds | None:
+        if not (best := self.best_after(path)):
             return None
-        ranked = sorted(zip(self._confidences(path, best), best[0].tolist(), strict=True))
-        likely = [each for each in ranked[: -GUESSES - 1 : -1] if each[0] > LEAST_BELIEF]
-        beliefs = self._beliefs[path] = classed(likely, len(path), self._is_astray(path))
-        return self._calibration.odds(beliefs)
+        confidences = classify(self._probs(path, best), len(path), self.is_off_path(path))
+        self._confidences[path] = confidences
+        return self._calibration.odds(confidences)
 
-    def proposal(self, path: Path) -> dict[int, float] | None:
-        best = self._best(path)
-        return best and self._request.sampler.proposal(*best)
+    def accept(self, result: VerifyResult) -> None:
+        super().accept(result)
+        for index, token in zip(result.path, result.tokens, strict=True):
+            if confidences := self._confidences.get(result.nodes[index].path):
+                self._calibration.learn(confidences, token)
 
-    def learn(self, outcome: VerifyResult) -> None:
-        self._source.count(
-            outcome, lambda path: None if self._is_astray(path) else self._best(path)
-        )
-        for row, token in zip(outcome.kept, outcome.tokens, strict=True):
-            if beliefs := self._beliefs.get(outcome.rows[row].path):
-                self._calibration.learn(beliefs, token)
-
-    def close(self) -> None:
-        self._source.followers.remove(self)
-
-    def _confidences(self, path: Path, best: Best) -> list[float]:
-        return self._request.sampler.draft_probs(*best, len(path))
-
-    def _is_astray(self, path: Path) -> bool:
-        """Whether the guesses after `path` were made for other tokens than it has."""
-        return False
+    def _probs(self, path: Path, best: BestLogits) -> dict[int, float]:
+        return self.request.sampler.draft_probs(best, len(path))[0]
