@@ -35,7 +35,7 @@ def model(says):
 @pytest.fixture
 def spilling(monkeypatch):
     """Cached prompts go straight to the disk when they leave the context."""
-    monkeypatch.setattr(pipeline, "_TARGET_SHELF", 0)
+    monkeypatch.setattr(pipeline, "_TARGET_CACHE_SHARE", 0)
 
 
 @pytest.fixture
