@@ -19,6 +19,7 @@ DEVICES = {
 } | GPUS
 VARIANTS = {
     "The default, with one draft model": Variant(),
+    "The same, counting its prefill of the prompt": Variant(counts_prefill=True),
     "No static shapes": Variant(static_shapes=False),
     "No trees": Variant(trees=False),
     "No lookup": Variant(lookup=False),

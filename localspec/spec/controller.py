@@ -5,6 +5,7 @@ Nothing in this package reads a clock by itself, so recordings can replay it.
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from operator import attrgetter
 
 from localspec.backend.interface import KVSequence, ModelContext
 from localspec.errors import DecodeError
@@ -14,6 +15,13 @@ from localspec.spec.pricing import Prices, SpeedupEMA
 from localspec.spec.proposers.base import DraftRequest, Proposer, ProposerInput, VerifyResult
 from localspec.spec.shapes import ShapeBucket
 from localspec.spec.tree_builder import TreeBuilder
+
+# Each step forgives this share of a request's loss, so that bad luck does not end its speculation.
+# It adds at least so many tokens to its lead.
+_FORGIVEN, _CREDIT = 0.05, 0.01
+# Only a request that is so far ahead of plain decoding tries sizes whose cost is still in doubt.
+_LEAD_TO_EXPLORE = 1.0
+_PATH_PROB = attrgetter("path_prob")
 
 
 class SpecController:
@@ -57,13 +65,14 @@ class SpecController:
                 tree.start(min(self._target.max_rows - 1, remaining - 1, longest))
             except BaseException as error:  # A user's drafter may raise anything.
                 tree.error = error
+        if num_prefill_tokens:
+            for shape in self._shapes.values():
+                shape.forget_last_pass()
         drafting = [tree for tree in trees if tree.states and tree.max_depth and not tree.error]
         if not (drafting and budget):
             return
         base = len(trees) + num_prefill_tokens
-        times = self.curve.lower_bound_times(_num_cached(trees), len(trees), base + budget)
-        rate = self._speedups[len(trees)].speedup * len(trees) / times[len(trees) - 1]
-        builder = TreeBuilder(Prices(times[base - 1 : base + budget], rate), others_wait=base > 1)
+        builder = TreeBuilder(self._prices(trees, base, budget), others_wait=base > 1)
         try:
             self._build(builder, drafting, self._target.static_shapes and not num_prefill_tokens)
         except DecodeError as error:
@@ -73,26 +82,32 @@ class SpecController:
 
     def accept(self, tree: DraftTree, result: VerifyResult) -> None:
         """Tells the proposers which tokens the target has chosen."""
+        sampled = list(zip(map(result.nodes.__getitem__, result.path), result.tokens, strict=True))
         for state in tree.states:
             state.accept(result)
-            for index, token in zip(result.path, result.tokens, strict=True):
-                if state in (node := result.nodes[index]).proposals:
-                    state.proposer.stats.learn(state, node, token, bool(state.disabled_reason))
+            state.proposer.stats.learn(state, sampled, bool(state.disabled_reason))
+        tree.lead += len(result.tokens)
         tree.request.token_ids += result.tokens
         tree.request.num_remaining -= len(result.tokens)
 
     def record_step(self, trees: Sequence[DraftTree], seconds: float) -> float:
         """Learns from the time of a step, and gives what it would have taken without a draft."""
-        nodes = [node for tree in trees for node in tree.chosen]
-        count, num_cached = len(trees), _num_cached(trees)
+        count, num_cached, size, expected = len(trees), 0, 0, 0.0
+        for tree in trees:
+            num_cached, size = num_cached + len(tree.kv.tokens), size + len(tree.chosen)
+            expected += sum(map(_PATH_PROB, tree.chosen))
         seconds -= self._draft_seconds
-        if not self._target.static_shapes or self._shapes[count].is_warm(len(nodes)):
-            self.curve.observe(len(nodes), num_cached, count, seconds)
-        times = self.curve.times(num_cached, count, len(nodes))
-        plain, full = times[count - 1], times[len(nodes) - 1]
+        times = self.curve.times(num_cached, count, size)
+        plain, full = times[count - 1], times[size - 1]
+        shape = self._shapes[count] if self._target.static_shapes else None
+        if not shape or shape.record(size, seconds - full):
+            self.curve.observe(size, num_cached, count, seconds)
         if any(tree.states for tree in trees):
-            expected = sum([node.path_prob for node in nodes]) / count
-            self._speedups[count].record(expected, (full + self._draft_seconds) / plain)
+            self._speedups[count].record(expected / count, (full + self._draft_seconds) / plain)
+            # The curve and not the clock is used, so that a busy machine does not look like a loss.
+            cost = full + self._draft_seconds + (shape.last_change_seconds if shape else 0.0)
+            for tree in trees:
+                tree.lead += max(_CREDIT, -_FORGIVEN * tree.lead) - cost / plain
         # Only the curve's shape is used, since its level may date from a busier moment.
         return seconds * min(1.0, plain / full)
 
@@ -101,6 +116,16 @@ class SpecController:
         for state in tree.model_states:
             if not state.sync():
                 state.proposer.run([DraftRequest(state, ())], others_wait=False)
+
+    def _prices(self, trees: Sequence[DraftTree], base: int, budget: int) -> Prices:
+        """The prices of a pass that has `base` tokens without its drafts."""
+        count, num_cached, lead = len(trees), 0, 0.0
+        for tree in trees:
+            num_cached, lead = num_cached + len(tree.kv.tokens), lead + tree.lead / count
+        estimate = self.curve.lower_bound_times if lead > _LEAD_TO_EXPLORE else self.curve.times
+        times = estimate(num_cached, count, base + budget)
+        rate = self._speedups[count].speedup * count / times[count - 1]
+        return Prices(times[base - 1 : base + budget], rate, lead)
 
     def _build(self, builder: TreeBuilder, drafting: list[DraftTree], static_shapes: bool) -> None:
         target, trees = self._target, list[DraftTree]()
@@ -126,12 +151,9 @@ class SpecController:
         target, count = self._target, len(trees)
         max_size = min(target.max_rows, target.size - max([len(tree.kv.tokens) for tree in trees]))
         probs = [[node.path_prob for node in tree.chosen[1:]] for tree in trees]
-        size = self._shapes[count].fit_trees(probs, prices, max_size)
+        remaining = min([tree.request.num_remaining for tree in trees])
+        size = self._shapes[count].fit_trees(probs, prices, max_size, remaining)
         # Each branch costs a walk over the KV cache, and the best draft tokens are a chain anyway.
         main_chain_len = size - min(target.branches // count, size // 2)
         for tree in trees:
             tree.pad(size, main_chain_len)
-
-
-def _num_cached(trees: Sequence[DraftTree]) -> int:
-    return sum([len(tree.kv.tokens) for tree in trees])

@@ -14,9 +14,9 @@ SURPRISE, _STREAK = 0.3, 3
 # The share of its standard error by which a size is taken to be cheaper, so that it gets tried.
 _OPTIMISM = 0.4
 # Lengths that are this close have the same times, which saves working them out at every step.
-_GRAIN = 32
+_GRAIN = 64
 # An update costs time too. After the first few, it waits for so many seconds of passes.
-_FIRST_UPDATES, _UPDATE_SECONDS = 12, 0.1
+_FIRST_UPDATES, _UPDATE_SECONDS = 12, 0.25
 
 
 class CostCurve:

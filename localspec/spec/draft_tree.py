@@ -35,6 +35,8 @@ class DraftTree:
         except Exception as error:
             self.error = error
         self.model_states = [state for state in self.states if state.proposer.curve]
+        # The tokens by which the request is ahead of plain decoding, or behind it if negative.
+        self.lead = 0.0
         self.root = Node(0)
         self.nodes: list[Node] = []
         self.chosen: list[Node] = []

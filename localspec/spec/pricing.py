@@ -8,18 +8,24 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate, repeat
 from operator import sub, truediv
 
-# The weight that a running mean keeps at each step, so that it spans about a paragraph.
-DECAY = 0.97
+# The speed-up that is expected at first, and the weight of each step in its running mean.
+_USUAL_SPEEDUP, _STEP_WEIGHT = 1.75, 0.1
+# For each token by which a request has fallen further than this behind plain decoding, time costs
+# it so much more. It then takes only the safer bets, until they have made up for the loss.
+_TOLERATED_LOSS, _RISK_PREMIUM = 0.3, 1.5
 
 
 class Prices:
     """One step's prices: `rate` is that of a second, and `passes[k]` that of k draft tokens.
 
-    `times` has the seconds of the target's pass with 0, 1, 2, ... draft tokens.
+    `times` has the seconds of the target's pass with 0, 1, 2, ... draft tokens. `lead` is the
+    number of tokens by which the requests are ahead of plain decoding.
     """
 
-    def __init__(self, times: Sequence[float], rate: float) -> None:
-        self.rate, self.passes = rate, [rate * time for time in times]
+    def __init__(self, times: Sequence[float], rate: float, lead: float = 0.0) -> None:
+        self.is_cautious = lead < -_TOLERATED_LOSS
+        self.rate = rate * (1 + _RISK_PREMIUM * max(0.0, -lead - _TOLERATED_LOSS))
+        self.passes = [self.rate * time for time in times]
         self.max_tokens = len(times) - 1
         self._token_prices: dict[int, float] = {}
 
@@ -66,16 +72,19 @@ def pass_gain(
 
 
 class SpeedupEMA:
-    """A running mean of the speed, as a multiple of plain decoding's."""
+    """The speed of a typical recent step, as a multiple of plain decoding's.
+
+    It is a mean over steps and not over tokens. One step that copies a long passage would otherwise
+    make time seem dear for all the ordinary steps after it.
+    """
 
     def __init__(self) -> None:
-        self._tokens, self._passes = 7.0, 4.0
+        self._passes_per_token = 1 / _USUAL_SPEEDUP
 
     @property
     def speedup(self) -> float:
-        return max(1.0, self._tokens / self._passes)
+        return max(1.0, 1 / self._passes_per_token)
 
     def record(self, tokens: float, plain_passes: float) -> None:
         """A step gave each request `tokens`, in the time of so many passes without a draft."""
-        self._tokens = DECAY * self._tokens + tokens
-        self._passes = DECAY * self._passes + plain_passes
+        self._passes_per_token += _STEP_WEIGHT * (plain_passes / tokens - self._passes_per_token)

@@ -152,17 +152,18 @@ class TreeBuilder:
     def _run(self, expansions: Sequence[Expansion]) -> None:
         """Runs one pass of one proposer, and adds what it drafts at each node on the way."""
         proposer, count = expansions[0].state.proposer, len(expansions)
+        costs = self._enabled[expansions[0].state]
         requests = [DraftRequest(state, node.path) for _, state, node in expansions]
         if proposer.shape:
             needed = max(
                 state.batch_size(path) + max(0, state.num_uncomputed_tokens() - 1)
                 for state, path in requests
             )
-            times = self._enabled[expansions[0].state].times
-            proposer.shape.fit_draft(needed, times[count - 1 :: count] or times[-1:])
+            proposer.shape.fit_draft(needed, costs.times[count - 1 :: count] or costs.times[-1:])
         num_tokens, num_cached, seconds = proposer.run(requests, self._others_wait)
         self.seconds += seconds
-        if proposer.curve and (not proposer.shape or proposer.shape.is_warm(num_tokens)):
+        extra = seconds - costs.of(max(1, num_tokens)) / self.prices.rate
+        if proposer.curve and (not proposer.shape or proposer.shape.record(num_tokens, extra)):
             proposer.curve.observe(num_tokens, num_cached, count, seconds)
         for tree, state, tip in expansions:
             nodes = tip.lineage()

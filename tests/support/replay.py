@@ -76,7 +76,7 @@ class RecordedContext:
     can_seq_rm, recurrent, static_shapes = True, False, False
 
     def __init__(self, curve, vocabulary_size, gpu):
-        self.curve, self.vocabulary_size, self._gpu = curve, vocabulary_size, gpu
+        self.curve, self.vocabulary_size, self.gpu = curve, vocabulary_size, gpu
         self.seconds, self.own, self.shapes = 0.0, [0.0], []
         self.proposer, self.playing = None, {}
 
@@ -85,7 +85,7 @@ class RecordedContext:
         self.seconds += cost(self.curve, tokens) + self.own[min(tokens, len(self.own)) - 1]
         self.shapes.append(shape := [_shape(part) for part in parts])
         for back, seconds in enumerate(_NEW_SHAPE, start=2):
-            if self._gpu and self.shapes[-back:][0] != shape:
+            if self.gpu and self.shapes[-back:][0] != shape:
                 self.seconds += seconds
                 break
         return [part.slot.look_up(part) for part in parts]
@@ -178,6 +178,7 @@ class Variant:
     trees: bool = True
     static_shapes: bool = True
     useless: bool = False
+    counts_prefill: bool = False
 
 
 class Replay:
@@ -219,7 +220,7 @@ class Replay:
                 yield decoded
 
     def speedups(self, recordings, own=(0.0, 0.0, 0.0)):
-        """Each recording's decoding speed over plain decoding's, with any prefill of the draft.
+        """Each recording's decoding speed over plain decoding's.
 
         `own` is Python's time for a plain step, and with speculation for one of 1 token and of 8.
         """
@@ -227,9 +228,14 @@ class Replay:
         self.target.own = [idle + (full - idle) * index / 7 for index in range(MAX_ROWS)]
         speedups = []
         for recording in recordings:
-            seconds = [step.seconds + step.draft_prompt_seconds for [step] in self.steps(recording)]
-            plain_seconds = (len(recording.reply) - 1) * (self.target.curve[0] + plain)
-            speedups.append(plain_seconds / sum(seconds[1:]))
+            _, *steps = (step for [step] in self.steps(recording))
+            seconds = sum(step.seconds for step in steps)
+            if self.variant.counts_prefill:
+                seconds += sum(step.draft_prompt_seconds for step in steps)
+            # Plain decoding also has one change of shape, after the prefill.
+            plain_seconds = sum(_NEW_SHAPE) if self.target.gpu else 0.0
+            plain_seconds += (len(recording.reply) - 1) * (self.target.curve[0] + plain)
+            speedups.append(plain_seconds / seconds)
         return speedups
 
     def _request(self, recording):

@@ -87,7 +87,8 @@ class ContextHandle:
             # A GPU pass has only been queued so far, and its time must include the wait.
             llama_cpp.llama_synchronize(self.handle)
         connections.require_alive()
-        self._weights.require_completed(log)
+        if log:
+            self._weights.require_completed(log)
         if status == _ABORTED:
             raise Interrupted
         if status:

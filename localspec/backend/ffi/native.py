@@ -1,12 +1,11 @@
 """Starts llama.cpp, captures its log, and binds the functions that llama-cpp-python does not."""
 
 import collections
-import contextlib
 import ctypes
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -51,17 +50,21 @@ def load_on_cpu(path: Path, **settings: object) -> Any:
     return llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
 
 
-@contextlib.contextmanager
-def logged() -> Iterator[list[str]]:
-    """Collects what llama.cpp logs on this thread."""
-    outer = getattr(_thread, "lines", None)
-    _thread.lines = []
-    try:
-        yield _thread.lines
-    finally:
-        if outer is not None:
-            outer += _thread.lines
-        _thread.lines = outer
+class logged:
+    """Collects what llama.cpp logs on this thread.
+
+    Every forward pass uses it, and a class is several times quicker than `contextmanager`.
+    """
+
+    def __enter__(self) -> list[str]:
+        self._outer, _thread.lines = getattr(_thread, "lines", None), []
+        lines: list[str] = _thread.lines
+        return lines
+
+    def __exit__(self, *_: object) -> None:
+        if self._outer is not None:
+            self._outer += _thread.lines
+        _thread.lines = self._outer
 
 
 def gpu_has_failed(lines: list[str]) -> bool:

@@ -66,7 +66,7 @@ class RpcConnections:
         return next(filter(None, [connection.loss for connection in self._connections]), None)
 
     def require_alive(self) -> None:
-        if loss := self.loss:
+        if self._connections and (loss := self.loss):
             raise loss
 
     def close(self) -> None:

@@ -68,7 +68,7 @@ class Proposer(ABC):
 
     @functools.cached_property
     def stats(self) -> ProposerStats:
-        return ProposerStats()
+        return ProposerStats(runs_passes=self.curve is not None)
 
     @abstractmethod
     def begin(self, request: ProposerInput, kv: KVSequence) -> "ProposerState | None":

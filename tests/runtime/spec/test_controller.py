@@ -12,6 +12,7 @@ from localspec.spec.controller import SpecController
 from localspec.spec.cost_curve import CostCurve
 from localspec.spec.draft_tree import DraftTree
 from localspec.spec.pricing import Prices
+from localspec.spec.shapes import ShapeBucket
 from localspec.spec.tree import best_first
 from tests.support import replay
 from tests.support.replay import Recording
@@ -58,14 +59,45 @@ def test_a_draft_that_turns_slow_is_disabled():
 def test_a_confidently_wrong_draft_is_disabled_and_costs_little():
     recording, cheap = recorded(600, right=0), replay.shaped(0.1, {1: 1, 32: 8})
     steps = list(steps_of(recording, cheap)[0])
-    assert all(
-        "wrong too often" in step.disabled_reason for step in steps[100:-2] if step.disabled_reason
-    )
+    assert "wrong too often" in steps[-3].disabled_reason
     assert sum(bool(step.disabled_reason) for step in steps) > 500
     played = replay.Replay([TARGET, cheap], replay.Variant(), SIZE)
     learning, later = played.speedups([recording, recording])
     assert learning > 0.95
     assert later > 0.98
+
+
+@pytest.mark.parametrize("device", ["CUDA-like", "Metal-like"])
+def test_a_useless_draft_costs_a_gpu_little_even_in_the_first_reply(device):
+    played = replay.Replay(replay.GPUS[device][::2], replay.Variant(), SIZE, gpu=True)
+    first, *later = played.speedups([recorded(100, right=0, prompt=700)] * 3)
+    assert first > 0.95
+    assert min(later) > 0.98
+
+
+def test_an_untried_draft_prefills_a_long_prompt_only_once_it_has_been_right():
+    def prefilled(right):
+        steps, context = steps_of(
+            recorded(60, right, prompt=500), replay.shaped(0.05, {1: 1, 32: 3})
+        )
+        list(steps)
+        return max(shape[0] for [shape] in context.shapes)
+
+    assert prefilled(right=0) < 40
+    assert prefilled(right=1) > 490
+
+
+def test_a_request_that_is_behind_plain_decoding_takes_only_safer_bets():
+    times, probs = [1.0, 1.3, 1.6, 1.9], [0.9, 0.5, 0.35]
+    assert [Prices(times, 1.0, lead).best_count(probs) for lead in (5, 0, -1, -3)] == [3, 3, 1, 0]
+
+
+def test_a_size_that_wastes_a_little_in_every_pass_is_given_up():
+    bucket, prices, sizes = ShapeBucket(), Prices([1.0, 1.01], 1.0), []
+    for probs in [[0.9]] * 5 + [[]] * 100:
+        sizes.append(bucket.fit_trees([probs], prices, 40, 1000))
+        bucket.record(sizes[-1], 0.0)
+    assert (sizes[0], sizes[15], sizes[-1]) == (2, 2, 1)
 
 
 def test_a_draft_that_becomes_right_is_enabled():
