@@ -117,7 +117,6 @@ def _of_kind(trials: Sequence[Trial], kind: str) -> list[Trial]:
 
 def _log_ratios(trials: Sequence[Trial], name: str, against: str, speed: Speed) -> list[float]:
     """A reply of one token has no decoding speed, and is left out."""
-    pairs = [
-        (speed(t.timings[name]), speed(t.timings[against])) for t in trials if name in t.timings
-    ]
+    raced = [t.timings for t in trials if name in t.timings and against in t.timings]
+    pairs = [(speed(timings[name]), speed(timings[against])) for timings in raced]
     return [math.log(ours / theirs) for ours, theirs in pairs if ours and theirs]

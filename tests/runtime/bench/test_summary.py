@@ -25,6 +25,12 @@ def test_ratios_are_geometric_and_noise_widens_their_intervals():
     assert (quiet["a"].tokens_per_step, quiet["a"].acceptance_rate) == (2, 0.5)
 
 
+def test_a_race_without_plain_decoding_has_no_speedups():
+    timings = {summary.OURS: trial("a", 10, 20).timings[summary.OURS]}
+    rows = summary.summarise([Trial(BenchPrompt("1", "a", ""), timings)])
+    assert [(round(row.tokens_per_second), row.speedup) for row in rows] == [(20, None)] * 2
+
+
 def test_a_repeated_prompt_gains_nothing_from_memory(load, files):
     ours = InProcess("ours", load(files["target"]), {"temperature": 0})
     first, second = run_race([ours], [BenchPrompt("1", "a", "Hi")] * 2, max_tokens=40)
