@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 CPP := $(shell find localspec tests benchmarks -name '*.cpp' -o -name '*.h')
 
-.PHONY: chat test test-slow test-gpu test-vulkan test-windows gpu-bundle test-sanitized lint test-wheel setup emulators
+.PHONY: chat test test-rpc test-slow test-gpu test-vulkan test-windows gpu-bundle test-sanitized lint test-wheel setup emulators
 
 chat: setup
 	@$(BIN)/localspec chat $(MODEL)
 
+# llama.cpp crawls on shared cores unless its threads sleep.
 test: setup
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --dist worksteal $(ARGS)
+
+test-rpc: setup
+	$(BIN)/pytest -m "rpc and not slow" $(ARGS)
 
 test-slow: setup emulators
 	$(BIN)/pytest -m slow $(ARGS)
@@ -31,6 +35,7 @@ test-sanitized: setup
 	LOCALSPEC_KERNELS_FOLDER=$(CURDIR)/build/sanitized/kernels LOCALSPEC_TEST_SANITIZED=address \
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q -rN tests/runtime/backend/kernels \
+	tests/runtime/backend/step \
 	--ignore tests/runtime/backend/kernels/test_library.py --capture=sys $(ARGS)
 	LOCALSPEC_TEST_SANITIZED=thread $(BIN)/pytest -q -rN --capture=sys $(ARGS) \
 	tests/runtime/backend/kernels/test_products.py tests/runtime/backend/kernels/test_attention.py

@@ -27,6 +27,14 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 _OTHERS_FOLDERS = ("HF_HOME", "HF_HUB_CACHE", "LLAMA_CACHE", "XDG_CACHE_HOME")
 
 
+def pytest_itemcollected(item):
+    if "rpc" in item.path.parent.parts[-2:]:
+        item.add_marker(pytest.mark.rpc)
+    # These may first download a model, or compile.
+    if item.get_closest_marker("slow") or item.get_closest_marker("gpu"):
+        item.add_marker(pytest.mark.timeout(1800))
+
+
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     """No test sees the user's models or chats, and none reaches the real hub by accident."""

@@ -15,7 +15,7 @@ import localspec
 from localspec.api.model import engine_of
 from localspec.bench.prompts import BUILT_IN, BenchPrompt, read_prompts
 from localspec.text.input.messages import messages_of
-from tests.support.slots import logits_along, target_slot
+from tests.support.sequences import logits_along, target_sequence
 
 Chat = tuple[list[int], list[int]]
 
@@ -35,7 +35,7 @@ def greedy_chats(name: str, prompts: list[BenchPrompt], limit: int) -> list[Chat
 def log_probabilities(name: str, kernels: Literal["auto", "off"], chats: list[Chat]) -> np.ndarray:
     rows = []
     with localspec.load(name, None, kernels=kernels) as model:
-        sequence = target_slot(model)
+        sequence = target_sequence(model)
         for prompt, reply in chats:
             sequence.truncate(0)
             for logits in logits_along(sequence, prompt, reply):

@@ -24,7 +24,7 @@ from localspec.backend.interface import KVSequence
 from localspec.generated import weights
 from localspec.generated.weights import ModelShape
 from localspec_registry.metadata.header import read_header
-from tests.support.slots import target_slot
+from tests.support.sequences import target_sequence
 
 Kernels = Literal["auto", "off"]
 BATCH_SIZES = (1, 2, 4, 8, 16)
@@ -63,7 +63,7 @@ def measure(name: str, n_past: int, rounds: int, limits: Limits, kinds: list[Ker
         models = [stack.enter_context(localspec.load(name, None, kernels=kind)) for kind in kinds]
         path = engine_of(models[0]).plan.target.model.path
         work = {n_tokens: work_of(path, n_past, n_tokens) for n_tokens in BATCH_SIZES}
-        sequences = {k: target_slot(m) for k, m in zip(kinds, models, strict=True)}
+        sequences = {k: target_sequence(m) for k, m in zip(kinds, models, strict=True)}
         token_ids = models[0].tokenize(Path(os.__file__).read_text("utf-8"))
         seen = defaultdict[object, list[float]](list)
 

@@ -10,7 +10,7 @@ from localspec.bench.prompts import BUILT_IN, read_prompts
 from localspec.text.input.messages import messages_of
 from tests.support.replay import Recording
 from tests.support.rescoring import score
-from tests.support.slots import bare_slot
+from tests.support.sequences import bare_sequence
 
 # The smallest draft model is also recorded after only so many of the prompt's last tokens.
 _WINDOWS, _ATTENTION_SINKS = (24, 96, 384), 4
@@ -29,9 +29,9 @@ def record(
             draft.draft_vocab.add(range(draft.vocabulary_size))
     # Of the target's logits, only the token that it chose is needed.
     chosen = [([token], [0.0]) for token in reply.tokens]
-    all_rows = [chosen, *(score(bare_slot(draft), prompt, reply.tokens) for draft in drafts)]
+    all_rows = [chosen, *(score(bare_sequence(draft), prompt, reply.tokens) for draft in drafts)]
     windows = {
-        n: score(bare_slot(drafts[-1]), prompt[:_ATTENTION_SINKS] + prompt[-n:], reply.tokens)
+        n: score(bare_sequence(drafts[-1]), prompt[:_ATTENTION_SINKS] + prompt[-n:], reply.tokens)
         for n in _WINDOWS
         if n + _ATTENTION_SINKS < len(prompt)
     }

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 # The limits of one forward pass, over all its sequences: the tokens that get logits, and the leaves
 # of trees beyond each tree's first.
-MAX_ROWS = 40
+MAX_OUTPUTS = 40
 MAX_BRANCHES = 11
 
 Logits = NDArray[np.float32]
@@ -59,16 +59,16 @@ class SeqBatch:
     """One sequence's part of a forward pass, with logits for its last `outputs` tokens.
 
     Without `parents`, the tokens are appended to the sequence. With them they form a tree whose
-    root follows the sequence, and `KVSequence.keep` must be called next. A tree with a `trunk`
-    starts with a chain of that length, and each other token counts as a branch, so that the form
-    of the tree does not change the shape of the batch.
+    root follows the sequence, and `KVSequence.keep` must be called next. A tree may start with a
+    chain of `main_chain_len` tokens. Each other token then counts as a branch, so that the form of
+    the tree does not change the shape of the batch.
     """
 
-    slot: KVSequence
+    sequence: KVSequence
     tokens: Sequence[int]
     outputs: int
     parents: Sequence[int] = ()
-    trunk: int = 0
+    main_chain_len: int = 0
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -82,7 +82,7 @@ class ModelContext(Protocol):
     vocabulary_size: int
     chunk: int
     """The best number of tokens to prefill in one pass."""
-    max_rows: int
+    max_tree_size: int
     """The size of the largest tree."""
     branches: int
     """The most branches that one pass may have."""
@@ -119,7 +119,7 @@ class KVAllocator(Protocol):
     def ensure_free(self, cells: int) -> bool:
         """Evicts cached prompts until so many cells are empty, and says whether that worked."""
 
-    def free(self, slot: KVSequence) -> None:
+    def free(self, sequence: KVSequence) -> None:
         """Takes a sequence back. Its tokens stay cached until their cells are needed."""
 
 

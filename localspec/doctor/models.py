@@ -89,6 +89,6 @@ def empty_sequence(model: Model) -> KVSequence:
     """Returns a sequence for direct forward passes. The model must not generate after that."""
     context = engine_of(model).target
     context.watch(Interrupt())
-    for slot in context.slots:
-        slot.truncate(0)
-    return context.slots[0]
+    for sequence in context.sequences:
+        sequence.truncate(0)
+    return context.sequences[0]

@@ -37,7 +37,7 @@ class LogitsRecorder:
 
 def _prefixes(part: SeqBatch) -> list[tuple[int, ...]]:
     """Returns the whole sequence that ends at each token of the batch."""
-    prefixes = [(*part.slot.tokens, part.tokens[0])]
+    prefixes = [(*part.sequence.tokens, part.tokens[0])]
     for index in range(1, len(part)):
         parent = part.parents[index] if part.parents else index - 1
         prefixes.append((*prefixes[parent], part.tokens[index]))

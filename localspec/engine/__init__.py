@@ -1,1 +1,1 @@
-"""Who runs next: the scheduler, its sessions, and the prompts that it keeps."""
+"""The engine, which schedules requests, runs their steps and caches their prompts."""

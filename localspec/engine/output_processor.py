@@ -37,7 +37,12 @@ class OutputProcessor:
         label: str | None = "",
     ) -> None:
         target, mode, length = engine.target, options["speculation"], len(prompt.tokens)
-        if isinstance(mode, int) and mode and not engine.loaded_with_drafts and target.max_rows > 1:
+        if (
+            isinstance(mode, int)
+            and mode
+            and not engine.loaded_with_drafts
+            and target.max_tree_size > 1
+        ):
             raise OptionError(
                 f"speculation={mode} needs a draft model or a head. Name one as the draft, "
                 'or set speculation to "auto" or "lookup".'

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from localspec.backend.image_chunks import next_boundary
-from localspec.backend.interface import MAX_ROWS, KVAllocator, shared_length
+from localspec.backend.interface import MAX_OUTPUTS, KVAllocator, shared_length
 from localspec.engine.outputs import StepOutput
 from localspec.engine.request import Request, Status
 
@@ -87,7 +87,7 @@ class Scheduler:
         active = [request for request in self.running if request in ready]
         decodes = [request for request in active if request.status is Status.DECODE]
         prefills = self._chunks([r for r in active if r.status is Status.PREFILL], bool(decodes))
-        max_draft_tokens = max(0, min(MAX_ROWS - len(active), spare)) if decodes else 0
+        max_draft_tokens = max(0, min(MAX_OUTPUTS - len(active), spare)) if decodes else 0
         if self.config.recurrent and len(decodes) + len(prefills) > 1:
             # `llama_decode` runs sequences of unequal lengths in separate passes, and between those
             # it moves recurrent states without the copies that would undo a draft token.

@@ -55,7 +55,7 @@ class LoadedModel:
         )
         self.profile = Profile(
             context,
-            make_timer(context.slots[0], context.vocabulary_size, time.perf_counter),
+            make_timer(context.sequences[0], context.vocabulary_size, time.perf_counter),
             numerics,
             hardware.processor(),
             model.path.name,
@@ -161,7 +161,7 @@ class LoadedModels:
             self._threads = threads_for(plan.target, weights(0), interrupt)
         plan = plan.with_threads(self._threads)
         self.target = LoadedModel(plan.target, weights(0), interrupt, self._contexts)
-        if self.target.context.max_rows == 1:
+        if self.target.context.max_tree_size == 1:
             notes = (
                 *(note for note in plan.notes if "lookup" not in note),
                 f"{plan.target.model.name} has a recurrent state that llama.cpp cannot roll "

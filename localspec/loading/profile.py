@@ -47,8 +47,8 @@ class Profile:
         if _is_valid(state):
             self.curve = spot_check(CostCurve(state), timer, sizes)
         else:
-            rows = min(context.size - 1, _MAX_TOKENS // 2 if context.recurrent else _MAX_TOKENS)
-            self.curve = estimate(rows, timer, sizes)
+            tokens = min(context.size - 1, _MAX_TOKENS // 2 if context.recurrent else _MAX_TOKENS)
+            self.curve = estimate(tokens, timer, sizes)
             self.save()
 
     def save(self) -> None:
@@ -59,15 +59,15 @@ def key_of(*conditions: object) -> str:
     return hashlib.sha256(repr(conditions).encode(errors="replace")).hexdigest()[:16]
 
 
-def make_timer(slot: KVSequence, vocabulary_size: int, clock: Callable[[], float]) -> Timer:
+def make_timer(sequence: KVSequence, vocabulary_size: int, clock: Callable[[], float]) -> Timer:
     """A timer of forward passes on an empty sequence, which it leaves empty."""
 
-    def timer(rows: int) -> float:
+    def timer(tokens: int) -> float:
         began = clock()
         # Distinct tokens, since a mixture of experts is cheaper on equal ones.
-        slot.feed([(977 * row + 300) % vocabulary_size for row in range(rows)], rows)
+        sequence.feed([(977 * index + 300) % vocabulary_size for index in range(tokens)], tokens)
         seconds = clock() - began
-        slot.truncate(0)
+        sequence.truncate(0)
         return seconds
 
     return timer
@@ -75,18 +75,18 @@ def make_timer(slot: KVSequence, vocabulary_size: int, clock: Callable[[], float
 
 def repeated(timer: Timer) -> Timer:
     """A timer that runs each batch shape several times, and gives the last, warmed-up time."""
-    return lambda rows: [timer(rows) for _ in range(WARM_UP_PASSES + 1)][-1]
+    return lambda tokens: [timer(tokens) for _ in range(WARM_UP_PASSES + 1)][-1]
 
 
-def estimate(rows: int, timer: Timer, sizes: Sequence[int] = _TIMED_SIZES) -> CostCurve:
+def estimate(tokens: int, timer: Timer, sizes: Sequence[int] = _TIMED_SIZES) -> CostCurve:
     """A first curve from four small forward passes. Real steps then correct it."""
     # The first pass also pages in the buffers, so the second one-token pass replaces it.
-    timed = {size: timer(size) for size in sizes if size <= rows}
-    return CostCurve([*through(timed, rows), 0.0, 0.0])
+    timed = {size: timer(size) for size in sizes if size <= tokens}
+    return CostCurve([*through(timed, tokens), 0.0, 0.0])
 
 
-def through(timed: Mapping[int, float], rows: int) -> list[float]:
-    """Times for 1 to `rows` tokens, interpolated between the timed sizes and extrapolated beyond.
+def through(timed: Mapping[int, float], tokens: int) -> list[float]:
+    """Times for 1 to `tokens` tokens, interpolated between the timed sizes and extrapolated beyond.
 
     Noise is removed first: a pass may not be slower than a larger one, nor slower per token than a
     smaller one.
@@ -96,7 +96,7 @@ def through(timed: Mapping[int, float], rows: int) -> list[float]:
     for index in range(1, len(sizes)):
         times[index] = min(times[index], times[index - 1] * sizes[index] / sizes[index - 1])
     slope = (times[-1] - times[-2]) / (sizes[-1] - sizes[-2]) if len(sizes) > 1 else 0.0
-    counts = np.arange(1, rows + 1)
+    counts = np.arange(1, tokens + 1)
     beyond = max(slope, _LEAST_SLOPE * times[0]) * np.maximum(0, counts - sizes[-1])
     line: list[float] = (np.interp(counts, sizes, times) + beyond).tolist()
     return line
@@ -107,9 +107,9 @@ def spot_check(curve: CostCurve, timer: Timer, sizes: Sequence[int] = _TIMED_SIZ
 
     One that was measured at a busy moment could otherwise keep the planner from ever drafting.
     """
-    rows, cached = min(3, curve.max_tokens), curve.times(0)
+    tokens, cached = min(3, curve.max_tokens), curve.times(0)
     one = min(timer(1) for _ in range(2))
-    if timer(rows) / one < (1 - SURPRISE) * cached[rows - 1] / cached[0]:
+    if timer(tokens) / one < (1 - SURPRISE) * cached[tokens - 1] / cached[0]:
         return estimate(curve.max_tokens, timer, sizes)
     curve.rescale(one / cached[0])
     return curve

@@ -36,11 +36,11 @@ def threads_for(model_plan: ModelPlan, weights: LlamaModel, interrupt: Interrupt
     settings = dataclasses.replace(model_plan.settings, size=64, threads=max(choices), parallel=1)
     with contextlib.closing(LlamaContext(weights, settings)) as context:
         context.watch(interrupt)
-        timer = make_timer(context.slots[0], context.vocabulary_size, time.perf_counter)
+        timer = make_timer(context.sequences[0], context.vocabulary_size, time.perf_counter)
 
         def seconds_on(threads: int) -> float:
             context.use_threads(threads)
-            return timer(min(_TOKENS, context.max_rows))
+            return timer(min(_TOKENS, context.max_tree_size))
 
         chosen = fastest(choices, seconds_on)
     CURVES.update({key: chosen})

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from localspec.backend.interface import MAX_ROWS, Ids, Logits, Outputs, Row, TopKLogits
+from localspec.backend.interface import MAX_OUTPUTS, Ids, Logits, Outputs, Row, TopKLogits
 from localspec.backend.sampling.chain import TokenHistory
 from localspec.backend.step.functions import functions, int32s
 from localspec.backend.step.logits import BestLogits, DraftProbs, row_arguments, top
@@ -59,8 +59,8 @@ class Sampler:
         walks = matches and not options["xtc_probability"] and options["logprobs"] is None
         self._native_params = self._processor.native_params if walks else None
         self._draft_probs = DraftProbs()
-        self._path: Any = (ctypes.c_int32 * MAX_ROWS)()
-        self._sampled: Any = (ctypes.c_int32 * MAX_ROWS)()
+        self._path: Any = (ctypes.c_int32 * MAX_OUTPUTS)()
+        self._sampled: Any = (ctypes.c_int32 * MAX_OUTPUTS)()
 
     def draw(self, logits: Row) -> int:
         """Samples the next token. `accept` must follow."""

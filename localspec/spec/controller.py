@@ -62,7 +62,7 @@ class SpecController:
             mode, remaining = tree.request.options["speculation"], tree.request.num_remaining
             longest = mode if isinstance(mode, int) else remaining
             try:
-                tree.start(min(self._target.max_rows - 1, remaining - 1, longest))
+                tree.start(min(self._target.max_tree_size - 1, remaining - 1, longest))
             except BaseException as error:  # A user's drafter may raise anything.
                 tree.error = error
         if num_prefill_tokens:
@@ -149,7 +149,9 @@ class SpecController:
     def _pad(self, trees: Sequence[DraftTree], prices: Prices) -> None:
         """Gives all trees one size, which is most often that of the last step."""
         target, count = self._target, len(trees)
-        max_size = min(target.max_rows, target.size - max([len(tree.kv.tokens) for tree in trees]))
+        max_size = min(
+            target.max_tree_size, target.size - max([len(tree.kv.tokens) for tree in trees])
+        )
         probs = [[node.path_prob for node in tree.chosen[1:]] for tree in trees]
         remaining = min([tree.request.num_remaining for tree in trees])
         size = self._shapes[count].fit_trees(probs, prices, max_size, remaining)

@@ -44,7 +44,8 @@ def main() -> None:
         with step("The set-up for tests"):
             clone.copy()
             clone.set_up(wheel, "--develop")
-        words = arguments.python or ["-m", "pytest", *(tests or ["-q", f"-n{os.cpu_count()}"])]
+        quick = ["-q", f"-n{os.cpu_count()}", "--dist", "worksteal", "-m", "not gpu and not slow"]
+        words = arguments.python or ["-m", "pytest", *(tests or quick)]
         with step(" ".join(["python", *words])):
             machine.run([clone.python, *words], clone.folder, {})
 

@@ -14,7 +14,7 @@ import localspec
 from localspec.api.model import engine_of
 from localspec.backend import kernels
 from tests.support.planning import eager
-from tests.support.slots import target_slot
+from tests.support.sequences import target_sequence
 
 PROMPT, TOKENS = "Once upon a time", 24
 SAMPLINGS = ({"temperature": 0}, {"seed": 4})
@@ -22,7 +22,7 @@ SAMPLINGS = ({"temperature": 0}, {"seed": 4})
 
 def logits_of(model):
     tokens = model.tokenize(PROMPT)
-    return np.array(target_slot(model).feed(tokens, len(tokens)))
+    return np.array(target_sequence(model).feed(tokens, len(tokens)))
 
 
 def decoded(target, draft):

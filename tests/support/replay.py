@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from localspec.backend.interface import MAX_BRANCHES, MAX_ROWS, SeqBatch, TopKLogits
+from localspec.backend.interface import MAX_BRANCHES, MAX_OUTPUTS, SeqBatch, TopKLogits
 from localspec.engine.model_runner import ModelRunner
 from localspec.engine.outputs import OutputQueue
 from localspec.engine.request import Request
@@ -72,7 +72,7 @@ class RecordedContext:
     """
 
     size = num_free_cells = 1 << 20
-    max_rows, chunk, branches = MAX_ROWS, 128, MAX_BRANCHES
+    max_tree_size, chunk, branches = MAX_OUTPUTS, 128, MAX_BRANCHES
     can_seq_rm, recurrent, static_shapes = True, False, False
 
     def __init__(self, curve, vocabulary_size, gpu):
@@ -88,7 +88,7 @@ class RecordedContext:
             if self.gpu and self.shapes[-back:][0] != shape:
                 self.seconds += seconds
                 break
-        return [part.slot.look_up(part) for part in parts]
+        return [part.sequence.look_up(part) for part in parts]
 
     def reuse(self):
         """The share of the passes that had the shape of the one before."""
@@ -104,13 +104,17 @@ class RecordedContext:
     def ensure_free(self, cells):
         return True
 
-    def free(self, slot):
+    def free(self, sequence):
         """Nothing is cached."""
 
 
 def _shape(part):
     leaves = len(part) - len(set(part.parents)) + 1 if part.parents else 1
-    return len(part), part.outputs, len(part) - part.trunk + 1 if part.trunk else leaves
+    return (
+        len(part),
+        part.outputs,
+        len(part) - part.main_chain_len + 1 if part.main_chain_len else leaves,
+    )
 
 
 class RecordedSequence:
@@ -225,7 +229,7 @@ class Replay:
         `own` is Python's time for a plain step, and with speculation for one of 1 token and of 8.
         """
         plain, idle, full = own
-        self.target.own = [idle + (full - idle) * index / 7 for index in range(MAX_ROWS)]
+        self.target.own = [idle + (full - idle) * index / 7 for index in range(MAX_OUTPUTS)]
         speedups = []
         for recording in recordings:
             _, *steps = (step for [step] in self.steps(recording))

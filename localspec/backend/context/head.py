@@ -13,7 +13,7 @@ from localspec.backend.context.handle import DRAFT_TOP_K, ContextHandle
 from localspec.backend.context.llama_context import LlamaContext
 from localspec.backend.context.params import ContextParams, ContextSettings
 from localspec.backend.ffi.binding import llama_cpp
-from localspec.backend.interface import MAX_ROWS, Outputs
+from localspec.backend.interface import MAX_OUTPUTS, Outputs
 from localspec.backend.kernels.draft_vocab import DraftVocab
 from localspec.backend.kv.batch import StateBatch, grouped
 from localspec.backend.kv.head_state import HeadKVState
@@ -44,7 +44,7 @@ class HeadBatch:
 
 def cells(target_cells: int, parallel: int) -> int:
     """The size of a head's KV cache: its target's, plus draft tokens and recomputed positions."""
-    return target_cells + 256 + parallel * MAX_ROWS
+    return target_cells + 256 + parallel * MAX_OUTPUTS
 
 
 class HeadContext:
@@ -116,22 +116,22 @@ class HeadContext:
         self._features = StateBatch(_ENCODER_BATCH if head_spec.encodes else 0, hidden_reader.width)
         self.head_states = [
             HeadKVState(
-                handle, slot.sequence, head_spec, hidden_reader.width, self.feed, sizes.layout
+                handle, sequence.seq_id, head_spec, hidden_reader.width, self.feed, sizes.layout
             )
-            for slot in target.slots
+            for sequence in target.sequences
         ]
-        for slot, head_state in zip(target.slots, self.head_states, strict=True):
-            slot.head_state = head_state
+        for sequence, head_state in zip(target.sequences, self.head_states, strict=True):
+            sequence.head_state = head_state
 
     def run(self, parts: Sequence[HeadBatch]) -> Iterator[tuple[Outputs, States]]:
         """Yields each part's logits and hidden states. Logits are valid until the next item."""
         for group in grouped(parts, BATCH):
             self._batch.clear()
             for part in group:
-                count, sequence = len(part), part.head_state.sequence
+                count, seq_id = len(part), part.head_state.seq_id
                 part.head_state.occupy(part.start, count)
                 step = 1 if self.head_spec.cached else 0
-                self._batch.put(part.tokens, part.states, sequence, part.start, part.outputs, step)
+                self._batch.put(part.tokens, part.states, seq_id, part.start, part.outputs, step)
             self._handle.run(self._batch.sealed())
             wanted = sum(part.outputs for part in group)
             logits = self._handle.outputs(wanted)
@@ -148,7 +148,7 @@ class HeadContext:
         parts, paired, shift = [], self.head_spec.paired, 1 - self.head_spec.lead
         try:
             for head_state in head_states:
-                token_ids = self.target.slots[head_state.sequence].tokens
+                token_ids = self.target.sequences[head_state.seq_id].tokens
                 end = head_state.end - 1 if paired else head_state.end
                 for start in range(head_state.fed, end, BATCH):
                     stop, first = min(start + BATCH, end), head_state.end - len(head_state.states)
@@ -202,15 +202,15 @@ class HeadContext:
 
     def close(self) -> None:
         self.target.hidden_reader = None
-        for slot in self.target.slots:
-            slot.head_state = None
+        for sequence in self.target.sequences:
+            sequence.head_state = None
         self.head_states.clear()
         self._resources.close()
 
     def _params(self, sizes: ContextParams, rows: int, size: int) -> Any:
         params = sizes.params()
         params.ctx_other, params.n_rs_seq = self.target.handle, 0
-        params.n_seq_max, params.n_batch, params.n_ubatch = len(self.target.slots), rows, rows
+        params.n_seq_max, params.n_batch, params.n_ubatch = len(self.target.sequences), rows, rows
         if self.head_spec.nextn:
             params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
         if self.head_spec.cached:

@@ -11,7 +11,7 @@ from localspec.backend.context.params import ContextParams, ContextSettings
 from localspec.backend.ffi.binding import llama_cpp
 from localspec.backend.ffi.threads import ThreadPool
 from localspec.backend.image_chunks import ImageChunk
-from localspec.backend.interface import MAX_ROWS, Outputs, SeqBatch
+from localspec.backend.interface import MAX_OUTPUTS, Outputs, SeqBatch
 from localspec.backend.kernels.draft_vocab import DraftVocab
 from localspec.backend.kv.batch import Batch, grouped
 from localspec.backend.kv.branches import BranchSeqPool
@@ -24,7 +24,7 @@ from localspec.interrupt import Interrupt, Interrupted
 
 
 class LlamaContext:
-    """The `ModelContext` of a real model. All its `slots` draw on one pool of `cells`.
+    """The `ModelContext` of a real model. All its `sequences` draw on one pool of `cells`.
 
     Sequences can share cells only with `can_seq_rm`. Without `ignores_idle`, every pass also pays
     for the cells of the sequences that are not in it. A draft head sets `hidden_reader`.
@@ -63,17 +63,17 @@ class LlamaContext:
         self._branch_pool = BranchSeqPool(handle, sizes.branch_seq_ids, self.can_seq_rm)
         self._interrupt = Interrupt()
         undoable = llama_cpp.llama_n_rs_seq(handle)
-        self.max_rows = min(1 + undoable if self.recurrent else MAX_ROWS, settings.size)
+        self.max_tree_size = min(1 + undoable if self.recurrent else MAX_OUTPUTS, settings.size)
         self.size = settings.size
         self.cells: int = llama_cpp.llama_n_ctx(handle)
         self.vocabulary_size = weights.vocabulary_size
         window = 0 if self.recurrent else weights.window
         connections, layout = weights.connections, sizes.layout
-        self.slots = [
+        self.sequences = [
             LlamaSequence(
                 handle, n, self.run, self._branch_pool, self.can_seq_rm, window, connections, layout
             )
-            for n in range(sizes.slots)
+            for n in range(sizes.sequences)
         ]
 
     def watch(self, interrupt: Interrupt) -> None:
@@ -97,14 +97,14 @@ class LlamaContext:
             return self._run_in_groups([self._prefill_images(part) for part in parts])
         except BaseException:
             for part in parts:
-                part.slot.truncate(len(part.slot.tokens))
+                part.sequence.truncate(len(part.sequence.tokens))
             raise
 
     def passes(self) -> tuple[int, int]:
         return self._handle.passes()
 
     def close(self) -> None:
-        self.slots.clear()
+        self.sequences.clear()
         self._resources.close()
 
     def _run_in_groups(self, parts: Sequence[SeqBatch]) -> list[Outputs]:
@@ -122,24 +122,24 @@ class LlamaContext:
         """Prefills the start of a part that is too long for one batch, and gives the rest."""
         while len(part.tokens) > self.chunk:
             count = min(self.chunk, len(part.tokens) - part.outputs)
-            self._decode([SeqBatch(part.slot, part.tokens[:count], 0)])
-            part = SeqBatch(part.slot, part.tokens[count:], part.outputs)
+            self._decode([SeqBatch(part.sequence, part.tokens[:count], 0)])
+            part = SeqBatch(part.sequence, part.tokens[count:], part.outputs)
         return part
 
     def _prefill_images(self, part: SeqBatch) -> SeqBatch:
         """Prefills a part up to the end of its last image, and gives the rest."""
-        slot, tokens, done = part.slot, part.tokens, 0
+        sequence, tokens, done = part.sequence, part.tokens, 0
         if part.parents or not tokens or min(tokens) >= 0:
             return part
-        assert isinstance(slot, LlamaSequence)
+        assert isinstance(sequence, LlamaSequence)
         if part.outputs and tokens[-1] < 0:
             raise DecodeError("The prompt ends with an image. Put some text after it.")
         for start, token in enumerate(tokens):
             if isinstance(token, ImageChunk):
-                self._decode([self._prefill_excess(SeqBatch(slot, tokens[done:start], 0))])
+                self._decode([self._prefill_excess(SeqBatch(sequence, tokens[done:start], 0))])
                 done = start + token.cells
-                slot.prefill_image(tokens[start:done])
-        return SeqBatch(slot, tokens[done:], part.outputs)
+                sequence.prefill_image(tokens[start:done])
+        return SeqBatch(sequence, tokens[done:], part.outputs)
 
     def _decode(self, parts: Sequence[SeqBatch]) -> Outputs:
         """Runs parts that fit in one batch."""
@@ -148,8 +148,8 @@ class LlamaContext:
         batch, outputs = self._batch, 0
         batch.clear()
         for part in parts:
-            assert isinstance(part.slot, LlamaSequence)
-            part.slot.add_to(batch, part)
+            assert isinstance(part.sequence, LlamaSequence)
+            part.sequence.add_to(batch, part)
             outputs += part.outputs
         if not batch.native.n_tokens:
             return self._handle.outputs(0)
@@ -157,12 +157,12 @@ class LlamaContext:
             self._handle.run(batch)
         except DecodeError:
             for part in parts:
-                part.slot.truncate(0)
+                part.sequence.truncate(0)
             raise
         logits = self._handle.outputs(outputs)
         for part in parts:
             if not part.parents:
-                part.slot.tokens += part.tokens
+                part.sequence.tokens += part.tokens
         if self.hidden_reader:
             self._pass_on_hidden_states([part for part in parts if part.tokens], self.hidden_reader)
         return logits
@@ -170,11 +170,11 @@ class LlamaContext:
     def _pass_on_hidden_states(self, parts: Sequence[SeqBatch], reader: HiddenStateReader) -> None:
         states = reader.read(sum(map(len, parts)), sum(part.outputs for part in parts))
         for part in parts:
-            assert isinstance(part.slot, LlamaSequence)
-            assert part.slot.head_state
+            assert isinstance(part.sequence, LlamaSequence)
+            assert part.sequence.head_state
             count = part.outputs if reader.masked else len(part)
             if part.parents:
-                part.slot.head_state.set_tree(states[:count])
+                part.sequence.head_state.set_tree(states[:count])
             else:
-                part.slot.head_state.add(len(part.slot.tokens) - count, states[:count])
+                part.sequence.head_state.add(len(part.sequence.tokens) - count, states[:count])
             states = states[count:]

@@ -174,7 +174,7 @@ def _kv_spec(
         state=logged(_STATE),
         # A sequence cannot tell when a hybrid model has lost part of its window.
         window_values=0 if weights.recurrent else logged(_WINDOW) / bytes_per_value,
-        window_cells=padded(weights.window * context_params.slots + context_params.batch),
+        window_cells=padded(weights.window * context_params.sequences + context_params.batch),
         quantisable=settings.flash_attention is not False
         and weights.head_sizes() in _COMMON_HEADS
         and weights.architecture != "grok",

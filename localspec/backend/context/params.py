@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from localspec.backend import kernels
 from localspec.backend.ffi.binding import llama_cpp
-from localspec.backend.interface import MAX_BRANCHES, MAX_ROWS
+from localspec.backend.interface import MAX_BRANCHES, MAX_OUTPUTS
 from localspec.backend.kv.state_layout import GGML_TYPES, StateLayout
 from localspec.backend.model.llama_model import LlamaModel
 
 # Each token that can be rolled back costs a hybrid model one more copy of its recurrent state.
 _ROLLBACK_TOKENS = 5
 # Sequences that keep finished prompts cached, beside those of the running requests.
-_IDLE_SLOTS = 8
+_IDLE_SEQUENCES = 8
 _NON_CAUSAL_BATCH = 512
 _MROPES = (llama_cpp.LLAMA_ROPE_TYPE_MROPE, llama_cpp.LLAMA_ROPE_TYPE_IMROPE)
 
@@ -37,7 +37,7 @@ class ContextSettings:
 class ContextParams:
     """The sizes that follow from a model and its settings.
 
-    The first `slots` sequence ids are for prompts, and `branch_seq_ids` for the branches of draft
+    The first `sequences` ids are for requests, and `branch_seq_ids` for the branches of draft
     trees. A prompt is prefilled `chunk` tokens at a time, and `batch` is llama.cpp's `n_batch`.
     """
 
@@ -53,12 +53,12 @@ class ContextParams:
         non_causal = settings.has_projector and weights.architecture.startswith("gemma")
         self.batch = max(self.chunk, _NON_CAUSAL_BATCH) if non_causal else self.chunk
         self.flash_attention = _flash_attention(settings, weights)
-        self.slots = settings.parallel + (_IDLE_SLOTS if self.can_seq_rm else 0)
+        self.sequences = settings.parallel + (_IDLE_SEQUENCES if self.can_seq_rm else 0)
         # llama.cpp gives a window-sized cache a window for every sequence. And it reuses no cell
         # that a branch shares, so a tree would find that cache full.
         allows_trees = settings.verifies and not (weights.recurrent or settings.windowed)
         branches = MAX_BRANCHES if allows_trees else 0
-        self.branch_seq_ids = range(self.slots, self.slots + branches)
+        self.branch_seq_ids = range(self.sequences, self.sequences + branches)
         self.layout = StateLayout(
             settings.kv_type,
             transposed=self.flash_attention is False,
@@ -73,7 +73,7 @@ class ContextParams:
         # llama.cpp shrinks its batch to the context, and aborts on a larger one.
         params.n_ctx = max(settings.size, self.batch)
         params.n_batch = params.n_ubatch = self.batch
-        params.n_outputs_max = MAX_ROWS
+        params.n_outputs_max = MAX_OUTPUTS
         params.n_seq_max = self.branch_seq_ids.stop
         params.n_rs_seq = _ROLLBACK_TOKENS if settings.verifies and self._recurrent else 0
         params.n_threads = params.n_threads_batch = settings.threads

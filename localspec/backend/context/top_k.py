@@ -9,7 +9,7 @@ import numpy as np
 
 from localspec.backend.ffi import native
 from localspec.backend.ffi.binding import llama_cpp
-from localspec.backend.interface import MAX_ROWS, Logits, TopKLogits
+from localspec.backend.interface import MAX_OUTPUTS, Logits, TopKLogits
 from localspec.backend.model.llama_model import LlamaModel
 from localspec.errors import DecodeError
 
@@ -31,11 +31,11 @@ class BackendTopK:
     def __init__(self, library: ctypes.CDLL, params: Any, count: int, weights: LlamaModel) -> None:
         self._tensors, self._size = _TopKTensors(count), weights.vocabulary_size
         self._connections = weights.connections
-        self._best = np.empty((MAX_ROWS, 2, count), np.float32)
+        self._best = np.empty((MAX_OUTPUTS, 2, count), np.float32)
         self._address, self._row_bytes = self._best.ctypes.data, self._best[0].nbytes
         self._rows = [
             TopKLogits(self._best[row], functools.partial(self._whole, row))
-            for row in range(MAX_ROWS)
+            for row in range(MAX_OUTPUTS)
         ]
         self._get = native.ggml(
             "ggml_backend_tensor_get", None, c_void_p, c_void_p, c_size_t, c_size_t
@@ -50,13 +50,13 @@ class BackendTopK:
             ),
         )
         self._configs = (llama_cpp.llama_sampler_seq_config * params.n_seq_max)()
-        for sequence, config in enumerate(self._configs):
+        for seq_id, config in enumerate(self._configs):
             chain = llama_cpp.llama_sampler_chain_init(llama_cpp.llama_sampler_chain_params(True))
             own = llama_cpp.llama_sampler_init(self._methods, ctypes.addressof(self._tensors))
             llama_cpp.llama_sampler_chain_add(chain, own)
-            config.seq_id, config.sampler = sequence, ctypes.cast(chain, c_void_p)
+            config.seq_id, config.sampler = seq_id, ctypes.cast(chain, c_void_p)
         params.samplers, params.n_samplers = self._configs, len(self._configs)
-        params.n_outputs_max_per_seq = MAX_ROWS
+        params.n_outputs_max_per_seq = MAX_OUTPUTS
 
     def read(self, outputs: int) -> list[TopKLogits]:
         """The rows of the pass that has just ended, which are valid until the next."""

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 
 from localspec.backend.ffi.layout import Device, Offload
-from localspec.backend.interface import MAX_ROWS
+from localspec.backend.interface import MAX_OUTPUTS
 
 # A batch copies all the CPU's weights to the GPU. That is estimated to take as long as this
 # many tokens do on our kernels, or in a mixture of experts this many for each expert.
@@ -34,5 +34,5 @@ class GpuPrefill:
             return None
         min_tokens = max(_MIN_TOKENS, math.ceil(_MIN_TOKENS_PER_EXPERT / expert_share))
         if (asked := os.environ.get("GGML_OP_OFFLOAD_MIN_BATCH", "")).isdecimal():
-            min_tokens = min(max(int(asked), MAX_ROWS + 1), 1 << 30)
+            min_tokens = min(max(int(asked), MAX_OUTPUTS + 1), 1 << 30)
         return cls(devices[0], min_tokens, recurrent)

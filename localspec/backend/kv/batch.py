@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from localspec.backend.ffi.binding import llama_cpp
-from localspec.backend.interface import MAX_ROWS, SeqBatch
+from localspec.backend.interface import MAX_OUTPUTS, SeqBatch
 from localspec.backend.kv.branches import BranchSeqPool
 from localspec.backend.step.functions import functions, int32s
 
@@ -30,7 +30,7 @@ def grouped(parts: Sequence[Part], capacity: int) -> Iterator[list[Part]]:
     """Gives as many parts at a time as one batch holds. A part that is too long comes alone."""
     group, tokens, outputs = list[Part](), 0, 0
     for part in parts:
-        if group and (tokens + len(part) > capacity or outputs + part.outputs > MAX_ROWS):
+        if group and (tokens + len(part) > capacity or outputs + part.outputs > MAX_OUTPUTS):
             yield group
             group, tokens, outputs = [], 0, 0
         group.append(part)
@@ -77,7 +77,14 @@ class Batch:
         owners: Any = (ctypes.c_int32 * count)()
         arrays = int32s(tree.tokens), int32s(tree.parents)
         fitted = self._functions.add_tree(
-            self._address, pool.address, *arrays, count, tree.trunk, seq_id, position, owners
+            self._address,
+            pool.address,
+            *arrays,
+            count,
+            tree.main_chain_len,
+            seq_id,
+            position,
+            owners,
         )
         assert fitted, "A pass has more branches than its context."
         return list(owners[:])

@@ -34,7 +34,7 @@ class HeadKVState:
     def __init__(
         self,
         context: Any,
-        sequence: int,
+        seq_id: int,
         head_spec: HeadSpec,
         width: int,
         feed: Callable[[Sequence["HeadKVState"]], None],
@@ -43,7 +43,7 @@ class HeadKVState:
         self._layout = layout
         # Whether each cached cell also depends on the token after its own.
         self.looks_ahead = head_spec.paired and head_spec.cached
-        self.sequence, self._head_spec, self._width = sequence, head_spec, width
+        self.seq_id, self._head_spec, self._width = seq_id, head_spec, width
         self._context, self._memory, self._feed = context, KVMemory(context), feed
         self.states: list[States] = []
         self.end = self.fed = self._held = 0
@@ -91,7 +91,7 @@ class HeadKVState:
             self.fed = self.end
             return
         if self._held > start:
-            self._memory.seq_rm(self.sequence, start, -1)
+            self._memory.seq_rm(self.seq_id, start, -1)
         self.fed, self._held = min(self.fed, start), start + count
 
     def restart(self, end: int) -> None:
@@ -102,16 +102,14 @@ class HeadKVState:
         """Shares a prefix of `source`, which is fed first so that its cells are used only once."""
         if self._head_spec.cached:
             self._feed([source])
-            self._memory.seq_cp(source.sequence, self.sequence, 0, source.fed)
+            self._memory.seq_cp(source.seq_id, self.seq_id, 0, source.fed)
         self.states, self.end = list(source.states), source.end
         self.fed = self._held = source.fed
         self.cut(length)
 
     def save(self) -> bytes:
         self.occupy(self.fed, 0)
-        cache = (
-            states.copy_out(self._context, self.sequence, True) if self._head_spec.cached else b""
-        )
+        cache = states.copy_out(self._context, self.seq_id, True) if self._head_spec.cached else b""
         header = _HEADER.pack(self.end, self.fed, len(self.states))
         return b"".join([header, *(row.tobytes() for row in self.states), cache])
 
@@ -122,19 +120,17 @@ class HeadKVState:
             rows = np.frombuffer(saved, np.float32, count * self._width, _HEADER.size)
             self.states, self._held = list(rows.reshape(count, self._width).copy()), self.fed
             cache = saved[_HEADER.size + rows.nbytes :]
-            states.copy_in(self._context, self.sequence, cache, True, self._layout)
+            states.copy_in(self._context, self.seq_id, cache, True, self._layout)
 
     def drop_shared(self, source: "HeadKVState", length: int) -> None:
         """Before `save`, this drops the cells that are saved with `source`."""
         if self._head_spec.cached:
-            self._memory.seq_rm(self.sequence, 0, self._cells_shared(source, length))
+            self._memory.seq_rm(self.seq_id, 0, self._cells_shared(source, length))
 
     def regain_shared(self, source: "HeadKVState", length: int) -> None:
         """Undoes `drop_shared` after `restore`."""
         if self._head_spec.cached:
-            self._memory.seq_cp(
-                source.sequence, self.sequence, 0, self._cells_shared(source, length)
-            )
+            self._memory.seq_cp(source.seq_id, self.seq_id, 0, self._cells_shared(source, length))
 
     def _cells_shared(self, source: "HeadKVState", length: int) -> int:
         """A cell of the head may depend on the token after its own."""

@@ -25,7 +25,7 @@ class LlamaSequence:
     def __init__(
         self,
         context: Any,
-        sequence: int,
+        seq_id: int,
         run: Callable[[Sequence[SeqBatch]], list[Outputs]],
         branch_pool: BranchSeqPool,
         can_seq_rm: bool,
@@ -33,7 +33,7 @@ class LlamaSequence:
         connections: RpcConnections,
         layout: StateLayout,
     ) -> None:
-        self.sequence, self._connections, self._layout = sequence, connections, layout
+        self.seq_id, self._connections, self._layout = seq_id, connections, layout
         self.tokens: list[int] = []
         self.shared: dict[LlamaSequence, int] = {}
         self.head_state: HeadKVState | None = None
@@ -53,7 +53,7 @@ class LlamaSequence:
         """Appends one chunk of an image, in passes of its own."""
         chunk = cells[0]
         assert isinstance(chunk, ImageChunk)
-        chunk.prefill(self._context, self.sequence, self._position(len(self.tokens)))
+        chunk.prefill(self._context, self.seq_id, self._position(len(self.tokens)))
         self.tokens += cells
         self._unplaced += cells.count(UNPLACED)
 
@@ -62,15 +62,15 @@ class LlamaSequence:
         position = len(self.tokens) - self._unplaced
         if part.parents:
             self._tree, self._has_branches = part.tokens, True
-            self._owners = batch.add_tree(part, self.sequence, position, self._branch_pool)
+            self._owners = batch.add_tree(part, self.seq_id, position, self._branch_pool)
         else:
-            batch.add(part.tokens, self.sequence, position, part.outputs)
+            batch.add(part.tokens, self.seq_id, position, part.outputs)
 
     def keep(self, path: Sequence[int]) -> None:
         start, tree = len(self.tokens), self._tree
-        if (kept := self._owners[path[-1]]) != self.sequence:
-            self._memory.seq_rm(self.sequence, self._position(start), -1)
-            self._memory.seq_cp(kept, self.sequence, self._position(start), -1)
+        if (kept := self._owners[path[-1]]) != self.seq_id:
+            self._memory.seq_rm(self.seq_id, self._position(start), -1)
+            self._memory.seq_cp(kept, self.seq_id, self._position(start), -1)
         self._drop_branches(start)
         self.tokens += [tree[index] for index in path]
         if self.head_state:
@@ -108,7 +108,7 @@ class LlamaSequence:
             return
         self._checkpoints.pop(self._temporary_checkpoint, None)
         self._temporary_checkpoint = 0 if lasting else length
-        self._checkpoints[length] = states.copy_out(self._context, self.sequence, False)
+        self._checkpoints[length] = states.copy_out(self._context, self.seq_id, False)
         states.thin(self._checkpoints)
 
     def num_cached_tokens(self, tokens: Sequence[int]) -> int:
@@ -122,21 +122,21 @@ class LlamaSequence:
 
     def share(self, source: "LlamaSequence", length: int) -> None:
         """Makes this empty sequence hold a prefix of another, in the same cells."""
-        self._memory.seq_cp(source.sequence, self.sequence, 0, source._position(length))
+        self._memory.seq_cp(source.seq_id, self.seq_id, 0, source._position(length))
         self.tokens, self._unplaced = source.tokens[:length], length - source._position(length)
         if self.head_state and source.head_state:
             self.head_state.share(source.head_state, length)
         self._note_sharing(source, length)
 
     def save(self) -> SeqState:
-        state = states.copy_out(self._context, self.sequence, True)
+        state = states.copy_out(self._context, self.seq_id, True)
         head_state = self.head_state.save() if self.head_state else b""
         state = b"" if self._connections.loss else state
         return SeqState(list(self.tokens), state, dict(self._checkpoints), head_state)
 
     def save_tail(self, source: "LlamaSequence", length: int) -> SeqState:
         """Saves all but the first cells, which it shares with `source`, and is spoilt by it."""
-        self._memory.seq_rm(self.sequence, 0, self._position(length))
+        self._memory.seq_rm(self.seq_id, 0, self._position(length))
         if self.head_state and source.head_state:
             self.head_state.drop_shared(source.head_state, length)
         return self.save()
@@ -154,7 +154,7 @@ class LlamaSequence:
             if self.head_state:
                 self.head_state.restore(saved.head_state)
             if source:
-                self._memory.seq_cp(source.sequence, self.sequence, 0, self._position(length))
+                self._memory.seq_cp(source.seq_id, self.seq_id, 0, self._position(length))
                 if self.head_state and source.head_state:
                     self.head_state.regain_shared(source.head_state, length)
                 self._note_sharing(source, length)
@@ -162,7 +162,7 @@ class LlamaSequence:
         self.truncate(len(self.tokens))
 
     def _copy_in(self, state: State, whole: bool) -> bool:
-        return states.copy_in(self._context, self.sequence, state, whole, self._layout)
+        return states.copy_in(self._context, self.seq_id, state, whole, self._layout)
 
     def _note_sharing(self, source: "LlamaSequence", length: int) -> None:
         for other, count in (source.shared | {source: length}).items():
@@ -177,19 +177,19 @@ class LlamaSequence:
 
     def _drop_branches(self, length: int) -> None:
         if self._branch_pool.count and (self._has_branches or length < len(self.tokens)):
-            self._branch_pool.cut(self.sequence, self._position(length))
+            self._branch_pool.cut(self.seq_id, self._position(length))
         self._has_branches = False
 
     def _cut(self, length: int) -> bool:
         """Removes all but `length` tokens, and says whether the next token has what it needs."""
         end = self._position(length)
-        if not self._memory.seq_rm(self.sequence, end, -1):
+        if not self._memory.seq_rm(self.seq_id, end, -1):
             return False
         # Under M-RoPE all the cells of an image chunk count as lying at its start.
-        last = self._memory.seq_pos_max(self.sequence)
+        last = self._memory.seq_pos_max(self.seq_id)
         if last != end - 1 and not (length and self.tokens[length - 1] < 0 <= last):
             return False
         # llama.cpp reuses the cells that have left a window, for any sequence.
         if not self._window:
             return True
-        return bool(self._memory.seq_pos_min(self.sequence) <= max(0, end + 1 - self._window))
+        return bool(self._memory.seq_pos_min(self.seq_id) <= max(0, end + 1 - self._window))

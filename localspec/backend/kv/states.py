@@ -47,31 +47,31 @@ def thin(checkpoints: dict[int, State]) -> None:
         del checkpoints[lengths[int(gaps.argmin())]]
 
 
-def copy_out(context: Any, sequence: int, whole: bool) -> State:
+def copy_out(context: Any, seq_id: int, whole: bool) -> State:
     """Saves a `whole` sequence, or only its recurrent state or window. Empty on failure."""
     flags = _flags(whole)
     try:
-        size = llama_cpp.llama_state_seq_get_size_ext(context, sequence, flags)
+        size = llama_cpp.llama_state_seq_get_size_ext(context, seq_id, flags)
         state = _pages(size) if whole and size else bytearray(size)
     except (MemoryError, OSError):
         return b""
     done = llama_cpp.llama_state_seq_get_data_ext(
-        context, _address(state), len(state), sequence, flags
+        context, _address(state), len(state), seq_id, flags
     )
     return state if done else b""
 
 
-def copy_in(context: Any, sequence: int, state: State, whole: bool, layout: StateLayout) -> bool:
+def copy_in(context: Any, seq_id: int, state: State, whole: bool, layout: StateLayout) -> bool:
     """A state that was saved before the context grew may have to be converted to its `layout`."""
-    return _set(context, sequence, state, whole) or _set(
-        context, sequence, layout.convert(state, whole), whole
+    return _set(context, seq_id, state, whole) or _set(
+        context, seq_id, layout.convert(state, whole), whole
     )
 
 
-def _set(context: Any, sequence: int, state: State, whole: bool) -> bool:
+def _set(context: Any, seq_id: int, state: State, whole: bool) -> bool:
     return bool(state) and bool(
         llama_cpp.llama_state_seq_set_data_ext(
-            context, _address(state), len(state), sequence, _flags(whole)
+            context, _address(state), len(state), seq_id, _flags(whole)
         )
     )
 

@@ -115,7 +115,7 @@ class Projector:
         return parts
 
     def decode(
-        self, parts: ImageChunks, index: int, context: Any, sequence: int, position: int
+        self, parts: ImageChunks, index: int, context: Any, seq_id: int, position: int
     ) -> None:
         n_batch, after = llama_cpp.llama_n_ubatch(context), llama_cpp.llama_pos()
         self._weights.file.require_unchanged()
@@ -126,7 +126,7 @@ class Projector:
                 context,
                 parts.chunks[index],
                 position,
-                sequence,
+                seq_id,
                 n_batch,
                 False,
                 ctypes.byref(after),

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from localspec.backend.interface import (
-    MAX_ROWS,
+    MAX_OUTPUTS,
     KVAllocator,
     KVSequence,
     ModelContext,
@@ -56,7 +56,10 @@ class DraftModelProposer(ModelProposerBase):
             assert isinstance(state, DraftModelState)
             if part := state.prepare(path, max_prefill, num_tokens, width):
                 parts[state], longest = part, max(longest, len(part))
-                num_tokens, num_cached = num_tokens + len(part), num_cached + len(part.slot.tokens)
+                num_tokens, num_cached = (
+                    num_tokens + len(part),
+                    num_cached + len(part.sequence.tokens),
+                )
         began = self.clock()
         if 0 < width < longest <= MAX_PIECES * width:
             for start in range(0, longest, width):
@@ -72,7 +75,7 @@ class DraftModelProposer(ModelProposerBase):
 
 def _piece(part: SeqBatch, start: int, width: int) -> SeqBatch:
     tokens = part.tokens[start : start + width]
-    return SeqBatch(part.slot, tokens, len(tokens))
+    return SeqBatch(part.sequence, tokens, len(tokens))
 
 
 class DraftModelState(ModelState):
@@ -197,13 +200,13 @@ class DraftModelState(ModelState):
         kv = self.kv
         if not width:
             outputs = len(kv.tokens) + len(tokens) - self._num_kept + 1
-            return SeqBatch(kv, tokens, min(len(tokens), outputs, MAX_ROWS))
+            return SeqBatch(kv, tokens, min(len(tokens), outputs, MAX_OUTPUTS))
         if excess := len(tokens) % width:
             # The last tokens that it has computed are run again as padding.
             keep = max(0, len(kv.tokens) - (width - excess))
             tokens = kv.tokens[keep:] + tokens
             tokens = kv.truncate(keep) + tokens
-        return SeqBatch(kv, tokens, min(len(tokens), MAX_ROWS))
+        return SeqBatch(kv, tokens, min(len(tokens), MAX_OUTPUTS))
 
     def _prefill(self, tokens: list[int], of_prompt: int) -> None:
         began = self.proposer.clock()

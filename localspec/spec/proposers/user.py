@@ -3,7 +3,7 @@
 import itertools
 import operator
 
-from localspec.backend.interface import MAX_ROWS, KVSequence
+from localspec.backend.interface import MAX_OUTPUTS, KVSequence
 from localspec.errors import DecodeError
 from localspec.spec.proposers.base import Proposer, ProposerInput, ProposerState
 from localspec.spec.proposers.protocol import Drafter
@@ -23,7 +23,7 @@ class UserProposer(Proposer):
         return UserState(self, request)
 
     def propose(self, tokens: list[int]) -> list[tuple[int, float]]:
-        proposed = itertools.islice(self._drafter.propose(tuple(tokens), MAX_ROWS), MAX_ROWS)
+        proposed = itertools.islice(self._drafter.propose(tuple(tokens), MAX_OUTPUTS), MAX_OUTPUTS)
         return [self._checked(each) for each in proposed]
 
     def _checked(self, given: int | tuple[int, float]) -> tuple[int, float]:

@@ -9,7 +9,7 @@ from localspec_registry.install.import_files import import_path
 from localspec_registry.library import catalog
 from localspec_registry.progress import ignore
 from tests.support import tiny
-from tests.support.slots import target_slot
+from tests.support.sequences import target_sequence
 
 WIDTH, HEADS, KV_HEADS, HEAD = 64, 4, 2, 16
 LLAMA3 = {
@@ -104,7 +104,7 @@ def test_the_converted_model_computes_what_the_checkpoint_does(load, tmp_path, s
     [built] = import_path(tmp_path / "fox", "f16", ignore, quantise)
     model = load(built.name)
     tokens = model.tokenize("The quick brown fox jumps over the lazy dog")
-    logits = target_slot(model).feed(tokens)[0]
+    logits = target_sequence(model).feed(tokens)[0]
     assert logits == pytest.approx(reference_logits(weights, tokens, scaling), abs=0.05)
 
 

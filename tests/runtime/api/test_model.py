@@ -17,7 +17,7 @@ from localspec.api.model import engine_of
 from localspec.loading import profile
 from tests.support import tiny
 from tests.support.processes import wait_until
-from tests.support.slots import fullest_slot
+from tests.support.sequences import longest_sequence
 
 
 def test_importing_is_light():
@@ -293,7 +293,7 @@ def test_an_early_prefill_is_reused_and_changes_no_token(load, files):
     model = load(files["target"], files["good"])
     engine, pasted = engine_of(model), "pasted " * 40
     assert internal.prefill(model, pasted + "so far", max_tokens=9).text() == ""
-    assert len(fullest_slot(engine.drafts[0].context).tokens) > len(pasted)
+    assert len(longest_sequence(engine.drafts[0].context).tokens) > len(pasted)
     reply = model.chat(pasted + "and the end", seed=1, max_tokens=20)
     assert (
         reply.text()

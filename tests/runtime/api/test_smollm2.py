@@ -22,7 +22,7 @@ from localspec_registry.progress import ignore
 from tests.support.planning import eager
 from tests.support.real import REAL_HOME
 from tests.support.rescoring import worst_shortfall
-from tests.support.slots import bare_slot, fullest_slot
+from tests.support.sequences import bare_sequence, longest_sequence
 
 pytestmark = pytest.mark.slow
 STORY = "Write a short story about a lighthouse."
@@ -111,14 +111,14 @@ def test_chains_trees_and_any_chunks_give_the_tokens_of_plain_decoding(quantised
     context = engine_of(quantised).target
 
     def tokens(speculation, chunk):
-        bare_slot(context)
+        bare_sequence(context)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(context, "chunk", chunk)
             reply = quantised.chat(STORY, max_tokens=64, speculation=speculation, **sampling)
             reply.text()
         assert (reply.stats.accepted > 0) == (speculation != "off")
         # The next logits show that the whole cache has the same bits too.
-        return reply.tokens, fullest_slot(context).feed([0]).tobytes()
+        return reply.tokens, longest_sequence(context).feed([0]).tobytes()
 
     assert tokens("off", 128) == tokens(4, 5) == tokens("auto", 128) == tokens("auto", 41)
 

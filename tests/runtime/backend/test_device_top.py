@@ -8,7 +8,7 @@ from localspec.backend.ffi import devices
 from localspec.backend.interface import SeqBatch, TopKLogits
 from localspec.backend.step.logits import top
 from tests.support import gpu, tiny
-from tests.support.slots import target_slot
+from tests.support.sequences import target_sequence
 
 pytestmark = pytest.mark.gpu
 TEXT = list(range(40, 60))
@@ -25,9 +25,9 @@ def target(tmp_path_factory):
 @pytest.mark.parametrize("rows", [1, 3, 8, 20])
 def test_backend_top_k_gives_the_best_logits_of_each_token(target, rows):
     with gpu.on_cpu(target) as model:
-        expected = target_slot(model).feed(TEXT, rows).copy()
+        expected = target_sequence(model).feed(TEXT, rows).copy()
     with gpu.on_gpu(target) as model:
-        outputs = target_slot(model).feed(TEXT, rows)
+        outputs = target_sequence(model).feed(TEXT, rows)
         assert [type(row) for row in outputs] == [TopKLogits] * rows
         for row, on_cpu in zip(outputs, expected, strict=True):
             whole = row.whole()
@@ -39,13 +39,21 @@ def test_backend_top_k_gives_the_best_logits_of_each_token(target, rows):
 def test_trees_of_any_form_share_one_graph(target):
     random = np.random.default_rng(0)
     with gpu.on_gpu(target) as model:
-        context, slot = engine_of(model).target, target_slot(model)
-        slot.feed(TEXT)
+        context, sequence = engine_of(model).target, target_sequence(model)
+        sequence.feed(TEXT)
         before = context.passes()[1]
         for _ in range(12):
             parents = [-1, 0, 1, *(int(random.integers(row)) for row in range(3, 14))]
             context.run(
-                [SeqBatch(slot, random.integers(6, 260, 14).tolist(), 14, parents, trunk=3)]
+                [
+                    SeqBatch(
+                        sequence,
+                        random.integers(6, 260, 14).tolist(),
+                        14,
+                        parents,
+                        main_chain_len=3,
+                    )
+                ]
             )
-            slot.keep([0, 1])
+            sequence.keep([0, 1])
         assert context.passes()[1] - before == 11

@@ -8,7 +8,7 @@ from localspec.backend.context.llama_context import LlamaContext
 from localspec.generated import weights
 from tests.support.gpu import ROUNDING, assert_greedy, model_file, on_cpu, on_gpu
 from tests.support.rescoring import score
-from tests.support.slots import target_slot
+from tests.support.sequences import target_sequence
 from tests.support.texts import finished, noise
 
 pytestmark = pytest.mark.gpu
@@ -28,7 +28,7 @@ places = pytest.mark.parametrize(("kind", "options", "where"), PLACES.values(), 
 
 def best_logits(model):
     """After each of 45 tokens, which come in one pass of 40 rows and one of 5."""
-    rows = score(target_slot(model), model.tokenize(PROMPT), model.tokenize(noise(45, 1)))
+    rows = score(target_sequence(model), model.tokenize(PROMPT), model.tokenize(noise(45, 1)))
     return np.array([logits for _, logits in rows])
 
 

@@ -13,16 +13,16 @@ from localspec.backend.context.llama_context import LlamaContext
 from localspec.backend.context.params import ContextSettings
 from localspec.backend.ffi import devices, native
 from localspec.backend.ffi.layout import Device, Offload
-from localspec.backend.interface import MAX_ROWS
+from localspec.backend.interface import MAX_OUTPUTS
 from localspec.backend.kernels.prefill import GpuPrefill
 from localspec.backend.model.llama_model import LlamaModel
 from localspec.interrupt import Interrupt
 from localspec_registry.metadata.header import read_header
 from tests.support.gpu import ROUNDING, RPC, model_file, on_cpu, on_gpu
+from tests.support.sequences import target_sequence
 from tests.support.shapes import SHAPES, hollow_model
-from tests.support.slots import target_slot
 
-TEXT = np.random.default_rng(0).integers(6, 260, 130 + MAX_ROWS).tolist()
+TEXT = np.random.default_rng(0).integers(6, 260, 130 + MAX_OUTPUTS).tolist()
 CARD, METAL = Device("CUDA0", "", 0, 0), Device("MTL0", "", 0, 0, unified=True, metal=True)
 WORKER = Device("RPC0", "", 0, 0, remote=True)
 
@@ -33,7 +33,7 @@ WORKER = Device("RPC0", "", 0, 0, remote=True)
         ([CARD], True, 1, "", 96),
         ([CARD], False, 8 / 128, "", 512),
         ([CARD], False, 8 / 128, "200", 200),
-        ([CARD], True, 1, "1", MAX_ROWS + 1),
+        ([CARD], True, 1, "1", MAX_OUTPUTS + 1),
         ([METAL], False, 4 / 32, "", 256),
         ([METAL], True, 1, "", None),
         ([WORKER, CARD], True, 1, "", None),
@@ -94,12 +94,12 @@ def test_a_prompt_goes_to_the_gpu_and_the_largest_tree_stays_on_the_kernels(
 ):
     target = model_file(tmp_path / "target.gguf", kind)
     with on_cpu(target, context=512) as reference:
-        expected = np.array(target_slot(reference).feed(TEXT, MAX_ROWS))
+        expected = np.array(target_sequence(reference).feed(TEXT, MAX_OUTPUTS))
     with on_gpu(target, context=512, **options) as model:
-        slot = target_slot(model)
+        sequence = target_sequence(model)
         with native.logged() as log:
-            slot.feed(TEXT[:-MAX_ROWS], 0)
-            logits = np.array(slot.feed(TEXT[-MAX_ROWS:], MAX_ROWS))
+            sequence.feed(TEXT[:-MAX_OUTPUTS], 0)
+            logits = np.array(sequence.feed(TEXT[-MAX_OUTPUTS:], MAX_OUTPUTS))
     assert_shared_out(*copies(log), target, on_the_cpu)
     assert np.abs(logits - expected).max() < ROUNDING
 

@@ -69,13 +69,13 @@ def test_wrong_logits_in_multi_token_passes_are_a_fault(job, noisy):
 def test_one_wrong_cell_in_the_kv_cache_is_a_fault(job, monkeypatch):
     keep, spoilt = LlamaSequence.keep, []
 
-    def keeping_another_token(slot, path):
-        keep(slot, path)
+    def keeping_another_token(sequence, path):
+        keep(sequence, path)
         if len(path) > 1 and not spoilt:
-            spoilt.append(slot.tokens[-1])
-            slot.truncate(len(slot.tokens) - 1)
-            slot.feed([400], 0)
-            slot.tokens[-1] = spoilt[0]
+            spoilt.append(sequence.tokens[-1])
+            sequence.truncate(len(sequence.tokens) - 1)
+            sequence.feed([400], 0)
+            sequence.tokens[-1] = spoilt[0]
 
     monkeypatch.setattr(LlamaSequence, "keep", keeping_another_token)
     with pytest.raises(CheckFailed, match="from plain decoding's: more than rounding"):
@@ -122,7 +122,7 @@ def test_a_call_needs_the_templates_own_form(job, monkeypatch):
 def test_a_slow_device_does_less_in_its_time(job, monkeypatch, capsys, seconds_a_token, whole):
     now = [0.0]
 
-    def feed(slot, tokens, outputs=1):
+    def feed(sequence, tokens, outputs=1):
         now[0] += seconds_a_token * len(tokens)
 
     monkeypatch.setattr("localspec.loading.loader.make_timer", lambda *_: float)

@@ -25,7 +25,7 @@ from tests.support.growing import least_memory, limit_devices, limit_main_memory
 from tests.support.planning import EXACT, as_on_a_gpu
 from tests.support.processes import worker
 from tests.support.rescoring import worst_shortfall
-from tests.support.slots import fullest_slot, target_slot
+from tests.support.sequences import longest_sequence, target_sequence
 from tests.support.texts import finished, noise
 
 pytestmark = pytest.mark.usefixtures("small_start")
@@ -120,8 +120,8 @@ def test_a_head_keeps_its_cache(load, tmp_path, kind):
         finished(model.complete(rules.text(0, 100) + rules.text(7, 30), **BRIEF))
         reply = finished(model.complete(rules.text(0, 200), **options))
         engine = engine_of(model)
-        head_state = fullest_slot(engine.target).head_state
-        cache = head_state._memory.seq_pos_min(head_state.sequence) if kind != "assistant" else 0
+        head_state = longest_sequence(engine.target).head_state
+        cache = head_state._memory.seq_pos_min(head_state.seq_id) if kind != "assistant" else 0
         return reply.text(), reply.stats.accepted >= 85, cache, size_of(model)
 
     assert replies() == replies(context=512) == (rules.text(200, 120), True, 0, 512)
@@ -195,14 +195,14 @@ def test_the_cache_is_rounded_in_place(load, tmp_path, monkeypatch, kind, head, 
     grow_context(model, 4096)
     assert engine_of(model).target.settings.kv_type == "q8_0"
 
-    slot, text = fullest_slot(engine_of(model).target), model.tokenize(noise(200))
-    assert len(slot.tokens) == 211
-    assert len(slot.truncate(195)) <= 7, "it goes back to a checkpoint at most"
-    ours = slot.feed(text[len(slot.tokens) :])[0].copy()
+    sequence, text = longest_sequence(engine_of(model).target), model.tokenize(noise(200))
+    assert len(sequence.tokens) == 211
+    assert len(sequence.truncate(195)) <= 7, "it goes back to a checkpoint at most"
+    ours = sequence.feed(text[len(sequence.tokens) :])[0].copy()
     reply = finished(model.complete(noise(200), **BRIEF))
     assert "grown to 4,096 tokens. To fit" in reply.notices[-1]
     assert "as q8_0" in reply.notices[-1]
-    exact = target_slot(load(path)).feed(text)[0]
+    exact = target_sequence(load(path)).feed(text)[0]
     assert np.abs(ours - exact).max() < 0.03 * np.abs(exact).max()
 
 

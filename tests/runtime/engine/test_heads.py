@@ -21,7 +21,7 @@ from localspec.spec.proposers.heads.calibration import Calibration, classify
 from localspec.spec.proposers.heads.eagle import EagleState
 from tests.support import gpu, heads, rules
 from tests.support.planning import FixedCurve, as_on_a_gpu, eager
-from tests.support.slots import target_slot
+from tests.support.sequences import target_sequence
 from tests.support.texts import finished, noise
 
 KINDS = ["mtp", "assistant", "dflash", "dflash2", "dspark", "eagle3"]
@@ -183,9 +183,9 @@ def test_sampling_with_a_head_keeps_the_targets_distribution(load, pairs, kind, 
     """The next word has one chance after every word, whatever came before."""
     model = load(*pairs[kind])
     options = {"temperature": 3.3, "top_k": 0, "top_p": 1, "min_p": 0, "verify": verify}
-    slot = target_slot(model)
-    logits = slot.feed(model.tokenize(rules.word(0)))[0].astype(float) / options["temperature"]
-    slot.truncate(0)
+    sequence = target_sequence(model)
+    logits = sequence.feed(model.tokenize(rules.word(0)))[0].astype(float) / options["temperature"]
+    sequence.truncate(0)
     chance = 1 / np.exp(logits - logits.max()).sum()
     replies = [
         finished(model.complete(rules.prompt(), seed=seed, max_tokens=12, **options))

@@ -76,7 +76,7 @@ def test_only_the_same_salt_reuses_a_prompt(load, roomy, kind, context):
     salts = (None, "", "a")
     assert list(map(cached, salts)) == [0, 0, 0]
     draft = engine_of(model).drafts[0].context
-    assert not any(count for slot in draft.slots for count in slot.shared.values())
+    assert not any(count for sequence in draft.sequences for count in sequence.shared.values())
     assert min(map(cached, salts)) > 280
 
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from localspec.backend.interface import MAX_ROWS
+from localspec.backend.interface import MAX_OUTPUTS
 from localspec.engine.outputs import OutputQueue, StepOutput
 from localspec.engine.request import Request, Status
 from localspec.engine.scheduler import Scheduler, SchedulerConfig
@@ -118,9 +118,9 @@ def test_a_model_that_cannot_be_cut_gets_checkpoints_before_the_end_of_a_prompt(
 @pytest.mark.parametrize(
     ("requests", "settings", "budget"),
     [
-        (2, {}, MAX_ROWS - 2),
+        (2, {}, MAX_OUTPUTS - 2),
         (1, {"cells": 20}, 9),
-        (1, {"recurrent": True}, MAX_ROWS - 1),
+        (1, {"recurrent": True}, MAX_OUTPUTS - 1),
         (2, {"recurrent": True}, 0),
     ],
 )

@@ -9,7 +9,7 @@ from localspec.backend.model.quantise import quantise
 from localspec_registry.progress import ignore
 from tests.support import tiny
 from tests.support.growing import planned
-from tests.support.slots import target_slot
+from tests.support.sequences import target_sequence
 from tests.support.texts import finished, noise
 
 GREEDY = {"temperature": 0, "max_tokens": 30}
@@ -64,7 +64,7 @@ def test_an_adapter_is_right_on_packed_weights(quantised, tmp_path, load, kernel
     added = write_adapter(adapter := tmp_path / "adapter.gguf", kind=kind)
     adapted = load(quantised, lora=str(adapter), kernels=kernels)
     models = load(write_merged(tmp_path / "merged.gguf", added)), adapted, load(quantised)
-    wanted, ours, bare = (np.array(target_slot(m).feed(range(10, 30), 20)) for m in models)
+    wanted, ours, bare = (np.array(target_sequence(m).feed(range(10, 30), 20)) for m in models)
     # What is left is the rounding of Q8_0.
     assert np.abs(ours - wanted).mean() < 0.1 * np.abs(bare - wanted).mean()
     assert bool(engine_of(adapted).kernel_share) == bool(engine_of(adapted).target.weights.kernels)

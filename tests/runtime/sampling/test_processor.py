@@ -13,7 +13,7 @@ from localspec.sampling.processor import LogitsProcessor
 from tests.support import templates, tiny
 from tests.support.planning import as_on_a_gpu
 from tests.support.samplers import whole_row
-from tests.support.slots import target_slot
+from tests.support.sequences import target_sequence
 
 SIZE = 3000
 
@@ -145,7 +145,7 @@ def test_logprobs_are_the_models_own(load, files, verify, on_device):
     plain = load(files["target"])
     tokens = [entry.token for entry in reply.logprobs]
     prompt = plain.tokenize("Hi")
-    rows = target_slot(plain).feed([*prompt, *tokens[:-1]], len(tokens))
+    rows = target_sequence(plain).feed([*prompt, *tokens[:-1]], len(tokens))
     for entry, row in zip(reply.logprobs, rows, strict=True):
         expected = row - math.log(np.exp(row.astype(float)).sum())
         assert entry.logprob == pytest.approx(expected[entry.token], abs=1e-3)

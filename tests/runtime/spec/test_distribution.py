@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 from localspec.spec import verify as verification
-from tests.support.slots import target_slot
+from tests.support.sequences import target_sequence
 
 PROMPT, LENGTH, TOP_K, TEMPERATURE, SAMPLES = "abab", 4, 3, 1.5, 1500
 
 
 def true_distribution(model):
     """Worked out from the logits, with none of the sampler's code."""
-    context, prompt = target_slot(model), model.tokenize(PROMPT)
+    context, prompt = target_sequence(model), model.tokenize(PROMPT)
     sequences = {(): 1.0}
     for _ in range(LENGTH):
         longer = {}

@@ -6,7 +6,7 @@ from localspec import Notice, Step
 from localspec.api.model import engine_of
 from localspec.backend.kv.sequence import LlamaSequence
 from tests.support import tiny
-from tests.support.slots import fullest_slot, target_slot
+from tests.support.sequences import longest_sequence, target_sequence
 
 SAMPLINGS = [
     {"temperature": 0},
@@ -29,9 +29,9 @@ def paths(monkeypatch):
     seen = []
     add_to, keep = LlamaSequence.add_to, LlamaSequence.keep
 
-    def adding(slot, batch, part):
+    def adding(sequence, batch, part):
         seen.extend([[part.parents]] if part.parents else [])
-        add_to(slot, batch, part)
+        add_to(sequence, batch, part)
 
     monkeypatch.setattr(LlamaSequence, "add_to", adding)
     monkeypatch.setattr(
@@ -124,7 +124,10 @@ def test_a_draft_is_rolled_back_to_its_true_state(load, files, tmp_path, kind, s
     assert reply.tokens == run(load(files["target"]), temperature=0, speculation="off").tokens
     assert reply.stats.drafted > reply.stats.accepted
 
-    used, fresh = fullest_slot(engine_of(model).drafts[0].context), target_slot(load(draft_file))
+    used, fresh = (
+        longest_sequence(engine_of(model).drafts[0].context),
+        target_sequence(load(draft_file)),
+    )
     expected = fresh.feed([*used.tokens, 40])[0]
     assert used.feed([40])[0] == pytest.approx(expected, abs=1e-2)
 

@@ -291,7 +291,7 @@ async def test_reading_ahead_prefills_an_attachment_if_it_is_on(says, tmp_path, 
         if on:
             await user.until(
                 lambda: any(
-                    len(s.tokens) > 200 for s in user.app.model_host._model._engine.target.slots
+                    len(s.tokens) > 200 for s in user.app.model_host._model._engine.target.sequences
                 )
             )
         await user.ask("Sum up")

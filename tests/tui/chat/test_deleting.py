@@ -173,7 +173,11 @@ async def test_text_that_was_read_ahead_and_never_sent_is_not_kept(model, home):
         for letter in "abcdef":
             await user.pause_after_typing(letter + LONG)
         assert (
-            max(len(slot.tokens) for slot in user.app.model_host._model._engine.target.slots) > 400
+            max(
+                len(sequence.tokens)
+                for sequence in user.app.model_host._model._engine.target.sequences
+            )
+            > 400
         )
         assert holding_it(home) == set()
     assert holding_it(home) == set()

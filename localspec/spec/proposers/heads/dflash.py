@@ -20,7 +20,7 @@ class DFlashState(HeadState):
 
     def block_size(self) -> int:
         context, mode = self._context, self.request.options["speculation"]
-        most = min(context.block - self._num_unused(), context.target.max_rows - 1)
+        most = min(context.block - self._num_unused(), context.target.max_tree_size - 1)
         if isinstance(mode, int):
             return min(mode, most)
         rate = 1.0 if context.static_shapes else self._calibration.rate

@@ -56,5 +56,7 @@ class EagleState(HeadState):
 
     def _min_batch_size(self) -> int:
         return (
-            min(_STATIC_SIZE, self._context.target.max_rows) if self._context.static_shapes else 1
+            min(_STATIC_SIZE, self._context.target.max_tree_size)
+            if self._context.static_shapes
+            else 1
         )

@@ -35,9 +35,7 @@ class HeadProposer(ModelProposerBase):
     def begin(self, request: ProposerInput, kv: KVSequence) -> ProposerState:
         assert isinstance(kv, LlamaSequence)
         context, state = self.context, _STATES[self.context.kind]
-        return state(
-            self, request, context, self._calibration, kv, context.head_states[kv.sequence]
-        )
+        return state(self, request, context, self._calibration, kv, context.head_states[kv.seq_id])
 
     def run(self, requests: Sequence[DraftRequest], others_wait: bool) -> DraftTiming:
         paths = {state: path for state, path in requests if isinstance(state, HeadState)}

@@ -17,7 +17,7 @@ from localspec.loading import hardware
 from localspec_registry.progress import ignore
 from tests.support import tiny
 from tests.support.planning import eager
-from tests.support.slots import bare_slot, target_slot
+from tests.support.sequences import bare_sequence, target_sequence
 from tests.support.systems import wine_lacks
 
 TEXT = np.random.default_rng(0).integers(6, 260, 150).tolist()
@@ -52,11 +52,11 @@ def context_of(model):
 
 def logits(model, chunk=30, text=TEXT):
     """Of the last 30 tokens, with all that is before them read in chunks."""
-    slot = target_slot(model)
+    sequence = target_sequence(model)
     for start in range(0, len(text) - 30, chunk):
-        slot.feed(text[start : min(start + chunk, len(text) - 30)], 0)
+        sequence.feed(text[start : min(start + chunk, len(text) - 30)], 0)
     parts = (text[-30:][start : start + chunk] for start in range(0, 30, chunk))
-    return np.vstack([slot.feed(part, len(part)).copy() for part in parts])
+    return np.vstack([sequence.feed(part, len(part)).copy() for part in parts])
 
 
 def distance(ours, theirs):
@@ -105,16 +105,18 @@ def test_logits_depend_on_neither_chunks_nor_threads(load, make, kind, kv_type):
 @pytest.mark.parametrize("kind", ["llama", "gemma3", "qwen3moe"])
 def test_logits_are_the_same_after_trees_have_shuffled_the_cache(load, make, kind):
     context, random = context_of(load(make(kind))), np.random.default_rng(1)
-    slot, rows = bare_slot(context), []
-    while len(slot.tokens) < 120:
+    sequence, rows = bare_sequence(context), []
+    while len(sequence.tokens) < 120:
         parents = [-1, *(int(random.integers(row)) for row in range(1, 10))]
-        [tree] = context.run([SeqBatch(slot, random.integers(6, 260, 10).tolist(), 10, parents)])
+        [tree] = context.run(
+            [SeqBatch(sequence, random.integers(6, 260, 10).tolist(), 10, parents)]
+        )
         path = [9]
         while path[0]:
             path.insert(0, parents[path[0]])
         rows += list(tree[path])
-        slot.keep(path)
-    assert np.array_equal(logits(load(make(kind)), text=slot.tokens), rows[-30:])
+        sequence.keep(path)
+    assert np.array_equal(logits(load(make(kind)), text=sequence.tokens), rows[-30:])
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3moe", "qwen35"])
@@ -142,20 +144,20 @@ def test_no_part_of_a_pass_is_handed_to_ggmls_back_end(make, kind, monkeypatch):
     """Each handover wakes all threads, and waits for all of them."""
     monkeypatch.setenv("GGML_SCHED_DEBUG", "1")
     with localspec.load(make(kind), None) as model, native.logged() as log:
-        target_slot(model).feed(TEXT[:5], 5)
+        target_sequence(model).feed(TEXT[:5], 5)
     assert re.findall(r"SPLIT #\d+: (\w+)", "".join(log)) == ["localspec"]
 
 
 def test_a_pass_is_interrupted_between_operations(load, make, monkeypatch):
     model, interrupt = load(make()), Interrupt()
     expected, context = logits(model), context_of(model)
-    slot = bare_slot(context)
+    sequence = bare_sequence(context)
     context.watch(interrupt)
     interrupt.set()
     # Only native code sees the flag now.
     monkeypatch.setattr(interrupt, "is_set", lambda: False)
     with pytest.raises(Interrupted):
-        slot.feed(TEXT[:100])
+        sequence.feed(TEXT[:100])
     assert np.array_equal(logits(model), expected)
 
 
@@ -179,7 +181,7 @@ def test_a_draft_computes_the_common_tokens_and_those_in_the_sequence(load, tmp_
     assert (
         reply.text() == model.complete("Once", temperature=0, max_tokens=12, speculation=0).text()
     )
-    draft, target = bare_slot(engine_of(model).drafts[0].context), target_slot(model)
+    draft, target = bare_sequence(engine_of(model).drafts[0].context), target_sequence(model)
     narrow, whole = draft.feed([7, 8], 2), target.feed([7, 8], 2)
     computed = np.isfinite(narrow[0])
     assert np.isfinite(whole).all()

@@ -16,7 +16,7 @@ from localspec.loading.load_plan import LoadPlan
 from localspec.options import load_options
 from tests.support import tiny
 from tests.support.planning import EXACT
-from tests.support.slots import target_slot
+from tests.support.sequences import target_sequence
 
 PROMPT = "".join(map(chr, np.random.default_rng(0).integers(97, 123, 600)))
 
@@ -62,13 +62,13 @@ def test_a_window_sized_cache_has_the_planned_size_and_the_logits_of_a_whole_one
     assert planned == pytest.approx(made, rel=0.01)
 
     text, logits = model.tokenize(PROMPT), []
-    for slot in (target_slot(model), target_slot(load(gemma[0]))):
-        slot.feed(text[:100], 0)
-        slot.checkpoint(lasting=True)
-        slot.feed(text[100:], 0)
+    for sequence in (target_sequence(model), target_sequence(load(gemma[0]))):
+        sequence.feed(text[:100], 0)
+        sequence.checkpoint(lasting=True)
+        sequence.feed(text[100:], 0)
         for length in (595, 150, 50):
-            logits.append(slot.feed([*slot.truncate(length), 40])[0].copy())
-            assert slot.tokens == [*text[:length], 40]
+            logits.append(sequence.feed([*sequence.truncate(length), 40])[0].copy())
+            assert sequence.tokens == [*text[:length], 40]
     np.testing.assert_allclose(logits[:3], logits[3:], atol=1e-3)
 
 
@@ -89,11 +89,11 @@ def test_rejection_and_regeneration_are_exact_in_a_window_sized_cache(
 
 def test_an_idle_sequence_goes_on_after_another_has_taken_all_but_its_window(load, squeezed, gemma):
     model = squeezed(gemma[0])[0]
-    text, idle = model.tokenize(PROMPT), target_slot(model)
+    text, idle = model.tokenize(PROMPT), target_sequence(model)
     idle.feed(text[:100], 0)
-    engine_of(model).target.slots[1].feed(text, 0)
+    engine_of(model).target.sequences[1].feed(text, 0)
     assert idle.truncate(100) == []
-    expected = target_slot(load(gemma[0])).feed(text[:101])
+    expected = target_sequence(load(gemma[0])).feed(text[:101])
     np.testing.assert_allclose(idle.feed(text[100:101]), expected, atol=1e-3)
 
 
