@@ -33,19 +33,17 @@ class ModelRunner:
         self._spec.propose(trees, sum(map(len, chunks)), batch.max_draft_tokens)
 
         # One forward pass gives logits for every node of every tree, and prefills the chunks.
-        parts = [tree.batch() for tree in trees]
-        logits = self._target.run(parts + chunks)
+        parts = {tree: tree.batch() for tree in trees if not tree.error}
+        logits = iter(self._target.run([*parts.values(), *chunks]))
 
         # Verify: sample the target's tokens down each tree, for as long as they were drafted.
-        results = [_verify(*each) for each in zip(trees, parts, logits, strict=False)]
-        prefilled = [
-            _first_token(*each) for each in zip(batch.prefills, logits[len(trees) :], strict=True)
-        ]
+        results = {tree: self._verify(tree, part, next(logits)) for tree, part in parts.items()}
+        outputs = [_decode_output(tree, results.get(tree)) for tree in trees]
+        outputs += [_prefill_output(chunk, next(logits)) for chunk in batch.prefills]
 
         # Accept: keep each accepted path in the KV cache, and drop the rest of its tree. That may
-        # take a pass, which overwrites the logits, so everything that reads them comes first.
-        outputs = [self._accept(tree, result) for tree, result in zip(trees, results, strict=True)]
-        for tree, result in zip(trees, results, strict=True):
+        # take a pass, which overwrites the logits, so it comes last.
+        for tree, result in results.items():
             if result:
                 tree.kv.keep(result.path)
             else:
@@ -54,8 +52,8 @@ class ModelRunner:
         for chunk in batch.prefills:
             if not chunk.request.num_uncomputed_tokens and not chunk.request.num_remaining:
                 self._prefill_proposers(chunk.request)
-        self._record_times(batch, outputs + prefilled, self._clock() - began)
-        return outputs + prefilled
+        self._record_times(batch, outputs, self._clock() - began)
+        return outputs
 
     def _begin_speculation(self, request: Request) -> DraftTree:
         assert request.kv
@@ -73,23 +71,14 @@ class ModelRunner:
         request.spec = self._spec.begin(given, request.kv)
         return request.spec
 
-    def _accept(self, tree: DraftTree, result: VerifyResult | None) -> StepOutput:
-        if not result:
-            return StepOutput(error=tree.error)
-        self._spec.accept(tree, result)
-        nodes, last = result.nodes, result.nodes[result.path[-1]]
-        drafts = [node for node in nodes if node.path]
-        # The last token was drafted only if it is an end token, as the walk stops at those.
-        final = last.children.get(result.tokens[-1])
-        sources = [nodes[index].source for index in result.path[1:]]
-        sources.append(final.source if final and final in drafts else "target")
-        return StepOutput(
-            token_ids=result.tokens,
-            sources=sources,
-            num_drafted=len(drafts),
-            rejected=[node.token for node in drafts if node.parent is last and node is not final],
-            disabled_reason=tree.disabled_reason,
-        )
+    def _verify(self, tree: DraftTree, batch: SeqBatch, logits: Outputs) -> VerifyResult | None:
+        """Gives None if the request has failed, with the cause in `tree.error`."""
+        try:
+            self._spec.accept(tree, result := verify(tree, batch, logits))
+        except Exception as error:
+            tree.error = error
+            return None
+        return result
 
     def _prefill_proposers(self, request: Request) -> None:
         """A prompt that is only prefilled for a later request is prefilled by the drafts too."""
@@ -103,7 +92,7 @@ class ModelRunner:
         trees = [request.spec for request in batch.requests]
         own = [tree.prefill_seconds if tree else 0.0 for tree in trees]
         plain_seconds = seconds - sum(own)
-        if not batch.prefills:
+        if not (batch.prefills or any(output.error for output in outputs)):
             plain_seconds = self._spec.record_step([tree for tree in trees if tree], plain_seconds)
         for output, draft_prompt_seconds in zip(outputs, own, strict=True):
             output.seconds, output.plain_seconds = seconds - draft_prompt_seconds, plain_seconds
@@ -119,16 +108,25 @@ def _prefill_batch(chunk: PrefillChunk) -> SeqBatch:
     return SeqBatch(request.kv, request.token_ids[start : start + chunk.num_tokens], int(samples))
 
 
-def _verify(tree: DraftTree, batch: SeqBatch, logits: Outputs) -> VerifyResult | None:
-    """Gives None if the request has failed, with the cause in `tree.error`."""
-    try:
-        return None if tree.error else verify(tree, batch, logits)
-    except Exception as error:
-        tree.error = error
-        return None
+def _decode_output(tree: DraftTree, result: VerifyResult | None) -> StepOutput:
+    if not result:
+        return StepOutput(error=tree.error)
+    nodes, last = result.nodes, result.nodes[result.path[-1]]
+    drafts = [node for node in nodes if node.path]
+    # The last token was drafted only if it is an end token, as the walk stops at those.
+    final = last.children.get(result.tokens[-1])
+    sources = [nodes[index].source for index in result.path[1:]]
+    sources.append(final.source if final and final in drafts else "target")
+    return StepOutput(
+        token_ids=result.tokens,
+        sources=sources,
+        num_drafted=len(drafts),
+        rejected=[node.token for node in drafts if node.parent is last and node is not final],
+        disabled_reason=tree.disabled_reason,
+    )
 
 
-def _first_token(chunk: PrefillChunk, logits: Outputs) -> StepOutput:
+def _prefill_output(chunk: PrefillChunk, logits: Outputs) -> StepOutput:
     """Only the chunk that completes a prefill has logits."""
     if not len(logits):
         return StepOutput()

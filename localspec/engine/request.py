@@ -39,7 +39,7 @@ class Request:
     status: Status = Status.WAITING
     kv: KVSequence | None = None
     spec: DraftTree | None = None
-    """It starts with the first step of decoding, so that no proposer delays the first token."""
+    """Its proposers and their tree, which start only once the first token is out."""
     num_prompt_tokens: int = field(init=False)
 
     # The scheduler's accounts.

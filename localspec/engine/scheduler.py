@@ -87,7 +87,9 @@ class Scheduler:
         active = [request for request in self.running if request in ready]
         decodes = [request for request in active if request.status is Status.DECODE]
         prefills = self._chunks([r for r in active if r.status is Status.PREFILL], bool(decodes))
-        max_draft_tokens = max(0, min(MAX_OUTPUTS - len(active), spare)) if decodes else 0
+        max_draft_tokens = 0
+        if any(request.options["speculation"] not in ("off", 0) for request in decodes):
+            max_draft_tokens = max(0, min(MAX_OUTPUTS - len(active), spare))
         if self.config.recurrent and len(decodes) + len(prefills) > 1:
             # `llama_decode` runs sequences of unequal lengths in separate passes, and between those
             # it moves recurrent states without the copies that would undo a draft token.

@@ -16,9 +16,8 @@ from localspec.spec.proposers.base import DraftRequest, Proposer, ProposerInput,
 from localspec.spec.shapes import ShapeBucket
 from localspec.spec.tree_builder import TreeBuilder
 
-# Each step forgives this share of a request's loss, so that bad luck does not end its speculation.
-# It adds at least so many tokens to its lead.
-_FORGIVEN, _CREDIT = 0.05, 0.01
+# Each step adds so many tokens to a request's lead, so that bad luck does not end its speculation.
+_CREDIT = 0.01
 # Only a request that is so far ahead of plain decoding tries sizes whose cost is still in doubt.
 _LEAD_TO_EXPLORE = 1.0
 _PATH_PROB = attrgetter("path_prob")
@@ -75,9 +74,11 @@ class SpecController:
         builder = TreeBuilder(self._prices(trees, base, budget), others_wait=base > 1)
         try:
             self._build(builder, drafting, self._target.static_shapes and not num_prefill_tokens)
-        except DecodeError as error:
+        except Exception as error:
+            # A `DecodeError` comes from a forward pass, so it spares the requests that ran none.
             for tree in drafting:
-                tree.error = error if tree.model_states else None
+                if tree.model_states or not isinstance(error, DecodeError):
+                    tree.error = error
         self._draft_seconds = builder.seconds
 
     def accept(self, tree: DraftTree, result: VerifyResult) -> None:
@@ -86,7 +87,7 @@ class SpecController:
         for state in tree.states:
             state.accept(result)
             state.proposer.stats.learn(state, sampled, bool(state.disabled_reason))
-        tree.lead += len(result.tokens)
+        tree.num_sampled = len(result.tokens)
         tree.request.token_ids += result.tokens
         tree.request.num_remaining -= len(result.tokens)
 
@@ -107,7 +108,7 @@ class SpecController:
             # The curve and not the clock is used, so that a busy machine does not look like a loss.
             cost = full + self._draft_seconds + (shape.last_change_seconds if shape else 0.0)
             for tree in trees:
-                tree.lead += max(_CREDIT, -_FORGIVEN * tree.lead) - cost / plain
+                tree.lead += tree.num_sampled - cost / plain + _CREDIT
         # Only the curve's shape is used, since its level may date from a busier moment.
         return seconds * min(1.0, plain / full)
 

@@ -36,7 +36,7 @@ class DraftTree:
             self.error = error
         self.model_states = [state for state in self.states if state.proposer.curve]
         # The tokens by which the request is ahead of plain decoding, or behind it if negative.
-        self.lead = 0.0
+        self.lead, self.num_sampled = 0.0, 0
         self.root = Node(0)
         self.nodes: list[Node] = []
         self.chosen: list[Node] = []
@@ -62,8 +62,10 @@ class DraftTree:
         self.nodes, self.chosen = [], [self.root]
         self.max_depth, self.main_chain_len = max_depth, 0
         self.root.can_grow = max_depth > 0
+        for state in self.model_states:
+            state.prefill_seconds = 0.0
         for state in self.states:
-            state.prefill_seconds, state.disabled_reason = 0.0, state.sync()
+            state.disabled_reason = state.sync()
 
     def expand(self, node: Node) -> None:
         """Gives a node a child for each token that the proposers now expect after it."""
@@ -78,8 +80,6 @@ class DraftTree:
                 scale = proposer.stats.odds_scale
                 for token, weight in proposal.items():
                     odds[token] = odds.get(token, 0.0) + scale * weight
-                    if token not in node.children:
-                        sources.setdefault(token, proposer.kind)
                 # A token is credited to the last proposer that put it first.
                 sources[next(iter(proposal))] = proposer.kind
                 node.best_prob = max(odds.values()) / (1 + sum(odds.values()))
@@ -89,7 +89,7 @@ class DraftTree:
         for token, weight in odds.items():
             child, prob = node.children.get(token), weight / total
             if child or prob * node.path_prob > _MIN_PATH_PROB or prob == node.best_prob:
-                child = child or self.add(node, token, self.states[-1].proposer.kind)
+                child = child or self.add(node, token, self._first_source(node, token))
                 child.source = sources.get(token, child.source)
                 child.set_prob(prob)
 
@@ -143,6 +143,12 @@ class DraftTree:
             tokens.append(node.token)
             parents.append(index[node.parent])
         return SeqBatch(self.kv, tokens, len(tokens), parents, self.main_chain_len)
+
+    def _first_source(self, node: Node, token: int) -> str:
+        for state in self.states:
+            if token in node.proposals.get(state, ()):
+                break
+        return state.proposer.kind
 
     def close(self) -> None:
         for state in self.states:

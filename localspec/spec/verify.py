@@ -38,7 +38,7 @@ RULES: dict[str, Rule] = {"match": match, "rejection": rejection}
 def verify(tree: DraftTree, batch: SeqBatch, logits: Outputs) -> VerifyResult:
     """Follows the target's own tokens down the tree, for as long as they were drafted."""
     nodes, sampler, ends = tree.chosen, tree.request.sampler, tree.end_tokens
-    # The walk enters neither padding nor an end token.
+    # The walk must enter neither padding nor an end token, so those get an id that no token has.
     drafted = [node.token if node.path and node.token not in ends else -1 for node in nodes]
     if walked := sampler.walk_tree(logits, drafted, batch.parents):
         return VerifyResult(nodes, logits, *walked)

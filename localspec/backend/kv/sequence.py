@@ -146,7 +146,7 @@ class LlamaSequence:
     ) -> None:
         """Fills this empty sequence, or leaves it empty if llama.cpp refuses the state.
 
-        A saved from `save_tail` needs its `source` and `length` again.
+        A state from `save_tail` needs its `source` and `length` again.
         """
         if self._copy_in(saved.state, whole=True):
             self.tokens, self._checkpoints = list(saved.tokens), dict(saved.checkpoints)

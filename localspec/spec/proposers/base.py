@@ -62,7 +62,7 @@ class Proposer(ABC):
     kind: str
     """What `Text.source` calls its draft tokens."""
     curve: CostCurve | None = None
-    """What its forward passes cost, if it needs any."""
+    """What its forward passes cost. It is None exactly if the proposer runs no passes."""
     shape: ShapeBucket | None = None
     """The size of its batches, where that must stay the same."""
 
@@ -96,7 +96,10 @@ class ProposerState(ABC):
 
     @abstractmethod
     def draft(self, path: Path) -> Odds | None:
-        """The tokens that may follow the sequence and then `path`, or None if that takes a pass."""
+        """The tokens that may follow the sequence and then `path`, with the best first.
+
+        It gives an empty dict if it expects none, and None if it needs a forward pass to tell.
+        """
 
     def accept(self, result: VerifyResult) -> None:
         """Learns from a verified tree, before its tokens join the sequence."""

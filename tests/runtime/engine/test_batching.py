@@ -8,6 +8,7 @@ import pytest
 
 import localspec
 from localspec.api.model import engine_of
+from localspec.spec.proposers.ngram import NgramState
 from tests.support import tiny
 from tests.support.texts import finished, noise
 
@@ -119,6 +120,42 @@ def test_a_failure_ends_only_its_own_reply(load, fresh, together, files):
     with pytest.raises(ZeroDivisionError):
         failing.text()
     assert sound.tokens == fresh(files["target"], "?", seed=1, max_tokens=30)
+
+
+@pytest.mark.parametrize("method", ["sync", "draft", "accept"])
+def test_a_failing_proposer_spares_the_replies_without_it(
+    load, fresh, together, files, monkeypatch, method
+):
+    model = load(files["target"])
+    monkeypatch.setattr(NgramState, method, lambda *_: 1 / 0)
+    failing, sound = (
+        model.complete(noise(100, n), seed=1, max_tokens=9, speculation=mode)
+        for n, mode in enumerate(("auto", "off"))
+    )
+    together(model, [failing, sound])
+    with pytest.raises(ZeroDivisionError):
+        failing.text()
+    assert sound.tokens == fresh(files["target"], noise(100, 1), seed=1, max_tokens=9)
+    if method != "accept":
+        again = finished(model.complete(noise(100, 0), max_tokens=1))
+        assert again.stats.cached_tokens == 99
+
+
+def test_a_reply_gains_no_lead_from_the_steps_that_it_shares_with_a_prefill(load, together, roomy):
+    leads = []
+
+    class Watcher:
+        def propose(self, tokens, limit):
+            leads.extend(r.spec.lead for r in engine_of(model).scheduler.running if r.spec)
+            return []
+
+    model = load(roomy["llama"], drafters=[Watcher()])
+    together(
+        model,
+        [model.complete("Hi", max_tokens=30, seed=1), model.complete(noise(2000), max_tokens=1)],
+    )
+    assert len(leads) > 10
+    assert set(leads) == {0}
 
 
 def test_a_failing_draft_model_spares_the_replies_without_it(

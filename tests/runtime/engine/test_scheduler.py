@@ -44,9 +44,10 @@ class Engine:
         config = SchedulerConfig(parallel, {END}, 128, can_seq_rm, recurrent)
         self.scheduler, self.read = Scheduler(config, Cells(cells)), {}
 
-    def add(self, prompt, reply, first=None):
+    def add(self, prompt, reply, first=None, speculation="auto"):
         tokens = [first or 2 + len(self.read)] * prompt
-        request = Request(tokens, prompt + reply, {"cache_salt": None}, None, OutputQueue(self))
+        options = {"cache_salt": None, "speculation": speculation}
+        request = Request(tokens, prompt + reply, options, None, OutputQueue(self))
         self.scheduler.add(request)
         self.read[request] = []
         return request
@@ -130,6 +131,13 @@ def test_the_budget_of_draft_tokens(requests, settings, budget):
         engine.add(10, 5)
     engine.step()
     assert engine.step().max_draft_tokens == budget
+
+
+def test_no_cells_are_freed_for_a_request_that_does_not_speculate():
+    engine = Engine()
+    engine.add(10, 5, speculation="off")
+    engine.step()
+    assert engine.step().max_draft_tokens == 0
 
 
 def test_a_request_waits_for_its_reader_and_then_gives_up_its_place():
