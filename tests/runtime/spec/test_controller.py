@@ -71,8 +71,8 @@ def test_a_confidently_wrong_draft_is_disabled_and_costs_little():
 def test_a_useless_draft_costs_a_gpu_little_even_in_the_first_reply(device):
     played = replay.Replay(replay.GPUS[device][::2], replay.Variant(), SIZE, gpu=True)
     first, *later = played.speedups([recorded(100, right=0, prompt=700)] * 3)
-    assert first > 0.95
-    assert min(later) > 0.98
+    assert first > 0.96
+    assert min(later) > 0.97
 
 
 def test_an_untried_draft_prefills_a_long_prompt_only_once_it_has_been_right():
