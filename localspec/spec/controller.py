@@ -52,6 +52,8 @@ class SpecController:
             proposers = [each for each in self.proposers if not each.curve]
         elif isinstance(mode, int) and mode:
             proposers = [each for each in self.proposers if each.curve][-1:]
+        for proposer in proposers:
+            proposer.stats.begin_request()
         return DraftTree(request, kv, proposers, self._end_tokens)
 
     def propose(self, trees: Sequence[DraftTree], num_prefill_tokens: int, budget: int) -> None:

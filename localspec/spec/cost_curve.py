@@ -16,7 +16,7 @@ _OPTIMISM = 0.4
 # Lengths that are this close have the same times, which saves working them out at every step.
 _GRAIN = 64
 # An update costs time too. After the first few, it waits for so many seconds of passes.
-_FIRST_UPDATES, _UPDATE_SECONDS = 12, 0.25
+_FIRST_UPDATES, _UPDATE_SECONDS = 12, 0.1
 
 
 class CostCurve:
@@ -51,12 +51,18 @@ class CostCurve:
     def observe(self, num_tokens: int, num_cached: int, num_seqs: int, seconds: float) -> None:
         if not 0 < num_tokens <= self.max_tokens:
             return
-        self._skipped_seconds += seconds
-        if self._updates >= _FIRST_UPDATES and self._skipped_seconds < _UPDATE_SECONDS:
-            ratio = seconds / self.times(num_cached, num_seqs)[num_tokens - 1]
-            if abs(ratio - 1) <= SURPRISE:
-                self._surprises = []
+        ratio = seconds / self.times(num_cached, num_seqs)[num_tokens - 1]
+        if abs(ratio - 1) <= SURPRISE:
+            self._surprises = []
+        else:
+            self._surprises = [*(r for r in self._surprises if (r > 1) == (ratio > 1)), ratio]
+            if len(self._surprises) == _STREAK:
+                self.rescale(sorted(self._surprises)[_STREAK // 2])
                 return
+        # Which passes are skipped must not depend on their own times, or the curve would be biased.
+        self._skipped_seconds += seconds / ratio
+        if self._updates >= _FIRST_UPDATES and self._skipped_seconds < _UPDATE_SECONDS:
+            return
         self._updates, self._skipped_seconds = self._updates + 1, 0.0
         self._cached_times.clear()
         weights = np.zeros(self.max_tokens + 2)
@@ -66,12 +72,6 @@ class CostCurve:
             num_tokens * num_cached / num_seqs / 1000,
         )
         expected = float(weights @ self.state)
-        ratio = seconds / expected
-        alike = [earlier for earlier in self._surprises if (earlier > 1) == (ratio > 1)]
-        self._surprises = [*alike, ratio] if abs(ratio - 1) > SURPRISE else []
-        if len(self._surprises) == _STREAK:
-            self.rescale(sorted(self._surprises)[_STREAK // 2])
-            return
         error = min(seconds - expected, SURPRISE * expected)
         spread = self._covariance @ weights
         variance = float(weights @ spread) + (_NOISE * expected) ** 2

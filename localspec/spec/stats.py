@@ -9,8 +9,8 @@ from localspec.spec.tree import Node
 USUAL_ACCEPT_GAIN = 0.7
 # That belief weighs as much as so many draft tokens, so a useless draft model is soon found out.
 _PRIOR = 6
-# The least weight of a draft token in that running mean, so that it spans about a paragraph.
-_MIN_WEIGHT = 0.03
+# The least weight of a draft token in its two running means, which span a paragraph and some pages.
+_MIN_WEIGHT, _MIN_LONG_RUN_WEIGHT = 0.03, 0.002
 # The correction of a proposer's log-odds is bounded, so that a silenced one can come back.
 _MAX_BIAS = 7.0
 # Its variance is the size of a step of learning. That starts high for a model that has never been
@@ -24,10 +24,14 @@ class ProposerStats:
         self.odds_scale = 1.0
         self._variance = _UNTRIED_VARIANCE if runs_passes else _MIN_VARIANCE
         # The share of the gap between the best draft token and certainty that its passes close.
-        self.accept_gain = USUAL_ACCEPT_GAIN
+        self.accept_gain = self._long_run_gain = USUAL_ACCEPT_GAIN
         # What it may spend on a probe while it is disabled, in tokens.
         self.probe_budget = 0.0
         self.tries = 0
+
+    def begin_request(self) -> None:
+        """A hard passage in the last reply says little about the next, so it is forgiven."""
+        self.accept_gain = max(self.accept_gain, self._long_run_gain)
 
     def learn(self, state: object, result: Iterable[tuple[Node, int]], disabled: bool) -> None:
         """Compares what the proposer's `state` expected after each node with the target's token."""
@@ -51,8 +55,14 @@ class ProposerStats:
 
     def _correct_gain(self, hit: bool, prob_before: float, disabled: bool) -> None:
         self.tries += 1
-        weight = max(_MIN_WEIGHT, 1 / (_PRIOR + self.tries))
         surprise = hit - prob_before - (1 - prob_before) * self.accept_gain
-        self.accept_gain = max(0.0, min(self.accept_gain + weight * surprise, 1.0))
+        self.accept_gain = self._updated(self.accept_gain, hit, prob_before, _MIN_WEIGHT)
+        self._long_run_gain = self._updated(
+            self._long_run_gain, hit, prob_before, _MIN_LONG_RUN_WEIGHT
+        )
         # A probe that goes better than expected earns the next one.
         self.probe_budget = max(0.0, self.probe_budget + surprise) if disabled else 0.0
+
+    def _updated(self, gain: float, hit: bool, prob_before: float, min_weight: float) -> float:
+        weight = max(min_weight, 1 / (_PRIOR + self.tries))
+        return max(0.0, min(gain + weight * (hit - prob_before - (1 - prob_before) * gain), 1.0))

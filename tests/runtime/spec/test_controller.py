@@ -1,5 +1,6 @@
 """The planner on recorded models, where the clock is a number."""
 
+import itertools
 from types import SimpleNamespace
 
 import numpy as np
@@ -278,3 +279,20 @@ def test_chosen_nodes_are_a_tree_with_few_leaves(growth, most_leaves):
     rows = [tree.root, *best_first(tree.nodes, 20, most_leaves - 1)]
     assert all(node.parent in rows[:index] for index, node in enumerate(rows) if index)
     assert len(set(rows) - {node.parent for node in rows}) <= most_leaves
+
+
+def test_a_hard_reply_does_not_disable_a_good_draft_for_the_next():
+    costly = [replay.shaped(1.0, {1: 1, 32: 9}), replay.shaped(0.15, {1: 1, 32: 8})]
+    played = replay.Replay(costly, replay.Variant(), SIZE)
+    played.speedups([recorded(400, right=0.9), recorded(80, right=0.1, seed=1)])
+    assert played.drafts[0].proposer.stats.accept_gain < 0.7
+    [_], [second] = itertools.islice(played.steps(recorded(50, right=1, seed=2)), 2)
+    assert second.disabled_reason is None
+    assert played.drafts[0].proposer.stats.accept_gain > 0.75
+
+
+def test_timings_that_are_sometimes_slow_do_not_bias_the_curve():
+    curve = CostCurve([0.001] * 4 + [0, 0])
+    for number in range(20_000):
+        curve.observe(1, 0, 1, 0.002 if number % 13 == 0 else 0.001)
+    assert curve.times(0)[0] == pytest.approx(0.001, rel=0.06)
