@@ -79,6 +79,10 @@ class CostCurve:
         self.state = np.maximum(floor, self.state + spread * (error / variance))
         self._covariance += self._drift - np.outer(spread, spread / variance)
 
+    def observe_next(self) -> None:
+        """Makes sure that the next timing is not skipped, where passes have become rare."""
+        self._skipped_seconds = _UPDATE_SECONDS
+
     def rescale(self, ratio: float) -> None:
         self.state *= ratio
         self._covariance *= ratio**2

@@ -144,6 +144,8 @@ class TreeBuilder:
 
         A fast proposer is therefore probed more often.
         """
+        assert state.proposer.curve
+        state.proposer.curve.observe_next()
         before = self.seconds + state.prefill_seconds
         self._run([Expansion(tree, state, tree.root)])
         seconds = self.seconds + state.prefill_seconds - before

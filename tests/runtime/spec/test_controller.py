@@ -1,6 +1,5 @@
 """The planner on recorded models, where the clock is a number."""
 
-import itertools
 from types import SimpleNamespace
 
 import numpy as np
@@ -284,11 +283,16 @@ def test_chosen_nodes_are_a_tree_with_few_leaves(growth, most_leaves):
 def test_a_hard_reply_does_not_disable_a_good_draft_for_the_next():
     costly = [replay.shaped(1.0, {1: 1, 32: 9}), replay.shaped(0.15, {1: 1, 32: 8})]
     played = replay.Replay(costly, replay.Variant(), SIZE)
-    played.speedups([recorded(400, right=0.9), recorded(80, right=0.1, seed=1)])
-    assert played.drafts[0].proposer.stats.accept_gain < 0.7
-    [_], [second] = itertools.islice(played.steps(recorded(50, right=1, seed=2)), 2)
-    assert second.disabled_reason is None
-    assert played.drafts[0].proposer.stats.accept_gain > 0.75
+    played.speedups([recorded(400, right=0.9)])
+    assert "wrong too often" in list(played.steps(recorded(300, 0, seed=1)))[-3][0].disabled_reason
+    assert played.speedups([recorded(50, right=0.9, seed=2)])[0] > 1.3
+
+
+def test_bad_luck_at_the_start_does_not_disable_a_proven_draft_for_the_whole_reply():
+    costly = [replay.shaped(1.0, {1: 1, 32: 9}), replay.shaped(0.15, {1: 1, 32: 8})]
+    played, unlucky = replay.Replay(costly, replay.Variant(), SIZE), recorded(100, 1, seed=1)
+    unlucky.rows[1][:4] = recorded(100, 0, seed=1).rows[1][:4]
+    assert played.speedups([recorded(400, right=0.9), unlucky])[1] > 1.5
 
 
 def test_timings_that_are_sometimes_slow_do_not_bias_the_curve():
