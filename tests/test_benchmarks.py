@@ -29,6 +29,7 @@ def installed_for(requirements):
             yield from installed_for(found.requires or ())
 
 
+@pytest.mark.slow
 def test_the_gpu_bundle_has_every_package_that_the_gpu_tests_import():
     bundled = python("-m", "benchmarks.gpu.bundle", "--list").splitlines()
     there = {"localspec", "llama_cpp_python", *installed_for(bundled)}

@@ -1,12 +1,13 @@
 """The reader's side of a request, which turns the outputs of its steps into events."""
 
 import collections
+import contextlib
 import dataclasses
 
 from localspec.backend.sampling.chain import TokenHistory
 from localspec.engine.core import EngineCore
 from localspec.engine.outputs import OutputQueue, StepOutput
-from localspec.engine.request import Request
+from localspec.engine.request import Request, Status
 from localspec.errors import ClosedError, OptionError
 from localspec.events import Event, Finish, FinishReason, Logprob, Notice, Prefill, Stats, Step
 from localspec.options import RequestOptions
@@ -83,7 +84,7 @@ class OutputProcessor:
 
     def cancel(self) -> None:
         self.cancelled = True
-        self.outputs.abort()
+        self._abort()
 
     def poll(self) -> list[Event]:
         """The events of the next step, or none if it is not ready."""
@@ -107,6 +108,14 @@ class OutputProcessor:
             return self._decode_events(output)
         events = [] if self.stats.steps else self._prefill_events(output)
         return events + (self._finish(output.finish_reason) if output.finish_reason else [])
+
+    def _abort(self) -> None:
+        self.outputs.abort()
+        # The engine may be idle, waiting for this reader, and has to free the request's sequence.
+        is_held = self._started and self.request.status is not Status.FINISHED
+        if is_held and not self._engine.thread.closed:
+            with contextlib.suppress(RuntimeError):  # No thread can be started at exit.
+                self._engine.thread.wake()
 
     def _prefill_events(self, output: StepOutput) -> list[Event]:
         events: list[Event] = []
@@ -134,7 +143,7 @@ class OutputProcessor:
             if self._stream.stopped:
                 # Only the reader sees the text, so it reports a stop string by aborting.
                 reason = "stop"
-                self.outputs.abort()
+                self._abort()
                 break
         self._count(output, len(tokens), decoded, accepted)
         if reason:
@@ -168,7 +177,7 @@ class OutputProcessor:
 
     def _finish(self, reason: FinishReason) -> list[Event]:
         """Ends the reply between steps. Entries that were held back get a step of no tokens."""
-        self.outputs.abort()
+        self._abort()
         events: list[Event] = [*self._stream.flush(whole=False)]
         if logprobs := self._logprobs(ended=True):
             events.append(

@@ -10,6 +10,7 @@ import localspec
 from localspec.api.model import engine_of
 from localspec.spec.proposers.ngram import NgramState
 from tests.support import tiny
+from tests.support.processes import wait_until
 from tests.support.texts import finished, noise
 
 
@@ -183,6 +184,16 @@ def test_cancelling_one_leaves_the_other_whole(load, fresh, files):
         pass
     assert (doomed.finish_reason, sound.finish_reason) == ("cancelled", "length")
     assert sound.tokens == fresh(files["target"], "?", seed=1, max_tokens=60)
+
+
+def test_a_reply_that_is_cancelled_while_the_engine_is_idle_is_freed(load, files):
+    model = load(files["target"])
+    reply, engine = model.complete("unread", seed=1), engine_of(model)
+    next(iter(reply))
+    wait_until(lambda: not engine.thread._owner.locked())
+    assert engine.scheduler.requests
+    reply.cancel()
+    wait_until(lambda: not engine.scheduler.requests)
 
 
 def test_a_reply_that_nobody_holds_is_dropped(load, files):

@@ -35,6 +35,7 @@ ROUNDABLE = {"kv_type": "auto", "flash_attention": None}
 LETTERS = {tiny.byte_token(letter): 100 for letter in "abcdefghijklmnopqrstuvwxyz"}
 
 
+@pytest.mark.slow
 def test_a_chat_grows_to_the_trained_length_with_no_option(tmp_path, monkeypatch, prefilled):
     """On our kernels, from the usual first size. The fixed context must give the same text."""
     monkeypatch.setattr("localspec.loading.load_plan.CONTEXTS", (4096,))

@@ -20,6 +20,7 @@ from localspec.loading.load_plan import LoadPlan
 from localspec.spec.proposers.heads.calibration import Calibration, classify
 from localspec.spec.proposers.heads.eagle import EagleState
 from tests.support import gpu, heads, rules
+from tests.support.marks import slow_except
 from tests.support.planning import FixedCurve, as_on_a_gpu, eager
 from tests.support.sequences import target_sequence
 from tests.support.texts import finished, noise
@@ -32,8 +33,7 @@ GREEDY = {"temperature": 0, "max_tokens": 45}
 
 def kinds(among, *quick):
     """The kinds that are not `quick` are tried among the slow tests."""
-    marked = [pytest.param(k, marks=() if k in quick else pytest.mark.slow) for k in among]
-    return pytest.mark.parametrize("kind", marked)
+    return pytest.mark.parametrize("kind", slow_except(among, *quick))
 
 
 @pytest.fixture(scope="module")

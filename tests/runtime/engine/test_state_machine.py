@@ -12,6 +12,7 @@ import localspec
 from localspec.api.model import engine_of
 from localspec.backend.kv.head_state import HeadKVState
 from tests.support import heads, tiny
+from tests.support.marks import slow_except
 from tests.support.planning import EXACT, eager
 from tests.support.processes import wait_until
 from tests.support.texts import finished, noise
@@ -99,7 +100,7 @@ def machine(target, draft, reference):
     return Replies
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma3", "qwen35"])
+@pytest.mark.parametrize("kind", slow_except(["llama", "gemma3", "qwen35"], "llama"))
 def test_each_reply_is_a_fresh_models(load, tmp_path, kind):
     target = tiny.random_model(tmp_path / "target.gguf", kind)
     draft = tiny.random_model(tmp_path / "draft.gguf", kind, noise=0.4)

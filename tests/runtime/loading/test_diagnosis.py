@@ -33,7 +33,7 @@ def test_a_clone_is_sent_to_its_set_up(monkeypatch):
         monkeypatch.delenv(name, raising=False)
     words = shlex.split(diagnose(["CPU"], False, ["AMD"], CLONE)[0].command)
     assert words[:3] == [sys.executable, "-m", bootstrap.__name__]
-    assert bootstrap.read_wish(words[3:]) == bootstrap.Wish("auto")
+    assert bootstrap.read_options(words[3:]) == bootstrap.SetupOptions("auto")
 
 
 def test_a_driver_or_an_intel_python_is_blamed_where_it_is_the_cause(monkeypatch):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from localspec.spec import verify as verification
+from tests.support.marks import slow_except
 from tests.support.sequences import target_sequence
 
 PROMPT, LENGTH, TOP_K, TEMPERATURE, SAMPLES = "abab", 4, 3, 1.5, 1500
@@ -63,13 +64,14 @@ class Likeliest:
 
 
 @pytest.mark.parametrize("verify", ["match", "rejection"])
-@pytest.mark.parametrize("speculation", [2, "auto", "lookup"])
+@pytest.mark.parametrize("speculation", slow_except([2, "auto", "lookup"], "auto"))
 def test_the_rules_are_lossless(load, files, verify, speculation):
     own = [Likeliest(true_distribution(load(files["target"])))] if speculation == "lookup" else []
     model = load(files["target"], files["good"], drafters=own)
     assert deviation(model, verify=verify, speculation=speculation) < 3.5
 
 
+@pytest.mark.slow
 def test_a_biased_verifier_fails_the_same_test(load, files, monkeypatch):
     def forgets_the_residual(node, logits, sampler):
         p = sampler.distribution(logits)

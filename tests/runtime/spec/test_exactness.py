@@ -6,6 +6,7 @@ from localspec import Notice, Step
 from localspec.api.model import engine_of
 from localspec.backend.kv.sequence import LlamaSequence
 from tests.support import tiny
+from tests.support.marks import slow_except
 from tests.support.sequences import longest_sequence, target_sequence
 
 SAMPLINGS = [
@@ -41,7 +42,7 @@ def paths(monkeypatch):
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS)
-@pytest.mark.parametrize("draft", ["target", "good", "wrong"])
+@pytest.mark.parametrize("draft", slow_except(["target", "good", "wrong"], "good"))
 def test_fixed_chains_of_any_length(load, files, draft, sampling):
     model = load(files["target"], files[draft])
     plain = run(model, speculation="off", **sampling)
@@ -90,7 +91,7 @@ def test_both_levels_of_a_cascade_work(load, files, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("speculation", ["auto", 1, 4, 8])
+@pytest.mark.parametrize("speculation", slow_except(["auto", 1, 4, 8], "auto", 4))
 def test_every_kind_of_model_as_target_and_draft(load, tmp_path, kind, speculation):
     shape = {"layers": 6 if kind == "gemma3" else 2}
     target = tiny.random_model(tmp_path / "target.gguf", kind, **shape)

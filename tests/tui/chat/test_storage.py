@@ -187,6 +187,7 @@ def test_attachments_and_calls_are_saved_and_exported(history, tmp_path):
 
 
 @windows_lacks("fork")
+@pytest.mark.slow
 def test_a_kill_at_any_statement_of_the_migration_loses_nothing(tmp_path):
     def everything(path):
         with contextlib.closing(History(path)) as history:

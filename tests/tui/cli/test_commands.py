@@ -130,6 +130,7 @@ def test_catalog_version_and_completion():
     assert completed.split() == ["gemma4:12b-q4_0"]
 
 
+@pytest.mark.slow
 def test_bench(files):
     arguments = (
         "bench",

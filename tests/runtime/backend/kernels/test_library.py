@@ -29,13 +29,11 @@ def assert_refused(folder, words):
     done = localspec_command("run", model, "Hi")
     assert (done.returncode, done.stdout) == (1, "")
     assert words in " ".join(done.stderr.split())
-    return model
 
 
-def test_a_missing_library_is_an_error_unless_the_kernels_are_off(folder):
+def test_a_missing_library_is_an_error(folder):
     (folder / native.RECORD).unlink()
-    model = assert_refused(folder, "has not been built. Install localspec again")
-    assert localspec_command("run", model, "Hi", "--kernels", "off").stdout == "It works\n"
+    assert_refused(folder, "has not been built. Install localspec again")
 
 
 @pytest.mark.parametrize("part", ["binding", "ggml"])
@@ -63,6 +61,7 @@ def test_a_processor_without_our_instructions_runs_on_ggmls(load, tmp_path, monk
     assert any("neither AVX2 nor NEON" in finding.problem for finding in diagnosis.examine())
 
 
+@pytest.mark.slow
 def test_doctor_and_bench_name_the_set_and_its_share(folder, monkeypatch):
     slowest = device.usable_isas(device.start().library)[-1]
     monkeypatch.setenv("LOCALSPEC_INSTRUCTION_SET", slowest)
