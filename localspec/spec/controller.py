@@ -9,6 +9,7 @@ from operator import attrgetter
 
 from localspec.backend.interface import KVSequence, ModelContext
 from localspec.errors import DecodeError
+from localspec.interrupt import Interrupted
 from localspec.spec.cost_curve import CostCurve
 from localspec.spec.draft_tree import DraftTree
 from localspec.spec.pricing import Prices, SpeedupEMA
@@ -79,6 +80,8 @@ class SpecController:
         builder = TreeBuilder(self._prices(trees, base, budget), others_wait=base > 1)
         try:
             self._build(builder, drafting, self._target.static_shapes and not num_prefill_tokens)
+        except Interrupted:
+            raise
         except Exception as error:
             # A `DecodeError` comes from a forward pass, so it spares the requests that ran none.
             for tree in drafting:
