@@ -22,7 +22,7 @@ def build(folder):
     return program, libraries
 
 
-def guesses(oracle, kind, target, head, tokens, first, count):
+def drafts(oracle, kind, target, head, tokens, first, count):
     """Its chain of `count` after each beginning of `tokens`, by its length, from `first` on."""
     program, libraries = oracle
     command = [program, "-m", target, *(["-md", head] if head else [])]

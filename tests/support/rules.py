@@ -124,9 +124,9 @@ def mtp_of_the_token_alone():
 
 
 def _assistant(gaps):
-    """All its rows have one position, so its state counts the guesses, in the constant's place."""
+    """All its rows have one position, so its state counts the drafts, in the constant's place."""
     width, depths = HEADS["assistant"](SIZE).keys["embedding_length"], range(BLOCK_BACK)
-    depth = np.diag(sum(_ALL[ONE + guess] for guess in depths))
+    depth = np.diag(sum(_ALL[ONE + drafted] for drafted in depths))
     joined = np.hstack([_add(END, TOKEN), _add(1, STATE) + depth])
     tensors = {
         "token_embd": _output(gaps)[:, :width],
@@ -134,7 +134,7 @@ def _assistant(gaps):
         "nextn.post_projection": (_add(0, STATE) + np.roll(depth, 1, axis=0))[:, :width],
     }
     for block, (digit, back) in enumerate({NEAR: BLOCK_BACK, FAR: FAR_BACK}.items()):
-        query = sum(np.outer(_pairs(back - guess), _ALL[ONE + guess]) for guess in depths)
+        query = sum(np.outer(_pairs(back - drafted), _ALL[ONE + drafted]) for drafted in depths)
         read = _add(back + (2 - block) * STRIDE, digit)
         tensors[f"blk.{block}.attn_q"] = np.vstack([query] * SIZE.heads)[:, :width]
         tensors[f"blk.{block}.attn_q_norm"] = np.full(W, 16 * 0.5**0.5)
@@ -167,7 +167,7 @@ def _eagle3_d2t(gaps):
 
 
 def _dflash(gaps, near=(TOKEN, STATE, NEAR), ahead=0):
-    """What it reads drowns its rows' own tokens. A row guesses the word `ahead` of its place."""
+    """What it reads drowns its rows' own tokens. A row drafts the word `ahead` of its place."""
     reads = {BLOCK_BACK: near, FAR_BACK: (FAR,)}
     reads = {back: 16 * _add(back + ahead - 1, *digits) for back, digits in reads.items()}
     tensors = {"fc": _fusion()} | _attention(0, reads)

@@ -6,7 +6,7 @@ from localspec.interrupt import Interrupt
 
 
 def bare_sequence(context):
-    """A slot of the context, with all of them emptied."""
+    """A sequence of the context, with all of them emptied."""
     context.watch(Interrupt())
     for sequence in context.sequences:
         sequence.truncate(0)
@@ -18,7 +18,7 @@ def target_sequence(model):
 
 
 def longest_sequence(context):
-    """Where the longest kept text is."""
+    """The longest cached sequence."""
     context.watch(Interrupt())
     return max(context.sequences, key=lambda sequence: len(sequence.tokens))
 

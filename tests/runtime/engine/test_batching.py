@@ -26,10 +26,10 @@ def test_every_kind_of_model_batches(load, fresh, together, tmp_path, kind):
     replies = [model.complete(prompt, **options) for prompt, options in asked]
     passes = together(model, replies)
     assert [reply.tokens for reply in replies] == [fresh(target, p, **o) for p, o in asked]
-    guessing = [sum(len(part.parents) > 1 for part in parts) for parts in passes if len(parts) > 1]
+    drafting = [sum(len(part.parents) > 1 for part in parts) for parts in passes if len(parts) > 1]
     assert max(map(len, passes)) == 4
-    # llama.cpp cannot undo a recurrent model's guesses in a pass that has other texts.
-    assert max(guessing) == (0 if kind in ("qwen35", "mamba") else 4)
+    # llama.cpp cannot undo a recurrent model's drafts in a pass that has other sequences.
+    assert max(drafting) == (0 if kind in ("qwen35", "mamba") else 4)
 
 
 def test_each_reply_keeps_its_own_options(load, fresh, together, files):

@@ -126,7 +126,7 @@ def test_only_the_same_salt_finds_it(roomy):
         assert [ask(roomy["llama"], salt=s).stats.cached_tokens for s in salts] == [expected] * 6
 
 
-def test_a_longer_text_replaces_its_start(roomy):
+def test_a_longer_sequence_replaces_its_prefix(roomy):
     ask(roomy["llama"])
     [first] = stored()
     ask(roomy["llama"], LONG + noise(300, 1))
@@ -144,7 +144,7 @@ def test_it_is_bounded_by_last_use(roomy):
     assert len(stored()) == 2, "a text that is too large must not push the others out"
 
 
-def test_a_text_that_leaves_memory_goes_to_disk(load, roomy, monkeypatch):
+def test_a_sequence_that_leaves_memory_goes_to_disk(load, roomy, monkeypatch):
     monkeypatch.setattr(pipeline, "_TARGET_CACHE_SHARE", 0)
     model = load(roomy["llama"], context=1024, **ON_DISK)
     for seed in (1, 2):

@@ -46,7 +46,7 @@ end = os.open(pipe, os.O_WRONLY)
 """) == ["whole"]
 
 
-def test_an_image_is_not_freed_while_it_is_read(tmp_path):
+def test_an_image_is_not_freed_while_it_is_prefilled(tmp_path):
     path = vision.write_model(tmp_path / "model", "qwen2vl", context=1024, layers=2)
     said = printed(f"""
 import contextlib, threading, time, localspec

@@ -101,7 +101,7 @@ def test_a_loaded_file_meets_its_fate(load, fresh, files, tmp_path, role, fate):
         assert finished(reply).tokens == fresh(files["target"], noise(30), **BRIEF)
 
 
-def test_a_text_that_there_is_no_memory_to_keep_is_dropped(load, fresh, files, monkeypatch):
+def test_a_sequence_that_there_is_no_memory_to_save_is_dropped(load, fresh, files, monkeypatch):
     def refuse(size):
         raise MemoryError
 

@@ -69,7 +69,7 @@ def test_the_failed_pass_gives_no_token_and_the_next_reply_works(metal, load, fi
     assert not metal.broken
 
 
-def test_an_image_whose_pass_failed_is_read_again(metal, load, tmp_path):
+def test_an_image_whose_pass_failed_is_prefilled_again(metal, load, tmp_path):
     model = load(path := vision.write_model(tmp_path, "qwen2vl", context=1024, layers=2))
 
     def answer(model):

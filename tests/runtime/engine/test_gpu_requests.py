@@ -24,7 +24,7 @@ def test_replies_that_share_passes_are_each_the_targets_own(tmp_path, together, 
 
 @layers
 @pytest.mark.parametrize("context", [2048, 512], ids=["in the context", "in main memory"])
-def test_kept_prompts_are_not_read_again(tmp_path, context, layers):
+def test_cached_prompts_are_not_prefilled_again(tmp_path, context, layers):
     target, replies = model_file(tmp_path / "target.gguf"), {}
     with on_gpu(target, context=context, gpu_layers=layers) as model:
         for turn, seed in enumerate((1, 2, 1, 2)):

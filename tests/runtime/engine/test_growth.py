@@ -171,7 +171,7 @@ def test_memory_that_goes_after_a_request_was_taken(load, roomy, monkeypatch):
     assert len(finished(short).tokens) == 12
 
 
-def test_without_room_for_a_copy_the_text_is_prefilled_again(load, fresh, roomy, monkeypatch):
+def test_without_room_for_a_copy_the_sequence_is_prefilled_again(load, fresh, roomy, monkeypatch):
     model, options = load(roomy["llama"]), {"max_tokens": 100, "seed": 1}
     limit_main_memory(monkeypatch, model, least_memory(model, 320))
     reply = finished(model.complete(noise(200), **options))
@@ -390,7 +390,7 @@ def test_closing_stops_the_loading_of_weights(crowded, tmp_path, monkeypatch):
 
 def test_a_draft_makes_way_and_fixed_chains_go_on_without_it(load, fresh, roomy, monkeypatch):
     monkeypatch.setattr(pairing, "usable", lambda target, installed: [target])
-    monkeypatch.setattr(cost_model, "_drafted", lambda passes, guess: passes[0] / 2)
+    monkeypatch.setattr(cost_model, "_drafted", lambda passes, _: passes[0] / 2)
     model = load(roomy["llama"], "auto")
     assert model.drafts
     limit_main_memory(monkeypatch, model, least_memory(model, 4096))

@@ -27,7 +27,7 @@ from tests.support.texts import finished, noise
 
 KINDS = ["mtp", "assistant", "dflash", "dflash2", "dspark", "eagle3"]
 # The other kinds of block are fed as DFlash is.
-WIRINGS = ["mtp", "assistant", "dflash", "eagle3"]
+DISTINCT_KINDS = ["mtp", "assistant", "dflash", "eagle3"]
 GREEDY = {"temperature": 0, "max_tokens": 45}
 
 
@@ -52,7 +52,7 @@ def head_of(model):
 
 @contextlib.contextmanager
 def right_but_for_gaps(model):
-    """Yields a list for the replies, whose first guesses must have failed only at gaps."""
+    """Yields a list for the replies, whose first draft tokens must have failed only at gaps."""
     head, replies = head_of(model), []
     hits, tries = head.hits, head.tries
     yield replies
@@ -113,7 +113,7 @@ def test_a_block_serves_a_target_that_cannot_be_cut(load, tmp_path, target):
     assert count(model, 0, 145).stats.cached_tokens > 130
 
 
-@kinds(WIRINGS, "mtp", "dflash")
+@kinds(DISTINCT_KINDS, "mtp", "dflash")
 def test_a_head_drafts_after_a_reply_without_speculation(load, pairs, kind):
     model = load(*pairs[kind])
     finished(model.complete(rules.prompt(), temperature=0, max_tokens=200, speculation="off"))
@@ -121,7 +121,7 @@ def test_a_head_drafts_after_a_reply_without_speculation(load, pairs, kind):
     assert count(model, 0, 250).stats.cached_tokens > 240
 
 
-@kinds(WIRINGS, "assistant", "eagle3")
+@kinds(DISTINCT_KINDS, "assistant", "eagle3")
 @pytest.mark.parametrize("flash", [True, False], ids=["in shared cells", "in main memory"])
 def test_a_head_drafts_after_a_reused_prompt(load, pairs, kind, flash):
     model = load(*pairs[kind], flash_attention=flash)
@@ -131,7 +131,7 @@ def test_a_head_drafts_after_a_reused_prompt(load, pairs, kind, flash):
         assert count(model, start, length).stats.cached_tokens > 180
 
 
-@kinds(WIRINGS, "mtp")
+@kinds(DISTINCT_KINDS, "mtp")
 def test_a_head_drafts_after_a_prompt_from_the_disk(load, pairs, kind):
     with load(pairs[kind][0], None, disk_cache=99) as alone:
         finished(alone.complete(rules.text(0, 300), max_tokens=1))
@@ -141,7 +141,7 @@ def test_a_head_drafts_after_a_prompt_from_the_disk(load, pairs, kind):
 
 
 @kinds(KINDS, "assistant", "dspark")
-def test_replies_at_once_each_have_their_own_guesses(load, pairs, together, kind):
+def test_replies_at_once_each_have_their_own_drafts(load, pairs, together, kind):
     model = load(*pairs[kind], flash_attention=True)
     spans = [(0, 150), (0, 170), (300, 48), (500, 60)]
     with right_but_for_gaps(model) if kind != "mtp" else contextlib.nullcontext([]) as replies:
@@ -153,7 +153,7 @@ def test_replies_at_once_each_have_their_own_guesses(load, pairs, together, kind
     count(model, 500, 105)
 
 
-@kinds(WIRINGS, "eagle3")
+@kinds(DISTINCT_KINDS, "eagle3")
 def test_a_head_drafts_after_a_cancelled_reply(load, pairs, kind):
     model = load(*pairs[kind])
     reply = model.complete(rules.prompt(), temperature=0, max_tokens=400)
@@ -202,8 +202,8 @@ def test_sampling_with_a_head_keeps_the_targets_distribution(load, pairs, kind, 
         assert finished(plain).tokens == replies[0].tokens
 
 
-@kinds(WIRINGS, "mtp", "dflash")
-def test_a_head_sleeps_while_it_is_wrong_and_wakes_when_it_is_right(load, pairs, kind):
+@kinds(DISTINCT_KINDS, "mtp", "dflash")
+def test_a_head_is_disabled_while_it_is_wrong_and_enabled_when_it_is_right(load, pairs, kind):
     model = load(*pairs[kind])
     spec_controller = engine_of(model).spec_controller
     spec_controller.curve, spec_controller.proposers[-1].curve = (
@@ -224,15 +224,15 @@ def test_a_head_sleeps_while_it_is_wrong_and_wakes_when_it_is_right(load, pairs,
     assert reply.stats.accepted > 100
 
 
-@kinds(WIRINGS, "mtp")
-def test_an_idle_head_reads_its_states_in_bulk(load, pairs, kind):
+@kinds(DISTINCT_KINDS, "mtp")
+def test_an_idle_head_prefills_its_states_in_bulk(load, pairs, kind):
     model = load(*pairs[kind])
     before = head_of(model).context.passes()[0]
     finished(model.complete(rules.prompt(), temperature=0, max_tokens=300, speculation="off"))
     assert head_of(model).context.passes()[0] - before <= (0 if kind == "assistant" else 6)
 
 
-@kinds(WIRINGS, "assistant", "dflash")
+@kinds(DISTINCT_KINDS, "assistant", "dflash")
 def test_a_head_drafts_to_the_end_of_a_crowded_context(load, pairs, kind):
     model = load(*pairs[kind], context=256, flash_attention=True)
     for start, length in ((0, 100), (0, 60), (300, 48), (0, 130)):
@@ -251,7 +251,7 @@ def test_an_assistant_reads_a_window_sized_cache(load, pairs, monkeypatch):
     count(load(*pairs["assistant"], parallel=1), 0, 300, max_tokens=200)
 
 
-def test_a_head_that_fails_to_read_spoils_no_reply(load, pairs, monkeypatch):
+def test_a_head_that_fails_to_prefill_spoils_no_reply(load, pairs, monkeypatch):
     def fail(*_, **__):
         raise DecodeError("No room.")
 

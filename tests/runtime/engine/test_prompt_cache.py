@@ -45,7 +45,7 @@ def test_texts_with_a_common_start_share_its_cells(load, fresh, together, roomy)
     assert [r.tokens for r in replies] == [fresh(roomy["llama"], p, **BRIEF) for p in prompts]
 
 
-def test_the_least_recently_used_text_goes_first(load, roomy, monkeypatch):
+def test_the_least_recently_used_sequence_goes_first(load, roomy, monkeypatch):
     monkeypatch.setattr(pipeline, "_TARGET_CACHE_SHARE", 0)
     model = load(roomy["llama"], context=1024, flash_attention=True)
 
@@ -56,7 +56,7 @@ def test_the_least_recently_used_text_goes_first(load, roomy, monkeypatch):
     assert [reused(seed) for seed in (1, 3, 2)] == [True, True, False]
 
 
-def test_forgetting_drops_every_text(load, roomy):
+def test_forgetting_drops_every_sequence(load, roomy):
     model = load(roomy["llama"])
     for seed in (1, 2):
         finished(model.complete(noise(300, seed), **BRIEF))

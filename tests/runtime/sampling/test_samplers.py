@@ -111,8 +111,8 @@ def test_xtc_acts_as_often_as_asked_under_both_rules(rule):
     for seed in range(samples // 20):
         sampler = Sampler(request_options(asked | {"seed": seed}), len(p))
         for _ in range(20):
-            root, guess = Node(0), Node(sampler.pick(q))
-            root.children[guess.token], guess.distribution = guess, q
+            root, drafted = Node(0), Node(sampler.pick(q))
+            root.children[drafted.token], drafted.distribution = drafted, q
             token = sampler.draw(row) if rule == "match" else rejection(root, row, sampler)
             sampler.accept(token)
             counts[token] += 1

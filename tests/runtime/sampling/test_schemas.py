@@ -27,7 +27,7 @@ SCHEMA = {
 @pytest.mark.parametrize(
     "how", [{"speculation": 4}, {"speculation": "auto"}, {"speculation": 4, "verify": "rejection"}]
 )
-def test_forbidden_guesses_never_advance_the_grammar(load, files, seed, how):
+def test_forbidden_draft_tokens_never_advance_the_grammar(load, files, seed, how):
     model = load(files["target"], files["target"])
     reply = model.chat("Hi", json_schema=SCHEMA, seed=seed, **how)
     jsonschema.validate(json.loads(reply.text()), SCHEMA)

@@ -27,8 +27,8 @@ def recorded(length, right, prompt=20, seed=0):
     tokens = random.permutation(SIZE - 1).tolist()
     reply = tokens[prompt : prompt + length]
     hits = random.random(length) < right
-    guesses = [token if hit else SIZE - 1 for token, hit in zip(reply, hits, strict=True)]
-    rows = [[([token, tokens[-1]], [3.0, 0.0]) for token in said] for said in (reply, guesses)]
+    drafts = [token if hit else SIZE - 1 for token, hit in zip(reply, hits, strict=True)]
+    rows = [[([token, tokens[-1]], [3.0, 0.0]) for token in said] for said in (reply, drafts)]
     return Recording("made up", tokens[:prompt], reply, 0.0, 0, SIZE, rows)
 
 
@@ -178,7 +178,7 @@ def test_a_long_prompt_is_not_prefilled_for_a_short_reply():
 def test_speculation_shrinks_as_the_batch_fills():
     curves = [replay.shaped(1.0, {1: 1, 8: 1.1, 32: 4}), replay.shaped(0.02, {1: 1, 32: 3})]
 
-    def guesses_and_speed(count):
+    def drafts_and_speed(count):
         played = replay.Replay(curves, replay.Variant(), SIZE)
         passes = list(played.steps(*(recorded(200, 0.8, seed=n) for n in range(count))))
         full = [steps for steps in passes[1:] if len(steps) == count]
@@ -186,7 +186,7 @@ def test_speculation_shrinks_as_the_batch_fills():
             [step.num_drafted for steps in full for step in steps]
         ), count / played.clock()
 
-    alone, together = guesses_and_speed(1), guesses_and_speed(8)
+    alone, together = drafts_and_speed(1), drafts_and_speed(8)
     assert 0 < together[0] < alone[0] / 2
     assert together[1] > 1.3 * alone[1]
 

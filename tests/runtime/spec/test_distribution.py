@@ -53,7 +53,7 @@ def deviation(model, **options):
 
 
 class Likeliest:
-    """Like lookup, it guesses outright, with no distribution to draw from."""
+    """Like lookup, it drafts outright, with no distribution to draw from."""
 
     def __init__(self, truth):
         self.ranked = sorted(truth, key=truth.get, reverse=True)
@@ -75,9 +75,11 @@ def test_the_rules_are_lossless(load, files, verify, speculation):
 def test_a_biased_verifier_fails_the_same_test(load, files, monkeypatch):
     def forgets_the_residual(node, logits, sampler):
         p = sampler.distribution(logits)
-        for guess in node.children.values():
-            if sampler.random.random() * guess.distribution[guess.token] < p.get(guess.token, 0):
-                return guess.token
+        for drafted in node.children.values():
+            if sampler.random.random() * drafted.distribution[drafted.token] < p.get(
+                drafted.token, 0
+            ):
+                return drafted.token
         return sampler.pick(p)
 
     monkeypatch.setitem(verification.RULES, "rejection", forgets_the_residual)

@@ -105,7 +105,7 @@ def test_padding_stays_within_the_context_and_is_not_reported(load, static_shape
     reply = model.complete(PROMPT, seed=1, max_tokens=None)
     steps = [event for event in reply.events() if type(event) is Step]
     assert reply.tokens == tokens(load(files["target"], context=128), seed=1, max_tokens=None)
-    # With room for one token and no guess, the pass still has the rows of the one before.
+    # With room for one token and no draft, the pass still has the rows of the one before.
     last = model.complete(PROMPT, seed=1, max_tokens=2)
     last.text()
     assert steps[1].drafted > 3
@@ -125,7 +125,7 @@ def rows_of_the_draft(model, monkeypatch):
     return rows
 
 
-def test_a_hybrid_draft_does_not_read_its_text_again(static_shapes, tmp_path, monkeypatch):
+def test_a_hybrid_draft_does_not_prefill_its_sequence_again(static_shapes, tmp_path, monkeypatch):
     target = tiny.random_model(tmp_path / "target.gguf", "qwen35")
     model = static_shapes(target, tiny.random_model(tmp_path / "draft.gguf", "qwen35", noise=0.3))
     rows = rows_of_the_draft(model, monkeypatch)

@@ -26,10 +26,8 @@ def compare(driver, load, monkeypatch):
         reply = model.complete(prompt, speculation=CHAIN, **GREEDY | options)
         reply.text()
         read = model.tokenize(prompt)
-        theirs = oracle.guesses(
-            driver, kind, target, head, [*read, *reply.tokens], len(read), CHAIN
-        )
-        # The last chains are cut short, and a block's guesses depend on its length.
+        theirs = oracle.drafts(driver, kind, target, head, [*read, *reply.tokens], len(read), CHAIN)
+        # The last chains are cut short, and a block's drafts depend on its length.
         chains = {length: chain for length, chain in ours.items() if len(chain) == CHAIN}
         assert len(set(map(tuple, chains.values()))) >= GREEDY["max_tokens"] // (CHAIN + 1)
         assert chains == {length: theirs[length] for length in chains}

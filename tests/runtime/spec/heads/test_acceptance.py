@@ -1,4 +1,4 @@
-"""A wrongly driven head still gives the right text, so these count its accepted guesses."""
+"""A wrongly driven head still gives the right text, so these count its accepted tokens."""
 
 import numpy as np
 import pytest
@@ -46,7 +46,7 @@ def test_a_head_that_knows_the_rule_is_accepted(count, kind, target):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_head_is_right_again_after_each_wrong_guess(count, kind):
+def test_a_head_is_right_again_after_each_wrong_draft_token(count, kind):
     steps = [event for event in count(kind, gaps=True) if isinstance(event, Step)]
     corrections = [step.tokens[-1] for step in steps if step.accepted < step.drafted]
     assert len(corrections) >= TOKENS // 11 - 1

@@ -129,7 +129,7 @@ def dspark_with_five_of_36_layers_and_fewer_words(target, head):
         ("dspark", dspark_with_five_of_36_layers_and_fewer_words),
     ],
 )
-def test_guesses_are_those_of_llama_cpp(compare, tmp_path, kind, write):
+def test_draft_tokens_are_those_of_llama_cpp(compare, tmp_path, kind, write):
     head = write(target := tmp_path / "t.gguf", tmp_path / "h.gguf")
     # Without the penalty, these targets soon repeat one token.
     prompt = "Sphinx of black quartz, judge my vow. " * 4

@@ -1,4 +1,4 @@
-"""With random weights, every input of a head bears on its guesses."""
+"""With random weights, every input of a head bears on its drafts."""
 
 import pytest
 
@@ -31,7 +31,7 @@ def test_tokens_are_those_of_plain_decoding(load, tmp_path, kind):
     ],
     ids=str,
 )
-def test_guesses_are_those_of_llama_cpp(compare, tmp_path, kind, keys):
+def test_draft_tokens_are_those_of_llama_cpp(compare, tmp_path, kind, keys):
     # Attention that is spread evenly would add next to nothing to a row.
     sharper = {
         name: 3 * heads.random_tensor(name, shape)
@@ -45,7 +45,7 @@ def test_guesses_are_those_of_llama_cpp(compare, tmp_path, kind, keys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
-def test_guesses_are_those_of_llama_cpp_after_some_were_accepted(compare, tmp_path, kind):
+def test_draft_tokens_are_those_of_llama_cpp_after_some_were_accepted(compare, tmp_path, kind):
     noise = 0.8 if kind in ("dflash", "dflash2", "dspark") else 0.45
     stats = compare(kind, *rules.pair(tmp_path, kind, noise=noise), rules.prompt())
     assert 0 < stats.accepted < stats.drafted
