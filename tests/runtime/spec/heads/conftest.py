@@ -16,9 +16,9 @@ def compare(driver, load, monkeypatch):
     """Checks each chain of a reply against llama.cpp's after the same text. Gives its stats."""
     ours, verify = {}, model_runner.verify
 
-    def verifying(request, rows, *others):
-        ours[len(request.text)] = [row.token for row in rows[1:]]
-        return verify(request, rows, *others)
+    def verifying(tree, batch, logits):
+        ours[len(tree.request.token_ids)] = batch.tokens[1:]
+        return verify(tree, batch, logits)
 
     def run(kind, target, head, prompt, **options):
         model = load(target, head or "built-in", kernels="off")

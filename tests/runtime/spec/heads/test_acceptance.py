@@ -110,5 +110,5 @@ def test_the_last_layer_s_input_for_its_output_is_noticed(count, monkeypatch, ki
         is_target = layers is not None
         return HiddenStateReader(context, [rules.SIZE.layers - 1] if is_target else (), masked)
 
-    monkeypatch.setattr(head_context, "Tap", hidden_reader)
+    monkeypatch.setattr(head_context, "HiddenStateReader", hidden_reader)
     assert acceptance(count(kind)) < 0.4
