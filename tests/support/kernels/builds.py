@@ -5,6 +5,8 @@ import os
 import shutil
 from pathlib import Path
 
+from filelock import FileLock
+
 from localspec.backend import kernels as device
 from localspec.backend.kernels import library
 from scripts import kernels, native, source, toolchain
@@ -59,19 +61,27 @@ def _driver(label, compiler, flags, only_isa=None):
     texts = [path.read_text("utf-8") for path in own]
     key = source.digest(native.sources_digest("kernels"), compiler.identity(), *texts, *flags)
     program = CACHE / "test-drivers" / f"{label}-{key}{'.exe' * (compiler.system == 'win32')}"
-    if program.exists():
-        return program
     program.parent.mkdir(parents=True, exist_ok=True)
-    flags = [*toolchain.STRICT, *flags]
-    with real_cache():
-        ops = [
-            path for path in SOURCES.glob("cpu/ops/*.cpp") if not (only_isa and path.stem == "isa")
-        ]
-        units = [kernels.unit([path], *flags) for path in (HERE / "driver.cpp", *ops)]
-        if only_isa:
-            units.append(kernels.isa_unit(only_isa, "-O1", *flags))
-            units.append(kernels.unit([HERE / "emulated/isa.cpp"], f"-DISA={only_isa}", *flags))
-        else:
-            units += kernels.isa_units(compiler, *flags)
-        compiler.link(units, [*flags, *kernels.system_libraries(compiler)], program)
+    # Several test processes may want it at once.
+    with FileLock(f"{program}.lock"), real_cache():
+        if not program.exists():
+            _build(program, compiler, [*toolchain.STRICT, *flags], only_isa)
     return program
+
+
+def _build(program, compiler, flags, only_isa):
+    """Files are compiled as one, as in the library, since reading the headers takes longest."""
+    ops = sorted(SOURCES.glob("cpu/ops/*.cpp"))
+    apart = [path for path in ops if path.name in kernels._WITH_SYSTEM_HEADERS]
+    together = [path for path in ops if path not in apart]
+    if only_isa:
+        apart = [path for path in apart if path.stem != "isa"]
+        units = [
+            kernels.isa_unit(only_isa, "-O1", *flags),
+            kernels.unit([HERE / "emulated/isa.cpp"], f"-DISA={only_isa}", *flags),
+        ]
+    else:
+        units = kernels.isa_units(compiler, *flags)
+    groups = [*together, HERE / "driver.cpp"], apart
+    units += [kernels.unit(group, *flags) for group in groups if group]
+    compiler.link(units, [*flags, *kernels.system_libraries(compiler)], program)

@@ -7,6 +7,11 @@
 #include <string>
 #include <thread>
 
+#ifdef _WIN32
+#include <fcntl.h>
+#include <io.h>
+#endif
+
 #include "cpu/ops/flash_attn.h"
 #include "cpu/ops/isa.h"
 #include "cpu/ops/mul_mat.h"
@@ -76,6 +81,10 @@ void serve(const InstructionSet& isa, ThreadTeam& team) {
 
 // The arguments are the instruction set and the number of threads.
 int main(int, char** arguments) {
+#ifdef _WIN32
+    // The streams start as text, in which line ends are rewritten and byte 26 ends the input.
+    for (FILE* stream : {stdin, stdout}) _setmode(_fileno(stream), _O_BINARY);
+#endif
     for (const NamedIsa& isa : usable_isas()) {
         if (std::string(isa.name) != arguments[1]) continue;
         ThreadTeam team(atoi(arguments[2]));
