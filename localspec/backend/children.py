@@ -1,10 +1,12 @@
 """Starts Python in a child process that behaves in the same way on every system."""
 
+import contextlib
+import functools
 import os
 import subprocess
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 
 def command(module: str, *arguments: str, flags: Sequence[str] = ()) -> list[str]:
@@ -33,6 +35,33 @@ def options(shielded: bool = True, variables: dict[str, str] | None = None) -> d
     }
 
 
+def end_with_parent(pid: int) -> None:
+    """Has Windows end a child when this process ends, whatever the child is doing."""
+    if sys.platform == "win32":
+        import win32api
+        import win32job
+
+        with contextlib.suppress(win32api.error):  # It has ended already.
+            child = win32api.OpenProcess(_SET_QUOTA | _TERMINATE, False, pid)
+            win32job.AssignProcessToJobObject(_job(), child)
+
+
+if sys.platform == "win32":
+    _SET_QUOTA, _TERMINATE = 0x100, 0x1
+
+    @functools.cache
+    def _job() -> Any:
+        """A job whose processes end when its one handle closes, as it does with this process."""
+        import win32job
+
+        job, kind = win32job.CreateJobObject(None, ""), win32job.JobObjectExtendedLimitInformation
+        limits = win32job.QueryInformationJobObject(job, kind)
+        limits["BasicLimitInformation"]["LimitFlags"] = win32job.JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE
+        win32job.SetInformationJobObject(job, kind, limits)
+        # Threads that get here together each make a job, and none of them may be closed early.
+        return job.Detach()
+
+
 def set_up() -> int:
     """Called in the child. Returns a descriptor that only its messages to the parent use.
 
@@ -50,3 +79,13 @@ def set_up() -> int:
     messages = os.dup(1)
     os.dup2(2, 1)
     return messages
+
+
+def exit_now(status: int) -> NoReturn:
+    """Ends this process, and runs no more of its code."""
+    if sys.platform == "win32":
+        import _winapi
+
+        # `os._exit` runs each library's clean-up, which may wait for a thread that it has killed.
+        _winapi.TerminateProcess(_winapi.GetCurrentProcess(), status)
+    os._exit(status)

@@ -4,6 +4,7 @@ The parent pickles a function and its arguments to the child's stdin. The child 
 with any number of progress messages, and then a result or an error. Its stderr is a log file.
 """
 
+import _thread
 import atexit
 import contextlib
 import math
@@ -29,10 +30,13 @@ _PROGRESS, _RESULT, _ERROR = range(3)
 _TOO_SLOW, _TOO_LARGE, _CRASHED = 70, 71, 72
 # The status of a process that the system has ended for its processor time.
 if sys.platform == "win32":
-    _OUT_OF_TIME = 1816
+    _OUT_OF_TIME = _TOO_SLOW
 else:
     _OUT_OF_TIME = -signal.SIGPROF
-_LOG_BYTES, _EXIT_SECONDS, _WATCH_SECONDS = 10_000, 5.0, 0.05
+_LOG_BYTES, _EXIT_SECONDS = 10_000, 5.0
+_WATCH_SECONDS, _PARENT_WATCH_SECONDS = 0.05, 0.5
+# The parent cannot tell a call from the child's start and imports, so it allows this much more.
+_START_SECONDS = 10.0
 _QUIET = {"GGML_NO_BACKTRACE": "1", "OPENBLAS_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 _Result = TypeVar("_Result")
 
@@ -100,12 +104,13 @@ class Sandbox:
             child = self.generation or _Child()
             try:
                 self._child = None
-                child.send((seconds, function, arguments))
+                child.begin_call(seconds, function, arguments)
                 kind, value = child.receive(seconds)
                 while kind == _PROGRESS:
                     if on_progress:
                         on_progress(value)
                     kind, value = child.receive(seconds)
+                child.end_call()
                 self._child = child
             finally:
                 if not self._child:
@@ -152,12 +157,23 @@ class _Child:
         assert self.process.stdin
         assert self.process.stdout
         self._requests, self._answers = self.process.stdin, self.process.stdout
+        self._limited_call: object = None
+        self._limit = math.inf
+        self._watching, self._overran = threading.Lock(), False
+        children.end_with_parent(self.process.pid)
 
-    def send(self, request: object) -> None:
-        data = pickle.dumps(request)
+    def begin_call(self, seconds: float, function: object, arguments: object) -> None:
+        data = pickle.dumps((seconds, function, arguments))
+        if sys.platform == "win32" and seconds != UNLIMITED:
+            self._limit, self._limited_call = 2 * seconds + _START_SECONDS, object()
+            if not self._watching.locked():
+                _thread.start_new_thread(self._watch, ())
         with contextlib.suppress(OSError):  # The child has ended, and `receive` will say why.
             self._requests.write(data)
             self._requests.flush()
+
+    def end_call(self) -> None:
+        self._limited_call = None
 
     def receive(self, seconds: float) -> tuple[int, Any]:
         try:
@@ -168,11 +184,36 @@ class _Child:
 
     def close(self, seconds: float = _EXIT_SECONDS) -> None:
         """Waits so long for the process to end, as Windows deletes no file that it has open."""
+        self.end_call()
         self.process.kill()
         self._wait(seconds)
         for file in self._requests, self._answers, self._log:
             with contextlib.suppress(OSError):
                 file.close()
+
+    def _watch(self) -> None:
+        """Windows's second limit, for code that keeps the GIL. The thread ends between calls."""
+        while self._limited_call and self._watching.acquire(blocking=False):
+            try:
+                self._watch_call(self._limited_call)
+            finally:
+                self._watching.release()
+
+    def _watch_call(self, call: object) -> None:
+        import psutil
+
+        start = math.inf
+        time.sleep(_PARENT_WATCH_SECONDS)
+        while call and call is self._limited_call:
+            with contextlib.suppress(psutil.Error, OSError):
+                # Under Wine, `cpu_times` gives the caller's own.
+                threads = psutil.Process(self.process.pid).threads()
+                used = sum(thread.user_time + thread.system_time for thread in threads)
+                start = min(start, used)
+                if used - start > self._limit and call is self._limited_call:
+                    self._overran = True
+                    self.process.kill()
+            time.sleep(_PARENT_WATCH_SECONDS)
 
     def _wait(self, seconds: float) -> int | None:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -180,7 +221,7 @@ class _Child:
         return self.process.returncode
 
     def _cause(self, status: int, seconds: float) -> str:
-        if status in (_TOO_SLOW, _OUT_OF_TIME):
+        if status in (_TOO_SLOW, _OUT_OF_TIME) or self._overran:
             return f"it takes over {seconds:g} s of processor time"
         if status == _TOO_LARGE:
             return f"it takes over {MAX_MEGABYTES} MB"
@@ -220,7 +261,7 @@ def _answer(kind: int, value: object) -> None:
             _answers.write(pickle.dumps((kind, value)))
             _answers.flush()
         except OSError:  # The parent has gone.
-            os._exit(0)
+            children.exit_now(0)
 
 
 class _Watchdog(threading.Thread):
@@ -230,12 +271,6 @@ class _Watchdog(threading.Thread):
         super().__init__(daemon=True)
         self._deadline: float | None = None
         self._needed = threading.Event()
-        if sys.platform == "win32":
-            import win32api
-            import win32job
-
-            self._job = win32job.CreateJobObject(None, "")
-            win32job.AssignProcessToJobObject(self._job, win32api.GetCurrentProcess())
 
     def begin_call(self, seconds: float) -> None:
         self._deadline = time.process_time() + seconds
@@ -248,16 +283,8 @@ class _Watchdog(threading.Thread):
         self._set_system_limit(0)
 
     def _set_system_limit(self, seconds: float) -> None:
-        """A second limit, for native code that keeps the GIL. 0 lifts it."""
-        if sys.platform == "win32":
-            import win32job
-
-            kind = win32job.JobObjectBasicLimitInformation
-            limits = win32job.QueryInformationJobObject(self._job, kind)
-            limits["LimitFlags"] = win32job.JOB_OBJECT_LIMIT_PROCESS_TIME if seconds else 0
-            limits["PerProcessUserTimeLimit"] = int((os.times().user + seconds) * 10**7)
-            win32job.SetInformationJobObject(self._job, kind, limits)
-        else:
+        """A second limit, for code that keeps the GIL. 0 lifts it. On Windows the parent has it."""
+        if sys.platform != "win32":
             signal.setitimer(signal.ITIMER_PROF, seconds)
 
     def run(self) -> None:
@@ -273,9 +300,9 @@ class _Watchdog(threading.Thread):
             if deadline == UNLIMITED:
                 report(None)
             elif time.process_time() > deadline:
-                os._exit(_TOO_SLOW)
+                children.exit_now(_TOO_SLOW)
             elif process.memory_info().rss > MAX_MEGABYTES * 10**6:
-                os._exit(_TOO_LARGE)
+                children.exit_now(_TOO_LARGE)
 
 
 def main() -> None:
@@ -294,8 +321,8 @@ def main() -> None:
             except BaseException as error:  # A panic in Rust is no Exception.
                 if os.name == "nt" and type(error) is OSError:
                     # ctypes raises this for a crash, which leaves nothing here to be trusted.
-                    os._exit(_CRASHED)
+                    children.exit_now(_CRASHED)
                 answer = _ERROR, str(error) or type(error).__name__
             watchdog.end_call()
             _answer(*answer)
-    os._exit(0)
+    children.exit_now(0)

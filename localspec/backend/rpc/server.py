@@ -67,6 +67,7 @@ class _TlsGateway:
                 **children.options(),
             )
             try:
+                children.end_with_parent(process.pid)
                 if server := await _connect(process):
                     with contextlib.closing(server.writer):
                         self._servers.put_nowait(server)

@@ -60,14 +60,14 @@ class RpcServer:
                 native.log(level, text, None)
                 # The client would be sent stale results. It had better lose the worker.
                 if native.gpu_has_failed([text.decode(errors="replace")]):
-                    os._exit(1)
+                    children.exit_now(1)
                 return
             try:
                 self._admit()
             finally:
                 # ctypes would swallow an exception, and llama.cpp would go on to serve.
                 if not self._admitted:
-                    os._exit(0)
+                    children.exit_now(0)
 
         start = client.rpc_function(
             "ggml_backend_rpc_start_server", None, c_char_p, c_char_p, c_size_t, c_size_t, c_void_p
@@ -97,7 +97,7 @@ class RpcServer:
     def _exit_unless_admitted(self, seconds: float) -> None:
         def check() -> None:
             if not self._admitted:
-                os._exit(0)
+                children.exit_now(0)
 
         timer = threading.Timer(seconds, check)
         timer.daemon = True
@@ -132,4 +132,4 @@ def main(threads: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     RpcServer(os.fdopen(children.set_up(), "w", encoding="utf-8")).run(int(threads))
     # llama.cpp leaves its back ends allocated, and Metal's destructors would abort over that.
-    os._exit(0)
+    children.exit_now(0)

@@ -17,7 +17,7 @@ from localspec.backend import children, sandbox
 from localspec.backend.chat import shim
 from tests.support import tiny
 from tests.support.processes import INTERRUPTIBLE, press_ctrl_c, wait_until
-from tests.support.systems import wine_lacks
+from tests.support.systems import only_windows
 
 
 @pytest.fixture
@@ -48,14 +48,12 @@ def test_a_crash_ends_the_child_and_the_next_call_has_another(process, crash):
     "call",
     [
         pytest.param((exec, "while True: pass", {}), id="that gives up the GIL"),
-        pytest.param(
-            (re.match, "(a*)*b", "a" * 99),
-            id="that keeps the GIL",
-            marks=wine_lacks("limit on a job's processor time"),
-        ),
+        pytest.param((re.match, "(a*)*b", "a" * 99), id="that keeps the GIL"),
     ],
 )
-def test_an_endless_call_is_ended(process, call):
+def test_an_endless_call_is_ended(process, call, monkeypatch):
+    process.call(60, os.getpid)
+    monkeypatch.setattr(sandbox, "_START_SECONDS", 0)
     with pytest.raises(sandbox.SandboxError, match="processor time"):
         process.call(0.2, *call)
 
@@ -101,12 +99,17 @@ def test_progress_arrives_in_order_and_raising_cancels_the_call(process):
     assert not psutil.pid_exists(child)
 
 
-def test_an_unlimited_call_ends_with_its_parent():
-    program = """
-import os, time
+@pytest.mark.parametrize(
+    "code",
+    ["time.sleep(600)", pytest.param("re.match('(a*)*b', 'a' * 99)", marks=only_windows)],
+)
+def test_an_unlimited_call_ends_with_its_parent(code):
+    code = f"import re, time, localspec.backend.sandbox as box; box.report(1); {code}"
+    program = f"""
+import os
 from localspec.backend.sandbox import UNLIMITED, Sandbox
 print((process := Sandbox()).call(60, os.getpid), flush=True)
-process.call(UNLIMITED, time.sleep, 600, on_progress=lambda _: os._exit(0))
+process.call(UNLIMITED, exec, {code!r}, {{}}, on_progress=lambda begun: begun and os._exit(0))
 """
     child = int(subprocess.check_output([sys.executable, "-c", program]))
 
