@@ -45,6 +45,10 @@ class User:
         self.screen.read_ahead()
         await self.settled()
 
+    async def open_sidebar(self):
+        await self.press("f3")
+        await self.until(lambda: self.screen.sidebar and self.screen.sidebar.has_focus_within)
+
     async def delete(self):
         deleted = self.screen.chat
         await self.enter("/delete")

@@ -169,16 +169,19 @@ def test_threads_share_a_model(load, files):
 
 
 def test_an_idle_model_keeps_no_threads(files):
+    # Only GCC's OpenMP ends its threads with the one that started them. Other pools sleep.
+    threads = 2 if sys.platform == "linux" else 1
+
     def use():
         known = {thread.id for thread in psutil.Process().threads()}
 
         def none_are_left():
             return {thread.id for thread in psutil.Process().threads()} <= known
 
-        with localspec.load(files["target"], None, threads=2) as model:
-            wait_until(none_are_left, seconds=10)
+        with localspec.load(files["target"], None, threads=threads) as model:
+            wait_until(none_are_left)
             assert model.chat("Hi", max_tokens=5, seed=1).text()
-            wait_until(none_are_left, seconds=10)
+            wait_until(none_are_left)
 
     with ThreadPoolExecutor(1) as pool:
         pool.submit(use).result()

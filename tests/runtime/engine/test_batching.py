@@ -11,6 +11,7 @@ from localspec.api.model import engine_of
 from localspec.spec.proposers.ngram import NgramState
 from tests.support import tiny
 from tests.support.processes import wait_until
+from tests.support.systems import changes_a_loaded_file
 from tests.support.texts import finished, noise
 
 
@@ -159,6 +160,7 @@ def test_a_reply_gains_no_lead_from_the_steps_that_it_shares_with_a_prefill(load
     assert set(leads) == {0}
 
 
+@changes_a_loaded_file
 def test_a_failing_draft_model_spares_the_replies_without_it(
     load, fresh, together, files, tmp_path
 ):

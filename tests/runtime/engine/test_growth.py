@@ -26,6 +26,7 @@ from tests.support.planning import EXACT, as_on_a_gpu
 from tests.support.processes import worker
 from tests.support.rescoring import worst_shortfall
 from tests.support.sequences import longest_sequence, target_sequence
+from tests.support.systems import changes_a_loaded_file
 from tests.support.texts import finished, noise
 
 pytestmark = pytest.mark.usefixtures("small_start")
@@ -258,6 +259,7 @@ def test_when_no_context_can_be_made_again_every_use_says_so(load, roomy, monkey
             use()
 
 
+@changes_a_loaded_file
 def test_it_grows_after_its_files_have_gone(load, tmp_path):
     target, head = rules.pair(tmp_path, "eagle3")
     model = load(target, head)
@@ -360,6 +362,7 @@ def test_images_before_and_after_layers_move(crowded, load, tmp_path):
     assert "CPU" in model.device
 
 
+@changes_a_loaded_file
 def test_layers_stay_if_the_file_has_been_replaced(crowded, tmp_path):
     model = crowded(path := tiny.random_model(tmp_path / "m.gguf", layers=4, context=4096))
     expected = finished(model.complete(noise(100), **BRIEF)).tokens

@@ -121,6 +121,7 @@ def test_a_request_sets_how_long_its_model_stays(start):
     assert (client.generate("a:f32", keep_alive=0).done_reason, loaded(http)) == ("unload", [])
 
 
+@changes_a_loaded_file
 def test_a_model_whose_file_has_changed_is_loaded_anew(start, tmp_path):
     http = start()
     assert say(http, "a:f32") == "ABC"

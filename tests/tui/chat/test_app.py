@@ -4,6 +4,7 @@ import os
 
 import pytest
 from textual import events
+from textual.widgets import OptionList
 
 from localspec.backend.model.quantise import quantise
 from localspec.engine.cache import disk
@@ -87,7 +88,7 @@ async def test_markup_and_escapes_are_shown_as_text(says, tmp_path):
         await user.until("Attached: [b.txt")
         await user.enter("/attach [/absent")
         await user.until(f"Cannot read [{os.sep}absent")
-        await user.press("f3")
+        await user.open_sidebar()
         await user.until(lambda: user.sees.count(nasty) == 4)
         await user.press("ctrl+d")
         await user.until(f"Delete “{nasty}”")
@@ -190,7 +191,10 @@ async def test_history_continues_and_the_sidebar_manages_it(says):
     async with chatting(resume=True) as user:
         assert (user.thread[0], user.screen.chat.settings.system) == ("about badgers", "Be brief")
         await user.until(lambda: user.app.loaded)
-        await user.press("f3", *"ott", "ctrl+e")
+        await user.open_sidebar()
+        await user.press(*"ott")
+        await user.until(lambda: user.screen.sidebar.query_one(OptionList).option_count == 1)
+        await user.press("ctrl+e")
         await user.until("Title")
         await user.press(*"Zoo", "enter")
         await user.until("Zoo")
@@ -236,7 +240,7 @@ async def test_a_damaged_history_is_reported_and_the_chat_works(says, home):
     home.mkdir()
     history_path().write_bytes(b"rubbish" * 1000)
     async with chatting(says("ok")) as user:
-        await user.until("The file is untouched")
+        await user.until(lambda: "The file is untouched" in " ".join(user.sees.split()))
         await user.ask("Hi")
         assert user.thread == ["Hi", "ok"]
     assert history_path().read_bytes() == b"rubbish" * 1000
@@ -271,7 +275,8 @@ async def test_switching_models_frees_the_old_and_survives_a_failed_load(tmp_pat
         await user.ask("Hi")
         old = user.app.model_host._model
         await user.enter("/model broken")
-        await user.until("cannot load")
+        await user.until("F4 lists the models")
+        assert "cannot load" in user.sees
         assert old._engine.thread.closed
         await user.press("f4")
         await user.until("second")

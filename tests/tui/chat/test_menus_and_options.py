@@ -291,8 +291,8 @@ async def test_no_chat_changes_its_model_unannounced(says, tmp_path):
         await user.ask("Hi")
     async with chatting(says("two"), resume=True) as user:
         await user.until("This chat was with first.gguf, and m answers now")
-        await user.press("ctrl+n", "f3")
-        await user.until("Search chats")
+        await user.press("ctrl+n")
+        await user.open_sidebar()
         await user.press("enter")
         await user.until("This chat was with first.gguf")
         await user.ask("Again")
