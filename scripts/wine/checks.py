@@ -2,6 +2,7 @@
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -64,6 +65,20 @@ def tool_call(clone: Clone, path: Path) -> None:
     if name != _TOOL["name"] or not isinstance(arguments.get("city"), str):
         sys.exit(f"The server's call does not fit the tool: {call}")
     print(f"The server called {name} with {arguments}.", flush=True)
+
+
+def compare_speed(clone: Clone, path: Path) -> None:
+    """Prints how fast each system decodes without speculation, in five alternating runs."""
+    words = ["Write a long story about a lighthouse keeper.", "--max-tokens", "128", "--json"]
+    words += ["--temperature", "0", "--threads", "2", "--draft", "none", "--speculation", "off"]
+    ratios = []
+    for _ in range(5):
+        replies = on_linux(["run", str(path), *words]), on_windows(clone, ["run", path, *words])
+        here, there = (json.loads(reply)["stats"]["tokens_per_second"] for reply in replies)
+        ratios.append(there / here)
+        print(f"Linux {here:.1f}, Windows {there:.1f} tokens a second", flush=True)
+    spread = f"{min(ratios):.2f}–{max(ratios):.2f}"
+    print(f"Windows decodes at {statistics.median(ratios):.2f} ({spread}) of Linux's speed.")
 
 
 def _address(server: subprocess.Popen[bytes]) -> str:

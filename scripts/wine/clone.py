@@ -29,12 +29,14 @@ class Clone:
             shutil.rmtree(folder, ignore_errors=True)
 
     def copy(self) -> None:
-        """Takes the files as they are now, committed or not."""
-        listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
-        for name in os.fsdecode(subprocess.check_output(listing, cwd=ROOT)).split("\0"):
-            if (ROOT / name).is_file():
-                (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy2(ROOT / name, self.folder / name)
+        """Takes the files as they are now, committed or not, and removes those that are gone."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        names = {name for name in _unignored(ROOT) if (ROOT / name).is_file()}
+        for name in _unignored(self.folder) - names:
+            (self.folder / name).unlink(missing_ok=True)
+        for name in names:
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(ROOT / name, self.folder / name)
 
     def set_up(self, wheel: Path, *flags: str) -> None:
         """conda-forge has no `py`, which would only find this Python and start it."""
@@ -42,6 +44,13 @@ class Clone:
             settings = {"LOCALSPEC_WHEEL_INDEX": address, "CI": ""}
             words = "-m", "scripts.bootstrap", *flags
             self.machine.run([self.machine.python, *words], self.folder, settings)
+
+
+def _unignored(folder: Path) -> set[str]:
+    """The files that this repository tracks, and those in the folder that it does not ignore."""
+    listing = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    found = subprocess.check_output(["git", f"--work-tree={folder}", *listing], cwd=ROOT)
+    return set(os.fsdecode(found).split("\0")[:-1])
 
 
 class _Pages(http.server.SimpleHTTPRequestHandler):

@@ -1,10 +1,14 @@
 """A Windows machine that has Python and nothing else: a Wine prefix in the build cache."""
 
 import contextlib
+import math
 import os
+import select
 import shutil
+import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -36,13 +40,15 @@ class Machine:
             **{name: os.environ[name] for name in _PASSED_ON if name in os.environ},
             **{name: self.path(os.environ[name]) for name in _CERTIFICATES if name in os.environ},
             "LANG": "C.UTF-8",
+            # Threads that spin while they wait take the cores from the other tests.
+            "OMP_WAIT_POLICY": "passive",
             "NO_PROXY": "127.0.0.1",
             # Most of the installed modules are never imported.
             "PIP_COMPILE": "0",
             "WINEPREFIX": str(self._prefix),
             "WINEDEBUG": "-all",
-            # No .NET, browser, menus or debugger's window.
-            "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe,winedbg.exe=",
+            # No .NET, browser, menus or debugger's window. Each `stat` would ask the mount manager.
+            "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe,winedbg.exe,mountmgr.sys=",
         }
 
     def path(self, path: str | Path) -> str:
@@ -54,18 +60,23 @@ class Machine:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Starts Wine's services, which would otherwise hold on to the first program's pipes."""
+        """Starts Wine's services, which would otherwise hold on to the first program's pipes.
+
+        Every Windows program is ended afterwards, also if this process is told to end.
+        """
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         install_packages()
         self._prefix.mkdir(parents=True, exist_ok=True)
         self._quietly("wineserver", "--persistent")
         try:
             self._quietly("wine", "winecfg", "-v", "win10")
-            self._mend_wine()
             if not self.python.exists():
                 self._install_python()
+            self._mend_wine()
             yield
         finally:
             self._quietly("wineserver", "--kill")
+            self._quietly("wineserver", "--wait")
 
     def start(
         self,
@@ -84,15 +95,19 @@ class Machine:
             stderr=stderr,
         )
 
-    def run(self, command: Sequence[str | Path], folder: Path, settings: Mapping[str, str]) -> None:
-        """Shows the program's output, and exits if it fails."""
+    def run(
+        self,
+        command: Sequence[str | Path],
+        folder: Path,
+        settings: Mapping[str, str],
+        silence: float = math.inf,
+    ) -> None:
+        """Shows the program's output, and exits if it fails or prints nothing for so long."""
         with self.start(command, folder, settings) as program:
-            assert program.stdin
-            assert program.stdout
-            program.stdin.close()
-            while output := os.read(program.stdout.fileno(), 1 << 16):
-                sys.stdout.buffer.write(output)
-                sys.stdout.flush()
+            try:
+                _show_output(program, silence)
+            finally:
+                program.kill()
         if program.returncode:
             sys.exit(f"This failed under Wine, for the reason above: {' '.join(map(str, command))}")
 
@@ -104,6 +119,8 @@ class Machine:
         for code in _HERE.glob("*.c"):
             library = self.drive / f"windows/system32/{code.stem}.dll"
             llama.run([COMPILER.format("gcc"), "-shared", "-o", library, code, "-lntdll"])
+        loading = 'import ctypes\nctypes.CDLL("overflow.dll").end_with_this_thread()\n'
+        (self.python.parent / "Lib/sitecustomize.py").write_text(loading, "utf-8")
         for place, choices in _OVERRIDES.items():
             for name, choice in choices.items():
                 key = rf"HKCU\Software\Wine\{place}"
@@ -121,6 +138,26 @@ class Machine:
         for needed in (scratch / "Library/bin").glob("*.dll"):
             shutil.copy(needed, scratch / "DLLs")
         scratch.rename(self.python.parent)
+
+
+def _show_output(program: subprocess.Popen[bytes], silence: float) -> None:
+    """Returns when the program ends, though a child that it has left may keep the pipe open."""
+    assert program.stdin
+    assert program.stdout
+    program.stdin.close()
+    heard = time.monotonic()
+    while time.monotonic() - heard < silence:
+        ended = program.poll() is not None
+        ready = select.select([program.stdout], [], [], 0 if ended else 1)[0]
+        if ready and (output := os.read(program.stdout.fileno(), 1 << 16)):
+            sys.stdout.buffer.write(output)
+            sys.stdout.flush()
+            heard = time.monotonic()
+        elif ended:
+            return
+        elif ready:
+            time.sleep(0.05)  # It has closed the pipe, and is about to end.
+    print(f"\nIt has printed nothing for {silence:.0f} s.", flush=True)
 
 
 def install_packages() -> None:
