@@ -37,12 +37,16 @@ def main() -> None:
     )
     parser.add_argument("--python", nargs=argparse.REMAINDER, help="arguments for Windows's Python")
     parser.add_argument("--speed", type=Path, metavar="MODEL", help="time a GGUF on both systems")
+    parser.add_argument("--prepare", action="store_true", help="only install and download")
     arguments, tests = parser.parse_known_args()
     clone = Clone(machine := Machine())
     with contextlib.ExitStack() as stack:
         with step("Wine, Windows's Python, and llama.cpp for Windows"):
             stack.enter_context(machine.running())
             wheel = binding.wheel()
+        if arguments.prepare:
+            checks.model()
+            return
         if not (tests or arguments.python or arguments.speed):
             clone.remove()
             with step("The README's set-up"):
