@@ -19,9 +19,9 @@ from localspec.spec.tree_builder import TreeBuilder
 
 # Each step adds so many tokens to a request's lead, so that bad luck does not end its speculation.
 _CREDIT = 0.01
-# Once all requests together have gained so many tokens, a loss is more likely to be bad luck, and
-# each step also forgives this share of it.
-_PROVEN_LEAD, _FORGIVEN = 5.0, 0.15
+# With a draft model or head that may be good, a loss is more likely to be bad luck, and each step
+# also forgives this share of it.
+_FORGIVEN = 0.15
 # Only a request that is so far ahead of plain decoding tries sizes whose cost is still in doubt.
 _LEAD_TO_EXPLORE = 1.0
 _PATH_PROB = attrgetter("path_prob")
@@ -45,7 +45,7 @@ class SpecController:
         # Both are kept for each number of requests in a batch.
         self._speedups = defaultdict[int, SpeedupEMA](SpeedupEMA)
         self._shapes = defaultdict[int, ShapeBucket](ShapeBucket)
-        self._draft_seconds = self._total_lead = 0.0
+        self._draft_seconds = 0.0
 
     def begin(self, request: ProposerInput, kv: KVSequence) -> DraftTree:
         """Starts the proposers that the request's `speculation` option allows."""
@@ -116,11 +116,9 @@ class SpecController:
             # The curve and not the clock is used, so that a busy machine does not look like a loss.
             cost = full + self._draft_seconds + (shape.last_change_seconds if shape else 0.0)
             for tree in trees:
-                gain = tree.num_sampled - cost / plain
-                self._total_lead += gain
-                if self._total_lead > _PROVEN_LEAD and tree.lead < 0:
+                if tree.lead < 0 and any(s.proposer.stats.may_be_good for s in tree.model_states):
                     tree.lead *= 1 - _FORGIVEN
-                tree.lead += gain + _CREDIT
+                tree.lead += tree.num_sampled - cost / plain + _CREDIT
         # Only the curve's shape is used, since its level may date from a busier moment.
         return seconds * min(1.0, plain / full)
 

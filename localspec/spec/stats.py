@@ -8,7 +8,7 @@ from localspec.spec.tree import Node
 # The `accept_gain` of a well-matched draft model.
 USUAL_ACCEPT_GAIN = 0.7
 # That belief weighs as much as so many draft tokens, so a useless draft model is soon found out.
-_PRIOR = 6
+_PRIOR, _TRIES_TO_TELL = 6, 3
 # The least weight of a draft token in its two running means, which span a paragraph and some pages.
 _MIN_WEIGHT, _MIN_LONG_RUN_WEIGHT = 0.03, 0.002
 # The correction of a proposer's log-odds is bounded, so that a silenced one can come back.
@@ -27,7 +27,12 @@ class ProposerStats:
         self.accept_gain = self._long_run_gain = USUAL_ACCEPT_GAIN
         # What it may spend on a probe while it is disabled, in tokens.
         self.probe_budget = 0.0
-        self.tries = 0
+        self.tries = self.hits = 0
+
+    @property
+    def may_be_good(self) -> bool:
+        """Whether it has ever been right, or has been tried too little to tell."""
+        return self.hits > 0 or self.tries < _TRIES_TO_TELL
 
     def begin_request(self) -> None:
         """A hard passage in the last reply says little about the next, so it is forgiven."""
@@ -54,7 +59,7 @@ class ProposerStats:
         self.odds_scale = math.exp(max(-_MAX_BIAS, min(bias, _MAX_BIAS / 2)))
 
     def _correct_gain(self, hit: bool, prob_before: float, disabled: bool) -> None:
-        self.tries += 1
+        self.tries, self.hits = self.tries + 1, self.hits + hit
         surprise = hit - prob_before - (1 - prob_before) * self.accept_gain
         self.accept_gain = self._updated(self.accept_gain, hit, prob_before, _MIN_WEIGHT)
         self._long_run_gain = self._updated(
