@@ -7,13 +7,14 @@ from pathlib import Path
 import localspec
 from localspec.api.model import engine_of
 from localspec.bench.prompts import BUILT_IN, read_prompts
+from localspec.doctor.models import empty_sequence
+from localspec.spec.proposers.draft_model import ATTENTION_SINKS
 from localspec.text.input.messages import messages_of
 from tests.support.replay import Recording
 from tests.support.rescoring import score
-from tests.support.sequences import bare_sequence
 
 # The smallest draft model is also recorded after only so many of the prompt's last tokens.
-_WINDOWS, _ATTENTION_SINKS = (24, 96, 384), 4
+_WINDOWS = (24, 96, 384)
 
 
 def record(
@@ -29,11 +30,11 @@ def record(
             draft.draft_vocab.add(range(draft.vocabulary_size))
     # Of the target's logits, only the token that it chose is needed.
     chosen = [([token], [0.0]) for token in reply.tokens]
-    all_rows = [chosen, *(score(bare_sequence(draft), prompt, reply.tokens) for draft in drafts)]
+    all_rows = [chosen, *(score(empty_sequence(draft), prompt, reply.tokens) for draft in drafts)]
     windows = {
-        n: score(bare_sequence(drafts[-1]), prompt[:_ATTENTION_SINKS] + prompt[-n:], reply.tokens)
+        n: score(empty_sequence(drafts[-1]), prompt[:ATTENTION_SINKS] + prompt[-n:], reply.tokens)
         for n in _WINDOWS
-        if n + _ATTENTION_SINKS < len(prompt)
+        if n + ATTENTION_SINKS < len(prompt)
     }
     size = engine.target.vocabulary_size
     return Recording(kind, prompt, reply.tokens, temperature, seed, size, all_rows, windows)

@@ -8,6 +8,7 @@ from typing import Any
 
 from localspec.api.model import Model, engine_of
 from localspec.backend import kernels
+from localspec.backend.context.llama_context import LlamaContext
 from localspec.backend.ffi import devices, native
 from localspec.backend.ffi.layout import Device
 from localspec.backend.interface import KVSequence
@@ -85,9 +86,8 @@ def load(job: Job, device: str, target: Path, draft: Path | None = None, **given
     return model
 
 
-def empty_sequence(model: Model) -> KVSequence:
+def empty_sequence(context: LlamaContext) -> KVSequence:
     """Returns a sequence for direct forward passes. The model must not generate after that."""
-    context = engine_of(model).target
     context.watch(Interrupt())
     for sequence in context.sequences:
         sequence.truncate(0)

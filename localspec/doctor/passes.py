@@ -36,7 +36,7 @@ class PassTimer:
     """A PassTimer times forward passes on one sequence, and predicts how long others will take."""
 
     def __init__(self, job: Job, model: Model) -> None:
-        self._job, self._sequence = job, models.empty_sequence(model)
+        self._job, self._sequence = job, models.empty_sequence(engine_of(model).target)
         self._seconds: dict[int, float] = {}
 
     def fits(self, n_tokens: int, passes: int = 1, share: float = 1.0) -> bool:

@@ -183,7 +183,7 @@ def _decode(
 
 def _logits_along(job: Job, model: Model, tokens: Sequence[int]) -> Logits:
     """Computes the logits behind each token again, with one token in each forward pass."""
-    sequence, rows = models.empty_sequence(model), []
+    sequence, rows = models.empty_sequence(engine_of(model).target), []
     for fed in (_PROMPT, *([token] for token in tokens[:-1])):
         job.step("scoring a reply again")
         rows.append(np.array(sequence.feed(fed)[0], np.float32))

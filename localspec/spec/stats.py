@@ -8,7 +8,9 @@ from localspec.spec.tree import Node
 # The `accept_gain` of a well-matched draft model.
 USUAL_ACCEPT_GAIN = 0.7
 # That belief weighs as much as so many draft tokens, so a useless draft model is soon found out.
-_PRIOR, _TRIES_TO_TELL = 6, 3
+_PRIOR = 6
+# After so many misses and no hit, a proposer is no longer taken to be unlucky.
+_TRIES_TO_TELL = 3
 # The least weight of a draft token in its two running means, which span a paragraph and some pages.
 _MIN_WEIGHT, _MIN_LONG_RUN_WEIGHT = 0.03, 0.002
 # The correction of a proposer's log-odds is bounded, so that a silenced one can come back.

@@ -75,11 +75,7 @@ class TreeBuilder:
         while prices.max_tokens and tip.can_grow:
             tree.expand(tip)
             for state in tree.model_states:
-                if not self._can_draft(state, tip):
-                    continue
-                if always or self._best_node(state, [tip], prices.of_token(), 0)[0] > self._cost(
-                    state, tip
-                ):
+                if self._can_draft(state, tip) and (always or self._pays_alone(state, tip)):
                     self._run([Expansion(tree, state, tip)])
             # The tokens that may follow count towards one that pays only in company.
             hoped = (tip.path_prob * tip.best_prob**k for k in range(1, prices.max_tokens + 1))
@@ -89,8 +85,9 @@ class TreeBuilder:
             prices.commit()
         tip.children.clear()
 
-    def _cost(self, state: ProposerState, node: Node) -> float:
-        return self._enabled[state].of(state.batch_size(node.path))
+    def _pays_alone(self, state: ProposerState, node: Node) -> bool:
+        gain, _, _ = self._best_node(state, [node], self.prices.of_token(), 0)
+        return gain > self._enabled[state].of(state.batch_size(node.path))
 
     def _can_draft(self, state: ProposerState, node: Node) -> bool:
         return state in self._enabled and state not in node.proposals and state.reaches(node.path)

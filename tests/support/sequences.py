@@ -2,19 +2,12 @@
 
 from localspec.api.model import engine_of
 from localspec.backend.interface import MAX_OUTPUTS, shared_length
+from localspec.doctor.models import empty_sequence
 from localspec.interrupt import Interrupt
 
 
-def bare_sequence(context):
-    """A sequence of the context, with all of them emptied."""
-    context.watch(Interrupt())
-    for sequence in context.sequences:
-        sequence.truncate(0)
-    return context.sequences[0]
-
-
 def target_sequence(model):
-    return bare_sequence(engine_of(model).target)
+    return empty_sequence(engine_of(model).target)
 
 
 def longest_sequence(context):

@@ -19,11 +19,9 @@ from localspec.backend.kernels.draft_vocab import DraftVocab
 from localspec.backend.kv.batch import Batch
 from localspec.backend.model.llama_model import LlamaModel
 from localspec.errors import DecodeError, LoadError
-from localspec.interrupt import Interrupted
 
 # The best logits that a GPU picks from each row: the largest usual top-k, and enough for a draft.
 TARGET_TOP_K, DRAFT_TOP_K = 64, 16
-_ABORTED = 2
 # The model's file is checked before a pass, unless it has been within so many seconds.
 _FRESH_SECONDS = 0.1
 
@@ -86,11 +84,7 @@ class ContextHandle:
             status = process(self.handle, batch.native)
             # A GPU pass has only been queued so far, and its time must include the wait.
             llama_cpp.llama_synchronize(self.handle)
-        connections.require_alive()
-        if log:
-            self._weights.require_completed(log)
-        if status == _ABORTED:
-            raise Interrupted
+        self._weights.require_completed(status, log)
         if status:
             raise DecodeError(
                 f"llama.cpp failed to decode (status {status}): {native.last_error(log)}. "

@@ -19,6 +19,9 @@ from localspec.errors import DecodeError, LoadError
 from localspec.interrupt import Interrupt, Interrupted
 from localspec_registry.metadata import modelfile
 
+# The status of `llama_decode` when the abort callback has stopped it.
+_ABORTED = 2
+
 
 class _BufferOverride(ctypes.Structure):
     """The layout of `llama_model_tensor_buft_override`."""
@@ -139,14 +142,20 @@ class LlamaModel:
             self.close()
             raise LoadError(f"{path} does not write token by token. Choose a decoder-only model.")
 
-    def require_completed(self, log: list[str]) -> None:
-        """Raises if the log of a forward pass, and of the wait for it, shows a GPU failure."""
-        if native.gpu_has_failed(log):
+    def require_completed(self, status: int, log: list[str]) -> None:
+        """Raises if a pass lost its worker, failed on the GPU, or was aborted.
+
+        `log` is that of the pass and of the wait for it. The caller words any other `status`.
+        """
+        self.connections.require_alive()
+        if log and native.gpu_has_failed(log):
             self.gpu_has_failed = True
             raise DecodeError(
                 f"The GPU failed in a pass of {self.path.name}: {native.last_error(log)}. "
                 "If memory is short, close other programs. Then try again."
             )
+        if status == _ABORTED:
+            raise Interrupted
 
     def head_sizes(self) -> list[int]:
         """The sizes of an attention head's key and value, which are 0 without attention."""

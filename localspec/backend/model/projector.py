@@ -15,7 +15,7 @@ from localspec.backend.model.llama_model import LlamaModel
 from localspec.errors import DecodeError, LoadError, OptionError
 from localspec.interrupt import Interrupt, Interrupted
 
-_TEXT, _ABORTED = 0, 2
+_TEXT = 0
 _MAX_COMPUTE_BYTES = 1 << 30
 _PLACEHOLDER_SIDE = 64
 
@@ -132,10 +132,7 @@ class Projector:
                 ctypes.byref(after),
             )
             llama_cpp.llama_synchronize(context)
-        self._weights.connections.require_alive()
-        self._weights.require_completed(log)
-        if status == _ABORTED:
-            raise Interrupted
+        self._weights.require_completed(status, log)
         if status:
             raise DecodeError(
                 f"llama.cpp failed to read an image (status {status}): {native.last_error(log)}. "

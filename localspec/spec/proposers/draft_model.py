@@ -20,7 +20,7 @@ from localspec.spec.shapes import MAX_PIECES
 from localspec.spec.tree import Odds, Path
 
 # Attention leans on a sequence's first tokens, so they are prefilled even if its middle is skipped.
-_ATTENTION_SINKS = 4
+ATTENTION_SINKS = 4
 # More uncomputed tokens than this are prefilled in passes of their own.
 _MAX_INLINE_PREFILL = 32
 # Fitted on SmolLM2: the log-odds of a draft token are the logarithm of its probability, plus this
@@ -222,9 +222,9 @@ class DraftModelState(ModelState):
         if self._gap is not None and self._length - self._gap <= self.window:
             self._num_kept = self._num_computed = self._gap
             self._gap = None
-        if self.num_uncomputed_tokens() <= self.window + _ATTENTION_SINKS:
+        if self.num_uncomputed_tokens() <= self.window + ATTENTION_SINKS:
             return [], self._num_computed
-        sinks = self._tokens[self._num_computed : _ATTENTION_SINKS]
+        sinks = self._tokens[self._num_computed : ATTENTION_SINKS]
         if self._gap is None:
             self._gap = self._num_computed + len(sinks)
         return sinks, self._length - self.window

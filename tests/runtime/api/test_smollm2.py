@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 import localspec
 from localspec.api.model import engine_of
 from localspec.backend.ffi import native
+from localspec.doctor.models import empty_sequence
 from localspec.engine.core import EngineCore
 from localspec.interrupt import Interrupt
 from localspec.loading.load_plan import LoadPlan
@@ -22,7 +23,7 @@ from localspec_registry.progress import ignore
 from tests.support.planning import eager
 from tests.support.real import REAL_HOME
 from tests.support.rescoring import worst_shortfall
-from tests.support.sequences import bare_sequence, longest_sequence
+from tests.support.sequences import longest_sequence
 
 pytestmark = pytest.mark.slow
 STORY = "Write a short story about a lighthouse."
@@ -111,7 +112,7 @@ def test_chains_trees_and_any_chunks_give_the_tokens_of_plain_decoding(quantised
     context = engine_of(quantised).target
 
     def tokens(speculation, chunk):
-        bare_sequence(context)
+        empty_sequence(context)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(context, "chunk", chunk)
             reply = quantised.chat(STORY, max_tokens=64, speculation=speculation, **sampling)

@@ -12,12 +12,13 @@ from localspec.api.model import engine_of
 from localspec.backend.ffi import native
 from localspec.backend.interface import SeqBatch
 from localspec.backend.model.quantise import quantise
+from localspec.doctor.models import empty_sequence
 from localspec.interrupt import Interrupt, Interrupted
 from localspec.loading import hardware
 from localspec_registry.progress import ignore
 from tests.support import tiny
 from tests.support.planning import eager
-from tests.support.sequences import bare_sequence, target_sequence
+from tests.support.sequences import target_sequence
 from tests.support.systems import wine_lacks
 
 TEXT = np.random.default_rng(0).integers(6, 260, 150).tolist()
@@ -105,7 +106,7 @@ def test_logits_depend_on_neither_chunks_nor_threads(load, make, kind, kv_type):
 @pytest.mark.parametrize("kind", ["llama", "gemma3", "qwen3moe"])
 def test_logits_are_the_same_after_trees_have_shuffled_the_cache(load, make, kind):
     context, random = context_of(load(make(kind))), np.random.default_rng(1)
-    sequence, rows = bare_sequence(context), []
+    sequence, rows = empty_sequence(context), []
     while len(sequence.tokens) < 120:
         parents = [-1, *(int(random.integers(row)) for row in range(1, 10))]
         [tree] = context.run(
@@ -151,7 +152,7 @@ def test_no_part_of_a_pass_is_handed_to_ggmls_back_end(make, kind, monkeypatch):
 def test_a_pass_is_interrupted_between_operations(load, make, monkeypatch):
     model, interrupt = load(make()), Interrupt()
     expected, context = logits(model), context_of(model)
-    sequence = bare_sequence(context)
+    sequence = empty_sequence(context)
     context.watch(interrupt)
     interrupt.set()
     # Only native code sees the flag now.
@@ -181,7 +182,7 @@ def test_a_draft_computes_the_common_tokens_and_those_in_the_sequence(load, tmp_
     assert (
         reply.text() == model.complete("Once", temperature=0, max_tokens=12, speculation=0).text()
     )
-    draft, target = bare_sequence(engine_of(model).drafts[0].context), target_sequence(model)
+    draft, target = empty_sequence(engine_of(model).drafts[0].context), target_sequence(model)
     narrow, whole = draft.feed([7, 8], 2), target.feed([7, 8], 2)
     computed = np.isfinite(narrow[0])
     assert np.isfinite(whole).all()
