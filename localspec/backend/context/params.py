@@ -8,8 +8,6 @@ from localspec.backend.interface import MAX_BRANCHES, MAX_OUTPUTS
 from localspec.backend.kv.state_layout import GGML_TYPES, StateLayout
 from localspec.backend.model.llama_model import LlamaModel
 
-# Each token that can be rolled back costs a hybrid model one more copy of its recurrent state.
-_ROLLBACK_TOKENS = 5
 # Sequences that keep finished prompts cached, beside those of the running requests.
 _IDLE_SEQUENCES = 8
 _NON_CAUSAL_BATCH = 512
@@ -21,7 +19,8 @@ class ContextSettings:
     """The settings that a context is made with.
 
     A context that `verifies` is a target's, and any other is a draft's. If `windowed`,
-    sliding-window layers keep only about one window for each sequence.
+    sliding-window layers keep only about one window for each sequence. Where llama.cpp undoes a
+    recurrent model's tokens, each of the `rollback_tokens` costs each sequence one more state.
     """
 
     size: int
@@ -32,6 +31,7 @@ class ContextSettings:
     parallel: int
     windowed: bool = False
     has_projector: bool = False
+    rollback_tokens: int = 5
 
 
 class ContextParams:
@@ -75,7 +75,7 @@ class ContextParams:
         params.n_batch = params.n_ubatch = self.batch
         params.n_outputs_max = MAX_OUTPUTS
         params.n_seq_max = self.branch_seq_ids.stop
-        params.n_rs_seq = _ROLLBACK_TOKENS if settings.verifies and self._recurrent else 0
+        params.n_rs_seq = settings.rollback_tokens if settings.verifies and self._recurrent else 0
         params.n_threads = params.n_threads_batch = settings.threads
         params.type_k = params.type_v = GGML_TYPES[settings.kv_type]
         params.flash_attn_type = {None: -1, False: 0, True: 1}[self.flash_attention]
