@@ -26,6 +26,7 @@ class HParams:
     ssm_groups: int = 4
     ssm_state: int = 16
     experts: int = 0
+    experts_used: int = 8
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,30 @@ def qwen3_layer(size: HParams) -> Shapes:
     return llama_layer(size) | {"attn_q_norm": (size.head_dim,), "attn_k_norm": (size.head_dim,)}
 
 
+def _mixture(size: HParams, layer: Shapes, shared: bool = False) -> Shapes:
+    """Replaces the layer's feed-forward network with experts. Every token uses a `shared` one."""
+    dense = ("ffn_gate", "ffn_up", "ffn_down")
+    experts = {f"{name}_exps": (size.experts, *layer[name]) for name in dense}
+    if shared:
+        experts |= {f"{name}_shexp": layer[name] for name in dense}
+        experts["ffn_gate_inp_shexp"] = (size.width,)
+    return without(layer, *dense) | {"ffn_gate_inp": (size.experts, size.width)} | experts
+
+
+def _expert_keys(size: HParams) -> dict[str, object]:
+    return {
+        "expert_count": size.experts,
+        "expert_feed_forward_length": size.ffn_width,
+        "expert_used_count": min(size.experts_used, size.experts),
+    }
+
+
 def _qwen35_layer(size: HParams, full: bool) -> Shapes:
+    layer = _dense_qwen35_layer(size, full)
+    return _mixture(size, layer, shared=True) if size.experts else layer
+
+
+def _dense_qwen35_layer(size: HParams, full: bool) -> Shapes:
     after = {"post_attention_norm": (size.width,)}
     if full:
         gated = {"attn_q": (2 * size.heads * size.head_dim, size.width)}
@@ -142,18 +166,12 @@ def qwen3(size: HParams) -> ModelLayout:
 
 
 def qwen3moe(size: HParams) -> ModelLayout:
-    layer = qwen3_layer(size) | {"ffn_gate_inp": (size.experts, size.width)}
-    for name in ("ffn_gate", "ffn_up", "ffn_down"):
-        layer[f"{name}_exps"] = (size.experts, *layer.pop(name))
-    keys = common_keys(size) | {
-        "expert_count": size.experts,
-        "expert_feed_forward_length": size.ffn_width,
-    }
-    keys["expert_used_count"] = min(8, size.experts)
+    layer, keys = _mixture(size, qwen3_layer(size)), common_keys(size) | _expert_keys(size)
     return ModelLayout("qwen3moe", keys, outer_tensors(size) | blocks([layer] * size.layers))
 
 
 def qwen35(size: HParams) -> ModelLayout:
+    """Returns the layout of `qwen35`, or of `qwen35moe` if the size has experts."""
     keys = common_keys(size) | {
         "ssm.conv_kernel": 4,
         "ssm.state_size": size.ssm_state,
@@ -164,7 +182,18 @@ def qwen35(size: HParams) -> ModelLayout:
         "rope.dimension_sections": [size.head_dim // 4, size.head_dim // 8, size.head_dim // 8, 0],
     }
     layers = [_qwen35_layer(size, full) for full in _full_attention(size)]
-    return ModelLayout("qwen35", keys, outer_tensors(size) | blocks(layers))
+    if size.experts:
+        keys |= _expert_keys(size) | {"expert_shared_feed_forward_length": size.ffn_width}
+    architecture = "qwen35moe" if size.experts else "qwen35"
+    return ModelLayout(architecture, keys, outer_tensors(size) | blocks(layers))
+
+
+def _with_experts(size: HParams) -> HParams:
+    return size if size.experts else replace(size, experts=4, experts_used=2)
+
+
+def qwen35moe(size: HParams) -> ModelLayout:
+    return qwen35(_with_experts(size))
 
 
 def gemma4(size: HParams) -> ModelLayout:
@@ -185,8 +214,9 @@ def mtp_file(size: HParams) -> ModelLayout:
     joining: Shapes = {"nextn.eh_proj": (width, 2 * width)}
     joining |= dict.fromkeys(("nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm"), (width,))
     block = named(f"blk.{size.layers}.", _qwen35_layer(size, full=True) | joining)
-    keys = qwen35(size).keys | {"block_count": size.layers + 1, "nextn_predict_layers": 1}
-    return ModelLayout("qwen35", keys, outer_tensors(size) | block)
+    target = qwen35(size)
+    keys = target.keys | {"block_count": size.layers + 1, "nextn_predict_layers": 1}
+    return ModelLayout(target.architecture, keys, outer_tensors(size) | block)
 
 
 def mtp(size: HParams) -> ModelLayout:
@@ -195,11 +225,17 @@ def mtp(size: HParams) -> ModelLayout:
     return replace(head, shapes=qwen35(size).shapes | head.shapes)
 
 
+def mtp_moe(size: HParams) -> ModelLayout:
+    return mtp(_with_experts(size))
+
+
 TARGETS = {
     "llama": llama,
     "qwen3": qwen3,
     "qwen3moe": qwen3moe,
     "qwen35": qwen35,
+    "qwen35moe": qwen35moe,
     "gemma4": gemma4,
     "mtp": mtp,
+    "mtp-moe": mtp_moe,
 }

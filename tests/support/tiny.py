@@ -50,9 +50,13 @@ def _layer(architecture, index, width, hidden, head):
     after = {"post_attention_norm.weight": (width,)}
     if architecture == "gemma3":
         return attention | head_norms | dense | norm | after | {"post_ffw_norm.weight": (width,)}
+    experts = {name.replace(".", "_exps."): (4, *shape) for name, shape in dense.items()}
+    experts["ffn_gate_inp.weight"] = (4, width)
     if architecture == "qwen3moe":
-        experts = {name.replace(".", "_exps."): (4, *shape) for name, shape in dense.items()}
-        return attention | head_norms | norm | experts | {"ffn_gate_inp.weight": (4, width)}
+        return attention | head_norms | norm | experts
+    if architecture == "qwen35moe":
+        shared = {name.replace(".", "_shexp."): shape for name, shape in dense.items()}
+        dense = experts | shared | {"ffn_gate_inp_shexp.weight": (width,)}
     if architecture == "mamba":
         inner = 2 * width
         return {
@@ -66,9 +70,9 @@ def _layer(architecture, index, width, hidden, head):
             "ssm_d": (inner,),
             "ssm_out.weight": (width, inner),
         }
-    if architecture == "qwen35" and index % 2:
+    if architecture.startswith("qwen35") and index % 2:
         return attention | {"attn_q.weight": (2 * width, width)} | head_norms | dense | after
-    if architecture == "qwen35":
+    if architecture.startswith("qwen35"):
         recurrent = {
             "attn_qkv.weight": (192, width),
             "attn_gate.weight": (64, width),
@@ -86,18 +90,16 @@ def _layer(architecture, index, width, hidden, head):
 
 def _own_keys(architecture, width, hidden):
     ssm = {"ssm.conv_kernel": 4, "ssm.state_size": 16, "ssm.time_step_rank": 4}
+    experts = {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": hidden}
+    hybrid = ssm | {"ssm.inner_size": 64, "ssm.group_count": 4, "full_attention_interval": 2}
+    hybrid["rope.dimension_sections"] = [4, 2, 2, 0]
     return {
         "gemma3": {"attention.sliding_window": 32},
-        "qwen3moe": {
-            "expert_count": 4,
-            "expert_used_count": 2,
-            "expert_feed_forward_length": hidden,
-        },
+        "qwen3moe": experts,
         "mamba": ssm
         | {"ssm.inner_size": 2 * width, "attention.head_count": 0, "attention.head_count_kv": 0},
-        "qwen35": ssm
-        | {"ssm.inner_size": 64, "ssm.group_count": 4, "full_attention_interval": 2}
-        | {"rope.dimension_sections": [4, 2, 2, 0]},
+        "qwen35": hybrid,
+        "qwen35moe": hybrid | experts | {"expert_shared_feed_forward_length": hidden},
     }.get(architecture, {})
 
 
