@@ -34,7 +34,8 @@ class ModelArch:
 
     A head or a projector suits a target whose width is `target_width`. A head that `borrows` uses
     the target's embeddings or output matrix, and one that `rates_itself` has a confidence output.
-    `flaw` says why a head can work with no target at all.
+    `flaw` says why a head can work with no target at all. `block_size` is the most tokens that a
+    head drafts in one pass, and is 0 for a head that drafts token by token, to any length.
     """
 
     architecture: str
@@ -47,6 +48,7 @@ class ModelArch:
     target_width: int
     kind: Kind
     head_size: int
+    block_size: int
     target_layers: list[int]
     borrows: bool
     rates_itself: bool
@@ -76,6 +78,7 @@ class ModelArch:
             target_width=next(filter(None, projected), file.number(key or "embedding_length")),
             kind=kind,
             head_size=sum(t.size for t in file.tensors.values() if kind and t.name.startswith(own)),
+            block_size=file.block_size(kind),
             target_layers=file.numbers("target_layers"),
             borrows=not file.tensors.keys() >= {"token_embd.weight", "output.weight"},
             rates_itself="conf_proj.weight" in file.tensors,
@@ -124,6 +127,13 @@ class _Headers:
         return (
             "mtp" if declared and f"blk.{self.layers}.nextn.eh_proj.weight" in self.tensors else ""
         )
+
+    def block_size(self, kind: Kind) -> int:
+        """The first position of a block drafts nothing, except in most DSpark heads."""
+        if self.architecture != "dflash":
+            return 0
+        anchored = kind == "dspark" and self.number("sample_from_anchor", 1)
+        return self.number("block_size", 16) - (not anchored)
 
     def attention(self) -> list[list[int]]:
         layers = []

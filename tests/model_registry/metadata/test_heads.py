@@ -113,3 +113,20 @@ def test_eagle_may_read_the_final_state_where_the_target_gives_it(tmp_path):
 def test_a_head_is_no_target(tmp_path, kind):
     with pytest.raises(localspec.LoadError, match="is a draft head"):
         localspec.load(random_file(tmp_path / "head.gguf", kind))
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys", "drafted"),
+    [
+        ("dflash", {}, 7),
+        ("dflash", {"block_size": None}, 15),
+        ("dspark", {}, 8),
+        ("dspark", {"sample_from_anchor": False}, 7),
+        ("eagle3", {}, 0),
+        ("mtp", {}, 0),
+    ],
+)
+def test_the_header_says_how_many_tokens_a_pass_drafts(tmp_path, kind, keys, drafted):
+    assert (
+        model_arch.describe(random_file(tmp_path / "h.gguf", kind, keys=keys)).block_size == drafted
+    )
