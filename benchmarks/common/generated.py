@@ -1,115 +1,131 @@
-"""These generated models have real shapes, and drafts or heads that are right 75% of the time.
+"""Generated models in the shapes and formats of real ones, each with a draft or a head.
 
-The vocabulary is put in one long cycle, so a reply repeats no token, and the prompt's last
-character says where in the cycle the reply starts. A token's embedding is the output row of its
-successor, scaled up so far that the random layers do all their work but change nothing.
-
-The final norm of a draft or a head has random signs, which turn its logits into noise, and a small
-mean, which raises the right token. Its softmax is therefore about as informative as a real one's,
-and its second choice is sometimes right. Unlike a real one, it is no worse at later draft tokens.
+`generated_text` explains their replies, and `generated_drafts` their guesses.
 """
 
-import string
-from collections.abc import Mapping
-from dataclasses import replace
+import argparse
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from statistics import NormalDist
 
-import numpy as np
-from gguf import GGMLQuantizationType as Type
-
-from localspec.bench.prompts import BenchPrompt
-from localspec.generated import tokens, weights
+from benchmarks.common import generated_drafts as drafts
+from benchmarks.common import generated_text as text
+from benchmarks.common.generated_drafts import AcceptRates
+from benchmarks.common.generated_text import prompts
+from localspec.generated import weights
 from localspec.generated.file import Tensor
 from localspec.generated.weights import ModelShape
 
-_QWEN35 = ModelShape("mtp", 32, 4096, 12288, 16, 4, 256, vocabulary=248_320, context=262_144)
-_SMALL = ModelShape("qwen3", 4, 1024, 256, 2, 1, vocabulary=16_384, ssm_heads=16)
-# Each name has a target's shape and its draft's. A target without a draft has an MTP head.
+__all__ = ["PAIRS", "USELESS", "add_arguments", "pair_of", "prompts", "write_pair"]
+
+
+@dataclass(frozen=True)
+class GeneratedPair:
+    """A target with a `draft` model, a `dflash` head, or else a built-in MTP head."""
+
+    target: ModelShape
+    rates: AcceptRates
+    draft: ModelShape | None = None
+    dflash: ModelShape | None = None
+
+
+# The later rates are assumed. With them a chain gives 3.3 tokens a step from 5 of MTP's guesses,
+# and 6.8 from 15 of DFlash's, for which 5 to 8 are reported.
+_DRAFT, _MTP, _DFLASH = AcceptRates(0.75, 0.75), AcceptRates(0.8, 0.72), AcceptRates(0.9, 0.86)
+USELESS = AcceptRates(0, 0)
+
+_9B = ModelShape("mtp", 32, 4096, 12288, 16, 4, 256, vocabulary=248_320, context=262_144)
+_4B = replace(_9B, width=2560, ffn_width=9216, format="ud-q4_k_xl")
+_2B = replace(_9B, layers=24, width=2048, ffn_width=6144, heads=8, kv_heads=2, ssm_heads=16)
+# This has 12 of Qwen3.6-35B-A3B's 40 layers. It also has only that share of the vocabulary, so that
+# the output matrix takes as much of a pass as in the whole model.
+_MIXTURE = replace(_9B, layers=12, width=2048, ffn_width=512, kv_heads=2, vocabulary=74_496)
+_SMALL = ModelShape("qwen3", 4, 1536, 256, 2, 1, vocabulary=16_384, ssm_heads=4, ssm_groups=2)
 PAIRS = {
-    "generated:qwen3-8b": (
+    "generated:qwen3-8b": GeneratedPair(
         ModelShape("qwen3", 36, 4096, 12288),
-        ModelShape("qwen3", 28, 1024, 3072, heads=16, format="q4_0"),
+        _DRAFT,
+        draft=ModelShape("qwen3", 28, 1024, 3072, heads=16, format="q4_0"),
     ),
-    "generated:qwen3.5-2b": (
-        replace(_QWEN35, layers=24, width=2048, ffn_width=6144, heads=8, kv_heads=2, ssm_heads=16),
-        None,
+    "generated:qwen3.5-2b": GeneratedPair(_2B, _MTP),
+    "generated:qwen3.5-4b": GeneratedPair(_4B, _MTP),
+    "generated:qwen3.5-4b-dflash": GeneratedPair(
+        replace(_4B, architecture="qwen35"),
+        _DFLASH,
+        dflash=ModelShape("qwen3", 5, 2560, 9728, vocabulary=_4B.vocabulary, context=_4B.context),
     ),
-    "generated:qwen3.5-9b": (_QWEN35, None),
-    "generated:small-draft": (_SMALL, replace(_SMALL, layers=1, format="q4_0")),
-    "generated:small-head": (replace(_SMALL, architecture="mtp"), None),
+    "generated:qwen3.5-9b": GeneratedPair(_9B, _MTP),
+    "generated:experts": GeneratedPair(replace(_MIXTURE, experts=256, format="ud-q4_k_m"), _MTP),
+    "generated:small-draft": GeneratedPair(
+        _SMALL, _DRAFT, draft=replace(_SMALL, layers=1, format="q4_0")
+    ),
+    "generated:small-head": GeneratedPair(replace(_SMALL, architecture="mtp"), _MTP),
+    "generated:small-dflash": GeneratedPair(
+        replace(_SMALL, architecture="qwen35"),
+        _DFLASH,
+        dflash=replace(_SMALL, layers=1, heads=16, kv_heads=8),
+    ),
+    "generated:small-experts": GeneratedPair(replace(_SMALL, architecture="mtp", experts=32), _MTP),
 }
-ACCEPT_RATE = 0.75
-# This share of a reply lies outside the lowest quarter of the ids, where tokenizers put common
-# tokens. At this share, pruning the draft's vocabulary neither raises nor lowers its acceptance.
-_RARE_SHARE = 0.08
-_EMBEDDING_SCALE = 1000.0
-_STARTS = string.ascii_letters + string.digits
-_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
 
-def prompts(count: int, skip: int = 0) -> list[BenchPrompt]:
-    """Returns prompts that share no prefix, and whose replies do not overlap."""
-    starts = _STARTS[skip:][:count]
-    return [BenchPrompt(c, "generated", f"{c}: go on from the place marked {c}") for c in starts]
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("generated models").add_argument
+    add("--keep", type=Path, metavar="FOLDER", help="keep them here, and use those already here")
+    add(
+        "--accept-rates",
+        type=_rate,
+        nargs=2,
+        metavar=("FIRST", "LATER"),
+        help="how often a head's guesses are right; a draft model has only the first rate",
+    )
 
 
-def _successors(vocabulary: int) -> np.ndarray:
-    """Returns the token that follows each token."""
-    random, first = np.random.default_rng(0), len(tokens.vocabulary())
-    common = random.permutation(np.arange(first, vocabulary // 4))
-    rare = random.permutation(np.arange(vocabulary // 4, vocabulary))
-    mixed = round(len(common) * _RARE_SHARE / (1 - _RARE_SHARE))
-    cycle = np.concatenate([random.permutation([*common, *rare[:mixed]]), rare[mixed:]])
-    successors = np.full(vocabulary, cycle[len(common) - 1])
-    successors[cycle] = np.roll(cycle, -1)
-    for number, character in enumerate(_STARTS):
-        successors[tokens.byte_token(character)] = cycle[
-            number * (len(common) // (len(_STARTS) + 1))
-        ]
-    return successors
+def _rate(given: str) -> float:
+    if not 0 <= float(given) <= 0.99:
+        raise argparse.ArgumentTypeError("give a number from 0 to 0.99")
+    return float(given)
 
 
-def _noisy_norm(shape: ModelShape, accept_rate: float) -> np.ndarray:
-    """Returns norm weights with which the right token has the best logit at the given rate.
-
-    Wrong logits have a standard deviation of 1. The right one's lead over the best has about 1.5.
-    """
-    normal = NormalDist()
-    best_wrong = normal.inv_cdf(1 - 0.4 / shape.vocabulary)
-    lift = best_wrong + 1.5 * normal.inv_cdf(accept_rate) if accept_rate else 0.0
-    signs = np.random.default_rng(1).permutation(np.resize([1.0, -1.0], shape.width))
-    # The scale is the slope of the log-likelihood ratio where the choice is close.
-    return np.asarray((best_wrong + lift) / 2 * (signs + lift * shape.width**-0.5), np.float32)
+def pair_of(arguments: argparse.Namespace, temporary: Path) -> tuple[Path, Path | None]:
+    """Writes the pair that a command asks for, and says that it is generated."""
+    rates = AcceptRates(*(arguments.accept_rates or PAIRS[arguments.model].rates))
+    print(
+        f"The models are generated. A first guess is right {rates.first:.0%} of the time, "
+        f"and a later one {rates.later:.0%}."
+    )
+    return write_pair(arguments.keep or temporary, arguments.model, rates)
 
 
-def _write(path: Path, shape: ModelShape, changed: Mapping[str, Tensor]) -> Path:
-    table = shape.vocabulary, shape.width
-    output, kind = weights.matrix(Type.Q6_K, *table)
-    output[: len(tokens.vocabulary())] = 0
-    scaled = weights.matrix(kind, *table, scale=_EMBEDDING_SCALE * shape.width**0.5)[0]
-    tensors: dict[str, Tensor] = {
-        "token_embd.weight": (scaled[_successors(shape.vocabulary)], kind),
-        "output.weight": (output, kind),
+def write_pair(folder: Path, name: str, rates: AcceptRates) -> tuple[Path, Path | None]:
+    """Writes a target and any file that drafts for it. The target's replies depend on no rate."""
+    pair, stem = PAIRS[name], name.removeprefix("generated:")
+    rated = folder / f"{stem}-{rates.first}-{rates.later}.gguf"
+    if pair.dflash:
+        write = partial(drafts.write_dflash, shape=pair.dflash, target=pair.target, rates=rates)
+    elif draft := pair.draft:
+        write = partial(_write, shape=draft, changed=drafts.draft_model(draft, rates.first))
+    else:
+        head = drafts.mtp_head(pair.target, rates)
+        return _unless_there(rated, partial(_write, shape=pair.target, changed=head)), None
+    write_target = partial(_write, shape=pair.target, changed={})
+    return _unless_there(folder / f"{stem}.gguf", write_target), _unless_there(rated, write)
+
+
+def _unless_there(path: Path, write: Callable[[Path], Path]) -> Path:
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write(path.with_suffix(".part")).replace(path)
+    return path
+
+
+def _write(path: Path, shape: ModelShape, changed: dict[str, Tensor]) -> Path:
+    tables: dict[str, Tensor] = {
+        "token_embd.weight": text.embedding_table(shape.vocabulary, text.embeddings(shape.width)),
+        "output.weight": text.output_matrix(shape),
+        "output_norm.weight": text.final_norm(shape.width, 1),
     }
-    tensors |= weights.layers(shape) | dict(changed)
-    return weights.write_tensors(path, shape, tensors, _TEMPLATE)
-
-
-def write_pair(
-    folder: Path, name: str, accept_rate: float = ACCEPT_RATE
-) -> tuple[Path, Path | None]:
-    """Writes a target and its draft, if it has one. The target's replies depend on no rate."""
-    target, draft = PAIRS[name]
-    if draft:
-        norm = {"output_norm.weight": _noisy_norm(draft, accept_rate)}
-        draft_path = _write(folder / f"draft-{accept_rate}.gguf", draft, norm)
-        return _write(folder / "target.gguf", target, {}), draft_path
-    # The head reads only the token's embedding, and ignores the target's hidden state.
-    projection = _EMBEDDING_SCALE * np.eye(target.width, 2 * target.width, dtype=np.float32)
-    prefix = f"blk.{target.layers}.nextn"
-    head: dict[str, Tensor] = {
-        f"{prefix}.eh_proj.weight": (weights.quantised(projection, Type.Q8_0), Type.Q8_0),
-        f"{prefix}.shared_head_norm.weight": _noisy_norm(target, accept_rate),
-    }
-    return _write(folder / f"target-{accept_rate}.gguf", target, head), None
+    return weights.write_tensors(
+        path, shape, weights.layers(shape) | tables | changed, text.TEMPLATE
+    )

@@ -34,6 +34,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("model", help=f"a name, a file, or one of {', '.join(generated.PAIRS)}")
     parser.add_argument("llama_server", nargs="?", type=Path, help="the program, if it is to race")
     parser.add_argument("--draft", help="a draft model or a head, unless one is built in")
+    generated.add_arguments(parser)
     add = parser.add_argument_group("contenders").add_argument
     add("--flags", action="append", default=[], help="add a llama-server with these flags")
     add("--sweep", action="store_true", help="add llama-server's best two of many settings")
@@ -81,7 +82,7 @@ def localspec_servers(
     specs += [models.localspec(f"{OURS} {flags}", flags) for flags in arguments.our_flags]
     if arguments.robustness:
         if arguments.model in generated.PAIRS:
-            target, draft = generated.write_pair(folder, arguments.model, accept_rate=0)
+            target, draft = generated.write_pair(folder, arguments.model, generated.USELESS)
         else:
             assert models.draft
             target, draft = models.target, shuffled_copy(models.draft, folder)
@@ -109,7 +110,8 @@ def sweep(arguments: argparse.Namespace, models: ServedModels) -> list[ServerSpe
     """Returns llama-server's two fastest settings on a few short replies."""
     modes = [f"--spec-type {mode}" for mode in ("none", "ngram-simple", "ngram-mod", "ngram-map-k")]
     for kind in models.spec_types():
-        modes += [f"--spec-type {kind} --spec-draft-n-max {n}" for n in (1, 2, 3, 5)]
+        lengths = (3, 7, 11, 15) if kind == "draft-dflash" else (1, 2, 3, 5)
+        modes += [f"--spec-type {kind} --spec-draft-n-max {n}" for n in lengths]
         for kinds, n in ((kind, 3), (kind, 7), (f"{kind},ngram-mod", 3)):
             modes.append(f"--spec-type {kinds} --spec-draft-n-max {n} --spec-draft-p-min 0.75")
     settings = [f"{mode} -fa {flash}" for flash in ("off", "on") for mode in modes]
@@ -171,8 +173,7 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         if arguments.model in generated.PAIRS:
-            print(f"The models are generated, and draft {generated.ACCEPT_RATE:.0%} rightly.")
-            pair, context = generated.write_pair(folder, arguments.model), 4096
+            pair, context = generated.pair_of(arguments, folder), 4096
             prompts = generated.prompts(8)[:: arguments.every]
         else:
             pair, context = installed_pair(arguments.model, arguments.draft), None

@@ -18,9 +18,23 @@ from localspec.generated.architectures import TARGETS, HParams, ModelLayout
 from localspec.generated.file import Quantised, Tensor
 from localspec.text.input.default_templates import CHATML
 
-# Each format has a type for most matrices, and one for those that get more bits.
-FORMATS = {"q4_k_m": (Type.Q4_K, Type.Q6_K), "q4_0": (Type.Q4_0, Type.Q4_0)}
-_FINER = ("attn_v", "attn_qkv", "ffn_down", "ffn_down_exps")
+_Q4, _Q5, _Q6, _Q8 = Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.Q8_0
+# A format has a type for most matrices, and for the others types that repeat along the layers.
+FORMATS: dict[str, tuple[Type, dict[str, tuple[Type, ...]]]] = {
+    "q4_0": (Type.Q4_0, {}),
+    "q4_k_m": (_Q4, dict.fromkeys(("attn_v", "attn_qkv", "ffn_down", "ffn_down_exps"), (_Q4, _Q6))),
+    # Unsloth's Qwen3.5-4B has as many matrices of each type. Which ones they are is inferred.
+    "ud-q4_k_xl": (
+        _Q4,
+        dict.fromkeys(("attn_qkv", "attn_gate", "attn_k", "attn_output"), (_Q5,))
+        | dict.fromkeys(("ssm_alpha", "ssm_beta"), (Type.F16,))
+        | dict.fromkeys(("ffn_gate", "ffn_up"), (_Q4,) * 5 + (Type.IQ4_XS,))
+        | {"attn_v": (_Q6,), "ssm_out": (_Q8,)}
+        | {"ffn_down": (_Q6,) * 15 + (_Q5,) * 5 + (_Q4,) * 12},
+    ),
+    # Unsloth's Qwen3.6-35B-A3B has its experts in these types. That of the rest is assumed.
+    "ud-q4_k_m": (_Q8, {"ffn_gate_exps": (_Q4,), "ffn_up_exps": (_Q4,), "ffn_down_exps": (_Q5,)}),
+}
 _FLOATS = ("ffn_gate_inp", "ssm_conv1d")
 
 
@@ -82,7 +96,7 @@ def floats(name: str, shape: tuple[int, ...]) -> NDArray[Any]:
 
 def layers(shape: ModelShape) -> dict[str, Tensor]:
     """Returns all tensors but the embeddings and the output matrix."""
-    usual, fine = FORMATS[shape.format]
+    usual, others = FORMATS[shape.format]
     shared = functools.cache(matrix)  # Layers repeat, which spares time and memory.
     tensors: dict[str, Tensor] = {}
     for name, lengths in shape.layout().shapes.items():
@@ -90,7 +104,8 @@ def layers(shape: ModelShape) -> dict[str, Tensor]:
             tensors[name] = floats(name, lengths)
         elif name.startswith("blk."):
             _, index, part = name.split(".")[:3]
-            kind = fine if part in _FINER and int(index) % 2 else usual
+            kinds = others.get(part, (usual,))
+            kind = kinds[int(index) % len(kinds)]
             tensors[name] = shared(kind, *lengths, seed=zlib.crc32(part.encode()))
     return tensors
 
