@@ -32,6 +32,7 @@ def report(model: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
             *_head_rows(plan),
             *(_model_row(part, "draft") for part in plan.drafts),
         ],
+        "states": _states_row(plan, options["parallel"]),
         "context_limit": GrowthPlanner(unplaced, plan).limit(plan, loaded=False),
         "head": plan.head and pairing.check_match(plan.target.model, plan.head.model).reason,
         "projector": plan.target.extra_files.projector,
@@ -58,6 +59,17 @@ def _model_row(part: ModelPlan, role: str) -> dict[str, Any]:
         "gpu_layers": offload.layers,
         "cpu_experts": offload.cpu_experts,
         "kernels": kernels_text(part.kernels, estimate.kernel_share) if on_cpu else None,
+    }
+
+
+def _states_row(plan: LoadPlan, parallel: int) -> dict[str, Any] | None:
+    estimate = plan.target.memory_request.estimate
+    if not (states := estimate.kv_spec.states):
+        return None
+    return {
+        "bytes": estimate.state_bytes,
+        "rollback_tokens": states.rollback_tokens if states.snapshots else None,
+        "most_replies": plan.with_most_states(parallel, plan.machine).target.settings.parallel,
     }
 
 

@@ -1,6 +1,7 @@
 """Fixed cost curves, so that what the planner does in a check depends on no clock."""
 
 from localspec.api.model import Model, engine_of
+from localspec.engine.pipeline import Pipeline
 from localspec.spec.cost_curve import CostCurve
 
 
@@ -19,8 +20,11 @@ class FixedCurve(CostCurve):
 
 def eager(model: Model) -> Model:
     """Makes all passes seem so cheap that the planner uses every proposer, and wide trees."""
-    engine = engine_of(model)
-    engine.spec_controller.curve = FixedCurve(1000.0, 0.01)
-    for number, proposer in enumerate(reversed(engine.drafts), start=1):
-        proposer.curve = FixedCurve(2.0 * number**2, 0.05)
+    engine_of(model).configure_pipelines(_fix_curves)
     return model
+
+
+def _fix_curves(pipeline: Pipeline) -> None:
+    pipeline.spec_controller.curve = FixedCurve(1000.0, 0.01)
+    for number, proposer in enumerate(reversed(pipeline.drafts), start=1):
+        proposer.curve = FixedCurve(2.0 * number**2, 0.05)

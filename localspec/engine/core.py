@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 from localspec.backend.context.llama_context import LlamaContext
 from localspec.backend.model.sampling_defaults import sampling_defaults
@@ -32,6 +33,7 @@ from localspec.text.input.chat_defaults import InputProcessorWithDefaults
 # A context that grows for a prompt gets room for so much of its reply too.
 _REPLY_ROOM = 256
 _NO_MEMORY = "The reply ends here, as memory does not let the context grow beyond {:,} tokens."
+_TAKING_TURNS = "Replies take turns, as memory holds the recurrent states of only {} at a time."
 
 
 class EngineCore:
@@ -64,6 +66,8 @@ class EngineCore:
         self.scheduler = Scheduler(*self._scheduler_parts())
         # The length of the sequence that ran last, and the flag that may stop the present pass.
         self.length, self._interrupt = 0, Interrupt()
+        # The latest request for which more sequences were refused, and whether that has been told.
+        self._refused_arrival, self._told_of_turns = -1, False
         self.thread = EngineThread(self._step, self._shut_down)
         template, defaults = target.weights.chat_template, member.extra_files.defaults
         self.prompts = InputProcessorWithDefaults(self.tokenizer, template, target.size, defaults)
@@ -124,6 +128,11 @@ class EngineCore:
 
         self.thread.call(grow)
 
+    def configure_pipelines(self, configure: Callable[[Pipeline], None]) -> None:
+        """Applies a change to the present pipeline, and to each that replaces it."""
+        self._growth.configure = configure
+        configure(self.pipeline)
+
     def start(self, request: Request) -> None:
         self.thread.submit(functools.partial(self.scheduler.add, request))
 
@@ -168,7 +177,7 @@ class EngineCore:
             return [StepOutput(error=error) for _ in requests]
 
     def _prepare_contexts(self) -> None:
-        """Makes the contexts anew after a GPU's failure, and grows them for any long request."""
+        """Makes the contexts anew after a GPU's failure, and grows them as the requests need."""
         requests = self.scheduler.requests
         if requests and self._models.gpu_has_failed and not self._growth.failure:
             with self._replacing_contexts():
@@ -181,6 +190,33 @@ class EngineCore:
                 self._grow_for(request)
         if self._growth.failure:
             raise self._growth.failure
+        if self.target.settings.parallel < min(self.parallel, len(requests)):
+            self._add_sequences(requests)
+
+    def _add_sequences(self, requests: Sequence[Request]) -> None:
+        """Gives a recurrent target states for the replies that could now decode together.
+
+        Where memory is short they take turns, and it is looked at again for the next request.
+        """
+        if (latest := requests[-1].arrival) <= self._refused_arrival:
+            return
+        lengths = sorted(
+            len(request.token_ids)
+            for request in requests
+            if request.num_remaining and request.outputs.has_capacity
+            if not request.outputs.aborted
+        )
+        overlapping = sum(total < self.target.size for total in itertools.accumulate(lengths))
+        if (needed := min(self.parallel, overlapping)) <= self.target.settings.parallel:
+            return
+        # The number doubles, since each change is a pause for all replies.
+        count = min(self.parallel, 1 << (needed - 1).bit_length())
+        with self._replacing_contexts():
+            notice = self._growth.add_sequences(count, self.scheduler.preempt_all, self._unload)
+        self._tell(notice)
+        if (held := self.target.settings.parallel) < needed:
+            self._tell("" if self._told_of_turns else _TAKING_TURNS.format(held))
+            self._refused_arrival, self._told_of_turns = latest, True
 
     def _grow_for(self, request: Request) -> None:
         """Grows the context if it has no room for the request's next token, or ends the request."""
@@ -211,7 +247,7 @@ class EngineCore:
     def _scheduler_parts(self) -> tuple[SchedulerConfig, KVCacheManager]:
         target, ends = self.target, self.tokenizer.end_tokens
         config = SchedulerConfig(
-            self.parallel, ends, target.chunk, target.can_seq_rm, target.recurrent
+            target.settings.parallel, ends, target.chunk, target.can_seq_rm, target.recurrent
         )
         return config, self.pipeline.cache_managers[0]
 

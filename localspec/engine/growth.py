@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from localspec.backend.context.llama_context import LlamaContext
+from localspec.backend.interface import MAX_OUTPUTS
 from localspec.engine.pipeline import Pipeline
 from localspec.errors import ContextError, LoadError
 from localspec.interrupt import Interrupt
@@ -15,7 +16,7 @@ class ContextGrowth:
     """Replaces the `pipeline` of the present contexts by a larger one, on the engine's thread.
 
     If not even the old contexts can be made again, `failure` says why, and nothing more can run.
-    Setting `closing` stops the loading of weights.
+    Setting `closing` stops the loading of weights. Each new pipeline is given to `configure`.
     """
 
     def __init__(
@@ -29,6 +30,9 @@ class ContextGrowth:
         self.planner = GrowthPlanner(models.unplaced, models.plan, has_projector)
         self.closing = Interrupt()
         self.failure: LoadError | None = None
+        self.configure: Callable[[Pipeline], None] = lambda _: None
+        # This is lowered when an allocation fails, so that it is not tried for every request.
+        self._most_sequences = MAX_OUTPUTS
 
     def loaded_target(self) -> LlamaContext:
         if self.failure:
@@ -63,6 +67,26 @@ class ContextGrowth:
             costs.append("Its cache could not be kept, so the text is prefilled again.")
         return " ".join([f"The context has grown to {size:,} tokens.", *costs]) if costs else ""
 
+    def add_sequences(
+        self, count: int, preempt: Callable[[], None], unloading: Callable[[], None]
+    ) -> str:
+        """Makes room for `count` replies at once, or for as many as fit, and says what that costs.
+
+        The arguments are those of `grow`.
+        """
+        weights, before = self.loaded_target().weights, self.pipeline.plan
+        weights.file.require_unchanged()
+        weights.connections.require_alive()
+        count = min(count, self._most_sequences)
+        plan = self.planner.with_sequences(before, count, self._bytes_in_use())
+        if not (plan and self._models.can_reopen(plan)):
+            return ""
+        preempt()
+        self._replace([plan, before], True, unloading)
+        if self.pipeline.target.settings.parallel < plan.target.settings.parallel:
+            self._most_sequences = plan.target.settings.parallel - 1
+        return " ".join(note for note in self.pipeline.plan.notes if note not in before.notes)
+
     def recover(self, unloading: Callable[[], None]) -> str:
         """Makes the contexts anew after the GPU has failed, and says what has had to change.
 
@@ -75,15 +99,14 @@ class ContextGrowth:
 
     def _bytes_in_use(self) -> int:
         """What a copy of the cached sequences would take."""
-        plan, cache_managers = self.pipeline.plan, self.pipeline.cache_managers
-        return sum(
-            model.memory_request.estimate.cache_bytes
-            * cache_manager.cells_in_use
-            // model.settings.size
-            for cache_manager, model in zip(
-                cache_managers, (plan.target, *plan.drafts), strict=True
-            )
-        )
+        total, pipeline = 0, self.pipeline
+        for cache_manager, model in zip(pipeline.cache_managers, pipeline.plan.models, strict=True):
+            estimate = model.memory_request.estimate
+            in_cells = estimate.cache_bytes - estimate.state_bytes
+            total += in_cells * cache_manager.cells_in_use // model.settings.size
+            if states := estimate.kv_spec.states:
+                total += int(states.size) * cache_manager.sequences_in_use
+        return total
 
     def _replace(
         self, plans: Sequence[LoadPlan], with_cache: bool, unloading: Callable[[], None]
@@ -99,6 +122,7 @@ class ContextGrowth:
             )
             raise self.failure from error
         self.pipeline = new = self._make_pipeline()
+        self.configure(new)
         for index, cache_manager in enumerate(new.cache_managers):
             if new.models[index].long_rope == old.models[index].long_rope:
                 cache_manager.take_over(caches[index])

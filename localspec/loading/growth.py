@@ -1,4 +1,4 @@
-"""Plans a larger context for loaded models, and finds how large free memory lets it become.
+"""Plans a context with more tokens or more sequences, and finds what free memory allows.
 
 `docs/placement.md` states the rules.
 """
@@ -15,10 +15,13 @@ from localspec.errors import LoadError
 from localspec.loading import hardware, metal
 from localspec.loading.load_plan import LoadPlan, ModelPlan
 from localspec.loading.placement import search
-from localspec.loading.placement.search import HOST_SHARE, Machine, RejectReason, context_sizes
-
-# Main memory that a growing context leaves to the rest of the system.
-KEPT_FREE = 512 << 20
+from localspec.loading.placement.search import (
+    HOST_SHARE,
+    KEPT_FREE,
+    Machine,
+    RejectReason,
+    context_sizes,
+)
 
 
 class GrowthPlanner:
@@ -73,14 +76,28 @@ class GrowthPlanner:
         """The plans to try in turn for the present size, with the memory that is free now."""
         return self._plans_within(current, [current.target.settings.size], self._budget(current))
 
-    def _plans_within(self, current: LoadPlan, sizes: list[int], budget: int) -> list[LoadPlan]:
-        machine = replace(
+    def with_sequences(self, current: LoadPlan, count: int, copy_bytes: int) -> LoadPlan | None:
+        """The plan with states for up to `count` sequences, or None if no more fit.
+
+        Nothing else changes, except that chains may get shorter.
+        """
+        if (budget := self._budget(current) - copy_bytes) < current.placement.host:
+            return None
+        plan = current.with_most_states(count, self._machine(current, budget))
+        return plan if plan.target.settings.parallel > current.target.settings.parallel else None
+
+    def _machine(self, current: LoadPlan, budget: int) -> Machine:
+        """The machine as it is now, where the models may take all of `budget`."""
+        return replace(
             self._unplaced.machine,
             devices=tuple(self._devices(current)),
             memory=math.ceil((budget + 1) / HOST_SHARE),
             free=budget,
+            kept_free=0,
         )
-        unplaced = self._resized(current, sizes, machine)
+
+    def _plans_within(self, current: LoadPlan, sizes: list[int], budget: int) -> list[LoadPlan]:
+        unplaced = self._resized(current, sizes, self._machine(current, budget))
         plans = []
         with contextlib.suppress(LoadError):
             for plan in unplaced.attempts():
@@ -131,6 +148,7 @@ class GrowthPlanner:
             drafts=tuple(_resized(first, now, sizes) for first, now in drafts),
             machine=machine,
             notes=(),
+            sequences=current.target.settings.parallel,
         )
 
     def _devices(self, current: LoadPlan) -> Iterator[Device]:

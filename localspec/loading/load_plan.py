@@ -14,7 +14,7 @@ from localspec.backend.rpc import client
 from localspec.errors import LoadError, OptionError
 from localspec.loading import hardware, integrated, metal
 from localspec.loading.extra_files import ExtraFiles
-from localspec.loading.placement import explain, search
+from localspec.loading.placement import explain, search, states
 from localspec.loading.placement.layers import ModelPlacement
 from localspec.loading.placement.search import CONTEXTS, Machine, MemoryRequest, Placement
 from localspec.options import LoadOptions
@@ -27,8 +27,12 @@ from localspec_registry.progress import Progress, Report, ignore
 Draft = ModelName | Sequence[ModelName] | None
 # Buffers are measured for the first context and for this one, and extrapolated beyond it.
 _MEASURED_CONTEXT = 32768
+# The longest chains that repay their states: those of lookup alone, and those of a draft model or a
+# head that takes a pass for each token. A head that drafts a block at once gets the whole block.
+_LOOKUP_CHAIN, _DRAFT_CHAIN = 5, 7
 # The shares of the free memory to plan with, in turn, while allocation fails.
 _RETRY_SHARES = (1.0, 0.85, 0.7, 0.5, 0.25, 0.0)
+_SHORT_CHAINS = "For lack of memory, the target verifies at most"
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,15 @@ class ModelPlan:
             offload=placement.offload,
         )
 
+    def with_states(self, sequences: int, rollback_tokens: int) -> "ModelPlan":
+        """This plan for so many replies at once, with chains of so many draft tokens."""
+        estimate = self.memory_request.estimate.with_states(sequences, rollback_tokens)
+        return replace(
+            self,
+            settings=replace(self.settings, parallel=sequences, rollback_tokens=rollback_tokens),
+            memory_request=replace(self.memory_request, estimate=estimate),
+        )
+
     def with_head(self, head: MemoryEstimate | None) -> "ModelPlan":
         """This target's plan with the memory of a draft head, or of none."""
         estimate = replace(self.memory_request.estimate, head=head)
@@ -86,7 +99,8 @@ class LoadPlan:
     """The plan for a target with its drafts, and the notices (`notes`) for the user.
 
     `of` measures the models, and `placed` then assigns them to devices. After that, `placements`
-    has every placement that was considered, with the chosen one first.
+    has every placement that was considered, with the chosen one first. A recurrent target gets
+    states for `sequences` replies at once, if memory allows.
     """
 
     target: ModelPlan
@@ -95,6 +109,7 @@ class LoadPlan:
     notes: tuple[str, ...]
     placements: tuple[Placement, ...] = ()
     head: HeadPlan | None = None
+    sequences: int = 1
 
     @property
     def placement(self) -> Placement:
@@ -111,6 +126,14 @@ class LoadPlan:
     @property
     def devices(self) -> tuple[Device, ...]:
         return self.machine.devices
+
+    @property
+    def longest_chain(self) -> int:
+        """The most draft tokens that a recurrent target should be able to undo."""
+        if not (self.head or self.drafts):
+            return _LOOKUP_CHAIN
+        block = self.head.arch.block_size if self.head else 0
+        return block if block and not self.drafts else max(block, _DRAFT_CHAIN)
 
     @classmethod
     def of(
@@ -199,6 +222,11 @@ class LoadPlan:
                 notes.append(f"The draft {model.name} is left out. {error}")
             if not named and (head or drafts):
                 break
+        # A recurrent target is placed with the fewest states, and its drafts follow it.
+        sequences = 1 if target_plan.memory_request.estimate.kv_spec.states else options["parallel"]
+        target_plan, *drafts = (
+            each.with_states(sequences, states.LEAST_ROLLBACK) for each in (target_plan, *drafts)
+        )
         memory, free = hardware.total_memory(), hardware.available_memory()
         reserve, carve_out = options["gpu_reserve"] << 20, hardware.carve_out(devices)
         machine = Machine(tuple(devices), memory, free, reserve, carve_out)
@@ -217,14 +245,37 @@ class LoadPlan:
         return replace(self, target=self.target.with_head(None), notes=notes, head=None)
 
     def placed(self, share: float = 1.0) -> "LoadPlan":
-        """The plan with each model's offload and KV cache chosen, within `share` of free memory."""
+        """The plan with all choices made, within `share` of the free memory."""
         devices = tuple(replace(each, free=int(share * each.free)) for each in self.devices)
         machine = replace(self.machine, devices=devices, free=int(share * self.machine.free))
+        return self.placed_with_fewest_states(machine).with_most_states(self.sequences, machine)
+
+    def with_most_states(self, sequences: int, machine: Machine) -> "LoadPlan":
+        """This placed plan with as many recurrent states as it can use and has room for."""
+        placement = states.with_most_states(self.placement, machine, sequences, self.longest_chain)
+        if not (given := placement.target.estimate.kv_spec.states):
+            return self
+        target, *drafts = (
+            each.with_states(given.sequences, given.rollback_tokens) for each in self.models
+        )
+        notes = [note for note in self.notes if not note.startswith(_SHORT_CHAINS)]
+        if given.rollback_tokens < states.rollback_limit(given.sequences, self.longest_chain):
+            notes.append(f"{_SHORT_CHAINS} {given.rollback_tokens} draft tokens at a time.")
+        return replace(
+            self,
+            target=target,
+            drafts=tuple(drafts),
+            notes=tuple(notes),
+            placements=(placement, *self.placements[1:]),
+        )
+
+    def placed_with_fewest_states(self, machine: Machine) -> "LoadPlan":
+        """The plan with each model's offload and KV cache chosen."""
         target, drafts = self.memory_requests
         if self.head and not self.head.required:
             headless = self.target.with_head(None).memory_request
             if reason := search.why_not_head(target, headless, machine):
-                return self.without_head(reason).placed(share)
+                return self.without_head(reason).placed_with_fewest_states(machine)
         ranked = search.place(target, drafts, machine)
         notes = [*self.notes, *explain.notices(ranked, target, drafts, self.machine)]
         models, free = [], self.machine.free

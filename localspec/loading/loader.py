@@ -61,6 +61,8 @@ class LoadedModel:
             model.path.name,
             model.info.size,
             (min(settings.size, 64), settings.threads, settings.verifies),
+            # A recurrent model's pass also saves what it needs to undo each of its tokens.
+            *([context.max_tree_size] if context.recurrent else []),
         )
         size = settings.size if model_plan.memory_request.estimate.long_rope else None
         identity = numerics, self.weights.file.identity, size, settings.verifies

@@ -42,7 +42,7 @@ def fits_beside(
         for d in machine.devices
     )
     alone = dataclasses.replace(machine, devices=emptied, free=machine.free + held)
-    placement = dataclasses.replace(unplaced, machine=alone).placed().placement
+    placement = unplaced.placed_with_fewest_states(alone).placement
     free = {device.name: device.free - machine.reserve for device in machine.devices}
     return placement.host <= room and all(
         n <= free[name] for name, n in placement.on_devices().items()

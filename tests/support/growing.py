@@ -7,6 +7,7 @@ from localspec.backend.ffi import devices
 from localspec.backend.rpc import client
 from localspec.loading import growth, hardware
 from localspec.loading.load_plan import LoadPlan
+from localspec.loading.placement.search import KEPT_FREE
 from localspec.options import load_options
 
 
@@ -29,7 +30,7 @@ def limit_main_memory(monkeypatch, model, total):
 
     def available():
         mapped = growth.mapped_bytes(engine.plan)
-        return total - engine.plan.placement.host + mapped + growth.KEPT_FREE
+        return total - engine.plan.placement.host + mapped + KEPT_FREE
 
     monkeypatch.setattr(hardware, "available_memory", available)
 

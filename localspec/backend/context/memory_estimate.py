@@ -19,6 +19,7 @@ from localspec.backend.ffi.layout import (
     KVCacheSpec,
     MemoryEstimate,
     Offload,
+    RecurrentStates,
     padded,
 )
 from localspec.backend.kernels import Kernels
@@ -29,8 +30,10 @@ from localspec_registry.metadata import model_arch, modelfile
 
 _SIZE = r": size = +([\d.]+) MiB"
 _STATE = _SIZE + r".*rs_seq"
+_STATE_COUNTS = _SIZE + r" \( *(\d+) cells,.* (\d+) rs_seq"
 _WINDOW = r"(?s)creating +SWA KV cache.*?" + _SIZE
 _COMPUTE = r"(?:compute|output) buffer size = +([\d.]+) MiB"
+_MANY_ROLLBACK_TOKENS = 15
 # A quantised cache needs flash attention, which every back end has for these heads.
 _COMMON_HEADS = ([64, 64], [128, 128], [256, 256])
 
@@ -45,7 +48,8 @@ def measure(
 ) -> MemoryEstimate:
     """Estimates a model with the cache of `settings`, and any other of up to `largest` tokens.
 
-    llama.cpp puts each tensor of the `adapters` with the matrix that it changes.
+    llama.cpp puts each tensor of the `adapters` with the matrix that it changes. A recurrent
+    model is estimated with one sequence, which `MemoryEstimate.with_states` changes.
     """
     with contextlib.closing(_load_sizes_only(path, settings, kernels, for_gpu)) as weights:
 
@@ -54,7 +58,8 @@ def measure(
                 LlamaContext(weights, sized).close()
             return log
 
-        kv_spec = _kv_spec(weights, settings, largest, context_log)
+        measure_cache = _recurrent_kv_spec if weights.recurrent else _kv_spec
+        kv_spec = measure_cache(weights, settings, largest, context_log)
     arch = model_arch.describe(path)
     # An MTP layer keeps its place among the blocks, and counts as the head's.
     head = (f"blk.{arch.layers}.",) if arch.kind else ()
@@ -155,14 +160,11 @@ def _kv_spec(
     context_log: Callable[[ContextSettings], list[str]],
 ) -> KVCacheSpec:
     """`context_log` makes and frees a context, and returns what llama.cpp logged meanwhile."""
-    logs = []
-    for size in sorted({settings.size, largest}):
-        log = context_log(dataclasses.replace(settings, size=size))
-        # Our kernels share the CPU's compute buffer, and a dry run logs it for both.
-        logs.append("".join(line for line, _ in itertools.groupby(log)))
+    sizes = sorted({settings.size, largest})
+    logs = [_joined(context_log(dataclasses.replace(settings, size=size))) for size in sizes]
 
     def logged(pattern: str, log: str = logs[-1]) -> float:
-        return sum(map(float, re.findall(pattern, log))) * 2**20
+        return _bytes_in(log, pattern)
 
     context_params = ContextParams(weights, settings)
     bytes_per_value = padded(max(largest, context_params.batch)) * VALUE_BYTES[settings.kv_type]
@@ -171,7 +173,6 @@ def _kv_spec(
         values=(logged(_SIZE) - logged(_STATE)) / bytes_per_value,
         compute=logged(_COMPUTE) - slope * largest,
         compute_per_token=slope,
-        state=logged(_STATE),
         # A sequence cannot tell when a hybrid model has lost part of its window.
         window_values=0 if weights.recurrent else logged(_WINDOW) / bytes_per_value,
         window_cells=padded(weights.window * context_params.sequences + context_params.batch),
@@ -179,3 +180,37 @@ def _kv_spec(
         and weights.head_sizes() in _COMMON_HEADS
         and weights.architecture != "grok",
     )
+
+
+def _recurrent_kv_spec(
+    weights: LlamaModel,
+    settings: ContextSettings,
+    largest: int,
+    context_log: Callable[[ContextSettings], list[str]],
+) -> KVCacheSpec:
+    """Finds what each state takes, from a context with one sequence and one with many states."""
+    many = dataclasses.replace(settings, rollback_tokens=_MANY_ROLLBACK_TOKENS)
+    log = _joined(context_log(many))
+    if not (found := re.search(_STATE_COUNTS, log)):
+        return _kv_spec(weights, settings, largest, context_log)
+    cells, snapshots = int(found[2]), int(found[3])
+    kv_spec = _kv_spec(weights, dataclasses.replace(settings, parallel=1), largest, context_log)
+    count = cells * (1 + snapshots)
+    size, spare = _bytes_in(log, _STATE) / count, cells - settings.parallel
+    states = RecurrentStates(size, 0.0, 1, settings.rollback_tokens, snapshots > 0, spare)
+    added = _bytes_in(log, _COMPUTE) - kv_spec.compute - kv_spec.compute_per_token * settings.size
+    compute = max(0.0, added) / (count - states.count) if count > states.count else 0.0
+    return dataclasses.replace(
+        kv_spec,
+        compute=kv_spec.compute - compute * states.count,
+        states=dataclasses.replace(states, compute=compute),
+    )
+
+
+def _joined(log: Sequence[str]) -> str:
+    """Our kernels share the CPU's compute buffer, and a dry run logs it for both."""
+    return "".join(line for line, _ in itertools.groupby(log))
+
+
+def _bytes_in(log: str, pattern: str) -> float:
+    return sum(map(float, re.findall(pattern, log))) * 2.0**20

@@ -42,18 +42,39 @@ class KVCacheConfig:
 
 
 @dataclass(frozen=True)
+class RecurrentStates:
+    """The states of a context's recurrent layers, of `size` bytes each.
+
+    There is one for each of the `sequences`, and for each of the `spare` sequence ids. With
+    `snapshots`, each of those has one more for each of the `rollback_tokens`. Each state also adds
+    `compute` bytes to the compute buffers.
+    """
+
+    size: float
+    compute: float
+    sequences: int
+    rollback_tokens: int
+    snapshots: bool
+    spare: int = 0
+
+    @property
+    def count(self) -> int:
+        return (self.sequences + self.spare) * (1 + self.rollback_tokens * self.snapshots)
+
+
+@dataclass(frozen=True)
 class KVCacheSpec:
     """A model's memory needs beside its weights, for a KV cache of any size and type.
 
     Each token takes `values` numbers of the cache. `window_values` of them are in sliding-window
-    layers, which need only `window_cells` tokens. The other fields are bytes: the recurrent
-    `state`, and the `compute` buffers, which grow by `compute_per_token`.
+    layers, which need only `window_cells` tokens. The `compute` buffers are in bytes, and grow by
+    `compute_per_token`. A recurrent or hybrid model also has `states`.
     """
 
     values: float
     compute: float
     compute_per_token: float = 0.0
-    state: float = 0.0
+    states: RecurrentStates | None = None
     window_values: float = 0.0
     window_cells: int = 0
     quantisable: bool = False
@@ -91,11 +112,25 @@ class MemoryEstimate:
         kv_spec, cells = self.kv_spec, padded(self.cache.size)
         saved_cells = max(0, cells - kv_spec.window_cells) if self.cache.windowed else 0
         values = kv_spec.values * cells - kv_spec.window_values * saved_cells
-        return int(values * VALUE_BYTES[self.cache.kv_type] + kv_spec.state)
+        return int(values * VALUE_BYTES[self.cache.kv_type]) + self.state_bytes
+
+    @property
+    def state_bytes(self) -> int:
+        """The part of `cache_bytes` that is recurrent states."""
+        return int(states.size * states.count) if (states := self.kv_spec.states) else 0
 
     @property
     def compute(self) -> int:
-        return int(self.kv_spec.compute + self.kv_spec.compute_per_token * self.cache.size)
+        kv_spec = self.kv_spec
+        for_states = kv_spec.states.compute * kv_spec.states.count if kv_spec.states else 0
+        return int(kv_spec.compute + kv_spec.compute_per_token * self.cache.size + for_states)
+
+    def with_states(self, sequences: int, rollback_tokens: int) -> "MemoryEstimate":
+        """The estimate for another number of recurrent states, if the model has any."""
+        if not (states := self.kv_spec.states):
+            return self
+        states = dataclasses.replace(states, sequences=sequences, rollback_tokens=rollback_tokens)
+        return dataclasses.replace(self, kv_spec=dataclasses.replace(self.kv_spec, states=states))
 
     def copied_for_prefill(self, whole_layers_on_cpu: bool) -> int:
         """The bytes that a GPU needs to prefill the CPU's layers: a matrix and a layer's cache."""

@@ -41,6 +41,10 @@ class KVCacheManager:
         return _cells(self._context.sequences)
 
     @property
+    def sequences_in_use(self) -> int:
+        return sum(bool(sequence.tokens) for sequence in self._context.sequences)
+
+    @property
     def num_free_cells(self) -> int:
         return self._context.cells - _cells(self._busy)
 
@@ -143,8 +147,11 @@ class KVCacheManager:
 
     def take_over(self, cache: SavedCache) -> None:
         """Fills a new context. Sequences that shared cells do so again."""
+        # Only a recurrent model can have fewer sequences than before, and it shares no cells.
+        surplus = max(0, len(cache.sequences) - len(self._idle))
+        cache.on_host.update((each.saved, each.key) for each in cache.sequences[:surplus])
         for sequence, (saved, key, source, shared) in zip(
-            self._idle, cache.sequences, strict=False
+            self._idle, cache.sequences[surplus:], strict=False
         ):
             self._keys[sequence] = key
             fits = _cells(self._idle) + len(saved.tokens) - shared <= self._context.cells

@@ -18,6 +18,8 @@ from localspec.options import Layers
 from localspec_registry.progress import size_text
 
 HOST_SHARE = 0.9
+# Main memory that a growing context, and more recurrent states, leave to the rest of the system.
+KEPT_FREE = 512 << 20
 CONTEXTS = (4096, 8192, 16384, 32768)
 # llama_kv_cache clears its buffers when it is made, so all of it is resident from the start. An
 # automatic context may take this share of main memory up to the usual size, and half of it beyond.
@@ -34,7 +36,8 @@ class Machine:
     """The devices and the main memory that models can be placed in.
 
     `devices` lists RPC workers first, and each keeps `reserve` bytes free. `memory` and `free` are
-    the host's. Firmware reserves a further `carve_out` for an integrated GPU.
+    the host's. Firmware reserves a further `carve_out` for an integrated GPU. What a model can
+    do without leaves `kept_free` bytes of `free`.
     """
 
     devices: tuple[Device, ...]
@@ -42,6 +45,7 @@ class Machine:
     free: int
     reserve: int
     carve_out: int = 0
+    kept_free: int = KEPT_FREE
 
     def host_bytes(self, taken: Mapping[Device | None, int]) -> int:
         """The main memory among these bytes: the CPU's, and unified memory beyond the carve-out."""

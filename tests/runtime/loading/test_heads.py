@@ -58,11 +58,12 @@ def test_a_built_in_head_yields_to_a_draft_that_is_named(tmp_path, files):
 
 def test_a_head_without_room_is_left_out_unless_it_was_named(tmp_path, monkeypatch):
     target, _ = random_pair(tmp_path, "mtp")
-    needed = planned_load(target, None).placement.host
+    alone = LoadPlan.of(target, None, OPTIONS)
+    needed = alone.placed_with_fewest_states(alone.machine).placement.host
     monkeypatch.setattr(hardware, "total_memory", lambda: int(needed / 0.9) + 1000)
     plan = planned_load(target)
     assert (plan.head, plan.placement.host) == (None, needed)
-    assert "built-in is left out: too little memory" in plan.notes[-1]
+    assert "built-in is left out: too little memory" in plan.notes[-2]
     with pytest.raises(localspec.LoadError, match="needs"):
         planned_load(target, "built-in")
 

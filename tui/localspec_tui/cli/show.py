@@ -33,6 +33,13 @@ def print_plan(model: str, loading: LoadKeywords) -> None:
     )
     if report["context_limit"] > report["models"][0]["context"]:
         say(f"\nThe context grows as needed, up to {report['context_limit']:,} tokens.")
+    if states := report["states"]:
+        chains = f", with chains of {n} draft tokens" if (n := states["rollback_tokens"]) else ""
+        more = f" More are added when replies overlap, for up to {states['most_replies']} at once."
+        say(
+            f"\nOf the cache, {size_text(states['bytes'])} are the recurrent states of one reply"
+            f"{chains}.{more if states['most_replies'] > 1 else ''}"
+        )
     if report["head"]:
         say(f"\nThe head is {report['head']}.")
     if report["projector"]:

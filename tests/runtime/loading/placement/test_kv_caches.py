@@ -131,7 +131,8 @@ def test_the_cache_and_buffers_of_a_chosen_size_are_as_planned(load, tmp_path, m
     real = "".join(log).rpartition("constructing llama_context")[2]
     for names, size in (("KV|RS", planned.cache_bytes), ("compute|output", planned.compute)):
         made = re.findall(rf"(?:{names}) buffer size = +([\d.]+)", real)
-        assert size == pytest.approx(sum(map(float, made)) * 2**20, rel=0.03)
+        # The log has hundredths of a MiB.
+        assert size / 2**20 == pytest.approx(sum(map(float, made)), rel=0.03, abs=0.006)
 
 
 def test_a_kv_cache_is_quantised_only_to_fit_and_with_a_notice(load, squeezed, tmp_path):
