@@ -25,6 +25,10 @@ class UnavailableError(DownloadError):
     """The hub answered, and will not give this file."""
 
 
+class NotOnHubError(UnavailableError):
+    """The hub has no such repo or file, or none that it will admit to."""
+
+
 class UnreachableError(DownloadError):
     """The hub does not answer at all."""
 

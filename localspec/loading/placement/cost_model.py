@@ -10,8 +10,9 @@ from localspec.backend.ffi.layout import Device
 from localspec.loading.placement.layers import ModelPlacement
 
 # Memory bandwidth in bytes a second, and the share of a forward pass that each further token adds.
-_GPU, _UNIFIED_GPU = (250e9, 0.04), (90e9, 0.06)
-_OUR_KERNELS, _GGML_KERNELS = (40e9, 0.08), (40e9, 0.25)
+GPU_BANDWIDTH, UNIFIED_BANDWIDTH, CPU_BANDWIDTH = 250e9, 90e9, 40e9
+_GPU, _UNIFIED_GPU = (GPU_BANDWIDTH, 0.04), (UNIFIED_BANDWIDTH, 0.06)
+_OUR_KERNELS, _GGML_KERNELS = (CPU_BANDWIDTH, 0.08), (CPU_BANDWIDTH, 0.25)
 # Seconds to launch a layer's operations, and to go to the CPU and back for its experts.
 _LAYER, _DETOUR, _REMOTE_DETOUR = 40e-6, 60e-6, 1e-3
 # A worker may be a slow machine, and each forward pass goes there and back.

@@ -20,7 +20,12 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     parse_ratelimit_headers,
 )
 
-from localspec_registry.errors import DownloadError, UnavailableError, UnreachableError
+from localspec_registry.errors import (
+    DownloadError,
+    NotOnHubError,
+    UnavailableError,
+    UnreachableError,
+)
 from localspec_registry.metadata.header import Header, parse_header
 from localspec_registry.progress import Progress, Report
 
@@ -227,12 +232,12 @@ def _refusal(repo: str, error: errors.HfHubHTTPError) -> DownloadError:
         )
         return DownloadError(f"The hub does not accept your token ({said}). {remedy}.")
     if status in (404, 410):
-        return UnavailableError(
-            f"The hub has no such file or repo: {repo} ({said}). Check the name."
-        )
-    explained = words and status != 401
-    advice = "" if explained else " Check the name; a private repo needs HF_TOKEN."
-    return UnavailableError(f"The hub refuses {repo} ({said}).{advice}")
+        return NotOnHubError(f"The hub has no such file or repo: {repo} ({said}). Check the name.")
+    if words and status != 401:
+        return UnavailableError(f"The hub refuses {repo} ({said}).")
+    return NotOnHubError(
+        f"The hub refuses {repo} ({said}). Check the name; a private repo needs HF_TOKEN."
+    )
 
 
 def _endpoint() -> str:

@@ -40,7 +40,7 @@ def download(
     """
     paths = {file: folder / safe_name(file.name.rpartition("/")[2]) for file in files}
     missing = [file for file in files if not _is_intact(paths[file], file, report)]
-    needed = sum(file.size - _size(_partial(file, paths[file])) for file in missing)
+    needed = sum(file.size - _size(partial_path(file, paths[file])) for file in missing)
     require_space(folder, needed + extra)
     fetched = {file: _download(file, paths[file], report) for file in missing}
     try:
@@ -60,7 +60,7 @@ def download(
 
 def _download(file: RemoteFile, path: Path, report: Report) -> Path:
     """Fetches and verifies the file, and returns its path under a temporary name."""
-    partial = _partial(file, path)
+    partial = partial_path(file, path)
     for stale in path.parent.glob(f"{path.name}.*.part"):
         if stale != partial:
             storage.delete(stale)
@@ -116,7 +116,7 @@ def digest(path: Path, label: str, report: Report, like: str = "") -> str:
     return hashed.hexdigest()
 
 
-def _partial(file: RemoteFile, path: Path) -> Path:
+def partial_path(file: RemoteFile, path: Path) -> Path:
     """Named by content, so that a file that the publisher replaced is never resumed."""
     return path.with_name(f"{path.name}.{safe_name(file.etag)[:16]}.part")
 

@@ -17,14 +17,18 @@ from localspec_registry.convert import Quantiser
 from localspec_registry.errors import (
     ConversionError,
     DownloadError,
+    NotOnHubError,
     StorageError,
     UnavailableError,
 )
 from localspec_registry.hub import RemoteFile
 from localspec_registry.hub.download import digest, download, require_space
+from localspec_registry.hub.partial_download import download_tensors
 from localspec_registry.library import LocalModel, catalog, discovery, index, projectors
 from localspec_registry.library.references import safe_name
 from localspec_registry.metadata import modelfile
+from localspec_registry.metadata.header import Header
+from localspec_registry.metadata.model_arch import ModelArch
 from localspec_registry.progress import Progress, Report
 
 
@@ -34,20 +38,41 @@ def install_entry(
     if build and not entry.source:
         raise ConversionError(f"{entry.name} cannot be built here. Pull it without --convert.")
     if not build:
-        if installed := intact(entry.name, report):
-            report(Progress("note", f"{entry.name} is already installed."))
-            return installed
+        for name in [entry.name, *library.copies_of(entry, library.scan())]:
+            if installed := intact(name, report):
+                report(Progress("note", f"{name} is already installed."))
+                return installed
         published = [each for each in (entry, *entry.fallbacks) if each.repo and each.file]
         for each in published:
             try:
                 return install_published(entry.name, each.repo, each.file, report, each.revision)
             except UnavailableError as error:
+                missing = isinstance(error, NotOnHubError)
                 if each is not published[-1]:
-                    report(Progress("note", f"{error} Trying another copy."))
+                    cause = not_on_hub(each) if missing else error
+                    report(Progress("note", f"{cause} Trying another copy."))
                 elif not entry.source:
+                    if missing:
+                        raise NotOnHubError(f"{not_on_hub(each)} {_way_out(each)}") from error
                     raise
         report(Progress("note", f"No published GGUF file of {entry.name} is to be had."))
     return install_built(entry.name, entry.source, "main", entry.quant, report, quantise)
+
+
+def not_on_hub(entry: catalog.Entry) -> str:
+    return f"The hub does not show {entry.file} in {entry.repo}, where the catalog expects it."
+
+
+def _way_out(entry: catalog.Entry) -> str:
+    search = quote(entry.repo.partition("/")[2])
+    renamed = (
+        f"If it was renamed, `localspec pull {entry.repo}:{entry.quant}` finds it. Otherwise look"
+    )
+    return (
+        "This entry has not been checked against the hub, and may be wrong or out of date. "
+        f"{'Look' if entry.is_head else renamed} for another copy at "
+        f"https://huggingface.co/models?search={search} and pull its link."
+    )
 
 
 def intact(name: str, report: Report) -> LocalModel | None:
@@ -93,6 +118,22 @@ def install_projector(model: LocalModel, file: str, revision: str, report: Repor
         remote = locate_parts(model.repo, file, revision, report)
         paths = download(remote, model.path.parent, report, gguf=True)
         index.change(model.name, hashes=index.read()[model.name].hashes | _hashes(remote, paths))
+
+
+def install_head_of(name: str, file: RemoteFile, header: Header, report: Report) -> LocalModel:
+    """Downloads only the built-in head of a model, with the tensors outside the model's layers."""
+    layers = ModelArch.of([header]).layers
+    skipped = tuple(f"blk.{layer}." for layer in range(layers))
+    tensors = [tensor for tensor in header.tensors if not tensor.name.startswith(skipped)]
+    with _installing(name, report) as folder:
+        path = folder / safe_name(f"mtp-{file.name.rpartition('/')[2]}")
+        report(Progress("note", f"Taking only the head from {file.name} in {file.repo}."))
+        download_tensors(file, header, tensors, path, report)
+        hashes = {path.name: digest(path, path.name, report)}
+        index.add(name, path, "built", file.repo, hashes=hashes)
+        for superseded in set(folder.iterdir()) - {path}:
+            storage.delete(superseded)
+    return library.resolve(name)
 
 
 def _as_pinned(file: RemoteFile, entry: catalog.Entry) -> RemoteFile:

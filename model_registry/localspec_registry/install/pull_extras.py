@@ -12,21 +12,22 @@ from localspec_registry.convert import Quantiser, tokenizer
 from localspec_registry.errors import (
     LocalspecError,
     ModelFileError,
+    NotOnHubError,
     UnavailableError,
     UnreachableError,
 )
 from localspec_registry.hub.download import download
-from localspec_registry.install import installer, removal, select_file
+from localspec_registry.install import head_files, installer, removal, select_file
 from localspec_registry.library import LocalModel, catalog, index, projectors, references
 from localspec_registry.library.references import HubReference
 from localspec_registry.metadata import heads, model_arch, modelfile
-from localspec_registry.metadata.modelfile import sidecar_words, subject
+from localspec_registry.metadata.header import Header
 from localspec_registry.metadata.vocabulary import Vocabulary, compare
 from localspec_registry.pairing import priors
 from localspec_registry.progress import Progress, Report
 
 # Each file that is considered costs the download of its header.
-_MOST_TRIED = 6
+_MOST_TRIED, _MOST_TRIED_IN_SIBLING = 6, 2
 
 T = TypeVar("T")
 
@@ -40,24 +41,41 @@ class ExtrasPuller:
     def __init__(self, target: LocalModel, report: Report) -> None:
         self._target, self._report, self._offline = target, report, False
         self._revision = (target.source.revisions or ("main",))[0] if target.owned else "main"
+        self._file = target.source.file or target.path.name
 
     def projector(self) -> None:
         if self._target.origin == "downloaded" and not projectors.find(self._target):
             self._try_optional("a projector", self._projector_in_repo)
 
     def head(self) -> LocalModel | None:
-        """The target's head: an installed one, else the catalog's, else one from its own repo."""
-        target = self._target
+        """The target's head: an installed one, else the first that the hub turns out to have."""
+        target, record = self._target, index.read().get(self._target.name)
+        listed = next(iter(catalog.find(target.name)), None) or catalog.published_as(
+            target.repo, target.source.file
+        )
+        built_in = None
         for model in pairing.usable(target, library.scan()):
-            own = pairing.is_head(model) and priors.is_made_for(model, target)
-            if own and (model.path == target.path or installer.intact(model.name, self._report)):
+            came_with_it = record and record.head == model.name
+            own = pairing.is_head(model) and (came_with_it or priors.is_made_for(model, target))
+            if model.path == target.path:
+                built_in = model
+            elif own and installer.intact(model.name, self._report):
                 return model
-        for entry in [head for listed in catalog.find(target.name)[:1] for head in listed.heads]:
-            source = HubReference(entry.repo, None, entry.revision or "main", entry.file)
-            fetch = functools.partial(self._fetch_head, entry.name, source)
-            if head := self._try_optional(entry.name, fetch):
-                return head
-        return self._try_optional("a head", self._head_in_repo)
+        if built_in:
+            second = listed and listed.second_head and self._catalog_head(listed)
+            if not second:
+                return built_in
+            self._note(
+                f"{target.name} also has a built-in head. "
+                "localspec measures both as you use it, and loads the better one."
+            )
+            return second
+        return (
+            self._catalog_head(listed)
+            or self._try_optional("a head", self._head_in_repo)
+            or self._try_optional("a head from another repo", self._head_in_siblings)
+            or (None if listed else self._catalog_head(catalog.named_in(self._file)))
+        )
 
     def draft_model(self, quantise: Quantiser, build: bool) -> LocalModel | None:
         target, installed = self._target, library.scan()
@@ -108,40 +126,85 @@ class ExtrasPuller:
                 return file
         return None
 
+    def _catalog_head(self, model: catalog.Entry | None) -> LocalModel | None:
+        for entry in model.heads if model else ():
+            if head := self._try_optional(entry.name, functools.partial(self._fetch_entry, entry)):
+                return head
+        return None
+
+    def _fetch_entry(self, entry: catalog.Entry) -> LocalModel | None:
+        try:
+            return self._fetch_head(entry.name, entry.repo, entry.file, entry.revision)
+        except NotOnHubError as error:
+            raise NotOnHubError(installer.not_on_hub(entry)) from error
+
     def _head_in_repo(self) -> LocalModel | None:
-        target = self._target
-        ours, files = target.source.file or target.path.name, self._files
-        # Where the models have `MTP` in their names, a head has such a word once more.
-        sidecars = {file for file in files if sidecar_words(file) > sidecar_words(ours)}
-        other_models = {subject(file) for file in set(files) - sidecars} - {subject(ours), ""}
-        beside = [
-            f for f in sidecars if subject(f) not in other_models and "mmproj" not in f.lower()
-        ]
-        beside.sort(key=lambda file: (modelfile.quant(file) != "q8_0", len(file), file))
-        for file in beside[:_MOST_TRIED]:
-            name = references.names_for(target.repo, file, self._revision)[-1]
-            source = HubReference(target.repo, None, self._revision, file)
-            if not catalog.published_as(target.repo, file) or not catalog.find(target.name):
+        repo, listed = self._target.repo, catalog.find(self._target.name)
+        tried = [head for model in listed[:1] for head in model.heads]
+        for file in head_files.beside_model(self._files, self._file)[:_MOST_TRIED]:
+            name = references.names_for(repo, file, self._revision)[-1]
+            if (entry := catalog.published_as(repo, file)) not in tried:
                 with contextlib.suppress(ModelFileError):
-                    if head := self._fetch_head(name, source):
+                    name = entry.name if entry and self._revision == "main" else name
+                    if head := self._fetch_head(name, repo, file, self._revision):
                         return head
         return None
 
-    def _fetch_head(self, name: str, source: HubReference) -> LocalModel | None:
-        assert source.file
-        target, repo, file = self._target, source.repo, source.file
-        headers = select_file.headers(repo, file, source.revision, self._report)
+    def _head_in_siblings(self) -> LocalModel | None:
+        for repo in head_files.sibling_repos(self._target.repo) if self._files else ():
+            try:
+                files = select_file.Repo(repo, "main", self._report).ggufs
+            except UnavailableError:
+                continue
+            for file in head_files.in_sibling(files, self._file)[:_MOST_TRIED_IN_SIBLING]:
+                with contextlib.suppress(ModelFileError):
+                    if head := self._head_in_file(repo, file):
+                        return head
+        return None
+
+    def _head_in_file(self, repo: str, file: str) -> LocalModel | None:
+        """Installs a file that is a head, or only the head of a file that is a whole model."""
+        remote = hub.locate(repo, file, "main", self._report)
+        header = hub.read_header(remote, self._report)
+        if modelfile.ModelInfo.of([header], 0).unfit:
+            names = references.names_for(repo, file)
+            name = names[0] if catalog.published_as(repo, file) else names[-1]
+            return self._fetch_head(name, repo, file, "main", [header])
+        if not model_arch.ModelArch.of([header]).kind:
+            return None
+        name = f"{repo}:mtp".lower()
+        return self._install_head(
+            file,
+            [header],
+            lambda: (
+                installer.intact(name, self._report)
+                or installer.install_head_of(name, remote, header, self._report)
+            ),
+        )
+
+    def _fetch_head(
+        self, name: str, repo: str, file: str, revision: str, headers: list[Header] | None = None
+    ) -> LocalModel | None:
+        headers = headers or select_file.headers(repo, file, revision, self._report)
         if modelfile.ModelInfo.of(headers, 0).unfit != modelfile.HEAD:
             return None
+        name = select_file.free_name(HubReference(repo, None, revision or "main", file), [name])
+        return self._install_head(
+            file,
+            headers,
+            lambda: installer.install_published(name, repo, file, self._report, revision),
+        )
+
+    def _install_head(
+        self, file: str, headers: list[Header], fetch: Callable[[], LocalModel]
+    ) -> LocalModel | None:
+        """Fetches a head if its header fits the target, and keeps it if its whole file does."""
+        target = self._target
         ours, theirs = model_arch.describe(target.path), model_arch.ModelArch.of(headers)
         if reason := heads.incompatibility(ours, theirs):
             self._note(f"The head {file} does not fit {target.name}: {reason}.")
             return None
-        name = select_file.free_name(source, [name])
-        head = self._install_as_draft(
-            "head",
-            lambda: installer.install_published(name, repo, file, self._report, source.revision),
-        )
+        head = self._install_as_draft("head", fetch)
         [candidate] = pairing.ranked(target, [head])
         if candidate.usable:
             return head

@@ -154,7 +154,8 @@ def candidate_names(text: str, library: Library, strict: bool = False) -> list[s
     If `strict`, a repo's name means only a file that the same name would choose on the hub.
     """
     text, names = text.strip(), [text.strip().lower()]
-    names += [entry.name for entry in catalog.find(text)]
+    for entry in catalog.find(text):
+        names += [entry.name, *copies_of(entry, library)]
     if names[0].startswith("ollama/"):
         names.append(f"{names[0]}:latest")
     names += [library.aliases[name] for name in names if name in library.aliases]
@@ -183,6 +184,17 @@ def candidate_names(text: str, library: Library, strict: bool = False) -> list[s
             ranked.append((other_revision, has_long_name, quant != "q4_k_m", len(file), model.name))
     in_repo = [name for *_, name in sorted(ranked)]
     return in_repo + names if reference.revision != "main" else names + in_repo
+
+
+def copies_of(entry: catalog.Entry, library: Library) -> list[str]:
+    """The names of the entry's files here. One that predates the entry has its repo's name."""
+    files = [
+        references.HubReference(each.repo, None, revision, each.file)
+        for each in (entry, *entry.fallbacks)
+        for revision in ("main", each.revision)
+        if each.file
+    ]
+    return [m.name for m in library.everything if any(map(m.source.is_from, files))]
 
 
 def _at_path(path: Path, library: Library) -> LocalModel:

@@ -7,7 +7,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-STARTER = "smollm2"
+from localspec_registry.metadata import modelfile
+
+# The models to offer first, from the best to the smallest. The order is model-labelled.
+STARTERS = (
+    "qwen3.8:27b-q4_k_m",
+    "qwen3.6:35b-a3b-q4_k_m",
+    "qwen3.8:27b-q3_k_xl",
+    "qwen3.8:27b-q2_k_xl",
+    "gemma4:26b-a4b-q4_0",
+    "qwen3.5:9b-q4_k_m",
+    "qwen3.5:4b-q4_k_m",
+    "qwen3.5:2b-q4_k_m",
+    "smollm2:360m-q8_0",
+)
+# A quick download, and the model that localspec has been measured on.
+SMALL_STARTER = "smollm2"
 # Bits a weight, with the tensors that llama.cpp keeps finer; for files of unknown size.
 _BITS = {"f16": 16.0, "q8_0": 8.5, "q4_k_m": 5.2, "q4_0": 4.9}
 
@@ -17,6 +32,7 @@ class Entry:
     """One file of the catalog. `repo` publishes it, `source` has its safetensors, or both.
 
     `fallbacks` are other files that can take its name. A head has its kind in place of a `quant`.
+    `catalog.toml` explains the other fields.
     """
 
     family: str
@@ -32,9 +48,14 @@ class Entry:
     revision: str
     sha256: str
     source: str
+    architecture: str
+    active_share: float
+    projector: bool
+    checked: bool
     fallbacks: tuple["Entry", ...] = ()
     heads: tuple["Entry", ...] = ()
     built_in_head: bool = False
+    second_head: bool = False
     is_head: bool = False
 
     @property
@@ -49,23 +70,33 @@ class Entry:
         return self.heads[0].name if self.heads else self.draft
 
     @property
+    def drafters(self) -> list[str]:
+        """The names of the drafts that `pull` installs if it finds them."""
+        second = [self.heads[0].name] if self.second_head else []
+        return [self.drafter, *second] if self.drafter else []
+
+    @property
     def pair_size(self) -> int:
-        return self.size + sum(entry.size for entry in find(self.drafter or "")[:1])
+        return self.size + sum(entry.size for name in self.drafters for entry in find(name)[:1])
 
 
 @functools.cache
 def entries() -> tuple[Entry, ...]:
     """All entries. A family's default scale comes first, and so does a scale's default quant."""
     families = tomllib.loads(Path(__file__).with_name("catalog.toml").read_text("utf-8"))
-    return tuple(
-        entry
-        for family, shared in families.items()
-        for scale, model in shared["models"].items()
-        for entry in _entries_of(family, scale, shared | model)
-    )
+    found: list[Entry] = []
+    heads: dict[str, Entry] = {}
+    for family, shared in families.items():
+        for scale, model in shared["models"].items():
+            found += _entries_of(family, scale, shared | model, heads)
+    return tuple(found)
 
 
-def _entries_of(family: str, scale: str, model: dict[str, Any]) -> Iterator[Entry]:
+def _entries_of(
+    family: str, scale: str, model: dict[str, Any], known_heads: dict[str, Entry]
+) -> Iterator[Entry]:
+    """A model's entries. Its heads join `known_heads`, for the fine-tunes that come after it."""
+
     def entry(quant: str, file: dict[str, Any], **more: Any) -> Entry:
         return Entry(
             family=family,
@@ -74,18 +105,25 @@ def _entries_of(family: str, scale: str, model: dict[str, Any]) -> Iterator[Entr
             size=file.get("bytes") or int(model["parameters"] * _BITS[quant] / 8),
             licence=model["licence"],
             draft=model.get("draft"),
-            vocabulary_size=model["vocabulary_size"],
+            vocabulary_size=model.get("vocabulary_size", 0),
             vocabulary_key=model.get("vocabulary_key"),
             repo=file.get("repo", ""),
             file=file.get("file", ""),
             revision=file.get("revision", ""),
             sha256=file.get("sha256", ""),
             source=model.get("source", ""),
+            architecture=model["architecture"],
+            active_share=model.get("active_share", 1.0),
+            projector=model.get("projector", False),
+            checked=file.get("checked", False),
             built_in_head=file.get("built_in_head", False),
+            second_head=file.get("second_head", False),
             **more,
         )
 
     heads = tuple(entry(kind, file, is_head=True) for kind, file in model.get("heads", {}).items())
+    known_heads.update({head.name: head for head in heads})
+    heads += tuple(known_heads[name] for name in model.get("base_heads", ()))
     for quant, files in model["files"].items():
         first, *others = files if isinstance(files, list) else [files]
         fallbacks = tuple(entry(quant, file) for file in others)
@@ -104,6 +142,19 @@ def find(name: str) -> list[Entry]:
 def published_as(repo: str, file: str) -> Entry | None:
     every = (each for entry in entries() for each in (entry, *entry.fallbacks, *entry.heads))
     return next((e for e in every if e.file == file and e.repo.lower() == repo.lower()), None)
+
+
+def named_in(file: str) -> Entry | None:
+    """The model with heads whose name is part of a file's, as in another publisher's copy."""
+    subject = modelfile.subject(file)
+    names = {
+        modelfile.subject(each.file): entry
+        for entry in entries()
+        if entry.heads
+        for each in (entry, *entry.heads)
+        if each.family == entry.family
+    }
+    return names.get(max((name for name in names if name in subject), key=len, default=""))
 
 
 def drafts() -> list[Entry]:

@@ -55,11 +55,15 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Header:
-    """A parsed header. Of arrays, `metadata` has only the tokens, their types and short ones."""
+    """A parsed header. Of arrays, `metadata` has only the tokens, their types and short ones.
+
+    The list of tensors is at `table_start` in the file, and their data at `data_start`.
+    """
 
     metadata: dict[str, Any]
     tensors: tuple[Tensor, ...]
     data_start: int
+    table_start: int
 
     def text(self, key: str) -> str:
         value = self.metadata.get(key)
@@ -120,6 +124,7 @@ class _HeaderParser:
             value = self._value(self._scalar("I"), keep=key in (TOKENS, TOKEN_TYPES))
             if value is not None:
                 metadata[key] = value
+        table_start = self._at
         tensors = tuple(self._tensor() for _ in range(tensor_count))
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment <= 0:
@@ -128,7 +133,7 @@ class _HeaderParser:
         end = max((start + tensor.offset + tensor.size for tensor in tensors), default=0)
         if end > self._size:
             raise _Unreadable(f"is cut short: it has {self._size:,} of {end:,} bytes")
-        return Header(metadata, tensors, start)
+        return Header(metadata, tensors, start, table_start)
 
     def _check_magic(self) -> None:
         if self._size == 0:

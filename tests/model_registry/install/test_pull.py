@@ -71,6 +71,39 @@ def test_pulling_again_keeps_a_draft_that_the_catalog_no_longer_prefers(hub, fil
     assert not hub.gets(DRAFT.file)
 
 
+@pytest.mark.parametrize("repo_exists", [True, False])
+def test_an_entry_that_the_hub_lacks_says_what_to_do(hub, big, repo_exists):
+    entry = catalog.find("qwen3.8")[0]
+    if repo_exists:
+        hub.put(entry.repo, "renamed-Q4_K_M.gguf", big)
+    with pytest.raises(localspec.DownloadError, match=r"not been checked.*search=Qwen3") as raised:
+        localspec.pull("qwen3.8")
+    assert entry.file in str(raised.value)
+    assert "Check the name" not in str(raised.value)
+    if repo_exists:
+        advised = str(raised.value).split("`")[1].removeprefix("localspec pull ")
+        assert localspec.pull(advised, draft=False).target.path.name == "renamed-Q4_K_M.gguf"
+
+
+def test_a_gated_entry_is_not_called_missing(hub):
+    hub.gated.add(TARGET.repo)
+    with pytest.raises(localspec.DownloadError, match="is gated"):
+        localspec.pull("qwen3")
+
+
+def test_a_file_that_was_pulled_before_the_catalog_had_it_gets_both_names(hub, big, monkeypatch):
+    entry = catalog.find("qwen3.8")[0]
+    hub.put(entry.repo, entry.file, big)
+    with monkeypatch.context() as patch:
+        patch.setattr(catalog, "published_as", lambda repo, file: None)
+        old = localspec.pull(entry.repo, draft=False).target
+    assert old.name == f"{entry.repo.lower()}:q4_k_m"
+    hub.requests.clear()
+    assert localspec.pull("qwen3.8", draft=False).target == old
+    assert library.resolve("qwen3.8") == library.resolve(old.name) == old
+    assert hub.requests == []
+
+
 def test_a_failed_draft_leaves_the_target_usable(hub, load):
     del hub.repos[DRAFT.repo]
     with pytest.raises(localspec.DownloadError, match="installed and usable"):
@@ -94,7 +127,7 @@ def test_a_second_pull_waits_for_the_first(hub):
 
 
 def test_an_outside_model_finds_its_draft_by_header(hub, big, tmp_path):
-    stranger = catalog.find("gemma3:270m-q4_0")[0]
+    stranger = catalog.find("gemma4:e2b-q4_0")[0]
     unlike = tiny.vocabulary()[::-1]
     hub.put(
         stranger.repo,
@@ -102,7 +135,7 @@ def test_an_outside_model_finds_its_draft_by_header(hub, big, tmp_path):
         tiny.random_model(tmp_path / "s.gguf", width=512, tokens=unlike),
     )
     del hub.repos[DRAFT.repo]
-    match = catalog.find("gemma4:e2b-q4_0")[0]
+    match = catalog.find("gemma3:270m-q4_0")[0]
     hub.put(match.repo, match.file, tiny.random_model(tmp_path / "m.gguf"))
     for name in ("mmproj-Q4_K_M.gguf", "tuned-Q8_0.gguf", "tuned-Q4_K_M.gguf"):
         hub.put("some/tuned", name, big)

@@ -93,3 +93,44 @@ def test_the_file_with_a_built_in_head_is_tried_first(hub, tmp_path, has_head):
         entry.name,
         "built-in" if has_head else draft.name,
     )
+
+
+def test_a_fine_tune_gets_its_bases_head_too_and_measurement_chooses(hub, tmp_path, home):
+    entry = catalog.find("ornith1.5:9b")[0]
+    [head] = entry.heads
+    hub.put(entry.repo, entry.file, random_file(tmp_path / "m.gguf", "mtp"))
+    hub.put(head.repo, head.file, random_file(tmp_path / "h.gguf", "dflash"))
+    pair = localspec.pull("ornith1.5")
+    assert pair.draft.name == "qwen3.5:9b-dflash"
+    [first], (one, other) = (
+        pairing.choose(pair.target, library.scan()),
+        pairing.usable(pair.target, library.scan()),
+    )
+    assert ({one.name, other.name}, first) == ({"built-in", head.name}, one)
+    pairing.record_acceptance(pair.target, one, 200, 500)
+    assert pairing.choose(pair.target, library.scan()) == [other]
+    removal.remove(removal.plan_removal("ornith1.5"))
+    assert list(home.rglob("*.gguf")) == []
+
+
+@pytest.mark.parametrize("name", ["qwen3.5:4b-dflash", "qwen3.5:9b-dflash"])
+def test_a_replaced_head_is_not_taken(hub, tmp_path, name):
+    head, entry = catalog.find(name)[0], catalog.find(name.rpartition("-")[0])[0].fallbacks[0]
+    hub.put(entry.repo, entry.file, random_file(tmp_path / "t.gguf", "qwen35"))
+    hub.repos[head.repo] = {head.file: random_file(tmp_path / "h.gguf", "dflash").read_bytes()}
+    notes = []
+    with pytest.raises(localspec.DownloadError, match="installed and usable"):
+        localspec.pull(entry.name, lambda p: notes.append(p.message))
+    assert any("replaced it" in note for note in notes)
+    assert library.scan().heads == []
+
+
+def test_another_publishers_copy_gets_the_catalogs_head(hub, tmp_path):
+    head = catalog.find("qwen3.5:9b-dflash")[0]
+    hub.put(head.repo, head.file, random_file(tmp_path / "h.gguf", "dflash"))
+    target = random_file(tmp_path / "t.gguf", "qwen35")
+    hub.put("some/copy-GGUF", "Qwen_Qwen3.5-9B-Q4_K_M.gguf", target)
+    assert localspec.pull("some/copy-GGUF").draft.name == head.name
+    hub.requests.clear()
+    assert localspec.pull("some/copy-GGUF").draft.name == head.name
+    assert hub.requests == []

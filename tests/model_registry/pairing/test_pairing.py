@@ -6,7 +6,7 @@ import localspec
 from localspec.backend.model.quantise import quantise
 from localspec_registry import library, pairing
 from localspec_registry.install.import_files import import_path
-from localspec_registry.library import catalog, index
+from localspec_registry.library import index
 from localspec_registry.progress import ignore
 from tests.support import tiny
 
@@ -140,15 +140,3 @@ def test_the_catalogs_format_of_a_draft_goes_before_its_others(tmp_path):
         index.add(f"smollm2:{name}", path, "imported")
     [chosen] = pairing.choose(library.resolve("smollm2"), library.scan())
     assert chosen.name == "smollm2:135m-q8_0"
-
-
-def test_the_catalog_is_consistent():
-    for entry in catalog.entries():
-        assert catalog.find(entry.name.upper()) == [entry]
-        assert entry.source or (entry.repo and entry.file)
-        if entry.draft:
-            [draft] = catalog.find(entry.draft)
-            assert draft.size < entry.size
-            assert draft.vocabulary_key == entry.vocabulary_key
-    assert catalog.find("smollm2")[0].name == "smollm2:1.7b-q4_k_m"
-    assert {e.quant for e in catalog.find("smollm2:135m")} == {"f16", "q8_0", "q4_k_m", "q4_0"}

@@ -1,8 +1,11 @@
+import shutil
+from types import SimpleNamespace
+
 import pytest
 
 import localspec
 from localspec.backend.ffi.layout import Device
-from localspec.loading import hardware
+from localspec.loading import hardware, integrated
 from localspec.loading.capacity import Capacity
 
 GIB = 1 << 30
@@ -62,10 +65,34 @@ def test_firmware_may_keep_memory_for_a_gpu(
     assert hardware.carve_out([gpu]) == expected * GIB
 
 
-def test_the_recommendation_grows_with_the_machine():
-    machines = (Capacity(0, 3e9), Capacity(0, 30e9), Capacity(8e9, 30e9), Capacity(16e9, 40e9))
-    names = [machine.recommend().name.rpartition("-")[0] for machine in machines]
-    assert names == ["qwen3:1.7b", "qwen3:4b-instruct", "qwen3:8b", "qwen3:14b"]
+@pytest.mark.parametrize(
+    ("memory", "gpu", "gpu_memory", "cores", "disk", "name"),
+    [
+        (2, "", 0, 4, 500, "smollm2:360m-q8_0"),
+        (4, "", 0, 4, 500, "qwen3.5:2b-q4_k_m"),
+        (16, "", 0, 8, 500, "qwen3.5:4b-q4_k_m"),
+        (32, "", 0, 2, 500, "qwen3.5:2b-q4_k_m"),
+        (32, "", 0, 8, 500, "qwen3.6:35b-a3b-q4_k_m"),
+        (32, "", 0, 8, 10, "qwen3.5:4b-q4_k_m"),
+        (16, "Intel Arc, shared", 8, 8, 500, "qwen3.5:4b-q4_k_m"),
+        (8, "Apple M1", 5.3, 4, 500, "qwen3.5:4b-q4_k_m"),
+        (16, "Apple M4", 10.6, 4, 500, "qwen3.5:9b-q4_k_m"),
+        (24, "Apple M4", 16, 4, 500, "gemma4:26b-a4b-q4_0"),
+        (48, "Apple M4 Pro", 36, 8, 500, "qwen3.6:35b-a3b-q4_k_m"),
+        (8, "A card", 8, 8, 500, "qwen3.5:9b-q4_k_m"),
+        (16, "A card", 12, 8, 500, "qwen3.8:27b-q2_k_xl"),
+        (32, "A card", 24, 8, 500, "qwen3.8:27b-q4_k_m"),
+    ],
+)
+def test_the_starter_suits_the_machine(monkeypatch, memory, gpu, gpu_memory, cores, disk, name):
+    size = int(gpu_memory * GIB)
+    gpus = [Device("GPU0", gpu, size, size, gpu != "A card")] if gpu else []
+    monkeypatch.setattr(integrated, "usable_gpus", lambda options: (gpus, []))
+    monkeypatch.setattr(hardware, "total_memory", lambda: memory * GIB)
+    monkeypatch.setattr(hardware, "carve_out", lambda gpus: 0)
+    monkeypatch.setattr(hardware, "default_threads", lambda: cores)
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=disk * GIB))
+    assert Capacity.here().recommend().name == name
 
 
 def test_what_a_container_already_holds_is_not_available(tmp_path, monkeypatch):

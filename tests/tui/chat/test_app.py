@@ -9,6 +9,7 @@ from textual.widgets import OptionList
 from localspec.backend.model.quantise import quantise
 from localspec.engine.cache import disk
 from localspec.loading import diagnosis
+from localspec.loading.capacity import Capacity
 from localspec.text.input.default_templates import CHATML
 from localspec_registry.install.import_files import import_path
 from localspec_registry.library import catalog
@@ -19,27 +20,38 @@ from tests.support import tiny
 from tests.support.chatting import chatting
 
 
-async def test_a_first_run_downloads_the_starter_and_chats(hub, says, files):
-    for name, path in (("smollm2", says("Hel", "lo")), ("smollm2:135m-q8_0", files["good"])):
-        hub.put(catalog.find(name)[0].repo, catalog.find(name)[0].file, path)
+@pytest.fixture
+def starter(monkeypatch):
+    """The model that is offered on a machine with 16 GB of memory and no GPU."""
+    monkeypatch.setattr(Capacity, "here", lambda: Capacity(0, 15e9))
+    return catalog.find("qwen3.5:4b")[0]
+
+
+@pytest.mark.parametrize("key", ["enter", "s"])
+async def test_a_first_run_downloads_a_starter_and_chats(hub, says, files, starter, key):
+    entry = starter if key == "enter" else catalog.find("smollm2")[0]
+    for each, path in ((entry, says("Hel", "lo")), (catalog.find(entry.draft)[0], files["good"])):
+        hub.put(each.repo, each.file, path)
     async with chatting() as user:
         await user.until("Welcome")
-        await user.press("enter")
+        assert starter.name in user.sees
+        assert "not been checked" in user.sees
+        await user.press(key)
         await user.until(lambda: user.app.loaded)
+        assert user.app.loaded.name == entry.name
         hub.requests.clear()
         await user.ask("Hi")
         assert "Hello" in user.sees
         assert hub.requests == []
 
 
-async def test_a_download_can_fail_and_be_cancelled(hub, files):
-    entry = catalog.find("smollm2")[0]
+async def test_a_download_can_fail_and_be_cancelled(hub, files, starter):
     async with chatting() as user:
         await user.until("Welcome")
         await user.press("enter")
         await user.until("Enter try again")
-        hub.put(entry.repo, entry.file, files["target"])
-        hub.faults[entry.file] = ["stall"]
+        hub.put(starter.repo, starter.file, files["target"])
+        hub.faults[starter.file] = ["stall"]
         await user.press("enter")
         await user.until("Downloading")
         await user.press("escape")
@@ -57,7 +69,7 @@ async def test_escape_at_the_download_question_goes_back_to_the_chat(says):
         await user.enter("/model qwen3:8b")
         await user.until("F4 other models")
         await user.press("f4")
-        await user.until("qwen2.5:7b")
+        await user.until("qwen3.8:27b")
 
 
 async def test_figures_sources_and_the_race(says):

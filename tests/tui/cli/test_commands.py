@@ -119,7 +119,10 @@ def test_show_names_the_projector_that_would_be_loaded(tmp_path):
 
 
 def test_catalog_version_and_completion():
-    assert "localspec pull qwen3" in localspec_command("catalog").stdout
+    *rows, _, _, advice = localspec_command("catalog").stdout.splitlines()
+    checked = {row.split()[0]: row.split()[-1] for row in rows}
+    assert (checked["qwen3.8:27b-q4_k_m"], checked["smollm2:135m-f16"]) == ("no", "yes")
+    assert advice.rpartition("localspec pull ")[2] in checked
     assert localspec_command("--version").stdout == f"localspec {localspec.__version__}\n"
     typed = {
         "_LOCALSPEC_COMPLETE": "complete_bash",

@@ -176,7 +176,7 @@ class ChatApp(App[None]):
     async def use(self, name: str, options: dict[str, Any] | None = None) -> None:
         await self._choose(name, _for_any_model(self.load_options) | (options or {}))
 
-    async def _choose(self, name: str, options: dict[str, Any], title: str = "Download") -> None:
+    async def _choose(self, name: str, options: dict[str, Any], is_starter: bool = False) -> None:
         """Loads a model, after offering to download it if it is the catalog's."""
         from localspec_registry import library
         from localspec_registry.library import catalog
@@ -191,12 +191,12 @@ class ChatApp(App[None]):
                 if not (listed := catalog.find(name)):
                     raise
                 if (
-                    answer := await self.push_screen_wait(DownloadDialog(listed[0], title))
+                    answer := await self.push_screen_wait(DownloadDialog(listed[0], is_starter))
                 ) is None:
                     if not (self.loaded or self.model_host.loading):
                         self.conversation.note("No model is loaded. F4 lists the models.")
                     return
-                installed = bool(answer)
+                name, installed = answer, bool(answer)
             if installed:
                 if running is self.conversation.stream:
                     self.conversation.stop()
@@ -234,8 +234,8 @@ class ChatApp(App[None]):
             name = self._requested or await asyncio.to_thread(
                 _starting_model, recent, self.defaults.model
             )
-            welcome = "Welcome to localspec. Download a first model?"
-            await self._choose(name, self.load_options, welcome)
+            chosen = name or await asyncio.to_thread(_starter)
+            await self._choose(chosen, self.load_options, is_starter=not name)
         self._begun.set()
 
     def _load(
@@ -293,16 +293,24 @@ def _for_any_model(options: dict[str, Any]) -> dict[str, Any]:
     return {key: v for key, v in options.items() if key not in ("draft", "lora", "projector")}
 
 
-def _starting_model(names: Iterable[str | None], fixed: str | None) -> str:
-    """The first of these that is installed; else the largest modest model, or the starter."""
+def _starting_model(names: Iterable[str | None], fixed: str | None) -> str | None:
+    """The first of these that is installed; else the largest modest model, if there is one."""
     from localspec_registry import library
-    from localspec_registry.library import catalog
+    from localspec_registry.library import index
 
     installed = library.scan()
     for name in filter(None, names):
         with contextlib.suppress(localspec.LocalspecError):
             if name == fixed or library.resolve(name, installed):
                 return name
-    by_size = sorted(installed.models, key=lambda m: (m.info.parameters, -m.info.size))
+    drafts = {name for name, record in index.read().items() if not record.asked}
+    models = [model for model in installed.models if model.name not in drafts] or installed.models
+    by_size = sorted(models, key=lambda m: (m.info.parameters, -m.info.size))
     modest = [model for model in by_size if model.info.size < 6e9]
-    return (modest or by_size[:1])[-1].name if by_size else catalog.STARTER
+    return (modest or by_size[:1])[-1].name if by_size else None
+
+
+def _starter() -> str:
+    from localspec.api import internal
+
+    return internal.capacity.Capacity.here().recommend().name

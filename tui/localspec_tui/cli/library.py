@@ -26,7 +26,8 @@ def show_catalog(as_json: AsJson = False) -> None:
             "head": entry.drafter if entry.drafter != entry.draft else None,
             "licence": entry.licence,
             "fit": capacity.fit(entry.pair_size),
-            "installed": installed.get(entry.name) is not None,
+            "checked": entry.checked,
+            "installed": bool(installed.get(entry.name) or library.copies_of(entry, installed)),
         }
         for entry in catalog.entries()
     ]
@@ -34,22 +35,23 @@ def show_catalog(as_json: AsJson = False) -> None:
         print_json(rows)
         return
     print_table(
-        ("NAME", "SIZE", "DRAFT", "LICENCE", "FITS", ""),
+        ("NAME", "SIZE", "DRAFT", "LICENCE", "FITS", "CHECKED", ""),
         (
             (
                 entry.name,
                 size_text(entry.size),
-                entry.drafter or "-",
+                " + ".join(entry.drafters) or "-",
                 entry.licence,
                 row["fit"],
+                "yes" if entry.checked else "no",
                 "installed" if row["installed"] else "",
             )
             for entry, row in zip(catalog.entries(), rows, strict=True)
         ),
     )
     best = capacity.recommend()
-    say(f"\nRecommended here: {best.name} with {best.drafter} ({size_text(best.pair_size)}).")
-    say(f"Get both with: localspec pull {best.name}")
+    say("\nA file that is not CHECKED has never been pulled from the hub, and may have moved.")
+    say(f"Recommended for this machine ({size_text(best.pair_size)}): localspec pull {best.name}")
 
 
 def remove(

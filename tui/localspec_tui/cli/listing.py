@@ -26,7 +26,7 @@ def list_models(as_json: AsJson = False) -> None:
     if as_json:
         print_json(rows)
     elif not rows:
-        tell("No model is installed. Get the starter pair with: localspec pull smollm2")
+        tell("No model is installed. `localspec catalog` recommends one for this machine.")
     else:
         has_notes = any(row["note"] for row in rows)
         print_table(

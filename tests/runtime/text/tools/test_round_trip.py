@@ -20,7 +20,14 @@ from tests.support import replies, templates
 from tests.support.replies import ASK
 
 # llama.cpp's tree has no template of SmolLM2 or Gemma 3. Like these two, they know no tools.
+# Qwen3.5's successors and fine-tunes, Nemotron 3.5 and Mellum have their nearest relative's.
 FAMILIES = {
+    **dict.fromkeys(("qwen3.8", "qwen3.6", "ornith1.5", "ornith1.0"), "Qwen3.5-4B"),
+    "lfm2.5": "LFM2.5-8B-A1B",
+    "nemotron3.5": "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
+    "mellum2.1": "Qwen-Qwen3-0.6B",
+    "muse-glimmer": "muse-glimmer",
+    "qwen3-coder": "Qwen3-Coder",
     "smollm2": "chatml",
     "qwen2.5": "Qwen-Qwen2.5-7B-Instruct",
     "qwen2.5-coder": "Qwen-Qwen2.5-7B-Instruct",
@@ -277,13 +284,13 @@ def test_a_plain_chat_is_what_the_template_writes_when_given_only_messages(name,
     template = template.replace("strftime_now(", "(")  # The date is then its own format.
     chat = [*ASK, {"role": "assistant", "content": "Four"}, {"role": "user", "content": "Why?"}]
     jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
+    # Only transformers knows the tag that marks the text to train on.
+    plain = re.sub(r"(\{%-? )generation", r"\1if true", template).replace("endgeneration", "endif")
     with templates.tokenizer(templates.vocabulary_file(tmp_path / "v.gguf", template)) as tokenizer:
         tokens = (
             InputProcessor(tokenizer, template, 100_000).chat(messages_of(chat, None), None).tokens
         )
-        assert b"".join(map(tokenizer.piece, tokens)).decode() == jinja.from_string(
-            template
-        ).render(
+        assert b"".join(map(tokenizer.piece, tokens)).decode() == jinja.from_string(plain).render(
             messages=chat,
             add_generation_prompt=True,
             bos_token="<s>",

@@ -24,17 +24,20 @@ class _Cancelled(Exception):
 class DownloadDialog(Dialog[str]):
     """A dialog that answers with the installed target's name, or with "" to list other models.
 
-    The pull's thread only sets fields.
+    With the starter, it offers a small model too. The pull's thread only sets fields.
     """
 
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "start", "Download"),
+        Binding("s,S", "start_small", "Download a small model"),
         Binding("f4", "dismiss('')", "Other models"),
     ]
 
-    def __init__(self, entry: catalog.Entry, title: str) -> None:
+    def __init__(self, entry: catalog.Entry, is_starter: bool = False) -> None:
         super().__init__()
-        self._entry, self._heading = entry, title
+        self._entry, self._is_starter = entry, is_starter
+        small = catalog.find(catalog.SMALL_STARTER)[0]
+        self._small = small if is_starter and small.pair_size < entry.pair_size else None
         self._pulling = self._cancelled = False
         self._notes: list[str] = []
         self._progress: localspec.Progress | None = None
@@ -42,18 +45,15 @@ class DownloadDialog(Dialog[str]):
         self._outcome: str | Exception | None = None
 
     def compose(self) -> ComposeResult:
-        entry = self._entry
-        draft = f"\nwith its draft ({entry.drafter}), which speeds it up" if entry.drafter else ""
+        welcome = "Welcome to localspec. Download a first model?"
+        reason = "This is the best model that should run well on this machine:\n\n"
         with Vertical(classes="dialog"):
-            yield heading(self._heading)
-            yield Static(
-                f"{entry.name}{draft}\n{size_text(entry.pair_size)} from huggingface.co, "
-                f"licence {entry.licence}",
-            )
+            yield heading(welcome if self._is_starter else "Download")
+            yield Static(reason * self._is_starter + _offer(self._entry), id="offer", markup=False)
             yield Static(id="note", markup=False)
             yield Static(id="stage", markup=False)
             yield ProgressBar(total=1)
-            yield Static("Enter download · F4 other models · Esc back", classes="hint")
+            yield Static(self._keys("download"), classes="hint")
 
     def on_mount(self) -> None:
         self.query_one(ProgressBar).display = False
@@ -69,6 +69,20 @@ class DownloadDialog(Dialog[str]):
             self.query("#note, #stage").set(display=True)
             self.query_one(".hint", Static).update("Esc cancel; a later download resumes")
             threading.Thread(target=self._pull, daemon=True).start()
+
+    def action_start_small(self) -> None:
+        if self._small and not self._pulling:
+            self._entry, self._small = self._small, None
+            self.query_one("#offer", Static).update(_offer(self._entry))
+            self.action_start()
+
+    def _keys(self, enter: str) -> str:
+        small = (
+            f"\nS start with a small model ({size_text(self._small.pair_size)})"
+            if self._small
+            else ""
+        )
+        return f"Enter {enter} · F4 other models · Esc back{small}"
 
     def _pull(self) -> None:
         try:
@@ -97,7 +111,7 @@ class DownloadDialog(Dialog[str]):
             self._pulling, self._progress, bar.display = False, None, False
             note.add_class("error").update(safe(self._outcome))
             self.query_one("#stage", Static).update("")
-            self.query_one(".hint", Static).update("Enter try again · F4 other models · Esc back")
+            self.query_one(".hint", Static).update(self._keys("try again"))
         elif self._pulling:
             note.update(safe("\n".join(self._notes) or "Asking the hub…"))
             if progress := self._progress:
@@ -112,3 +126,16 @@ class DownloadDialog(Dialog[str]):
             return text
         speed = (progress.done - done_then) / max(time.monotonic() - began, 0.1)
         return f"{text} · {size_text(progress.total)} · {size_text(speed)}/s"
+
+
+def _offer(entry: catalog.Entry) -> str:
+    drafts = ["its built-in head" if name == "built-in" else name for name in entry.drafters]
+    projector = ", plus its projector for images" if entry.projector else ""
+    lines = [
+        entry.name,
+        f"Sped up by {' or '.join(drafts)}" if drafts else "",
+        f"{size_text(entry.pair_size)} from huggingface.co{projector}",
+        f"Licence: {entry.licence}",
+        "" if entry.checked else "This file has not been checked on the hub, and may have moved.",
+    ]
+    return "\n".join(filter(None, lines))

@@ -50,7 +50,9 @@ class ModelsScreen(Screen[ModelChoice | None]):
         self.query_one("#status", Line).set(
             keys_text(("Enter", "use or download"), ("D", "choose a draft"), ("Esc", "back"))
         )
-        self.query_one("#heading", Line).set("Models", "● in use  ✓ installed  ↓ in the catalog")
+        self.query_one("#heading", Line).set(
+            "Models", "● in use  ✓ installed  ↓ in the catalog  ? not checked on the hub"
+        )
         self.query_one(DataTable).add_columns("", "Model", "Size", "Fits", "Draft")
         self._fill()
 
@@ -76,9 +78,10 @@ class ModelsScreen(Screen[ModelChoice | None]):
             size = size_text(model.info.size)
             rows.append((model, [mark, model.name, size, fit, " + ".join(names) or "lookup"]))
         for entry in catalog.entries():
-            if not installed.get(entry.name):
+            if not (installed.get(entry.name) or library.copies_of(entry, installed)):
                 size, fit = size_text(entry.size), capacity.fit(entry.pair_size)
-                rows.append((entry, ["↓", entry.name, size, fit, entry.drafter or "lookup"]))
+                mark, draft = "↓" if entry.checked else "↓?", " + ".join(entry.drafters)
+                rows.append((entry, [mark, entry.name, size, fit, draft or "lookup"]))
         return rows
 
     def on_data_table_row_selected(self) -> None:
@@ -89,7 +92,7 @@ class ModelsScreen(Screen[ModelChoice | None]):
         row = self._current()
         if isinstance(row, LocalModel):
             self.dismiss(ModelChoice(row.name))
-        elif row and (name := await self.app.push_screen_wait(DownloadDialog(row, "Download"))):
+        elif row and (name := await self.app.push_screen_wait(DownloadDialog(row))):
             self.dismiss(ModelChoice(name))
 
     @work

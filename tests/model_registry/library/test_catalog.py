@@ -1,0 +1,52 @@
+"""The catalog's entries agree with each other, and with what the pinned llama.cpp runs."""
+
+import re
+
+import pytest
+
+from localspec_registry.library import catalog
+from localspec_registry.metadata import modelfile
+
+FILES = {
+    file for entry in catalog.entries() for file in (entry, *entry.fallbacks, *entry.heads)
+}  # fmt: skip
+
+
+def test_names_and_drafts_are_consistent():
+    for entry in catalog.entries():
+        assert catalog.find(entry.name.upper()) == [entry]
+        assert all(catalog.find(head.name) == [head] for head in entry.heads)
+        assert not entry.second_head or (entry.built_in_head and entry.heads)
+        if entry.draft:
+            [draft] = catalog.find(entry.draft)
+            assert draft.size < entry.size
+            assert draft.vocabulary_key == entry.vocabulary_key
+    assert all(catalog.find(name)[0].name == name for name in catalog.STARTERS)
+    assert catalog.find("smollm2")[0].name == "smollm2:1.7b-q4_k_m"
+    assert {e.quant for e in catalog.find("smollm2:135m")} == {"f16", "q8_0", "q4_k_m", "q4_0"}
+
+
+def test_files_are_well_formed_and_listed_once():
+    for file in FILES:
+        assert file.source or (file.repo and file.file)
+        assert re.fullmatch("([0-9a-f]{64})?", file.sha256)
+        assert re.fullmatch("([0-9a-f]{40})?", file.revision)
+        if file.file:
+            assert catalog.published_as(file.repo, file.file) == file
+            assert file.is_head or modelfile.quant(file.file) == file.quant
+
+
+@pytest.mark.parametrize(
+    ("file", "name"),
+    [
+        ("Qwen_Qwen3.5-9B-Q8_0.gguf", "qwen3.5:9b"),
+        ("Q8_0/Huihui-Qwen3.6-35B-A3B-abliterated-Q8_0.gguf", "qwen3.6:35b-a3b"),
+        ("gemma-4-26B-A4B-it-UD-Q4_K_XL.gguf", "gemma4:26b-a4b"),
+        ("Qwen3-8B-Q8_0.gguf", "qwen3:8b"),
+        ("Qwen3.8-27B-Q8_0.gguf", "qwen3.8:27b"),
+        ("Qwen3.5-27B-Q8_0.gguf", None),
+    ],
+)
+def test_a_file_names_the_model_whose_heads_it_may_use(file, name):
+    found = catalog.named_in(file)
+    assert (found and f"{found.family}:{found.scale}") == name
