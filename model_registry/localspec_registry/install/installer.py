@@ -64,15 +64,12 @@ def not_on_hub(entry: catalog.Entry) -> str:
 
 
 def _way_out(entry: catalog.Entry) -> str:
-    search = quote(entry.repo.partition("/")[2])
-    renamed = (
-        f"If it was renamed, `localspec pull {entry.repo}:{entry.quant}` finds it. Otherwise look"
-    )
-    return (
-        "This entry has not been checked against the hub, and may be wrong or out of date. "
-        f"{'Look' if entry.is_head else renamed} for another copy at "
-        f"https://huggingface.co/models?search={search} and pull its link."
-    )
+    search = f"https://huggingface.co/models?search={quote(entry.repo.partition('/')[2])}"
+    doubt = "That entry has not been checked, and may be out of date."
+    if entry.is_head:
+        return f"{doubt} Pull the link of another copy from {search}"
+    command = f"localspec pull {entry.repo}:{entry.quant}"
+    return f"{doubt} Try `{command}`, or pull the link of another copy from {search}"
 
 
 def intact(name: str, report: Report) -> LocalModel | None:

@@ -46,10 +46,14 @@ class DownloadDialog(Dialog[str]):
 
     def compose(self) -> ComposeResult:
         welcome = "Welcome to localspec. Download a first model?"
-        reason = "This is the best model that should run well on this machine:\n\n"
+        offer = _offer(self._entry)
+        if self._is_starter:
+            offer = f"This is the best model that should run well on this machine:\n\n{offer}"
+        if not self._entry.checked:
+            offer += "\nThis file has not been checked on the hub, and may have moved."
         with Vertical(classes="dialog"):
             yield heading(welcome if self._is_starter else "Download")
-            yield Static(reason * self._is_starter + _offer(self._entry), id="offer", markup=False)
+            yield Static(offer, id="offer", markup=False)
             yield Static(id="note", markup=False)
             yield Static(id="stage", markup=False)
             yield ProgressBar(total=1)
@@ -65,6 +69,8 @@ class DownloadDialog(Dialog[str]):
     def action_start(self) -> None:
         if not self._pulling:
             self._pulling, self._outcome, self._notes = True, None, []
+            # The notes need the room, and an error about a missing file has the same warning.
+            self.query_one("#offer", Static).update(_offer(self._entry))
             self.query_one("#note").remove_class("error")
             self.query("#note, #stage").set(display=True)
             self.query_one(".hint", Static).update("Esc cancel; a later download resumes")
@@ -73,7 +79,6 @@ class DownloadDialog(Dialog[str]):
     def action_start_small(self) -> None:
         if self._small and not self._pulling:
             self._entry, self._small = self._small, None
-            self.query_one("#offer", Static).update(_offer(self._entry))
             self.action_start()
 
     def _keys(self, enter: str) -> str:
@@ -136,6 +141,5 @@ def _offer(entry: catalog.Entry) -> str:
         f"Sped up by {' or '.join(drafts)}" if drafts else "",
         f"{size_text(entry.pair_size)} from huggingface.co{projector}",
         f"Licence: {entry.licence}",
-        "" if entry.checked else "This file has not been checked on the hub, and may have moved.",
     ]
     return "\n".join(filter(None, lines))

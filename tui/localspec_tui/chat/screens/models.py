@@ -51,7 +51,7 @@ class ModelsScreen(Screen[ModelChoice | None]):
             keys_text(("Enter", "use or download"), ("D", "choose a draft"), ("Esc", "back"))
         )
         self.query_one("#heading", Line).set(
-            "Models", "● in use  ✓ installed  ↓ in the catalog  ? not checked on the hub"
+            "Models", "● in use  ✓ installed  ↓ in the catalog  ? unchecked"
         )
         self.query_one(DataTable).add_columns("", "Model", "Size", "Fits", "Draft")
         self._fill()
