@@ -1,11 +1,14 @@
 """A hybrid takes memory for the recurrent states of further replies only when they overlap."""
 
+import threading
+
 import pytest
 
 import localspec
 from localspec.api.internal import grow_context
 from localspec.api.model import engine_of
 from localspec.backend.context.llama_context import LlamaContext
+from localspec.engine import outputs
 from localspec.loading import loader
 from localspec.loading.profile import CURVES
 from tests.support import rules
@@ -48,11 +51,16 @@ def test_sequences_come_with_the_replies_and_keep_the_cache(load, fresh, togethe
     assert finished(model.complete(noise(100, 9), **BRIEF)).stats.cached_tokens == 88
 
 
-def test_a_running_reply_goes_on_when_another_joins(load, fresh, together, roomy, prefilled):
-    model = load(roomy["qwen35"])
-    first, second = overlapping(model, 2)
-    next(iter(first))
-    together(model, [first, second])
+def test_a_running_reply_goes_on_when_another_joins(load, fresh, roomy, prefilled, monkeypatch):
+    model, joined = load(roomy["qwen35"]), threading.Event()
+    first = model.complete(noise(30), speculation="off", **BRIEF)
+    next(event for event in first.events() if type(event) is localspec.Step)
+    engine_of(model).thread.submit(joined.wait)
+    monkeypatch.setattr(outputs, "_STEPS_AHEAD", 10**6)
+    [second] = overlapping(model, 1, first=1)
+    second._processor.poll()
+    joined.set()
+    finished(first), finished(second)
     assert (sequences(model), sum(prefilled)) == (2, 60)
     assert first.tokens == fresh(roomy["qwen35"], noise(30), **BRIEF)
 
