@@ -50,8 +50,11 @@ class KVSequence(Protocol):
     def truncate(self, length: int) -> list[int]:
         """Keeps `length` tokens. A model that has to go further back returns those it lost."""
 
-    def checkpoint(self, lasting: bool) -> None:
-        """Saves a state to come back to, in a model that cannot remove tokens at will."""
+    def checkpoint(self, lasting: bool, resume_points: Sequence[int] = ()) -> None:
+        """Saves a state to come back to, in a model that cannot remove tokens at will.
+
+        Older ones make way for it, and last of all those that the first `resume_points` need.
+        """
 
 
 @dataclass(slots=True)
@@ -119,8 +122,11 @@ class KVAllocator(Protocol):
     def ensure_free(self, cells: int) -> bool:
         """Evicts cached prompts until so many cells are empty, and says whether that worked."""
 
-    def free(self, sequence: KVSequence) -> None:
-        """Takes a sequence back. Its tokens stay cached until their cells are needed."""
+    def free(self, sequence: KVSequence, finished: bool = False) -> None:
+        """Takes a sequence back. Its tokens stay cached until their cells are needed.
+
+        Unless its request has `finished`, that may come back for all of them.
+        """
 
 
 def shared_length(ours: Sequence[object], theirs: Sequence[object]) -> int:

@@ -71,6 +71,9 @@ class EngineCore:
         self.thread = EngineThread(self._step, self._shut_down)
         template, defaults = target.weights.chat_template, member.extra_files.defaults
         self.prompts = InputProcessorWithDefaults(self.tokenizer, template, target.size, defaults)
+        self.prompts.needs_checkpoints = not all(
+            model.context.can_seq_rm for model in self.pipeline.models
+        )
         self.sampling = sampling_defaults(target.weights.metadata) | self.prompts.options
         self.review_context()
         loaded, threads = self._growth.loaded_target, member.settings.threads

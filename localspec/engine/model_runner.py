@@ -67,6 +67,10 @@ class ModelRunner:
             sampler=request.sampler,
             prediction=request.prediction,
             label=request.label,
+            resume_points=[
+                sum(token >= 0 for token in request.token_ids[:point])
+                for point in request.resume_points
+            ],
         )
         request.spec = self._spec.begin(given, request.kv)
         return request.spec
@@ -103,7 +107,7 @@ def _prefill_batch(chunk: PrefillChunk) -> SeqBatch:
     request, start = chunk.request, chunk.request.num_computed_tokens
     assert request.kv
     if chunk.checkpoint:
-        request.kv.checkpoint(lasting=True)
+        request.kv.checkpoint(lasting=True, resume_points=request.resume_points)
     samples = chunk.num_tokens == request.num_uncomputed_tokens and request.num_remaining > 0
     return SeqBatch(request.kv, request.token_ids[start : start + chunk.num_tokens], int(samples))
 

@@ -65,6 +65,7 @@ class OutputProcessor:
             outputs=self.outputs,
             prediction=engine.prompts.tokenize((options["prediction"] or "")[: 8 * context]),
             label=label,
+            resume_points=prompt.resume_points,
         )
         self.cancelled, self.dropped = False, prompt.dropped
         self.stats = Stats(prompt_tokens=length)

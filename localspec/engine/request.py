@@ -25,7 +25,7 @@ class Request:
     """A prompt and its reply, in `token_ids`, which grows to at most `max_length` tokens.
 
     Only the engine's thread changes it. The prompt cache files it under `label`, and with None
-    never writes it to disk.
+    never writes it to disk. Later prompts are likely to differ after its `resume_points`.
     """
 
     token_ids: list[int]
@@ -35,6 +35,7 @@ class Request:
     outputs: OutputQueue
     prediction: Sequence[int] = ()
     label: str | None = None
+    resume_points: Sequence[int] = ()
 
     status: Status = Status.WAITING
     kv: KVSequence | None = None

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from localspec.backend.image_chunks import next_boundary
 from localspec.backend.interface import MAX_OUTPUTS, KVAllocator, shared_length
+from localspec.engine.checkpoints import next_checkpoint
 from localspec.engine.outputs import StepOutput
 from localspec.engine.request import Request, Status
 
@@ -22,9 +23,6 @@ _TOKENS_PER_STEP = 8
 # So many waiting requests take turns with the running ones, and later ones wait for a request to
 # finish. With more, the prompt cache would drop preempted sequences, to be prefilled again.
 _MAX_TAKING_TURNS = 8
-# Without `can_seq_rm`, a prompt gets a checkpoint at this spacing, and two this far from its end.
-# Templates rewrite the last few tokens once the reply is history, and a question may be changed.
-_CHECKPOINT_SPACING, _CHECKPOINT_MARGINS = 512, (12, 96)
 
 
 @dataclass(frozen=True)
@@ -125,7 +123,7 @@ class Scheduler:
         """Frees a request's sequence, and gives its reader a last output."""
         self.requests.remove(request)
         try:
-            self._release(request)
+            self._release(request, finished=True)
         finally:
             request.status = Status.FINISHED
             if output:
@@ -212,7 +210,7 @@ class Scheduler:
             request.num_preemptions += 1
         self._release(request)
 
-    def _release(self, request: Request) -> None:
+    def _release(self, request: Request, finished: bool = False) -> None:
         kv, spec = request.kv, request.spec
         request.status, request.kv, request.spec, request.steps_waited = (
             Status.WAITING,
@@ -224,18 +222,19 @@ class Scheduler:
             self.running.remove(request)
             if spec:
                 spec.close()
-            self.allocator.free(kv)
+            self.allocator.free(kv, finished)
 
     def _chunks(self, requests: Sequence[Request], others_wait: bool) -> list[PrefillChunk]:
         """Shares the step's prefill budget out, first to the prompts that are nearest their end."""
         chunks, budget = [], self.config.chunk // 4 if others_wait else self.config.chunk
         for request in sorted(requests, key=lambda request: request.num_uncomputed_tokens):
             tokens, start = request.token_ids, request.num_computed_tokens
-            marks = set[int]() if self.config.can_seq_rm else _checkpoint_lengths(request)
-            end = next_boundary(tokens, min(len(tokens), start + max(0, budget)))
-            end = min([end, *(mark for mark in marks if mark > start)])
+            checkpoint, end = False, len(tokens)
+            if not self.config.can_seq_rm:
+                checkpoint, end = next_checkpoint(request)
+            end = next_boundary(tokens, min(end, start + max(0, budget)))
             if end > start:
-                chunks.append(PrefillChunk(request, end - start, start in marks))
+                chunks.append(PrefillChunk(request, end - start, checkpoint))
                 budget -= end - start
         return chunks
 
@@ -253,10 +252,3 @@ def _yields(running: Request, waiting: Request) -> bool:
     time_slice = _TIME_SLICE << min(running.num_preemptions, waiting.num_preemptions)
     overtook = running.arrival > waiting.arrival and waiting.steps_waited >= time_slice
     return running.steps_run >= time_slice or overtook
-
-
-def _checkpoint_lengths(request: Request) -> set[int]:
-    tokens = request.token_ids
-    marks = {max(0, request.num_prompt_tokens - margin) for margin in _CHECKPOINT_MARGINS}
-    marks.update(range(0, len(tokens) + _CHECKPOINT_SPACING, _CHECKPOINT_SPACING))
-    return {next_boundary(tokens, mark) for mark in marks}

@@ -104,7 +104,7 @@ class RecordedContext:
     def ensure_free(self, cells):
         return True
 
-    def free(self, sequence):
+    def free(self, sequence, finished=False):
         """Nothing is cached."""
 
 
@@ -133,7 +133,7 @@ class RecordedSequence:
         del self.tokens[length:]
         return []
 
-    def checkpoint(self, lasting):
+    def checkpoint(self, lasting, resume_points=()):
         """A recording can be cut anywhere."""
 
     def look_up(self, part):

@@ -102,14 +102,14 @@ class LlamaSequence:
                 other.shared[self] = self.shared[other] = held
         return lost
 
-    def checkpoint(self, lasting: bool) -> None:
+    def checkpoint(self, lasting: bool, resume_points: Sequence[int] = ()) -> None:
         length = len(self.tokens)
         if self._can_seq_rm or not length or length in self._checkpoints:
             return
         self._checkpoints.pop(self._temporary_checkpoint, None)
         self._temporary_checkpoint = 0 if lasting else length
+        states.make_room(self._checkpoints, [point for point in resume_points if point < length])
         self._checkpoints[length] = states.copy_out(self._context, self.seq_id, False)
-        states.thin(self._checkpoints)
 
     def num_cached_tokens(self, tokens: Sequence[int]) -> int:
         """The length of the longest prefix of `tokens` that this sequence can be cut to."""

@@ -1,6 +1,7 @@
 """Copies of a sequence's state in main memory: whole ones, and checkpoints along the way."""
 
 import ctypes
+import itertools
 import mmap
 import sys
 from collections.abc import Iterable, Mapping
@@ -14,8 +15,10 @@ from localspec.backend.kv.state_layout import StateLayout
 
 State = bytes | bytearray | mmap.mmap
 
-# What a sequence's checkpoints may take together. Beyond it they are thinned out.
-_CHECKPOINT_BYTES = 512 << 20
+# A chat needs a checkpoint before its last user's message, after it, and before its latest reply.
+# A fourth serves the next chat. There are more of small ones, and no fourth of very large ones.
+_LEAST_CHECKPOINTS, _USUAL_CHECKPOINTS = 3, 4
+_SMALL_CHECKPOINTS_BYTES, _LARGE_CHECKPOINTS_BYTES = 200 << 20, 640 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,12 +42,23 @@ def resume_length(shared: int, length: int, checkpoints: Iterable[int], can_seq_
     return max((checkpoint for checkpoint in checkpoints if checkpoint <= shared), default=0)
 
 
-def thin(checkpoints: dict[int, State]) -> None:
-    """Drops the checkpoints that follow most closely on another, but never the last two."""
-    while len(checkpoints) > 2 and sum(map(len, checkpoints.values())) > _CHECKPOINT_BYTES:
-        lengths = sorted(checkpoints)[:-2]
-        gaps = np.diff([0, *lengths])
-        del checkpoints[lengths[int(gaps.argmin())]]
+def make_room(checkpoints: dict[int, State], resume_points: Iterable[int]) -> None:
+    """Drops checkpoints until one more is allowed.
+
+    Those that follow most closely on another go first, then the latest, and then the one before
+    each of the `resume_points`, from the last of those to the first.
+    """
+    size = max(map(len, checkpoints.values()), default=0)
+    usual = min(_USUAL_CHECKPOINTS, _LARGE_CHECKPOINTS_BYTES // max(1, size))
+    most = max(_LEAST_CHECKPOINTS, usual, _SMALL_CHECKPOINTS_BYTES // max(1, size))
+    if len(checkpoints) < most:
+        return
+    needed = [max((n for n in checkpoints if n <= point), default=0) for point in resume_points]
+    kept = [n for n in dict.fromkeys([*needed, max(checkpoints)]) if n][: most - 1]
+    while len(checkpoints) >= most:
+        pairs = itertools.pairwise([0, *sorted(checkpoints)])
+        _, closest = min((later - earlier, later) for earlier, later in pairs if later not in kept)
+        del checkpoints[closest]
 
 
 def copy_out(context: Any, seq_id: int, whole: bool) -> State:

@@ -34,6 +34,7 @@ class KVCacheManager:
         self._idle = list(context.sequences)
         self._busy: list[LlamaSequence] = []
         self._keys = dict.fromkeys(context.sequences, CacheKey())
+        self._finished = dict.fromkeys(context.sequences, False)
 
     @property
     def cells_in_use(self) -> int:
@@ -79,7 +80,11 @@ class KVCacheManager:
             sequence = self._vacant(but=source)
             sequence.share(source, cached)
         elif source in self._idle:
-            self._copy_to_host(sequence := source)
+            # Each turn of a chat may rewrite the reply before it, which then nobody asks for again.
+            last_checkpoint = source.num_cached_tokens(source.tokens[:-1])
+            if cached < last_checkpoint or not self._finished[source]:
+                self._copy_to_host(source)
+            sequence = source
         else:
             sequence, saved = self._vacant(), source.save()
         self._idle.remove(sequence)
@@ -107,8 +112,9 @@ class KVCacheManager:
             self._evict(sequence)
         return True
 
-    def free(self, sequence: KVSequence) -> None:
+    def free(self, sequence: KVSequence, finished: bool = False) -> None:
         assert isinstance(sequence, LlamaSequence)
+        self._finished[sequence] = finished
         self._busy.remove(sequence)
         self._idle.append(sequence)
         sequence.truncate(len(sequence.tokens))

@@ -29,6 +29,7 @@ class ProposerInput:
     sampler: Sampler
     prediction: Sequence[int] = ()
     label: str | None = None
+    resume_points: Sequence[int] = ()
 
 
 class VerifyResult(NamedTuple):

@@ -210,9 +210,17 @@ class DraftModelState(ModelState):
 
     def _prefill(self, tokens: list[int], of_prompt: int) -> None:
         began = self.proposer.clock()
+        kv, start = self.kv, len(self.kv.tokens)
+        # Once tokens have been skipped, no later prompt matches beyond the attention sinks.
+        needed = not self._context.can_seq_rm and self._gap is None
+        points = self.request.resume_points if needed else ()
+        for point in sorted(points):
+            if len(kv.tokens) < point < start + len(tokens):
+                kv.feed(tokens[len(kv.tokens) - start : point - start], 0)
+                kv.checkpoint(lasting=True, resume_points=points)
         if tokens:
-            self.store(self.kv.feed(tokens))
-        self.kv.checkpoint(lasting=of_prompt > 0)
+            self.store(kv.feed(tokens[len(kv.tokens) - start :]))
+        kv.checkpoint(lasting=of_prompt > 0, resume_points=points)
         if of_prompt > 0 and tokens:
             share = min(1.0, of_prompt / len(tokens))
             self.prefill_seconds += share * (self.proposer.clock() - began)

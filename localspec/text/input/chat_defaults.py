@@ -71,6 +71,7 @@ class InputProcessorWithDefaults(InputProcessor):
         has_tools = options["tools"] or any(message.uses_tools for message in chat)
         if (other := self._without_tools) and not has_tools:
             other.context, other.advice, other.images = self.context, self.advice, self.images
+            other.needs_checkpoints = self.needs_checkpoints
             prompt = other.chat(chat, max_tokens, options)
         else:
             prompt = super().chat(chat, max_tokens, options)

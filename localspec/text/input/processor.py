@@ -6,11 +6,12 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from localspec.backend.image_chunks import next_boundary
 from localspec.backend.model.tokenizer import Tokenizer
 from localspec.backend.sandbox import SandboxError
 from localspec.errors import ContextError, OptionError, TemplateError
 from localspec.options import RequestOptions, request_options
-from localspec.text.input import default_templates, truncation
+from localspec.text.input import default_templates, resume_points, truncation
 from localspec.text.input.chat_params import ChatParams
 from localspec.text.input.messages import IMAGE, Message, count_leading_system
 from localspec.text.input.special_tokens import SpecialTokens
@@ -19,19 +20,23 @@ from localspec.text.output.encoded import EncodedPrompt
 
 # No real text averages more characters a token, so a longer one is refused before it is tokenised.
 MOST_CHARACTERS_A_TOKEN = 32
+# The token before a change in the text may change too, and a head needs the one before that again.
+_TOKENS_BEFORE_A_CHANGE = 2
 
 
 class InputProcessor:
     """Builds the prompts for one model's tokenizer and chat template (`source`).
 
-    The engine sets three attributes: `context` is the present limit in tokens, `advice` ends the
-    error for a prompt over it, and `images` turns a picture into placeholder token ids.
+    The engine sets four attributes: `context` is the present limit in tokens, `advice` ends the
+    error for a prompt over it, `images` turns a picture into placeholder token ids, and with
+    `needs_checkpoints` a chat's prompt gets its `resume_points`.
     """
 
     def __init__(self, tokenizer: Tokenizer, source: str | None, context: int) -> None:
         self._tokenizer = tokenizer
         self.context = context
         self.advice = "Shorten it, or load the model with a larger context."
+        self.needs_checkpoints = False
         self._notices: tuple[str, ...] = ()
         if not source:
             chatml = any(special.spelling == "<|im_start|>" for special in tokenizer.specials)
@@ -149,10 +154,17 @@ class InputProcessor:
                 self._caps, self._special_tokens, options, messages[-1].role, answer_prefix
             )
 
+            def render(chat: list[Message]) -> str:
+                return params.prompt(chat, self._tokenizer)[0]
+
             def encode(kept: list[Message]) -> EncodedPrompt:
                 self._require_room_for_text(truncation.characters(kept))
                 text, prompt = params.prompt(kept, self._tokenizer)
-                return replace(prompt, tokens=self._encode(text, kept))
+                offsets = []
+                if self.needs_checkpoints:
+                    offsets = resume_points.offsets_in(text, kept, render)
+                tokens, points = self._encode(text, kept, offsets)
+                return replace(prompt, tokens=tokens, resume_points=points)
 
             if options["truncate"]:
                 prompt = truncation.fit(messages, self.context, max_tokens, encode, self.tokenize)
@@ -175,17 +187,30 @@ class InputProcessor:
     def _caps(self) -> TemplateCaps:
         return TemplateCaps(self.source, self._tokenizer)
 
-    def _encode(self, text: str, messages: list[Message]) -> list[int]:
+    def _encode(
+        self, text: str, messages: list[Message], offsets: Sequence[int]
+    ) -> tuple[list[int], tuple[int, ...]]:
+        """The tokens, and for each offset how many of them would survive a change of text there."""
         self._require_room_for_text(len(text))
         pictures = [image for message in messages for image in message.images]
         parts = text.split(IMAGE)
         if len(parts) != len(pictures) + 1:
             raise TemplateError("The model's chat template loses an image. Send it as the user.")
-        tokens = self._special_tokens.encode(parts[0])
+        tokens, starts = self._special_tokens.encode(parts[0]), [0]
         for index, (picture, part) in enumerate(zip(pictures, parts[1:], strict=True)):
             self._require_room(len(tokens), at_least=True)
-            tokens += self.images(picture, index) + self._special_tokens.encode(part)
-        return self._with_bos(tokens)
+            tokens += self.images(picture, index)
+            starts.append(len(tokens))
+            tokens += self._special_tokens.encode(part)
+        prompt = self._with_bos(tokens)
+
+        def surviving(offset: int) -> int:
+            *earlier, part = text[:offset].split(IMAGE)
+            count = starts[len(earlier)] + len(self._special_tokens.encode(part))
+            count += len(prompt) - len(tokens) - _TOKENS_BEFORE_A_CHANGE
+            return next_boundary(prompt, max(0, count))
+
+        return prompt, tuple(map(surviving, offsets))
 
     def _tokenize_within_context(self, text: str, special: bool = False) -> list[int]:
         if isinstance(text, str):

@@ -14,7 +14,7 @@ class EncodedPrompt:
     `thinking` is set if the prompt has already opened the reasoning `tags`. Control tokens in the
     reply are skipped unless they are `preserved`. `dropped` counts truncated messages. With
     `answer_opening`, the reply follows either `grammar`, or those tokens and then the request's own
-    schema or grammar.
+    schema or grammar. Later prompts are likely to differ after the `resume_points`.
     """
 
     tokens: list[int]
@@ -27,6 +27,7 @@ class EncodedPrompt:
     parser_params: ParserParams | None = None
     preserved: frozenset[int] = frozenset()
     answer_opening: tuple[int, ...] | None = None
+    resume_points: tuple[int, ...] = ()
 
     @property
     def parsed_closings(self) -> list[str]:

@@ -33,7 +33,7 @@ class Cells:
     def ensure_free(self, cells):
         assert cells <= self.num_free_cells
 
-    def free(self, kv):
+    def free(self, kv, finished):
         del self.held[id(kv)]
 
 
