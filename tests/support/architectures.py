@@ -71,6 +71,35 @@ def dflash2(size, rank=32, taps=2, group=16):
     return replace(layout, keys=layout.keys | keys | {"selector_rank": rank, "selector_top_k": 4})
 
 
+def lilicorr(size, block=8, top_k=4, hidden=32, heads=2):
+    """Its scorer has one layer, which is numbered after the block's, and then a feature MLP."""
+    width, nodes = size.width, (block - 1) * top_k
+    linear = {f"lilicorr.{n}_proj": (hidden, width) for n in ("token", "pass_hidden", "context")}
+    linear |= {f"lilicorr.{n}_head": (hidden, hidden) for n in ("out", "in", "anchor_out")}
+    linear["lilicorr.factor_input_proj"] = (hidden, 3 * hidden)
+    linear["lilicorr.layers.0.attn.in_proj"] = (3 * hidden, hidden)
+    square = ("2.attn_output", "2.ffn_up", "2.ffn_down", "3.ffn_down")
+    linear |= {f"blk.{name}": (hidden, hidden) for name in square}
+    linear |= {"blk.3.ffn_up": (hidden, 5), "blk.3.ffn_norm": (5,)}
+    more = linear | {f"{name}.bias": shape[:1] for name, shape in linear.items()}
+    norms = ("blk.2.attn_norm", "blk.2.ffn_norm", "lilicorr.output_norm", "lilicorr.anchor_norm")
+    more |= dict.fromkeys(norms, (hidden,))
+    more["lilicorr.slot_embedding"] = (block - 1, hidden)
+    more["lilicorr.rank_embedding"] = (top_k, hidden)
+    more["lilicorr.attention_bias.bias"] = (heads, nodes, nodes)
+    keys = dict.fromkeys(("hidden_size", "factor_dim", "mlp_hidden_size"), hidden)
+    keys |= {"candidate_topk": top_k, "num_heads": heads, "num_layers": 1}
+    keys |= {"vector_eps": 1e-6, "logit_scale": 8.0}
+    layout = dflash2(size)
+    shapes = {name: shape for name, shape in layout.shapes.items() if "selector" not in name}
+    return ModelLayout(
+        "dflash",
+        {key: value for key, value in layout.keys.items() if "selector" not in key},
+        shapes | named("", more),
+        layout.metadata | {f"lilicorr.{key}": value for key, value in keys.items()},
+    )
+
+
 def eagle3(size):
     """It borrows the target's embeddings and output matrix."""
     width = size.width
@@ -94,6 +123,7 @@ HEADS = {
     "dflash": dflash,
     "dflash2": dflash2,
     "dspark": dspark,
+    "lilicorr": lilicorr,
     "eagle3": eagle3,
     "eagle3-d2t": eagle3_d2t,
 }

@@ -62,8 +62,7 @@ def measure(
         kv_spec = measure_cache(weights, settings, largest, context_log)
     arch = model_arch.describe(path)
     # An MTP layer keeps its place among the blocks, and counts as the head's.
-    head = (f"blk.{arch.layers}.",) if arch.kind else ()
-    return _estimate(weights, settings, kv_spec, lambda name: not name.startswith(head), adapters)
+    return _estimate(weights, settings, kv_spec, lambda name: not arch.is_in_mtp(name), adapters)
 
 
 def measure_head(
@@ -96,12 +95,11 @@ def measure_head(
 
         kv_spec = _kv_spec(weights, settings, largest, context_log)
         # The target copies each state that the head reads, for every token of a batch.
-        states = 4 * arch.target_width * max(1, len(arch.target_layers))
+        states = 4 * (arch.target_width * len(arch.target_layers) or arch.state_width)
         compute = kv_spec.compute + states * ContextParams(target_weights, settings).chunk
     values = 0 if arch.kind == "assistant" else kv_spec.values
     kv_spec = KVCacheSpec(values, compute, kv_spec.compute_per_token)
-    prefix = f"blk.{arch.layers}." if built_in else ""
-    return _estimate(weights, settings, kv_spec, lambda name: name.startswith(prefix))
+    return _estimate(weights, settings, kv_spec, lambda name: not built_in or arch.is_in_mtp(name))
 
 
 def _load_sizes_only(

@@ -12,20 +12,20 @@ from localspec.backend.ffi.binding import llama_cpp
 from localspec.backend.ffi.native import bind_holding_gil, floats
 
 States = NDArray[np.float32]
+FINAL_STATE = -1
 
 
 class HiddenStateReader:
-    """Reads the inputs of `layers`, joined. No layers, or the one after the last, mean the output.
+    """Reads the inputs of `layers`, joined. No layers, or `FINAL_STATE`, mean the final state.
 
     If `masked`, only tokens with logits have a state, which spares the others part of a layer.
     """
 
     def __init__(self, context: Any, layers: Sequence[int] = (), masked: bool = False) -> None:
         model = llama_cpp.llama_get_model(context)
-        last = llama_cpp.llama_model_n_layer(model)
         self.masked, self._parts = masked, []
-        for layer in layers or [last]:
-            if layer == last:
+        for layer in layers or [FINAL_STATE]:
+            if layer == FINAL_STATE:
                 llama_cpp.llama_set_embeddings_nextn(context, True, masked)
                 final = partial(
                     bind_holding_gil("llama_get_embeddings_nextn", c_void_p, c_void_p), context

@@ -51,7 +51,8 @@ def check_loadable(
     if head:
         arch = model_arch.describe(head)
         test.head, test.head_kind = head.absolute(), arch.kind
-        test.state_width = max(arch.width, arch.target_width) * max(1, len(arch.target_layers))
+        widest = max(arch.width, arch.target_width, arch.state_width)
+        test.state_width = widest * max(1, len(arch.target_layers))
     try:
         if _run(test, interrupt):
             _passed[key] = stamp

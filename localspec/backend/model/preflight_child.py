@@ -66,7 +66,7 @@ class Preflight:
             return
         spec, state = HEAD_SPECS[self.head_kind], (ctypes.c_float * self.state_width)()
         llama_cpp.llama_set_embeddings_nextn(context, True, False)
-        if spec.encodes:
+        if spec.encodes or spec.reads_anchor:
             llama_cpp.llama_encode(context, _batch(0, state))
         for batch in [_batch(1, state)] if spec.paired else [_batch(0, state), _batch(2)]:
             llama_cpp.llama_decode(context, batch)

@@ -1,11 +1,7 @@
 """Checks that a trained draft head fits a target, since llama.cpp aborts on most that do not."""
 
+from localspec_registry.metadata import graphs
 from localspec_registry.metadata.model_arch import ModelArch
-
-# The architectures whose graphs in llama.cpp give their final state, and their layers' inputs.
-_WITH_MTP = ("qwen35", "qwen35moe", "qwen3next")
-_GIVE_STATE = (*_WITH_MTP, "gemma4", "gpt-oss")
-_GIVE_LAYERS = (*_GIVE_STATE, "llama", "qwen3", "qwen3moe", "qwen3vl", "granite")
 
 
 def incompatibility(target: ModelArch, head: ModelArch) -> str:
@@ -26,10 +22,8 @@ def incompatibility(target: ModelArch, head: ModelArch) -> str:
             f"it borrows the target's embeddings, of width {target.width}, "
             f"and its own width is {head.width}"
         )
-    for side in (target,) if head.kind == "assistant" else (head, target):
-        if side.state_width != side.width:
-            whose = "its" if side is head else "the target's"
-            return f"{whose} embedding_length_out is {side.state_width}, not {side.width}"
+    if reason := _state_widths(target, head):
+        return reason
     return _caches(target, head) if head.kind == "assistant" else _layers(target, head)
 
 
@@ -38,16 +32,30 @@ def _architecture(target: ModelArch, head: ModelArch) -> str:
     if head.kind == "assistant":
         return "" if ours == "gemma4" else f"it is {head.title}, and the target is {ours}"
     if head.kind != "mtp":
-        gives = ours in _GIVE_LAYERS
-        return "" if gives else f"localspec cannot give it the inputs of the layers of {ours}"
+        gives = ours in graphs.LAYER_INPUTS
+        return "" if gives else f"llama.cpp does not give the inputs of the layers of {ours}"
     if head.architecture != ours:
         return f"it is {head.title} for {head.architecture}, and the target is {ours}"
-    return "" if ours in _WITH_MTP else f"localspec cannot drive the MTP head of {ours}"
+    return "" if ours in graphs.MTP else f"llama.cpp cannot run the MTP head of {ours}"
+
+
+def _state_widths(target: ModelArch, head: ModelArch) -> str:
+    """llama.cpp copies `state_width` numbers of a state, even where its graph computes others."""
+    if head.kind == "mtp" and target.architecture in graphs.WIDE_STATE:
+        theirs, ours = head.state_width, target.state_width
+        return "" if theirs == ours else f"its state has {theirs} numbers, and the target's {ours}"
+    if head.kind != "assistant" and head.state_width != head.width:
+        return f"its embedding_length_out is {head.state_width}, not {head.width}"
+    reads_state = head.kind == "eagle3" and target.layers in head.target_layers
+    if (reads_state or not head.target_layers) and target.state_width != target.width:
+        return f"the target's final state has {target.state_width} numbers, not {target.width}"
+    return ""
 
 
 def _layers(target: ModelArch, head: ModelArch) -> str:
-    # For EAGLE-3, the layer after the last stands for the final state.
-    count = target.layers + (head.kind == "eagle3" and target.architecture in _GIVE_STATE)
+    # The layer after the last is the final state for EAGLE-3, and the last output for the others.
+    one_more = graphs.FINAL_STATE if head.kind == "eagle3" else graphs.LAST_OUTPUT
+    count = target.layers + (target.architecture in one_more)
     for layer in head.target_layers:
         if not 0 <= layer < count:
             return f"it reads layer {layer}, and the target has layers 0 to {target.layers - 1}"

@@ -1,14 +1,15 @@
 """Reads the shape of a model, a head or a projector, which decides what it can be paired with."""
 
+import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from localspec_registry.metadata import modelfile
-from localspec_registry.metadata.header import TOKENS, Header
+from localspec_registry.metadata import graphs, modelfile
+from localspec_registry.metadata.header import MAX_KEPT, TOKENS, Header
 
-Kind = Literal["", "mtp", "assistant", "dflash", "dflash2", "dspark", "eagle3"]
+Kind = Literal["", "mtp", "assistant", "dflash", "dflash2", "dspark", "lilicorr", "eagle3"]
 
 _TITLES: dict[Kind, str] = {
     "": "a head of an unknown kind",
@@ -17,6 +18,7 @@ _TITLES: dict[Kind, str] = {
     "dflash": "a DFlash head",
     "dflash2": "a DFlash2 head",
     "dspark": "a DSpark head",
+    "lilicorr": "a LiliCorr head",
     "eagle3": "an EAGLE-3 head",
 }
 _I64 = 27
@@ -35,7 +37,7 @@ class ModelArch:
     A head or a projector suits a target whose width is `target_width`. A head that `borrows` uses
     the target's embeddings or output matrix, and one that `rates_itself` has a confidence output.
     `flaw` says why a head can work with no target at all. `block_size` is the most tokens that a
-    head drafts in one pass, and is 0 for a head that drafts token by token, to any length.
+    head drafts in a step, and is 0 for a head that drafts token by token, to any length.
     """
 
     architecture: str
@@ -58,6 +60,11 @@ class ModelArch:
     def title(self) -> str:
         return _TITLES[self.kind]
 
+    def is_in_mtp(self, tensor: str) -> bool:
+        """Whether a tensor of this name belongs to an MTP layer."""
+        block = re.match(r"blk\.(\d+)\.", tensor)
+        return self.kind == "mtp" and bool(block and int(block[1]) >= self.layers)
+
     @classmethod
     def of(cls, headers: list[Header], path: Path | None = None) -> "ModelArch":
         """With the file's `path`, the ids of a reduced vocabulary are checked too."""
@@ -65,12 +72,12 @@ class ModelArch:
         kind, first = file.kind(), headers[0]
         projected = (first.number(f"clip.{sense}.projection_dim") for sense in ("vision", "audio"))
         key = {"assistant": "embedding_length_out", "eagle3": "target_hidden_size"}.get(kind)
-        inside = kind == "mtp" and "blk.0.attn_norm.weight" in file.tensors
-        own = f"blk.{file.layers}." if inside else ""
+        inside = kind == "mtp" and any(name.startswith("blk.0.") for name in file.tensors)
+        own = file.mtp_blocks if inside else ("",)
         return cls(
             architecture=file.architecture,
             width=file.number("embedding_length"),
-            state_width=file.number("embedding_length_out") or file.number("embedding_length"),
+            state_width=file.state_width(),
             layers=file.layers,
             vocabulary_size=file.vocabulary_size,
             attention=file.attention(),
@@ -87,7 +94,7 @@ class ModelArch:
 
 
 _CACHE = modelfile.HeaderCache(
-    "outlines", ModelArch, lambda path: ModelArch.of(modelfile.headers_of(path), path)
+    "architectures", ModelArch, lambda path: ModelArch.of(modelfile.headers_of(path), path)
 )
 describe, describe_all = _CACHE.get, _CACHE.get_all
 
@@ -100,6 +107,7 @@ class _Headers:
         self.architecture = self._first.text("general.architecture")
         self.tensors = {tensor.name: tensor for part in headers for tensor in part.tensors}
         self.layers = self.number("block_count") - self.number("nextn_predict_layers")
+        self.layers *= self.number("num_loops", 1) if self.architecture == "nanbeige" else 1
         tokens = self._first.metadata.get(TOKENS)
         listed = len(tokens) if isinstance(tokens, list) else 0
         self.vocabulary_size = listed or self.number("vocab_size")
@@ -113,11 +121,24 @@ class _Headers:
     def numbers(self, key: str) -> list[int]:
         return self._first.numbers(f"{self.architecture}.{key}")
 
+    @property
+    def mtp_blocks(self) -> tuple[str, ...]:
+        """The prefixes of the MTP layers' tensors."""
+        count = min(self.number("nextn_predict_layers"), MAX_KEPT)
+        return tuple(f"blk.{self.layers + index}." for index in range(count))
+
+    def state_width(self) -> int:
+        if self.architecture in graphs.WIDE_STATE:
+            return self.number("embedding_length") * self.number("hyper_connection.count")
+        return self.number("embedding_length_out") or self.number("embedding_length")
+
     def kind(self) -> Kind:
         if self.architecture == "dflash":
             if "markov_w1.weight" in self.tensors:
                 return "dspark"
-            return "dflash2" if "selector_hidden.weight" in self.tensors else "dflash"
+            if "selector_hidden.weight" in self.tensors:
+                return "dflash2"
+            return "lilicorr" if "lilicorr.hidden_size" in self._first.metadata else "dflash"
         if self.architecture == "eagle3":
             return "eagle3"
         if self.architecture == "gemma4-assistant":
@@ -130,6 +151,8 @@ class _Headers:
 
     def block_size(self, kind: Kind) -> int:
         """The first position of a block drafts nothing, except in most DSpark heads."""
+        if kind == "mtp" and len(self.mtp_blocks) > 1:
+            return len(self.mtp_blocks)
         if self.architecture != "dflash":
             return 0
         anchored = kind == "dspark" and self.number("sample_from_anchor", 1)
@@ -178,15 +201,14 @@ class _Headers:
         return self._block_flaw(kind) if ids else "it names no target_layers"
 
     def _mtp_flaw(self) -> str:
-        if (blocks := self.number("nextn_predict_layers")) != 1:
-            return f"it has {blocks} MTP blocks, and only one can be run"
-        needed = [f"blk.{self.layers}.nextn.{name}.weight" for name in ("enorm", "hnorm")]
-        needed += ["token_embd.weight", "output_norm.weight"]
+        blocks, parts = self.mtp_blocks, ("eh_proj", "enorm", "hnorm")
+        if len(blocks) > 1 and self.architecture not in graphs.MTP_CHAINED:
+            return f"it has {len(blocks)} MTP blocks, and llama.cpp runs one for this architecture"
+        needed = [f"{block}nextn.{part}.weight" for block in blocks for part in parts]
+        needed.append("token_embd.weight")
         return next((f"it lacks the tensor {n}" for n in needed if n not in self.tensors), "")
 
     def _block_flaw(self, kind: Kind) -> str:
-        if any("lilicorr." in key for key in self._first.metadata):
-            return "it is a LiliCorr head, which localspec cannot drive"
         if self.number("block_size", 16 if kind == "dflash" else 0) < 2:
             return "it states no block_size of two or more"
         if not 0 <= self._first.number("tokenizer.ggml.mask_token_id", -1) < self.vocabulary_size:

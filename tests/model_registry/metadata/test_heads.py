@@ -7,8 +7,9 @@ import localspec
 from localspec.backend.model.quantise import quantise
 from localspec_registry import library, pairing
 from localspec_registry.install.import_files import import_path
-from localspec_registry.metadata import model_arch
+from localspec_registry.metadata import graphs, model_arch
 from localspec_registry.progress import ignore
+from scripts import head_targets, source
 from tests.support import tiny
 from tests.support.architectures import KINDS
 from tests.support.head_files import WORDS, d2t, keyed, sized
@@ -46,7 +47,7 @@ def test_each_kind_is_told_by_its_header_and_chosen(tmp_path, kind):
         ("dflash", {}, "llama as qwen2", "inputs of the layers of qwen2"),
         ("eagle3", {}, "llama as gemma3", "inputs of the layers of gemma3"),
         ("mtp-file", {}, "gemma4", "for qwen35, and the target is gemma4"),
-        ("mtp-file", {"architecture": "qwen3"}, "qwen3", "cannot drive the MTP head of qwen3"),
+        ("mtp-file", {"architecture": "qwen3"}, "qwen3", "cannot run the MTP head of qwen3"),
         ("mtp-file", {"tensors": {"blk.4.nextn.hnorm.weight": None}}, "qwen35", "lacks .*hnorm"),
         ("mtp-file", {"tensors": {"blk.4.nextn.eh_proj.weight": None}}, "qwen35", "unknown kind"),
         ("mtp-file", keyed(block_count=6, nextn_predict_layers=2), "qwen35", "2 MTP blocks"),
@@ -72,7 +73,7 @@ def test_each_kind_is_told_by_its_header_and_chosen(tmp_path, kind):
         ("dflash2", keyed(block_size=0), "qwen3", "no block_size"),
         ("dflash", {"metadata": {"tokenizer.ggml.mask_token_id": None}}, "qwen3", "no mask"),
         ("dspark", {"metadata": {"tokenizer.ggml.mask_token_id": WORDS}}, "qwen3", "no mask"),
-        ("dflash", keyed(lilicorr__hidden_size=64), "qwen3", "LiliCorr"),
+        ("lilicorr", keyed(block_size=None), "qwen3", "no block_size"),
     ],
 )
 def test_an_incompatible_head_is_refused_before_llama_cpp_sees_it(
@@ -86,6 +87,21 @@ def test_an_incompatible_head_is_refused_before_llama_cpp_sees_it(
         localspec.load(path, head)
     import_path(head, "q8_0", ignore, quantise)
     assert head not in [m.path for m in pairing.choose(library.resolve(path), library.scan())]
+
+
+def test_the_table_of_architectures_is_that_of_the_pinned_llama_cpp():
+    assert source.binding_version() == graphs.PIN, "Run: python -m scripts.head_targets"
+
+
+@pytest.fixture(scope="module")
+def table_from_the_source():
+    """It comes before a test is given a home of its own, which would hide the cached source."""
+    return head_targets.table()
+
+
+@pytest.mark.slow
+def test_the_table_of_architectures_follows_from_the_source(table_from_the_source):
+    assert head_targets.TABLE.read_text("utf-8") == table_from_the_source
 
 
 def test_an_assistant_needs_a_target_that_ends_with_both_kinds_of_layer(tmp_path):

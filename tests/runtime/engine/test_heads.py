@@ -293,13 +293,21 @@ def test_a_head_drafts_on_quantised_weights(pairs, tmp_path, monkeypatch, kind, 
 @kinds(KINDS, "mtp", "dspark", "eagle3")
 def test_a_head_holds_its_shape_as_on_a_gpu(load, pairs, kind):
     with as_on_a_gpu():
-        model = load(*pairs[kind])
+        model = load(*pairs[kind], flash_attention=True, kv_type="f16")
     count(model, 0, 150, speculation="auto")
     context = head_of(model).context
     passes, reused = context.passes()
     count(model, 0, 60, speculation=4, max_tokens=150)
-    if context.head_spec.paired:
-        assert context.passes()[1] - reused > 0.9 * (context.passes()[0] - passes)
+    assert context.passes()[1] - reused > 0.9 * (context.passes()[0] - passes)
+
+
+@kinds(["dflash", "dflash2", "dspark"], "dflash")
+def test_on_a_gpu_each_reply_gets_its_own_hidden_states(load, pairs, together, kind):
+    with as_on_a_gpu():
+        model = load(*pairs[kind], flash_attention=True, kv_type="f16")
+    with right_but_for_gaps(model) as replies:
+        replies += [model.complete(rules.prompt(n), speculation=4, **GREEDY) for n in (300, 500)]
+        together(model, replies)
 
 
 @pytest.mark.gpu
@@ -309,6 +317,10 @@ def test_a_head_drafts_on_a_gpu(pairs, together, kind, layers):
     with gpu.on_gpu(*pairs[kind], gpu_layers=layers, context=512) as model:
         count(model, 0, 150, speculation="auto")
         count(model, 300, 400)
+        passes, reused = (context := head_of(model).context).passes()
+        count(model, 600, 60, speculation=4, max_tokens=150)
+        if context.head_spec.paired or context.flash_attention is not False:
+            assert context.passes()[1] - reused > 0.8 * (context.passes()[0] - passes)
         assert count(model, 0, 196).stats.cached_tokens > 190
         replies = [model.complete(rules.prompt(start), **GREEDY) for start in (100, 200)]
         together(model, replies)

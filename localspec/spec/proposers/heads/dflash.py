@@ -23,16 +23,16 @@ class DFlashState(HeadState):
         most = min(context.block - self._num_unused(), context.target.max_tree_size - 1)
         if isinstance(mode, int):
             return min(mode, most)
-        rate = 1.0 if context.static_shapes else self._calibration.rate
+        is_fixed = context.static_shapes or context.head_spec.reads_anchor
+        rate = 1.0 if is_fixed else self._calibration.rate
         return min(next((n for n in _LENGTHS if rate**n < _UNLIKELY), most), most)
 
     def batch_size(self, path: Path) -> int:
         return self.block_size() + self._num_unused()
 
     def prepare(self, path: Path) -> HeadBatch:
-        tokens = [self.request.token_ids[-1]] + [self._context.mask] * (self.batch_size(path) - 1)
-        outputs = 0 if self._context.head_spec.lattice else len(tokens)
-        return HeadBatch(self.head_state, self.head_state.end, tokens, (), outputs)
+        token = self.request.token_ids[-1]
+        return self._context.block_batch(self.head_state, token, self.batch_size(path))
 
     def store(self, path: Path, logits: Outputs, own: States) -> None:
         for row in logits[self._num_unused() :]:

@@ -33,7 +33,7 @@ class EagleState(HeadState):
             max(self.batch_size(path), self.num_uncomputed_tokens()),
         )
         if not path:
-            self._tail = list(self._context.encode(head_state.states[-count:]))
+            self._tail = list(self._context.inputs(head_state.states[-count:]))
         states = [*self._tail, *(self._own[path[:depth]] for depth in range(len(path)))][-count:]
         tokens = [*self._kv.tokens[-count:], self.request.token_ids[-1], *path][-len(states) :]
         outputs = len(states) if self._context.head_spec.all_logits else 1

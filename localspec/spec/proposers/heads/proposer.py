@@ -8,10 +8,12 @@ from localspec.backend.kv.sequence import LlamaSequence
 from localspec.spec.proposers.base import DraftRequest, DraftTiming, ProposerInput, ProposerState
 from localspec.spec.proposers.heads.assistant import Gemma4AssistantState
 from localspec.spec.proposers.heads.calibration import Calibration
+from localspec.spec.proposers.heads.chained import ChainedMTPState
 from localspec.spec.proposers.heads.dflash import DFlashState
 from localspec.spec.proposers.heads.dflash2 import DFlash2State
 from localspec.spec.proposers.heads.dspark import DSparkState
 from localspec.spec.proposers.heads.eagle import EagleState
+from localspec.spec.proposers.heads.lilicorr import LiliCorrState
 from localspec.spec.proposers.heads.state import HeadState
 from localspec.spec.proposers.model_base import ModelProposerBase
 
@@ -21,6 +23,7 @@ _STATES: dict[str, type[HeadState]] = {
     "dflash": DFlashState,
     "dflash2": DFlash2State,
     "dspark": DSparkState,
+    "lilicorr": LiliCorrState,
     "eagle3": EagleState,
 }
 
@@ -34,7 +37,8 @@ class HeadProposer(ModelProposerBase):
 
     def begin(self, request: ProposerInput, kv: KVSequence) -> ProposerState:
         assert isinstance(kv, LlamaSequence)
-        context, state = self.context, _STATES[self.context.kind]
+        context = self.context
+        state = ChainedMTPState if context.layers > 1 else _STATES[context.kind]
         return state(self, request, context, self._calibration, kv, context.head_states[kv.seq_id])
 
     def run(self, requests: Sequence[DraftRequest], others_wait: bool) -> DraftTiming:
@@ -42,7 +46,7 @@ class HeadProposer(ModelProposerBase):
         for state in paths:
             state.prefill()
         began = self.clock()
-        if not self.context.head_spec.paired:
+        if not self.context.head_spec.paired or self.context.layers > 1:
             self.context.feed([state.head_state for state in paths])
         parts = {state: state.prepare(paths[state]) for state in paths if state.head_state.states}
         for state, results in zip(parts, self.context.run(list(parts.values())), strict=True):

@@ -20,7 +20,7 @@ def compare(driver, load, monkeypatch):
         ours[len(tree.request.token_ids)] = batch.tokens[1:]
         return verify(tree, batch, logits)
 
-    def run(kind, target, head, prompt, **options):
+    def run(kind, target, head, prompt, depth=CHAIN, **options):
         model = load(target, head or "built-in", kernels="off")
         ours.clear()
         reply = model.complete(prompt, speculation=CHAIN, **GREEDY | options)
@@ -28,9 +28,9 @@ def compare(driver, load, monkeypatch):
         read = model.tokenize(prompt)
         theirs = oracle.drafts(driver, kind, target, head, [*read, *reply.tokens], len(read), CHAIN)
         # The last chains are cut short, and a block's drafts depend on its length.
-        chains = {length: chain for length, chain in ours.items() if len(chain) == CHAIN}
+        chains = {length: chain[:depth] for length, chain in ours.items() if len(chain) == CHAIN}
         assert len(set(map(tuple, chains.values()))) >= GREEDY["max_tokens"] // (CHAIN + 1)
-        assert chains == {length: theirs[length] for length in chains}
+        assert chains == {length: theirs[length][:depth] for length in chains}
         return reply.stats
 
     monkeypatch.setattr(model_runner, "verify", verifying)
