@@ -5,11 +5,9 @@ import re
 import pytest
 
 from localspec_registry.library import catalog
-from localspec_registry.metadata import modelfile
+from localspec_registry.metadata import graphs, modelfile
 
-FILES = {
-    file for entry in catalog.entries() for file in (entry, *entry.fallbacks, *entry.heads)
-}  # fmt: skip
+FILES = {file for entry in catalog.entries() for file in (entry, *entry.fallbacks, *entry.heads)}
 
 
 def test_names_and_drafts_are_consistent():
@@ -34,6 +32,15 @@ def test_files_are_well_formed_and_listed_once():
         if file.file:
             assert catalog.published_as(file.repo, file.file) == file
             assert file.is_head or modelfile.quant(file.file) == file.quant
+
+
+def test_llama_cpp_can_run_each_head_with_its_model():
+    targets = {"mtp": graphs.MTP, "assistant": ("gemma4",)}
+    for entry in catalog.entries():
+        kinds = [head.quant for head in entry.heads] + ["mtp"] * entry.built_in_head
+        for kind in kinds:
+            assert entry.architecture in targets.get(kind, graphs.LAYER_INPUTS), entry.name
+        assert all(head.architecture == entry.architecture for head in entry.heads)
 
 
 @pytest.mark.parametrize(
