@@ -89,12 +89,11 @@ def embedding_table(vocabulary: int, rows: Floats) -> Quantised:
     width = rows.shape[1]
     mask = np.zeros(width, np.float32)
     mask[codes_width(width) :][:CODE] = np.sqrt(width / CODE)
-    # A token outside the text stands for any in it. A byte leads to one of the starts.
+    # A token outside the text stands for any in it. The last start is for a warm-up.
     places = np.random.default_rng(2).integers(LENGTH, size=vocabulary)
     places[token_ids(vocabulary)] = np.arange(LENGTH)
     spacing = LENGTH // (len(_STARTS) + 1)
-    places[: len(tokens.vocabulary())] = len(_STARTS) * spacing
-    for number, character in enumerate(_STARTS):
+    for number, character in enumerate(f"{_STARTS}."):
         places[tokens.byte_token(character)] = number * spacing
     places[MASK] = LENGTH
     return weights.quantised(SCALE * np.vstack([rows, mask]), Type.Q6_K)[places], Type.Q6_K

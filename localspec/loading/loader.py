@@ -55,7 +55,7 @@ class LoadedModel:
         )
         self.profile = Profile(
             context,
-            make_timer(context.sequences[0], context.vocabulary_size, time.perf_counter),
+            make_timer(context.sequences[0], weights, time.perf_counter),
             numerics,
             hardware.processor(),
             model.path.name,
@@ -63,6 +63,7 @@ class LoadedModel:
             (min(settings.size, 64), settings.threads, settings.verifies),
             # A recurrent model's pass also saves what it needs to undo each of its tokens.
             *([context.max_tree_size] if context.recurrent else []),
+            mixture=weights.is_mixture,
         )
         size = settings.size if model_plan.memory_request.estimate.long_rope else None
         identity = numerics, self.weights.file.identity, size, settings.verifies

@@ -3,17 +3,28 @@
 import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
+from itertools import cycle, islice
 from typing import Protocol, TypeGuard
 
 import numpy as np
 
 from localspec.backend.interface import KVSequence
+from localspec.backend.model.llama_model import LlamaModel
+from localspec.backend.model.tokenizer import tokenize
 from localspec.spec.cost_curve import SURPRISE, CostCurve
 from localspec.spec.shapes import WARM_UP_PASSES
 from localspec_registry.storage import Cache
 
 CURVES = Cache("curves", version=1)
 _TIMED_SIZES, _STATIC_SIZES, _MAX_TOKENS = (1, 1, 4, 8), (1, 4, 8, 16), 32
+# In a mixture of experts each token adds fewer new experts than the one before, so a line through
+# small passes is too steep for large ones. These are timed too, until one takes so many seconds.
+_MIXTURE_SIZES, _MOST_SECONDS = (16, 32), 1.0
+# Neighbours in a text share several times as many experts as unrelated tokens do.
+_TEXT = (
+    "When the river rose that spring, we moved the books upstairs, and then spent two days "
+    "working out how much of the garden could be saved if the rain did not stop before Friday."
+)
 # The least that a token is assumed to add beyond the timed sizes, as a share of a one-token pass.
 _LEAST_SLOPE = 0.02
 # For a forward pass of more seconds, rebuilding the graph costs less than padding the batch.
@@ -34,7 +45,9 @@ class Timed(Protocol):
 class Profile:
     """A context's cost curve, and its entry in the cache of curves."""
 
-    def __init__(self, context: Timed, timer: Timer, *conditions: object) -> None:
+    def __init__(
+        self, context: Timed, timer: Timer, *conditions: object, mixture: bool = False
+    ) -> None:
         """`conditions` are all the things that the time of a forward pass depends on.
 
         This turns `static_shapes` off for a context whose forward passes are slow.
@@ -45,10 +58,10 @@ class Profile:
         timer = repeated(timer) if context.static_shapes else timer
         state = CURVES.read().get(self._key)
         if _is_valid(state):
-            self.curve = spot_check(CostCurve(state), timer, sizes)
+            self.curve = spot_check(CostCurve(state, mixture), timer, sizes)
         else:
             tokens = min(context.size - 1, _MAX_TOKENS // 2 if context.recurrent else _MAX_TOKENS)
-            self.curve = estimate(tokens, timer, sizes)
+            self.curve = estimate(tokens, timer, sizes, mixture)
             self.save()
 
     def save(self) -> None:
@@ -59,13 +72,15 @@ def key_of(*conditions: object) -> str:
     return hashlib.sha256(repr(conditions).encode(errors="replace")).hexdigest()[:16]
 
 
-def make_timer(sequence: KVSequence, vocabulary_size: int, clock: Callable[[], float]) -> Timer:
+def make_timer(sequence: KVSequence, weights: LlamaModel, clock: Callable[[], float]) -> Timer:
     """A timer of forward passes on an empty sequence, which it leaves empty."""
+    # Only in a mixture of experts does the time depend on which tokens they are.
+    text = tokenize(weights.vocabulary, _TEXT) if weights.is_mixture else []
+    token_ids = text or range(weights.vocabulary_size)
 
     def timer(tokens: int) -> float:
         began = clock()
-        # Distinct tokens, since a mixture of experts is cheaper on equal ones.
-        sequence.feed([(977 * index + 300) % vocabulary_size for index in range(tokens)], tokens)
+        sequence.feed(list(islice(cycle(token_ids), tokens)), tokens)
         seconds = clock() - began
         sequence.truncate(0)
         return seconds
@@ -78,11 +93,16 @@ def repeated(timer: Timer) -> Timer:
     return lambda tokens: [timer(tokens) for _ in range(WARM_UP_PASSES + 1)][-1]
 
 
-def estimate(tokens: int, timer: Timer, sizes: Sequence[int] = _TIMED_SIZES) -> CostCurve:
-    """A first curve from four small forward passes. Real steps then correct it."""
+def estimate(
+    tokens: int, timer: Timer, sizes: Sequence[int] = _TIMED_SIZES, mixture: bool = False
+) -> CostCurve:
+    """A first curve from a few forward passes. Real steps then correct it."""
     # The first pass also pages in the buffers, so the second one-token pass replaces it.
     timed = {size: timer(size) for size in sizes if size <= tokens}
-    return CostCurve([*through(timed, tokens), 0.0, 0.0])
+    for size in _MIXTURE_SIZES if mixture else ():
+        if max(timed) < size <= tokens and timed[max(timed)] < _MOST_SECONDS:
+            timed[size] = timer(size)
+    return CostCurve([*through(timed, tokens), 0.0, 0.0], mixture)
 
 
 def through(timed: Mapping[int, float], tokens: int) -> list[float]:
@@ -110,7 +130,7 @@ def spot_check(curve: CostCurve, timer: Timer, sizes: Sequence[int] = _TIMED_SIZ
     tokens, cached = min(3, curve.max_tokens), curve.times(0)
     one = min(timer(1) for _ in range(2))
     if timer(tokens) / one < (1 - SURPRISE) * cached[tokens - 1] / cached[0]:
-        return estimate(curve.max_tokens, timer, sizes)
+        return estimate(curve.max_tokens, timer, sizes, curve.mixture)
     curve.rescale(one / cached[0])
     return curve
 

@@ -36,7 +36,7 @@ def threads_for(model_plan: ModelPlan, weights: LlamaModel, interrupt: Interrupt
     settings = dataclasses.replace(model_plan.settings, size=64, threads=max(choices), parallel=1)
     with contextlib.closing(LlamaContext(weights, settings)) as context:
         context.watch(interrupt)
-        timer = make_timer(context.sequences[0], context.vocabulary_size, time.perf_counter)
+        timer = make_timer(context.sequences[0], weights, time.perf_counter)
 
         def seconds_on(threads: int) -> float:
             context.use_threads(threads)

@@ -25,10 +25,12 @@ class CostCurve:
     With L tokens cached in all, and l in each sequence, that is `base[n] + L * a + n * l * b`.
     A Kalman filter holds these numbers, so that a timing of one size also corrects the sizes that
     the planner is not choosing. `state` is the bases, then the two slopes per 1,000 tokens.
+
+    A token in a `mixture` of experts costs the experts that it adds, so the bases are concave.
     """
 
-    def __init__(self, state: Sequence[float]) -> None:
-        self.state = np.array(state, float)
+    def __init__(self, state: Sequence[float], mixture: bool = False) -> None:
+        self.state, self.mixture = np.array(state, float), mixture
         self.max_tokens = len(self.state) - 2
         self._surprises: list[float] = []
         self._updates, self._skipped_seconds = 0, 0.0
@@ -99,7 +101,7 @@ class CostCurve:
             times = self.state[:-2] + shared + per_token / num_seqs * self._counts
             if lower_bound:
                 times -= _OPTIMISM * np.minimum(self._standard_errors(), abs(times - times[0]))
-            self._cached_times[key] = _stretched(times, num_tokens)
+            self._cached_times[key] = _stretched(times, num_tokens, self.mixture)
         return self._cached_times[key]
 
     def _standard_errors(self) -> NDArray[np.float64]:
@@ -109,9 +111,13 @@ class CostCurve:
         return errors
 
 
-def _stretched(known: NDArray[np.float64], num_tokens: int) -> list[float]:
-    """A pass beyond the curve is bound by arithmetic, and costs in proportion."""
+def _stretched(known: NDArray[np.float64], num_tokens: int, mixture: bool) -> list[float]:
+    """A pass beyond the curve is bound by arithmetic, and costs in proportion.
+
+    That of a mixture has read many experts by then, and goes on as in the curve's second half.
+    """
     times: list[float] = known.tolist()
-    return times + [
-        times[-1] * count / len(times) for count in range(len(times) + 1, num_tokens + 1)
-    ]
+    slope, half = times[-1] / len(times), len(times) // 2
+    if mixture and half:
+        slope = min(slope, max(0.0, times[-1] - times[-1 - half]) / half)
+    return times + [times[-1] + slope * extra for extra in range(1, num_tokens - len(times) + 1)]

@@ -23,6 +23,8 @@ from localspec.spec.proposers.ngram import NgramProposer
 from localspec.spec.shapes import ShapeBucket
 
 KEPT_LOGITS = 16
+# The vocabulary of a recording that is made up.
+SIZE = 5000
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,17 @@ class Recording:
     vocabulary_size: int
     rows: list
     windows: dict = field(default_factory=dict)
+
+
+def recorded(length, right, prompt=20, seed=0):
+    """A reply that never repeats itself, and a confident draft that is `right` of the time."""
+    random = np.random.default_rng(seed)
+    tokens = random.permutation(SIZE - 1).tolist()
+    reply = tokens[prompt : prompt + length]
+    hits = random.random(length) < right
+    drafts = [token if hit else SIZE - 1 for token, hit in zip(reply, hits, strict=True)]
+    rows = [[([token, tokens[-1]], [3.0, 0.0]) for token in said] for said in (reply, drafts)]
+    return Recording("made up", tokens[:prompt], reply, 0.0, 0, SIZE, rows)
 
 
 def shaped(first, points):

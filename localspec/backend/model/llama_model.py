@@ -126,6 +126,7 @@ class LlamaModel:
             for key in ("used_count", "count")
         )
         self.expert_share = used / count if 0 < used < count else 1.0
+        self.is_mixture = self.expert_share < 1
         self.vocabulary = llama_cpp.llama_model_get_vocab(handle)
         self.vocabulary_size = llama_cpp.llama_vocab_n_tokens(self.vocabulary)
         self.window = llama_cpp.llama_model_n_swa(handle)

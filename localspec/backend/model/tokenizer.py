@@ -36,6 +36,18 @@ class InfillTokens:
     separator: int
 
 
+def tokenize(vocabulary: Any, text: str, special: bool = False) -> list[int]:
+    """Encodes text with a `llama_vocab` that no other thread can free meanwhile."""
+    data = text.encode(errors="replace")
+    capacity = len(data) + 8
+    while True:
+        ids = (llama_cpp.llama_token * capacity)()
+        count = llama_cpp.llama_tokenize(vocabulary, data, len(data), ids, capacity, False, special)
+        if count >= 0:
+            return ids[:count]
+        capacity = -count
+
+
 class Tokenizer:
     """A `llama_vocab` that any thread may use.
 
@@ -75,18 +87,8 @@ class Tokenizer:
 
     def encode(self, text: str, special: bool = False) -> list[int]:
         """Adds no BOS. The spellings of control tokens are text unless `special` is set."""
-        data = text.encode(errors="replace")
-        capacity = len(data) + 8
         with self.lock:
-            vocabulary = self.require_open()
-            while True:
-                ids = (llama_cpp.llama_token * capacity)()
-                count = llama_cpp.llama_tokenize(
-                    vocabulary, data, len(data), ids, capacity, False, special
-                )
-                if count >= 0:
-                    return ids[:count]
-                capacity = -count
+            return tokenize(self.require_open(), text, special)
 
     def piece(self, token: int) -> bytes:
         """A token's bytes; a control token's are its spelling."""

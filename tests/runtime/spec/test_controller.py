@@ -15,21 +15,9 @@ from localspec.spec.pricing import Prices
 from localspec.spec.shapes import ShapeBucket
 from localspec.spec.tree import best_first
 from tests.support import replay
-from tests.support.replay import Recording
+from tests.support.replay import SIZE, recorded
 
-SIZE = 5000
 TARGET = replay.shaped(1.0, {1: 1, 32: 5})
-
-
-def recorded(length, right, prompt=20, seed=0):
-    """A reply that never repeats itself, and a confident draft that is `right` of the time."""
-    random = np.random.default_rng(seed)
-    tokens = random.permutation(SIZE - 1).tolist()
-    reply = tokens[prompt : prompt + length]
-    hits = random.random(length) < right
-    drafts = [token if hit else SIZE - 1 for token, hit in zip(reply, hits, strict=True)]
-    rows = [[([token, tokens[-1]], [3.0, 0.0]) for token in said] for said in (reply, drafts)]
-    return Recording("made up", tokens[:prompt], reply, 0.0, 0, SIZE, rows)
 
 
 def steps_of(recording, draft_curve, measured=TARGET):

@@ -69,18 +69,20 @@ void MulMatOp::run(ThreadTeam& team, std::span<ggml_tensor* const> ops, const ui
         }
         total = int(bands_.size());
     }
-    team.parallel_for(int(tiles_.size()) * total, [&](int index, int) {
-        const RowTile& tile = tiles_[index / total];
+    team.parallel_for((int(groups_.size()) - 1) * total, [&](int index, int) {
         int band = wanted ? bands_[index % total] : index % total, which = 0;
         while (band >= weights_[which].bands()) band -= weights_[which++].bands();
-        weights_[which].format->multiply({
-            .matrix = weights_[which].matrix(ops[which]->src[0]->data, tile.matrix),
-            .first = band * BAND,
-            .activations = activations(weights_[which].format, tile),
-            .rows = &rows_[tile.first],
-            .height = tile.height,
-            .out = static_cast<float*>(ops[which]->data),
-        });
+        for (int next = groups_[index / total]; next < groups_[index / total + 1]; next++) {
+            const RowTile& tile = tiles_[next];
+            weights_[which].format->multiply({
+                .matrix = weights_[which].matrix(ops[which]->src[0]->data, tile.matrix),
+                .first = band * BAND,
+                .activations = activations(weights_[which].format, tile),
+                .rows = &rows_[tile.first],
+                .height = tile.height,
+                .out = static_cast<float*>(ops[which]->data),
+            });
+        }
     });
 }
 
@@ -101,15 +103,18 @@ void MulMatOp::sort_rows(std::span<ggml_tensor* const> ops) {
     const size_t row_size = size_t(weights.width / format.step) * format.step_size;
     rows_.clear();
     tiles_.clear();
+    groups_.clear();
     for (int matrix = 0; matrix < weights.count; matrix++) {
         const int count = int(by_matrix_[matrix].size()),
                   tiles = (count + format.tile - 1) / format.tile;
         for (int tile = 0; tile < tiles; tile++) {
             const int top = count * tile / tiles, first = int(rows_.size()) + top;
+            if (!tile || ops[0]->op != GGML_OP_MUL_MAT_ID) groups_.push_back(int(tiles_.size()));
             tiles_.push_back({matrix, first, count * (tile + 1) / tiles - top, first * row_size});
         }
         rows_.insert(rows_.end(), by_matrix_[matrix].begin(), by_matrix_[matrix].end());
     }
+    groups_.push_back(int(tiles_.size()));
     prepared_size_ = rows_.size() * row_size;
     activations_.reserve(formats_.size() * prepared_size_);
 }

@@ -37,6 +37,10 @@ class MulMatOp {
     std::vector<std::vector<int32_t>> by_matrix_;
     std::vector<int32_t> rows_, bands_;
     std::vector<RowTile> tiles_;
+    // The first tile of each group, and then the end. A task multiplies one band by one group. All
+    // of an expert's tiles are a group, so the expert is read from memory once. A dense matrix is
+    // wider, and there it is a single tile's activations that are kept in the cache.
+    std::vector<int> groups_;
     std::vector<PackedTensor> weights_;
     // The input is prepared once for each of the weights' formats, into `prepared_size_` bytes.
     std::vector<const Format*> formats_;
