@@ -1,5 +1,6 @@
 """The client's end of llama.cpp's RPC back end, which uses the devices of another machine."""
 
+import contextlib
 import dataclasses
 import itertools
 import json
@@ -21,6 +22,8 @@ from localspec.backend.rpc import proxy, worker_keys
 from localspec.errors import WorkerError
 
 ANSWER_SECONDS = 10.0
+# The limit for a proxy to end by itself, once llama.cpp has closed its connection.
+_EXIT_SECONDS = 3.0
 
 _SERIALS = itertools.count()
 _NAMES: dict[tuple[str, int], str] = {}
@@ -163,7 +166,16 @@ def _start_proxy(endpoint: str) -> tuple[subprocess.Popen[str], mmap.mmap]:
 
 
 def _end(process: subprocess.Popen[str], backends: list[int]) -> None:
+    """Kills the proxy only if it does not end by itself.
+
+    Wine can leave a socket open for good if its process is killed in a call on it. The worker would
+    then go on serving that connection, and admit no other.
+    """
     for backend in backends:
         call("ggml_backend_free", backend)
     with process:
-        process.kill()
+        try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_EXIT_SECONDS if backends else 0)
+        finally:
+            process.kill()

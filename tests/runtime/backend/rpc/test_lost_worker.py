@@ -47,7 +47,8 @@ def large(tmp_path_factory):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(client, "ANSWER_SECONDS", 1.0)
+    """A live worker must stay within this too. On Windows it is silent while it starts a child."""
+    monkeypatch.setattr(client, "ANSWER_SECONDS", 5.0 if WINDOWS else 1.0)
 
 
 def tokens_of(model, prompt="Once upon a time"):
@@ -205,6 +206,21 @@ def test_models_share_a_worker_and_the_last_one_frees_it(load, files, address):
     assert tokens_of(second) == tokens
     second.close()
     assert not proxies(address)
+
+
+def test_the_proxy_ends_by_itself_and_is_not_killed(load, files, address, monkeypatch):
+    start, processes = client._start_proxy, []
+
+    def noted(endpoint):
+        process, page = start(endpoint)
+        processes.append(process)
+        return process, page
+
+    monkeypatch.setattr(client, "_start_proxy", noted)
+    monkeypatch.setattr(client, "_EXIT_SECONDS", 60)
+    with load(files["target"], rpc=[address]) as model:
+        tokens_of(model)
+    assert {process.returncode for process in processes} == {0}
 
 
 def test_dummy_experts_differ_within_each_row():
