@@ -62,7 +62,8 @@ def main() -> None:
             checks.compare_speed(clone, arguments.speed.resolve())
             return
         quick = ["-q", f"-n{os.cpu_count()}", "--dist", "worksteal", "-m", "not gpu and not slow"]
-        # Under Wine a worker's connection has been seen to time out. The summary lists each rerun.
+        # Wine can leave a killed process's socket open, and some tests kill a worker or a server.
+        # The summary lists each rerun.
         quick += ["--reruns", "1", "-raR"]
         words = arguments.python or [*_PYTEST, *(tests or quick)]
         with step(" ".join(["python", *words])):

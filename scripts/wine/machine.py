@@ -16,7 +16,13 @@ from typing import Any
 from scripts import llama, source
 from scripts.wine.binding import COMPILER
 
-PACKAGES = ("wine", "wine64", "g++-mingw-w64-x86-64-posix", "cmake", "ninja-build")
+PACKAGES = (
+    *("wine", "wine64", "wine64-preloader"),
+    *("g++-mingw-w64-x86-64-posix", "cmake", "ninja-build"),
+)
+# Debian's Wine runs without its preloader. But then Linux may put the heap of a new process at an
+# address that Windows reserves, and about one process in 500 fails to start, with error 1359.
+_LOADER, _PRELOADER = Path("/usr/lib/wine/wine64"), Path("/usr/lib/wine/wine64-preloader")
 # Python 3.12 crashes in `platform.platform()` under Wine 8.
 PYTHON = "python=3.11"
 _HERE = Path(__file__).parent
@@ -161,7 +167,8 @@ def _show_output(program: subprocess.Popen[bytes], silence: float) -> None:
 
 
 def install_packages() -> None:
-    if all(map(shutil.which, ("wine", "wineserver", COMPILER.format("g++"), "cmake", "ninja"))):
+    programs = ("wine", "wineserver", COMPILER.format("g++"), "cmake", "ninja")
+    if all(map(shutil.which, programs)) and (_PRELOADER.exists() or not _LOADER.exists()):
         return
     if sys.platform != "linux" or os.geteuid() or not shutil.which("apt-get"):
         sys.exit(f"Windows is tested on x86-64 Linux, with: {' '.join(PACKAGES)}. Install them.")
