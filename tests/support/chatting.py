@@ -12,7 +12,7 @@ from localspec_tui.settings.values import Defaults
 
 class User:
     def __init__(self, app, pilot):
-        self.app, self.pilot, self.press = app, pilot, pilot.press
+        self.app, self.pilot = app, pilot
         self.screen = app.conversation
 
     @property
@@ -23,11 +23,31 @@ class User:
     def thread(self):
         return [message.content for message in self.screen.chat.thread]
 
+    async def press(self, *keys):
+        """Each key has had its effect, such as on the focus, before the next is pressed.
+
+        Pilot alone goes on when the process uses little processor time, as it does on busy cores.
+        """
+        for key in keys:
+            await self.pilot.press(key)
+            await self._handled()
+
+    async def _handled(self):
+        """Waits until no message is queued. One that bubbles passes through several queues."""
+        async with asyncio.timeout(60):
+            while self.app.is_running and any(
+                node.is_running and node.message_queue_size
+                for screen in self.app.screen_stack
+                for node in (self.app, *screen.walk_children(with_self=True))
+            ):
+                await asyncio.sleep(0.001)
+
     async def until(self, wanted):
         deadline = time.monotonic() + 60
         while not (wanted in self.sees if isinstance(wanted, str) else wanted()):
             assert time.monotonic() < deadline, f"waited for {wanted} in:\n{self.sees}"
             await asyncio.sleep(0.02)
+        await self._handled()
         await self.pilot.pause()
 
     async def enter(self, text):

@@ -92,7 +92,7 @@ def machine(target, draft, reference):
                 for number in list(self.open):
                     self.check(number, whole=True)
                 engine = engine_of(self.model)
-                wait_until(lambda: engine.thread.wake() or not engine.scheduler.requests, 10)
+                wait_until(lambda: engine.thread.wake() or not engine.scheduler.requests)
                 assert {
                     cache_manager.num_free_cells for cache_manager in engine.pipeline.cache_managers
                 } == {256}

@@ -109,9 +109,10 @@ def test_a_sound_head_passes_the_preflight(tmp_path, monkeypatch, kind):
 
 def test_the_child_that_waits_for_another_test_holds_no_file_and_then_ends(tmp_path, monkeypatch):
     monkeypatch.setattr(preflight, "_idle_sandboxes", idle := [])
+    monkeypatch.setattr(preflight, "_LINGER_SECONDS", 3600)
     preflight.check_loadable(tiny.random_model(tmp_path / "a.gguf"), 1, Interrupt(), True)
     child = psutil.Process(idle[0].generation.process.pid)
     assert ".gguf" not in str(child.open_files() + getattr(child, "memory_maps", list)())
     monkeypatch.setattr(preflight, "_LINGER_SECONDS", 0)
     preflight.check_loadable(tiny.random_model(tmp_path / "b.gguf"), 1, Interrupt(), True)
-    wait_until(lambda: not child.is_running(), 5)
+    wait_until(lambda: not child.is_running())

@@ -5,7 +5,20 @@ import pytest
 
 from localspec.api import internal
 from localspec.backend.context.llama_context import LlamaContext
+from localspec_tui.chat.screens import conversation
 from tests.support import tiny
+
+
+@pytest.fixture(autouse=True)
+def no_typing_pause(monkeypatch):
+    """Otherwise the chat would read ahead between two steps of a test, on a slow machine only."""
+    monkeypatch.setattr(conversation, "_PAUSE_SECONDS", 3600)
+
+
+@pytest.fixture
+def typing_pause(no_typing_pause, monkeypatch):
+    """The chat reads ahead by itself after each change of the text."""
+    monkeypatch.setattr(conversation, "_PAUSE_SECONDS", 0.05)
 
 
 @pytest.fixture

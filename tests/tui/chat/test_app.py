@@ -299,7 +299,7 @@ async def test_switching_models_frees_the_old_and_survives_a_failed_load(tmp_pat
 
 
 @pytest.mark.parametrize("on", [True, False])
-async def test_reading_ahead_prefills_an_attachment_if_it_is_on(says, tmp_path, on):
+async def test_reading_ahead_prefills_an_attachment_if_it_is_on(says, typing_pause, tmp_path, on):
     (tmp_path / "notes.txt").write_bytes(("é" * 100).encode("utf-16"))
     async with chatting(says("ok"), defaults=Defaults(read_ahead=on)) as user:
         await user.until(lambda: user.app.loaded)

@@ -115,7 +115,7 @@ async def test_a_chat_that_is_too_long_is_still_read_ahead(says):
 
 
 @pytest.mark.parametrize("by", ["a reply", "reading ahead"])
-async def test_growth_is_told_and_the_status_line_follows_it(says, monkeypatch, by):
+async def test_growth_is_told_and_the_status_line_follows_it(says, typing_pause, monkeypatch, by):
     events, growing = localspec.Reply.aevents, []
 
     async def with_growth(reply):
