@@ -13,7 +13,7 @@ from scripts.toolchain import Toolchain, Unit
 # What is kept of llama.cpp's tree. The group that matches is a file's name in the folder.
 _KEPT = re.compile(
     r"""(?:ggml/include|include)/(.+\.h) | common/(.+\.(?:h|cpp)) | vendor/(nlohmann/.+\.hpp)
-    | ggml/src/(ggml-(?:backend-)?impl\.h|ggml-rpc/.+\.(?:h|cpp))
+    | ggml/src/(ggml-(?:common|impl|backend-impl)\.h|ggml-rpc/.+\.(?:h|cpp))
     | models/(templates/.+\.jinja) | (LICENSE|licenses/LICENSE-jsonhpp)""",
     re.VERBOSE,
 )

@@ -37,7 +37,7 @@ extern "C" uint32_t read_memory(const uint8_t* memory, size_t size, int pattern)
 extern "C" int64_t multiply_add(int64_t rounds, bool integers, const int8_t* bytes) {
     // With VNNI one instruction is a whole dot product, and short chains keep its units full.
     constexpr int CHAINS = 12, N = BYTE_BIAS ? 1 : 8;
-    U weight = U{} + bytes[0], dots[CHAINS / PANELS][PANELS] = {};
+    U weight = U{} + bytes[0], dots[CHAINS / PANELS][1][PANELS] = {};
     for (int64_t round = 0; integers && round < rounds * 8 / N; round++) {
         UNROLL for (auto& chain : dots) {
             U weights[N][PANELS];
@@ -46,11 +46,11 @@ extern "C" int64_t multiply_add(int64_t rounds, bool integers, const int8_t* byt
                 asm volatile("" : "+" VECTOR_REGISTER(weight));
                 each = weight;
             }
-            dot<N, 4>(weights, bytes, chain);
+            dot<N, 4>(weights, bytes, 0, chain);
         }
     }
     UNROLL for (auto& chain : dots)
-        UNROLL for (U sum : chain) asm volatile("" : : VECTOR_REGISTER(sum));
+        UNROLL for (U sum : chain[0]) asm volatile("" : : VECTOR_REGISTER(sum));
     F sums[CHAINS];
     UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = all(bytes[i]);
     for (int64_t round = 0; !integers && round < rounds * 8; round++) {

@@ -2,7 +2,7 @@
 
 import functools
 import zlib
-from ctypes import c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from localspec.generated import file, tokens
 from localspec.generated.architectures import TARGETS, HParams, ModelLayout
 from localspec.generated.file import Quantised, Tensor
 from localspec.text.input.default_templates import CHATML
+from localspec_registry.metadata.header import BLOCKS
 
 _Q4, _Q5, _Q6, _Q8 = Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.Q8_0
 # A format has a type for most matrices, and for the others types that repeat along the layers.
@@ -67,14 +68,18 @@ class ModelShape:
         return TARGETS[self.architecture](HParams(**own, ssm_state=128))
 
 
-def quantised(values: NDArray[Any], kind: Type) -> NDArray[np.uint8]:
+def quantised(values: NDArray[Any], kind: int) -> NDArray[np.uint8]:
     """Quantises with `ggml_quantize_chunk`. The result's last axis has a row's bytes."""
-    span, size = GGML_QUANT_SIZES[kind]
+    span, size = BLOCKS[kind]
     width, values = values.shape[-1], np.ascontiguousarray(values, np.float32)
     data = np.empty((*values.shape[:-1], width // span * size), np.uint8)
+    # The smallest types insist on each column's importance.
+    equal = np.ones(width, np.float32)
+    needed = ggml("ggml_quantize_requires_imatrix", c_bool, c_int)(kind)
     signature = (c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p)
     quantise = ggml("ggml_quantize_chunk", c_size_t, *signature)
-    quantise(kind, values.ctypes.data, data.ctypes.data, 0, values.size // width, width, None)
+    rows, importance = values.size // width, equal.ctypes.data if needed else None
+    quantise(kind, values.ctypes.data, data.ctypes.data, 0, rows, width, importance)
     return data
 
 

@@ -6,25 +6,35 @@ tensor is its type (-1 for none), lengths, strides and size, and then its bytes.
 
 import struct
 import subprocess
-from ctypes import c_int64, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_int64, c_void_p
 from dataclasses import dataclass
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
 from localspec.backend.ffi.native import ggml
 from localspec.generated.weights import quantised
+from localspec_registry.metadata.header import BLOCKS
 
 _MUL_MAT, _MUL_MAT_ID, _ATTENTION, _ROUND_TRIP = range(4)
 _ARRAY_TYPES = {"float32": Type.F32, "float16": Type.F16, "int32": Type.I32, "uint8": Type.I8}
+
+
+def type_name(kind):
+    return ggml("ggml_type_name", c_char_p, c_int)(kind).decode()
+
+
+def multiplied_types():
+    """The types of weights for which ggml's CPU back end has a dot product."""
+    traits = ggml("ggml_get_type_traits_cpu", POINTER(c_void_p), c_int)
+    return [kind for kind in BLOCKS if traits(kind)[1]]
 
 
 @dataclass
 class Tensor:
     """`data` has a row's bytes on its last axis. `axes` reorders the others, as a view does."""
 
-    type: Type
+    type: int
     data: np.ndarray
     axes: tuple = None
 
@@ -39,10 +49,10 @@ class Tensor:
         """As ggml dequantises them, before `axes`."""
         if self.type == Type.F32:
             return self.data.view(np.float32).astype(float)
-        span, size = GGML_QUANT_SIZES[self.type]
+        span, size = BLOCKS[self.type]
         out = np.empty((*self.data.shape[:-1], self.data.shape[-1] // size * span), np.float32)
         name = {Type.F16: "ggml_fp16_to_fp32_row", Type.BF16: "ggml_bf16_to_fp32_row"}.get(
-            self.type, "dequantize_row_" + self.type.name.lower().replace("_k", "_K")
+            self.type, "dequantize_row_" + type_name(self.type)
         )
         ggml(name, None, c_void_p, c_void_p, c_int64)(
             self.data.ctypes.data, out.ctypes.data, out.size
@@ -50,7 +60,7 @@ class Tensor:
         return out.astype(float)
 
     def encoded(self):
-        span, size = GGML_QUANT_SIZES[self.type]
+        span, size = BLOCKS[self.type]
         view = self.data.transpose(*self.axes, -1) if self.axes else self.data
         lengths = [view.shape[-1] // size * span, *view.shape[-2::-1], 1, 1, 1][:4]
         strides = [size, *view.strides[-2::-1], *[view.nbytes] * 3][:4]

@@ -2,15 +2,22 @@
 // its name and ISA_<name> defined. Everything else here has internal linkage, so that the linker
 // cannot give one set another's code.
 #include "attention.h"
-#include "formats.h"
+#include "formats/floats.h"
+#include "formats/grids.h"
+#include "formats/k_quants.h"
+#include "formats/levels.h"
+#include "formats/simple.h"
 #include "product.h"
 
 namespace localspec {
 namespace {
 
 constexpr Format FORMATS[] = {
-    FORMAT<Q4_0>,   FORMAT<Q5_0>,   FORMAT<Q8_0>,  FORMAT<Q4_K>, FORMAT<Q5_K>, FORMAT<Q6_K>,
-    FORMAT<IQ4_NL>, FORMAT<IQ4_XS>, FORMAT<MXFP4>, FORMAT<F16>,  FORMAT<BF16>, FORMAT<F32>,
+    FORMAT<Q4_0>,  FORMAT<Q4_1>,    FORMAT<Q5_0>,    FORMAT<Q5_1>,   FORMAT<Q8_0>,  FORMAT<Q1_0>,
+    FORMAT<Q2_0>,  FORMAT<TQ1_0>,   FORMAT<TQ2_0>,   FORMAT<Q2_K>,   FORMAT<Q3_K>,  FORMAT<Q4_K>,
+    FORMAT<Q5_K>,  FORMAT<Q6_K>,    FORMAT<IQ4_NL>,  FORMAT<IQ4_XS>, FORMAT<MXFP4>, FORMAT<NVFP4>,
+    FORMAT<IQ1_S>, FORMAT<IQ1_M>,   FORMAT<IQ2_XXS>, FORMAT<IQ2_XS>, FORMAT<IQ2_S>, FORMAT<IQ3_XXS>,
+    FORMAT<IQ3_S>, FORMAT<F8_E4M3>, FORMAT<F16>,     FORMAT<BF16>,   FORMAT<F32>,
 };
 
 }  // namespace

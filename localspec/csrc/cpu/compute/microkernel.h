@@ -8,69 +8,93 @@
 namespace localspec {
 namespace {
 
-// 32 weights that are `scale * (code - OFFSET) - minimum`, with a scale for each of PARTS parts.
-// Activations are rounded to bytes, with a scale for each 32.
-template <int BITS, int OFFSET, int PARTS = 1, bool HAS_MINIMUM = false>
+// 32 weights that are `scale * (code - OFFSET)` or `scale * code - minimum`, with a scale and a
+// minimum for each of PARTS parts. Activations are rounded to bytes, with a scale for each 32.
+//
+// If a format keeps NEIGHBOURS consecutive weights in one byte, shifting a word gives four weights
+// that lie so far apart. The activations are then put in that order too.
+template <int BITS, int OFFSET, int PARTS = 1, bool HAS_MINIMUM = false, int NEIGHBOURS = 1>
 struct IntegerStep {
+    static_assert(!(OFFSET && HAS_MINIMUM));
     static constexpr int LENGTH = 32, TILE = 40;
+    // The others need two sums for each row, and a group's would not fit in the registers.
+    static constexpr int GROUP = PARTS == 1 && (BYTE_BIAS || BITS <= 5) ? ROW_GROUP : 1;
 
-    struct Activations {
+    struct alignas(16) Activations {
         int8_t bytes[LENGTH];
-        float scale, negated_sum;
-        // A dot product that starts here ends as the float ROUNDER + its value, less the offset's
-        // share. That spares a conversion, and ROUNDER goes with the multiplication by the scale.
-        uint32_t start[2];
+        float scale;
+        union {
+            // A dot product that starts here ends as the float ROUNDER + its value, less the
+            // offset's share. That spares a conversion, and ROUNDER goes with the multiplication by
+            // the scale.
+            uint32_t start;
+            float negated_sum;  // With a minimum, where they all start at ROUNDER.
+        } parts[PARTS];
     };
 
     U codes[8][PANELS];
-    F scale[PARTS][PANELS], minimum[PANELS];
+    F scale[PARTS][PANELS], minimum[PARTS][PANELS];
 
     static INLINE Activations prepare(const float* x) {
         uint32_t most = 0;  // Magnitudes order as their bits do, and a NaN comes out on top.
         for (int k = 0; k < LENGTH; k++) most = larger(most, load<uint32_t>(x + k) & 0x7fffffff);
         const float peak = load<float>(&most), inverse = peak > 1e-30f ? 127 / peak : 0;
-        Activations a = {{}, peak / 127, 0, {}};
-        uint32_t rounded[LENGTH], total = 0;
+        Activations a = {{}, peak / 127, {}};
+        uint32_t rounded[LENGTH];
         UNROLL for (int k = 0; k < LENGTH; k += LANES) {
             store(rounded + k, (U)fma(load<F>(x + k), all(inverse), all(ROUNDER)) - ROUNDER_BITS);
         }
-        for (int k = 0; k < LENGTH; k++) a.bytes[k] = int8_t(rounded[k]);
+        for (int k = 0; k < LENGTH; k++) {
+            const int word = k - k % (4 * NEIGHBOURS), shift = k / 4 % NEIGHBOURS;
+            a.bytes[k] = int8_t(rounded[NEIGHBOURS == 1 ? k : word + k % 4 * NEIGHBOURS + shift]);
+        }
         for (int part = 0; part < PARTS; part++) {
             uint32_t sum = 0;
             for (int k = 0; k < LENGTH / PARTS; k++) sum += rounded[part * LENGTH / PARTS + k];
-            a.start[part] = ROUNDER_BITS - OFFSET * sum;
-            total += sum;
+            if constexpr (HAS_MINIMUM) {
+                a.parts[part].negated_sum = -a.scale * int32_t(sum);
+            } else {
+                a.parts[part].start = ROUNDER_BITS - OFFSET * sum;
+            }
         }
-        a.negated_sum = -a.scale * int32_t(total);
         return a;
     }
 
-    INLINE void add(const Activations& a, F* sums) const {
+    template <int ROWS>
+    INLINE void add(const Activations* rows, F (*sums)[PANELS]) const {
         constexpr int N = 8 / PARTS;
-        F products[PANELS];
-        // Exact for one part. Two cost a unit or so of the dot product, far below the bytes'
-        // rounding.
-        UNROLL for (int p = 0; p < PANELS; p++) {
-            products[p] = -ROUNDER * (PARTS == 1 ? scale[0][p] : scale[0][p] + scale[PARTS - 1][p]);
-        }
+        // Taking ROUNDER from both parts at once saves an instruction, and costs a unit or so of
+        // the dot product. With wide codes that is far below the bytes' rounding.
+        constexpr bool AT_ONCE = PARTS == 2 && BITS >= 6;
+        F products[ROWS][PANELS];
         UNROLL for (int part = 0; part < PARTS; part++) {
-            U dots[PANELS];
-            UNROLL for (U& each : dots) each = U{} + a.start[part];
-            dot<N, BITS>(codes + part * N, a.bytes + part * N * 4, dots);
-            UNROLL for (int p = 0; p < PANELS; p++) products[p] =
-                fma((F)dots[p], scale[part][p], products[p]);
+            U dots[ROWS][PANELS];
+            UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (U& each : dots[r]) {
+                each = U{} + (OFFSET ? rows[r].parts[part].start : ROUNDER_BITS);
+            }
+            dot<N, BITS>(codes + part * N, rows->bytes + part * N * 4, sizeof *rows, dots);
+            UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int p = 0; p < PANELS; p++) {
+                const F value = part && !AT_ONCE ? (F)dots[r][p] - ROUNDER : (F)dots[r][p];
+                const F excess = AT_ONCE ? scale[0][p] + scale[PARTS - 1][p] : scale[0][p];
+                products[r][p] =
+                    fma(value, scale[part][p], part ? products[r][p] : -ROUNDER * excess);
+            }
         }
-        const F own = all(a.scale), negated_sum = all(a.negated_sum);
-        UNROLL for (int p = 0; p < PANELS; p++) {
-            sums[p] = fma(products[p], own,
-                          HAS_MINIMUM ? fma(minimum[p], negated_sum, sums[p]) : sums[p]);
+        UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int p = 0; p < PANELS; p++) {
+            F sum = sums[r][p];
+            if constexpr (HAS_MINIMUM) {
+                UNROLL for (int part = 0; part < PARTS; part++) {
+                    sum = fma(minimum[part][p], all(rows[r].parts[part].negated_sum), sum);
+                }
+            }
+            sums[r][p] = fma(products[r][p], all(rows[r].scale), sum);
         }
     }
 };
 
 // 8 weights as floats. Activations stay as they are.
 struct FloatStep {
-    static constexpr int LENGTH = 8, TILE = 32;
+    static constexpr int LENGTH = 8, TILE = 32, GROUP = ROW_GROUP;
 
     struct Activations {
         float x[LENGTH];
@@ -80,12 +104,17 @@ struct FloatStep {
 
     static INLINE Activations prepare(const float* x) { return load<Activations>(x); }
 
-    INLINE void add(const Activations& a, F* sums) const {
-        F products[PANELS];
-        UNROLL for (int k = 0; k < LENGTH; k++) UNROLL for (int p = 0; p < PANELS; p++) {
-            products[p] = k ? fma(weights[k][p], all(a.x[k]), products[p]) : weights[k][p] * a.x[k];
+    template <int ROWS>
+    INLINE void add(const Activations* rows, F (*sums)[PANELS]) const {
+        F products[ROWS][PANELS];
+        UNROLL for (int k = 0; k < LENGTH; k++) UNROLL for (int r = 0; r < ROWS; r++) {
+            const F x = all(rows[r].x[k]);
+            UNROLL for (int p = 0; p < PANELS; p++) {
+                products[r][p] = k ? fma(weights[k][p], x, products[r][p]) : weights[k][p] * x;
+            }
         }
-        UNROLL for (int p = 0; p < PANELS; p++) sums[p] += products[p];
+        UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int p = 0; p < PANELS; p++) sums[r][p] +=
+            products[r][p];
     }
 };
 

@@ -5,7 +5,8 @@
 // format gives, and their bits keep the order that ggml gave them.
 //
 // Each block is also cut into four parts, and a matrix lies in four planes, one for each part. A
-// processor reads four streams faster than one.
+// processor reads four streams faster than one. A LOOPED format has all in the first plane, so that
+// a field's offset need not be a constant.
 #pragma once
 
 #include "interface.h"
@@ -19,6 +20,7 @@ constexpr int STRIP = PANELS * LANES, PLANES = 4;
 // The offset in a block at which a plane's part begins: a field's start, near an even share.
 template <class Type>
 consteval int cut(int plane) {
+    if (Type::LOOPED) return Type::SIZE;
     int offset = 0;
     while (offset + 2 < Type::SIZE * plane / PLANES || (plane == PLANES && offset < Type::SIZE)) {
         offset += Type::field_size(offset);
@@ -48,6 +50,7 @@ struct Strip {
 
     // The field at this offset of ggml's block, for an output within the strip.
     INLINE uint8_t* field(int offset, int size, int output) const {
+        if constexpr (Type::LOOPED) return parts[0] + offset * STRIP + output * size;
         const int plane = (offset >= CUTS[1]) + (offset >= CUTS[2]) + (offset >= CUTS[3]);
         return parts[plane] + (offset - CUTS[plane]) * STRIP + output * size;
     }
@@ -60,6 +63,11 @@ struct Panel {
     int index;
 
     INLINE U word(int offset) const { return load<U>(strip.field(offset, 4, index * LANES)); }
+    // The table's entry for the BITS bits that start at a byte of a word.
+    template <int BITS>
+    INLINE U entry(const uint32_t* table, int offset, int byte) const {
+        return gather<BITS>(table, strip.field(offset, 4, index * LANES) + byte);
+    }
     INLINE F half(int offset) const { return halves(strip.field(offset, 2, index * LANES)); }
     INLINE U unsigned_short(int offset) const {
         return widened<uint16_t>(strip.field(offset, 2, index * LANES));

@@ -28,31 +28,87 @@ INLINE void prefetch(const Strip<Type>& strip, int step) {
     }
 }
 
-// ALONE is for a single row, whose sums can then stay in registers.
-template <class Type, bool ALONE>
+// The same for a step that is no constant.
+template <int STEPS, class Type>
+INLINE void prefetch_looped(const Strip<Type>& strip, int step) {
+    constexpr int BYTES = Strip<Type>::bytes(0), SHARE = BYTES / STEPS;
+    UNROLL for (int at = 0; at < SHARE; at += LINE) {
+        __builtin_prefetch(strip.parts[0] + BYTES + PREFETCH + step * SHARE + at);
+    }
+}
+
+// Unpacks step `s` of the strip's block.
+template <class Type, class Step = typename Type::Step>
+INLINE void read_step(Strip<Type>& strip, int s, Step& step) {
+    constexpr int STEPS = Type::SPAN / Step::LENGTH;
+    if constexpr (Type::LOOPED) {
+        prefetch_looped<STEPS>(strip, s);
+    } else {
+        // Hides that steps read the same words, which GCC would keep and then spill.
+        UNROLL for (uint8_t*& part : strip.parts) asm volatile("" : "+r"(part));
+        prefetch<STEPS>(strip, s);
+    }
+    UNROLL for (int p = 0; p < PANELS; p++) Type::read(Panel<Type>{strip, p}, s, step);
+}
+
+// The same for an `s` that is no constant, where each step needs code of its own.
+template <int S = 0, class Type, class Step>
+INLINE void read_any_step(Strip<Type>& strip, int s, Step& step) {
+    if constexpr (S + 1 == Type::SPAN / Step::LENGTH) {
+        read_step(strip, S, step);
+    } else {
+        s == S ? read_step(strip, S, step) : read_any_step<S + 1>(strip, s, step);
+    }
+}
+
+// How a tile's rows go through a step. The sums of a row that is ALONE stay in registers. GROUPED
+// rows go several at a time, as a row's sum is one long chain of instructions and the processor
+// looks too little ahead to overlap many. The last group overlaps the one before it if need be.
+enum Rows { ALONE, IN_TURN, GROUPED };
+
+template <class Type, Rows ROWS>
 INLINE void multiply_strip(const Product& product, int first) {
     using Step = typename Type::Step;
-    constexpr int STEPS = Type::SPAN / Step::LENGTH;
-    const int height = ALONE ? 1 : product.height, outputs = product.matrix.outputs;
+    constexpr int STEPS = Type::SPAN / Step::LENGTH, GROUP = ROWS == GROUPED ? Step::GROUP : 1;
+    static_assert(Step::TILE % GROUP == 0);
+    const int height = ROWS == ALONE ? 1 : product.height, outputs = product.matrix.outputs;
+    const int slots = (height + GROUP - 1) / GROUP * GROUP;
     Strip<Type> strip(product.matrix, first, 0);
     auto* activations = reinterpret_cast<const typename Step::Activations*>(product.activations);
 
-    F sums[ALONE ? 1 : Step::TILE][PANELS];
-    for (int r = 0; r < height; r++) UNROLL for (int p = 0; p < PANELS; p++) sums[r][p] = F{};
+    F sums[ROWS == ALONE ? 1 : Step::TILE][PANELS];
+    for (int r = 0; r < slots; r++) UNROLL for (int p = 0; p < PANELS; p++) sums[r][p] = F{};
+    const auto add = [&](const Step& step) __attribute__((always_inline)) {
+        int r = 0;
+        do {
+            step.template add<GROUP>(activations + (GROUP > 1 ? smaller(r, height - GROUP) : r),
+                                     sums + r);
+        } while ((r += GROUP) < height);
+        activations += height;
+    };
     for (int left = product.matrix.width / Type::SPAN; left; left--, strip.advance()) {
-        UNROLL for (int s = 0; s < STEPS; s++, activations += height) {
-            // Hides that steps read the same words, which GCC would keep and then spill.
-            UNROLL for (uint8_t*& part : strip.parts) asm volatile("" : "+r"(part));
-            prefetch<STEPS>(strip, s);
-            Step step;
-            UNROLL for (int p = 0; p < PANELS; p++) Type::read(Panel<Type>{strip, p}, s, step);
-            for (int r = 0; r < height; r++) step.add(activations[r], sums[r]);
+        if constexpr (Type::LOOPED || ROWS == GROUPED) {
+            NO_UNROLL for (int s = 0; s < STEPS; s++) {
+                Step step;
+                if constexpr (Type::LOOPED) {
+                    read_step(strip, s, step);
+                } else {
+                    read_any_step(strip, s, step);
+                }
+                add(step);
+            }
+        } else {
+            UNROLL for (int s = 0; s < STEPS; s++) {
+                Step step;
+                read_step(strip, s, step);
+                add(step);
+            }
         }
     }
     for (int r = 0; r < height; r++) {
         float* out = product.out + size_t(product.rows[r]) * outputs + first;
         UNROLL for (int p = 0; p < PANELS; p++) {
-            const F sum = sums[r][p];
+            const F sum = sums[r < slots - GROUP ? r : r + slots - height][p];
             const int real = outputs - first - p * LANES;
             if (real >= LANES) {
                 store(out + p * LANES, sum);
@@ -63,15 +119,25 @@ INLINE void multiply_strip(const Product& product, int first) {
     }
 }
 
+template <class Type, Rows ROWS>
+void multiply_band(const Product& product) {
+    NO_UNROLL for (int first = product.first; first < product.first + BAND; first += STRIP) {
+        multiply_strip<Type, ROWS>(product, first);
+    }
+}
+
 template <class Type>
 void multiply(const Product& product) {
-    for (int first = product.first; first < product.first + BAND; first += STRIP) {
-        if (product.height == 1) {
-            multiply_strip<Type, true>(product, first);
-        } else {
-            multiply_strip<Type, false>(product, first);
+    if constexpr (!Type::LOOPED) {
+        if (product.height == 1) return multiply_band<Type, ALONE>(product);
+        // Groups save about a tenth, which the rows that are done twice must not use up.
+        if constexpr (constexpr int GROUP = Type::Step::GROUP; GROUP > 1) {
+            if ((-product.height & (GROUP - 1)) * 10 <= product.height) {
+                return multiply_band<Type, GROUPED>(product);
+            }
         }
     }
+    multiply_band<Type, IN_TURN>(product);
 }
 
 template <class Type, class Step = typename Type::Step>

@@ -2,15 +2,21 @@
 //
 // Each set's header defines:
 //   fma, halves, widened<T>   a fused multiply-add, and loads of LANES narrow numbers
-//   lookup, transpose         a 16-entry table for every byte, and a LANES by LANES transposition
-//   dot<N, BITS>              adds to each panel's sums the dot products of its N vectors of
-//                             weights, four bytes a lane, with 4 N signed bytes
+//   lookup, shuffle           a 16-entry table for every byte, from memory or from the same 16
+//   bytes
+//                             of another vector
+//   transpose                 a LANES by LANES transposition
+//   dot<N, BITS>              adds to each row's and panel's sums the dot products of N vectors of
+//                             weights, four bytes a lane, with 4 N signed bytes of that row
+//   ROW_GROUP                 how many rows it pays to give `dot` at once: a power of two
 //   BYTE_BIAS                 what `dot` wants added to a weight of 8 bits; narrower are unsigned
 //   PANELS, ACROSS            how many vectors wide a product's and attention's register tiles are
 #pragma once
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
+#include <utility>
 
 #define INLINE inline __attribute__((always_inline))
 #ifdef __SANITIZE_ADDRESS__
@@ -18,6 +24,7 @@
 #else
 #define UNROLL _Pragma("GCC unroll 32")
 #endif
+#define NO_UNROLL _Pragma("GCC unroll 1")
 
 namespace localspec {
 namespace {
@@ -33,6 +40,7 @@ constexpr int LANES = 8;
 using F = float __attribute__((vector_size(4 * LANES)));
 using I = int32_t __attribute__((vector_size(4 * LANES)));
 using U = uint32_t __attribute__((vector_size(4 * LANES)));
+using B = uint8_t __attribute__((vector_size(4 * LANES)));
 
 template <class T>
 INLINE T load(const void* from) {
@@ -64,6 +72,32 @@ INLINE float largest(F x) {
     float most = x[0];
     UNROLL for (int lane = 1; lane < LANES; lane++) most = larger(most, x[lane]);
     return most;
+}
+
+template <int BITS, int... LANE>
+INLINE U gather(const uint32_t* table, const uint8_t* indices,
+                std::integer_sequence<int, LANE...>) {
+    using Index = std::conditional_t<BITS == 8, uint8_t, uint16_t>;
+    return U{table[load<Index>(indices + 4 * LANE) & ((1 << BITS) - 1)]...};
+}
+
+// Each lane's entry of a table, for indices of BITS bits that lie 4 bytes apart. x86's own gather
+// is slower on AMD's processors, and far slower on those of Intel's that have the microcode against
+// Downfall.
+template <int BITS>
+INLINE U gather(const uint32_t* table, const uint8_t* indices) {
+    return gather<BITS>(table, indices, std::make_integer_sequence<int, LANES>());
+}
+
+// Replaces each index by its entry. Storing all of them first spares a wait for each store.
+template <int N>
+INLINE void gather(const uint32_t* table, U (&vectors)[N]) {
+    U indices[N];
+    UNROLL for (int i = 0; i < N; i++) indices[i] = vectors[i];
+    asm("" : "+m"(indices));
+    UNROLL for (int i = 0; i < N; i++) {
+        vectors[i] = gather<16>(table, reinterpret_cast<const uint8_t*>(indices + i));
+    }
 }
 
 // 1.5 * 2^23. Floats near it are one apart, so adding to its bits adds to its value, and adding a

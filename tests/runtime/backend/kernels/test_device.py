@@ -74,21 +74,35 @@ def test_every_kind_of_model_gives_ggmls_logits_up_to_rounding(load, make, kind,
 
 
 @pytest.mark.parametrize(
-    ("model", "options", "all_served"),
+    ("model", "options"),
     [
-        ({"quant": "q3_k_m"}, {}, False),
-        ({"quant": "q4_1"}, {}, False),
-        ({"head": 32}, {}, True),
-        ({}, {"kv_type": "bf16"}, True),
-        ({}, {"flash_attention": False}, True),
-        ({"quant": "q8_0"}, {"kv_type": "q4_0"}, True),
+        ({"head": 32}, {}),
+        ({}, {"kv_type": "bf16"}),
+        ({}, {"flash_attention": False}),
+        ({"quant": "q8_0"}, {"kv_type": "q4_0"}),
     ],
     ids=str,
 )
-def test_what_the_kernels_lack_is_left_to_ggml(load, make, model, options, all_served):
+def test_what_the_kernels_lack_is_left_to_ggml(load, make, model, options):
     ours, theirs = (load(make(**model), kernels=mode, **options) for mode in ("auto", "off"))
-    assert (engine_of(ours).kernel_share == 1) == all_served
+    assert engine_of(ours).kernel_share == 1
     assert distance(logits(ours), logits(theirs)) < 0.3
+
+
+def test_floats_of_an_odd_width_are_left_to_ggml_and_lower_the_share(load, tmp_path):
+    path = tiny.random_model(tmp_path / "m.gguf", width=36, head=18)
+    ours, theirs = load(path), load(path, kernels="off")
+    assert 0 < engine_of(ours).kernel_share < 0.5
+    assert distance(logits(ours), logits(theirs)) < 0.01
+
+
+@pytest.mark.parametrize("quant", ["q3_k_m", "q2_k", "q5_1", "q2_0"])
+def test_small_formats_are_all_on_the_kernels_and_keep_their_bits(load, make, quant):
+    ours, theirs = (load(make("qwen3moe", quant), kernels=mode) for mode in ("auto", "off"))
+    assert engine_of(ours).kernel_share == 1
+    together = logits(ours)
+    assert np.array_equal(logits(ours, chunk=1), together)
+    assert 0 < distance(together, logits(theirs)) < 0.3
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma3", "qwen3moe"])

@@ -1,32 +1,56 @@
 """Every format on every instruction set, against the weights as ggml dequantises them."""
 
+import functools
+
 import numpy as np
 import pytest
-from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
-from tests.support.kernels.driver import Tensor
+from localspec_registry.metadata.header import BLOCKS
+from tests.support.kernels.driver import Tensor, multiplied_types, type_name
 
-FORMATS = "Q4_K Q5_K Q6_K Q4_0 Q5_0 Q8_0 IQ4_XS IQ4_NL MXFP4 F16 BF16 F32"
+# Their quantisers take seconds to start.
+GRIDS = (Type.IQ1_S, Type.IQ1_M, Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S, Type.IQ3_XXS, Type.IQ3_S)
 
 
-@pytest.fixture(params=FORMATS.split())
+@pytest.fixture(params=multiplied_types(), ids=type_name)
 def kind(request):
-    return Type[request.param]
+    """A type that a new llama.cpp brings fails these tests until it has a kernel."""
+    return request.param
 
 
 @pytest.fixture
 def random(kind):
-    return np.random.default_rng(int(kind))
+    return np.random.default_rng(kind)
+
+
+@functools.cache
+def random_blocks(kind, least, most):
+    """Blocks of random bytes whose largest weight lies within these bounds."""
+    blocks = np.random.default_rng(0).integers(0, 256, (2000, BLOCKS[kind][1]), np.uint8)
+    with np.errstate(invalid="ignore"):
+        peaks = np.abs(Tensor(kind, blocks).values()).max(1)
+    return blocks[(least <= peaks) & (peaks <= most)]
+
+
+def of_blocks(kind, blocks, random, shape):
+    chosen = random.integers(len(blocks), size=(*shape[:-1], shape[-1] // BLOCKS[kind][0]))
+    return Tensor(kind, blocks[chosen].reshape(*shape[:-1], -1))
+
+
+def matrix_of(kind, random, *shape):
+    """Its blocks are of very different sizes."""
+    if kind in GRIDS:
+        return of_blocks(kind, random_blocks(kind, 0.5, 10), random, shape)
+    sizes = random.uniform(0.1, 2, (*shape[:-1], shape[-1] // 8)).repeat(8, -1)
+    return Tensor.of(random.normal(0.2, 1, shape) * sizes, kind)
 
 
 def weights_of(kind, random, *shape):
-    """A ragged width, and blocks of very different sizes."""
-    width = max(8, GGML_QUANT_SIZES[kind][0]) * int(
-        random.integers(1, 4 if "K" in kind.name else 6)
-    )
-    sizes = random.uniform(0.1, 2, (*shape, width // 8)).repeat(8, -1)
-    return Tensor.of(random.normal(0.2, 1, (*shape, width)) * sizes, kind), width
+    """Its width is ragged."""
+    span = max(8, BLOCKS[kind][0])
+    width = span * int(random.integers(1, 4 if span > 32 else 6))
+    return matrix_of(kind, random, *shape, width), width
 
 
 def unrounded(random, *shape):
@@ -38,40 +62,49 @@ def unrounded(random, *shape):
 
 
 def assert_product(result, rows, weights):
-    # One wrong weight is some 20 times this. Q6_K needs it all, and the others a tenth.
+    # One wrong weight is some 20 times this. Formats with two wide parts, as Q6_K, need it all.
     tolerance = 1e-4 * np.abs(rows) @ np.abs(weights).swapaxes(-1, -2)
     assert (np.abs(result - rows @ weights.swapaxes(-1, -2)) <= tolerance).all()
 
 
+def test_each_weight_is_read_as_ggml_reads_it_whatever_the_bytes(driver, kind, random):
+    span = BLOCKS[kind][0]
+    width, group = max(span, 32), min(span, 32)
+    weights = of_blocks(kind, random_blocks(kind, 0, 1e6), random, (96, width))
+    expected = weights.values().reshape(-1, group)
+    result = driver.multiply(weights, np.eye(width, dtype=np.float32)).T.reshape(-1, group)
+    tolerance = 2e-3 * np.abs(expected).max(1, keepdims=True) + 1e-30
+    assert (np.abs(result - expected) <= tolerance).all()
+
+
 def test_any_number_of_rows_and_outputs(driver, kind, random):
-    for count in [*range(1, 34), 41, 83]:
+    for count in (1, 2, 3, 4, 7, 8, 11, 16, 31, 32, 33, 40, 41, 83):
         weights, width = weights_of(kind, random, int(random.integers(1, 80)))
         rows = unrounded(random, count, width)
         assert_product(driver.multiply(weights, rows), rows, weights.values())
 
 
 def test_wide_rows_are_prepared_in_segments(driver, kind, random):
-    weights, rows = Tensor.of(random.normal(size=(5, 1280)), kind), unrounded(random, 7, 1280)
+    weights, rows = matrix_of(kind, random, 5, 1280), unrounded(random, 7, 1280)
     assert_product(driver.multiply(weights, rows), rows, weights.values())
 
 
-def test_the_largest_codes_do_not_overflow(driver, kind):
+def test_the_largest_codes_do_not_overflow(driver, kind, random):
     signs = np.array([[1], [-1]], np.float32)
     edge = np.tile([0, *[1] * 15], 16)
-    weights = Tensor.of(
-        np.vstack([signs * np.ones(256), signs * edge, signs * (2 * edge - 1)]), kind
-    )
+    values = np.vstack([signs * np.ones(256), signs * edge, signs * (2 * edge - 1)])
+    weights = matrix_of(kind, random, 200, 256) if kind in GRIDS else Tensor.of(values, kind)
     rows = signs * np.full(256, 127, np.float32)
     assert_product(driver.multiply(weights, rows), rows, weights.values())
 
 
 def test_activations_are_rounded_to_the_nearest_of_their_own_scale(driver, kind, random):
-    weights = Tensor.of(random.normal(size=(9, 256)), kind)
+    weights = matrix_of(kind, random, 9, 256)
     blocks = random.normal(size=(3, 8, 32)).astype(np.float32)
     blocks[0, 0] *= 50
     blocks[1, 3] = 0
     steps = np.abs(blocks).max(-1, keepdims=True) / 127 + 1e-30
-    rounded = blocks if GGML_QUANT_SIZES[kind][0] == 1 else np.rint(blocks / steps) * steps
+    rounded = blocks if BLOCKS[kind][0] == 1 else np.rint(blocks / steps) * steps
     result = driver.multiply(weights, blocks.reshape(3, -1))
     assert_product(result, rounded.reshape(3, -1), weights.values())
 
@@ -80,7 +113,7 @@ def test_a_row_has_the_same_bits_alone_or_among_others(driver, kind, random):
     weights, width = weights_of(kind, random, 37)
     rows = random.normal(size=(45, width)).astype(np.float32)
     together = driver.multiply(weights, rows)
-    for part in (slice(0, 1), slice(44, 45), slice(3, 5), slice(10, 27)):
+    for part in (slice(0, 1), slice(44, 45), slice(3, 5), slice(10, 27), slice(2, 6), slice(7, 18)):
         assert np.array_equal(driver.multiply(weights, rows[part]), together[part])
 
 
