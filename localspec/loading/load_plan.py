@@ -19,9 +19,11 @@ from localspec.loading.placement.layers import ModelPlacement
 from localspec.loading.placement.search import CONTEXTS, Machine, MemoryRequest, Placement
 from localspec.options import LoadOptions
 from localspec_registry import library, pairing
+from localspec_registry.errors import StorageError
 from localspec_registry.library import LocalModel, ModelName
 from localspec_registry.metadata import model_arch
 from localspec_registry.metadata.model_arch import ModelArch
+from localspec_registry.pairing import borrowed
 from localspec_registry.progress import Progress, Report, ignore
 
 Draft = ModelName | Sequence[ModelName] | None
@@ -212,11 +214,12 @@ class LoadPlan:
         for model in candidates:
             try:
                 if pairing.is_head(model):
+                    model = borrowed.in_own_file(model, report)
                     target_plan = target_plan.with_head(measure_head(model))
                     head = HeadPlan(model, named, model_arch.describe(model.path))
                 else:
                     drafts.append(measure(model, is_target=False))
-            except LoadError as error:
+            except (LoadError, StorageError) as error:
                 if named:
                     raise
                 notes.append(f"The draft {model.name} is left out. {error}")

@@ -20,6 +20,7 @@ from localspec.loading.load_plan import HeadPlan, LoadPlan, ModelPlan
 from localspec.loading.loaded_weights import LoadedWeights, specs_of
 from localspec.loading.profile import Profile, make_timer
 from localspec.loading.threads import threads_for
+from localspec_registry import pairing
 from localspec_registry.progress import Report, ignore
 
 _Result = TypeVar("_Result")
@@ -113,6 +114,8 @@ class LoadedModels:
             resources.callback(self._weights.keep_only, ())
             resources.callback(self._contexts.close)
             self._open(plan, interrupt, report, first=True)
+            if unplaced.head and not self.head:
+                pairing.record_acceptance(plan.target.model, unplaced.head.model, 0, 0)
             self.tokenizer = Tokenizer(self.target.weights.vocabulary, self.target.weights.path)
             resources.callback(self.tokenizer.close)
             self.resources = resources.pop_all()

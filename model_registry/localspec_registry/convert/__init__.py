@@ -1,13 +1,14 @@
-"""Converts safetensors checkpoints of Llama, SmolVLM and BERT models to GGUF files."""
+"""Converts safetensors checkpoints of Llama, SmolVLM and BERT models and of heads to GGUF files."""
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from localspec_registry import storage
-from localspec_registry.convert import bert, llama, smolvlm
+from localspec_registry.convert import bert, heads, llama, smolvlm
 from localspec_registry.convert.checkpoint import read_json
 from localspec_registry.errors import ConversionError
+from localspec_registry.library import LocalModel
 from localspec_registry.progress import Report
 
 Quantiser = Callable[[Path, Path, str, str, Report], None]
@@ -45,8 +46,8 @@ def require_known(config_file: Path) -> dict[str, Any]:
         case _:
             found = f"{language.get('model_type', 'of an unknown type')}"
     raise ConversionError(
-        f"Only the Llama architecture, SmolVLM and BERT can be converted, and this model is "
-        f"{found}. Pull a published GGUF file of it instead."
+        f"Only the Llama architecture, SmolVLM, BERT and draft heads can be converted, and this "
+        f"model is {found}. Pull a published GGUF file of it instead."
     )
 
 
@@ -76,6 +77,32 @@ def build(
     finally:
         for scratch in (unquantised, quantised, unfinished):
             storage.delete(scratch)
+
+
+def build_head(
+    source: Path,
+    path: Path,
+    quant: str,
+    title: str,
+    report: Report,
+    quantise: Quantiser,
+    target: LocalModel,
+) -> list[Path]:
+    """As `build`, for the head in a safetensors folder."""
+    converter = heads.converter_for(read_json(source / "config.json"))
+    assert converter
+    scratch = [path.with_suffix(f".{stage}.part") for stage in ("f16", "quantised", "whole")]
+    unquantised, quantised, whole = scratch
+    try:
+        converter.write(source, target.path, unquantised, title, report)
+        if quant != "f16":
+            quantise(unquantised, quantised, quant, title, report)
+            storage.delete(unquantised)
+        heads.finish(unquantised if quant == "f16" else quantised, whole, target, title, report)
+        return [storage.replace(whole, path)]
+    finally:
+        for file in scratch:
+            storage.delete(file)
 
 
 def _has_vision(config: dict[str, Any]) -> bool:

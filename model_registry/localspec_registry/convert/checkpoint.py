@@ -1,6 +1,7 @@
 """Reads a Hugging Face checkpoint: its JSON files, and the tensors in its safetensors files."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,17 @@ class StoredTensor:
         return values
 
 
+@dataclass(frozen=True)
+class DerivedTensor:
+    """A tensor that is computed from stored ones, only when it is needed."""
+
+    shape: tuple[int, ...]
+    read: Callable[[DTypeLike], NDArray[Any]]
+
+
+LazyTensor = StoredTensor | DerivedTensor
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
@@ -34,7 +46,9 @@ def read_json(path: Path) -> dict[str, Any]:
         raise ConversionError(f"{path} is missing or damaged. Download it again.") from error
 
 
-def list_tensors(folder: Path) -> dict[str, StoredTensor]:
+def list_tensors(
+    folder: Path, wanted: Callable[[str], bool] = lambda name: True
+) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for path in sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("*.safetensors")):
         try:
@@ -44,9 +58,9 @@ def list_tensors(folder: Path) -> dict[str, StoredTensor]:
             raise ConversionError(f"{path} is damaged or cut short. Download it again.") from error
         for name, stored in slices.items():
             # These are tables that the model computes, and no weights.
-            if name.endswith((".inv_freq", ".position_ids")):
+            if name.endswith((".inv_freq", ".position_ids")) or not wanted(name):
                 continue
-            if stored.get_dtype() not in ("F32", "F16", "BF16"):
+            if stored.get_dtype() not in ("F32", "F16", "BF16") and not name.endswith("d2t"):
                 raise ConversionError(
                     f"{path} stores {name} as {stored.get_dtype()}. Use the unquantised weights."
                 )

@@ -1,5 +1,6 @@
 """Writes a Llama checkpoint as a GGUF file."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ _TENSORS_PER_LAYER = 9
 
 
 def scaling(config: dict[str, Any]) -> object:
-    return _rope(config).get("rope_type", _rope(config).get("type", "default"))
+    return rope(config).get("rope_type", rope(config).get("type", "default"))
 
 
 def write_llama(
@@ -28,18 +29,14 @@ def write_llama(
     stored: dict[str, StoredTensor] | None = None,
 ) -> None:
     """Writes the F16 file. `stored` selects the tensors, if the folder has others too."""
-
-    def permute(name: str, values: NDArray[Any]) -> NDArray[Any]:
-        rotated = ".attn_q." in name or ".attn_k." in name
-        return _interleave(values, _head_size(config)) if rotated else values
-
     with writing(folder, path, "llama", title) as writer:
         _write_shape(writer, config)
         write_tokenizer(writer, folder, config)
-        layers, factors = config["num_hidden_layers"], _rope_factors(config)
+        layers, factors = config["num_hidden_layers"], rope_factors(config)
         needed = _TENSORS_PER_LAYER * layers + (2 if config.get("tie_word_embeddings") else 3)
         tensors = renamed(stored or list_tensors(folder), gguf.MODEL_ARCH.LLAMA, layers, needed)
         computed = {} if factors is None else {"rope_freqs.weight": factors}
+        permute = functools.partial(interleaved, config=config)
         write_tensors(writer, {**tensors, **computed}, title, report, permute)
 
 
@@ -47,34 +44,36 @@ def _write_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_vocab_size(config["vocab_size"])
     write_sizes(writer, config)
     writer.add_head_count_kv(config.get("num_key_value_heads") or config["num_attention_heads"])
-    writer.add_key_length(_head_size(config))
-    writer.add_value_length(_head_size(config))
-    writer.add_rope_dimension_count(_head_size(config))
-    writer.add_rope_freq_base(_rope(config)["rope_theta"])
+    writer.add_key_length(head_size(config))
+    writer.add_value_length(head_size(config))
+    writer.add_rope_dimension_count(head_size(config))
+    writer.add_rope_freq_base(rope(config)["rope_theta"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
 
 
-def _interleave(rows: NDArray[Any], head_size: int) -> NDArray[Any]:
+def interleaved(name: str, rows: NDArray[Any], config: dict[str, Any]) -> NDArray[Any]:
     """The checkpoint rotates row i of a head with row i + half; llama.cpp rotates neighbours."""
-    order = np.arange(len(rows)).reshape(-1, 2, head_size // 2).transpose(0, 2, 1)
+    if ".attn_q." not in name and ".attn_k." not in name:
+        return rows
+    order = np.arange(len(rows)).reshape(-1, 2, head_size(config) // 2).transpose(0, 2, 1)
     return rows[order.ravel()]
 
 
-def _rope_factors(config: dict[str, Any]) -> NDArray[np.float32] | None:
+def rope_factors(config: dict[str, Any]) -> NDArray[np.float32] | None:
     """Llama 3's divisor for each frequency: 1 for short waves, `factor` for long ones."""
-    rope, size = _rope(config), _head_size(config)
-    if rope.get("rope_type") != "llama3":
+    stated, size = rope(config), head_size(config)
+    if stated.get("rope_type") != "llama3":
         return None
-    wavelengths = 2 * np.pi * rope["rope_theta"] ** (np.arange(0, size, 2) / size)
-    turns = rope["original_max_position_embeddings"] / wavelengths
-    bounds = [rope["low_freq_factor"], rope["high_freq_factor"]]
-    return np.array(1 / np.interp(turns, bounds, [1 / rope["factor"], 1]), np.float32)
+    wavelengths = 2 * np.pi * stated["rope_theta"] ** (np.arange(0, size, 2) / size)
+    turns = stated["original_max_position_embeddings"] / wavelengths
+    bounds = [stated["low_freq_factor"], stated["high_freq_factor"]]
+    return np.array(1 / np.interp(turns, bounds, [1 / stated["factor"], 1]), np.float32)
 
 
-def _rope(config: dict[str, Any]) -> dict[str, Any]:
+def rope(config: dict[str, Any]) -> dict[str, Any]:
     stated = config.get("rope_parameters") or config.get("rope_scaling") or {}
     return {"rope_theta": config.get("rope_theta", 10000.0), **stated}
 
 
-def _head_size(config: dict[str, Any]) -> int:
+def head_size(config: dict[str, Any]) -> int:
     return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])

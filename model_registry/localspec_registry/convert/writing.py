@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import struct
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,12 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from localspec_registry.convert.checkpoint import StoredTensor
+from localspec_registry.convert.checkpoint import LazyTensor, StoredTensor
 from localspec_registry.errors import ConversionError
 from localspec_registry.progress import Progress, Report
 
-# llama.cpp adds these to F32 activations, so they stay F32, as all vectors do.
-_F32_TENSORS = ("position_embd", "token_types", "patch_embd")
+# llama.cpp adds these to F32 activations or routes by them, so they stay F32, as all vectors do.
+_F32_TENSORS = ("position_embd", "token_types", "patch_embd", "conv_base", "ffn_gate_inp")
 
 
 @contextlib.contextmanager
@@ -25,7 +26,7 @@ def writing(folder: Path, path: Path, architecture: str, title: str) -> Iterator
         writer.add_name(title)
         writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
         yield writer
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, IndexError, TypeError, ValueError, struct.error) as error:
         raise ConversionError(
             f"The model in {folder} is incomplete or inconsistent ({error}). Download it again."
         ) from error
@@ -57,7 +58,7 @@ def renamed(
 
 def write_tensors(
     writer: gguf.GGUFWriter,
-    tensors: Mapping[str, StoredTensor | NDArray[np.float32]],
+    tensors: Mapping[str, LazyTensor | NDArray[Any]],
     title: str,
     report: Report,
     permute: Callable[[str, NDArray[Any]], NDArray[Any]] = lambda _, values: values,
@@ -66,7 +67,7 @@ def write_tensors(
     dtypes, sizes = {}, {}
     for name, tensor in tensors.items():
         wide = len(tensor.shape) == 1 or any(table in name for table in _F32_TENSORS)
-        dtypes[name] = np.dtype("f4" if wide else "f2")
+        dtypes[name] = np.dtype("i8" if name == "d2t" else "f4" if wide else "f2")
         sizes[name] = math.prod(tensor.shape) * dtypes[name].itemsize
         writer.add_tensor_info(name, tensor.shape, dtypes[name], sizes[name])
     writer.write_header_to_file()
@@ -74,7 +75,7 @@ def write_tensors(
     writer.write_ti_data_to_file()
     done = 0
     for name, tensor in tensors.items():
-        values = tensor.read(dtypes[name]) if isinstance(tensor, StoredTensor) else tensor
+        values = tensor if isinstance(tensor, np.ndarray) else tensor.read(dtypes[name])
         writer.write_tensor_data(permute(name, values))
         done += sizes[name]
         report(Progress("convert", title, done, sum(sizes.values())))

@@ -16,6 +16,7 @@ from localspec_registry import hub, storage
 from localspec_registry.errors import ModelFileError, UnavailableError
 from localspec_registry.hub import RemoteFile
 from localspec_registry.hub.download import partial_path, require_space
+from localspec_registry.metadata import gguf_copy
 from localspec_registry.metadata.header import Header, Tensor, read_header
 from localspec_registry.progress import Progress, Report
 
@@ -56,14 +57,10 @@ def download_tensors(
 def _pieces(header: Header, tensors: Sequence[Tensor]) -> list[_Piece]:
     alignment = header.number("general.alignment", 32)
     opening = b"GGUF" + struct.pack("<IQ", 3, len(tensors))
-    table, offset, data = b"", 0, list[_Piece]()
+    table, data = gguf_copy.tensor_table(tensors, alignment), list[_Piece]()
     for tensor in tensors:
-        name, shape = tensor.name.encode(), tensor.shape
-        layout = f"<Q{len(name)}sI{len(shape)}QIQ"
-        table += struct.pack(layout, len(name), name, len(shape), *shape, tensor.kind, offset)
-        start, padding = header.data_start + tensor.offset, -tensor.size % alignment
-        data += [range(start, start + tensor.size), bytes(padding)]
-        offset += tensor.size + padding
+        start = header.data_start + tensor.offset
+        data += [range(start, start + tensor.size), bytes(-tensor.size % alignment)]
     table += bytes(-(header.table_start + len(table)) % alignment)
     return [opening, range(len(opening), header.table_start), table, *data]
 

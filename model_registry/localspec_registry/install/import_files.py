@@ -15,8 +15,13 @@ if TYPE_CHECKING:
     from localspec_registry.convert import Quantiser
 
 
-def import_path(path: Path, quant: str, report: Report, quantise: "Quantiser") -> list[LocalModel]:
-    """Registers a GGUF file or a folder of them where they lie, or converts safetensors."""
+def import_path(
+    path: Path, quant: str, report: Report, quantise: "Quantiser", target: str | None = None
+) -> list[LocalModel]:
+    """Registers a GGUF file or a folder of them where they lie, or converts safetensors.
+
+    `target` names the model that a head in safetensors is for, if that is not plain from its shape.
+    """
 
     def skip(reason: object) -> None:
         report(Progress("note", f"Skipped: {reason}"))
@@ -31,7 +36,8 @@ def import_path(path: Path, quant: str, report: Report, quantise: "Quantiser") -
     if not files and any(path.glob("*.safetensors")):
         from localspec_registry.install.installer import install_folder
 
-        return [install_folder(path, quant.lower(), report, quantise)]
+        model = library.resolve(target) if target else None
+        return [install_folder(path, quant.lower(), report, quantise, model)]
     accepted = []
     for file, info in zip(files, modelfile.describe_all(files), strict=True):
         if not (refusal := _refusal(file, info)):

@@ -13,7 +13,9 @@ from urllib.parse import quote
 from filelock import FileLock, Timeout
 
 from localspec_registry import convert, folders, hub, library, storage
-from localspec_registry.convert import Quantiser
+from localspec_registry.convert import Quantiser, heads
+from localspec_registry.convert.checkpoint import read_json
+from localspec_registry.convert.heads.mtp import QwenMTPConverter
 from localspec_registry.errors import (
     ConversionError,
     DownloadError,
@@ -187,14 +189,22 @@ def install_built(
     return library.resolve(name)
 
 
-def install_folder(source: Path, quant: str, report: Report, quantise: Quantiser) -> LocalModel:
-    """Builds from a folder of safetensors on this machine."""
+def install_folder(
+    source: Path, quant: str, report: Report, quantise: Quantiser, target: LocalModel | None = None
+) -> LocalModel:
+    """Builds from a folder of safetensors on this machine. A head is built for `target`."""
     convert.require_quant(quant)
     wanted = f"{source.resolve().name}:{quant}".lower()
+    converter = heads.converter_for(read_json(source / "config.json"))
+    if target and not converter:
+        raise ConversionError(f"{source} holds no draft head. Import it without --target.")
+    if isinstance(converter, QwenMTPConverter):
+        report(Progress("note", f"Of {source.name}, only the MTP head is converted."))
+        wanted = f"mtp-{wanted}"
     # The lock on the name that is wanted covers the choice of a numbered one.
     with _installing(wanted, report):
         name = library.unused_name([wanted], index.read())
-        _build(name, source, quant, "", report, quantise)
+        _build(name, source, quant, "", report, quantise, target)
     return library.resolve(name)
 
 
@@ -207,14 +217,26 @@ def model_folder(name: str) -> Path:
 
 
 def _build(
-    name: str, source: Path, quant: str, repo: str, report: Report, quantise: Quantiser
+    name: str,
+    source: Path,
+    quant: str,
+    repo: str,
+    report: Report,
+    quantise: Quantiser,
+    target: LocalModel | None = None,
 ) -> None:
     folder = model_folder(name)
     path = folder / f"{folder.name}.gguf"
-    weights = [source] if source.is_file() else source.glob("*.safetensors")
-    require_space(folder, _room_to_build(sum(file.stat().st_size for file in weights), quant))
     title = repo.rpartition("/")[2] or source.name
-    written = convert.build(source, path, quant, title, report, quantise)
+    if converter := source.is_dir() and heads.converter_for(read_json(source / "config.json")):
+        target = target or heads.find_target(converter, library.scan())
+        # The file is copied once, to add the tokenizer.
+        require_space(folder, 2 * converter.size(source))
+        written = convert.build_head(source, path, quant, title, report, quantise, target)
+    else:
+        weights = [source] if source.is_file() else source.glob("*.safetensors")
+        require_space(folder, _room_to_build(sum(file.stat().st_size for file in weights), quant))
+        written = convert.build(source, path, quant, title, report, quantise)
     hashes = {file.name: digest(file, file.name, report) for file in written}
     index.add(name, path, "built", repo, hashes=hashes)
     shutil.rmtree(folder / "source", ignore_errors=True)
@@ -228,7 +250,13 @@ def _room_to_build(weights: int, quant: str) -> int:
 
 def _fetch_safetensors(repo: str, revision: str, folder: Path, quant: str, report: Report) -> Path:
     config = hub.locate(repo, "config.json", revision, report)
-    convert.require_known(download([config], folder, report)[0])
+    [config_file] = download([config], folder, report)
+    converter = heads.converter_for(read_json(config_file))
+    # A whole model is not worth downloading for its MTP layer.
+    if converter and not isinstance(converter, QwenMTPConverter):
+        heads.find_target(converter, library.scan())
+    else:
+        convert.require_known(config_file)
     names = [
         name
         for name in hub.list_files(repo, config.commit, report)

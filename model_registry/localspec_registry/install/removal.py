@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from localspec_registry import library, pairing, storage
 from localspec_registry.errors import LocalspecError, StorageError
 from localspec_registry.library import index
+from localspec_registry.pairing import borrowed
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,8 @@ def plan_removal(text: str) -> Removal:
         return ", ".join(
             model.name
             for model in installed.models
-            if model.name != name and draft in (d.name for d in pairing.choose(model, installed))
+            for chosen in pairing.choose(model, installed)
+            if model.name != name and chosen.name.removeprefix(borrowed.PREFIX) == draft
         )
 
     owned = records[name].origin in index.OWNED
@@ -78,6 +80,7 @@ def remove(removal: Removal) -> None:
                 ) from error
             with contextlib.suppress(OSError):
                 files[0].parent.rmdir()
+    borrowed.delete_unused()
 
 
 def remove_if_unwanted(draft: str) -> None:

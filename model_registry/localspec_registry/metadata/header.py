@@ -58,12 +58,14 @@ class Header:
     """A parsed header. Of arrays, `metadata` has only the tokens, their types and short ones.
 
     The list of tensors is at `table_start` in the file, and their data at `data_start`.
+    `key_spans` says where each key lies, with its value.
     """
 
     metadata: dict[str, Any]
     tensors: tuple[Tensor, ...]
     data_start: int
     table_start: int
+    key_spans: dict[str, range]
 
     def text(self, key: str) -> str:
         value = self.metadata.get(key)
@@ -118,10 +120,11 @@ class _HeaderParser:
         if (version := self._scalar("I")) not in (2, 3):
             raise _Unreadable(f"has GGUF version {version}, and only 2 and 3 can be read")
         tensor_count, key_count = self._count(MAX_ENTRIES), self._count(MAX_ENTRIES)
-        metadata = {}
+        metadata, spans = {}, {}
         for _ in range(key_count):
-            key = self._text()
+            began, key = self._at, self._text()
             value = self._value(self._scalar("I"), keep=key in (TOKENS, TOKEN_TYPES))
+            spans[key] = range(began, self._at)
             if value is not None:
                 metadata[key] = value
         table_start = self._at
@@ -133,7 +136,7 @@ class _HeaderParser:
         end = max((start + tensor.offset + tensor.size for tensor in tensors), default=0)
         if end > self._size:
             raise _Unreadable(f"is cut short: it has {self._size:,} of {end:,} bytes")
-        return Header(metadata, tensors, start, table_start)
+        return Header(metadata, tensors, start, table_start, spans)
 
     def _check_magic(self) -> None:
         if self._size == 0:

@@ -32,7 +32,7 @@ class ModelArch:
     llama.cpp reads `state_width` numbers of the final hidden state, whatever the `width` is.
     `attention` has for each layer: whether it slides, its KV heads, and its key and value lengths.
     `kv_values` is the numbers that a token adds to the KV cache, with sliding windows counted
-    whole.
+    whole. `base_models` names those that a fine-tune was made from, if its header says.
 
     A head or a projector suits a target whose width is `target_width`. A head that `borrows` uses
     the target's embeddings or output matrix, and one that `rates_itself` has a confidence output.
@@ -55,6 +55,7 @@ class ModelArch:
     borrows: bool
     rates_itself: bool
     flaw: str
+    base_models: list[str]
 
     @property
     def title(self) -> str:
@@ -86,6 +87,7 @@ class ModelArch:
             kind=kind,
             head_size=sum(t.size for t in file.tensors.values() if kind and t.name.startswith(own)),
             block_size=file.block_size(kind),
+            base_models=file.base_models(),
             target_layers=file.numbers("target_layers"),
             borrows=not file.tensors.keys() >= {"token_embd.weight", "output.weight"},
             rates_itself="conf_proj.weight" in file.tensors,
@@ -126,6 +128,11 @@ class _Headers:
         """The prefixes of the MTP layers' tensors."""
         count = min(self.number("nextn_predict_layers"), MAX_KEPT)
         return tuple(f"blk.{self.layers + index}." for index in range(count))
+
+    def base_models(self) -> list[str]:
+        named = re.compile(r"general\.base_model\.\d\.(name|repo_url)").fullmatch
+        texts = map(self._first.text, filter(named, self._first.metadata))
+        return [text.rpartition("/")[2][:200] for text in texts]
 
     def state_width(self) -> int:
         if self.architecture in graphs.WIDE_STATE:

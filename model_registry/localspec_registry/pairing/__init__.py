@@ -11,7 +11,7 @@ from localspec_registry.metadata import heads, model_arch, modelfile, vocabulary
 from localspec_registry.metadata.header import read_header
 from localspec_registry.metadata.modelfile import HEAD, ModelInfo
 from localspec_registry.metadata.vocabulary import VocabMatch, Vocabulary
-from localspec_registry.pairing import priors
+from localspec_registry.pairing import borrowed, priors
 from localspec_registry.storage import Cache
 
 BUILT_IN = "built-in"
@@ -22,6 +22,8 @@ _PRIOR_WEIGHT, _MEMORY = 50, 5000
 _SIZE_SLACK = 1024
 # A head with a lower acceptance rate was trained for other weights.
 _FOREIGN_HEAD = 0.3
+# While the best draft is right less often than this, other heads are worth a try.
+_GOOD_ENOUGH = 0.7
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,10 @@ class Candidate:
         return self.vocab.match != "none" and not self.reject_reason
 
     @property
+    def is_poor(self) -> bool:
+        return self.measured is not None and self.measured < _GOOD_ENOUGH
+
+    @property
     def reason(self) -> str:
         doubted = self.reject_reason and self.vocab.match != "none"
         return self.vocab.reason + (f"; but {self.reject_reason}" if doubted else "")
@@ -62,11 +68,20 @@ def built_in(target: LocalModel) -> list[LocalModel]:
 
 
 def resolve_draft(target: LocalModel, name: ModelName, library: Library) -> LocalModel:
-    if name != BUILT_IN:
+    if isinstance(name, str) and name.startswith(borrowed.PREFIX):
+        owner = resolve(name.removeprefix(borrowed.PREFIX), library)
+    elif name == BUILT_IN:
+        owner = target
+    else:
         return resolve(name, library)
-    if not (own := built_in(target)):
-        raise DraftMismatchError(f"{target.name} has no built-in head. Choose another draft.")
-    return own[0]
+    if not (own := built_in(owner)):
+        raise DraftMismatchError(f"{owner.name} has no built-in head. Choose another draft.")
+    return own[0] if owner.path == target.path else borrowed.head_of(owner) or own[0]
+
+
+def heads_for(target: LocalModel, library: Library) -> list[LocalModel]:
+    """The target's own head, those in files of their own, and those of models of its shape."""
+    return [*built_in(target), *library.heads, *borrowed.heads_for(target, library)]
 
 
 def check_match(target: LocalModel, draft: LocalModel) -> VocabMatch:
@@ -112,7 +127,7 @@ def is_cheap(draft: ModelInfo, target: ModelInfo) -> bool:
 def rank(target: LocalModel, library: Library) -> list[Candidate]:
     """Every head and every other installed model, the best draft first."""
     models = [model for model in library.models if model.path != target.path]
-    return ranked(target, [*built_in(target), *library.heads, *models])
+    return ranked(target, [*heads_for(target, library), *models])
 
 
 def usable(target: LocalModel, library: Library) -> list[LocalModel]:
@@ -126,7 +141,7 @@ def usable(target: LocalModel, library: Library) -> list[LocalModel]:
         if model.info.vocabulary_key == ours.vocabulary_key
         or abs(model.info.vocabulary_size - ours.vocabulary_size) <= _SIZE_SLACK
     ]
-    found = [] if ours.unfit else ranked(target, [*built_in(target), *library.heads, *likely])
+    found = [] if ours.unfit else ranked(target, [*heads_for(target, library), *likely])
     return [candidate.model for candidate in found if candidate.usable]
 
 
@@ -150,24 +165,34 @@ def better_in_catalog(target: LocalModel, library: Library) -> catalog.Entry | N
 
     record = index.read().get(target.name)
     lacking = record.lacks if record else []
-    options += [head for entry in listed[:1] for head in entry.heads if head.name not in lacking]
+    own = listed[:1] or _base_in_catalog(target)
+    options += [head for entry in own for head in entry.heads if head.name not in lacking]
 
     def score(entry: catalog.Entry) -> float:
         model = priors.of_model(target, entry.name, entry.size)
         acceptance = priors.OWN_HEAD if entry.is_head else model
         return priors.score(ours, entry.size, acceptance, entry.is_head)
 
-    best = max(options, key=score, default=None)
-    if best is None or library.find(best.name):
-        return None
     installed = [candidate for candidate in rank(target, library) if candidate.usable]
-    if any(is_head(candidate.model) for candidate in installed):
+    if any(is_head(candidate.model) and not candidate.is_poor for candidate in installed):
         return None
-    return best if score(best) > max((each.score for each in installed), default=0) else None
+    best = max((each for each in options if not library.find(each.name)), key=score, default=None)
+    better = best and score(best) > max((each.score for each in installed), default=0)
+    return best if better else None
+
+
+def _base_in_catalog(target: LocalModel) -> list[catalog.Entry]:
+    """The catalog's model that a fine-tune's header or name says it was made from."""
+    names = [*model_arch.describe(target.path).base_models, target.path.name]
+    named = filter(None, map(catalog.named_in, names))
+    return [entry for entry in named if entry.architecture == target.info.architecture][:1]
 
 
 def record_acceptance(target: LocalModel, draft: LocalModel, hits: int, tries: int) -> None:
-    """Adds to the count of how often the draft's first choice was the target's."""
+    """Adds to the count of how often the draft's first choice was the target's.
+
+    No `tries` at all mean that a head could not be loaded, which ends its turn to be measured.
+    """
     key = _pair_key(target, draft)
     old_hits, old_tries = _counts(_ACCEPTANCE.read().get(key))
     fade = min(1.0, _MEMORY / max(old_tries, 1))
@@ -194,6 +219,9 @@ def ranked(target: LocalModel, models: list[LocalModel]) -> list[Candidate]:
             if is_head(model)
             else priors.of_model(target, words, size)
         )
+        # A block's advantage must not put an unknown head before one that was made for the target.
+        is_known = tries >= _PRIOR_WEIGHT or priors.is_made_for(model, target)
+        block_size = _tokens_in_a_pass(model) if is_known and is_head(model) else 0
         acceptance = (hits + _PRIOR_WEIGHT * prior) / (tries + _PRIOR_WEIGHT)
         reject_reason = ""
         if not is_head(model) and not is_cheap(model.info, target.info):
@@ -205,13 +233,12 @@ def ranked(target: LocalModel, models: list[LocalModel]) -> list[Candidate]:
                 model,
                 check_match(target, model),
                 reject_reason,
-                priors.score(target.info, size, acceptance, is_head(model)),
+                priors.score(target.info, size, acceptance, is_head(model), block_size),
                 hits / tries if tries >= _PRIOR_WEIGHT else None,
             )
         )
     other_formats = _other_formats(target, models)
-    return sorted(
-        candidates,
+    candidates.sort(
         key=lambda c: (
             not c.usable,
             c.vocab.match == "none",
@@ -219,6 +246,22 @@ def ranked(target: LocalModel, models: list[LocalModel]) -> list[Candidate]:
             -c.score,
         ),
     )
+
+    def awaits_turn(candidate: Candidate) -> bool:
+        failed = measured.get(_pair_key(target, candidate.model)) == [0, 0]
+        is_new = candidate.measured is None and not failed
+        return is_head(candidate.model) and candidate.usable and is_new
+
+    # Only the draft that is loaded gets measured, so a poor one would otherwise stay for good.
+    if candidates and candidates[0].is_poor:
+        candidates.sort(key=lambda candidate: not awaits_turn(candidate))
+    return candidates
+
+
+def _tokens_in_a_pass(head: LocalModel) -> int:
+    """An MTP head with several layers has a block size too, but takes a pass for each token."""
+    arch = model_arch.describe(head.path)
+    return 0 if arch.kind == "mtp" else arch.block_size
 
 
 def _other_formats(target: LocalModel, models: list[LocalModel]) -> set[str]:
@@ -238,4 +281,6 @@ def _counts(entry: object) -> tuple[float, float]:
 
 
 def _pair_key(target: LocalModel, draft: LocalModel) -> str:
-    return "|".join(f"{model.path.name}:{model.info.size}" for model in (target, draft))
+    # A borrowed head is in one file by the time that it is measured, whatever its model's parts.
+    file = modelfile.stem(draft.path.name) if draft.origin == borrowed.ORIGIN else draft.path.name
+    return f"{target.path.name}:{target.info.size}|{file}:{draft.info.size}"

@@ -43,6 +43,9 @@ def pull(
 def import_models(
     path: Annotated[Path, typer.Argument(help="A GGUF file, or a folder of GGUF or safetensors.")],
     quant: Annotated[str, typer.Option(help="What to build from safetensors.")] = "q8_0",
+    target: Annotated[
+        str | None, typer.Option(help="The model that a head in safetensors is for.")
+    ] = None,
 ) -> None:
     """Register GGUF files where they lie, or convert safetensors."""
     from localspec.api.internal import quantise
@@ -50,6 +53,6 @@ def import_models(
     from localspec_tui.cli.progress import pull_progress
 
     with pull_progress() as report:
-        models = import_path(path, quant, report, quantise.quantise)
+        models = import_path(path, quant, report, quantise.quantise, target)
     for model in models:
         say(f"Imported {model.name} ({size_text(model.info.size)})")
