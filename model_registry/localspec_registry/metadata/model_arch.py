@@ -96,7 +96,7 @@ class ModelArch:
 
 
 _CACHE = modelfile.HeaderCache(
-    "architectures", ModelArch, lambda path: ModelArch.of(modelfile.headers_of(path), path)
+    "outlines", ModelArch, lambda path: ModelArch.of(modelfile.headers_of(path), path)
 )
 describe, describe_all = _CACHE.get, _CACHE.get_all
 

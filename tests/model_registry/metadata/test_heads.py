@@ -93,6 +93,12 @@ def test_the_table_of_architectures_is_that_of_the_pinned_llama_cpp():
     assert source.binding_version() == graphs.PIN, "Run: python -m scripts.head_targets"
 
 
+def test_the_manual_lists_every_architecture_that_can_have_a_head():
+    manual = (source.ROOT / "docs/heads.md").read_text("utf-8")
+    unlisted = {name for name in graphs.MTP + graphs.LAYER_INPUTS if f"`{name}`" not in manual}
+    assert unlisted == {"llama-embed", "qwen3tts"}  # These write no text.
+
+
 @pytest.fixture(scope="module")
 def table_from_the_source():
     """It comes before a test is given a home of its own, which would hide the cached source."""
