@@ -80,6 +80,14 @@ struct IntegerStep {
                     fma(value, scale[part][p], part ? products[r][p] : -ROUNDER * excess);
             }
         }
+#ifdef __AVX2__
+        // Or Clang finishes one row after another, which undoes what groups gain.
+        if constexpr (ROWS == 4) {
+            asm(""
+                : "+x"(products[0][0]), "+x"(products[1][0]), "+x"(products[2][0]),
+                  "+x"(products[3][0]));
+        }
+#endif
         UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int p = 0; p < PANELS; p++) {
             F sum = sums[r][p];
             if constexpr (HAS_MINIMUM) {

@@ -61,12 +61,17 @@ template <class Type>
 struct Panel {
     const Strip<Type>& strip;
     int index;
+    // The step's four vectors of indices, if the format has to put those together.
+    const U* joined = nullptr;
 
     INLINE U word(int offset) const { return load<U>(strip.field(offset, 4, index * LANES)); }
     // The table's entry for the BITS bits that start at a byte of a word.
     template <int BITS>
     INLINE U entry(const uint32_t* table, int offset, int byte) const {
         return gather<BITS>(table, strip.field(offset, 4, index * LANES) + byte);
+    }
+    INLINE U joined_entry(const uint32_t* table, int which) const {
+        return gather<16>(table, reinterpret_cast<const uint8_t*>(joined + which));
     }
     INLINE F half(int offset) const { return halves(strip.field(offset, 2, index * LANES)); }
     INLINE U unsigned_short(int offset) const {
@@ -82,7 +87,13 @@ template <class Type, int OFFSET = 0, class Copy>
 INLINE void for_fields(const Strip<Type>& strip, int output, Copy copy) {
     if constexpr (OFFSET < Type::SIZE) {
         constexpr int SIZE = Type::field_size(OFFSET);
-        copy(OFFSET, strip.field(OFFSET, SIZE, output % STRIP), SIZE);
+        uint8_t* const field = strip.field(OFFSET, SIZE, output % STRIP);
+        if constexpr (OFFSET < Type::ZIPPED) {
+            copy(OFFSET - OFFSET % 32 / 2, field, 2);
+            copy(OFFSET - OFFSET % 32 / 2 + 16, field + 2, 2);
+        } else {
+            copy(OFFSET, field, SIZE);
+        }
         for_fields<Type, OFFSET + SIZE>(strip, output, copy);
     }
 }

@@ -28,26 +28,12 @@ INLINE void prefetch(const Strip<Type>& strip, int step) {
     }
 }
 
-// The same for a step that is no constant.
-template <int STEPS, class Type>
-INLINE void prefetch_looped(const Strip<Type>& strip, int step) {
-    constexpr int BYTES = Strip<Type>::bytes(0), SHARE = BYTES / STEPS;
-    UNROLL for (int at = 0; at < SHARE; at += LINE) {
-        __builtin_prefetch(strip.parts[0] + BYTES + PREFETCH + step * SHARE + at);
-    }
-}
-
 // Unpacks step `s` of the strip's block.
-template <class Type, class Step = typename Type::Step>
+template <class Type, class Step>
 INLINE void read_step(Strip<Type>& strip, int s, Step& step) {
-    constexpr int STEPS = Type::SPAN / Step::LENGTH;
-    if constexpr (Type::LOOPED) {
-        prefetch_looped<STEPS>(strip, s);
-    } else {
-        // Hides that steps read the same words, which GCC would keep and then spill.
-        UNROLL for (uint8_t*& part : strip.parts) asm volatile("" : "+r"(part));
-        prefetch<STEPS>(strip, s);
-    }
+    // Hides that steps read the same words, which GCC would keep and then spill.
+    UNROLL for (uint8_t*& part : strip.parts) asm volatile("" : "+r"(part));
+    prefetch<Type::SPAN / Step::LENGTH>(strip, s);
     UNROLL for (int p = 0; p < PANELS; p++) Type::read(Panel<Type>{strip, p}, s, step);
 }
 
@@ -58,6 +44,31 @@ INLINE void read_any_step(Strip<Type>& strip, int s, Step& step) {
         read_step(strip, S, step);
     } else {
         s == S ? read_step(strip, S, step) : read_any_step<S + 1>(strip, s, step);
+    }
+}
+
+// Unpacks each step of a LOOPED format's block, and gives it to `add`.
+template <class Type, class Step = typename Type::Step>
+INLINE void loop_steps(const Strip<Type>& strip, const auto& add) {
+    constexpr int STEPS = Type::SPAN / Step::LENGTH, SIZE = Strip<Type>::bytes(0);
+    // These are all put together first, as a lane that has only just been stored is slow to load.
+    U indices[STEPS][PANELS][4];
+    if constexpr (Type::JOINS_INDICES) {
+        NO_UNROLL for (int s = 0; s < STEPS; s++) {
+            UNROLL for (int p = 0; p < PANELS; p++) UNROLL for (int l = 0; l < 4; l++) {
+                indices[s][p][l] = Type::index(Panel<Type>{strip, p}, s, l);
+            }
+        }
+    }
+    NO_UNROLL for (int s = 0; s < STEPS; s++) {
+        UNROLL for (int at = 0; at < SIZE / STEPS; at += LINE) {
+            __builtin_prefetch(strip.parts[0] + SIZE + PREFETCH + SIZE / STEPS * s + at);
+        }
+        Step step;
+        UNROLL for (int p = 0; p < PANELS; p++) {
+            Type::read(Panel<Type>{strip, p, indices[s][p]}, s, step);
+        }
+        add(step);
     }
 }
 
@@ -81,20 +92,18 @@ INLINE void multiply_strip(const Product& product, int first) {
     const auto add = [&](const Step& step) __attribute__((always_inline)) {
         int r = 0;
         do {
-            step.template add<GROUP>(activations + (GROUP > 1 ? smaller(r, height - GROUP) : r),
-                                     sums + r);
+            const int top = GROUP > 1 ? smaller(r, height - GROUP) : r;
+            step.template add<GROUP>(activations + top, sums + r);
         } while ((r += GROUP) < height);
         activations += height;
     };
     for (int left = product.matrix.width / Type::SPAN; left; left--, strip.advance()) {
-        if constexpr (Type::LOOPED || ROWS == GROUPED) {
+        if constexpr (Type::LOOPED) {
+            loop_steps(strip, add);
+        } else if constexpr (ROWS == GROUPED) {
             NO_UNROLL for (int s = 0; s < STEPS; s++) {
                 Step step;
-                if constexpr (Type::LOOPED) {
-                    read_step(strip, s, step);
-                } else {
-                    read_any_step(strip, s, step);
-                }
+                read_any_step(strip, s, step);
                 add(step);
             }
         } else {

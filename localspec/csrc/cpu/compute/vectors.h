@@ -89,17 +89,6 @@ INLINE U gather(const uint32_t* table, const uint8_t* indices) {
     return gather<BITS>(table, indices, std::make_integer_sequence<int, LANES>());
 }
 
-// Replaces each index by its entry. Storing all of them first spares a wait for each store.
-template <int N>
-INLINE void gather(const uint32_t* table, U (&vectors)[N]) {
-    U indices[N];
-    UNROLL for (int i = 0; i < N; i++) indices[i] = vectors[i];
-    asm("" : "+m"(indices));
-    UNROLL for (int i = 0; i < N; i++) {
-        vectors[i] = gather<16>(table, reinterpret_cast<const uint8_t*>(indices + i));
-    }
-}
-
 // 1.5 * 2^23. Floats near it are one apart, so adding to its bits adds to its value, and adding a
 // float to it rounds that to a whole number.
 constexpr float ROUNDER = 12582912.0f;

@@ -46,7 +46,7 @@ INLINE __m256i four_of(const int8_t* bytes) { return _mm256_set1_epi32(load<int3
 // Keeps the compiler from making all the products first, and spilling them.
 INLINE void in_order([[maybe_unused]] auto& sum) {
 #ifdef __AVX2__
-    asm volatile("" : "+x"(sum));
+    asm("" : "+x"(sum));
 #endif
 }
 

@@ -57,6 +57,10 @@ struct Blocks {
     // Whether its steps run in a loop. That suits a format whose `read` takes longer than fetching
     // its bytes, and compiles in a fraction of the time.
     static constexpr bool LOOPED = false;
+    // Whether it has an `index`, which puts a grid's index together from several fields.
+    static constexpr bool JOINS_INDICES = false;
+    // Up to this offset, each word of a run of 32 bytes takes two from either half of the run.
+    static constexpr int ZIPPED = 0;
     static constexpr int field_size(int offset) { return offset < HEAD ? 2 : 4; }
 };
 

@@ -99,44 +99,47 @@ struct IQ2_XS : GridBlocks<GGML_TYPE_IQ2_XS, 74, 2, IntegerStep<7, WIDE_GRID_OFF
 };
 
 struct IQ2_S : GridBlocks<GGML_TYPE_IQ2_S, 82, 2, IntegerStep<7, WIDE_GRID_OFFSET, 2>> {
-    static INLINE void read(auto p, int s, Step& to) {
+    static constexpr bool JOINS_INDICES = true;
+    static INLINE U index(auto p, int s, int l) {
         const U high = p.word(66 + s / 4 * 4) >> s % 4 * 8;
+        return byte_of(p.word(2 + 4 * s), l) | (high << (8 - 2 * l) & 0x300);
+    }
+    static INLINE void read(auto p, int s, Step& to) {
         U points[4];
-        UNROLL for (int l = 0; l < 4; l++) {
-            points[l] = byte_of(p.word(2 + 4 * s), l) | (high << (8 - 2 * l) & 0x300);
-        }
+        UNROLL for (int l = 0; l < 4; l++) points[l] = p.joined_entry(IQ2_S_GRID.points, l);
         read_nibble_scales(p, 74, s, to);
-        gather(IQ2_S_GRID.points, points);
         read_points(IQ2_S_GRID, points, p.word(34 + 4 * s), p.index, to);
     }
 };
 
-// The weights of IQ1_S and IQ1_M are -1, 0 or 1, plus or minus an eighth. The codes count eighths
-// from -9. Each of `lowered` is 0 or 1.
-INLINE void read_ternary(U (&points)[4], const U (&lowered)[4], int panel, auto& to) {
-    gather(IQ1_GRID.points, points);
-    UNROLL for (int j = 0; j < 8; j++) {
-        const U raised = (lowered[j / 2] - 1) & 2 * BYTES;
-        to.codes[j][panel] = bits(points[j / 2], j % 2 * 4 + 1, 2, 3) | raised;
+// Writes the codes of weights 8 l to 8 l + 7 of IQ1_S or IQ1_M. Those are -1, 0 or 1, plus or minus
+// an eighth, and the codes count eighths from -9. `lowered` is 0 or 1.
+INLINE void read_ternary(auto p, int l, U lowered, auto& to) {
+    const U point = p.joined_entry(IQ1_GRID.points, l), raised = (lowered - 1) & 2 * BYTES;
+    UNROLL for (int half = 0; half < 2; half++) {
+        to.codes[2 * l + half][p.index] = bits(point, 4 * half + 1, 2, 3) | raised;
     }
 }
 
 struct IQ1_S : GridBlocks<GGML_TYPE_IQ1_S, 50, 2, IntegerStep<5, 9>> {
+    static constexpr bool JOINS_INDICES = true;
     static constexpr int field_size(int offset) { return offset < 2 || offset >= 34 ? 2 : 4; }
+    static INLINE U index(auto p, int s, int l) {
+        return byte_of(p.word(2 + 4 * s), l) | (p.unsigned_short(34 + 2 * s) >> 3 * l & 7) << 8;
+    }
     static INLINE void read(auto p, int s, Step& to) {
         const U rest = p.unsigned_short(34 + 2 * s);
-        U points[4], lowered[4];
-        UNROLL for (int l = 0; l < 4; l++) {
-            points[l] = byte_of(p.word(2 + 4 * s), l) | (rest >> 3 * l & 7) << 8;
-            lowered[l] = rest >> 15;
-        }
         to.scale[0][p.index] = odd(rest >> 12 & 7, p.half(0) * 0.125f);
-        read_ternary(points, lowered, p.index, to);
+        UNROLL for (int l = 0; l < 4; l++) read_ternary(p, l, rest >> 15, to);
     }
 };
 
 struct IQ1_M : GridBlocks<GGML_TYPE_IQ1_M, 56, 0, IntegerStep<5, 9, 2>> {
+    static constexpr bool JOINS_INDICES = true;
     static constexpr int field_size(int offset) { return offset < 32 ? 4 : 2; }
+    static INLINE U index(auto p, int s, int l) {
+        return byte_of(p.word(4 * s), l) | (p.unsigned_short(32 + 2 * s) >> 4 * l & 7) << 8;
+    }
     // The block's own scale lies in the top nibbles of its last four fields.
     static INLINE F block_scale(auto p) {
         using Halves = uint16_t __attribute__((vector_size(2 * LANES)));
@@ -147,17 +150,13 @@ struct IQ1_M : GridBlocks<GGML_TYPE_IQ1_M, 56, 0, IntegerStep<5, 9, 2>> {
         return halves(reinterpret_cast<const uint8_t*>(&joined));
     }
     static INLINE void read(auto p, int s, Step& to) {
-        U points[4], lowered[4];
-        UNROLL for (int l = 0; l < 4; l++) {
-            const U rest = p.unsigned_short(32 + 2 * s) >> 4 * l;
-            points[l] = byte_of(p.word(4 * s), l) | (rest & 7) << 8;
-            lowered[l] = rest >> 3 & 1;
-        }
         const U scales = p.unsigned_short(48 + s / 2 * 2) >> s % 2 * 6;
         UNROLL for (int part = 0; part < 2; part++) {
             to.scale[part][p.index] = odd(scales >> 3 * part & 7, block_scale(p) * 0.125f);
         }
-        read_ternary(points, lowered, p.index, to);
+        UNROLL for (int l = 0; l < 4; l++) {
+            read_ternary(p, l, p.unsigned_short(32 + 2 * s) >> (4 * l + 3) & 1, to);
+        }
     }
 };
 

@@ -3,6 +3,10 @@
 
 #include "blocks.h"
 
+#ifdef ISA_avx2
+#include "zipped_step.h"
+#endif
+
 namespace localspec {
 namespace {
 
@@ -20,14 +24,25 @@ struct Q2_K : Blocks<GGML_TYPE_Q2_K, 256, 84, 0, IntegerStep<2, 0, 2, true>> {
     }
 };
 
-struct Q3_K : Blocks<GGML_TYPE_Q3_K, 256, 110, 0, IntegerStep<3, 4, 2>> {
+#ifdef ISA_avx2
+using Q3Step = ZippedStep<4>;
+#else
+using Q3Step = IntegerStep<3, 4, 2>;
+#endif
+
+struct Q3_K : Blocks<GGML_TYPE_Q3_K, 256, 110, 0, Q3Step> {
+    static constexpr int ZIPPED = std::is_same_v<Step, IntegerStep<3, 4, 2>> ? 0 : 96;
     static constexpr int field_size(int offset) { return offset < 108 ? 4 : 2; }
-    static INLINE void read(auto p, int s, Step& to) {
-        const U scales =
+    static INLINE void read(auto p, int s, auto& to) {
+        const U four =
             bits(p.word(96 + s / 2 % 2 * 4), s / 4 * 4, 4) | bits(p.word(104), s / 2 * 2, 2, 4);
-        UNROLL for (int part = 0; part < 2; part++) {
-            const U scale = scales >> (s % 2 * 16 + part * 8) & 63;
-            to.scale[part][p.index] = p.half(108) * floats(scale - 32);
+        if constexpr (ZIPPED > 0) {
+            to.set_scales(p.half(108), four, s % 2 * 2, 32);
+        } else {
+            UNROLL for (int part = 0; part < 2; part++) {
+                const U scale = four >> (s % 2 * 16 + part * 8) & 63;
+                to.scale[part][p.index] = p.half(108) * floats(scale - 32);
+            }
         }
         UNROLL for (int j = 0; j < 8; j++) {
             const U low = bits(p.word(32 + s / 4 * 32 + 4 * j), s % 4 * 2, 2);
