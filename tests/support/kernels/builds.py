@@ -58,7 +58,7 @@ def _native_isas():
 
 def _driver(label, compiler, flags, only_isa=None):
     own = [path for path in sorted(HERE.rglob("*")) if path.suffix in (".cpp", ".h")]
-    texts = [path.read_text("utf-8") for path in own]
+    texts = [path.read_text("utf-8") for path in own] + _native_isas()
     key = source.digest(native.sources_digest("kernels"), compiler.identity(), *texts, *flags)
     program = CACHE / "test-drivers" / f"{label}-{key}{'.exe' * (compiler.system == 'win32')}"
     program.parent.mkdir(parents=True, exist_ok=True)
@@ -82,6 +82,9 @@ def _build(program, compiler, flags, only_isa):
         ]
     else:
         units = kernels.isa_units(compiler, *flags)
+        for index, name in enumerate(ISAS[compiler.machine]):
+            if compiler.machine == toolchain.this_machine() and name not in _native_isas():
+                units[index] = kernels.unit([HERE / "absent.cpp"], f"-DISA={name}", *flags)
     groups = [*together, HERE / "driver.cpp"], apart
     units += [kernels.unit(group, *flags) for group in groups if group]
     compiler.link(units, [*flags, *kernels.system_libraries(compiler)], program)

@@ -1,6 +1,11 @@
 // Stands in for the compiler's header: SIMDe's portable versions of x86's instructions.
 #pragma once
 
+// Unrolled and inlined, these take minutes to compile.
+#undef UNROLL
+#define UNROLL
+#define SIMDE_NO_INLINE
+
 #define SIMDE_NO_NATIVE
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
