@@ -79,6 +79,8 @@ def measure(name: str, n_past: int, rounds: int, limits: Limits, kinds: list[Ker
             seen["read"].append(limits.bandwidth(pattern))
             seen["multiply"].append(limits.multiply_rate(work[1][2]))
             for kind, sequence in sequences.items():
+                # Untimed, or the first size would pay for waking threads and refilling caches.
+                timed(sequence, n_past, n_past + 1, 1)
                 for n_tokens in BATCH_SIZES:
                     seen[kind, n_tokens].append(
                         timed(sequence, n_past, n_past + n_tokens, n_tokens)
