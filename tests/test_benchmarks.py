@@ -52,3 +52,12 @@ def test_the_race_takes_another_checkouts_server(tmp_path):
     assert tokens == {"localspec": 24, "plain": 24, "baseline": 24}
     assert trial["timings"]["plain"]["drafted"] == 0
     assert "| Over baseline |" in printed
+
+
+@pytest.mark.slow
+def test_a_block_of_16_that_is_right_90_percent_of_the_time_gives_7_tokens_a_step():
+    options = ["--kernels=off", "--speculation=15", "--accept-rates", 0.9, 0.9, "--max-tokens=128"]
+    printed = python("-m", "benchmarks.step.acceptance", "generated:small-dflash", *options)
+    [line] = [line for line in printed.splitlines() if line.startswith("Tokens a step:")]
+    # Such a head is expected to give 8.1.
+    assert 7 < float(line.split()[-1]) < 10
