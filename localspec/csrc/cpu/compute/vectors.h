@@ -2,9 +2,8 @@
 //
 // Each set's header defines:
 //   fma, halves, widened<T>   a fused multiply-add, and loads of LANES narrow numbers
-//   lookup, shuffle           a 16-entry table for every byte, from memory or from the same 16
-//   bytes
-//                             of another vector
+//   lookup                    a 16-entry table for every byte
+//   shuffle                   the same, where the table is the 16 bytes of a vector around it
 //   transpose                 a LANES by LANES transposition
 //   dot<N, BITS>              adds to each row's and panel's sums the dot products of N vectors of
 //                             weights, four bytes a lane, with 4 N signed bytes of that row
