@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 # of trees beyond each tree's first.
 MAX_OUTPUTS = 40
 MAX_BRANCHES = 11
+# A sequence that has so many tokens to recompute gets no draft, and no tree of its is larger.
+MAX_RECOMPUTED = 16
 
 Logits = NDArray[np.float32]
 Ids = NDArray[np.int64]
@@ -40,6 +42,8 @@ class KVSequence(Protocol):
     """One sequence in a model's KV cache. Each of its `tokens` takes a cell."""
 
     tokens: list[int]
+    num_to_recompute: int
+    """The last tokens, which a model that `recomputes` runs again before the next tree."""
 
     def feed(self, tokens: Sequence[int], outputs: int = 1) -> Outputs:
         """Appends tokens in passes of their own, and gives the logits of the last `outputs`."""
@@ -92,6 +96,9 @@ class ModelContext(Protocol):
     can_seq_rm: bool
     """Whether a sequence can be cut anywhere. Otherwise it goes far back only to a checkpoint."""
     recurrent: bool
+    """Whether a pass has only sequences of one length. A step's trees must then have one size."""
+    recomputes: bool
+    """Whether a wrong draft token undoes its whole pass. Only one tree of a step may have any."""
     static_shapes: bool
     """Whether a pass is much quicker if its batch has the same shape as the last."""
 

@@ -132,7 +132,9 @@ def _compare(
         raise CheckFailed(
             f"{where}, logits are {gap:.2f} from plain decoding's: more than rounding."
         )
-    if gap and job.device == OUR_KERNELS and not engine_of(model).target.recurrent:
+    target = engine_of(model).target
+    on_ggml = target.recurrent and not target.on_hybrid_kernels
+    if gap and job.device == OUR_KERNELS and not on_ggml:
         raise CheckFailed(f"{where}, the logits do not have the bits of plain decoding's.")
     if not (accepted and rejected):
         raise CheckFailed(f"{where}, {accepted} of {run.stats.drafted} guesses were accepted.")

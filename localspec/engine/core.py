@@ -249,9 +249,7 @@ class EngineCore:
 
     def _scheduler_parts(self) -> tuple[SchedulerConfig, KVCacheManager]:
         target, ends = self.target, self.tokenizer.end_tokens
-        config = SchedulerConfig(
-            target.settings.parallel, ends, target.chunk, target.can_seq_rm, target.recurrent
-        )
+        config = SchedulerConfig(target.settings.parallel, ends, target.chunk, target.can_seq_rm)
         return config, self.pipeline.cache_managers[0]
 
     def _unload(self) -> None:

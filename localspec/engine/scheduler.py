@@ -27,13 +27,12 @@ _MAX_TAKING_TURNS = 8
 
 @dataclass(frozen=True)
 class SchedulerConfig:
-    """What the scheduler needs to know of the target. `ModelContext` describes the last three."""
+    """What the scheduler needs to know of the target. `ModelContext` describes the last two."""
 
     max_num_seqs: int
     end_tokens: Collection[int]
     chunk: int
     can_seq_rm: bool
-    recurrent: bool
 
 
 class PrefillChunk(NamedTuple):
@@ -88,10 +87,6 @@ class Scheduler:
         max_draft_tokens = 0
         if any(request.options["speculation"] not in ("off", 0) for request in decodes):
             max_draft_tokens = max(0, min(MAX_OUTPUTS - len(active), spare))
-        if self.config.recurrent and len(decodes) + len(prefills) > 1:
-            # `llama_decode` runs sequences of unequal lengths in separate passes, and between those
-            # it moves recurrent states without the copies that would undo a draft token.
-            max_draft_tokens = 0
         num_prefill_tokens = sum([chunk.num_tokens for chunk in prefills])
         self.allocator.ensure_free(len(decodes) + num_prefill_tokens + max_draft_tokens)
         return ScheduledBatch(decodes, prefills, max_draft_tokens)

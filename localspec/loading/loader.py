@@ -1,7 +1,6 @@
 """Loads a target and its drafts as a plan says, and loads them again when the plan changes."""
 
 import contextlib
-import dataclasses
 import hashlib
 import time
 from collections.abc import Callable, Iterable
@@ -167,13 +166,6 @@ class LoadedModels:
             self._threads = threads_for(plan.target, weights(0), interrupt)
         plan = plan.with_threads(self._threads)
         self.target = LoadedModel(plan.target, weights(0), interrupt, self._contexts)
-        if self.target.context.max_tree_size == 1:
-            notes = (
-                *(note for note in plan.notes if "lookup" not in note),
-                f"{plan.target.model.name} has a recurrent state that llama.cpp cannot roll "
-                "back, so it decodes without speculation.",
-            )
-            plan = dataclasses.replace(plan, drafts=(), notes=notes, head=None)
         self.head: LoadedHead | None = None
         if head := plan.head:
             try:

@@ -39,7 +39,6 @@ class Timed(Protocol):
 
     size: int
     static_shapes: bool
-    recurrent: bool
 
 
 class Profile:
@@ -60,7 +59,7 @@ class Profile:
         if _is_valid(state):
             self.curve = spot_check(CostCurve(state, mixture), timer, sizes)
         else:
-            tokens = min(context.size - 1, _MAX_TOKENS // 2 if context.recurrent else _MAX_TOKENS)
+            tokens = min(context.size - 1, _MAX_TOKENS)
             self.curve = estimate(tokens, timer, sizes, mixture)
             self.save()
 

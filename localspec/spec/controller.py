@@ -7,14 +7,14 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from operator import attrgetter
 
-from localspec.backend.interface import KVSequence, ModelContext
+from localspec.backend.interface import MAX_RECOMPUTED, KVSequence, ModelContext
 from localspec.errors import DecodeError
 from localspec.interrupt import Interrupted
 from localspec.spec.cost_curve import CostCurve
 from localspec.spec.draft_tree import DraftTree
 from localspec.spec.pricing import Prices, SpeedupEMA
 from localspec.spec.proposers.base import DraftRequest, Proposer, ProposerInput, VerifyResult
-from localspec.spec.shapes import ShapeBucket
+from localspec.spec.shapes import ShapeBucket, best_common_size
 from localspec.spec.tree_builder import TreeBuilder
 
 # Each step adds so many tokens to a request's lead, so that bad luck does not end its speculation.
@@ -24,6 +24,8 @@ _CREDIT = 0.01
 _FORGIVEN = 0.15
 # Only a request that is so far ahead of plain decoding tries sizes whose cost is still in doubt.
 _LEAD_TO_EXPLORE = 1.0
+# About so many drafts have a wrong token, after which a model may have to recompute.
+_MISS_RATE = 0.7
 _PATH_PROB = attrgetter("path_prob")
 
 
@@ -63,11 +65,12 @@ class SpecController:
     def propose(self, trees: Sequence[DraftTree], num_prefill_tokens: int, budget: int) -> None:
         """Chooses up to `budget` draft tokens in all. A failure becomes its tree's `error`."""
         self._draft_seconds = 0.0
+        target, max_size = self._target, self._max_tree_size(trees, budget)
         for tree in trees:
             mode, remaining = tree.request.options["speculation"], tree.request.num_remaining
             longest = mode if isinstance(mode, int) else remaining
             try:
-                tree.start(min(self._target.max_tree_size - 1, remaining - 1, longest))
+                tree.start(min(max_size - 1, remaining - 1, longest))
             except BaseException as error:  # A user's drafter may raise anything.
                 tree.error = error
         if num_prefill_tokens:
@@ -76,10 +79,13 @@ class SpecController:
         drafting = [tree for tree in trees if tree.states and tree.max_depth and not tree.error]
         if not (drafting and budget):
             return
-        base = len(trees) + num_prefill_tokens
-        builder = TreeBuilder(self._prices(trees, base, budget), others_wait=base > 1)
+        others_wait = len(trees) + num_prefill_tokens > 1
+        # A recurrent model prefills in passes of their own.
+        beside = trees[0].num_recomputed if target.recurrent else num_prefill_tokens
+        builder = TreeBuilder(self._prices(trees, len(trees) + beside, budget), others_wait)
         try:
-            self._build(builder, drafting, self._target.static_shapes and not num_prefill_tokens)
+            static_shapes = target.static_shapes and not num_prefill_tokens
+            self._build(builder, trees, drafting, static_shapes, max_size)
         except Interrupted:
             raise
         except Exception as error:
@@ -88,6 +94,8 @@ class SpecController:
                 if tree.model_states or not isinstance(error, DecodeError):
                     tree.error = error
         self._draft_seconds = builder.seconds
+        if target.recurrent and len(trees) > 1:
+            self._pad_to_largest([tree for tree in trees if not tree.error])
 
     def accept(self, tree: DraftTree, result: VerifyResult) -> None:
         """Tells the proposers which tokens the target has chosen."""
@@ -103,7 +111,8 @@ class SpecController:
         """Learns from the time of a step, and gives what it would have taken without a draft."""
         count, num_cached, size, expected = len(trees), 0, 0, 0.0
         for tree in trees:
-            num_cached, size = num_cached + len(tree.kv.tokens), size + len(tree.chosen)
+            num_cached += len(tree.kv.tokens)
+            size += tree.num_recomputed + len(tree.chosen)
             expected += sum(map(_PATH_PROB, tree.chosen))
         seconds -= self._draft_seconds
         times = self.curve.times(num_cached, count, size)
@@ -128,6 +137,14 @@ class SpecController:
             if not state.sync():
                 state.proposer.run([DraftRequest(state, ())], others_wait=False)
 
+    def _max_tree_size(self, trees: Sequence[DraftTree], budget: int) -> int:
+        target = self._target
+        if not (target.recurrent and trees):
+            return target.max_tree_size
+        if target.recomputes and (len(trees) > 1 or trees[0].kv.num_to_recompute >= MAX_RECOMPUTED):
+            return 1
+        return min(target.max_tree_size, 1 + budget // len(trees))
+
     def _prices(self, trees: Sequence[DraftTree], base: int, budget: int) -> Prices:
         """The prices of a pass that has `base` tokens without its drafts."""
         count, num_cached, lead = len(trees), 0, 0.0
@@ -136,9 +153,19 @@ class SpecController:
         estimate = self.curve.lower_bound_times if lead > _LEAD_TO_EXPLORE else self.curve.times
         times = estimate(num_cached, count, base + budget)
         rate = self._speedups[count].speedup * count / times[count - 1]
-        return Prices(times[base - 1 : base + budget], rate, lead)
+        times = times[base - 1 : base + budget]
+        return Prices(
+            _with_recomputing(times, base) if self._target.recomputes else times, rate, lead
+        )
 
-    def _build(self, builder: TreeBuilder, drafting: list[DraftTree], static_shapes: bool) -> None:
+    def _build(
+        self,
+        builder: TreeBuilder,
+        batch: Sequence[DraftTree],
+        drafting: list[DraftTree],
+        static_shapes: bool,
+        max_size: int,
+    ) -> None:
         target, trees = self._target, list[DraftTree]()
         for tree in drafting:
             options = tree.request.options
@@ -151,22 +178,44 @@ class SpecController:
         if not trees:
             return
         nodes, count = builder.grow(trees, target.branches)
-        nodes = nodes if static_shapes else nodes[:count]
+        one_size = target.recurrent and len(batch) > 1
+        largest_chain = max([len(tree.chosen) for tree in batch])
+        nodes = nodes if static_shapes or one_size else nodes[:count]
         for tree in trees:
             tree.chosen += nodes if len(trees) == 1 else tree.own(nodes)
         if static_shapes:
-            self._pad(trees, builder.prices)
+            self._pad(trees, builder.prices, max_size)
+        elif one_size:
+            size = best_common_size(_draft_probs(trees), builder.prices, len(batch))
+            for tree in trees:
+                del tree.chosen[min(max_size, max(size, largest_chain)) :]
 
-    def _pad(self, trees: Sequence[DraftTree], prices: Prices) -> None:
+    def _pad_to_largest(self, trees: Sequence[DraftTree]) -> None:
+        size = max([len(tree.chosen) for tree in trees], default=0)
+        for tree in trees:
+            if len(tree.chosen) < size:
+                tree.pad(size, 1 if self._target.branches else size)
+
+    def _pad(self, trees: Sequence[DraftTree], prices: Prices, max_size: int) -> None:
         """Gives all trees one size, which is most often that of the last step."""
         target, count = self._target, len(trees)
-        max_size = min(
-            target.max_tree_size, target.size - max([len(tree.kv.tokens) for tree in trees])
-        )
-        probs = [[node.path_prob for node in tree.chosen[1:]] for tree in trees]
+        max_size = min(max_size, target.size - max([len(tree.kv.tokens) for tree in trees]))
         remaining = min([tree.request.num_remaining for tree in trees])
-        size = self._shapes[count].fit_trees(probs, prices, max_size, remaining)
+        size = self._shapes[count].fit_trees(_draft_probs(trees), prices, max_size, remaining)
         # Each branch costs a walk over the KV cache, and the best draft tokens are a chain anyway.
         main_chain_len = size - min(target.branches // count, size // 2)
         for tree in trees:
             tree.pad(size, main_chain_len)
+
+
+def _draft_probs(trees: Sequence[DraftTree]) -> list[list[float]]:
+    return [[node.path_prob for node in tree.chosen[1:]] for tree in trees]
+
+
+def _with_recomputing(times: Sequence[float], base: int) -> list[float]:
+    """Adds to a draft's time that of running its pass's `base` tokens, and half of it, again."""
+    per_token = (times[-1] - times[0]) / (len(times) - 1)
+    return [
+        time + _MISS_RATE * per_token * (base + count / 2) if count else time
+        for count, time in enumerate(times)
+    ]

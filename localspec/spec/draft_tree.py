@@ -41,6 +41,8 @@ class DraftTree:
         self.nodes: list[Node] = []
         self.chosen: list[Node] = []
         self.max_depth = self.main_chain_len = 0
+        # The earlier tokens that the target runs again in this step's pass.
+        self.num_recomputed = 0
 
     @property
     def disabled_reason(self) -> str | None:
@@ -61,6 +63,7 @@ class DraftTree:
         self.root = Node(self.request.token_ids[-1])
         self.nodes, self.chosen = [], [self.root]
         self.max_depth, self.main_chain_len = max_depth, 0
+        self.num_recomputed = self.kv.num_to_recompute
         self.root.can_grow = max_depth > 0
         for state in self.model_states:
             state.prefill_seconds = 0.0

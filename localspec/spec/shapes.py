@@ -1,8 +1,13 @@
-"""Keeps the size of a GPU's batches the same, since llama.cpp then reuses their graph."""
+"""Chooses one size for all the trees of a step.
+
+A recurrent model's pass needs that. On a GPU the size also stays from step to step, since llama.cpp
+then reuses the graph.
+"""
 
 import bisect
 from collections.abc import Sequence
 from itertools import accumulate, zip_longest
+from operator import sub
 
 from localspec.spec.pricing import Prices
 
@@ -20,6 +25,18 @@ _USUAL_CHANGE_SECONDS, _MIN_CHANGE_SHARE = 0.004, 0.2
 _HORIZON, _DRAFT_HORIZON = 4, 24
 # The weight of the newest value in a running mean.
 _WEIGHT = 0.2
+
+
+def best_common_size(trees: Sequence[Sequence[float]], prices: Prices, num_seqs: int) -> int:
+    """The size that gains most in this pass, in which each of `num_seqs` sequences will have it."""
+    nets = list(map(sub, _gains(trees, 0.0), prices.passes[::num_seqs]))
+    return 1 + nets.index(max(nets))
+
+
+def _gains(trees: Sequence[Sequence[float]], initial: float) -> list[float]:
+    """What all the trees are expected to yield with 0, 1, 2, ... draft tokens each."""
+    probs = trees[0] if len(trees) == 1 else map(sum, zip_longest(*trees, fillvalue=0.0))
+    return list(accumulate(probs, initial=initial))
 
 
 class ShapeBucket:
@@ -61,8 +78,7 @@ class ShapeBucket:
     ) -> int:
         """Chooses the target's size, given each tree's path probabilities in descending order."""
         count, passes = len(trees), prices.passes
-        probs = trees[0] if count == 1 else map(sum, zip_longest(*trees, fillvalue=0.0))
-        gains = list(accumulate(probs, initial=passes[0]))
+        gains = _gains(trees, passes[0])
         gains += gains[-1:] * _SIZES[-1]
         sizes = _SIZES[: bisect.bisect(_SIZES, min(max_size, prices.max_tokens // count + 1))]
         nets = [gains[size - 1] - passes[count * (size - 1)] for size in sizes]

@@ -86,7 +86,7 @@ class RecordedContext:
 
     size = num_free_cells = 1 << 20
     max_tree_size, chunk, branches = MAX_OUTPUTS, 128, MAX_BRANCHES
-    can_seq_rm, recurrent, static_shapes = True, False, False
+    can_seq_rm, recurrent, recomputes, static_shapes = True, False, False, False
 
     def __init__(self, curve, vocabulary_size, gpu):
         self.curve, self.vocabulary_size, self.gpu = curve, vocabulary_size, gpu
@@ -131,6 +131,8 @@ def _shape(part):
 
 
 class RecordedSequence:
+    num_to_recompute = 0
+
     def __init__(self, context, recording, rows, windows):
         self.tokens = []
         self._context, self._recording = context, recording
@@ -220,7 +222,7 @@ class Replay:
 
     def steps(self, *recordings):
         """Decodes the recordings together, and gives the outputs of each step that has tokens."""
-        config = SchedulerConfig(len(recordings), (), self.target.chunk, True, False)
+        config = SchedulerConfig(len(recordings), (), self.target.chunk, True)
         scheduler = Scheduler(config, self.target)
         runner = ModelRunner(self.target, self.spec_controller, self.clock)
         for recording in recordings:

@@ -17,6 +17,7 @@ from localspec.backend.interface import Outputs
 from localspec.backend.kernels import library
 from localspec.backend.kernels.draft_vocab import DraftVocab
 from localspec.backend.kv.batch import Batch
+from localspec.backend.kv.hybrid_kernels import HybridKernels
 from localspec.backend.model.llama_model import LlamaModel
 from localspec.errors import DecodeError, LoadError
 
@@ -51,12 +52,15 @@ class ContextHandle:
         draft_vocab: DraftVocab | None = None,
         top_k: int = 0,
         verifies: bool = False,
+        hybrid: HybridKernels | None = None,
     ) -> None:
         with contextlib.ExitStack() as resources:
             self._top = _device_top(weights, params, top_k)
             if self._top:
                 resources.callback(self._top.close)
-            opening = ours and ours.creating_context(pool.handle, draft_vocab, weights.gpu_prefill)
+            opening = ours and ours.creating_context(
+                pool.handle, draft_vocab, weights.gpu_prefill, hybrid.address if hybrid else None
+            )
             with native.logged() as log, opening or contextlib.nullcontext():
                 handle = llama_cpp.llama_init_from_model(weights.handle, params)
             if not handle:

@@ -65,8 +65,6 @@ class HeadContext:
     trained for the draft token at its own depth.
     """
 
-    recurrent = False
-
     def __init__(
         self,
         target: LlamaContext,

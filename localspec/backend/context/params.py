@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from localspec.backend import kernels
+from localspec.backend.context.rollback import SPARE_IDS, WITH_SNAPSHOTS, Rollback
 from localspec.backend.ffi.binding import llama_cpp
 from localspec.backend.interface import MAX_BRANCHES, MAX_OUTPUTS
+from localspec.backend.kv import hybrid_kernels
 from localspec.backend.kv.state_layout import GGML_TYPES, StateLayout
 from localspec.backend.model.llama_model import LlamaModel
 
@@ -39,10 +41,14 @@ class ContextParams:
 
     The first `sequences` ids are for requests, and `branch_seq_ids` for the branches of draft
     trees. A prompt is prefilled `chunk` tokens at a time, and `batch` is llama.cpp's `n_batch`.
+    A recurrent target has a `rollback`, which may need `spare_seq_ids`. With `hybrid_kernels`, its
+    recurrent layers run on our kernels, which `only_ggml` rules out.
     """
 
-    def __init__(self, weights: LlamaModel, settings: ContextSettings) -> None:
-        self._settings, self._recurrent = settings, weights.recurrent
+    def __init__(
+        self, weights: LlamaModel, settings: ContextSettings, only_ggml: bool = False
+    ) -> None:
+        self._settings = settings
         self.can_seq_rm = not (weights.recurrent or weights.window)
         # A GPU's forward pass cannot be aborted, but is quick. A recurrent model's must not be
         # aborted, so it is kept short.
@@ -59,6 +65,12 @@ class ContextParams:
         allows_trees = settings.verifies and not (weights.recurrent or settings.windowed)
         branches = MAX_BRANCHES if allows_trees else 0
         self.branch_seq_ids = range(self.sequences, self.sequences + branches)
+        self.hybrid_kernels = not only_ggml and _suits_hybrid_kernels(weights, settings)
+        self.rollback: Rollback | None = None
+        if settings.verifies and weights.recurrent:
+            self.rollback = Rollback.REPLAY if self.hybrid_kernels else _ggml_rollback(weights)
+        spares = SPARE_IDS.get(self.rollback, 0) if self.rollback else 0
+        self.spare_seq_ids = range(self.branch_seq_ids.stop, self.branch_seq_ids.stop + spares)
         self.layout = StateLayout(
             settings.kv_type,
             transposed=self.flash_attention is False,
@@ -74,14 +86,28 @@ class ContextParams:
         params.n_ctx = max(settings.size, self.batch)
         params.n_batch = params.n_ubatch = self.batch
         params.n_outputs_max = MAX_OUTPUTS
-        params.n_seq_max = self.branch_seq_ids.stop
-        params.n_rs_seq = settings.rollback_tokens if settings.verifies and self._recurrent else 0
+        params.n_seq_max = self.spare_seq_ids.stop
+        params.n_rs_seq = settings.rollback_tokens if self.rollback is Rollback.SNAPSHOTS else 0
         params.n_threads = params.n_threads_batch = settings.threads
         params.type_k = params.type_v = GGML_TYPES[settings.kv_type]
         params.flash_attn_type = {None: -1, False: 0, True: 1}[self.flash_attention]
         params.kv_unified = True
         params.swa_full = not settings.windowed
         return params
+
+
+def _suits_hybrid_kernels(weights: LlamaModel, settings: ContextSettings) -> bool:
+    return (
+        bool(weights.kernels)
+        and weights.architecture in hybrid_kernels.ARCHITECTURES
+        and not (weights.offloaded or weights.window)
+        and settings.flash_attention is not False
+        and kernels.supports_attention(weights.head_sizes(), settings.kv_type)
+    )
+
+
+def _ggml_rollback(weights: LlamaModel) -> Rollback:
+    return Rollback.SNAPSHOTS if weights.architecture in WITH_SNAPSHOTS else Rollback.RECOMPUTE
 
 
 def _flash_attention(settings: ContextSettings, weights: LlamaModel) -> bool | None:

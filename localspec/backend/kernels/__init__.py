@@ -36,6 +36,7 @@ class DeviceParams(ctypes.Structure):
         ("vocabulary_size", ctypes.c_int64),
         ("offered", ctypes.c_int64),
         ("taken", ctypes.c_int64),
+        ("hybrid", ctypes.c_void_p),
         ("prefill_gpu", ctypes.c_void_p),
         ("prefill_min_tokens", ctypes.c_int64),
         ("prefill_recurrent", ctypes.c_bool),
@@ -58,13 +59,17 @@ class Kernels:
         return self._with_params(DeviceParams(loading=True, threads=threads))
 
     def creating_context(
-        self, pool: int, draft_vocab: DraftVocab | None, prefill: GpuPrefill | None = None
+        self,
+        pool: int,
+        draft_vocab: DraftVocab | None,
+        prefill: GpuPrefill | None = None,
+        hybrid: int | None = None,
     ) -> contextlib.AbstractContextManager[DeviceParams]:
         """Within this, a context that this thread makes runs on the kernels.
 
-        The thread pool and the draft vocabulary must live as long as the context.
+        The thread pool, the draft vocabulary and any `Hybrid` must live as long as the context.
         """
-        params = DeviceParams(pool=pool)
+        params = DeviceParams(pool=pool, hybrid=hybrid)
         if draft_vocab:
             params.draft_vocab = draft_vocab.bands.ctypes.data
             params.vocabulary_size = draft_vocab.vocabulary_size

@@ -1,6 +1,7 @@
 """A `llama_batch`, whose arrays are allocated once."""
 
 import ctypes
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -37,6 +38,20 @@ def grouped(parts: Sequence[Part], capacity: int) -> Iterator[list[Part]]:
         tokens, outputs = tokens + len(part), outputs + part.outputs
     if group:
         yield group
+
+
+def grouped_by_length(parts: Sequence[SeqBatch], capacity: int) -> Iterator[list[SeqBatch]]:
+    """The same for a recurrent model, whose pass llama.cpp would split where lengths differ.
+
+    Trees come last, since only the last pass can be undone: another may move the states.
+    """
+    alike = defaultdict[tuple[bool, int], list[SeqBatch]](list)
+    for part in parts:
+        alike[bool(part.parents), part.sequence.num_to_recompute + len(part)].append(part)
+    for (_, length), group in sorted(alike.items()):
+        count = max(1, capacity // max(1, length))
+        for start in range(0, len(group), count):
+            yield from grouped(group[start : start + count], capacity)
 
 
 class Batch:

@@ -22,6 +22,8 @@ class LlamaSequence:
     the length of a sliding window, or 0. `head_state` is a draft head's state for the sequence.
     """
 
+    num_to_recompute = 0
+
     def __init__(
         self,
         context: Any,
@@ -72,11 +74,12 @@ class LlamaSequence:
             self._memory.seq_rm(self.seq_id, self._position(start), -1)
             self._memory.seq_cp(kept, self.seq_id, self._position(start), -1)
         self._drop_branches(start)
-        self.tokens += [tree[index] for index in path]
-        if self.head_state:
-            self.head_state.keep(start, path)
+        self._append_path(path)
         if len(path) < len(tree) and (lost := self.truncate(len(self.tokens))):
             self.feed(lost, 0)
+
+    def catch_up(self) -> None:
+        """Runs the tokens that are to be recomputed, in a pass of their own."""
 
     def truncate(self, length: int) -> list[int]:
         self._drop_branches(length)
@@ -109,7 +112,7 @@ class LlamaSequence:
         self._checkpoints.pop(self._temporary_checkpoint, None)
         self._temporary_checkpoint = 0 if lasting else length
         states.make_room(self._checkpoints, [point for point in resume_points if point < length])
-        self._checkpoints[length] = states.copy_out(self._context, self.seq_id, False)
+        self._checkpoints[length] = self._copy_out(whole=False)
 
     def num_cached_tokens(self, tokens: Sequence[int]) -> int:
         """The length of the longest prefix of `tokens` that this sequence can be cut to."""
@@ -129,7 +132,7 @@ class LlamaSequence:
         self._note_sharing(source, length)
 
     def save(self) -> SeqState:
-        state = states.copy_out(self._context, self.seq_id, True)
+        state = self._copy_out(whole=True)
         head_state = self.head_state.save() if self.head_state else b""
         state = b"" if self._connections.loss else state
         return SeqState(list(self.tokens), state, dict(self._checkpoints), head_state)
@@ -161,6 +164,15 @@ class LlamaSequence:
         self._temporary_checkpoint = 0
         self.truncate(len(self.tokens))
 
+    def _append_path(self, path: Sequence[int]) -> None:
+        start = len(self.tokens)
+        self.tokens += [self._tree[index] for index in path]
+        if self.head_state:
+            self.head_state.keep(start, path)
+
+    def _copy_out(self, whole: bool) -> State:
+        return states.copy_out(self._context, self.seq_id, whole)
+
     def _copy_in(self, state: State, whole: bool) -> bool:
         return states.copy_in(self._context, self.seq_id, state, whole, self._layout)
 
@@ -180,10 +192,13 @@ class LlamaSequence:
             self._branch_pool.cut(self.seq_id, self._position(length))
         self._has_branches = False
 
+    def _remove_from(self, position: int) -> bool:
+        return bool(self._memory.seq_rm(self.seq_id, position, -1))
+
     def _cut(self, length: int) -> bool:
         """Removes all but `length` tokens, and says whether the next token has what it needs."""
         end = self._position(length)
-        if not self._memory.seq_rm(self.seq_id, end, -1):
+        if not self._remove_from(end):
             return False
         # Under M-RoPE all the cells of an image chunk count as lying at its start.
         last = self._memory.seq_pos_max(self.seq_id)

@@ -9,6 +9,7 @@
 #include "buffers.h"
 #include "ggml-backend-impl.h"
 #include "graph_executor.h"
+#include "views.h"
 
 namespace localspec {
 namespace {
@@ -21,11 +22,13 @@ ggml_backend_device device;
 // nothing.
 struct ContextDevice : ggml_backend_device {
     const bool is_used = device_params;
+    Hybrid* const hybrid = device_params ? device_params->hybrid : nullptr;
     const GpuPrefill prefill = device_params ? device_params->prefill : GpuPrefill{};
 
     ContextDevice() : ggml_backend_device(device) {
         iface.supports_op = [](ggml_backend_dev_t given, const ggml_tensor* op) {
             const auto& own = *static_cast<ContextDevice*>(given);
+            if (own.hybrid && !computes_nothing(op) && own.hybrid->inspect(op)) return true;
             return own.is_used && GraphExecutor::supports(op) && !own.prefill.takes(op);
         };
     }

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "buffers.h"
+#include "views.h"
 
 namespace localspec {
 namespace {
@@ -12,23 +13,16 @@ namespace {
 // How many nodes ahead `reorder` looks for a product with the same input.
 constexpr int LOOKAHEAD = 24;
 
-bool computes_nothing(const ggml_tensor* op) {
-    return op->op == GGML_OP_NONE || op->op == GGML_OP_RESHAPE || op->op == GGML_OP_VIEW ||
-           op->op == GGML_OP_PERMUTE || op->op == GGML_OP_TRANSPOSE;
-}
-
 bool is_product(const ggml_tensor* op) {
     return (op->op == GGML_OP_MUL_MAT || op->op == GGML_OP_MUL_MAT_ID) &&
            in_weights_buffer(op->src[0]);
 }
 
-bool is_small(const ggml_tensor* op) { return !is_product(op) && op->op != GGML_OP_FLASH_ATTN_EXT; }
-
 // Whether `op` works in place, on the memory of one of `reader`'s inputs.
 bool overwrites_input(const ggml_tensor* op, const ggml_tensor* reader) {
     if (computes_nothing(op) || !op->view_src) return false;
     return std::any_of(reader->src, reader->src + GGML_MAX_SRC, [&](const ggml_tensor* input) {
-        return input && op->view_src == (input->view_src ? input->view_src : input);
+        return input && op->view_src == whole_of(input);
     });
 }
 
@@ -68,6 +62,7 @@ ggml_status GraphExecutor::run(ggml_cgraph* graph) try {
         }
     }
     flash_attn_.clear_mask_cache();
+    if (hybrid_) hybrid_->correct_inputs(ops_);
     ggml_status status = GGML_STATUS_SUCCESS;
     with_team(threads, pool_, [&](ThreadTeam& team) { status = run_ops(team); });
     return status;
@@ -87,12 +82,18 @@ ggml_status GraphExecutor::run_ops(ThreadTeam& team) {
             mul_mat_.run(team, std::span(ops_).subspan(first, end - first), wanted);
         } else if (op->op == GGML_OP_FLASH_ATTN_EXT) {
             flash_attn_.run(team, op);
+        } else if (hybrid_ && Hybrid::runs(op)) {
+            if (!hybrid_->run(team, op)) return GGML_STATUS_FAILED;
         } else {
             while (end < ops_.size() && is_small(ops_[end])) end++;
             end = first + small_ops_.run(team, std::span(ops_).subspan(first, end - first));
         }
     }
     return GGML_STATUS_SUCCESS;
+}
+
+bool GraphExecutor::is_small(const ggml_tensor* op) const {
+    return !is_product(op) && op->op != GGML_OP_FLASH_ATTN_EXT && !(hybrid_ && Hybrid::runs(op));
 }
 
 const uint8_t* GraphExecutor::wanted_bands(const ggml_tensor* op) const {

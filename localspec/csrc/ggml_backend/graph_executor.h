@@ -3,6 +3,7 @@
 
 #include "../cpu/ops/flash_attn.h"
 #include "../cpu/ops/mul_mat.h"
+#include "hybrid.h"
 #include "params.h"
 #include "small_ops.h"
 
@@ -13,7 +14,8 @@ class GraphExecutor {
     explicit GraphExecutor(const DeviceParams& given)
         : draft_vocab_(given.draft_vocab),
           vocabulary_size_(given.vocabulary_size),
-          pool_(given.pool) {}
+          pool_(given.pool),
+          hybrid_(given.hybrid) {}
 
     static bool supports(const ggml_tensor* op);
     // Brings products of one input together, such as a layer's queries, keys and values, so that
@@ -27,11 +29,13 @@ class GraphExecutor {
 
   private:
     ggml_status run_ops(ThreadTeam& team);
+    bool is_small(const ggml_tensor* op) const;
     const uint8_t* wanted_bands(const ggml_tensor* op) const;
 
     const uint8_t* const draft_vocab_;
     const int64_t vocabulary_size_;
     ggml_threadpool* const pool_;
+    Hybrid* const hybrid_;
     std::vector<ggml_tensor*> ops_;
     MulMatOp mul_mat_{*kernels};
     FlashAttnOp flash_attn_{*kernels};

@@ -10,6 +10,8 @@
 
 namespace localspec {
 
+class Hybrid;
+
 // llama.cpp passes none of a model's or context's parameters on to a device. So Python sets these
 // for its thread while it loads a model or makes a context. Without them the device accepts
 // nothing.
@@ -25,6 +27,8 @@ struct DeviceParams {
     int64_t vocabulary_size;
     // Counted during a load: the bytes of the matrices left to the CPU, and of those that we take.
     int64_t offered, taken;
+    // Null unless the context leaves its recurrent layers to us.
+    Hybrid* hybrid;
     GpuPrefill prefill;
 };
 

@@ -29,6 +29,11 @@ Axes axes_of(const ggml_tensor* op) {
             return axis == 1 ? Axes{op->src[0]->ne[1], NONE, {1, 0, NONE}} : whole;
         case GGML_OP_GET_ROWS:
             return axis == 1 ? Axes{op->ne[1], 1, {NONE, 0, NONE}} : whole;
+        case GGML_OP_CONT:  // These four come only from `Hybrid`.
+        case GGML_OP_CPY:
+        case GGML_OP_FILL:
+        case GGML_OP_REPEAT:
+            return whole;
         case GGML_OP_ADD_ID:
             return {op->ne[2], 2, {2, NONE, 1}};
         case GGML_OP_MUL_MAT:

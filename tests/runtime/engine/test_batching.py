@@ -29,8 +29,8 @@ def test_every_kind_of_model_batches(load, fresh, together, tmp_path, kind):
     assert [reply.tokens for reply in replies] == [fresh(target, p, **o) for p, o in asked]
     drafting = [sum(len(part.parents) > 1 for part in parts) for parts in passes if len(parts) > 1]
     assert max(map(len, passes)) == 4
-    # llama.cpp cannot undo a recurrent model's drafts in a pass that has other sequences.
-    assert max(drafting) == (0 if kind in ("qwen35", "mamba") else 4)
+    # A model that recomputes after a wrong draft token drafts only for a single reply.
+    assert max(drafting) <= 1 if kind == "mamba" else max(drafting) == 4
 
 
 def test_each_reply_keeps_its_own_options(load, fresh, together, files):

@@ -40,8 +40,8 @@ class Cells:
 class Engine:
     """Plays the model runner, and a reader for each request."""
 
-    def __init__(self, parallel=4, cells=10**6, can_seq_rm=True, recurrent=False):
-        config = SchedulerConfig(parallel, {END}, 128, can_seq_rm, recurrent)
+    def __init__(self, parallel=4, cells=10**6, can_seq_rm=True):
+        config = SchedulerConfig(parallel, {END}, 128, can_seq_rm)
         self.scheduler, self.read = Scheduler(config, Cells(cells)), {}
 
     def add(self, prompt, reply, first=None, speculation="auto"):
@@ -121,8 +121,6 @@ def test_a_model_that_cannot_be_cut_gets_checkpoints_before_the_end_of_a_prompt(
     [
         (2, {}, MAX_OUTPUTS - 2),
         (1, {"cells": 20}, 9),
-        (1, {"recurrent": True}, MAX_OUTPUTS - 1),
-        (2, {"recurrent": True}, 0),
     ],
 )
 def test_the_budget_of_draft_tokens(requests, settings, budget):

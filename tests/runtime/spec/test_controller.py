@@ -122,7 +122,7 @@ def test_only_quick_passes_are_held_and_timed_once_they_repeat(seconds, static_s
         timed.append(rows)
         return seconds * TARGET[rows - 1] + (0 if timed[-3:] == [rows] * 3 else 0.003)
 
-    context = SimpleNamespace(static_shapes=True, size=4096, recurrent=False)
+    context = SimpleNamespace(static_shapes=True, size=4096)
     times = Profile(context, timer).curve.times(0)
     assert context.static_shapes is static_shapes
     assert times[7] == pytest.approx(seconds * TARGET[7] + (0 if static_shapes else 0.003))

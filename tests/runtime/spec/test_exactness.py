@@ -2,7 +2,7 @@
 
 import pytest
 
-from localspec import Notice, Step
+from localspec import Step
 from localspec.api.model import engine_of
 from localspec.backend.kv.sequence import LlamaSequence
 from tests.support import tiny
@@ -104,11 +104,7 @@ def test_every_kind_of_model_as_target_and_draft(load, tmp_path, kind, speculati
     regenerated = run(model, prompt, speculation=speculation, **options)
     assert first.tokens == regenerated.tokens == plain.tokens
     assert regenerated.stats.cached_tokens >= len(prompt) - 12
-    if kind == "mamba":
-        assert first.stats.drafted == 0
-        assert any("without speculation" in e.message for e in first.events() if type(e) is Notice)
-    else:
-        assert 0 < first.stats.accepted < first.stats.drafted
+    assert 0 < first.stats.accepted < first.stats.drafted
 
     longer = prompt + " And then some more."
     continued = run(model, longer, speculation=speculation, **options)

@@ -13,6 +13,7 @@
 #endif
 
 #include "cpu/ops/flash_attn.h"
+#include "cpu/ops/gated_delta_net.h"
 #include "cpu/ops/isa.h"
 #include "cpu/ops/mul_mat.h"
 
@@ -46,8 +47,22 @@ void reply(const Bytes& bytes) {
     fflush(stdout);
 }
 
+// Runs one sequence's tokens as a tree in which each has `arity` children, and accepts the path to
+// the last. With 0 they are appended. The states in `src[5]` are updated.
+void run_delta_net(const InstructionSet& isa, ThreadTeam& team, const ggml_tensor& op, int arity) {
+    Trees trees = {arity ? int(op.src[0]->ne[2]) : 0, {}};
+    for (int t = 0; t < trees.size; t++) trees.parents.push_back(t ? (t - 1) / arity : -1);
+    std::vector<int32_t> path;
+    for (int t = trees.size - 1; t >= 0; t = trees.parents[t]) path.insert(path.begin(), t);
+    std::vector<Scratch> scratch;
+    GatedDeltaNetOp layer(isa, op.src[5]);
+    layer.run(team, &op, 0, trees, scratch);
+    layer.accept(0, path);
+    layer.flush();
+}
+
 void serve(const InstructionSet& isa, ThreadTeam& team) {
-    enum { MUL_MAT, MUL_MAT_ID, ATTENTION, ROUND_TRIP };
+    enum { MUL_MAT, MUL_MAT_ID, ATTENTION, ROUND_TRIP, DELTA_NET };
     MulMatOp mul_mat(isa);
     FlashAttnOp flash_attn(isa);
     for (int64_t kind; (kind = number()) >= 0;) {
@@ -60,6 +75,12 @@ void serve(const InstructionSet& isa, ThreadTeam& team) {
         if (kind == ATTENTION) {
             flash_attn.clear_mask_cache();
             if (FlashAttnOp::supports(&op)) flash_attn.run(team, &op);
+            reply(result);
+            continue;
+        }
+        if (kind == DELTA_NET) {
+            run_delta_net(isa, team, op, op.op_params[0]);
+            result.insert(result.end(), inputs[5].begin(), inputs[5].end());
             reply(result);
             continue;
         }

@@ -16,7 +16,7 @@ from localspec.backend.ffi.native import ggml
 from localspec.generated.weights import quantised
 from localspec_registry.metadata.header import BLOCKS
 
-_MUL_MAT, _MUL_MAT_ID, _ATTENTION, _ROUND_TRIP = range(4)
+_MUL_MAT, _MUL_MAT_ID, _ATTENTION, _ROUND_TRIP, _DELTA_NET = range(5)
 _ARRAY_TYPES = {"float32": Type.F32, "float16": Type.F16, "int32": Type.I32, "uint8": Type.I8}
 
 
@@ -88,6 +88,14 @@ class Driver:
         parameters = np.array([scale, 0, cap], np.float32).view(np.int32)
         shape = (*queries.shape[:2], values.values().shape[-1])
         return self._floats(_ATTENTION, shape, swapped + rest, parameters)
+
+    def delta_net(self, inputs, states, arity=0):
+        """Gives the outputs and the new states. Each of the inputs is tokens by heads by size."""
+        sources = [Tensor.of(array) for array in (*inputs, states.reshape(1, -1))]
+        outputs = np.full(inputs[2].shape, np.nan, np.float32)
+        both = np.frombuffer(self._ask(_DELTA_NET, outputs, sources, (arity, 0, 0)), np.float32)
+        outputs, after = np.split(both, [outputs.size])
+        return outputs.reshape(inputs[2].shape), after.reshape(states.shape)
 
     def round_trip(self, weights, start, size):
         return self._ask(_ROUND_TRIP, np.zeros(size, np.uint8), [weights], (start, 0, 0))

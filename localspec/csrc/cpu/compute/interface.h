@@ -81,6 +81,27 @@ struct Attention {
 // The head size must be a multiple of HEAD_MULTIPLE. The others are the limits of one call.
 constexpr int HEAD_MULTIPLE = 64, MAX_HEADS = 16, MAX_QUERIES = 48;
 
+// A gated delta net's head size must be a multiple of STATE_MULTIPLE. Its scratch buffer has slots,
+// each for MAX_STATE_ROWS rows of a state.
+constexpr int STATE_MULTIPLE = 16, MAX_STATE_ROWS = 8;
+// In place of a slot: the head's own state, and no state at all.
+constexpr int IN_PLACE = -1, NOT_KEPT = -2;
+
+// One token of one head of a gated delta net. Without a `query` the token is replayed, and its
+// `correction` is read. Otherwise that is written, unless it is null.
+struct DeltaToken {
+    const float* key;
+    float decay;
+    float* correction;
+    const float *query = nullptr, *value = nullptr;
+    float beta = 0;
+    float* out = nullptr;
+    // The slots of the state before the token, and after it.
+    int from = IN_PLACE, to = IN_PLACE;
+    // The dot product of the key and the query, which the kernel fills in.
+    float overlap = 0;
+};
+
 struct InstructionSet {
     const Format* formats;
     int format_count;
@@ -93,6 +114,8 @@ struct InstructionSet {
     // Updates `last_peaks`. If it returns true, `sum` must be run again.
     bool (*revise)(const Attention& attention, uint8_t* scratch);
     void (*finish)(const Attention& attention, uint8_t* scratch);
+    // Takes a head's square state through the tokens, in their order.
+    void (*delta_rule)(float* state, int size, DeltaToken* tokens, int count, float* scratch);
 };
 
 }  // namespace localspec

@@ -2,6 +2,7 @@
 // its name and ISA_<name> defined. Everything else here has internal linkage, so that the linker
 // cannot give one set another's code.
 #include "attention.h"
+#include "delta_rule.h"
 #include "formats/floats.h"
 #include "formats/grids.h"
 #include "formats/k_quants.h"
@@ -31,6 +32,7 @@ extern const InstructionSet ISA = {
     .sum = sum_split,
     .revise = revise_anchors,
     .finish = write_averages,
+    .delta_rule = apply_delta_rule,
 };
 
 }  // namespace localspec

@@ -4,12 +4,12 @@
 #include <bit>
 #include <cmath>
 
+#include "tensor_rows.h"
+
 namespace localspec {
 namespace {
 
-enum Source { QUERIES, KEYS, VALUES, MASK, SINKS, CELL_LIST };
 enum Parameter { SCALE, ALIBI, CAP };
-constexpr uint16_t HALF_MASKED = 0xfc00;
 // Splitting the cells takes three more barriers, which pays only in a long context.
 constexpr int LONG_CONTEXT = 1024, MIN_SPLIT_CELLS = 256, USUAL_SPLITS = 8;
 // With this many queries, reading the cells is a small part of the work.
@@ -19,16 +19,10 @@ float parameter(const ggml_tensor* op, Parameter which) {
     return std::bit_cast<float>(op->op_params[which]);
 }
 
-template <class T>
-T* row_of(const ggml_tensor* t, int64_t i1, int64_t i2, int64_t i3) {
-    auto* bytes = static_cast<uint8_t*>(t->data);
-    return reinterpret_cast<T*>(bytes + i1 * t->nb[1] + i2 * t->nb[2] + i3 * t->nb[3]);
-}
-
 int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 float from_half(uint16_t half) {
-    if (half == HALF_MASKED) return -INFINITY;
+    if (half == FlashAttnOp::MASKED) return -INFINITY;
     const float size = std::bit_cast<float>(uint32_t(half & 0x7fff) << 13) * 0x1p112f;
     return half >> 15 ? -size : size;
 }
@@ -39,9 +33,9 @@ bool is_cache(const ggml_tensor* t) {
            t->ne[0] % HEAD_MULTIPLE == 0;
 }
 
-KVView cache_of(const ggml_tensor* op, Source which, int head, int slice) {
+KVView cache_of(const ggml_tensor* op, FlashAttnOp::Source which, int head, int slice) {
     const ggml_tensor* t = op->src[which];
-    const int64_t stream = slice / (op->src[QUERIES]->ne[3] / t->ne[3]);
+    const int64_t stream = slice / (op->src[FlashAttnOp::QUERIES]->ne[3] / t->ne[3]);
     return {row_of<uint8_t>(t, 0, head, stream), t->nb[1], t->nb[2], int(t->ne[0]),
             t->type == GGML_TYPE_Q8_0};
 }
@@ -216,7 +210,7 @@ FlashAttnOp::QueryTile FlashAttnOp::read_mask(const ggml_tensor* op, int slice, 
     std::vector<uint16_t> biased(columns), visible(columns);
     for (int r = 0; r < height; r++) {
         const uint16_t* row = mask_row(r);
-        for (int c = 0; c < columns; c++) biased[c] |= row[c], visible[c] |= row[c] ^ HALF_MASKED;
+        for (int c = 0; c < columns; c++) biased[c] |= row[c], visible[c] |= row[c] ^ MASKED;
     }
     QueryTile tile = {slice, first, height, 0, {}, {}};
     for (int c = 0; c < columns; c++) {

@@ -12,6 +12,10 @@ namespace localspec {
 
 class FlashAttnOp {
   public:
+    enum Source { QUERIES, KEYS, VALUES, MASK, SINKS, CELL_LIST };
+    // Minus infinity, as F16.
+    static constexpr uint16_t MASKED = 0xfc00;
+
     explicit FlashAttnOp(const InstructionSet& isa) : isa_(isa) {}
 
     static bool supports(const ggml_tensor* op);

@@ -105,7 +105,7 @@ def test_small_formats_are_all_on_the_kernels_and_keep_their_bits(load, make, qu
     assert 0 < distance(together, logits(theirs)) < 0.3
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma3", "qwen3moe"])
+@pytest.mark.parametrize("kind", ["llama", "gemma3", "qwen3moe", "qwen35"])
 @pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
 def test_logits_depend_on_neither_chunks_nor_threads(load, make, kind, kv_type):
     model = load(make(kind), kv_type=kv_type)
@@ -154,7 +154,7 @@ def test_turning_them_off_holds_for_one_model_and_for_its_attention_too(load, ma
 
 
 @wine_lacks("llama.cpp that shares Python's C runtime, and so sees a variable that is set later")
-@pytest.mark.parametrize("kind", ["llama", "gemma3", "qwen3moe"])
+@pytest.mark.parametrize("kind", ["llama", "gemma3", "qwen3moe", "qwen35", "qwen35moe"])
 def test_no_part_of_a_pass_is_handed_to_ggmls_back_end(make, kind, monkeypatch):
     """Each handover wakes all threads, and waits for all of them."""
     monkeypatch.setenv("GGML_SCHED_DEBUG", "1")
