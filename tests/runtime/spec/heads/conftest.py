@@ -20,15 +20,15 @@ def compare(driver, load, monkeypatch):
         ours[len(tree.request.token_ids)] = batch.tokens[1:]
         return verify(tree, batch, logits)
 
-    def run(kind, target, head, prompt, depth=CHAIN, **options):
+    def run(kind, target, head, prompt, depth=CHAIN, count=CHAIN, **options):
         model = load(target, head or "built-in", kernels="off")
         ours.clear()
-        reply = model.complete(prompt, speculation=CHAIN, **GREEDY | options)
+        reply = model.complete(prompt, speculation=count, **GREEDY | options)
         reply.text()
         read = model.tokenize(prompt)
-        theirs = oracle.drafts(driver, kind, target, head, [*read, *reply.tokens], len(read), CHAIN)
+        theirs = oracle.drafts(driver, kind, target, head, [*read, *reply.tokens], len(read), count)
         # The last chains are cut short, and a block's drafts depend on its length.
-        chains = {length: chain[:depth] for length, chain in ours.items() if len(chain) == CHAIN}
+        chains = {length: chain[:depth] for length, chain in ours.items() if len(chain) == count}
         assert len(set(map(tuple, chains.values()))) >= GREEDY["max_tokens"] // (CHAIN + 1)
         assert chains == {length: theirs[length][:depth] for length in chains}
         return reply.stats

@@ -3,6 +3,7 @@
 import pytest
 
 from localspec.api.model import engine_of
+from localspec.loading.placement.states import LEAST_ROLLBACK
 from localspec_registry.metadata import graphs, model_arch
 from tests.support import any_architecture, heads
 from tests.support.any_architecture import KNOWN, LAYERS
@@ -13,10 +14,7 @@ from tests.support.texts import finished
 PROMPT = "Sphinx of black quartz, judge my vow; then pack my box with five dozen liquor jugs."
 # Without the penalty, these targets soon repeat one token.
 GREEDY = {"max_tokens": 24, "temperature": 0, "repeat_penalty": 10}
-# These cannot roll back, and so verify no draft tokens.
-NO_ROLLBACK = ("granitehybrid", "qwen3next")
-WITH_MTP = [name for name in graphs.MTP if name not in NO_ROLLBACK]
-WITH_LAYER_INPUTS = [n for n in KNOWN if n in graphs.LAYER_INPUTS and n not in NO_ROLLBACK]
+WITH_LAYER_INPUTS = [name for name in KNOWN if name in graphs.LAYER_INPUTS]
 
 
 def with_mtp(folder, architecture):
@@ -40,6 +38,11 @@ def with_head(folder, architecture, kind):
     return any_architecture.model(folder / "target.gguf", architecture), head
 
 
+def chain_of(architecture):
+    """Placement cannot size the states of DeepSeek-V4, and so gives it the shortest chains."""
+    return {"count": LEAST_ROLLBACK} if architecture == "deepseek4" else {}
+
+
 def check_replies(load, target, head):
     """Two replies at once, and then one that goes on from a cached prompt."""
     prompts = [PROMPT, PROMPT[:40] + "?", PROMPT + " Why?"]
@@ -53,7 +56,7 @@ def check_replies(load, target, head):
     assert engine_of(model).drafts[-1].tries
 
 
-@pytest.mark.parametrize("architecture", slow_except(WITH_MTP, "nemotron_h_moe", "step35"))
+@pytest.mark.parametrize("architecture", slow_except(graphs.MTP, "nemotron_h_moe", "step35"))
 def test_an_mtp_head_leaves_the_text_as_it_is(load, tmp_path, architecture):
     check_replies(load, with_mtp(tmp_path, architecture), "built-in")
 
@@ -72,12 +75,14 @@ def test_a_head_that_reads_layers_leaves_the_text_as_it_is(load, tmp_path, archi
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", WITH_MTP)
+@pytest.mark.parametrize("architecture", graphs.MTP)
 def test_an_mtp_head_drafts_as_in_llama_cpp(compare, tmp_path, architecture):
     # This graph gives every token's state, and llama.cpp's driver takes the first for the last.
     depth = 2 if architecture == "hy_v3" else 4
     target = with_mtp(tmp_path, architecture)
-    assert compare("mtp", target, None, PROMPT, depth, repeat_penalty=10).drafted
+    assert compare(
+        "mtp", target, None, PROMPT, depth, repeat_penalty=10, **chain_of(architecture)
+    ).drafted
 
 
 @pytest.mark.slow
@@ -92,7 +97,7 @@ def test_an_mtp_head_drafts_as_in_llama_cpp(compare, tmp_path, architecture):
 )
 def test_a_head_that_reads_layers_drafts_as_in_llama_cpp(compare, tmp_path, architecture, kind):
     pair = with_head(tmp_path, architecture, kind)
-    assert compare(kind, *pair, PROMPT, repeat_penalty=10).drafted
+    assert compare(kind, *pair, PROMPT, repeat_penalty=10, **chain_of(architecture)).drafted
 
 
 @pytest.mark.parametrize("architecture", ["step35", "qwen4exp"])
