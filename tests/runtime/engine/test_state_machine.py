@@ -12,6 +12,7 @@ import localspec
 from localspec.api.model import engine_of
 from localspec.backend.kv.head_state import HeadKVState
 from tests.support import heads, tiny
+from tests.support.hybrids import random_hybrid
 from tests.support.marks import slow_except
 from tests.support.planning import EXACT, eager
 from tests.support.processes import wait_until
@@ -26,13 +27,15 @@ PROMPTS = st.builds(
 )
 
 
-def machine(target, draft, reference):
+def machine(target, draft, reference, **options):
+    options = EXACT | {"context": 256, "parallel": 3} | options
+
     class Replies(stateful.RuleBasedStateMachine):
         replies = stateful.Bundle("replies")
 
         def __init__(self):
             super().__init__()
-            self.model = eager(localspec.load(target, draft, context=256, parallel=3, **EXACT))
+            self.model = eager(localspec.load(target, draft, **options))
             self.open, self.numbers = {}, itertools.count()
 
         @stateful.rule(
@@ -93,9 +96,10 @@ def machine(target, draft, reference):
                     self.check(number, whole=True)
                 engine = engine_of(self.model)
                 wait_until(lambda: engine.thread.wake() or not engine.scheduler.requests)
-                assert {
-                    cache_manager.num_free_cells for cache_manager in engine.pipeline.cache_managers
-                } == {256}
+                for manager, model in zip(
+                    engine.pipeline.cache_managers, engine.pipeline.models, strict=True
+                ):
+                    assert manager.num_free_cells == model.context.cells
 
     return Replies
 
@@ -125,3 +129,18 @@ def test_a_head_keeps_up_with_every_reply(load, tmp_path, monkeypatch, kind):
         settings=settings(max_examples=3, stateful_step_count=30),
     )
     assert lost == []
+
+
+@pytest.mark.parametrize("grows", slow_except([True, False], True))
+@pytest.mark.parametrize("kind", slow_except(["qwen35", "qwen3next", "granitehybrid"], "qwen35"))
+def test_each_reply_of_a_hybrid_is_a_fresh_models(load, tmp_path, monkeypatch, kind, grows):
+    monkeypatch.setattr("localspec.loading.load_plan.CONTEXTS", (64,))
+    options = {} if kind == "granitehybrid" else {"kv_type": "f16", "flash_attention": None}
+    target = random_hybrid(tmp_path / "target.gguf", kind)
+    draft = random_hybrid(tmp_path / "draft.gguf", kind, noise=0.3)
+    reference = load(target, context=512, **options)
+    assert engine_of(reference).target.on_hybrid_kernels == bool(options)
+    stateful.run_state_machine_as_test(
+        machine(target, draft, reference, context="auto" if grows else 256, **options),
+        settings=settings(max_examples=4, stateful_step_count=30),
+    )
