@@ -68,7 +68,7 @@ def _states_row(plan: LoadPlan, parallel: int) -> dict[str, Any] | None:
         return None
     return {
         "bytes": estimate.state_bytes,
-        "rollback_tokens": states.rollback_tokens if states.snapshots else None,
+        "rollback_tokens": states.rollback_tokens if states.rollback.snapshots else None,
         "most_replies": plan.with_most_states(parallel, plan.machine).target.settings.parallel,
     }
 

@@ -294,6 +294,9 @@ class LoadPlan:
                     "llama.cpp's slower kernels. Close other programs, or choose a smaller model."
                 )
             models.append(model)
+        on_our_kernels = bool(models[0].kernels) and not models[0].offload.layers
+        ranked[0] = states.with_rollback(ranked[0], machine, on_our_kernels)
+        models[0] = models[0].at(ranked[0].target)
         return LoadPlan(
             models[0], tuple(models[1:]), self.machine, tuple(notes), tuple(ranked), self.head
         )

@@ -20,6 +20,7 @@ from localspec.backend.ffi.layout import (
     MemoryEstimate,
     Offload,
     RecurrentStates,
+    RollbackSpec,
     padded,
 )
 from localspec.backend.kernels import Kernels
@@ -188,14 +189,24 @@ def _recurrent_kv_spec(
 ) -> KVCacheSpec:
     """Finds what each state takes, from a context with one sequence and one with many states."""
     many = dataclasses.replace(settings, rollback_tokens=_MANY_ROLLBACK_TOKENS)
-    log = _joined(context_log(many))
+    log = other_log = _joined(context_log(many))
     if not (found := re.search(_STATE_COUNTS, log)):
         return _kv_spec(weights, settings, largest, context_log)
-    cells, snapshots = int(found[2]), int(found[3])
     kv_spec = _kv_spec(weights, dataclasses.replace(settings, parallel=1), largest, context_log)
-    count = cells * (1 + snapshots)
-    size, spare = _bytes_in(log, _STATE) / count, cells - settings.parallel
-    states = RecurrentStates(size, 0.0, 1, settings.rollback_tokens, snapshots > 0, spare)
+    count, ours = int(found[2]) * (1 + int(found[3])), not weights.offloaded
+    if weights.kernels and settings.verifies:
+        # It is not known yet whether the model will get a GPU, or the memory for our kernels.
+        weights.offloaded = ours
+        other_log = _joined(context_log(many))
+        weights.offloaded = not ours
+
+    def rollback_in(text: str) -> RollbackSpec:
+        _, cells, snapshots = re.findall(_STATE_COUNTS, text)[0]
+        return RollbackSpec(int(snapshots) > 0, int(cells) - settings.parallel)
+
+    rollbacks = map(rollback_in, (log, other_log) if ours else (other_log, log))
+    size = _bytes_in(log, _STATE) / count
+    states = RecurrentStates(size, 0.0, 1, settings.rollback_tokens, ours, *rollbacks)
     added = _bytes_in(log, _COMPUTE) - kv_spec.compute - kv_spec.compute_per_token * settings.size
     compute = max(0.0, added) / (count - states.count) if count > states.count else 0.0
     return dataclasses.replace(

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 # What follows `blk.N.` in the names of a layer's routed experts.
 EXPERTS = r"ffn_(up|down|gate|gate_up)_(ch)?exps"
@@ -42,24 +43,40 @@ class KVCacheConfig:
 
 
 @dataclass(frozen=True)
-class RecurrentStates:
-    """The states of a context's recurrent layers, of `size` bytes each.
+class RollbackSpec:
+    """The states that a context needs in order to undo draft tokens.
 
-    There is one for each of the `sequences`, and for each of the `spare` sequence ids. With
-    `snapshots`, each of those has one more for each of the `rollback_tokens`. Each state also adds
-    `compute` bytes to the compute buffers.
+    It has `spare` sequence ids, and with `snapshots` a state for each token that it can undo.
+    """
+
+    snapshots: bool
+    spare: int
+
+
+@dataclass(frozen=True)
+class RecurrentStates:
+    """The states of a context's recurrent layers, for `sequences` replies at once.
+
+    Each takes `size` bytes, and adds `compute` bytes to the compute buffers. A model that is wholly
+    `on_our_kernels` undoes tokens as `our_rollback` says, and any other as `ggml_rollback` says.
     """
 
     size: float
     compute: float
     sequences: int
     rollback_tokens: int
-    snapshots: bool
-    spare: int = 0
+    on_our_kernels: bool
+    our_rollback: RollbackSpec
+    ggml_rollback: RollbackSpec
+
+    @property
+    def rollback(self) -> RollbackSpec:
+        return self.our_rollback if self.on_our_kernels else self.ggml_rollback
 
     @property
     def count(self) -> int:
-        return (self.sequences + self.spare) * (1 + self.rollback_tokens * self.snapshots)
+        snapshots = self.rollback_tokens if self.rollback.snapshots else 0
+        return (self.sequences + self.rollback.spare) * (1 + snapshots)
 
 
 @dataclass(frozen=True)
@@ -127,10 +144,11 @@ class MemoryEstimate:
 
     def with_states(self, sequences: int, rollback_tokens: int) -> "MemoryEstimate":
         """The estimate for another number of recurrent states, if the model has any."""
-        if not (states := self.kv_spec.states):
-            return self
-        states = dataclasses.replace(states, sequences=sequences, rollback_tokens=rollback_tokens)
-        return dataclasses.replace(self, kv_spec=dataclasses.replace(self.kv_spec, states=states))
+        return self._changing_states(sequences=sequences, rollback_tokens=rollback_tokens)
+
+    def with_rollback(self, on_our_kernels: bool) -> "MemoryEstimate":
+        """The estimate for a model that runs wholly on our kernels, or for one that does not."""
+        return self._changing_states(on_our_kernels=on_our_kernels)
 
     def copied_for_prefill(self, whole_layers_on_cpu: bool) -> int:
         """The bytes that a GPU needs to prefill the CPU's layers: a matrix and a layer's cache."""
@@ -161,6 +179,10 @@ class MemoryEstimate:
     @property
     def total(self) -> int:
         return sum(self.layers) + self.embeddings - self.tied + self.compute + self._head_on_host
+
+    def _changing_states(self, **changes: Any) -> "MemoryEstimate":
+        states = self.kv_spec.states and dataclasses.replace(self.kv_spec.states, **changes)
+        return dataclasses.replace(self, kv_spec=dataclasses.replace(self.kv_spec, states=states))
 
     @property
     def _head_on_host(self) -> int:

@@ -7,7 +7,6 @@ the GPU, or make the context smaller. `docs/placement.md` states the rules.
 import dataclasses
 from collections import Counter
 
-from localspec.backend.ffi.layout import Device
 from localspec.backend.interface import MAX_OUTPUTS
 from localspec.loading.placement.layers import ModelPlacement
 from localspec.loading.placement.search import HOST_SHARE, Machine, Placement
@@ -39,20 +38,27 @@ def with_most_states(
     return placement
 
 
+def with_rollback(placement: Placement, machine: Machine, on_our_kernels: bool) -> Placement:
+    """The placement with the states that its target needs on the kernels that it has got."""
+    target = placement.target
+    changed = ModelPlacement(target.estimate.with_rollback(on_our_kernels), target.offload)
+    return _with_models(placement, machine, [changed, *placement.drafts])
+
+
 def _resized(placement: Placement, machine: Machine, sequences: int, tokens: int) -> Placement:
-    target, *drafts = (
+    models = [
         ModelPlacement(each.estimate.with_states(sequences, tokens), each.offload)
         for each in placement.models
-    )
-    resized = dataclasses.replace(placement, target=target, drafts=tuple(drafts))
-    return dataclasses.replace(resized, host=machine.host_bytes(_taken(resized)))
+    ]
+    return _with_models(placement, machine, models)
 
 
-def _taken(placement: Placement) -> Counter[Device | None]:
+def _with_models(placement: Placement, machine: Machine, models: list[ModelPlacement]) -> Placement:
     taken = Counter({placement.projector_gpu: placement.projector})
-    for model in placement.models:
+    for model in models:
         taken.update(model.memory())
-    return taken
+    host = machine.host_bytes(taken)
+    return dataclasses.replace(placement, target=models[0], drafts=tuple(models[1:]), host=host)
 
 
 def _fits(larger: Placement, before: Placement, machine: Machine) -> bool:

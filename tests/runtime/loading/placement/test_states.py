@@ -7,7 +7,7 @@ import pytest
 
 from localspec.api import plan_report
 from localspec.backend.context.llama_context import LlamaContext
-from localspec.backend.ffi import native
+from localspec.backend.ffi import devices, native
 from localspec.backend.ffi.layout import Device
 from localspec.interrupt import Interrupt
 from localspec.loading.load_plan import LoadPlan
@@ -96,6 +96,23 @@ def test_the_states_take_what_was_planned(tmp_path, kind, kernels):
             [made] = re.findall(r"RS buffer size = +([\d.]+)", "".join(log))
             planned = plan.memory_request.estimate.state_bytes / 2**20
             assert planned == pytest.approx(float(made), abs=0.015)
+
+
+def test_the_states_follow_the_kernels_that_the_model_ends_on(tmp_path, monkeypatch):
+    def states_of(plan):
+        return plan.target.memory_request.estimate.state_bytes
+
+    def planned(machine, **options):
+        plan = LoadPlan.of(path, None, load_options(options))
+        return dataclasses.replace(plan, machine=machine).placed()
+
+    shape = {"head": 64, "metadata": {"qwen35.rope.dimension_sections": [12, 10, 10, 0]}}
+    path = tiny.random_model(tmp_path / "m.gguf", "qwen35", dtype="f2", **shape)
+    ours, unpacked = (planned(main_memory(free), gpu_layers=0) for free in (GIB, 0))
+    assert (bool(ours.target.kernels), unpacked.target.kernels) == (True, None)
+    assert states_of(unpacked) == states_of(planned(main_memory(0), kernels="off"))
+    monkeypatch.setattr(devices, "gpus", lambda: list(card(0).devices))
+    assert states_of(planned(card(0))) == states_of(ours) < states_of(planned(card(GIB)))
 
 
 def test_show_has_the_states(hybrid, files):
