@@ -29,10 +29,11 @@ def resident() -> int:
 
 
 def in_new_context(model: localspec.Model) -> int:
-    """What a second context like the model's takes, without its attention cache."""
+    """What a second context like the model's takes for one token, without its attention cache."""
     engine, before = engine_of(model), resident()
     estimate = engine.plan.target.memory_request.estimate
-    with contextlib.closing(LlamaContext(engine.target.weights, engine.target.settings)):
+    with contextlib.closing(LlamaContext(engine.target.weights, engine.target.settings)) as context:
+        context.sequences[0].feed([0], 0)  # Our kernels leave a state's pages until it is used.
         return resident() - before - (estimate.cache_bytes - estimate.state_bytes)
 
 

@@ -57,7 +57,9 @@ def measure(
         def context_log(sized: ContextSettings) -> list[str]:
             with native.logged() as log:
                 LlamaContext(weights, sized).close()
-            return log
+            # A hybrid's context is made a second time if our kernels decline its graphs.
+            starts = [at for at, line in enumerate(log) if "constructing llama_context" in line]
+            return log[max(starts, default=0) :]
 
         measure_cache = _recurrent_kv_spec if weights.recurrent else _kv_spec
         kv_spec = measure_cache(weights, settings, largest, context_log)

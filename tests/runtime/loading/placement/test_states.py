@@ -100,19 +100,24 @@ def test_the_states_take_what_was_planned(tmp_path, kind, kernels):
 
 def test_the_states_follow_the_kernels_that_the_model_ends_on(tmp_path, monkeypatch):
     def states_of(plan):
-        return plan.target.memory_request.estimate.state_bytes
+        return plan.target.memory_request.estimate.kv_spec.states
 
     def planned(machine, **options):
         plan = LoadPlan.of(path, None, load_options(options))
         return dataclasses.replace(plan, machine=machine).placed()
 
     shape = {"head": 64, "metadata": {"qwen35.rope.dimension_sections": [12, 10, 10, 0]}}
-    path = tiny.random_model(tmp_path / "m.gguf", "qwen35", dtype="f2", **shape)
+    path = tiny.random_model(tmp_path / "m.gguf", "qwen35", **shape)
     ours, unpacked = (planned(main_memory(free), gpu_layers=0) for free in (GIB, 0))
     assert (bool(ours.target.kernels), unpacked.target.kernels) == (True, None)
-    assert states_of(unpacked) == states_of(planned(main_memory(0), kernels="off"))
+    assert (states_of(ours).count, states_of(unpacked).count) == (3, 4)
     monkeypatch.setattr(devices, "gpus", lambda: list(card(0).devices))
-    assert states_of(planned(card(0))) == states_of(ours) < states_of(planned(card(GIB)))
+    assert [states_of(planned(card(free))).count for free in (0, 2 * GIB)] == [3, 6]
+    # Our kernels decline a convolution in half precision, and the context is made again for ggml.
+    on_ggml = states_of(planned(main_memory(GIB), gpu_layers=0, kernels="off"))
+    path = tiny.random_model(tmp_path / "declined.gguf", "qwen35", dtype="f2", **shape)
+    declined = states_of(planned(main_memory(GIB), gpu_layers=0))
+    assert (declined.count, declined.size) == (on_ggml.count, on_ggml.size)
 
 
 def test_show_has_the_states(hybrid, files):
