@@ -95,7 +95,8 @@ def test_a_cached_prompt_is_reused_for_the_same_image_alone(models, load, archit
     assert [said(replies[0]), said(replies[2])] == [expected(model, f"@{text}", ONE)] * 2
     assert said(replies[1]) == expected(model, f"@{text}", OTHER) != said(replies[0])
     assert replies[1].stats.cached_tokens < 10
-    assert replies[2].stats.cached_tokens >= replies[2].stats.prompt_tokens - 12
+    # Its checkpoint is at the end of the message, before the tokens of the template.
+    assert replies[2].stats.cached_tokens >= replies[2].stats.prompt_tokens - 20
     model.close()
 
     model = load(models[architecture], disk_cache=100)
