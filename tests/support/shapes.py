@@ -47,7 +47,7 @@ SHAPES = {
 
 def _layer(shape, index):
     """Each tensor's dimensions and type."""
-    usual = {"q4_0": Type.Q4_0, "q4_k_m": Type.Q4_K, "mxfp4": Type.Q8_0}[shape.quant]
+    usual = {"q4_k_m": Type.Q4_K, "mxfp4": Type.Q8_0}.get(shape.quant) or Type[shape.quant.upper()]
     finer = Type.Q6_K if shape.quant == "q4_k_m" and index % 2 else usual
     up, down = (Type.MXFP4,) * 2 if shape.quant == "mxfp4" else (usual, finer)
     width, queries, keys = shape.width, shape.heads * shape.head, shape.kv_heads * shape.head

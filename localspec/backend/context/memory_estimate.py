@@ -37,6 +37,8 @@ _COMPUTE = r"(?:compute|output) buffer size = +([\d.]+) MiB"
 _MANY_ROLLBACK_TOKENS = 15
 # A quantised cache needs flash attention, which every back end has for these heads.
 _COMMON_HEADS = ([64, 64], [128, 128], [256, 256])
+# The ggml types IQ2_XXS, IQ2_XS, IQ3_XXS, IQ1_S, IQ3_S, IQ2_S and IQ1_M.
+_GRID_TYPES = (16, 17, 18, 19, 21, 22, 29)
 
 
 def measure(
@@ -123,7 +125,7 @@ def _estimate(
 ) -> MemoryEstimate:
     headers = [each for path in (weights.path, *adapters) for each in modelfile.headers_of(path)]
     blocks, experts, others = Counter[int](), Counter[int](), Counter[str]()
-    architecture, largest = headers[0].text("general.architecture"), 0
+    architecture, largest, in_grids = headers[0].text("general.architecture"), 0, 0
     # llama.cpp counts a declared MTP layer among those to offload, even without its tensors.
     blocks.update(dict.fromkeys(range(headers[0].number(f"{architecture}.block_count")), 0))
     tensors = [tensor for header in headers for tensor in header.tensors]
@@ -133,6 +135,7 @@ def _estimate(
             blocks[int(block[1])] += size
             experts[int(block[1])] += size if block[2] else 0
             largest = max(largest, size)
+            in_grids += size if tensor.kind in _GRID_TYPES else 0
         else:
             others[tensor.name] += size
     embeddings = sum(size for name, size in others.items() if "token_embd" in name)
@@ -151,6 +154,7 @@ def _estimate(
         long_rope="rope_factors_long.weight" in others,
         largest_matrix=largest,
         attention_layers=sum(tensor.name.endswith(".attn_output.weight") for tensor in tensors),
+        grid_share=in_grids / max(1, blocks.total()),
     )
 
 

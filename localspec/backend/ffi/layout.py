@@ -107,7 +107,8 @@ class MemoryEstimate:
 
     `kernel_share` is the share of the matrices that our CPU kernels can take. A `long_rope` model
     uses other RoPE factors in a longer context. A draft `head` is placed with the output layer, and
-    its cache has the target's size and type. `attention_layers` is 0 if it is unknown.
+    its cache has the target's size and type. `attention_layers` is 0 if it is unknown. `grid_share`
+    is the share of the blocks' bytes whose format looks its values up in a grid, as IQ2_S does.
     """
 
     blocks: tuple[int, ...]
@@ -123,6 +124,7 @@ class MemoryEstimate:
     head: "MemoryEstimate | None" = None
     largest_matrix: int = 0
     attention_layers: int = 0
+    grid_share: float = 0.0
 
     @property
     def cache_bytes(self) -> int:

@@ -13,6 +13,8 @@ from localspec.loading.placement.layers import ModelPlacement
 GPU_BANDWIDTH, UNIFIED_BANDWIDTH, CPU_BANDWIDTH = 250e9, 90e9, 40e9
 _GPU, _UNIFIED_GPU = (GPU_BANDWIDTH, 0.04), (UNIFIED_BANDWIDTH, 0.06)
 _OUR_KERNELS, _GGML_KERNELS = (CPU_BANDWIDTH, 0.08), (CPU_BANDWIDTH, 0.25)
+# The bytes of grid formats that four cores unpack in a second, which they do once in a pass.
+_GRID_BANDWIDTH = 16e9
 # Seconds to launch a layer's operations, and to go to the CPU and back for its experts.
 _LAYER, _DETOUR, _REMOTE_DETOUR = 40e-6, 60e-6, 1e-3
 # A worker may be a slow machine, and each forward pass goes there and back.
@@ -44,12 +46,14 @@ def pass_seconds(placement: ModelPlacement, max_tokens: int = 1) -> list[float]:
         else:
             experts, waiting = sum(estimate.experts[: max(cpu_experts, span.stop)]), 0
         bandwidth, per_token = _rates(device, estimate.kernel_share)
+        unpacking = 0 if device else estimate.grid_share * (1 / _GRID_BANDWIDTH - 1 / bandwidth)
         for extra in range(max_tokens):
             # Each token is routed to its own experts.
             chosen = 1 - (1 - estimate.expert_share) ** (extra + 1)
             shared = (dense + attention * len(blocks)) * (1 + per_token * extra)
             routed = experts * max(chosen, estimate.expert_share * (1 + per_token * extra))
             times[extra] += waiting + (shared + routed) / bandwidth
+            times[extra] += unpacking * (dense + experts * chosen)
     return times
 
 

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 import localspec
 from localspec.backend.context import memory_estimate
 from localspec.backend.context.params import ContextSettings
-from localspec.backend.ffi.layout import Device, KVCacheConfig
+from localspec.backend.ffi.layout import Device, KVCacheConfig, Offload
 from localspec.loading.placement import cost_model, explain
+from localspec.loading.placement.layers import ModelPlacement
 from localspec.loading.placement.search import CONTEXTS, Machine, MemoryRequest, place, why_not_head
 from localspec_registry.library import catalog
 from tests.support.shapes import SHAPES, hollow_model
@@ -433,3 +434,16 @@ def test_a_mac_that_is_short_of_memory_says_what_that_costs(plan, free, context,
 def test_a_context_that_is_short_for_another_reason_is_not_blamed_on_free_memory(plan):
     chosen, told = plan("qwen3:4b", cpu(8, 3.5), draft=None)
     assert (outcome(chosen), told) == ("0 layers, 4096", "")
+
+
+def test_a_grid_format_is_slower_on_the_cpu_though_it_is_smaller(tmp_path):
+    def seconds(quant, offload):
+        shape = dataclasses.replace(SHAPES["qwen3:0.6b"], quant=quant, vocabulary=1024)
+        path = hollow_model(tmp_path / f"{quant}-{offload.layers}", shape)
+        first = ContextSettings(512, 1, "f16", None, True, 1)
+        estimate = memory_estimate.measure(path, first, 512, None, for_gpu=False)
+        return cost_model.pass_seconds(ModelPlacement(estimate, offload))[0]
+
+    on_gpu = Offload(((card(20_000).devices[0], 29),))
+    assert seconds("iq3_s", Offload()) > 1.3 * seconds("q4_k_m", Offload())
+    assert seconds("iq3_s", on_gpu) < seconds("q4_k_m", on_gpu)
