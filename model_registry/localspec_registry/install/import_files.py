@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from localspec_registry import library
-from localspec_registry.errors import ModelFileError, ModelNotFoundError
+from localspec_registry.errors import ConversionError, ModelFileError, ModelNotFoundError
 from localspec_registry.library import LocalModel, discovery, index
 from localspec_registry.metadata import modelfile
 from localspec_registry.metadata.modelfile import EMBEDDER, HEAD, PROJECTOR, ModelInfo
@@ -27,17 +27,24 @@ def import_path(
         report(Progress("note", f"Skipped: {reason}"))
 
     path = Path(os.path.expanduser(path)).absolute()
+    files = []
+    if path.is_dir():
+        files = discovery.gguf_files(path, lambda error: skip(library.unreadable(error).problem))
+    if path.is_dir() and not files and any(path.glob("*.safetensors")):
+        from localspec_registry.install.installer import install_folder
+
+        model = library.resolve(target) if target else None
+        return [install_folder(path, quant.lower(), report, quantise, model)]
+    if target:
+        raise ConversionError(
+            "--target is only for a folder of safetensors with no GGUF file in it. "
+            f"Import {path} without it, and name the head with --draft when you load {target}."
+        )
     if not path.is_dir():
         file = modelfile.parts(path)[0]
         if refusal := _refusal(file, modelfile.describe(file)):
             raise refusal
         return _register([file])
-    files = discovery.gguf_files(path, lambda error: skip(library.unreadable(error).problem))
-    if not files and any(path.glob("*.safetensors")):
-        from localspec_registry.install.installer import install_folder
-
-        model = library.resolve(target) if target else None
-        return [install_folder(path, quant.lower(), report, quantise, model)]
     accepted = []
     for file, info in zip(files, modelfile.describe_all(files), strict=True):
         if not (refusal := _refusal(file, info)):

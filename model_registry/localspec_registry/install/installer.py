@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from localspec_registry import convert, folders, hub, library, storage
 from localspec_registry.convert import Quantiser, heads
 from localspec_registry.convert.checkpoint import read_json
+from localspec_registry.convert.heads.base import require_readable
 from localspec_registry.convert.heads.mtp import QwenMTPConverter
 from localspec_registry.errors import (
     ConversionError,
@@ -257,9 +258,12 @@ def _fetch_safetensors(repo: str, revision: str, folder: Path, quant: str, repor
         heads.find_target(converter, library.scan())
     else:
         convert.require_known(config_file)
+    listed = hub.list_files(repo, config.commit, report)
+    if converter:
+        require_readable(repo, listed)
     names = [
         name
-        for name in hub.list_files(repo, config.commit, report)
+        for name in listed
         if name in convert.DESCRIPTIONS or re.fullmatch(r"model[\w.-]*\.safetensors", name)
     ]
     cached = discovery.hub_cache_folder() / f"models--{repo.replace('/', '--')}" / "snapshots"

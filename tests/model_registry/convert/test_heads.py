@@ -130,3 +130,24 @@ def test_a_head_is_pulled_from_its_safetensors_once_its_target_is_there(tmp_path
     model = imported(target)
     pulled = localspec.pull("some/fox-DFlash:f16").target
     assert pairing.choose(model, library.scan()) == [pulled]
+
+
+def test_a_head_with_a_part_in_a_pytorch_file_is_neither_imported_nor_pulled(tmp_path, hub):
+    target, head = random_pair(tmp_path, "dflash")
+    imported(target)
+    folder = checkpoint(tmp_path / "head", head)
+    (folder / "mask_embedding.pt").write_bytes(b"PK")
+    for file in folder.iterdir():
+        hub.put("some/head", file.name, file)
+    with pytest.raises(ConversionError, match="PyTorch file"):
+        imported(folder)
+    with pytest.raises(ConversionError, match="PyTorch file"):
+        localspec.pull("some/head:q8_0")
+    assert not hub.gets("model.safetensors")
+
+
+def test_a_target_is_refused_for_a_head_that_needs_no_converting(tmp_path):
+    target, head = random_pair(tmp_path, "dflash")
+    for path in (head, tmp_path):
+        with pytest.raises(ConversionError, match="--target is only for"):
+            imported(path, target=str(target))

@@ -81,11 +81,7 @@ class HeadConverter(ABC):
 
     def write(self, folder: Path, target: Path, path: Path, title: str, report: Report) -> None:
         """Writes the F16 file, without a tokenizer."""
-        if (folder / "mask_embedding.pt").exists():
-            raise ConversionError(
-                f"{folder} has a part of the head in a PyTorch file, which localspec cannot read. "
-                "Convert it with llama.cpp's convert_hf_to_gguf.py."
-            )
+        require_readable(str(folder), [file.name for file in folder.iterdir()])
         with writing(folder, path, self.architecture, title) as writer:
             tensors = self.tensors(self._stored(folder))
             keys = self._common_keys() | self.keys(describe(target), read_header(target), tensors)
@@ -121,6 +117,15 @@ class HeadConverter(ABC):
                 if scaling.get(theirs) is not None:
                     keys[f"rope.scaling.yarn_{ours}"] = float(scaling[theirs])
         return keys
+
+
+def require_readable(source: str, files: list[str]) -> None:
+    """Refuses a checkpoint with these files if its safetensors are not the whole head."""
+    if "mask_embedding.pt" in files:
+        raise ConversionError(
+            f"{source} has a part of the head in a PyTorch file, which localspec cannot read. "
+            "Convert it with llama.cpp's convert_hf_to_gguf.py."
+        )
 
 
 def renamed(
