@@ -29,7 +29,7 @@ def download_tensors(
 ) -> None:
     pieces, partial = _pieces(header, tensors), partial_path(file, path)
     total = sum(map(len, pieces))
-    require_space(path.parent, total)
+    require_space(path.parent, total - (partial.stat().st_size if partial.exists() else 0))
 
     def fetch_rest() -> None:
         with partial.open("ab") as output:

@@ -62,7 +62,7 @@ class ExtrasPuller:
             elif own and installer.intact(model.name, self._report):
                 return model
         if built_in:
-            second = listed and listed.second_head and self._catalog_head(listed)
+            second = listed and listed.second_head and self._catalog_head(listed, most=1)
             if not second:
                 return built_in
             self._note(
@@ -126,8 +126,10 @@ class ExtrasPuller:
                 return file
         return None
 
-    def _catalog_head(self, model: catalog.Entry | None) -> LocalModel | None:
-        for entry in model.heads if model else ():
+    def _catalog_head(
+        self, model: catalog.Entry | None, most: int | None = None
+    ) -> LocalModel | None:
+        for entry in model.heads[:most] if model else ():
             if head := self._try_optional(entry.name, functools.partial(self._fetch_entry, entry)):
                 return head
         return None

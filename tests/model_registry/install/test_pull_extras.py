@@ -134,3 +134,11 @@ def test_another_publishers_copy_gets_the_catalogs_head(hub, tmp_path):
     hub.requests.clear()
     assert localspec.pull("some/copy-GGUF").draft.name == head.name
     assert hub.requests == []
+
+
+def test_a_missing_second_head_is_not_replaced_by_a_copy_of_the_built_in_one(hub, tmp_path):
+    entry, [copy] = catalog.find("qwen3.8")[0], catalog.find("qwen3.8:27b-mtp")
+    hub.put(entry.repo, entry.file, random_file(tmp_path / "t.gguf", "mtp"))
+    hub.put(copy.repo, copy.file, random_file(tmp_path / "h.gguf", "mtp-file"))
+    assert localspec.pull("qwen3.8", projector=False).draft.name == "built-in"
+    assert library.scan().heads == []
