@@ -23,7 +23,7 @@ def report(model: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
     """What `load` would do with these keywords. The keys are those of `show --json`."""
     draft = keywords.get("draft", "auto")
     options = load_options({name: value for name, value in keywords.items() if name != "draft"})
-    unplaced = LoadPlan.of(model, draft, options)
+    unplaced = LoadPlan.of(model, draft, options).with_draft_that_fits()
     plan = unplaced.placed()
     return {
         "version": 1,

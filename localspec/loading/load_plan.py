@@ -1,7 +1,7 @@
 """Decides everything before a load: which models, how much memory they need, and where they go."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from localspec.backend import kernels
@@ -27,6 +27,8 @@ from localspec_registry.pairing import borrowed
 from localspec_registry.progress import Progress, Report, ignore
 
 Draft = ModelName | Sequence[ModelName] | None
+# Makes the unplaced plan of the same target from other candidate drafts, after the given notices.
+_Replan = Callable[[Sequence[LocalModel], Sequence[str], Report], "LoadPlan"]
 # Buffers are measured for the first context and for this one, and extrapolated beyond it.
 _MEASURED_CONTEXT = 32768
 # The longest chains that repay their states: those of lookup alone, and those of a draft model or a
@@ -89,11 +91,16 @@ class ModelPlan:
 
 @dataclass(frozen=True)
 class HeadPlan:
-    """The plan for a trained draft head, whose memory is in the target's estimate."""
+    """The plan for a trained draft head, whose memory is in the target's estimate.
+
+    If an automatic head cannot be used, `replan` tries its `fallbacks`, the drafts that rank next.
+    """
 
     model: LocalModel
     required: bool
     arch: ModelArch
+    fallbacks: Sequence[LocalModel] = field(compare=False)
+    replan: _Replan = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -206,34 +213,41 @@ class LoadPlan:
                 raise LoadError("A head cannot run beside a worker. Choose a draft model.")
             for_gpu = bool(devices) and options["gpu_layers"] != 0
             return memory_estimate.measure_head(
-                target.path, model.path, target_plan.settings, largest, cpu_kernels, for_gpu
+                target.path, model.path, alone.settings, largest, cpu_kernels, for_gpu
             )
 
-        target_plan, drafts, head = measure(target, is_target=True), [], None
-        notes += target_plan.extra_files.notes
-        for model in candidates:
-            try:
-                if pairing.is_head(model):
-                    model = borrowed.in_own_file(model, report)
-                    target_plan = target_plan.with_head(measure_head(model))
-                    head = HeadPlan(model, named, model_arch.describe(model.path))
-                else:
-                    drafts.append(measure(model, is_target=False))
-            except (LoadError, StorageError) as error:
-                if named:
-                    raise
-                notes.append(f"The draft {model.name} is left out. {error}")
-            if not named and (head or drafts):
-                break
-        # A recurrent target is placed with the fewest states, and its drafts follow it.
-        sequences = 1 if target_plan.memory_request.estimate.kv_spec.states else options["parallel"]
-        target_plan, *drafts = (
-            each.with_states(sequences, states.LEAST_ROLLBACK) for each in (target_plan, *drafts)
-        )
-        memory, free = hardware.total_memory(), hardware.available_memory()
-        reserve, carve_out = options["gpu_reserve"] << 20, hardware.carve_out(devices)
-        machine = Machine(tuple(devices), memory, free, reserve, carve_out)
-        return cls(target_plan, tuple(drafts), machine, tuple(notes), head=head)
+        def with_drafts(
+            candidates: Sequence[LocalModel], earlier_notes: Sequence[str], report: Report
+        ) -> LoadPlan:
+            target_plan, drafts, head, notes = alone, [], None, [*earlier_notes]
+            for tried, model in enumerate(candidates, 1):
+                try:
+                    if pairing.is_head(model):
+                        model = borrowed.in_own_file(model, report)
+                        target_plan = alone.with_head(measure_head(model))
+                        arch, fallbacks = model_arch.describe(model.path), candidates[tried:]
+                        head = HeadPlan(model, named, arch, () if named else fallbacks, with_drafts)
+                    else:
+                        drafts.append(measure(model, is_target=False))
+                except (LoadError, StorageError) as error:
+                    if named:
+                        raise
+                    notes.append(f"The draft {model.name} is left out. {error}")
+                if not named and (head or drafts):
+                    break
+            # A recurrent target is placed with the fewest states, and its drafts follow it.
+            sequences = 1 if alone.memory_request.estimate.kv_spec.states else options["parallel"]
+            target_plan, *drafts = (
+                each.with_states(sequences, states.LEAST_ROLLBACK)
+                for each in (target_plan, *drafts)
+            )
+            memory, free = hardware.total_memory(), hardware.available_memory()
+            reserve, carve_out = options["gpu_reserve"] << 20, hardware.carve_out(devices)
+            machine = Machine(tuple(devices), memory, free, reserve, carve_out)
+            return cls(target_plan, tuple(drafts), machine, tuple(notes), head=head)
+
+        alone = measure(target, is_target=True)
+        return with_drafts(candidates, [*notes, *alone.extra_files.notes], report)
 
     def with_threads(self, threads: int) -> "LoadPlan":
         """All models get the same number, since OpenMP ends and starts threads at each change."""
@@ -246,6 +260,28 @@ class LoadPlan:
         assert self.head
         notes = (*self.notes, f"The draft head {self.head.model.name} is left out: {reason}")
         return replace(self, target=self.target.with_head(None), notes=notes, head=None)
+
+    def with_next_draft(self, reason: str, report: Report) -> "LoadPlan":
+        """This unplaced plan with the best of its head's fallbacks in place of the head."""
+        assert self.head
+        return self.head.replan(self.head.fallbacks, self.without_head(reason).notes, report)
+
+    def with_draft_that_fits(self, report: Report = ignore) -> "LoadPlan":
+        """This unplaced plan, or that of a later draft if there is no room for its head."""
+        if not (self.head and self.head.fallbacks and (reason := self._why_not_head(self.machine))):
+            return self
+        head = self.head
+        if head.arch.kind == "mtp":
+            # Another model's MTP head needs as much room, and would first be copied to the disk.
+            others = [model for model in head.fallbacks if model.origin != borrowed.ORIGIN]
+            head = replace(head, fallbacks=others)
+        return replace(self, head=head).with_next_draft(reason, report).with_draft_that_fits(report)
+
+    def _why_not_head(self, machine: Machine) -> str:
+        if not self.head or self.head.required:
+            return ""
+        headless = self.target.with_head(None).memory_request
+        return search.why_not_head(self.target.memory_request, headless, machine)
 
     def placed(self, share: float = 1.0) -> "LoadPlan":
         """The plan with all choices made, within `share` of the free memory."""
@@ -275,10 +311,8 @@ class LoadPlan:
     def placed_with_fewest_states(self, machine: Machine) -> "LoadPlan":
         """The plan with each model's offload and KV cache chosen."""
         target, drafts = self.memory_requests
-        if self.head and not self.head.required:
-            headless = self.target.with_head(None).memory_request
-            if reason := search.why_not_head(target, headless, machine):
-                return self.without_head(reason).placed_with_fewest_states(machine)
+        if reason := self._why_not_head(machine):
+            return self.without_head(reason).placed_with_fewest_states(machine)
         ranked = search.place(target, drafts, machine)
         notes = [*self.notes, *explain.notices(ranked, target, drafts, self.machine)]
         models, free = [], self.machine.free

@@ -25,6 +25,10 @@ from localspec_registry.progress import Report, ignore
 _Result = TypeVar("_Result")
 
 
+class _HeadFailed(Exception):
+    """An automatic head could not be loaded, and another draft can take its place."""
+
+
 class LoadedModel:
     """A loaded target or draft model: its weights, its context and its cost curve.
 
@@ -113,8 +117,6 @@ class LoadedModels:
             resources.callback(self._weights.keep_only, ())
             resources.callback(self._contexts.close)
             self._open(plan, interrupt, report, first=True)
-            if unplaced.head and not self.head:
-                pairing.record_acceptance(plan.target.model, unplaced.head.model, 0, 0)
             self.tokenizer = Tokenizer(self.target.weights.vocabulary, self.target.weights.path)
             resources.callback(self.tokenizer.close)
             self.resources = resources.pop_all()
@@ -179,6 +181,8 @@ class LoadedModels:
             except (LoadError, DecodeError) as error:
                 if head.required:
                     raise
+                if first and head.fallbacks:
+                    raise _HeadFailed(str(error)) from error
                 self._weights.keep_only(specs[: 1 + len(plan.drafts)])
                 plan = plan.without_head(str(error))
         self.plan: LoadPlan = plan
@@ -198,9 +202,23 @@ class LoadedModels:
 
 def open_models(unplaced: LoadPlan, interrupt: Interrupt, report: Report = ignore) -> LoadedModels:
     """Loads the first of the plan's attempts that works. `report` must not raise."""
-    return _first_that_works(
-        unplaced.attempts(), lambda plan: LoadedModels(unplaced, plan, interrupt, report)
-    )
+    models = _open_with_any_draft(unplaced, interrupt, report)
+    loaded = models.plan.head
+    if unplaced.head and not (loaded and loaded.model == unplaced.head.model):
+        pairing.record_acceptance(unplaced.target.model, unplaced.head.model, 0, 0)
+    return models
+
+
+def _open_with_any_draft(plan: LoadPlan, interrupt: Interrupt, report: Report) -> LoadedModels:
+    unplaced = plan.with_draft_that_fits(report)
+    try:
+        return _first_that_works(
+            unplaced.attempts(), lambda placed: LoadedModels(unplaced, placed, interrupt, report)
+        )
+    except _HeadFailed as failure:
+        reason = str(failure)
+    # The next draft may need another placement, or the target's own MTP layer, so all is reloaded.
+    return _open_with_any_draft(unplaced.with_next_draft(reason, report), interrupt, report)
 
 
 def _first_that_works(plans: Iterable[LoadPlan], attempt: Callable[[LoadPlan], _Result]) -> _Result:

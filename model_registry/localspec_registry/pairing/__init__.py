@@ -219,6 +219,9 @@ def ranked(target: LocalModel, models: list[LocalModel]) -> list[Candidate]:
             if is_head(model)
             else priors.of_model(target, words, size)
         )
+        if model.origin == borrowed.ORIGIN:
+            # It brings an output matrix too, so it is never cheaper than the target's own head.
+            size = max(size, model_arch.describe(target.path).head_size)
         # A block's advantage must not put an unknown head before one that was made for the target.
         is_known = tries >= _PRIOR_WEIGHT or priors.is_made_for(model, target)
         block_size = _tokens_in_a_pass(model) if is_known and is_head(model) else 0

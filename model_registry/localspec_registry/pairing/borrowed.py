@@ -9,8 +9,9 @@ import dataclasses
 import hashlib
 import os
 import shutil
-import uuid
 from pathlib import Path
+
+from filelock import FileLock
 
 from localspec_registry import folders, storage
 from localspec_registry.errors import ModelFileError, StorageError
@@ -38,12 +39,15 @@ def heads_for(target: LocalModel, library: Library) -> list[LocalModel]:
     def shape(arch: ModelArch) -> tuple[int, ...]:
         return arch.width, arch.layers, arch.vocabulary_size
 
-    ours = shape(model_arch.describe(target.path))
+    own = model_arch.describe(target.path)
+    # The other formats in the target's repo have the same head as it has.
+    repo = target.repo if own.kind else ""
     alike = [
         model
         for model in library.models
         if model.info.architecture == target.info.architecture and model.path != target.path
-        if shape(model_arch.describe(model.path)) == ours
+        if not (repo and model.repo == repo)
+        if shape(model_arch.describe(model.path)) == shape(own)
     ]
     return list(filter(None, map(head_of, alike)))
 
@@ -79,24 +83,28 @@ def _folder_of(model: Path) -> Path:
 
 def _copy(head: LocalModel, path: Path, report: Report) -> None:
     """The head needs the model's embeddings and output matrix too."""
-    arch, scratch = model_arch.describe(head.path), path.with_name(f"{uuid.uuid4().hex}.part")
+    arch, scratch = model_arch.describe(head.path), path.with_suffix(".part")
 
     def keeps(tensor: str) -> bool:
         return arch.is_in_mtp(tensor) or not tensor.startswith("blk.")
 
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.with_name(_SOURCE).write_bytes(os.fsencode(head.path))
-        keys = gguf_copy.stored_keys(head.path)
-        gguf_copy.write(scratch, keys, head.path, head.name, report, keeps)
-        # Another process may have made the same copy meanwhile, and loaded it.
-        if not path.exists():
-            storage.replace(scratch, path)
+        # With one name for the partial copy, the next try replaces what a killed process has left.
+        with FileLock(path.with_suffix(".lock")):
+            # Another process may have made the same copy meanwhile, and loaded it.
+            if path.exists():
+                return
+            try:
+                path.with_name(_SOURCE).write_bytes(os.fsencode(head.path))
+                keys = gguf_copy.stored_keys(head.path)
+                gguf_copy.write(scratch, keys, head.path, head.name, report, keeps)
+                storage.replace(scratch, path)
+            finally:
+                with contextlib.suppress(OSError):
+                    scratch.unlink()
     except OSError as error:
         raise StorageError(
             f"Cannot copy the head {head.name} to {path.parent}: {error.strerror}. "
             "Check the disk's free space and permissions."
         ) from error
-    finally:
-        with contextlib.suppress(OSError):
-            scratch.unlink()
