@@ -5,6 +5,7 @@ recurrent state whatever the range of positions, so with an empty range it copie
 shared state is copied on write.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -109,8 +110,8 @@ class RecomputingSequence(LlamaSequence):
         super().checkpoint(lasting, resume_points)
 
     def save(self) -> SeqState:
-        self.catch_up()
-        return super().save()
+        """Leaves out the tokens that are to be recomputed, as no pass may run between steps."""
+        return dataclasses.replace(super().save(), tokens=self.tokens[: self._num_computed])
 
     @property
     def _num_computed(self) -> int:

@@ -153,9 +153,11 @@ class KVCacheManager:
 
     def take_over(self, cache: SavedCache) -> None:
         """Fills a new context. Sequences that shared cells do so again."""
-        # Only a recurrent model can have fewer sequences than before, and it shares no cells.
+        # A recurrent target and its draft models can have fewer sequences than before.
         surplus = max(0, len(cache.sequences) - len(self._idle))
-        cache.on_host.update((each.saved, each.key) for each in cache.sequences[:surplus])
+        cache.on_host.update(
+            (each.saved, each.key) for each in cache.sequences[:surplus] if not each.shared
+        )
         for sequence, (saved, key, source, shared) in zip(
             self._idle, cache.sequences[surplus:], strict=False
         ):
@@ -163,8 +165,8 @@ class KVCacheManager:
             fits = _cells(self._idle) + len(saved.tokens) - shared <= self._context.cells
             if fits and not shared:
                 sequence.restore(saved)
-            elif fits and self._idle[source].tokens:
-                sequence.restore(saved, self._idle[source], shared)
+            elif fits and source >= surplus and self._idle[source - surplus].tokens:
+                sequence.restore(saved, self._idle[source - surplus], shared)
         cache.sequences.clear()
         for saved, key in cache.on_host.items():
             self._prompt_cache.put(saved, key)

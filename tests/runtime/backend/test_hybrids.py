@@ -187,6 +187,20 @@ def test_a_wrong_draft_token_costs_no_pass_and_logits_stay_on_the_device(
     assert (len(sequence.tokens), context.passes()[0]) == (13, 6)
 
 
+def test_saving_a_sequence_takes_no_pass_that_a_cancelled_reply_could_stop(context_of, tmp_path):
+    context = context_of(random_hybrid(tmp_path / "m.gguf", "granitehybrid"), GGML)
+    running, other = context.sequences[:2]
+    running.feed([7, 8, 9], 0)
+    context.run([SeqBatch(running, [10, 11, 12, 13], 4, [-1, 0, 1, 2])])
+    running.keep([0, 1])
+    context.watch(cancelled := Interrupt())
+    cancelled.set()
+    other.restore(running.save())
+    assert (running.tokens, other.tokens) == ([7, 8, 9, 10, 11], [7, 8, 9])
+    context.watch(Interrupt())
+    assert np.allclose(np.array(other.feed([10, 11, 14])), running.feed([14]), atol=0.01)
+
+
 @pytest.mark.parametrize(
     ("kind", "size", "rollback"),
     [

@@ -2,6 +2,7 @@
 
 import threading
 
+import numpy as np
 import pytest
 
 import localspec
@@ -9,6 +10,8 @@ from localspec.api.internal import grow_context
 from localspec.api.model import engine_of
 from localspec.backend.context.llama_context import LlamaContext
 from localspec.engine import outputs
+from localspec.engine.cache.host import PromptCache
+from localspec.engine.cache.manager import KVCacheManager
 from localspec.loading import loader
 from localspec.loading.profile import CURVES
 from tests.support import rules
@@ -108,6 +111,28 @@ def test_a_growing_context_keeps_its_sequences_or_takes_their_memory(
     assert (engine_of(model).target.size, sequences(model)) == (4096, 1)
     again = [finished(model.complete(noise(60, seed), **BRIEF)) for seed in (5, 6)]
     assert [reply.stats.cached_tokens for reply in again] == [48, 48]
+
+
+def test_a_draft_model_that_shares_cells_follows_its_target_to_fewer_sequences(load, roomy):
+    def cache_manager(parallel):
+        model = load(roomy["llama"], context=2048, parallel=parallel, flash_attention=True)
+        return KVCacheManager(engine_of(model).target, PromptCache(1 << 30, None, can_seq_rm=True))
+
+    def last_logits(manager, text):
+        sequence = manager.allocate(text[:-1], None)
+        cached.append(len(sequence.tokens))
+        logits = np.array(sequence.feed(text[len(sequence.tokens) :]))
+        manager.free(sequence)
+        return logits
+
+    # The first two start alike, and so do the next two, and so on.
+    texts = [[10 + n // 2] * 40 + [30 + n] * 40 for n in range(12)]
+    before, after, cached = cache_manager(4), cache_manager(1), []
+    wanted = [last_logits(before, text) for text in texts]
+    after.take_over(before.hand_over(with_cache=True))
+    for text, logits in reversed(list(zip(texts, wanted, strict=True))):
+        assert np.allclose(last_logits(after, text), logits, atol=0.1)
+    assert cached[12:20] == [79] * 8
 
 
 def test_a_block_of_16_gives_chains_of_15_with_a_cost_curve_of_their_own(load, tmp_path):
