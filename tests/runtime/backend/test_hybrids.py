@@ -1,6 +1,7 @@
 """Whatever a hybrid model's sequences go through, their logits are those of plain decoding."""
 
 import contextlib
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -10,13 +11,14 @@ from localspec.backend import kernels
 from localspec.backend.context.llama_context import LlamaContext
 from localspec.backend.context.params import ContextSettings
 from localspec.backend.context.rollback import Rollback
+from localspec.backend.ffi import native
 from localspec.backend.ffi.layout import Offload
 from localspec.backend.interface import MAX_OUTPUTS, MAX_RECOMPUTED, SeqBatch
 from localspec.backend.kv import hybrid_kernels
 from localspec.backend.model.llama_model import LlamaModel
 from localspec.interrupt import Interrupt
-from tests.support import tiny
-from tests.support.hybrids import SIZE, random_hybrid
+from tests.support import heads, tiny
+from tests.support.hybrids import LAYOUTS, SIZE, random_hybrid
 from tests.support.marks import slow_except
 from tests.support.planning import as_on_a_gpu
 
@@ -137,6 +139,24 @@ def test_on_our_kernels_trees_have_the_bits_of_plain_decoding(
     assert (context.rollback, context.max_tree_size) == (Rollback.REPLAY, MAX_OUTPUTS)
     texts, rows = walked(context, seed)
     assert np.array_equal(rows, plain_rows(context_of(path, replace(settings, threads=1)), texts))
+
+
+def test_trees_are_right_where_ggml_computes_a_part_of_each_layer(context_of, tmp_path):
+    """Older files of Qwen3-Next have one input matrix, whose results ggml regroups."""
+    layout = LAYOUTS["qwen3next"](SIZE)
+    values = {name: heads.random_tensor(name, shape, SIZE) for name, shape in layout.shapes.items()}
+    for name in [name for name in values if "attn_gate" in name]:
+        both = values.pop(name.replace("attn_gate", "attn_qkv")), values.pop(name)
+        values[name.replace("attn_gate", "ssm_in")] = np.concatenate(both)
+    path = heads.write(tmp_path / "m.gguf", layout, values, tiny.vocabulary())
+    with native.logged() as log:
+        context = context_of(path, OURS)
+    assert int(re.findall(r"splits = (\d+)", "".join(log))[-1]) > 2
+    assert context.rollback is Rollback.REPLAY
+    texts, rows = walked(context, 0, steps=15)
+    assert np.array_equal(rows, plain_rows(context_of(path, OURS), texts))
+    theirs = plain_rows(context_of(path, GGML), texts)
+    assert np.median(np.abs(rows - theirs).max(1)) < 0.01 * theirs.std()
 
 
 @pytest.mark.parametrize("kind", hybrid_kernels.ARCHITECTURES)
