@@ -35,6 +35,7 @@ class TreeBuilder:
         for state in tree.model_states:
             if state.disabled_reason:
                 continue
+            state.token_price = self.prices.of_token()
             costs = self._enabled[state] = gating.PassCosts(state, self.prices.rate)
             if always:
                 state.window = len(tree.request.token_ids)

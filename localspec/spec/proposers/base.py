@@ -90,6 +90,8 @@ class ProposerState(ABC):
         self.prefill_seconds = 0.0
         # To catch up with the sequence, it may prefill only so many of the last tokens.
         self.window = len(request.token_ids)
+        # A draft token that is less likely than this does not pay for its place in this step.
+        self.token_price = 0.0
 
     def sync(self) -> str | None:
         """Catches up with the sequence as far as that is free, or says why it cannot draft now."""

@@ -8,7 +8,8 @@ from localspec.spec.proposers.heads.state import HeadState
 from localspec.spec.proposers.model_base import NUM_LOGITS
 from localspec.spec.tree import Path
 
-# On a CPU a block has one of these lengths: the first whose end is this unlikely to be reached.
+# On a CPU a block has one of these lengths: the first whose end is this unlikely to be reached, or
+# too unlikely to be worth verifying.
 _LENGTHS, _UNLIKELY = (3, 5, 7, 11, 15), 0.15
 
 
@@ -25,7 +26,8 @@ class DFlashState(HeadState):
             return min(mode, most)
         is_fixed = context.static_shapes or context.head_spec.reads_anchor
         rate = 1.0 if is_fixed else self._calibration.rate
-        return min(next((n for n in _LENGTHS if rate**n < _UNLIKELY), most), most)
+        unlikely = max(_UNLIKELY, min(1.0, self.token_price))
+        return min(next((n for n in _LENGTHS if rate**n < unlikely), most), most)
 
     def batch_size(self, path: Path) -> int:
         return self.block_size() + self._num_unused()
