@@ -316,6 +316,16 @@ async def test_a_reply_is_saved_once_another_program_lets_go(says, held):
     assert saved[1] == ("Hello", "stop")
 
 
+async def test_the_warning_goes_if_the_very_next_try_saves(says):
+    async with chatting(says("ok")) as user:
+        await user.until(lambda: user.app.loaded)
+        user.app.history.unsaved = "It is locked."
+        user.screen.show_status()
+        user.screen._frame()
+        await user.until(lambda: not user.app.history.unsaved)
+        assert "Not saved yet" not in user.sees
+
+
 async def test_roles_show_without_colour_and_figures_show_once(says):
     async with chatting(says("an ", "answer")) as user:
         for number in range(3):

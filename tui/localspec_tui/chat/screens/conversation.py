@@ -200,6 +200,7 @@ class ConversationScreen(Screen[None]):
         names = " + ".join([loaded.name, *loaded.drafts]) if loaded else ""
         self._lines["heading"].set(self.chat.title, load.name if load else names or "no model")
         self._lines["activity"].set(self._activity())
+        self._unsaved_told = bool(self.chat_app.history.unsaved)
         left_out = self.memory.left_out if loaded else 0
         gauge = status.gauge_text(loaded, self._tokens_used, left_out) if loaded else ""
         keys = [("Esc", "stops"), *_KEYS[1:2]] if self.busy else _KEYS
@@ -314,7 +315,6 @@ class ConversationScreen(Screen[None]):
         elif not self.chat_app.model_host.loading:
             self._frames.pause()
         if self.chat_app.model_host.loading or self._unsaved_told != bool(history.unsaved):
-            self._unsaved_told = bool(history.unsaved)
             self.show_status()
 
     def _show_stream(self, stream: ReplyStream) -> None:
