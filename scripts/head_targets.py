@@ -21,6 +21,7 @@ _SETS = {
     "MTP_CHAINED": "There may be several MTP layers, one for each draft token.",
     "MTP_MASKED": "The MTP graph can leave out the states of tokens without logits, and some must.",
     "MTP_HYBRID": "The MTP context has a hybrid's memory, which splits a batch by sequences.",
+    "SNAPSHOTS": "llama.cpp can undo a recurrent model's last tokens, from a state for each.",
 }
 
 
@@ -55,6 +56,10 @@ class _Source:
         start = re.compile(rf"[^\n]*llama_model_{model}::{name}(<\w+>)?(::\w+)?\(")
         return "".join(filter(start.match, self.definitions)) or self.member(parent, name)
 
+    def has_snapshots(self, constant: str) -> bool:
+        cases = re.findall(r"(?ms)^bool llm_arch_supports_rs_rollback.*?^\}", self._arch)[0]
+        return f"case {constant}:" in cases
+
     def has_hybrid_mtp_memory(self, constant: str) -> bool:
         """Other hybrids are named as exceptions, or have a case that makes a plain KV cache."""
         hybrids = re.findall(r"(?ms)^bool llm_arch_is_hybrid.*?^\}", self._arch)[0]
@@ -86,6 +91,7 @@ def derive(folder: Path) -> dict[str, list[str]]:
             "MTP_CHAINED": "nextn_layer_offset" in mtp and "n_layer_nextn == 1" not in mtp,
             "MTP_MASKED": re.search(r"ggml_get_rows\([^;]*inp_out_ids\)", before_state),
             "MTP_HYBRID": has_mtp and code.has_hybrid_mtp_memory(constant),
+            "SNAPSHOTS": code.has_snapshots(constant),
         }
         for name in filter(facts.__getitem__, facts):
             sets[name].append(architecture)

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from localspec.backend import kernels
-from localspec.backend.context.rollback import SPARE_IDS, WITH_SNAPSHOTS, Rollback
+from localspec.backend.context.rollback import SPARE_IDS, Rollback
 from localspec.backend.ffi.binding import llama_cpp
 from localspec.backend.interface import MAX_BRANCHES, MAX_OUTPUTS
 from localspec.backend.kv import hybrid_kernels
 from localspec.backend.kv.state_layout import GGML_TYPES, StateLayout
 from localspec.backend.model.llama_model import LlamaModel
+from localspec_registry.metadata import graphs
 
 # Sequences that keep finished prompts cached, beside those of the running requests.
 _IDLE_SEQUENCES = 8
@@ -107,7 +108,7 @@ def _suits_hybrid_kernels(weights: LlamaModel, settings: ContextSettings) -> boo
 
 
 def _ggml_rollback(weights: LlamaModel) -> Rollback:
-    return Rollback.SNAPSHOTS if weights.architecture in WITH_SNAPSHOTS else Rollback.RECOMPUTE
+    return Rollback.SNAPSHOTS if weights.architecture in graphs.SNAPSHOTS else Rollback.RECOMPUTE
 
 
 def _flash_attention(settings: ContextSettings, weights: LlamaModel) -> bool | None:

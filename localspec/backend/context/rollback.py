@@ -2,15 +2,6 @@
 
 import enum
 
-# Those of `llm_arch_supports_rs_rollback`.
-WITH_SNAPSHOTS = frozenset(
-    {
-        *("qwen35", "qwen35moe", "qwen4exp", "clover_moe", "glm5-next", "bailingmoe3"),
-        *("nemotron_h", "nemotron_h_moe", "lfm2", "lfm2moe", "lfm3", "kimi-k3", "kimi-k31"),
-        *("deepseek4", "deepseek41", "inkling2", "inkling2_loop"),
-    }
-)
-
 
 class Rollback(enum.Enum):
     REPLAY = enum.auto()

@@ -55,3 +55,10 @@ MTP_MASKED = (
 MTP_HYBRID = (
     "glm5-next", "qwen4exp",
 )  # fmt: skip
+
+# llama.cpp can undo a recurrent model's last tokens, from a state for each.
+SNAPSHOTS = (
+    "bailingmoe3", "clover_moe", "deepseek4", "deepseek41", "glm5-next", "inkling2",
+    "inkling2_loop", "kimi-k3", "kimi-k31", "lfm2", "lfm2moe", "lfm3", "nemotron_h",
+    "nemotron_h_moe", "qwen35", "qwen35moe", "qwen4exp",
+)  # fmt: skip
