@@ -16,7 +16,8 @@ ALLOWED = {
 
 
 def folder_of(path):
-    return path.resolve().parent.relative_to(SOURCES).as_posix()
+    """The formats count as a part of `cpu/compute`."""
+    return path.resolve().parent.relative_to(SOURCES).as_posix().removesuffix("/formats")
 
 
 def test_each_folder_includes_only_those_below_it():

@@ -8,7 +8,6 @@ import argparse
 import contextlib
 import random
 import string
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,7 +24,7 @@ MIB = 1 << 20
 
 def resident() -> int:
     memory = psutil.Process().memory_info()
-    return int(memory.rss - memory.shared if sys.platform == "linux" else memory.rss)
+    return int(memory.rss - getattr(memory, "shared", 0))
 
 
 def in_new_context(model: localspec.Model) -> int:
