@@ -180,9 +180,9 @@ class EngineCore:
             return [StepOutput(error=error) for _ in requests]
 
     def _prepare_contexts(self) -> None:
-        """Makes the contexts anew after a GPU's failure, and grows them as the requests need."""
+        """Makes the contexts anew if a failure spoilt one, and grows them as the requests need."""
         requests = self.scheduler.requests
-        if requests and self._models.gpu_has_failed and not self._growth.failure:
+        if requests and self._models.needs_new_contexts and not self._growth.failure:
             with self._replacing_contexts():
                 self.scheduler.preempt_all()
                 self._unload()

@@ -88,7 +88,7 @@ class ContextGrowth:
         return " ".join(note for note in self.pipeline.plan.notes if note not in before.notes)
 
     def recover(self, unloading: Callable[[], None]) -> str:
-        """Makes the contexts anew after the GPU has failed, and says what has had to change.
+        """Makes the contexts anew after a pass has failed, and says what has had to change.
 
         They are planned with the memory that is free now, as a shortage is the usual cause.
         """

@@ -122,8 +122,8 @@ class LoadedModels:
             self.resources = resources.pop_all()
 
     @property
-    def gpu_has_failed(self) -> bool:
-        return any(weights.gpu_has_failed for weights in self._weights)
+    def needs_new_contexts(self) -> bool:
+        return any(weights.needs_new_contexts for weights in self._weights)
 
     def can_reopen(self, plan: LoadPlan) -> bool:
         """Whether the plan can be loaded: weights that move are read from their files again."""
@@ -154,7 +154,7 @@ class LoadedModels:
                 before_unload()
             self._weights.keep_only(specs)
             for weights in self._weights:
-                weights.gpu_has_failed = False
+                weights.needs_new_contexts = False
             self._open(plan, interrupt, ignore, first=False)
 
         _first_that_works(plans, attempt)

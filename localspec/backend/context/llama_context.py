@@ -187,6 +187,8 @@ class LlamaContext:
             else:
                 self._handle.run(batch)
         except DecodeError:
+            # To gather these sequences, `find_slot` has given others cells that were never filled.
+            self.weights.needs_new_contexts |= self.recurrent and len(parts) > 1
             for part in parts:
                 part.sequence.truncate(0)
             raise

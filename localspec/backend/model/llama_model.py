@@ -44,8 +44,8 @@ class LlamaModel:
     """A `llama_model`: the weights of one GGUF file, loaded onto their devices.
 
     `kernel_share` is the share of the CPU's matrices that `kernels` has taken, by bytes.
-    `expert_share` is the share of the experts that a token uses. Once `gpu_has_failed` is set, the
-    model's contexts must be made again.
+    `expert_share` is the share of the experts that a token uses. `needs_new_contexts` is set once a
+    failed pass has spoilt a context, as any failure of a GPU does.
     """
 
     def __init__(
@@ -116,7 +116,7 @@ class LlamaModel:
         self.path = path
         self.adapters = Adapters()
         self.kernels = kernels
-        self.gpu_has_failed = False
+        self.needs_new_contexts = False
         self.kernel_share: float = counted.taken / max(1, counted.offered) if counted else 0.0
         self.offloaded = offload.layers > 0
         self.attends_on_cpu: bool = offload.layers <= llama_cpp.llama_model_n_layer(handle)
@@ -150,7 +150,7 @@ class LlamaModel:
         """
         self.connections.require_alive()
         if log and native.gpu_has_failed(log):
-            self.gpu_has_failed = True
+            self.needs_new_contexts = True
             raise DecodeError(
                 f"The GPU failed in a pass of {self.path.name}: {native.last_error(log)}. "
                 "If memory is short, close other programs. Then try again."

@@ -7,7 +7,9 @@ import pytest
 from localspec.api.model import engine_of
 from localspec.backend.context.llama_context import LlamaContext
 from localspec.backend.context.rollback import Rollback
+from localspec.backend.ffi.binding import llama_cpp
 from localspec.backend.interface import MAX_RECOMPUTED
+from localspec.errors import DecodeError
 from tests.support import heads
 from tests.support.hybrids import SIZE, random_hybrid
 from tests.support.marks import slow_except
@@ -84,3 +86,23 @@ def test_a_head_drafts_for_a_hybrid_on_our_kernels(load, tmp_path, kind):
     for speculation in ("auto", 5):
         reply = model.complete("Once upon a time", seed=1, max_tokens=80, speculation=speculation)
         assert (finished(reply).tokens, reply.stats.drafted > 0) == (plain, True)
+
+
+def test_a_failed_pass_of_several_sequences_leaves_no_state_in_use(
+    load, together, pair, monkeypatch
+):
+    def failing(context, batch):
+        if len({batch.seq_id[row][0] for row in range(batch.n_tokens)}) > 1 and not failed:
+            failed.append(engine_of(model).target)
+            return -2
+        return decode(context, batch)
+
+    model, failed, decode = load(pair("qwen35")[0], **OUR_KERNELS), [], llama_cpp.llama_decode
+    expected = tokens(model)
+    monkeypatch.setattr(llama_cpp, "llama_decode", failing)
+    replies = [model.complete(noise(20, seed), max_tokens=20) for seed in range(2)]
+    together(model, replies)
+    with pytest.raises(DecodeError, match="status -2"):
+        replies[0].text()
+    assert tokens(model) == expected
+    assert engine_of(model).target is not failed[0]
