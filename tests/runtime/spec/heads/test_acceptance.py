@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 
 from localspec import Step, Text
+from localspec.api.model import engine_of
 from localspec.backend.context import head as head_context
 from localspec.backend.kv.head_state import HeadKVState
 from localspec.backend.kv.hidden_states import HiddenStateReader
 from tests.support import rules
 from tests.support.architectures import KINDS, tapped
+from tests.support.planning import FixedCurve
 
 START, TOKENS, CHAIN = 100, 73, 5
 READ_LAYERS = [kind for kind in KINDS if kind.startswith(("dflash", "dspark", "eagle3"))]
@@ -56,6 +58,19 @@ def test_a_head_is_right_again_after_each_wrong_draft_token(count, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_planner_makes_use_of_a_head(count, kind):
     assert count(kind, speculation="auto", gaps=True)[-1].stats.tokens_per_step > 3
+
+
+def test_a_block_is_shorter_where_verifying_a_token_is_dear(load, tmp_path):
+    def first_block(cost_of_a_token):
+        model = load(*rules.pair(tmp_path, "dflash", None))
+        engine, sizes = engine_of(model), []
+        engine.spec_controller.curve = FixedCurve(1000.0, cost_of_a_token)
+        run = engine.drafts[0].run
+        engine.drafts[0].run = lambda *given: sizes.append(done := run(*given)) or done
+        model.complete(rules.prompt(START), max_tokens=20, temperature=0).text()
+        return sizes[0][0]
+
+    assert first_block(0.3) < first_block(0.01)
 
 
 def shifted(start, rows, seen):
