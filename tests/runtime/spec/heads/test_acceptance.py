@@ -61,8 +61,10 @@ def test_the_planner_makes_use_of_a_head(count, kind):
 
 
 def test_a_block_is_shorter_where_verifying_a_token_is_dear(load, tmp_path):
+    files = rules.pair(tmp_path, "dflash", None)
+
     def first_block(cost_of_a_token):
-        model = load(*rules.pair(tmp_path, "dflash", None))
+        model = load(*files)
         engine, sizes = engine_of(model), []
         engine.spec_controller.curve = FixedCurve(1000.0, cost_of_a_token)
         run = engine.drafts[0].run
