@@ -35,10 +35,11 @@ test-sanitized: setup
 	LOCALSPEC_KERNELS_FOLDER=$(CURDIR)/build/sanitized/kernels LOCALSPEC_TEST_SANITIZED=address \
 	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest -q -rN tests/runtime/backend/kernels \
-	tests/runtime/backend/step \
+	tests/runtime/backend/step tests/runtime/backend/test_hybrids.py \
 	--ignore tests/runtime/backend/kernels/test_library.py --capture=sys $(ARGS)
 	LOCALSPEC_TEST_SANITIZED=thread $(BIN)/pytest -q -rN --capture=sys $(ARGS) \
-	tests/runtime/backend/kernels/test_products.py tests/runtime/backend/kernels/test_attention.py
+	tests/runtime/backend/kernels/test_products.py tests/runtime/backend/kernels/test_attention.py \
+	tests/runtime/backend/kernels/test_delta_net.py
 
 lint: setup
 	$(BIN)/ruff check .
