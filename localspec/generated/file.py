@@ -1,6 +1,6 @@
 """This module writes a generated model's GGUF file."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from localspec.generated.tokens import BOS, EOS, Token
 from localspec.text.input.default_templates import CHATML
+from localspec_registry.convert.writing import add_key
 
 Quantised = tuple[NDArray[Any], gguf.GGMLQuantizationType]
 """A quantised matrix is its bytes and their type."""
@@ -28,16 +29,9 @@ def write(
 ) -> Path:
     """Writes the file. The architecture's name goes before the `keys`, but not the `metadata`."""
     writer = gguf.GGUFWriter(path, architecture, **options)
-    add: dict[type, Callable[[str, Any], None]] = {
-        int: writer.add_uint32,
-        float: writer.add_float32,
-        list: writer.add_array,
-        str: writer.add_string,
-        bool: writer.add_bool,
-    }
     own = {f"{architecture}.{key}": value for key, value in keys.items()}
     for key, value in (own | dict(metadata or {})).items():
-        add[type(value)](key, value)
+        add_key(writer, key, value)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list([text for text, _ in tokens])

@@ -79,3 +79,15 @@ def write_tensors(
         writer.write_tensor_data(permute(name, values))
         done += sizes[name]
         report(Progress("convert", title, done, sum(sizes.values())))
+
+
+def add_key(writer: gguf.GGUFWriter, key: str, value: object) -> None:
+    """Adds a key with the type that llama.cpp expects. `gguf` would make an integer signed."""
+    add: dict[type, Callable[[str, Any], None]] = {
+        int: writer.add_uint32,
+        float: writer.add_float32,
+        list: writer.add_array,
+        str: writer.add_string,
+        bool: writer.add_bool,
+    }
+    add[type(value)](key, value)

@@ -3,7 +3,7 @@
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from localspec_registry.convert.checkpoint import LazyTensor, StoredTensor, list_tensors
 from localspec_registry.convert.llama import head_size, rope
-from localspec_registry.convert.writing import write_tensors, writing
+from localspec_registry.convert.writing import add_key, write_tensors, writing
 from localspec_registry.errors import ConversionError
 from localspec_registry.metadata.header import Header, read_header
 from localspec_registry.metadata.model_arch import ModelArch, describe
@@ -163,15 +163,6 @@ def _short(name: str) -> str:
 
 
 def _add_keys(writer: gguf.GGUFWriter, architecture: str, keys: Keys) -> None:
-    add: dict[type, Callable[[str, Any], None]] = {
-        int: writer.add_uint32,
-        float: writer.add_float32,
-        list: writer.add_array,
-        str: writer.add_string,
-        bool: writer.add_bool,
-    }
     for key, value in keys.items():
         if value is not None:
-            add[type(value)](
-                key if key.startswith("tokenizer.") else f"{architecture}.{key}", value
-            )
+            add_key(writer, key if key.startswith("tokenizer.") else f"{architecture}.{key}", value)
