@@ -1,4 +1,4 @@
-"""The signatures of the functions in `csrc/step/`."""
+"""The signatures of the functions in `csrc/step/`, and of those of a hybrid's kernels."""
 
 import array
 import ctypes
@@ -29,6 +29,13 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ngram_free": (None, _POINTER),
     "ngram_extend": (None, _POINTER, _POINTER, _INT),
     "ngram_find": (_INT, _POINTER, _POINTER, _INT, _POINTER, _INT),
+    "hybrid_new": (_POINTER,),
+    "hybrid_free": (None, _POINTER),
+    "hybrid_start": (c_bool, _POINTER),
+    "hybrid_begin_trees": (None, _POINTER, _POINTER, _INT, _INT),
+    "hybrid_end_trees": (None, _POINTER),
+    "hybrid_keep": (c_bool, _POINTER, _INT, _POINTER, _INT),
+    "hybrid_flush": (None, _POINTER),
 }
 
 

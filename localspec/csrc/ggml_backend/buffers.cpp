@@ -9,6 +9,7 @@
 #include "ggml-backend-impl.h"
 #include "pages.h"
 #include "params.h"
+#include "views.h"
 
 namespace localspec {
 namespace {
@@ -22,7 +23,7 @@ uintptr_t round_up(uintptr_t x, size_t unit) { return (x + unit - 1) / unit * un
 
 void get_tensor(ggml_backend_buffer_t, const ggml_tensor* tensor, void* to, size_t offset,
                 size_t size) {
-    const ggml_tensor* whole = tensor->view_src ? tensor->view_src : tensor;
+    const ggml_tensor* whole = whole_of(tensor);
     auto* data = static_cast<uint8_t*>(whole->data);
     if (const PackedTensor matrices(*kernels, whole); matrices.format) {
         with_team(unpacking_threads, nullptr, [&](ThreadTeam& team) {
@@ -36,7 +37,7 @@ void get_tensor(ggml_backend_buffer_t, const ggml_tensor* tensor, void* to, size
 
 void set_tensor(ggml_backend_buffer_t buffer, ggml_tensor* tensor, const void* from, size_t offset,
                 size_t size) {
-    const ggml_tensor* whole = tensor->view_src ? tensor->view_src : tensor;
+    const ggml_tensor* whole = whole_of(tensor);
     auto* data = static_cast<uint8_t*>(whole->data);
     const PackedTensor matrices(*kernels, whole);
     if (!matrices.format) {
@@ -97,7 +98,7 @@ bool is_weights_type(ggml_backend_buffer_type_t type) {
 }
 
 bool in_weights_buffer(const ggml_tensor* tensor) {
-    const ggml_backend_buffer_t buffer = (tensor->view_src ? tensor->view_src : tensor)->buffer;
+    const ggml_backend_buffer_t buffer = whole_of(tensor)->buffer;
     return buffer && is_weights_type(buffer->buft);
 }
 

@@ -189,7 +189,7 @@ void Hybrid::gather_states(const ggml_tensor* op) {
         memcpy(row_of<void>(states, first_cell_ + i), row_of<void>(op, i), op->nb[1]);
 }
 
-// `backend/kv/hybrid_kernels.py` has the signatures of these.
+// `backend/step/functions.py` has the signatures of these.
 EXPORTED Hybrid* localspec_hybrid_new() { return new Hybrid; }
 EXPORTED void localspec_hybrid_free(Hybrid* hybrid) { delete hybrid; }
 EXPORTED bool localspec_hybrid_start(Hybrid* hybrid) { return hybrid->start(); }
