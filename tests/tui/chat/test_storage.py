@@ -60,6 +60,22 @@ def test_search_follows_changes(history):
     assert history.search("badger") == []
 
 
+def test_a_search_gives_the_words_around_the_latest_match(history):
+    long = "word " * 50 + "The sea\n\nÖtter holds hands, as otters do. " + "more " * 50
+    chat = chat_of(history, "An otter?", long, "Thanks")
+    history.rename(chat_of(history, "Hello").id, "Otter facts")
+    by_title, by_text = history.search("otter")
+    assert by_title.snippet is None
+    snippet = by_text.snippet
+    assert (snippet.message, snippet.role) == (chat.thread[1].id, "assistant")
+    assert snippet.parts[1::2] == ("Ötter", "otters")
+    assert snippet.text.startswith("…word word word word word The sea Ötter holds hands")
+    assert (len(snippet.text) < 210, snippet.text[-1]) == (True, "…")
+    assert snippet.starting_within(7).text.startswith("…sea Ötter")
+    assert history.search("thanks")[0].snippet.parts == ("", "Thanks", "")
+    assert history.search("otter", limit=1) == [by_title]
+
+
 @given(st.text("ab\"'*-:()% \0;^") | st.sampled_from(["NEAR(", "a OR", "content:"]))
 def test_search_text_is_never_syntax(text):
     with contextlib.closing(History(None)) as history:

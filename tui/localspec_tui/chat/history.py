@@ -16,6 +16,7 @@ from typing import Any
 from localspec_registry import folders, private
 from localspec_registry.errors import StorageError
 from localspec_tui.chat.message import Attachment, Call, Message
+from localspec_tui.chat.snippet import CLOSE, OPEN, Snippet
 from localspec_tui.settings.values import ChatSettings
 
 VERSION = 2
@@ -31,9 +32,12 @@ _VACUUMED = "vacuumed"
 
 @dataclass(frozen=True)
 class ChatSummary:
+    """A chat in a list. After a search, `snippet` is of its latest message that has the words."""
+
     id: int
     title: str
     updated: float
+    snippet: Snippet | None = None
 
 
 @dataclass(frozen=True)
@@ -144,7 +148,7 @@ class History:
             )
         self.erase_removed()
 
-    def set_leaf(self, chat: int, leaf: int) -> None:
+    def set_leaf(self, chat: int, leaf: int | None) -> None:
         self._run("UPDATE chats SET leaf = ? WHERE id = ?", (leaf, chat))
 
     def rename(self, chat: int, title: str) -> None:
@@ -193,22 +197,33 @@ class History:
         messages = [self._waiting.get(row[0]) or _message(row) for row in rows]
         return StoredChat(title, model, ChatSettings(**json.loads(settings)), leaf, messages)
 
-    def search(self, words: str = "") -> list[ChatSummary]:
+    def search(self, words: str = "", limit: int = _LISTED) -> list[ChatSummary]:
         """The latest chats whose title has the text, or one of whose messages has every word."""
         # Quoted, so that nothing the user types is query syntax.
         terms = " ".join(
             '"' + word.replace('"', '""') + '"*' for word in words.replace("\0", " ").split()
         )
-        condition = (
-            "WHERE instr(lower(title), lower(:words)) OR id IN (SELECT chat FROM messages "
-            "WHERE id IN (SELECT rowid FROM search WHERE search MATCH :terms))"
-        )
+        if not terms:
+            latest = "SELECT id, title, updated FROM chats ORDER BY updated DESC LIMIT ?"
+            return [ChatSummary(*row) for row in self._run(latest, (limit,))]
         rows = self._run(
-            f"SELECT id, title, updated FROM chats {condition if terms else ''} "
-            "ORDER BY updated DESC LIMIT :count",
-            {"words": words.strip(), "terms": terms, "count": _LISTED},
+            "SELECT id, title, updated, found FROM chats LEFT JOIN ("
+            "  SELECT chat, max(id) AS found FROM messages"
+            "  WHERE id IN (SELECT rowid FROM search WHERE search MATCH :terms) GROUP BY chat"
+            ") ON chat = id WHERE found OR instr(lower(title), lower(:words)) "
+            "ORDER BY updated DESC LIMIT :limit",
+            {"words": words.strip(), "terms": terms, "limit": limit},
         )
-        return [ChatSummary(*row) for row in rows]
+        # The plus makes it one search, and not one for each message. FTS5's own `snippet` takes
+        # time that grows with the square of a message's matches.
+        marked = self._run(
+            "SELECT id, role, highlight(search, 0, ?, ?) "
+            "FROM search CROSS JOIN messages ON id = +search.rowid "
+            "WHERE search MATCH ? AND +search.rowid IN (SELECT value FROM json_each(?))",
+            (OPEN, CLOSE, terms, json.dumps([row[-1] for row in rows])),
+        )
+        snippets = {row[0]: Snippet.of(*row) for row in marked}
+        return [ChatSummary(id, title, at, snippets.get(found)) for id, title, at, found in rows]
 
     def recent_prompts(self) -> list[str]:
         """The user's latest messages, the oldest first."""

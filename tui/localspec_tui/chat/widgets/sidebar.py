@@ -14,6 +14,9 @@ from localspec_tui.chat.app_protocol import AppProtocol
 from localspec_tui.chat.history import ChatSummary
 from localspec_tui.safe import safe
 
+_KEYS = "↵ open  ^e rename  ^d delete"
+_BEFORE_MATCH = 10
+
 
 class Sidebar(Vertical):
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -33,7 +36,7 @@ class Sidebar(Vertical):
         options = OptionList(compact=True)
         options.can_focus = False
         yield options
-        yield Static("↵ open  ^e rename  ^d delete", classes="hint")
+        yield Static(_KEYS, classes="hint")
 
     def on_input_changed(self) -> None:
         with self._chat_app.reporting():
@@ -42,13 +45,9 @@ class Sidebar(Vertical):
     def list_chats(self) -> None:
         chats = self._chats = self._chat_app.history.search(self.query_one(Input).value)
         options = self.query_one(OptionList)
-        options.set_options(
-            Content.assemble(
-                (f"{datetime.datetime.fromtimestamp(chat.updated):%d %b} ", "dim"), safe(chat.title)
-            )
-            for chat in chats
-        )
+        options.set_options(map(_label, chats))
         options.highlighted = 0 if chats else None
+        self.query_one(".hint", Static).update(_KEYS if chats else "No chat was found.")
 
     def action_move(self, step: int) -> None:
         options = self.query_one(OptionList)
@@ -64,3 +63,13 @@ class Sidebar(Vertical):
 
     def on_option_list_option_selected(self) -> None:
         self.action_ask("open")
+
+
+def _label(chat: ChatSummary) -> Content:
+    day = f"{datetime.datetime.fromtimestamp(chat.updated):%d %b} "
+    label = Content.assemble((day, "dim"), safe(chat.title))
+    if not chat.snippet:
+        return label
+    parts = enumerate(chat.snippet.starting_within(_BEFORE_MATCH).parts)
+    styles = ("not bold $foreground 60%", "bold $text-warning")
+    return Content.assemble(label, "\n ", *((safe(part), styles[at % 2]) for at, part in parts))
