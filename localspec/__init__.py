@@ -12,6 +12,7 @@ from localspec.errors import (
     GrammarError,
     LoadError,
     OptionError,
+    ParseError,
 )
 from localspec.events import (
     Event,
@@ -30,20 +31,27 @@ from localspec.events import (
 from localspec_registry.errors import DownloadError, LocalspecError, ModelNotFoundError
 from localspec_registry.progress import Progress
 
-# These bring NumPy and llama.cpp with them, so they are imported when first used.
+# These are imported when first used, as most of them bring NumPy and llama.cpp with them.
 _LATE = {
     "Conversation": "api.conversation",
     "Drafter": "spec.proposers.protocol",
+    "InstalledModel": "api.installed",
     "Model": "api.model",
+    "Preset": "settings.values",
     "Reply": "api.reply",
+    "list_models": "api.installed",
+    "list_presets": "api.installed",
     "load": "api.entry",
+    "preset": "api.installed",
     "pull": "api.entry",
 }
 if TYPE_CHECKING:
     from localspec.api.conversation import Conversation
     from localspec.api.entry import load, pull
+    from localspec.api.installed import InstalledModel, list_models, list_presets, preset
     from localspec.api.model import Model
     from localspec.api.reply import Reply
+    from localspec.settings.values import Preset
     from localspec.spec.proposers.protocol import Drafter
 else:
 
@@ -67,6 +75,7 @@ __all__ = [
     "Event",
     "Finish",
     "GrammarError",
+    "InstalledModel",
     "InvalidToolCall",
     "LoadError",
     "LocalspecError",
@@ -75,7 +84,9 @@ __all__ = [
     "ModelNotFoundError",
     "Notice",
     "OptionError",
+    "ParseError",
     "Prefill",
+    "Preset",
     "Progress",
     "Reasoning",
     "Reply",
@@ -84,6 +95,9 @@ __all__ = [
     "Text",
     "ToolCall",
     "ToolCallPiece",
+    "list_models",
+    "list_presets",
     "load",
+    "preset",
     "pull",
 ]

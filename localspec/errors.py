@@ -44,6 +44,10 @@ class GrammarError(LocalspecError):
         self.option = option
 
 
+class ParseError(LocalspecError, ValueError):
+    """A reply cannot be made into its schema's object."""
+
+
 class DecodeError(LocalspecError):
     """llama.cpp or a drafter failed during a reply."""
 

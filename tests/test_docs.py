@@ -9,10 +9,10 @@ import pytest
 
 from localspec.options import LoadOptions, RequestOptions
 from localspec.server.app import ROUTES
+from localspec.settings.reader import read_defaults
 from localspec_registry.library import catalog, index
 from localspec_tui.chat.commands import COMMANDS
 from localspec_tui.cli.commands import COMMANDS as SHELL_COMMANDS
-from localspec_tui.settings.reader import read_defaults
 from tests.support.processes import started
 
 ROOT = Path(__file__).parent.parent

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import localspec
-from localspec_tui.settings.values import settings_path
+from localspec.settings.values import settings_path
 from tests.support import tiny
 from tests.support.processes import localspec_command, press_ctrl_c, started
 from tests.support.texts import noise

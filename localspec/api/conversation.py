@@ -1,7 +1,8 @@
 """A chat that remembers its turns."""
 
+import contextlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Unpack
 
 from localspec.api.read_only import read_only
@@ -11,6 +12,9 @@ from localspec.events import InvalidToolCall, ToolCallPiece
 from localspec.options import RequestOptions, request_options
 from localspec.text.input.messages import Message, messages_of, with_images
 from localspec.text.tools import tool_set
+
+# A choice that forced every reply would never let the model answer.
+_UNFORCED: RequestOptions = {"tool_choice": "auto"}
 
 
 class Conversation:
@@ -66,26 +70,57 @@ class Conversation:
         An invalid call is not run: the model is told why, and may try again. Gives the last reply,
         finished. After `rounds` such rounds, that may be a call again.
         """
+        import asyncio  # Importing it at the top would slow the start of every command.
+
+        functions = self._functions(rounds, options)
+        if any(map(inspect.iscoroutinefunction, functions.values())):
+            _refuse_running_loop()
+        reply = self.send(text, **options)
+        # One loop serves all the calls, as a function may keep a connection on it.
+        with contextlib.closing(asyncio.Runner(loop_factory=asyncio.new_event_loop)) as runner:
+            for _ in range(rounds):
+                if not _awaits_results(reply):
+                    break
+                results = {}
+                for call in reply.tool_calls:
+                    result = tool_set.call(functions[call.name], call.arguments)
+                    if inspect.isawaitable(result):
+                        _refuse_running_loop()
+                        result = runner.run(_awaited(result))
+                    results[call.id] = result
+                reply = self.answer(results, **options | _UNFORCED)
+        reply.text()
+        return reply
+
+    async def arun(self, text: str, rounds: int = 8, **options: Unpack[RequestOptions]) -> Reply:
+        """`run`, without blocking the event loop. A function that is not async runs on a thread."""
+        import asyncio
+
+        functions = self._functions(rounds, options)
+        reply = await asyncio.to_thread(lambda: self.send(text, **options))
+        await reply.atext()
+        for _ in range(rounds):
+            if not _awaits_results(reply):
+                break
+            results = {}
+            for call in reply.tool_calls:
+                function = functions[call.name]
+                result = await asyncio.to_thread(tool_set.call, function, call.arguments)
+                results[call.id] = await result if inspect.isawaitable(result) else result
+            reply = await asyncio.to_thread(self.answer, results, **options | _UNFORCED)
+            await reply.atext()
+        return reply
+
+    def _functions(self, rounds: int, options: RequestOptions) -> dict[str, Callable[..., Any]]:
+        """Checks the arguments of `run`, and gives its tools by name."""
         if type(rounds) is not int or rounds < 0:
             raise OptionError(f"rounds must be a whole number of at least 0, not {rounds!r:.60}.")
         functions = {}
         for tool in request_options(self._defaults | options)["tools"] or ():
-            if not callable(tool) or inspect.iscoroutinefunction(tool):
-                raise OptionError("run takes only plain functions as tools. Use send and answer.")
+            if not callable(tool):
+                raise OptionError("run takes only functions as tools. Use send and answer.")
             functions[tool_set.name_of(tool)] = tool
-        reply = self.send(text, **options)
-        # A choice that forced every reply would never let the model answer.
-        options["tool_choice"] = "auto"
-        for _ in range(rounds):
-            calls = reply.tool_calls
-            if reply.finish_reason != "tool_calls" and not _may_retry(reply):
-                break
-            results = {
-                call.id: tool_set.call(functions[call.name], call.arguments) for call in calls
-            }
-            reply = self.answer(results, **options)
-        reply.text()
-        return reply
+        return functions
 
     def _reply_to(self, messages: list[Message], options: RequestOptions) -> Reply:
         given = self._defaults | options | {"images": None}
@@ -99,9 +134,24 @@ class Conversation:
         return self._earlier + (messages_of([self._latest.message], None) if self._latest else [])
 
 
-def _may_retry(reply: Reply) -> bool:
-    """Whether the model ended its turn with no calls but invalid ones."""
-    return reply.finish_reason == "stop" and bool(reply.invalid_tool_calls) and not reply.tool_calls
+def _awaits_results(reply: Reply) -> bool:
+    """Whether the model ended its turn with calls, be they only invalid ones; runs to the end."""
+    only_invalid = bool(reply.invalid_tool_calls) and not reply.tool_calls
+    return reply.finish_reason == "tool_calls" or (reply.finish_reason == "stop" and only_invalid)
+
+
+def _refuse_running_loop() -> None:
+    import asyncio
+
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return
+    raise OptionError("run cannot wait for an async tool inside an event loop. Await arun instead.")
+
+
+async def _awaited(result: Awaitable[object]) -> object:
+    return await result
 
 
 def _with_results(reply: Reply, results: Mapping[str, Any]) -> list[Message]:

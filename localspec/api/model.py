@@ -152,7 +152,7 @@ class Model:
         from localspec.engine.output_processor import OutputProcessor
 
         processor = OutputProcessor(self._engine, prompt, options, not prefill_only, label=label)
-        return Reply(processor, keep_alive=self)
+        return Reply(processor, keep_alive=self, schema=options["json_schema"])
 
 
 def engine_of(model: Model) -> "EngineCore":

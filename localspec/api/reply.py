@@ -9,7 +9,9 @@ import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from localspec.api.parsing import parsed_answer
 from localspec.engine.thread import POLL_SECONDS
+from localspec.errors import OptionError
 from localspec.events import (
     Event,
     Finish,
@@ -37,12 +39,16 @@ class Reply:
     of reading starts from the beginning.
     """
 
-    def __init__(self, processor: "OutputProcessor", keep_alive: object) -> None:
+    def __init__(self, processor: "OutputProcessor", keep_alive: object, schema: object) -> None:
         self._processor = processor
         self._keep_alive = keep_alive
+        self._schema = schema
         self._events: list[Event] = []
         self._failure: Exception | None = None
         self._advancing = threading.Lock()
+
+    def __str__(self) -> str:
+        return self.text()
 
     def __iter__(self) -> Iterator[str]:
         return (event.text for event in self.events() if isinstance(event, Text))
@@ -124,6 +130,16 @@ class Reply:
     def reasoning(self) -> str:
         """A thinking model's reasoning so far."""
         return "".join(event.text for event in self._events if isinstance(event, Reasoning))
+
+    @property
+    def parsed(self) -> Any:
+        """The answer as an object of its Pydantic `json_schema`, or else as JSON data.
+
+        It runs to the end, and raises `ParseError` unless the answer is whole and valid.
+        """
+        if self._schema is None:
+            raise OptionError("Only a reply with a json_schema is parsed. Give one, or use text().")
+        return parsed_answer(self.text(), self.finish_reason, self._schema)
 
     @property
     def tool_calls(self) -> list[ToolCall]:

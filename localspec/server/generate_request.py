@@ -9,7 +9,7 @@ from localspec.api.reply import Reply
 from localspec.server.api_error import APIError
 from localspec.server.bodies import Json
 from localspec.server.messages import content_of, system_message, unreadable_note
-from localspec.server.names import Preset
+from localspec.settings.values import Preset
 
 MAX_CHOICES = 16
 # The owner's chats and scripts have no salt, so no client's prompt can be matched with theirs.

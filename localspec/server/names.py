@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from typing import Any
 
 from localspec.server.api_error import APIError
+from localspec.settings.values import Preset
 from localspec_registry import library
 from localspec_registry.errors import LocalspecError
 from localspec_registry.library import Library, LocalModel
@@ -16,16 +16,6 @@ _LONGEST_NAME = 500
 def identity_of(file: LocalModel) -> object:
     """Ollama's models may share their weights, and differ in an adapter or a system prompt."""
     return file.path, file.info, file.source.manifest
-
-
-@dataclass(frozen=True)
-class Preset:
-    """A named set of defaults for a request. `load` has keywords of `localspec.load`."""
-
-    model: str | None = None
-    system: str = ""
-    options: Mapping[str, Any] = field(default_factory=dict)
-    load: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,9 @@ from localspec.api.model_details import ModelDetails, details_of
 from localspec.errors import DecodeError, LoadError, OptionError
 from localspec.options import LoadOptions, declared
 from localspec.server.estimates import expected_context, fits_beside
-from localspec.server.names import ModelNames, Preset, ServedModel, identity_of
+from localspec.server.names import ModelNames, ServedModel, identity_of
 from localspec.server.threads import in_thread, run_to_completion
+from localspec.settings.values import Preset
 from localspec_registry.library import LocalModel
 from localspec_registry.metadata import modelfile
 
@@ -66,7 +67,7 @@ class PoolEntry:
 
     model: Model
     details: ModelDetails
-    keywords: Mapping[str, Any]
+    keywords: dict[str, Any]
     keep_alive: float
     stamps: Mapping[Path, Stamp]
     used: float = field(default_factory=time.time)

@@ -17,6 +17,8 @@ import httpx2
 import typer
 
 import localspec
+from localspec.settings.values import ChatSettings, Preset
+from localspec.settings.writer import allow_tool, save_preset
 from localspec_registry.library import index
 from localspec_tui import hints
 from localspec_tui.chat.chat import Chat
@@ -25,8 +27,6 @@ from localspec_tui.chat.export import export
 from localspec_tui.chat.history import History, history_path
 from localspec_tui.chat.message import Attachment, Call
 from localspec_tui.cli.commands import make_app
-from localspec_tui.settings.values import ChatSettings, Preset
-from localspec_tui.settings.writer import allow_tool, save_preset
 from tests.support import tiny
 from tests.support.processes import localspec_command, started
 
@@ -165,7 +165,7 @@ def store_chat(home):
 
 def store_settings(home):
     (home / "settings.toml").write_text(SETTINGS, "utf-8")
-    save_preset("terse", Preset("cub:f32", ChatSettings("Terse", {"top_k": 3}), {"parallel": 2}))
+    save_preset("terse", Preset("cub:f32", "Terse", {"top_k": 3}, {"parallel": 2}))
     allow_tool("notes", "search")
 
 

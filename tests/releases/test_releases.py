@@ -10,14 +10,14 @@ import pytest
 
 import localspec
 from localspec.options import load_options
+from localspec.settings.reader import read_defaults
+from localspec.settings.values import ChatSettings, Preset, ToolServer
 from localspec_registry import library, pairing
 from localspec_registry.metadata import modelfile
 from localspec_tui import hints
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.export import export
 from localspec_tui.chat.history import History, history_path
-from localspec_tui.settings.reader import read_defaults
-from localspec_tui.settings.values import ChatSettings, Preset, ToolServer
 from tests.releases import record
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.txt"))
@@ -114,7 +114,7 @@ def assert_exported_alike(chat, recorded, folder):
 @since_version_2
 def test_presets_and_tool_servers(release):
     defaults = read_defaults()
-    terse = Preset("cub:f32", ChatSettings("Terse", {"top_k": 3}), {"parallel": 2})
+    terse = Preset("cub:f32", "Terse", {"top_k": 3}, {"parallel": 2})
     assert defaults.presets == {"terse": terse}
     assert defaults.mcp == {"notes": ToolServer("notes", ["--quiet"], allow=["search"])}
 

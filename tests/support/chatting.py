@@ -6,8 +6,8 @@ import time
 
 import localspec
 from localspec.api.model import engine_of
+from localspec.settings.values import Defaults
 from localspec_tui.chat.app import ChatApp
-from localspec_tui.settings.values import Defaults
 
 
 class User:

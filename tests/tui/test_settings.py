@@ -3,13 +3,13 @@ import os
 import pytest
 
 import localspec
-from localspec_tui.settings.reader import read_defaults
-from localspec_tui.settings.values import ChatSettings, Preset, settings_path
-from localspec_tui.settings.writer import allow_tool, save_preset
+from localspec.settings.reader import read_defaults
+from localspec.settings.values import ChatSettings, Preset, settings_path
+from localspec.settings.writer import allow_tool, save_preset
 from tests.support.systems import windows_lacks
 
 OLD = "version = 1\n\n[chat]  # mine\ntop_k = 3\n\n[mcp.files]\ncommand = 'x'\n"
-CODER = Preset("fox", ChatSettings('Say "no"\n[x]', {"seed": 1}), {"context": 300, "draft": None})
+CODER = Preset("fox", 'Say "no"\n[x]', {"seed": 1}, {"context": 300, "draft": None})
 
 
 @pytest.fixture

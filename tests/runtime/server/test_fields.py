@@ -23,8 +23,8 @@ from openai.types.responses import response_create_params
 from localspec.api.embeddings import Embeddings
 from localspec.server.api_error import APIError
 from localspec.server.app import ROUTES
-from localspec.server.names import Preset
 from localspec.server.recent import RecentItems
+from localspec.settings.values import Preset
 from localspec.text.input.messages import messages_of
 from tests.support.request_types import TAGS, Sampler
 

@@ -20,8 +20,9 @@ from localspec.loading import hardware
 from localspec.loading.placement import search
 from localspec.server import pool as pools
 from localspec.server.estimates import fits_beside
-from localspec.server.names import ModelNames, Preset
+from localspec.server.names import ModelNames
 from localspec.server.pool import ModelPool, seconds_of
+from localspec.settings.values import Preset
 from localspec_registry.library import index
 from localspec_tui.cli import serve as serve_command
 from tests.support import tiny

@@ -10,12 +10,12 @@ from localspec.backend.model.quantise import quantise
 from localspec.engine.cache import disk
 from localspec.loading import diagnosis
 from localspec.loading.capacity import Capacity
+from localspec.settings.values import Defaults
 from localspec.text.input.default_templates import CHATML
 from localspec_registry.install.import_files import import_path
 from localspec_registry.library import catalog
 from localspec_registry.progress import ignore
 from localspec_tui.chat.history import history_path
-from localspec_tui.settings.values import Defaults
 from tests.support import tiny
 from tests.support.chatting import chatting
 

@@ -10,9 +10,9 @@ import pytest
 import localspec
 from localspec.engine import pipeline
 from localspec.engine.cache import disk
+from localspec.settings.values import ChatSettings, Defaults
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.history import History, history_path
-from localspec_tui.settings.values import ChatSettings, Defaults
 from tests.support import tiny
 from tests.support.chatting import chatting
 

@@ -5,10 +5,10 @@ import re
 import pytest
 
 import localspec
+from localspec.settings.values import ChatSettings, Defaults
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.entries import MemoryMark, Turn
 from localspec_tui.chat.message import Call
-from localspec_tui.settings.values import ChatSettings, Defaults
 from tests.support.chatting import chatting
 
 

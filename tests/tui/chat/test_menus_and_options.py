@@ -13,15 +13,15 @@ import pytest
 
 import localspec
 from localspec.backend.model.quantise import quantise
+from localspec.settings.reader import read_defaults
+from localspec.settings.values import ChatSettings, Defaults, Preset
+from localspec.settings.writer import save_preset
 from localspec_registry.install.import_files import import_path
 from localspec_registry.progress import ignore
 from localspec_tui.chat import attachments, completion
 from localspec_tui.chat.entries import ASKING
 from localspec_tui.chat.history import history_path
 from localspec_tui.chat.palette import Palette
-from localspec_tui.settings.reader import read_defaults
-from localspec_tui.settings.values import ChatSettings, Defaults, Preset
-from localspec_tui.settings.writer import save_preset
 from tests.runtime.loading.test_adapters import write_adapter
 from tests.support import rules, tiny, vision
 from tests.support.chatting import chatting
@@ -197,7 +197,7 @@ async def test_a_part_of_a_name_is_enough_where_one_name_has_it(tmp_path):
     for name in ("fox-135m", "fox-360m"):
         tiny.scripted_model(tmp_path / f"{name}.gguf", ["ok"])
     import_path(tmp_path, "q8_0", ignore, quantise)
-    save_preset("terse", Preset(chat=ChatSettings("Be brief")))
+    save_preset("terse", Preset(system="Be brief"))
     async with chatting("fox-135m") as user:
         await user.enter("/model fox")
         await user.until("fox could mean fox-135m or fox-360m")
@@ -274,7 +274,7 @@ async def test_a_preset_is_saved_and_used(says, tmp_path, asked):
 async def test_a_preset_keeps_nothing_of_the_one_before(says, asked):
     path = str(says("ok"))
     save_preset("plain", Preset(path))
-    terse = Preset(path, ChatSettings("Be brief", {"seed": 7}), {"context": 128, "draft": path})
+    terse = Preset(path, "Be brief", {"seed": 7}, {"context": 128, "draft": path})
     async with chatting(preset=terse) as user:
         await user.press("ctrl+n")
         await user.ask("Hi")

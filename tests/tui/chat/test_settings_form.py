@@ -1,4 +1,4 @@
-from localspec_tui.settings.values import CHAT_OPTIONS
+from localspec.settings.values import CHAT_OPTIONS
 from tests.support.chatting import chatting
 
 

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 import localspec
+from localspec.settings.values import ChatSettings
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.export import export
 from localspec_tui.chat.history import History
 from localspec_tui.chat.message import Attachment, Call
-from localspec_tui.settings.values import ChatSettings
 from tests.support.systems import is_private, windows_lacks
 
 

@@ -5,10 +5,10 @@ import signal
 
 import pytest
 
+from localspec.settings.values import Preset, settings_path
+from localspec.settings.writer import save_preset
 from localspec_tui.chat.entries import ASKING
 from localspec_tui.chat.history import History, history_path
-from localspec_tui.settings.values import ChatSettings, Preset, settings_path
-from localspec_tui.settings.writer import save_preset
 from tests.support import tiny
 from tests.support.processes import wait_until
 from tests.support.systems import windows_lacks
@@ -85,7 +85,7 @@ def test_escape_sequences_never_reach_the_terminal(tmp_path, command):
 
 def test_a_preset_starts_and_what_is_typed_before_the_screen_is_in_the_box(tmp_path):
     path = tiny.scripted_model(tmp_path / "m.gguf", ["one ", "two ", "three"])
-    save_preset("short", Preset(str(path), ChatSettings(options={"max_tokens": 2})))
+    save_preset("short", Preset(str(path), options={"max_tokens": 2}))
     settings_path().write_text(settings_path().read_text(), "utf-16")
     with terminal("chat", "--preset", "short") as shown:
         shown.type("Typed straight after the command")

@@ -10,10 +10,10 @@ import psutil
 import pytest
 
 import localspec
+from localspec.settings.reader import read_defaults
+from localspec.settings.values import ToolServer, settings_path
 from localspec_tui.chat import tools
 from localspec_tui.chat.screens import conversation
-from localspec_tui.settings.reader import read_defaults
-from localspec_tui.settings.values import ToolServer, settings_path
 from tests.support.calling import calling_model
 from tests.support.chatting import chatting
 

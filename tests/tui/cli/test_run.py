@@ -6,8 +6,8 @@ import pytest
 
 import localspec
 from localspec.options import RequestOptions, declared
+from localspec.settings.values import settings_path
 from localspec.text.input.default_templates import CHATML
-from localspec_tui.settings.values import settings_path
 from tests.support import tiny
 from tests.support.calling import calling_model
 from tests.support.running import EXACT, records, run

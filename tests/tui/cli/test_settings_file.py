@@ -6,9 +6,9 @@ import pytest
 from typer.testing import CliRunner
 
 import localspec
+from localspec.settings.values import Preset, settings_path
 from localspec_tui.cli.commands import make_app
 from localspec_tui.cli.loads import with_settings
-from localspec_tui.settings.values import Preset, settings_path
 from tests.support import tiny
 from tests.support.running import records, run, write_lines
 from tests.support.texts import noise

@@ -15,13 +15,13 @@ from textual.message import Message
 from textual.screen import Screen
 
 import localspec
+from localspec.settings.values import Defaults, Preset
 from localspec_tui.chat import commands, prompt_cache, themes
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.history import ChatSummary, History, deleted_chats, history_path
 from localspec_tui.chat.model_host import ModelHost, ModelLoad, ModelState
 from localspec_tui.chat.screens.conversation import ConversationScreen
 from localspec_tui.chat.tools import Toolbox
-from localspec_tui.settings.values import Defaults, Preset
 
 
 @dataclass
@@ -72,7 +72,7 @@ class ChatApp(App[None]):
             updated=lambda loaded: self.post_message(ModelUpdated(loaded)),
         )
         if preset:
-            chat.configure(preset.chat.over(defaults.chat))
+            chat.configure(defaults.chat.with_preset(preset))
         self.conversation = ConversationScreen(self, chat)
         self.conversation.composer.earlier = self._earlier_prompts
         for theme in (themes.DARK, themes.LIGHT):
@@ -161,11 +161,11 @@ class ChatApp(App[None]):
         self.toolbox.start()
 
     def new_chat(self) -> Chat:
-        return Chat(self.history, self._preset.chat.over(self.defaults.chat))
+        return Chat(self.history, self.defaults.chat.with_preset(self._preset))
 
     async def use_preset(self, preset: Preset) -> None:
         """Nothing is left of the last preset, or of what has been set since the start."""
-        self.conversation.configure(preset.chat.over(self.defaults.chat))
+        self.conversation.configure(self.defaults.chat.with_preset(preset))
         await self.begun()
         options = self.defaults.load | _for_any_model(self._flags) | preset.load
         if preset.model and preset.model != (self.loaded and self.loaded.reference):

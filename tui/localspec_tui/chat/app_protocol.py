@@ -3,11 +3,11 @@
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+from localspec.settings.values import Defaults, Preset
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.history import ChatSummary, History
 from localspec_tui.chat.model_host import ModelHost, ModelState
 from localspec_tui.chat.tools import Toolbox
-from localspec_tui.settings.values import Defaults, Preset
 
 
 class AppProtocol(Protocol):

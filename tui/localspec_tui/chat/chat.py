@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from localspec.settings.values import ChatSettings
 from localspec_tui.chat.history import History
 from localspec_tui.chat.message import Attachment, Message
-from localspec_tui.settings.values import ChatSettings
 
 _TITLE_LENGTH = 60
 

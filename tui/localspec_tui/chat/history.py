@@ -13,11 +13,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from localspec.settings.values import ChatSettings
 from localspec_registry import folders, private
 from localspec_registry.errors import StorageError
 from localspec_tui.chat.message import Attachment, Call, Message
 from localspec_tui.chat.snippet import CLOSE, OPEN, Snippet
-from localspec_tui.settings.values import ChatSettings
 
 VERSION = 2
 _APPLICATION_ID = 0x4C535043

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import IO, TYPE_CHECKING, Any
 
 from localspec import LocalspecError
-from localspec_tui.settings.values import ToolServer
+from localspec.settings.values import ToolServer
 
 if TYPE_CHECKING:
     from mcp import Client

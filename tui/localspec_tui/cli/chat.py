@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import localspec
+from localspec.settings.reader import read_defaults
 from localspec_tui.cli.output import tell
 from localspec_tui.cli.parameters import LoadKeywords, OptionalModel, loads_a_model
-from localspec_tui.settings.reader import read_defaults
 
 if TYPE_CHECKING:
     from localspec_tui.chat.app import ChatApp

@@ -6,9 +6,9 @@ from typing import Any
 import typer
 
 import localspec
+from localspec.settings.reader import read_defaults
+from localspec.settings.values import Defaults, Preset, settings_path
 from localspec_tui.cli.output import tell
-from localspec_tui.settings.reader import read_defaults
-from localspec_tui.settings.values import Defaults, Preset, settings_path
 
 
 def with_settings(

@@ -11,6 +11,8 @@ import typer
 import localspec
 from localspec.api import internal
 from localspec.options import RequestOptions, request_options
+from localspec.settings.reader import read_defaults
+from localspec.settings.values import Preset
 from localspec_registry import library
 from localspec_registry.errors import ModelNotFoundError
 from localspec_registry.library import catalog
@@ -25,8 +27,6 @@ from localspec_tui.cli.parameters import (
     usage_errors,
     with_flags,
 )
-from localspec_tui.settings.reader import read_defaults
-from localspec_tui.settings.values import Preset
 
 
 @loads_a_model
@@ -79,13 +79,13 @@ def run(
         "chat_template_kwargs": chat_template_kwargs,
         "logprobs": logprobs,
     }
-    options = chosen.chat.options | options | {k: v for k, v in more.items() if v is not None}
+    options = chosen.options | options | {k: v for k, v in more.items() if v is not None}
     for name, read in _READERS.items():
         if given := options.pop(name, None):
             options[name] = read(given)
     with usage_errors():
         request_options(options)
-    system = (chosen.chat.system if system is None and not raw else system) or None
+    system = (chosen.system if system is None and not raw else system) or None
     inputs = [] if batch else [internal.files.read_text(path, tell) for path in file or ()]
     if not (batch or sys.stdin.isatty()):
         inputs.append(internal.files.read_stream(sys.stdin.buffer, "The piped input", tell))

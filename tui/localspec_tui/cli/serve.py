@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from localspec.settings.reader import read_defaults
 from localspec_tui.cli.loads import load_showing_progress, with_settings
 from localspec_tui.cli.output import tell
 from localspec_tui.cli.parameters import (
@@ -19,7 +20,6 @@ from localspec_tui.cli.parameters import (
     loads_a_model,
     usage_errors,
 )
-from localspec_tui.settings.reader import read_defaults
 
 if TYPE_CHECKING:
     from localspec.server.pool import ModelPool
@@ -88,14 +88,11 @@ def _exit_on_signals() -> None:
 
 
 def _pool(name: str | None, loading: LoadKeywords, keep_alive: float) -> "ModelPool":
-    from localspec.server.names import ModelNames, Preset
+    from localspec.server.names import ModelNames
     from localspec.server.pool import ModelPool
 
     settings = read_defaults(notify=tell)
-    presets = {
-        key: Preset(each.model, each.chat.system, each.chat.options, each.load)
-        for key, each in settings.presets.items()
-    }
+    presets = settings.presets
     if name is None:
         return ModelPool(ModelNames(presets, settings.model), loading, keep_alive, settings.load)
     preset = settings.presets.get(name)

@@ -9,15 +9,8 @@ from typing import Any
 
 from localspec import LocalspecError, ModelNotFoundError, OptionError
 from localspec.options import EFFORTS, LoadOptions, declared, refuse_unknown
-from localspec_registry import library
-from localspec_registry.library import catalog
-from localspec_tui.chat import attachments
-from localspec_tui.chat.app_protocol import AppProtocol
-from localspec_tui.chat.screens.conversation import ConversationScreen
-from localspec_tui.chat.screens.dialogs import pick
-from localspec_tui.chat.screens.settings import SettingsForm
-from localspec_tui.settings.reader import read_defaults
-from localspec_tui.settings.values import (
+from localspec.settings.reader import read_defaults
+from localspec.settings.values import (
     CHAT_OPTIONS,
     LOAD_NAMES,
     Preset,
@@ -25,7 +18,14 @@ from localspec_tui.settings.values import (
     typed_value,
     with_load_option,
 )
-from localspec_tui.settings.writer import save_preset
+from localspec.settings.writer import save_preset
+from localspec_registry import library
+from localspec_registry.library import catalog
+from localspec_tui.chat import attachments
+from localspec_tui.chat.app_protocol import AppProtocol
+from localspec_tui.chat.screens.conversation import ConversationScreen
+from localspec_tui.chat.screens.dialogs import pick
+from localspec_tui.chat.screens.settings import SettingsForm
 
 _SWITCH = {"on": "", "off": ""}
 _SIZES = ("auto", *(str(1024 << power) for power in range(2, 8)))
@@ -127,7 +127,8 @@ async def preset(screen: ConversationScreen, words: str) -> None:
             raise OptionError("Give the preset a name: /preset save NAME.")
         if not chat_app.loaded:
             raise OptionError("Wait until a model is loaded, since the preset names it.")
-        present = Preset(chat_app.loaded.reference, screen.chat.settings, chat_app.load_options)
+        own = screen.chat.settings
+        present = Preset(chat_app.loaded.reference, own.system, own.options, chat_app.load_options)
         saved = save_preset(name, present)
         chat_app.defaults = dataclasses.replace(chat_app.defaults, presets=saved.presets)
         screen.note(f"Saved the preset {name} in {settings_path()}")

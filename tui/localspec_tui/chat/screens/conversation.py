@@ -17,6 +17,7 @@ from textual.widgets import OptionList, Static, TextArea
 from textual.worker import Worker
 
 import localspec
+from localspec.settings.values import ChatSettings
 from localspec_tui.chat import commands
 from localspec_tui.chat.app_protocol import AppProtocol
 from localspec_tui.chat.chat import Chat
@@ -31,7 +32,6 @@ from localspec_tui.chat.widgets import status
 from localspec_tui.chat.widgets.composer import Composer
 from localspec_tui.chat.widgets.status import Line
 from localspec_tui.chat.widgets.transcript import Transcript
-from localspec_tui.settings.values import ChatSettings
 
 if TYPE_CHECKING:
     from localspec_tui.chat.widgets.panel import Panel

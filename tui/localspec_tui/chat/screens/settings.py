@@ -9,9 +9,9 @@ from textual.containers import Grid, VerticalScroll
 from textual.widgets import Input, Label, Static, TextArea
 
 from localspec import OptionError
+from localspec.settings.values import CHAT_OPTIONS, ChatSettings
 from localspec_tui.chat.screens.dialogs import Dialog, heading
 from localspec_tui.safe import safe
-from localspec_tui.settings.values import CHAT_OPTIONS, ChatSettings
 
 
 class SettingsForm(Dialog[ChatSettings]):

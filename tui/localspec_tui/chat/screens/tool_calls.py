@@ -6,10 +6,10 @@ from collections.abc import Callable
 from textual.app import App
 
 from localspec import LocalspecError
+from localspec.settings.writer import allow_tool
 from localspec_tui.chat.app_protocol import AppProtocol
 from localspec_tui.chat.message import Call
 from localspec_tui.chat.screens.approval import ApprovalDialog
-from localspec_tui.settings.writer import allow_tool
 
 
 async def run_calls(

@@ -9,11 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from localspec import OptionError
-from localspec.api.internal import files
+from localspec.errors import OptionError
 from localspec.options import refuse_unknown
-from localspec_tui.settings.migration import stored_text
-from localspec_tui.settings.values import (
+from localspec.settings.migration import stored_text
+from localspec.settings.values import (
     CHAT_OPTIONS,
     LOAD_NAMES,
     ChatSettings,
@@ -24,6 +23,7 @@ from localspec_tui.settings.values import (
     settings_path,
     with_load_option,
 )
+from localspec.text import files
 
 # Version 2 added [presets] and [mcp], so a file of version 1 is read as it is.
 VERSION = 2
@@ -123,7 +123,8 @@ def _with_preset_setting(preset: Preset, name: str, value: Any) -> Preset:
         return replace(preset, model=value)
     if name in LOAD_NAMES:
         return replace(preset, load=with_load_option(preset.load, name, value))
-    return replace(preset, chat=_with_chat_setting(preset.chat, name, value))
+    chat = _with_chat_setting(ChatSettings(preset.system, preset.options), name, value)
+    return replace(preset, system=chat.system, options=chat.options)
 
 
 def _line(text: str, key: Key) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from localspec import OptionError
+from localspec.errors import OptionError
 from localspec.options import (
     LoadOptions,
     RequestOptions,
@@ -43,8 +43,8 @@ class ChatSettings:
         request_options(options)
         return replace(self, options=options)
 
-    def over(self, defaults: "ChatSettings") -> "ChatSettings":
-        return ChatSettings(self.system or defaults.system, defaults.options | self.options)
+    def with_preset(self, preset: "Preset") -> "ChatSettings":
+        return ChatSettings(preset.system or self.system, self.options | preset.options)
 
     def with_typed(self, name: str, text: str) -> "ChatSettings":
         """The option as the user typed it; nothing at all means the default."""
@@ -53,10 +53,11 @@ class ChatSettings:
 
 @dataclass(frozen=True)
 class Preset:
-    """A named model with its settings. `load` has the keywords of `localspec.load`."""
+    """A model with a system prompt, request `options`, and the keywords of `localspec.load`."""
 
     model: str | None = None
-    chat: ChatSettings = field(default_factory=ChatSettings)
+    system: str = ""
+    options: dict[str, Any] = field(default_factory=dict)
     load: dict[str, Any] = field(default_factory=dict)
 
 

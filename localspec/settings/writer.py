@@ -4,23 +4,23 @@ import os
 import shutil
 from typing import Any
 
-from localspec import OptionError
+from localspec.errors import OptionError
+from localspec.settings.reader import VERSION, Key, parsed, read_defaults
+from localspec.settings.values import Defaults, Preset, ToolServer, settings_path
 from localspec_registry import private
 from localspec_registry.storage import replacing
-from localspec_tui.settings.reader import VERSION, Key, parsed, read_defaults
-from localspec_tui.settings.values import Defaults, Preset, ToolServer, settings_path
 
 
 def save_preset(name: str, preset: Preset) -> Defaults:
     """Adds or replaces a preset, and gives the settings as they then are."""
     model = {"model": preset.model} if preset.model else {}
-    system = {"system": preset.chat.system} if preset.chat.system else {}
+    system = {"system": preset.system} if preset.system else {}
     draft = {"draft": "none"} if preset.load.get("draft", "auto") is None else {}
     load = {key: value for key, value in preset.load.items() if value is not None}
     load |= {
         key: _from_anywhere(load[key]) for key in ("draft", "lora", "projector") if key in load
     }
-    return _save(("presets", name), model | system | preset.chat.options | load | draft)
+    return _save(("presets", name), model | system | preset.options | load | draft)
 
 
 def allow_tool(server: str, tool: str) -> Defaults:

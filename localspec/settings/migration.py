@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from localspec import OptionError
-from localspec.api.internal import files
+from localspec.errors import OptionError
+from localspec.text import files
 
 _ALLOWED = [
     "utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1250", "cp1251", "cp1252", "cp1253",

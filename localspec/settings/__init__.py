@@ -1,0 +1,1 @@
+"""The settings of `settings.toml`, which the chat, the commands and the server share."""

@@ -1,1 +1,0 @@
-"""The settings of `settings.toml`, which the chat and the commands share."""
