@@ -1,10 +1,10 @@
-"""A loaded model that embeds texts and cannot generate any."""
+"""The loaded models that embed or rank texts, and cannot generate any."""
 
 import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Never
 
-from localspec.api.embeddings import Embeddings, Texts, embeddings_of
+from localspec.api.embeddings import Embeddings, Scores, Texts, embeddings_of
 from localspec.api.model import Model
 from localspec.errors import OptionError
 
@@ -57,3 +57,21 @@ class EmbeddingModel(Model):
             f"{self.name} is an embedding model, and cannot write. Use it to embed texts, or "
             "choose a language model."
         )
+
+
+class Reranker(EmbeddingModel):
+    """A model that `load` makes of a reranker's file. To generate or embed raises `OptionError`."""
+
+    def rerank(self, query: str, documents: Sequence[str], truncate: bool = False) -> Scores:
+        engine = self._pooling_engine
+        pairs = engine.pairs.encode(query, documents, truncate)
+        scores = Scores(engine.pooling_runner.score(pairs, engine.classifier))
+        scores.token_counts = [len(tokens) for tokens in pairs]
+        return scores
+
+    def embed(self, texts: Texts, truncate: bool = False) -> Embeddings:
+        raise OptionError(f"{self.name} is a reranker. To embed, choose an embedding model.")
+
+    @property
+    def _engine(self) -> Never:  # type: ignore[override]
+        raise OptionError(f"{self.name} is a reranker, and cannot write. Choose a language model.")

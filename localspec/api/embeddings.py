@@ -1,4 +1,4 @@
-"""The result of `Model.embed`."""
+"""The results of `Model.embed` and `Model.rerank`."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -11,6 +11,12 @@ Texts = str | Sequence[str | Sequence[int]]
 
 class Embeddings(list[list[float]]):
     """A list with a unit vector for each text. `token_counts` has each text's number of tokens."""
+
+    token_counts: list[int]
+
+
+class Scores(list[float]):
+    """A list with each document's score. `token_counts` has the tokens of each with the query."""
 
     token_counts: list[int]
 

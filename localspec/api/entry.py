@@ -7,7 +7,7 @@ import typing
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Unpack
 
-from localspec.api.embedding_model import EmbeddingModel
+from localspec.api.embedding_model import EmbeddingModel, Reranker
 from localspec.api.model import Model
 from localspec.engine.thread import run_interruptible
 from localspec.errors import OptionError
@@ -46,7 +46,8 @@ def load(
     def start(interrupt: Interrupt) -> Model:
         installed = library.scan()
         if (found := library.resolve(model, installed)).info.unfit == modelfile.EMBEDDER:
-            return EmbeddingModel(PoolingEngine(found, checked, interrupt))
+            kind = Reranker if found.info.ranks else EmbeddingModel
+            return kind(PoolingEngine(found, checked, interrupt))
         shim.prepare()
         with _cancelling(progress or ignore, interrupt) as report:
             plan = LoadPlan.of(model, draft, checked, report, installed)

@@ -6,7 +6,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from localspec.api.conversation import Conversation
-from localspec.api.embeddings import Embeddings, Texts, embeddings_of
+from localspec.api.embeddings import Embeddings, Scores, Texts, embeddings_of
 from localspec.api.reply import Reply
 from localspec.errors import ClosedError, OptionError
 from localspec.options import RequestOptions, request_options
@@ -97,6 +97,13 @@ class Model:
     def embed(self, texts: Texts, truncate: bool = False) -> Embeddings:
         """A unit vector for each text. One that is too long is refused, or cut with `truncate`."""
         return embeddings_of(self._open().pooling_runner, texts, truncate)
+
+    def rerank(self, query: str, documents: Sequence[str], truncate: bool = False) -> Scores:
+        """A reranker's score from 0 to 1 for each document, in their order. Higher is better."""
+        raise OptionError(
+            f"{self.name} is not a reranker. Choose one, such as "
+            "cross-encoder/ms-marco-MiniLM-L6-v2."
+        )
 
     def tokenize(self, text: str, special: bool = False) -> list[int]:
         """The ids of a text, with no BOS. Control tokens' spellings stay text unless `special`."""

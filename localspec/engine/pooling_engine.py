@@ -1,9 +1,11 @@
-"""The engine of a loaded embedding model."""
+"""The engine of a loaded embedding model or reranker."""
 
 import contextlib
 
 from localspec.backend import kernels
+from localspec.backend.context.embedding import enclosing_tokens
 from localspec.backend.ffi.layout import ALL_LAYERS, Offload
+from localspec.backend.model.classifier import Classifier
 from localspec.backend.model.llama_model import LlamaModel
 from localspec.backend.model.tokenizer import Tokenizer
 from localspec.engine.pooling_runner import PoolingRunner
@@ -13,6 +15,7 @@ from localspec.interrupt import Interrupt
 from localspec.loading import hardware, integrated, metal
 from localspec.loading.extra_files import ExtraFiles
 from localspec.options import LoadOptions
+from localspec.text.input.pairs import PairEncoder
 from localspec.text.input.processor import InputProcessor
 from localspec_registry.library import LocalModel
 
@@ -32,7 +35,10 @@ def longest_text(model: LocalModel, context: object) -> int:
 
 
 class PoolingEngine:
-    """An embedding model and its thread. It is small, so it goes to one GPU whole or to none."""
+    """An embedding model and its thread. It is small, so it goes to one GPU whole or to none.
+
+    A reranker also has a `classifier`, and `pairs` to encode what that reads.
+    """
 
     def __init__(self, model: LocalModel, options: LoadOptions, interrupt: Interrupt) -> None:
         if options["rpc"] or options["projector"]:
@@ -57,6 +63,9 @@ class PoolingEngine:
             self.tokenizer = Tokenizer(weights.vocabulary, model.path)
             resources.callback(self.tokenizer.close)
             self.prompts = InputProcessor(self.tokenizer, None, limit)
+            if model.info.ranks:
+                self.classifier, enclosing = Classifier.of(weights), enclosing_tokens(weights)
+                self.pairs = PairEncoder(self.tokenizer, self.classifier, enclosing, limit)
             lasting = contextlib.ExitStack()
             self.thread = EngineThread(lambda: False, lasting.close)
             self.pooling_runner = PoolingRunner(

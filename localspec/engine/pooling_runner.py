@@ -1,4 +1,4 @@
-"""Turns texts into unit vectors, one pass at a time on the model's own thread."""
+"""Turns texts into unit vectors or scores, one pass at a time on the model's own thread."""
 
 import functools
 import threading
@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from localspec.backend.context.embedding import EmbeddingContext, Vector, enclosing_tokens
+from localspec.backend.model.classifier import Classifier
 from localspec.backend.model.llama_model import LlamaModel
 from localspec.backend.model.tokenizer import Tokenizer
 from localspec.engine.thread import EngineThread
@@ -18,9 +19,9 @@ _KEPT_SIZE = 512
 
 
 class PoolingRunner:
-    """Computes embeddings of texts that have up to `limit` tokens.
+    """Computes embeddings, or a reranker's scores, of texts that have up to `limit` tokens.
 
-    Any thread may call `encode` and `embed`. Close it before the `weights` are replaced.
+    Any thread may call `encode`, `embed` and `score`. Close it before the `weights` are replaced.
     """
 
     def __init__(
@@ -46,13 +47,14 @@ class PoolingRunner:
         return [self._encode(text, f"Text {n}", truncate) for n, text in enumerate(texts, 1)]
 
     def embed(self, texts: Sequence[list[int]]) -> list[list[float]]:
-        size = max(map(len, texts), default=0)
-        try:
-            return [self._embed(tokens, size) for tokens in texts]
-        finally:
-            if size > _KEPT_SIZE:
-                with self._turn:
-                    self._thread.submit(self.close)
+        units = (vector / (np.linalg.norm(vector) or 1) for vector in self._pooled(texts))
+        return [unit.astype(np.float32).tolist() for unit in units]
+
+    def score(self, pairs: Sequence[list[int]], classifier: Classifier) -> list[float]:
+        """A number from 0 to 1 for each pair. A logit goes through the sigmoid."""
+        outputs = np.array([vector[0] for vector in self._pooled(pairs)])
+        scores = outputs if classifier.gives_probability else np.exp(-np.logaddexp(0, -outputs))
+        return list(map(float, scores))
 
     def prepare(self, size: int = 0) -> EmbeddingContext:
         """A context for at least so many tokens. Like `close`, it runs on the engine's thread."""
@@ -67,7 +69,16 @@ class PoolingRunner:
             self._context.close()
             self._context = None
 
-    def _embed(self, tokens: list[int], size: int) -> list[float]:
+    def _pooled(self, texts: Sequence[list[int]]) -> list[Vector]:
+        size = max(map(len, texts), default=0)
+        try:
+            return [self._embed(tokens, size) for tokens in texts]
+        finally:
+            if size > _KEPT_SIZE:
+                with self._turn:
+                    self._thread.submit(self.close)
+
+    def _embed(self, tokens: list[int], size: int) -> Vector:
         def read(start: int) -> tuple[Vector, int]:
             """Gives the next slice's start too. A text whose context was closed starts again."""
             start = start if self._context else 0
@@ -82,10 +93,9 @@ class PoolingRunner:
             start = 0
             while start < len(tokens):
                 vector, start = self._thread.call(functools.partial(read, start))
-        if not np.isfinite(length := np.linalg.norm(vector)):
+        if not np.isfinite(vector).all():
             raise DecodeError("The model gave no usable embedding. Its file may be damaged.")
-        unit: list[float] = (vector / (length or 1)).astype(np.float32).tolist()
-        return unit
+        return vector
 
     def _encode(self, text: object, name: str, truncate: bool) -> list[int]:
         most, size = self.limit * MOST_CHARACTERS_A_TOKEN, self._tokenizer.size

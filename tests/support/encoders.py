@@ -1,4 +1,4 @@
-"""A BERT checkpoint with random weights, and the vectors that any such checkpoint should give."""
+"""A BERT checkpoint with random weights, and the results that any such checkpoint should give."""
 
 import json
 import math
@@ -13,16 +13,20 @@ _LETTERS = string.ascii_lowercase + string.digits
 _SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 
 
-def write_bert(folder, pooling="mean_tokens", positions=64):
+def write_bert(folder, pooling="mean_tokens", positions=64, classes=0):
+    """With `classes` it has a classifier, and with one class it is a cross-encoder."""
     words = [*_SPECIALS, *_LETTERS, *(f"##{c}" for c in _LETTERS), ".", ",", "the", "##ing"]
     tokenizer = Tokenizer(models.WordPiece({w: n for n, w in enumerate(words)}, unk_token="[UNK]"))
     tokenizer.normalizer = normalizers.BertNormalizer()
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     tokenizer.add_special_tokens(_SPECIALS)
-    (folder / "1_Pooling").mkdir(parents=True)
+    folder.mkdir(parents=True)
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "1_Pooling/config.json").write_text(json.dumps({f"pooling_mode_{pooling}": True}))
+    if not classes:
+        (folder / "1_Pooling").mkdir()
+        (folder / "1_Pooling/config.json").write_text(json.dumps({f"pooling_mode_{pooling}": True}))
     config = {
+        "architectures": ["BertForSequenceClassification" if classes else "BertModel"],
         "model_type": "bert",
         "hidden_act": "gelu",
         "hidden_size": _WIDTH,
@@ -47,6 +51,10 @@ def write_bert(folder, pooling="mean_tokens", positions=64):
     modules = {f"encoder.layer.{n}.{k}": s for n in range(_LAYERS) for k, s in layer.items()}
     for name, shape in (modules | {"embeddings.LayerNorm": (_WIDTH,)}).items():
         shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    if classes:
+        shapes |= {"pooler.dense.weight": (_WIDTH, _WIDTH), "pooler.dense.bias": (_WIDTH,)}
+        shapes = {f"bert.{name}": shape for name, shape in shapes.items()}
+        shapes |= {"classifier.weight": (classes, _WIDTH), "classifier.bias": (classes,)}
     random = np.random.default_rng(0)
     tensors = {
         name: (random.normal(0, 0.15, shape) + name.endswith("Norm.weight")).astype(np.float32)
@@ -57,16 +65,35 @@ def write_bert(folder, pooling="mean_tokens", positions=64):
 
 
 def reference(folder, text, pooling="mean_tokens"):
-    """The text's ids and its unit vector, by the BERT paper's equations and without llama.cpp."""
-    config = json.loads((folder / "config.json").read_text())
-    tensors = load_file(folder / "model.safetensors")
+    """The text's ids and its unit vector."""
+    ids, states = _forward(folder, [text])
+    vector = states[0] if pooling == "cls_token" else states.mean(0)
+    return ids, vector / np.linalg.norm(vector)
+
+
+def reference_logit(folder, query, document):
+    """The pair's ids and a cross-encoder's output for it."""
+    ids, states = _forward(folder, [query, document])
+    tensors = _tensors(folder)
+    pooled = np.tanh(tensors["pooler.dense.weight"] @ states[0] + tensors["pooler.dense.bias"])
+    return ids, (tensors["classifier.weight"] @ pooled + tensors["classifier.bias"]).item()
+
+
+def _tensors(folder):
+    stored = load_file(folder / "model.safetensors")
+    return {name.removeprefix("bert."): values for name, values in stored.items()}
+
+
+def _forward(folder, texts):
+    """The ids and their last hidden states, by the BERT paper's equations and without llama.cpp."""
+    config, tensors = json.loads((folder / "config.json").read_text()), _tensors(folder)
     spec = json.loads((folder / "tokenizer.json").read_bytes())
     plain = spec | dict.fromkeys(("padding", "truncation", "post_processor"))
-    pieces, words = (
-        Tokenizer.from_str(json.dumps(plain)).compile().encode(text).ids,
-        spec["model"]["vocab"],
-    )
-    ids, heads = [words["[CLS]"], *pieces, words["[SEP]"]], config["num_attention_heads"]
+    tokenizer, words = Tokenizer.from_str(json.dumps(plain)).compile(), spec["model"]["vocab"]
+    ids, types, heads = [words["[CLS]"]], [0], config["num_attention_heads"]
+    for number, text in enumerate(texts):
+        ids += [*tokenizer.encode(text).ids, words["[SEP]"]]
+        types += [number] * (len(ids) - len(types))
 
     def linear(x, name):
         return x @ tensors[f"{name}.weight"].T + tensors[f"{name}.bias"]
@@ -75,7 +102,7 @@ def reference(folder, text, pooling="mean_tokens"):
         x = (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True)
         return x * tensors[f"{name}.LayerNorm.weight"] + tensors[f"{name}.LayerNorm.bias"]
 
-    rows = {"word": ids, "position": range(len(ids)), "token_type": 0}
+    rows = {"word": ids, "position": range(len(ids)), "token_type": types}
     x = sum(tensors[f"embeddings.{kind}_embeddings.weight"][at] for kind, at in rows.items())
     x = norm(x, "embeddings")
     for layer in (f"encoder.layer.{n}" for n in range(config["num_hidden_layers"])):
@@ -91,5 +118,4 @@ def reference(folder, text, pooling="mean_tokens"):
         wide = linear(x, f"{layer}.intermediate.dense")
         wide *= (1 + np.vectorize(math.erf)(wide / math.sqrt(2))) / 2
         x = norm(x + linear(wide, f"{layer}.output.dense"), f"{layer}.output")
-    vector = x[0] if pooling == "cls_token" else x.mean(0)
-    return ids, vector / np.linalg.norm(vector)
+    return ids, x

@@ -48,6 +48,8 @@ def _layer(architecture, index, width, hidden, head):
     dense["ffn_down.weight"] = (width, hidden)
     norm = {"ffn_norm.weight": (width,)}
     after = {"post_attention_norm.weight": (width,)}
+    if architecture == "qwen3":
+        return attention | head_norms | dense | norm
     if architecture == "gemma3":
         return attention | head_norms | dense | norm | after | {"post_ffw_norm.weight": (width,)}
     experts = {name.replace(".", "_exps."): (4, *shape) for name, shape in dense.items()}

@@ -20,6 +20,7 @@ SIDECAR = re.compile(r"(?i)mmproj|imatrix|mtp|assistant|draft|dflash2?|dspark|ea
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 _QUANT = re.compile(r"(?<![a-z0-9])((?:i|t)?q\d(?:_[a-z0-9]{1,3})*|b?f16|f32|mxfp4)(?![a-z0-9])")
 _HEAD = re.compile(r"eagle|dflash|mtp|assistant")
+_RANK_POOLING = 4
 
 T = TypeVar("T")
 
@@ -29,7 +30,7 @@ class ModelInfo:
     """A summary of a GGUF file's header. Its fields are the keys in its cache.
 
     `unfit` is empty for a model that generates text. Otherwise it says what the file is instead,
-    such as `HEAD` or `PROJECTOR`.
+    such as `HEAD` or `PROJECTOR`. A reranker is an `EMBEDDER` that `ranks`.
     """
 
     size: int
@@ -41,6 +42,7 @@ class ModelInfo:
     vocabulary_key: str
     vocabulary_checksum: str
     unfit: str
+    ranks: bool = False
 
     def context_or(self, default: int) -> int:
         """The trained context, or `default` where the header's value is too small to be true."""
@@ -52,6 +54,7 @@ class ModelInfo:
         first = headers[0]
         vocabulary = Vocabulary.of(first)
         architecture = first.text("general.architecture")
+        unfit = _unfit(headers, architecture, vocabulary)
         return cls(
             size=size,
             parameters=sum(math.prod(tensor.shape) for part in headers for tensor in part.tensors),
@@ -61,7 +64,8 @@ class ModelInfo:
             vocabulary_size=len(vocabulary.tokens),
             vocabulary_key=vocabulary.key(),
             vocabulary_checksum=vocabulary.checksum(),
-            unfit=_unfit(headers, architecture, vocabulary),
+            unfit=unfit,
+            ranks=unfit == EMBEDDER and _ranks(headers, architecture),
         )
 
 
@@ -152,6 +156,13 @@ class HeaderCache(Generic[T]):
 
 _CACHE = HeaderCache("headers", ModelInfo, lambda p: ModelInfo.of(headers_of(p), stamp(p)[0]))
 describe, describe_all = _CACHE.get, _CACHE.get_all
+
+
+def _ranks(headers: list[Header], architecture: str) -> bool:
+    """llama.cpp's converter states no pooling for an encoder that has a classifier."""
+    pooling = headers[0].number(f"{architecture}.pooling_type")
+    classifies = any(tensor.name.startswith("cls.") for part in headers for tensor in part.tensors)
+    return pooling == _RANK_POOLING or (classifies and not pooling)
 
 
 def _unfit(headers: list[Header], architecture: str, vocabulary: Vocabulary) -> str:

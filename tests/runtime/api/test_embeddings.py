@@ -99,12 +99,6 @@ def test_a_model_that_pools_its_last_token_sees_the_whole_text(tmp_path):
     assert np.dot(one, other) < 0.99
 
 
-def test_a_reranker_is_refused(tmp_path):
-    path = tiny.random_model(tmp_path / "a.gguf", metadata={"llama.pooling_type": 4})
-    with pytest.raises(localspec.LoadError, match="ranks texts"):
-        localspec.load(path, threads=1)
-
-
 def test_threads_embed_while_a_reply_is_decoded(files, load):
     model = load(files["target"])
     texts = [letter * 150 for letter in "abcd"]

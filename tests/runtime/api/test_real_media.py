@@ -1,4 +1,4 @@
-"""A real vision model and a real embedding model, pulled and converted as a user would."""
+"""A real vision model, embedding model and reranker, pulled and converted as a user would."""
 
 import numpy as np
 import PIL.Image
@@ -16,6 +16,7 @@ from tests.support.texts import finished
 
 pytestmark = pytest.mark.slow
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
 @pytest.fixture(scope="module")
@@ -24,14 +25,12 @@ def smolvlm():
         return localspec.pull("HuggingFaceTB/SmolVLM-256M-Instruct:q8_0", draft=False).target.path
 
 
-@pytest.fixture(scope="module")
-def minilm(tmp_path_factory):
+def pulled(repo, folder):
     """Its GGUF file, and the checkpoint that the reference is computed from."""
-    folder = tmp_path_factory.mktemp("minilm")
     names = ["config.json", "tokenizer.json", "model.safetensors"]
     with downloading("MiniLM"):
-        path = localspec.pull(f"{MINILM}:f16").target.path
-        download([hub.locate(MINILM, name, "main", ignore) for name in names], folder, ignore)
+        path = localspec.pull(f"{repo}:f16").target.path
+        download([hub.locate(repo, name, "main", ignore) for name in names], folder, ignore)
     return path, folder
 
 
@@ -49,8 +48,8 @@ def test_smolvlm_reads_a_sign_and_remembers_it(smolvlm, tmp_path):
     assert second.stats.cached_tokens >= first.stats.prompt_tokens > 5 * 64
 
 
-def test_minilm_gives_the_vectors_of_its_checkpoint(minilm):
-    path, checkpoint = minilm
+def test_minilm_gives_the_vectors_of_its_checkpoint(tmp_path):
+    path, checkpoint = pulled(MINILM, tmp_path)
     texts = ["This is an example sentence", "Crème brûlée costs €4.50 in 東京!", "word " * 510]
     ids, vectors = zip(*(encoders.reference(checkpoint, text) for text in texts), strict=True)
     with localspec.load(path) as model:
@@ -61,3 +60,16 @@ def test_minilm_gives_the_vectors_of_its_checkpoint(minilm):
     assert embeddings.token_counts == [len(each) for each in ids]
     assert np.abs(np.array(embeddings) - vectors).max() < 0.001
     assert np.dot(cat, kitten) > 0.5 > 0.2 > np.dot(cat, tax)
+
+
+def test_a_cross_encoder_gives_the_scores_of_its_checkpoint(tmp_path):
+    path, checkpoint = pulled(RERANKER, tmp_path)
+    query = "When does the bakery open?"
+    documents = ["Our bakery opens at six.", "The bakery sells crème brûlée.", "word " * 503]
+    pairs = (encoders.reference_logit(checkpoint, query, each) for each in documents)
+    ids, logits = zip(*pairs, strict=True)
+    with localspec.load(path) as model:
+        scores = model.rerank(query, documents)
+    assert scores.token_counts == [len(each) for each in ids]
+    assert [np.log(p / (1 - p)) for p in scores] == pytest.approx(logits, abs=0.03)
+    assert scores[0] > 0.9 > 0.5 > scores[1] > scores[2]
