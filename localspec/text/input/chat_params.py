@@ -28,9 +28,9 @@ from localspec.text.tools.tool_set import tool_set_of
 class ChatParams:
     """One request's tools, thinking mode and template variables, applied to a chat template.
 
-    `answer_prefix` is the start of the answer, if the chat ends with the assistant's message. A
-    template with an `answer_opening`, such as gpt-oss's, puts reasoning, calls and the answer in
-    separate channels.
+    `begun` is the start of the reply, which is empty unless the chat ends with the assistant's
+    message. A template with an `answer_opening`, such as gpt-oss's, puts reasoning, calls and the
+    answer in separate channels.
     """
 
     def __init__(
@@ -39,13 +39,13 @@ class ChatParams:
         special_tokens: SpecialTokens,
         options: RequestOptions,
         last_role: str,
-        answer_prefix: str,
+        begun: Message,
     ) -> None:
         self._caps, self._special_tokens = caps, special_tokens
         self._tools = tools = tool_set_of(options)
         structured = options["json_schema"] is not None or options["grammar"] is not None
         self._constrained = structured or tools.forced
-        self._answer_prefix: str = self._protect(answer_prefix)
+        self._answer_prefix: str = self._protect(begun.content)
         think, variables = variables_of(options)
         self._variables, self._schemas = self._protect(variables), self._protect(tools.schemas)
         self._format: CallFormat | None = None
@@ -56,8 +56,15 @@ class ChatParams:
         self._generic = self._format is generic_tools.FORMAT
         # Only the template's own format of calls can lead the model from one channel to the next.
         one_channel = self._generic or (structured and not tools.schemas)
-        must_answer = bool(answer_prefix or (one_channel and caps.answer_opening))
-        self._think = False if must_answer else caps.effort(think, self._variables)
+        cannot_reason = bool(one_channel and caps.answer_opening)
+        must_answer = bool(begun.content) or cannot_reason
+        self._reasoning_prefix: str = ""
+        keeps_reasoning = begun.reasoning.strip() and think is not False and not cannot_reason
+        if keeps_reasoning and (caps.channel_markup if caps.answer_opening else caps.tags):
+            self._reasoning_prefix = self._protect(begun.reasoning)
+            self._think = caps.effort(think or True, self._variables)
+        else:
+            self._think = False if must_answer else caps.effort(think, self._variables)
         self._starts_at_answer = must_answer or not (self._think or tools.schemas)
         self._rules = None
         if caps.rules:
@@ -71,8 +78,8 @@ class ChatParams:
         ending, thinking = self._ending(rendered, rules.lead if rules else "")
         # The tags are withheld where the model must not open another block of reasoning.
         in_answer_channel = self._starts_at_answer and caps.answer_opening
-        no_new_block = self._constrained or self._answer_prefix or in_answer_channel
-        tags = caps.tags if self._think or not no_new_block else None
+        no_new_block = not self._think and (self._constrained or in_answer_channel)
+        tags = None if no_new_block or self._answer_prefix else caps.tags
         stops = tuple(rules.stops) if rules else ()
         markers = [*stops, *((tags.opening, tags.closing) if tags else ())]
         params = None
@@ -87,6 +94,7 @@ class ChatParams:
             params = ParserParams(rules, runs, markup, parsed_tags, thinking and bool(parsed_tags))
         preserved = _tokens_in([*markers, *(format.texts if format else ())], tokenizer)
         prompt = EncodedPrompt([], tags, thinking, stops, parser_params=params, preserved=preserved)
+        prompt = replace(prompt, continues_reasoning=thinking and bool(self._reasoning_prefix))
         if format:
             prompt = self._with_tools(prompt, format, ending, tokenizer)
         return rendered + ending + self._answer_prefix, prompt
@@ -117,8 +125,14 @@ class ChatParams:
         return numbers.restore(rendered)
 
     def _ending(self, rendered: str, lead: str) -> tuple[str, bool]:
-        """The text to add that opens or closes the reasoning, and whether it is then open."""
+        """The text to add that opens, holds or closes the reasoning, and if it is then open."""
         caps, tags = self._caps, self._caps.tags
+        reasoning, answers = self._reasoning_prefix, bool(self._answer_prefix)
+        if reasoning and caps.channel_markup:
+            opening, closing = caps.channel_markup
+            return (
+                (opening + reasoning + closing, False) if answers else (opening + reasoning, True)
+            )
         if self._starts_at_answer and caps.answer_opening:
             return caps.answer_opening, False
         if not tags:
@@ -126,6 +140,15 @@ class ChatParams:
         after = lead.rpartition(tags.opening)[2] if tags.opening in lead else tags.closing
         opened = rendered.rstrip().endswith(tags.opening) or tags.closing not in after
         gap = "\n" if tags.closing == "</think>" else ""
+        if reasoning:
+            # A tag that ends in a word, as Gemma's does, has a line to itself too.
+            line_break = "\n" if gap or tags.opening[-1].isalpha() else ""
+            opening = ("" if opened else tags.opening) + line_break
+            if opened and rendered[-1].isspace():
+                opening = ""
+            if answers:
+                return f"{opening}{reasoning.rstrip(gap)}{gap}{tags.closing}{gap}{gap}", False
+            return opening + reasoning, True
         if self._think:
             opens = not opened and self._constrained and caps.answer_opening
             return (tags.opening, True) if opens else ("", opened)

@@ -145,14 +145,12 @@ class InputProcessor:
     ) -> EncodedPrompt:
         """A chat's prompt. A last assistant's message without calls is continued by the reply."""
         options = options or request_options({})
-        answer_prefix = ""
+        begun = Message("assistant", "")
         if len(messages) > 1 and messages[-1].role == "assistant" and not messages[-1].calls:
-            messages, answer_prefix = messages[:-1], messages[-1].content
-        self._require_room_for_text(len(answer_prefix))
+            messages, begun = messages[:-1], messages[-1]
+        self._require_room_for_text(len(begun.reasoning) + len(begun.content))
         with _template_errors():
-            params = ChatParams(
-                self._caps, self._special_tokens, options, messages[-1].role, answer_prefix
-            )
+            params = ChatParams(self._caps, self._special_tokens, options, messages[-1].role, begun)
 
             def render(chat: list[Message]) -> str:
                 return params.prompt(chat, self._tokenizer)[0]

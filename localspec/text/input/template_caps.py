@@ -1,5 +1,6 @@
 """Finds out what a chat template supports, by rendering small chats with marker texts (`Qq1`)."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -123,6 +124,15 @@ class TemplateCaps:
         for markup in (self._eos, *((self.tags.opening, self.tags.closing) if self.tags else ())):
             rest = rest.replace(markup, "")
         return opening if rest.strip() else ""
+
+    @cached_property
+    def channel_markup(self) -> tuple[str, str] | None:
+        """What comes before a channel of reasoning, and between it and the answer's text."""
+        reply = Message("assistant", "Qq2", reasoning="Qq3")
+        prompt, whole = self._render([_QUESTION]), self._render([_QUESTION, reply], generate=False)
+        found = re.match("(.*)Qq3(.*)Qq2", whole.removeprefix(prompt), re.DOTALL)
+        is_channel = self.answer_opening and whole.startswith(prompt)
+        return (found[1], found[2]) if found and is_channel else None
 
     @cached_property
     def call_format(self) -> CallFormat | None:

@@ -35,7 +35,9 @@ class IncrementalDetokenizer:
         self._skipped = controls - prompt.preserved if skip_special_tokens else set()
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         tags = None if prompt.parsed_closings else prompt.tags
-        self._splitter = ReasoningSplitter(tags, bool(tags) and prompt.thinking)
+        self._splitter = ReasoningSplitter(
+            tags, bool(tags) and prompt.thinking, prompt.continues_reasoning
+        )
         self._parser = ReplyParser(prompt.parser_params) if prompt.parser_params else None
         self._template_stops, self._stops = StopMatcher(prompt.stops), StopMatcher(stops)
         markup = [self._spellings[token] for token in controls | prompt.preserved] if stops else []

@@ -11,10 +11,11 @@ from localspec.text.output.reasoning import ReasoningTags
 class EncodedPrompt:
     """A prompt's tokens, and what its template requires of the reply.
 
-    `thinking` is set if the prompt has already opened the reasoning `tags`. Control tokens in the
-    reply are skipped unless they are `preserved`. `dropped` counts truncated messages. With
-    `answer_opening`, the reply follows either `grammar`, or those tokens and then the request's own
-    schema or grammar. Later prompts are likely to differ after the `resume_points`.
+    `thinking` is set if the prompt has already opened the reasoning `tags`, and with
+    `continues_reasoning` it holds some reasoning too. Control tokens in the reply are skipped
+    unless they are `preserved`. `dropped` counts truncated messages. With `answer_opening`, the
+    reply follows either `grammar`, or those tokens and then the request's own schema or grammar.
+    Later prompts are likely to differ after the `resume_points`.
     """
 
     tokens: list[int]
@@ -28,6 +29,7 @@ class EncodedPrompt:
     preserved: frozenset[int] = frozenset()
     answer_opening: tuple[int, ...] | None = None
     resume_points: tuple[int, ...] = ()
+    continues_reasoning: bool = False
 
     @property
     def parsed_closings(self) -> list[str]:

@@ -35,14 +35,15 @@ def find_tags(template: str, spellings: Collection[str]) -> ReasoningTags | None
 class ReasoningSplitter:
     """Splits streamed text into reasoning and answer.
 
-    A block counts only at the start of a reply, so that an answer can mention the tags.
+    A block counts only at the start of a reply, so that an answer can mention the tags. With
+    `begun`, the text goes on from earlier reasoning, and not from a tag.
     """
 
-    def __init__(self, tags: ReasoningTags | None, thinking: bool) -> None:
+    def __init__(self, tags: ReasoningTags | None, thinking: bool, begun: bool = False) -> None:
         self._opening = tags.opening if tags else ""
         self._closing = StopMatcher([tags.closing] if tags else [])
         self._start: str | None = "" if tags and not thinking else None
-        self._trim = thinking
+        self._trim = thinking and not begun
         self.thinking = thinking
 
     def feed(self, piece: str) -> tuple[str, str]:

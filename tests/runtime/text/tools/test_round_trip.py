@@ -264,6 +264,44 @@ def test_text_beside_a_call_reaches_the_model(model, reasoning, count):
         assert (text.count("Let me look."), text.count("Done.")) == (1, count)
 
 
+@pytest.mark.parametrize("tools", [None, TOOLS])
+def test_a_reply_goes_on_from_its_reasoning_or_its_answer(model, tools):
+    caps, options = model.prompts._caps, {"tools": tools}
+    in_reasoning = [*ASK, {"role": "assistant", "content": "", "reasoning_content": "Hmmm"}]
+    in_answer = [*ASK, in_reasoning[-1] | {"content": "It"}]
+    assert model.rendered(in_answer, **options).endswith("It")
+    assert model.read(" is.", in_answer, **options).text == " is."
+    assert "Hmmm" not in model.rendered(in_answer, think=False, **options)
+    reasons = caps.tags or model.name.startswith("muse")
+    if not reasons or (tools and caps.answer_opening and model.name in GENERIC):
+        assert model.rendered(in_reasoning, **options) == model.rendered(**options)
+        return
+    cut, whole = (model.rendered(chat, **options) for chat in (in_reasoning, in_answer))
+    assert cut.endswith("Hmmm")
+    assert whole.startswith(cut)
+    read = model.read(f"\nNext{whole.removeprefix(cut)} is.", in_reasoning, **options)
+    assert (read.reasoning.rstrip(), read.text.lstrip(), read.notices) == ("\nNext", "It is.", [])
+
+
+@pytest.mark.parametrize(
+    ("family", "ending"),
+    [
+        ("qwen3", "assistant\n<think>\nHmmm\n</think>\n\nIt"),
+        ("qwen3.5", "assistant\n<think>\nHmmm\n</think>\n\nIt"),
+        ("gemma4", "model\n<|channel>thought\nHmmm<channel|>It"),
+        (
+            "gpt-oss",
+            "<|start|>assistant<|channel|>analysis<|message|>Hmmm<|end|>"
+            "<|start|>assistant<|channel|>final<|message|>It",
+        ),
+    ],
+)
+def test_a_begun_reply_is_written_as_llama_cpp_writes_it(family, ending, tmp_path):
+    begun = {"role": "assistant", "content": "It", "reasoning_content": "Hmmm"}
+    with replies.speaker(FAMILIES[family], tmp_path) as model:
+        assert model.rendered([*ASK, begun]).endswith(ending)
+
+
 def test_a_speakers_name_reaches_the_model(model):
     roles = "system", "user", "user", "assistant", "user"
     names = "Host", "Aino", "Bashir", "Critic", "Aino"
