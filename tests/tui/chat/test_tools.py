@@ -106,6 +106,31 @@ async def test_a_models_own_call_runs_and_it_answers_from_the_result(defaults, t
         assert results(user) == [("done", "5")]
 
 
+async def test_continue_asks_again_after_escape_and_goes_on_after_a_pause(says, calls, monkeypatch):
+    ran = []
+
+    async def call(server, tool, arguments):
+        ran.append(arguments)
+        return "5", False
+
+    monkeypatch.setattr(tools.McpServer, "call", call)
+    monkeypatch.setattr(conversation, "MAX_ROUNDS", 2)
+    async with chatting(says("ok", context=4096)) as user:
+        user.app.toolbox.servers.append(server := tools.McpServer("mine", ToolServer()))
+        server.tools = [tools.McpTool(server, "add", "", {"type": "object"})]
+        calls += [("add", {"a": 1}), ("absent", {})]
+        await user.enter("Add")
+        await user.until("Run add")
+        await user.press("escape")
+        await user.until(lambda: not user.screen.busy)
+        await user.enter("/continue")
+        await user.until("Run add")
+        await user.press("down", "enter")
+        await user.until("Paused after 2 rounds")
+        await user.ask("/continue")
+        assert (ran, len(user.thread)) == ([{"a": 1}], 4)
+
+
 @pytest.mark.parametrize("ending", ["tool_calls", "stop"])
 @pytest.mark.parametrize("name", ["add", "echo", ""])
 async def test_an_invalid_call_is_shown_and_never_run(says, asked, monkeypatch, ending, name):

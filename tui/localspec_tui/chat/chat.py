@@ -23,18 +23,17 @@ class Chat:
         self._children = defaultdict[int | None, list[Message]](list)
 
     @classmethod
-    def reopen(cls, history: History, chat_id: int) -> "Chat":
+    def reopen(cls, history: History, chat_id: int, showing: int | None = None) -> "Chat":
+        """Opens the thread that was last shown, unless it lacks the message `showing`."""
         stored = history.load(chat_id)
         chat = cls(history, stored.settings, stored.model)
         chat.id, chat.title = chat_id, stored.title
         by_id: dict[int | None, Message] = {message.id: message for message in stored.messages}
         for message in stored.messages:
             chat._children[message.parent].append(message)
-        at = stored.leaf
-        while at in by_id:
-            chat.thread.append(by_id.pop(at))
-            at = chat.thread[-1].parent
-        chat.thread.reverse()
+        chat.thread = _thread_to(stored.leaf, by_id)
+        if showing in by_id and by_id[showing] not in chat.thread:
+            chat.thread = chat._with_descendants(_thread_to(showing, by_id))
         return chat
 
     def add(
@@ -47,7 +46,14 @@ class Chat:
         """Puts a message at the end, or at `position` as a new version of what is there."""
         before = self.thread[:position]
         if self.id is None or not self._history.exists(self.id):
-            before = self._save_afresh(before, content or " ".join(a.name for a in attached))
+            if self.id is None:
+                self.title = _title(content, attached)
+            before = self._save_afresh(before)
+        elif not before and self.title in (
+            _title(first.content, first.attachments) for first in self._children[None]
+        ):
+            self.title = _title(content, attached)
+            self._history.set_title(self.id, self.title)
         assert self.id
         parent = before[-1].id if before else None
         message = self._history.add(self.id, parent, role, content, attached)
@@ -60,12 +66,28 @@ class Chat:
 
     def show_version(self, position: int, version: Message) -> None:
         """Switches the thread to another version of a message, and its latest descendants."""
-        thread = [*self.thread[:position], version]
-        while later := self._children[thread[-1].id]:
-            thread.append(later[-1])
-        self.thread = thread
-        if self.id:
-            self._history.set_leaf(self.id, thread[-1].id)
+        self._show(self._with_descendants([*self.thread[:position], version]))
+
+    def take_back(self, position: int) -> None:
+        """Ends the thread before `position`. The messages from there on stay, as `taken_back`."""
+        self._show(self.thread[:position])
+
+    def taken_back(self) -> list[Message]:
+        """The versions of the message that would follow the thread."""
+        return self._children[self.thread[-1].id if self.thread else None]
+
+    def resume(self) -> Message:
+        """Makes the last reply ready to be written further."""
+        if self.id and not self._history.exists(self.id):
+            self._save_afresh(self.thread)
+        self._show(self.thread)
+        reply = self.thread[-1]
+        # A call cannot go on from its middle, and neither can a character. None of the calls ran.
+        reply.finish, reply.calls = "", []
+        reply.content, reply.reasoning = (
+            text.removesuffix("\ufffd") for text in (reply.content, reply.reasoning)
+        )
+        return reply
 
     def configure(self, settings: ChatSettings) -> None:
         self.settings = settings
@@ -95,11 +117,18 @@ class Chat:
         positions = reversed(range(len(self.thread)))
         return next((at for at in positions if self.thread[at].role == role), None)
 
-    def _save_afresh(self, thread: list[Message], content: str) -> list[Message]:
+    def _show(self, thread: list[Message]) -> None:
+        if self.id:
+            self._history.set_leaf(self.id, thread[-1].id if thread else None)
+        self.thread = thread
+
+    def _with_descendants(self, thread: list[Message]) -> list[Message]:
+        while later := self._children[thread[-1].id]:
+            thread.append(later[-1])
+        return thread
+
+    def _save_afresh(self, thread: list[Message]) -> list[Message]:
         """Saves a new chat, or one that another window has deleted."""
-        if self.id is None:
-            words = " ".join(content[:400].split())
-            self.title = words if len(words) <= _TITLE_LENGTH else f"{words[:_TITLE_LENGTH]}…"
         self.id = self._history.create(self.title, self.model, self.settings)
         self._children.clear()
         self.thread = []
@@ -109,3 +138,16 @@ class Chat:
             new.model, new.calls = old.model, old.calls
             self._history.update(new)
         return self.thread
+
+
+def _title(content: str, attached: Sequence[Attachment]) -> str:
+    words = " ".join((content or " ".join(each.name for each in attached))[:400].split())
+    return words if len(words) <= _TITLE_LENGTH else f"{words[:_TITLE_LENGTH]}…"
+
+
+def _thread_to(leaf: int | None, by_id: dict[int | None, Message]) -> list[Message]:
+    thread, unused = [], dict(by_id)
+    while leaf in unused:
+        thread.append(unused.pop(leaf))
+        leaf = thread[-1].parent
+    return thread[::-1]

@@ -40,6 +40,8 @@ COMMANDS = {
         Command("settings", "settings", "This chat's settings", key="f5"),
         Command("preset", "preset", "Use a preset, or save one", "[NAME|save NAME]"),
         Command("attach", "attach", "Attach a file, a folder or an image", "[PATH]"),
+        Command("continue", "resume", "Go on with a reply that was cut"),
+        Command("undo", "undo", "Take back your last message and its reply"),
         Command("think", "think", "Let the model reason first, or not", "[on|off|EFFORT]"),
         Command("context", "context", "Reload with another context size", "[TOKENS|auto]"),
         Command("draft", "draft", "Reload with another draft", "[NAME|auto|none]"),

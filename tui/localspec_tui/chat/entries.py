@@ -243,6 +243,8 @@ class Turn:
         if message.role == "assistant" and not self.streaming:
             ending = "not answered, and left out of later prompts" if message.refused else ""
             parts.append(ending or _ENDINGS.get(message.finish, ""))
+            if self.latest and message.cut and not message.refused:
+                parts.append("/continue goes on")
         # The panel has the figures of the latest reply.
         if options.sources != self.latest and not (self.latest and message.calls):
             parts += message.usage.split(" · ")[: None if options.sources else 2]

@@ -149,7 +149,12 @@ class History:
         self.erase_removed()
 
     def set_leaf(self, chat: int, leaf: int | None) -> None:
-        self._run("UPDATE chats SET leaf = ? WHERE id = ?", (leaf, chat))
+        """The chat also becomes the latest. Without a leaf, its thread is empty."""
+        self._run("UPDATE chats SET leaf = ?, updated = ? WHERE id = ?", (leaf, time.time(), chat))
+
+    def set_title(self, chat: int, title: str) -> None:
+        """Unlike `rename`, this leaves traces of the old title, which a message still holds."""
+        self._run("UPDATE chats SET title = ? WHERE id = ?", (title, chat))
 
     def rename(self, chat: int, title: str) -> None:
         with self._transaction():

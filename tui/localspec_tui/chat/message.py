@@ -61,6 +61,11 @@ class Message:
         empty = not (self.content or self.reasoning or self.calls)
         return self.role == "assistant" and empty and self.finish in ("", "error", "unsent")
 
+    @property
+    def cut(self) -> bool:
+        """Whether this is a reply that the model did not end itself."""
+        return self.role == "assistant" and self.finish not in ("stop", "tool_calls")
+
     def text(self, with_images: bool = False) -> str:
         """The text with its files. Unless its images go along, their names stand in for them."""
         files = [

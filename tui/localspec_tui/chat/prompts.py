@@ -14,7 +14,10 @@ def prompt_for(model: "localspec.Model", messages: list[Message], sending: bool 
     """A model that cannot see is told the names of earlier images, and refuses one being sent."""
     sees = "images" in model.capabilities
     new = messages[-1] if sending else None
-    return [part for message in messages for part in message.for_prompt(sees or message is new)]
+    prompt = [part for message in messages for part in message.for_prompt(sees or message is new)]
+    if new and prompt[-1]["role"] == "assistant":  # The reply goes on from this message.
+        prompt[-1]["reasoning_content"] = new.reasoning
+    return prompt
 
 
 def start_reply(

@@ -19,6 +19,8 @@ from localspec_tui.chat.unsent import refuse_unseen_images
 from localspec_tui.chat.widgets.panel import Panel
 from localspec_tui.chat.widgets.sidebar import Sidebar
 
+_EMPTY = "This chat is empty. Send a message first."
+
 
 async def show_help(screen: ConversationScreen, _: str) -> None:
     await screen.app.push_screen_wait(
@@ -49,8 +51,11 @@ async def chats(screen: ConversationScreen, words: str) -> None:
 
 async def open_chat(screen: ConversationScreen, chosen: ChatSummary) -> None:
     screen.stop()
-    screen.open(Chat.reopen(screen.chat_app.history, chosen.id))
+    found = chosen.snippet.message if chosen.snippet else None
+    screen.open(Chat.reopen(screen.chat_app.history, chosen.id, found))
     await chats(screen, "")
+    if found:  # The transcript is first laid out for its width without the list.
+        screen.call_after_refresh(screen.reveal, found)
 
 
 async def rename_chat(screen: ConversationScreen, chosen: ChatSummary, title: str = "") -> None:
@@ -90,6 +95,24 @@ async def regenerate(screen: ConversationScreen, _: str) -> None:
     screen.answer(position)
 
 
+async def resume(screen: ConversationScreen, _: str) -> None:
+    _last(screen, "user")
+    if screen.busy:
+        screen.notify("The reply is still under way.")
+    else:
+        screen.resume()
+
+
+async def undo(screen: ConversationScreen, _: str) -> None:
+    position = _last(screen, "user")
+    screen.stop()
+    ran = any(call.state == "done" for m in screen.chat.thread[position:] for call in m.calls)
+    screen.chat.take_back(position)
+    screen.thread_changed()
+    tools = " What the tools did is not undone." if ran else ""
+    screen.note(f"Took back your last message and its reply. /versions brings them back.{tools}")
+
+
 async def edit(screen: ConversationScreen, _: str) -> None:
     _last(screen, "user")
     asked = [(at, m.content) for at, m in enumerate(screen.chat.thread) if m.role == "user"]
@@ -110,16 +133,15 @@ async def versions(screen: ConversationScreen, _: str) -> None:
         for number, version in enumerate(chat.versions(message), start=1)
         if version is not message
     ]
+    others += [(len(chat.thread), *each) for each in enumerate(chat.taken_back(), start=1)]
     if not others:
-        raise OptionError("There are no other versions. /edit and /regenerate make them.")
+        raise OptionError("There are no other versions. /edit, /regenerate and /undo make them.")
     labels = [f"Message {at + 1}, version {number}: {v.content}" for at, number, v in others]
     question = ChoiceDialog("Show which version?", labels, len(others) - 1)
     if (picked := await screen.app.push_screen_wait(question)) is not None:
         screen.stop()
-        screen.unsent.editing = None
         chat.show_version(others[picked][0], others[picked][2])
-        screen.show_thread()
-        screen.prompt_changed()
+        screen.thread_changed()
 
 
 async def copy(screen: ConversationScreen, _: str) -> None:
@@ -201,11 +223,11 @@ async def _given_or_asked(
 def _last(screen: ConversationScreen, role: str) -> int:
     position = screen.chat.last_position(role)
     if position is None:
-        raise OptionError("This chat is still empty. Send a message first.")
+        raise OptionError(_EMPTY)
     return position
 
 
 def _summary(screen: ConversationScreen) -> ChatSummary:
-    _last(screen, "user")
-    assert screen.chat.id
+    if screen.chat.id is None:
+        raise OptionError(_EMPTY)
     return ChatSummary(screen.chat.id, screen.chat.title, 0.0)

@@ -149,6 +149,13 @@ class ConversationScreen(Screen[None]):
             self._fit(prompt, self.chat.thread[-1])
         self.read_ahead()
 
+    def thread_changed(self) -> None:
+        """Shows another thread of the same chat."""
+        self.unsent.editing, self._tokens_used = None, 0
+        self.memory.start_after(None)
+        self.show_thread()
+        self.prompt_changed()
+
     def show_thread(self) -> None:
         turns = list(self._errors[None])
         model = ""
@@ -172,11 +179,39 @@ class ConversationScreen(Screen[None]):
     def answer(self, position: int | None = None) -> None:
         """Starts a reply to the thread before `position`. Both sides are saved before it runs."""
         message = self.chat.add("assistant", "", position)
-        self._turns[message] = Turn(message)
-        self.stream = ReplyStream(self._turns[message], self.chat_app.history)
+        self._start_reply(Turn(message), self.chat.prompt(len(self.chat.thread) - 1))
+
+    def resume(self) -> None:
+        """Goes on from the end of the thread: with a cut reply, or with its tool calls."""
+        last = self.chat.thread[-1]
+        if last.role == "user":
+            self.answer()
+        elif last.calls and not last.cut:
+            self.show_thread()
+            self._work = self._run_calls(self._turns[last], pauses=False)
+        elif not last.cut:
+            raise localspec.OptionError(
+                "The model ended this reply itself. Ask for more in a message, or press Ctrl+R."
+            )
+        elif not (last.content or last.reasoning).strip("\ufffd"):
+            self.answer(len(self.chat.thread) - 1)
+        else:
+            shown, reply = self._turns[last], self.chat.resume()
+            known = shown.pieces or [(reply.content, "target")]
+            turn = Turn(reply, unfolded=shown.unfolded, pieces=known if reply.content else [])
+            self._start_reply(turn, self.chat.prompt())
+
+    def reveal(self, message: int) -> None:
+        """Scrolls to the message with this id."""
+        for turn in self._turns.values():
+            if turn.message.id == message:
+                self.transcript.scroll_to_entry(turn)
+
+    def _start_reply(self, turn: Turn, prompt: list[Message]) -> None:
+        self._turns[turn.message] = turn
+        self.stream = ReplyStream(turn, self.chat_app.history)
         self.show_thread()
         self._frames.resume()
-        prompt = self.chat.prompt(len(self.chat.thread) - 1)
         self._work = self._read_reply(self.stream, prompt, self.chat.settings.options)
 
     def stop(self) -> None:
@@ -340,7 +375,7 @@ class ConversationScreen(Screen[None]):
             self.read_ahead()
 
     @work
-    async def _run_calls(self, turn: Turn) -> None:
+    async def _run_calls(self, turn: Turn, pauses: bool = True) -> None:
         from localspec_tui.chat.screens.tool_calls import run_calls
 
         def changed() -> None:
@@ -352,8 +387,9 @@ class ConversationScreen(Screen[None]):
 
         goes_on = await run_calls(turn.message.calls, self.chat_app, self.app, changed)
         self._work = None
-        if len(self.chat.thread) - 1 - (self.chat.last_position("user") or 0) >= MAX_ROUNDS:
-            self.note(f"Paused after {MAX_ROUNDS} rounds of tool calls. Send a message to go on.")
+        rounds = len(self.chat.thread) - 1 - (self.chat.last_position("user") or 0)
+        if goes_on and pauses and rounds % MAX_ROUNDS == 0:
+            self.note(f"Paused after {rounds} rounds of tool calls. /continue goes on.")
         elif goes_on:
             with self.chat_app.reporting():
                 self.answer()

@@ -29,7 +29,7 @@ async def _run_call(
     call: Call, chat_app: AppProtocol, app: App[None], changed: Callable[[], None]
 ) -> bool:
     """Fills in the call's state and result, and tells whether the model should go on."""
-    if call.state == "failed":  # It does not fit its tool, as its result says.
+    if call.state:  # It does not fit its tool, or it was settled before a stop.
         return True
     tool = chat_app.toolbox.tools.get(call.name) if chat_app.toolbox.on else None
     try:
@@ -43,9 +43,11 @@ async def _run_call(
     server = tool.server
     if tool.name not in server.settings.allow:
         answer = await app.push_screen_wait(ApprovalDialog(tool, arguments))
-        if answer not in ("once", "always"):
+        if answer is None:
+            return False
+        if answer == "no":
             call.state, call.result = "declined", "The user declined this call."
-            return answer is not None
+            return True
         if answer == "always":
             server.settings.allow.append(tool.name)
             with chat_app.reporting():

@@ -73,6 +73,13 @@ class Transcript(ScrollView, can_focus=False):
         self._drawn.pop(entry, None)
         self._lay_out()
 
+    def scroll_to_entry(self, entry: Entry) -> None:
+        self._first = min(self._first, self.entries.index(entry))
+        self._lay_out()
+        at = next(at for at, (each, _) in enumerate(self._line_groups) if each is entry)
+        self.release_anchor()
+        self.scroll_to(y=self._starts[at], animate=False, immediate=True)
+
     def colour_by_source(self, on: bool) -> None:
         self._sources = on
         self._restyle()
