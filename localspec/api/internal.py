@@ -5,11 +5,9 @@ chat's first screen are quick. The modules that do load them are imported when t
 """
 
 import contextlib
-import dataclasses
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from localspec.options import request_options
 from localspec.text import files as files
 from localspec.text import jsonl as jsonl
 from localspec.text.input import images as images
@@ -35,7 +33,7 @@ if TYPE_CHECKING:
     import localspec.engine.cache.disk
     from localspec.api import model_details as model_details
     from localspec.api import plan_report as plan_report
-    from localspec.api.model import Model
+    from localspec.api.model import Model, ModelSummary
     from localspec.api.reply import Reply
     from localspec.backend import kernels as kernels
     from localspec.backend.ffi import devices as devices
@@ -59,15 +57,16 @@ else:
 
 def chat(model: "Model", messages: "Prompt", label: str | None, **options: Any) -> "Reply":
     """`Model.chat`, cached under `label`. With None, the prompt is never written to disk."""
-    checked = request_options(model._open().sampling | options)
-    return model._reply(model._encoded(messages, None, checked), checked, label)
+    return model._chat(*model._checked(messages, None, options), label)
 
 
 def prefill(model: "Model", messages: "Prompt", label: str | None = "", **options: Any) -> "Reply":
     """A reply of no tokens, which leaves the prompt in the KV cache for a later request."""
-    encoded = model._encoded(messages, None, request_options(options))
-    prompt = dataclasses.replace(encoded, grammar=None, parser_params=None)
-    return model._reply(prompt, request_options({}), label, prefill_only=True)
+    return model._chat(*model._checked(messages, None, options), label, prefill_only=True)
+
+
+def summary_of(model: "Model") -> "ModelSummary":
+    return model._summary()
 
 
 def grow_context(model: "Model", tokens: int) -> None:
@@ -78,7 +77,4 @@ def grow_context(model: "Model", tokens: int) -> None:
 def discard_prompts(model: "Model", label: str | None) -> None:
     """Drops the model's cached prompts that have this label, or with None all those in memory."""
     with contextlib.suppress(LocalspecError):  # A closed model or an embedding model has none.
-        if label is None:
-            model._open().forget()
-        else:
-            model._open().discard(label)
+        model._discard(label)

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
@@ -10,16 +11,31 @@ from localspec.api.embeddings import Embeddings, Scores, Texts, embeddings_of
 from localspec.api.reply import Reply
 from localspec.errors import ClosedError, OptionError
 from localspec.options import RequestOptions, request_options
-from localspec.text.input.messages import Prompt, messages_of, with_images
+from localspec.text.input.messages import Message, Prompt, messages_of, with_images
 
 if TYPE_CHECKING:
     from localspec.engine.core import EngineCore
     from localspec.text.input.processor import InputProcessor
     from localspec.text.output.encoded import EncodedPrompt
+    from localspec_registry.library import LocalModel
+
+
+@dataclass(frozen=True)
+class ModelSummary:
+    """What the chat and `run` need of a model, beyond its public members.
+
+    `reference` loads it again from any folder, `sampling` has the options that its files recommend,
+    and `notices` are those of its load. Only a server's model has `server_keywords`, of its load.
+    """
+
+    reference: str
+    sampling: RequestOptions
+    notices: tuple[str, ...]
+    server_keywords: Mapping[str, Any] | None = None
 
 
 class Model:
-    """A target with its drafts, made by `load`. Threads and tasks may share it."""
+    """A target with its drafts, made by `load` or `connect`. Threads and tasks may share it."""
 
     def __init__(self, engine: "EngineCore") -> None:
         self._engine = engine
@@ -55,8 +71,7 @@ class Model:
         self, prompt: Prompt, system: str | None = None, **options: Unpack[RequestOptions]
     ) -> Reply:
         """Answers a message, or a list of messages with `role` and `content`."""
-        checked = request_options(self._engine.sampling | options)
-        return self._reply(self._encoded(prompt, system, checked), checked)
+        return self._chat(*self._checked(prompt, system, options))
 
     def complete(
         self,
@@ -72,13 +87,10 @@ class Model:
         `special` reads the spellings of control tokens as those tokens. With a `suffix` it writes
         what goes between the two, having read `files`, which maps other files' names to their text.
         """
-        checked = request_options(self._engine.sampling | options)
-        prompts = self._prompts()
+        checked = request_options(self._summary().sampling | options)
         if checked["tools"] or checked["images"]:
             raise OptionError("Tools and images need the chat template. Use chat.")
-        if suffix is None and not files:
-            return self._reply(prompts.raw(prompt, special), checked)
-        return self._reply(prompts.infill(prompt, suffix or "", files or {}, checked), checked)
+        return self._complete(prompt, special, suffix, files, checked)
 
     def conversation(
         self,
@@ -91,7 +103,7 @@ class Model:
 
         The options are the defaults of each `send`.
         """
-        self._open()
+        self._summary()
         return Conversation(self.chat, system, messages, options)
 
     def embed(self, texts: Texts, truncate: bool = False) -> Embeddings:
@@ -133,6 +145,53 @@ class Model:
     ) -> None:
         self.close()
 
+    def _checked(
+        self, prompt: Prompt, system: str | None, options: Mapping[str, Any]
+    ) -> tuple[list[Message], RequestOptions]:
+        """A chat's messages with the files that its options name, and the other options."""
+        checked = request_options({**self._summary().sampling, **options})
+        messages = with_images(messages_of(prompt, system), checked["images"])
+        return messages, checked | {"images": None}
+
+    # All that follows needs the engine. A server's model sends the first four to the server.
+
+    def _summary(self) -> ModelSummary:
+        engine = self._open()
+        return ModelSummary(
+            reference_of(engine.plan.target.model), engine.sampling, tuple(engine.plan.notes)
+        )
+
+    def _chat(
+        self,
+        messages: list[Message],
+        options: RequestOptions,
+        label: str | None = "",
+        prefill_only: bool = False,
+    ) -> Reply:
+        prompt = self._prompts().chat(messages, options["max_tokens"], options)
+        if prefill_only:
+            prompt, options = replace(prompt, grammar=None, parser_params=None), request_options({})
+        return self._reply(prompt, options, label, prefill_only)
+
+    def _complete(
+        self,
+        prompt: str | Sequence[int],
+        special: bool,
+        suffix: str | None,
+        files: Mapping[str, str] | None,
+        options: RequestOptions,
+    ) -> Reply:
+        prompts = self._prompts()
+        if suffix is None and not files:
+            return self._reply(prompts.raw(prompt, special), options)
+        return self._reply(prompts.infill(prompt, suffix or "", files or {}, options), options)
+
+    def _discard(self, label: str | None) -> None:
+        if label is None:
+            self._open().forget()
+        else:
+            self._open().discard(label)
+
     def _open(self) -> "EngineCore":
         if self._engine.thread.closed:
             raise ClosedError
@@ -142,12 +201,6 @@ class Model:
         engine = self._open()
         engine.review_context()
         return engine.prompts
-
-    def _encoded(
-        self, prompt: Prompt, system: str | None, options: RequestOptions
-    ) -> "EncodedPrompt":
-        messages = with_images(messages_of(prompt, system), options["images"])
-        return self._prompts().chat(messages, options["max_tokens"], options)
 
     def _reply(
         self,
@@ -160,6 +213,10 @@ class Model:
 
         processor = OutputProcessor(self._engine, prompt, options, not prefill_only, label=label)
         return Reply(processor, keep_alive=self, schema=options["json_schema"])
+
+
+def reference_of(file: "LocalModel") -> str:
+    return str(file.path) if file.origin == "path" else file.name
 
 
 def engine_of(model: Model) -> "EngineCore":

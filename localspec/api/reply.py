@@ -7,7 +7,7 @@ import json
 import queue
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from localspec.api.parsing import parsed_answer
 from localspec.engine.thread import POLL_SECONDS
@@ -28,8 +28,21 @@ from localspec.events import (
 )
 from localspec.text.input.messages import Message
 
-if TYPE_CHECKING:
-    from localspec.engine.output_processor import OutputProcessor
+
+class EventSource(Protocol):
+    """Where a reply's events come from: an `OutputProcessor`, in this process or in the server."""
+
+    cancelled: bool
+    dropped: int
+    stats: Stats
+
+    def poll(self) -> list[Event]:
+        """The events of the next step, or none if it is not ready."""
+
+    def call_on_change(self, callback: Callable[[], object]) -> None:
+        """Has the callback called once, as soon as `poll` may have more."""
+
+    def cancel(self) -> None: ...
 
 
 class Reply:
@@ -39,7 +52,7 @@ class Reply:
     of reading starts from the beginning.
     """
 
-    def __init__(self, processor: "OutputProcessor", keep_alive: object, schema: object) -> None:
+    def __init__(self, processor: EventSource, keep_alive: object, schema: object) -> None:
         self._processor = processor
         self._keep_alive = keep_alive
         self._schema = schema
@@ -187,13 +200,23 @@ class Reply:
             if index == len(self._events):
                 if self._failure:
                     raise self._failure
-                self._processor.outputs.call_on_change(wake)
+                self._processor.call_on_change(wake)
                 try:
                     self._events += self._processor.poll()
                 except Exception as error:
                     self._failure = error
                     raise
             return index < len(self._events)
+
+
+async def batches_of(reply: Reply) -> AsyncGenerator[list[Event], None]:
+    """`Reply.aevents`, with those that happen together in one list. It is not public."""
+    given = 0
+    async with contextlib.aclosing(reply.aevents()) as events:
+        async for first in events:
+            batch = [first, *[await anext(events) for _ in reply._events[given + 1 :]]]
+            given += len(batch)
+            yield batch
 
 
 def _calls(events: Sequence[Event]) -> tuple[list[ToolCall], list[str]]:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+from collections.abc import Callable
 
 from localspec.backend.sampling.chain import TokenHistory
 from localspec.engine.core import EngineCore
@@ -86,6 +87,9 @@ class OutputProcessor:
     def cancel(self) -> None:
         self.cancelled = True
         self._abort()
+
+    def call_on_change(self, callback: Callable[[], object]) -> None:
+        self.outputs.call_on_change(callback)
 
     def poll(self) -> list[Event]:
         """The events of the next step, or none if it is not ready."""

@@ -9,7 +9,6 @@ import pytest
 
 import localspec
 from localspec.api.model import engine_of
-from localspec.options import request_options
 from localspec.server.names import ModelNames
 from localspec.server.pool import ModelPool
 from localspec_registry import library
@@ -63,9 +62,12 @@ def adapters(tmp_path):
     return paths
 
 
+def tokens_of(model, prompt, system=None, **options):
+    return model.chat(prompt, system, **options)._processor.request.token_ids
+
+
 def prompt_of(model, prompt, system=None, **options):
-    checked = request_options(options)
-    return model.detokenize(model._encoded(prompt, system, checked).tokens)
+    return model.detokenize(tokens_of(model, prompt, system, **options))
 
 
 def notices_of(model):
@@ -128,7 +130,7 @@ def test_stop_parameters_end_the_reply(create, load, tmp_path):
 def test_the_template_writes_the_prompt(create, load):
     model = load(create("m", template=TURNS, system="Be brief.", messages=EXAMPLES))
     assert prompt_of(model, "Hi") == "[Be brief.]Q: 2+2 A: 4<|im_end|>Q: Hi A: "
-    tokens = model._encoded("<|im_end|>", None, request_options({})).tokens
+    tokens = tokens_of(model, "<|im_end|>")
     assert tokens.count(tiny.EOS) == 1
     assert notices_of(model) == []
 
