@@ -27,8 +27,9 @@ from localspec.text import files
 
 # Version 2 added [presets] and [mcp], so a file of version 1 is read as it is.
 VERSION = 2
-_TOP_LEVEL = {"version": int, "model": str, "theme": str, "read_ahead": bool}
-_SERVER = {"command": str, "args": list, "env": dict, "cwd": str, "allow": list, "timeout": int}
+_TOP_LEVEL = {"version": int, "model": str, "theme": str, "read_ahead": bool, "mcp_files": list}
+_SERVER = {"command": str, "args": list, "env": dict, "cwd": str, "url": str, "headers": dict}
+_SERVER |= {"allow": list, "timeout": int}
 _DEPTHS = {"load": 1, "chat": 1, "presets": 2, "mcp": 2}
 Key = tuple[str, ...]
 
@@ -60,8 +61,8 @@ def parsed(text: str, path: Path) -> Defaults:
             defaults = _with_setting(defaults, key, value)
         for name in tables.get("mcp", ()):
             key = ("mcp", name)
-            if not defaults.mcp.get(name, ToolServer()).command:
-                raise OptionError(f'[mcp.{name}] needs a command, such as command = "uvx".')
+            if not tables["mcp"][name] or tables["mcp"][name].keys() - {"allow", "timeout"}:
+                defaults.mcp.get(name, ToolServer()).check()
     except OptionError as error:
         raise OptionError(f"{path}, line {_line(text, key)}: {error}") from error
     return defaults
@@ -87,7 +88,7 @@ def _with_setting(defaults: Defaults, key: Key, value: Any) -> Defaults:
             return replace(defaults, presets=defaults.presets | {title: preset})
         case "mcp", title, name:
             refuse_unknown([name], list(_SERVER))
-            require_type(name, value, _SERVER[name])
+            require_type(name, value, _SERVER[name], secret=True)
             if name == "timeout" and not 0 < value <= 86400:
                 raise OptionError("timeout must be from 1 to 86400 seconds.")
             server = replace(defaults.mcp.get(title, ToolServer()), **{name: value})

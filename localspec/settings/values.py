@@ -63,14 +63,36 @@ class Preset:
 
 @dataclass(frozen=True)
 class ToolServer:
-    """An MCP server's settings. `allow` names the tools that run unasked; `timeout` is seconds."""
+    """An MCP server's settings. `allow` names the tools that run unasked; `timeout` is seconds.
+
+    One from a JSON `file` may have an `env_file`, and `inputs`, which are questions by their ids.
+    """
 
     command: str = ""
-    args: list[str] = field(default_factory=list)
-    env: dict[str, str] = field(default_factory=dict)
+    # What may hold a key stays out of tracebacks.
+    args: list[str] = field(default_factory=list, repr=False)
+    env: dict[str, str] = field(default_factory=dict, repr=False)
     cwd: str | None = None
     allow: list[str] = field(default_factory=list)
     timeout: int = 60
+    url: str = field(default="", repr=False)
+    headers: dict[str, str] = field(default_factory=dict, repr=False)
+    file: Path | None = None
+    env_file: str = ""
+    inputs: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def is_defined(self) -> bool:
+        """Whether it has more than what the settings may add to a server of a JSON file."""
+        return self != ToolServer(allow=self.allow, timeout=self.timeout)
+
+    def check(self) -> None:
+        if not (self.command or self.url):
+            raise OptionError("it needs a command or a url.")
+        if self.command and (self.url or self.headers):
+            raise OptionError("it has a command, so it cannot have a url or headers.")
+        if self.url and not self.url.strip().lower().startswith(("http://", "https://", "${")):
+            raise OptionError("its url must start with http:// or https://.")
 
 
 @dataclass(frozen=True)
@@ -84,6 +106,7 @@ class Defaults:
     chat: ChatSettings = field(default_factory=ChatSettings)
     presets: dict[str, Preset] = field(default_factory=dict)
     mcp: dict[str, ToolServer] = field(default_factory=dict)
+    mcp_files: list[str] = field(default_factory=list)
 
     def preset(self, name: str) -> Preset:
         if name not in self.presets:
@@ -116,7 +139,8 @@ def with_load_option(load: dict[str, Any], name: str, value: Any) -> dict[str, A
     return load
 
 
-def require_type(name: str, value: Any, kind: type) -> None:
+def require_type(name: str, value: Any, kind: type, secret: bool = False) -> None:
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     if type(value) is not kind or not all(isinstance(item, str) for item in items):
-        raise OptionError(f"{name} must be {_TYPE_NAMES[kind]}, not {value!r:.60}.")
+        given = "" if secret else f", not {value!r:.60}"
+        raise OptionError(f"{name} must be {_TYPE_NAMES[kind]}{given}.")

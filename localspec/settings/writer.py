@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 from typing import Any
 
 from localspec.errors import OptionError
@@ -27,6 +28,11 @@ def allow_tool(server: str, tool: str) -> Defaults:
     """Lets a tool run without approval from now on."""
     allowed = read_defaults().mcp.get(server, ToolServer()).allow
     return _save(("mcp", server, "allow"), list(dict.fromkeys([*allowed, tool])))
+
+
+def add_mcp_file(path: Path) -> Defaults:
+    """Has the servers of a JSON file start with the chat from now on."""
+    return _save(("mcp_files",), list(dict.fromkeys([*read_defaults().mcp_files, str(path)])))
 
 
 def _from_anywhere(given: Any) -> Any:

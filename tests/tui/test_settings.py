@@ -44,6 +44,9 @@ def test_version_1_of_the_settings(tmp_path):
         ("\n[mcp.a]\nargs = []", "line 2: .*needs a command"),
         ("[mcp.a]\ncommand = 'x'\nargs = [1]", "line 3: args must be a list"),
         ("[mcp.a]\ncommand = 'x'\ntimeout = 0", "line 3: timeout"),
+        ("[mcp.a]\nurl = 'localhost:1'", "line 1: its url must start with http"),
+        ("[mcp.a]\nurl = 'http://a'\ncommand = 'x'", "line 1: it has a command"),
+        ("[mcp.a]\nheaders = 'Bearer KEY'", r"line 2: headers must be a table [a-z ]*\.$"),
         ("chat = 1", r"line 1: .*\[chat\]"),
     ],
 )

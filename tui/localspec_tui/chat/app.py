@@ -21,6 +21,7 @@ from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.history import ChatSummary, History, deleted_chats, history_path
 from localspec_tui.chat.model_host import ModelHost, ModelLoad, ModelState
 from localspec_tui.chat.screens.conversation import ConversationScreen
+from localspec_tui.chat.tool_servers.mcp_json import configured_servers
 from localspec_tui.chat.tools import Toolbox
 
 
@@ -50,8 +51,9 @@ class ChatApp(App[None]):
         self._preset = preset or Preset()
         self.reads_ahead = defaults.read_ahead
         self.loaded: ModelState | None = None
+        self._server_problems: list[str] = []
         self.toolbox = Toolbox(
-            defaults.mcp,
+            configured_servers(defaults, self._server_problems.append),
             on_error=lambda text: self.conversation.note(text, error=True),
             started=lambda: self.conversation.prompt_changed(),
         )
@@ -124,12 +126,12 @@ class ChatApp(App[None]):
 
     def perform(self, action: str, argument: str | ChatSummary) -> None:
         """Starts the function of this name in `actions/`."""
-        from localspec_tui.chat.actions import chats, options
+        from localspec_tui.chat.actions import chats, options, tools
 
         async def reported() -> None:
             with self.reporting():
-                function = getattr(chats, action, None) or getattr(options, action)
-                await function(self.conversation, argument)
+                module = next(each for each in (chats, options, tools) if hasattr(each, action))
+                await getattr(module, action)(self.conversation, argument)
             self.conversation.show_status()
 
         self.conversation.run_worker(reported())
@@ -149,8 +151,8 @@ class ChatApp(App[None]):
         """Called once the first screen is drawn, which loading would otherwise hold up."""
         for notice in self._notices:
             self.conversation.note(notice)
-        if self._problem:
-            self.conversation.note(self._problem, error=True)
+        for problem in filter(None, [self._problem, *self._server_problems]):
+            self.conversation.note(problem, error=True)
         if self.defaults.theme and self.defaults.theme != self.theme:
             known = ", ".join(sorted(self.available_themes))
             self.conversation.note(f"There is no theme {self.defaults.theme}. Choose from {known}.")

@@ -46,7 +46,7 @@ COMMANDS = {
         Command("context", "context", "Reload with another context size", "[TOKENS|auto]"),
         Command("draft", "draft", "Reload with another draft", "[NAME|auto|none]"),
         Command("lora", "lora", "Reload with a LoRA adapter", "PATH|none"),
-        Command("tools", "tools", "List the tools, or turn them on or off", "[on|off]"),
+        Command("tools", "tools", "List, switch or add MCP tools", "[on|off|add]"),
         Command("system", "system", "Set the system prompt", "[TEXT]"),
         Command("set", "set_option", "Set any option", "NAME VALUE"),
         Command("clear", "clear", "Start a new chat with these settings"),

@@ -36,7 +36,7 @@ class Completion:
 def completions(typed: str, arguments: Arguments) -> list[Completion]:
     if found := re.fullmatch(r"/(\w*)", typed):
         return _commands(found[1].lower())
-    if found := re.fullmatch(r"/(attach|export|lora) +(.*)", typed):
+    if found := re.fullmatch(r"/(attach|export|lora|tools add) +(.*)", typed):
         return _paths(found[2], found.start(2), runs=found[1] != "export")
     if found := re.fullmatch(r"/(\w+) +(\S*)", typed):
         words = arguments(ALIASES.get(found[1], found[1]))

@@ -1,20 +1,19 @@
-"""The tools of the MCP servers that the settings name. Each server is a child process."""
+"""The tools of the MCP servers that the user has named, and the connections to them."""
 
 import asyncio
 import contextlib
-import errno
 import importlib
 import json
 import logging
-import os
 import re
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import IO, TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any
 
-from localspec import LocalspecError
+from localspec import LocalspecError, OptionError
 from localspec.settings.values import ToolServer
+from localspec_tui.chat.tool_servers import variables
+from localspec_tui.chat.tool_servers.transports import HttpTransport, StdioTransport
 
 if TYPE_CHECKING:
     from mcp import Client
@@ -23,6 +22,7 @@ if TYPE_CHECKING:
 RESULT_CHARACTERS = 8000
 _START_WAIT_SECONDS = 10
 _MAX_PAGES = 20
+_FAULT_CHARACTERS = 400
 
 # Its reports would be written over the screen.
 logging.getLogger("mcp").addHandler(logging.NullHandler())
@@ -41,16 +41,22 @@ class McpTool:
 
 
 class McpServer:
-    """A connection to an MCP server. One that has failed is started afresh for the next call."""
+    """A connection to an MCP server. One that has failed is started afresh for the next call.
 
-    def __init__(self, name: str, settings: ToolServer) -> None:
-        self.name, self.settings = name, settings
+    A server that is not `lasting` is this window's only, and so is the leave to run its tools.
+    `answers` are the values of its inputs, which are never saved.
+    """
+
+    def __init__(self, name: str, settings: ToolServer, lasting: bool = True) -> None:
+        self.name, self.settings, self.lasting = name, settings, lasting
+        self.answers: dict[str, str] = {}
         self.tools: list[McpTool] = []
         self.state = "starting"
         self._client: asyncio.Future[Client] | None = None
         self._ending = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._log: IO[bytes] | None = None
+        self._transport: StdioTransport | HttpTransport = StdioTransport(settings)
+        self._secrets: list[str] = []
 
     async def connect(self) -> "Client":
         if self._client is None:
@@ -73,12 +79,15 @@ class McpServer:
         except (TimeoutError, anyio.BrokenResourceError, anyio.ClosedResourceError) as error:
             raise self._failed(error) from error
         except MCPError as error:
-            if error.code == types.CONNECTION_CLOSED:
+            if error.code == types.CONNECTION_CLOSED or self._transport.refuses:
                 raise self._failed(error) from error
-            return _cut(str(error)), True
+            text, failed = str(error), True
         except Exception as error:
-            return _cut(f"The tool may have run, but its answer cannot be read: {error}"), True
-        return _cut(_text(result)), bool(result.is_error)
+            text, failed = f"The tool may have run, but its answer cannot be read: {error}", True
+        else:
+            text, failed = _text(result), bool(result.is_error)
+        # The result goes to the model, the history and exports.
+        return _cut(variables.hidden(text, self._secrets)), failed
 
     async def close(self) -> None:
         self._ending.set()
@@ -88,37 +97,28 @@ class McpServer:
         """Holds the connection, which must be opened and closed by one task."""
         await asyncio.to_thread(importlib.import_module, "mcp")
         import anyio
-        from mcp import Client, StdioServerParameters, stdio_client
 
-        given = self.settings
-
-        async def hold(log: IO[bytes]) -> None:
-            program = StdioServerParameters(
-                command=_program(given),
-                args=given.args,
-                env=given.env,
-                cwd=given.cwd and os.path.expanduser(given.cwd),
-            )
-            transport = stdio_client(program, log)  # type: ignore[arg-type]
+        async def hold() -> None:
+            given, self._secrets = variables.filled_in(self.settings, self.answers)
+            self._transport = HttpTransport(given) if given.url else StdioTransport(given)
             with anyio.fail_after(given.timeout) as starting:
-                # Only a result's text is used, so its output schema does not matter.
-                async with Client(transport, validate_tool_results=False) as client:
+                async with self._transport.client() as client:
                     self.tools = await self._listed(client)
                     starting.deadline, self.state = float("inf"), "running"
                     connected.set_result(client)
                     await anyio.sleep_forever()
 
-        with tempfile.TemporaryFile("a+b", buffering=0) as log:
-            self._log = log
-            try:
-                async with anyio.create_task_group() as group:
-                    group.start_soon(hold, log)
-                    await ending.wait()
-                    group.cancel_scope.cancel()
-            except Exception as error:
-                if not connected.done():
-                    connected.set_exception(self._failed(error))
-            connected.cancel()
+        try:
+            async with anyio.create_task_group() as group:
+                group.start_soon(hold)
+                await ending.wait()
+                group.cancel_scope.cancel()
+        except Exception as error:
+            if not connected.done():
+                connected.set_exception(self._failed(error))
+            elif self._client is connected:
+                self._failed(error)
+        connected.cancel()
 
     async def _listed(self, client: "Client") -> list[McpTool]:
         tools, cursor = [], None
@@ -135,20 +135,16 @@ class McpServer:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         if isinstance(error, TimeoutError):
-            what = f"did not answer in {self.settings.timeout} s, and was stopped"
-        elif isinstance(error, OSError):
-            what = f"cannot be started: {error.strerror}: {error.filename or self.settings.command}"
+            stopped = "" if self.settings.url else ", and was stopped"
+            what = f"did not answer in {self.settings.timeout} s{stopped}"
+        elif isinstance(error, OptionError):
+            what = f"cannot be started: {error}"
         else:
-            what = f"has ended: {self._last_log_line() or error}"
+            what = self._transport.fault(error)
+        what = variables.hidden(what, self._secrets)[:_FAULT_CHARACTERS].rstrip(".")
         self._client, self.state = None, what
         self._ending.set()
-        return ToolError(f"The tool server {self.name} {what.rstrip('.')}.")
-
-    def _last_log_line(self) -> str:
-        if not self._log or self._log.closed:
-            return ""
-        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 300))
-        return self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        return ToolError(f"The tool server {self.name} {what}.")
 
 
 class Toolbox:
@@ -175,20 +171,27 @@ class Toolbox:
             for name, tool in zip(names, tools, strict=True)
         }
 
-    def start(self) -> None:
-        """Starts the servers that are not running."""
+    async def add(self, servers: dict[str, ToolServer], lasting: bool) -> list[McpServer]:
+        """Each takes the place of any server of its name. They are not started yet."""
+        replaced = {server.name: server for server in self.servers if server.name in servers}
+        added = [McpServer(n, each, lasting and n not in replaced) for n, each in servers.items()]
+        self.servers = [server for server in self.servers if server.name not in servers] + added
+        await asyncio.gather(*(server.close() for server in replaced.values()))
+        return added
+
+    def start(self, servers: list[McpServer] | None = None) -> None:
+        """Starts those of these servers, or of all, that are not running."""
 
         async def start(server: McpServer) -> None:
             try:
                 await server.connect()
             except ToolError as error:
-                self._on_error(
-                    f"{error} Check [mcp.{server.name}] in settings.toml. /tools on tries again."
-                )
+                place = server.settings.file or f"[mcp.{server.name}] in settings.toml"
+                self._on_error(f"{error} It is named in {place}. /tools on tries again.")
             else:
                 self._started()
 
-        self._starting = [asyncio.create_task(start(server)) for server in self.servers]
+        self._starting = [asyncio.create_task(start(server)) for server in servers or self.servers]
 
     async def schemas(self) -> list[dict[str, Any]]:
         """The first message waits a little for servers that are starting."""
@@ -212,27 +215,6 @@ class Toolbox:
     async def close(self) -> None:
         with contextlib.suppress(asyncio.CancelledError):
             await asyncio.gather(*(server.close() for server in self.servers))
-
-
-def _program(settings: ToolServer) -> str:
-    """Finds a command on Windows as other systems do: by the server's own PATH and folder.
-
-    Windows would try this process's folder first, which may be a stranger's project.
-    """
-    command = os.path.expanduser(settings.command)
-    if os.name != "nt":
-        return command
-    variables = os.environ | {name.upper(): value for name, value in settings.env.items()}
-    places = [os.path.abspath(os.path.expanduser(settings.cwd or ""))]
-    if not os.path.dirname(command):
-        places = [each for each in os.get_exec_path(variables) if os.path.isabs(each)]
-    # npm installs `npx` for Unix's shells beside `npx.cmd`.
-    suffixes = (".exe", ".com", ".cmd", ".bat")
-    names = [command] if command.lower().endswith(suffixes) else [command + s for s in suffixes]
-    for path in (os.path.join(place, name) for place in places for name in names):
-        if os.path.isfile(path):
-            return path
-    raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), command)
 
 
 def _plain(name: str) -> str:

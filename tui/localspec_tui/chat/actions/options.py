@@ -39,7 +39,9 @@ def arguments(chat_app: AppProtocol, command: str) -> dict[str, str]:
                 return {n: o.help for n, o in (CHAT_OPTIONS | declared(LoadOptions)).items()}
             case "think":
                 return _SWITCH | dict.fromkeys(EFFORTS, "an effort, for models that take one")
-            case "tools" | "readahead":
+            case "tools":
+                return _SWITCH | {"add": "the servers of an mcp.json"}
+            case "readahead":
                 return _SWITCH
             case "context":
                 return dict.fromkeys(_SIZES, "")
@@ -141,24 +143,6 @@ async def preset(screen: ConversationScreen, words: str) -> None:
         chosen = chat_app.defaults.preset(name)
         screen.note(f"This chat now uses the preset {name}.")
         await chat_app.use_preset(chosen)
-
-
-async def tools(screen: ConversationScreen, word: str) -> None:
-    toolbox = screen.chat_app.toolbox
-    if not toolbox.servers:
-        raise OptionError(f"There are no tools yet. Name MCP servers in {settings_path()}")
-    toolbox.on = _switch("tools", word, toolbox.on)
-    if word == "on":
-        toolbox.start()
-        await toolbox.schemas()
-    lines = [f"Tools are {'on' if toolbox.on else 'off'} in this window."]
-    listed = toolbox.servers if toolbox.on else []
-    for server in listed:
-        allowed = server.settings.allow
-        names = (f"{t.name} (allowed)" if t.name in allowed else t.name for t in server.tools)
-        lines.append(f"{server.name}, {server.state}: {', '.join(names) or 'no tools'}")
-    screen.note("\n".join(lines))
-    screen.prompt_changed()
 
 
 async def read_ahead(screen: ConversationScreen, word: str) -> None:

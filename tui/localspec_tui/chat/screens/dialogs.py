@@ -45,14 +45,14 @@ class ChoiceDialog(Dialog[int]):
 
 
 class TextDialog(Dialog[str]):
-    def __init__(self, question: str, answer: str = "") -> None:
+    def __init__(self, question: str, answer: str = "", secret: bool = False) -> None:
         super().__init__()
-        self._question, self._answer = question, answer
+        self._question, self._answer, self._secret = question, answer, secret
 
     def compose(self) -> ComposeResult:
         with Vertical(classes="dialog"):
             yield heading(self._question)
-            yield Input(safe(self._answer), compact=True)
+            yield Input(safe(self._answer), password=self._secret, compact=True)
 
     def on_input_submitted(self, event: Input.Submitted) -> None:
         self.dismiss(event.value.strip() or None)

@@ -50,8 +50,9 @@ async def _run_call(
             return True
         if answer == "always":
             server.settings.allow.append(tool.name)
-            with chat_app.reporting():
-                allow_tool(server.name, tool.name)
+            if server.lasting:
+                with chat_app.reporting():
+                    allow_tool(server.name, tool.name)
     call.state, call.result = "running", "The call was stopped before it gave a result."
     changed()
     failed = True

@@ -1,0 +1,1 @@
+"""Where MCP servers are named, and how each is reached."""
