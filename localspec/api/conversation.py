@@ -3,8 +3,9 @@
 import contextlib
 import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any, Protocol, Unpack
 
+from localspec.api.attached_files import AttachedFiles, Files, TokenCounter, advising
 from localspec.api.read_only import read_only
 from localspec.api.reply import Reply
 from localspec.errors import OptionError
@@ -17,12 +18,17 @@ from localspec.text.tools import tool_set
 _UNFORCED: RequestOptions = {"tool_choice": "auto"}
 
 
+class _ChatModel(TokenCounter, Protocol):
+    @property
+    def chat(self) -> Callable[..., Reply]: ...
+
+
 class Conversation:
     """A chat with its history, made by `Model.conversation`. A turn prefills only what is new."""
 
     def __init__(
         self,
-        chat: Callable[..., Reply],
+        model: _ChatModel,
         system: str | None,
         messages: Sequence[Mapping[str, Any]],
         defaults: RequestOptions,
@@ -30,7 +36,7 @@ class Conversation:
         request_options(defaults)
         if not isinstance(messages, list | tuple):
             raise OptionError(f"messages must be a list of messages, not {messages!r:.60}.")
-        self._chat = chat
+        self._model = model
         self._defaults = defaults
         self._earlier = messages_of(messages, system) if messages else messages_of("", system)[:-1]
         self._latest: Reply | None = None
@@ -40,16 +46,28 @@ class Conversation:
         """The chat so far, with as much of the latest reply as has been written. Read-only."""
         return read_only([message.as_dict() for message in self._history()])
 
-    def send(self, text: str, **options: Unpack[RequestOptions]) -> Reply:
-        """The reply to a message. An unfinished earlier reply is cancelled and kept as it is."""
+    def send(
+        self,
+        text: str,
+        *,
+        files: Files | None = None,
+        passages: bool = False,
+        **options: Unpack[RequestOptions],
+    ) -> Reply:
+        """The reply to a message. An unfinished earlier reply is cancelled and kept as it is.
+
+        What the model gets of the `files` becomes part of the message, and so stays in the chat.
+        """
         if not isinstance(text, str):
             raise OptionError(f"The message must be a string, not {text!r:.60}.")
         images = request_options(self._defaults | options)["images"]
-        reply = self._reply_to(
-            self._history() + with_images(messages_of(text, None), images), options
-        )
+        attached = AttachedFiles.of(self._model, messages_of(text, None), files, passages)
+        with advising(attached.advice):
+            reply = self._reply_to(
+                self._history() + with_images(attached.messages, images), options
+            )
         self._defaults.pop("images", None)  # They are in the history now.
-        return reply
+        return reply._told(attached.notices)
 
     def answer(self, results: Mapping[str, Any], **options: Unpack[RequestOptions]) -> Reply:
         """The reply to the results of the latest reply's calls, which are given by their ids.
@@ -64,7 +82,15 @@ class Conversation:
             raise OptionError(f"Give a dict with a result for each of the valid calls, {ids}.")
         return self._reply_to(self._earlier + _with_results(latest, results), options)
 
-    def run(self, text: str, rounds: int = 8, **options: Unpack[RequestOptions]) -> Reply:
+    def run(
+        self,
+        text: str,
+        rounds: int = 8,
+        *,
+        files: Files | None = None,
+        passages: bool = False,
+        **options: Unpack[RequestOptions],
+    ) -> Reply:
         """Sends a message, then runs the functions that the model calls and sends their results.
 
         An invalid call is not run: the model is told why, and may try again. Gives the last reply,
@@ -75,7 +101,7 @@ class Conversation:
         functions = self._functions(rounds, options)
         if any(map(inspect.iscoroutinefunction, functions.values())):
             _refuse_running_loop()
-        reply = self.send(text, **options)
+        reply = first = self.send(text, files=files, passages=passages, **options)
         # One loop serves all the calls, as a function may keep a connection on it.
         with contextlib.closing(asyncio.Runner(loop_factory=asyncio.new_event_loop)) as runner:
             for _ in range(rounds):
@@ -88,16 +114,27 @@ class Conversation:
                         _refuse_running_loop()
                         result = runner.run(_awaited(result))
                     results[call.id] = result
-                reply = self.answer(results, **options | _UNFORCED)
+                reply = self.answer(results, **options | _UNFORCED)._told(first._given)
         reply.text()
         return reply
 
-    async def arun(self, text: str, rounds: int = 8, **options: Unpack[RequestOptions]) -> Reply:
+    async def arun(
+        self,
+        text: str,
+        rounds: int = 8,
+        *,
+        files: Files | None = None,
+        passages: bool = False,
+        **options: Unpack[RequestOptions],
+    ) -> Reply:
         """`run`, without blocking the event loop. A function that is not async runs on a thread."""
         import asyncio
 
         functions = self._functions(rounds, options)
-        reply = await asyncio.to_thread(lambda: self.send(text, **options))
+        reply = await asyncio.to_thread(
+            lambda: self.send(text, files=files, passages=passages, **options)
+        )
+        first = reply
         await reply.atext()
         for _ in range(rounds):
             if not _awaits_results(reply):
@@ -108,7 +145,7 @@ class Conversation:
                 result = await asyncio.to_thread(tool_set.call, function, call.arguments)
                 results[call.id] = await result if inspect.isawaitable(result) else result
             reply = await asyncio.to_thread(self.answer, results, **options | _UNFORCED)
-            await reply.atext()
+            await reply._told(first._given).atext()
         return reply
 
     def _functions(self, rounds: int, options: RequestOptions) -> dict[str, Callable[..., Any]]:
@@ -124,7 +161,7 @@ class Conversation:
 
     def _reply_to(self, messages: list[Message], options: RequestOptions) -> Reply:
         given = self._defaults | options | {"images": None}
-        reply = self._chat([message.as_dict() for message in messages], **given)
+        reply = self._model.chat([message.as_dict() for message in messages], **given)
         if self._latest:
             self._latest.cancel()
         self._earlier, self._latest = messages, reply

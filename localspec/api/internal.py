@@ -10,10 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from localspec.text import files as files
 from localspec.text import jsonl as jsonl
+from localspec.text.documents.document import Document as Document
 from localspec.text.input import images as images
 from localspec_registry.errors import LocalspecError
 
 LAZY_MODULES = {
+    "attached_files": "localspec.api.attached_files",
+    "documents": "localspec.text.documents.reader",
+    "folders": "localspec.text.documents.folders",
     "model_details": "localspec.api.model_details",
     "plan_report": "localspec.api.plan_report",
     "kernels": "localspec.backend.kernels",
@@ -31,6 +35,7 @@ LAZY_MODULES = {
 if TYPE_CHECKING:
     import localspec.backend.rpc.server
     import localspec.engine.cache.disk
+    from localspec.api import attached_files as attached_files
     from localspec.api import model_details as model_details
     from localspec.api import plan_report as plan_report
     from localspec.api.model import Model, ModelSummary
@@ -44,8 +49,11 @@ if TYPE_CHECKING:
     from localspec.loading import diagnosis as diagnosis
     from localspec.loading import extra_files as extra_files
     from localspec.loading import hardware as hardware
+    from localspec.text.documents import folders as folders
+    from localspec.text.documents import reader
     from localspec.text.input.messages import Prompt
 
+    documents = reader
     disk_cache, rpc_server = localspec.engine.cache.disk, localspec.backend.rpc.server
 else:
 

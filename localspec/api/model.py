@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
+from localspec.api.attached_files import AttachedFiles, Files, advising
 from localspec.api.conversation import Conversation
 from localspec.api.embeddings import Embeddings, Scores, Texts, embeddings_of
 from localspec.api.reply import Reply
@@ -68,10 +69,23 @@ class Model:
         return engine.prompts.capabilities | ({"images"} if engine.multimodal.available else set())
 
     def chat(
-        self, prompt: Prompt, system: str | None = None, **options: Unpack[RequestOptions]
+        self,
+        prompt: Prompt,
+        system: str | None = None,
+        *,
+        files: Files | None = None,
+        passages: bool = False,
+        **options: Unpack[RequestOptions],
     ) -> Reply:
-        """Answers a message, or a list of messages with `role` and `content`."""
-        return self._chat(*self._checked(prompt, system, options))
+        """Answers a message, or a list of messages with `role` and `content`.
+
+        `files` are documents and folders for the user's last message. With `passages` the model
+        gets only the parts of them that fit that message, and the reply's notices say which.
+        """
+        messages, checked = self._checked(prompt, system, options)
+        attached = AttachedFiles.of(self, messages, files, passages)
+        with advising(attached.advice):
+            return self._chat(attached.messages, checked)._told(attached.notices)
 
     def complete(
         self,
@@ -104,7 +118,7 @@ class Model:
         The options are the defaults of each `send`.
         """
         self._summary()
-        return Conversation(self.chat, system, messages, options)
+        return Conversation(self, system, messages, options)
 
     def embed(self, texts: Texts, truncate: bool = False) -> Embeddings:
         """A unit vector for each text. One that is too long is refused, or cut with `truncate`."""

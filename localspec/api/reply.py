@@ -57,6 +57,7 @@ class Reply:
         self._keep_alive = keep_alive
         self._schema = schema
         self._events: list[Event] = []
+        self._given: Sequence[str] = ()
         self._failure: Exception | None = None
         self._advancing = threading.Lock()
 
@@ -193,6 +194,12 @@ class Reply:
     def stats(self) -> Stats:
         """The figures so far."""
         return self._processor.stats
+
+    def _told(self, notices: Sequence[str]) -> "Reply":
+        """This reply, which must be unread, with these notices as its first events."""
+        self._given = notices
+        self._events[:0] = map(Notice, notices)
+        return self
 
     def _has(self, index: int, wake: Callable[[], object]) -> bool:
         """Whether that event has happened. If not, `wake` is called once it may have."""

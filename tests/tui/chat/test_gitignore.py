@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import localspec
+from localspec.text.documents.folders import walk
 from localspec_tui.chat import attachments, completion
 from tests.support.systems import WINE
 
@@ -28,9 +29,7 @@ def write(folder, files):
 
 
 def found(folder):
-    return {
-        path.relative_to(folder).as_posix() for path in attachments.walk(folder) if path.is_file()
-    }
+    return {path.relative_to(folder).as_posix() for path in walk(folder) if path.is_file()}
 
 
 @pytest.fixture

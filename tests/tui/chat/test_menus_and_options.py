@@ -118,10 +118,10 @@ async def test_a_file_that_is_not_utf8_is_named(says, project, asked):
 def test_a_folder_gives_its_visible_text_files(project, monkeypatch):
     folder = attachments.attach(project / "src")
     assert folder.texts == {"src/deep/otter.py": "x = 1"}
-    assert folder.summary == "1 file, without 1 not read as text"
+    assert folder.summary == "1 file, without 1 that cannot be read"
     with pytest.raises(localspec.OptionError, match="not a file"):
         attachments.attach(Path(os.devnull) if WINDOWS else project / "src/pipe")
-    monkeypatch.setattr(attachments, "MAX_FILES", 1)
+    monkeypatch.setattr("localspec.text.documents.folders.MAX_FILES", 1)
     with pytest.raises(localspec.OptionError, match="Attach a part"):
         attachments.attach(project)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from localspec import OptionError
+from localspec.api import internal
 from localspec_tui.chat import attachments
 from localspec_tui.chat.commands import ALIASES, COMMANDS
 
@@ -97,7 +98,7 @@ def _with_slash(name: str, path: os.PathLike[str]) -> str:
 
 @functools.lru_cache(maxsize=8)
 def _below(folder: Path) -> list[str]:
-    paths = itertools.islice(attachments.walk(folder), _MAX_SEARCHED)
+    paths = itertools.islice(internal.folders.walk(folder), _MAX_SEARCHED)
     try:
         return [_with_slash(path.relative_to(folder).as_posix(), path) for path in paths]
     except OptionError:  # Attaching the folder reports it.

@@ -11,7 +11,7 @@ from pathlib import Path
 from dulwich.config import ConfigFile, StackedConfig
 from dulwich.ignore import IgnoreFilter, default_user_ignore_filter_path, read_ignore_patterns
 
-from localspec import OptionError
+from localspec.errors import OptionError
 
 # Its warning about a malformed pattern would be written over the screen.
 logging.getLogger("dulwich").addHandler(logging.NullHandler())

@@ -1,0 +1,1 @@
+"""Reads documents and folders as text, and finds the passages that fit a question."""

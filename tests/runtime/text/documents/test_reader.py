@@ -1,0 +1,209 @@
+import datetime
+import io
+import re
+import zipfile
+
+import pytest
+
+from localspec import OptionError
+from localspec.text.documents import child, reader
+from localspec.text.documents.folders import read_folder
+from localspec.text.documents.formats import base
+from localspec.text.documents.reader import read_data, read_file
+from tests.support.documents import (
+    SCAN,
+    docx,
+    drawn,
+    locked_pdf,
+    paragraph,
+    pdf,
+    presentation,
+    xlsx,
+    zipped,
+)
+
+OLD_OFFICE = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(500)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _one_process():
+    with reader.one_process():
+        yield
+
+
+def rezipped(data, name, old, new):
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        members = {each: archive.read(each) for each in archive.namelist()}
+    assert old in members[name]
+    return zipped(members | {name: members[name].replace(old, new)})
+
+
+def test_a_pdf_gives_its_pages_with_each_column_whole():
+    columns = drawn("Left one\nleft two") + drawn("Right one\nright two", x=320)
+    document = read_data(pdf(columns, "", "Café “à” €5\n[Page 9]"), "a.pdf")
+    assert [(number, text.split()) for number, text in document.sections] == [
+        ("1", ["Left", "one", "left", "two", "Right", "one", "right", "two"]),
+        ("2", []),
+        ("3", ["Café", "“à”", "€5", "[Page", "9]"]),
+    ]
+    assert (document.length, document.notices) == ("3 pages", ())
+
+
+def test_a_word_that_a_line_break_split_is_whole_and_a_name_keeps_its_hyphen():
+    text = read_data(pdf("the main-\ntenance of Baden-\nBaden"), "a.pdf").text
+    assert text == "[Page 1]\nthe maintenance of Baden-Baden"
+
+
+def test_a_form_gives_what_was_typed_into_it():
+    field = b"<</Type/Annot/Subtype/Widget/FT/Tx/T(Name)/V(Ada)/Rect[0 0 99 20]>>"
+    note = b"<</Type/Annot/Subtype/FreeText/Contents(Paid)/Rect[0 0 99 20]>>"
+    keys = {"catalog": b"/AcroForm<</Fields[3 0 R]>>", "page_keys": b"/Annots[3 0 R 4 0 R]"}
+    text = read_data(pdf("Form", more=[field, note], **keys), "a.pdf").text
+    assert text == "[Page 1]\nForm\n[Field Name: Ada]\n[Comment: Paid]"
+
+
+def test_the_scanned_pages_of_a_pdf_are_named():
+    recognised = SCAN + drawn("This page has been through OCR, so it has text too.\n" * 3)
+    document = read_data(pdf("Cover", SCAN, SCAN + drawn("3"), recognised, SCAN), "a.pdf")
+    [notice] = document.notices
+    assert notice.startswith("a.pdf is partly scanned: pages 2–3, 5 could not be read.")
+    assert [n for n, text in document.sections if "was not read" in text] == ["2", "3", "5"]
+
+
+def test_a_word_document_keeps_its_structure():
+    def cell(text, merge=""):
+        return f"<w:tc><w:tcPr>{merge}</w:tcPr>{paragraph(text)}</w:tc>"
+
+    rows = [
+        cell("Region") + cell("Town"),
+        cell("North", '<w:vMerge w:val="restart"/>') + cell("Tromsø"),
+        cell("", "<w:vMerge/>") + cell("Bodø"),
+    ]
+    body = (
+        '<w:p><w:pPr><w:pStyle w:val="Heading1"/></w:pPr><w:r><w:t>Re\u0301sumé</w:t></w:r></w:p>'
+    )
+    body += '<w:p><w:fldSimple w:instr="DATE"><w:r><w:t>1 May</w:t></w:r></w:fldSimple>'
+    body += "<w:del><w:r><w:delText>Gone</w:delText></w:r></w:del><m:oMath/></w:p>"
+    body += paragraph("a_b * &lt;i&gt;")
+    body += f"<w:tbl>{''.join(f'<w:tr>{row}</w:tr>' for row in rows)}</w:tbl>"
+    document = read_data(docx(body, header="ACME"), "a.docx")
+    assert document.text.split("\n\n") == [
+        "# Résumé",
+        "1 May",
+        "a_b * <i>",
+        "| Region | Town |\n| --- | --- |\n| North | Tromsø |\n| North | Bodø |",
+        "[Header: ACME]",
+    ]
+    assert document.notices[0].startswith("a.docx has equations, which were not read.")
+
+
+def test_a_workbook_gives_csv_in_which_a_line_is_a_row():
+    row = ["", "Zoë,\nBo", 0.1 + 0.2, 12345678901, True, datetime.date(2024, 2, 1), "007"]
+    sheets = {"Sales": [["Title"], [], row], "Old": [["x"]], "Empty": []}
+    document = read_data(xlsx(sheets, hidden=["Old"]), "a.xlsx")
+    assert [(name, text.rstrip()) for name, text in document.sections] == [
+        ("Sales", 'Title\n\n,"Zoë, Bo",0.3,12345678901,TRUE,2024-02-01,007'),
+        ("Empty", ""),
+    ]
+    assert document.notices == ("a.xlsx has hidden sheets, which were left out: Old.",)
+
+
+def test_a_formula_gives_its_result_or_a_notice():
+    saved, sheet = xlsx({"A": [["Sum", "=1+2"]]}), "xl/worksheets/sheet1.xml"
+    document = read_data(rezipped(saved, sheet, b"f><v>0<", b"f><v>3<"), "a.xlsx")
+    assert (document.text, document.notices) == ("[Sheet A]\nSum,3", ())
+    document = read_data(rezipped(saved, sheet, b"f><v>0<", b"f><v><"), "a.xlsx")
+    assert "formulas without results" in document.notices[0]
+
+
+def test_a_presentation_gives_its_slides():
+    assert read_data(presentation(), "a.pptx").text == (
+        "[Slide 1]\n# Été\nOne\nTwo\nGrouped\nNotes: Speak up.\n\n"
+        "[Slide 2]\n| Left | Right |\n[Chart]\n|  | May | June |\n| Sales | 3 | 4.5 |"
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_a_web_page_gives_its_text_or_its_source(tmp_path, encoding):
+    source = (
+        f'<meta charset="{encoding}">'
+        "<title>Café</title><style>p {}</style><script>go()</script><nav>Home</nav><main>Up</main>"
+        "<h2>Crème brûlée</h2><p>10<sup>2</sup> <a href='http://x'>eggs</a><ul><li>One<li>Two</ul>"
+    )
+    (path := tmp_path / "a.html").write_bytes(source.encode(encoding))
+    page = read_file(path)
+    assert page.text == "Café\n\nHome\n\nUp\n\n## Crème brûlée\n\n10^2 eggs\n\n- One\n- Two"
+    assert read_file(re.search(r"which (view-source:.*) has", page.notices[-1])[1]).text == source
+
+
+def test_a_page_that_is_only_a_program_gives_its_source():
+    assert read_data(b"<script>go()</script>", "a.html").text == "<script>go()</script>"
+
+
+def test_a_format_is_known_by_its_content():
+    assert read_data(pdf("Hi"), "download").text == "[Page 1]\nHi"
+    assert read_data(b"Plain %PDF-1.4", "a.docx").text == "Plain %PDF-1.4"
+    assert read_data(b"<table><tr><td>1<td>2</table>", "a.xls").text.startswith("| 1 | 2 |")
+
+
+REFUSED = {
+    "is scanned.* OCR": pdf(SCAN, "", SCAN + drawn("Scanned with a phone")),
+    "only as shapes": pdf(b"0 0 m 9 9 l S " * 99),
+    "is locked with a password": locked_pdf(),
+    "is locked with a": OLD_OFFICE + "EncryptedPackage".encode("utf-16-le"),
+    "old binary format.* Save it as DOCX": OLD_OFFICE,
+    "damaged or incomplete PDF": pdf("Cut")[:60],
+    "damaged or incomplete": docx(paragraph("Cut"))[:-40],
+    "cannot be read: .*tag": docx("<w:p>"),
+    "has no text": pdf(""),
+    "only pictures": docx("<w:p/>", more={"word/media/1.png": ""}),
+    "ZIP archive": zipped({"a.txt": "a"}),
+    "OpenDocument": zipped({"mimetype": "application/vnd.oasis.opendocument.text"}),
+    "over 5,000 pages": pdf("a").replace(b"/Count 1", b"/Count 5001"),
+    "spans over 20,000,000 cells": xlsx({"A": [["a"], *[[]] * 2000, [*[""] * 10000, "b"]]}),
+}
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_a_file_that_cannot_be_read_says_why(reason):
+    with pytest.raises(OptionError, match=f"^the file .*{reason}"):
+        read_data(REFUSED[reason], "the file")
+
+
+def test_a_package_that_unpacks_to_too_much_is_refused_unpacked(monkeypatch):
+    monkeypatch.setattr(child, "MAX_UNPACKED_BYTES", 10**6)
+    assert child.extract("zip", docx(" " * 10**6)).startswith("unpacks to over 1 MB")
+
+
+def test_too_much_text_is_refused(monkeypatch):
+    monkeypatch.setattr(base, "MAX_CHARACTERS", 100)
+    for kind, data in ("pdf", pdf(*["word " * 9] * 3)), ("zip", xlsx({"A": [["word"]] * 30})):
+        assert child.extract(kind, data).startswith("has over 100 characters")
+
+
+def test_a_document_that_takes_too_long_is_given_up(monkeypatch):
+    monkeypatch.setattr(reader, "MAX_SECONDS", 0.05)
+    with pytest.raises(OptionError, match=r"cannot be read: it takes over 0\.05 s"):
+        read_data(docx(paragraph("a") * 100_000), "a.docx")
+
+
+def test_a_document_is_parsed_once(monkeypatch):
+    first = read_data(pdf("Once"), "a.pdf")
+    monkeypatch.setattr(reader, "_in_sandbox", pytest.fail)
+    assert read_data(pdf("Once"), "b.pdf").text == first.text
+
+
+def test_a_folder_names_what_it_left_out(tmp_path):
+    files = {"a.pdf": pdf("Hi"), "b.html": b"<p>Hi</p>", "scan.pdf": pdf(SCAN), ".env": b"a"}
+    files |= {".gitignore": b"out", "out/a.txt": b"a"} | {f"x{n}.doc": OLD_OFFICE for n in range(6)}
+    for name, data in files.items():
+        (path := tmp_path / "f" / name).parent.mkdir(exist_ok=True)
+        path.write_bytes(data)
+    folder = read_folder(tmp_path / "f")
+    texts = {document.name: document.text for document in folder.documents}
+    assert (texts, folder.unread) == ({"f/a.pdf": "[Page 1]\nHi", "f/b.html": "<p>Hi</p>"}, 7)
+    assert folder.notices[0].startswith("Left out: f/scan.pdf is scanned")
+    assert folder.notices[-2:] == [
+        "Also left out, as they cannot be read: f/x4.doc, f/x5.doc.",
+        "Left out as hidden, linked or ignored by Git: f/.env, f/.gitignore, f/out/.",
+    ]
