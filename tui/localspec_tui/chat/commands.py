@@ -38,6 +38,7 @@ COMMANDS = {
         Command("chats", "chats", "Search and reopen chats", "[WORDS]", "f3", "chats"),
         Command("model", "models", "Switch or download models", "[NAME]", "f4", "models"),
         Command("settings", "settings", "This chat's settings", key="f5"),
+        Command("show", "show", "Show the model and what is set"),
         Command("preset", "preset", "Use a preset, or save one", "[NAME|save NAME]"),
         Command("attach", "attach", "Attach a file, a folder or an image", "[PATH]"),
         Command("continue", "resume", "Go on with a reply that was cut"),
@@ -66,7 +67,7 @@ COMMANDS = {
     )
 }
 # Other names, which Ollama's users type.
-ALIASES = {"?": "help", "bye": "quit", "exit": "quit", "load": "model"}
+ALIASES = {"?": "help", "bye": "quit", "exit": "quit", "list": "model", "load": "model"}
 
 
 def bindings() -> list[Binding]:

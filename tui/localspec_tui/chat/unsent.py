@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from localspec import OptionError
-from localspec_tui.chat import attachments, commands
+from localspec_tui.chat import attachments, commands, ollama_commands
 from localspec_tui.chat.message import Attachment, Message
 from localspec_tui.chat.model_host import ModelState
 
@@ -18,6 +18,7 @@ class UnsentMessage:
 
     def with_text(self, typed: str) -> Message:
         """The message as it would be sent now, with the files that the text mentions."""
+        typed = ollama_commands.unquoted(typed)
         if typed.startswith("//") and commands.parse(typed[1:]):
             typed = typed[1:]
         mentioned = [attachments.attach(path) for path in attachments.mentioned(typed)]

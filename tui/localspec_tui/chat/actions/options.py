@@ -21,11 +21,11 @@ from localspec.settings.values import (
 from localspec.settings.writer import save_preset
 from localspec_registry import library
 from localspec_registry.library import catalog
-from localspec_tui.chat import attachments
+from localspec_tui.chat import attachments, ollama_commands
 from localspec_tui.chat.app_protocol import AppProtocol
 from localspec_tui.chat.screens.conversation import ConversationScreen
 from localspec_tui.chat.screens.dialogs import pick
-from localspec_tui.chat.screens.settings import SettingsForm
+from localspec_tui.chat.screens.settings import SettingsForm, as_typed
 
 _SWITCH = {"on": "", "off": ""}
 _SIZES = ("auto", *(str(1024 << power) for power in range(2, 8)))
@@ -61,10 +61,29 @@ async def settings(screen: ConversationScreen, _: str) -> None:
         screen.configure(changed)
 
 
+async def show(screen: ConversationScreen, _: str) -> None:
+    def listed(options: dict[str, Any]) -> str:
+        return ", ".join(f"{name} {as_typed(value)}" for name, value in options.items())
+
+    loaded, own = screen.chat_app.loaded, screen.chat.settings
+    recommended = loaded.sampling if loaded else {}
+    rows = {
+        "Model": f"{loaded.reference} on {loaded.device}" if loaded else "none",
+        "Drafts": ", ".join(loaded.drafts if loaded else ()),
+        "Context": f"up to {loaded.context:,} tokens" if loaded else "",
+        "Load options": listed(screen.chat_app.load_options),
+        "Set in this chat": listed(own.options),
+        "Set by the model": listed({n: v for n, v in recommended.items() if n not in own.options}),
+        "System prompt": own.system or "none",
+    }
+    screen.note("\n".join(f"{label}: {text}" for label, text in rows.items() if text))
+
+
 async def system(screen: ConversationScreen, text: str) -> None:
     if not text:
         await settings(screen, "")
         return
+    text = ollama_commands.unquoted(text)
     screen.configure(dataclasses.replace(screen.chat.settings, system=text))
     screen.note("The system prompt of this chat is set.")
 
@@ -91,7 +110,9 @@ async def think(screen: ConversationScreen, word: str) -> None:
 
 
 async def models(screen: ConversationScreen, name: str) -> None:
-    if name:
+    if name in screen.chat_app.defaults.presets:
+        await preset(screen, name)
+    elif name:
         await screen.chat_app.use(await asyncio.to_thread(_model_meant, name))
     else:
         await screen.chat_app.choose_model()

@@ -18,7 +18,7 @@ from textual.worker import Worker
 
 import localspec
 from localspec.settings.values import ChatSettings
-from localspec_tui.chat import commands
+from localspec_tui.chat import commands, ollama_commands
 from localspec_tui.chat.app_protocol import AppProtocol
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.entries import ASKING, Entry, Note, Turn, Welcome
@@ -249,6 +249,7 @@ class ConversationScreen(Screen[None]):
 
     def action_command(self, name: str, argument: str = "") -> None:
         with self.chat_app.reporting():
+            name, argument = ollama_commands.translate(name, argument)
             self.chat_app.perform(commands.find(name).action, argument)
 
     def action_page(self, direction: int) -> None:

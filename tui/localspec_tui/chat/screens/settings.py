@@ -30,8 +30,8 @@ class SettingsForm(Dialog[ChatSettings]):
                 for name, option in CHAT_OPTIONS.items():
                     yield Label(name)
                     yield Input(
-                        _as_typed(self._settings.options.get(name, "")),
-                        placeholder=_as_typed(self._recommended.get(name, option.default)),
+                        as_typed(self._settings.options.get(name, "")),
+                        placeholder=as_typed(self._recommended.get(name, option.default)),
                         id=name,
                         compact=True,
                     )
@@ -54,5 +54,6 @@ class SettingsForm(Dialog[ChatSettings]):
         self.dismiss(settings)
 
 
-def _as_typed(value: object) -> str:
-    return json.dumps(value) if isinstance(value, list | tuple) else str(value).lower()
+def as_typed(value: object) -> str:
+    """An option's value as the user would type it."""
+    return json.dumps(value, default=str) if isinstance(value, list | tuple | bool) else str(value)

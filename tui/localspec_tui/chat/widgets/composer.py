@@ -7,7 +7,7 @@ from collections.abc import Callable
 from textual import events
 from textual.widgets import TextArea
 
-from localspec_tui.chat import attachments, completion
+from localspec_tui.chat import attachments, completion, ollama_commands
 from localspec_tui.chat.widgets.menu import Menu
 from localspec_tui.safe import safe
 
@@ -64,11 +64,11 @@ class Composer(TextArea):
         self._update_menu()
         if self._menu_key(event.key):
             pass
-        elif event.key == "enter":
+        elif event.key == "enter" and not ollama_commands.is_open_quote(self.text):
             self._submit(self.text)
         elif event.key == "ctrl+d" and not self.text:
             self.app.exit()
-        elif event.key in ("ctrl+j", "shift+enter", "newline"):
+        elif event.key in ("enter", "ctrl+j", "shift+enter", "newline"):
             self.insert("\n")
         elif event.key == "up" and self.navigator.is_first_wrapped_line(self.cursor_location):
             self._recall(1)
