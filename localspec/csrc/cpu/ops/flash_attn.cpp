@@ -40,6 +40,25 @@ KVView cache_of(const ggml_tensor* op, FlashAttnOp::Source which, int head, int 
             t->type == GGML_TYPE_Q8_0};
 }
 
+int columns_of(const ggml_tensor* op) {
+    const ggml_tensor* cell_list = op->src[FlashAttnOp::CELL_LIST];
+    return int(cell_list ? cell_list->ne[0] : op->src[FlashAttnOp::KEYS]->ne[1]);
+}
+
+// Whether two adjacent rows have at least half of their cells in common. Each query of a tile is
+// scored against all of the tile's cells, so the rows of unrelated sequences must not share one.
+bool follows_row_before(const ggml_tensor* op, int slice, int row) {
+    const ggml_tensor* mask = op->src[FlashAttnOp::MASK];
+    const uint16_t *before = row_of<uint16_t>(mask, row - 1, 0, slice % mask->ne[3]),
+                   *own = row_of<uint16_t>(mask, row, 0, slice % mask->ne[3]);
+    int both = 0, either = 0;
+    for (int c = 0, columns = columns_of(op); c < columns; c++) {
+        const bool first = before[c] != FlashAttnOp::MASKED, second = own[c] != FlashAttnOp::MASKED;
+        both += first & second, either += first | second;
+    }
+    return 2 * both >= either;
+}
+
 // The heads are divided into runs, a tile's queries for one head into parts, and its cells into
 // splits.
 struct Partition {
@@ -78,9 +97,11 @@ void FlashAttnOp::run(ThreadTeam& team, const ggml_tensor* op) {
     const int heads = int(op->src[KEYS]->ne[2]), group = int(queries->ne[2]) / heads;
     const int height = std::clamp(MAX_QUERIES / group, 1, int(queries->ne[1]));
     const std::vector<QueryTile>& tiles = tiles_of(op, height);
-    int cells = 0;
-    for (const QueryTile& tile : tiles) cells = std::max(cells, int(tile.cells.size()));
-    const int size = height * group;
+    int cells = 0, size = 0;
+    for (const QueryTile& tile : tiles) {
+        cells = std::max(cells, int(tile.cells.size()));
+        size = std::max(size, tile.height * group);
+    }
     const Partition partition = partition_for(team, heads, int(tiles.size()), size, cells);
     const int runs = partition.runs, parts = partition.parts, splits = partition.splits;
     const int together = ceil_div(heads, runs), jobs = runs * int(tiles.size()) * parts;
@@ -190,11 +211,15 @@ const std::vector<FlashAttnOp::QueryTile>& FlashAttnOp::tiles_of(const ggml_tens
             return view.tiles;
     }
     View& view = views_.emplace_back(View{mask, cell_list, height, {}});
-    const int rows = int(op->src[QUERIES]->ne[1]), count = ceil_div(rows, height);
+    const int rows = int(op->src[QUERIES]->ne[1]);
     for (int slice = 0; slice < op->src[QUERIES]->ne[3]; slice++) {
-        for (int tile = 0; tile < count; tile++) {
-            const int first = rows * tile / count;
-            view.tiles.push_back(read_mask(op, slice, first, rows * (tile + 1) / count - first));
+        for (int start = 0, end = 1; start < rows; start = end++) {
+            while (end < rows && follows_row_before(op, slice, end)) end++;
+            const int length = end - start, count = ceil_div(length, height);
+            for (int tile = 0; tile < count; tile++) {
+                const int first = length * tile / count, last = length * (tile + 1) / count;
+                view.tiles.push_back(read_mask(op, slice, start + first, last - first));
+            }
         }
     }
     return view.tiles;
@@ -206,7 +231,7 @@ FlashAttnOp::QueryTile FlashAttnOp::read_mask(const ggml_tensor* op, int slice, 
     const auto mask_row = [&](int r) {
         return row_of<uint16_t>(mask, first + r, 0, slice % mask->ne[3]);
     };
-    const int columns = int(cell_list ? cell_list->ne[0] : op->src[KEYS]->ne[1]);
+    const int columns = columns_of(op);
     std::vector<uint16_t> biased(columns), visible(columns);
     for (int r = 0; r < height; r++) {
         const uint16_t* row = mask_row(r);
