@@ -15,7 +15,8 @@ from localspec.text.documents import folders, reader, selection
 from localspec.text.documents.document import Document
 from localspec.text.documents.passages import Excerpt
 from localspec.text.files import fenced
-from localspec.text.input.messages import IMAGE, Message
+from localspec.text.input import images
+from localspec.text.input.messages import IMAGE, Message, with_images
 
 Files = Sequence[str | os.PathLike[str] | bytes]
 # More would make each question slow on a laptop's processor, and distract a small model.
@@ -46,14 +47,16 @@ class AttachedFiles:
     ) -> "AttachedFiles":
         if not isinstance(passages, bool):
             raise OptionError(f"passages must be true or false, not {passages!r:.60}.")
-        documents, notices = _read(() if files is None else files)
+        documents, pictures, notices = _read(() if files is None else files)
+        messages = with_images(messages, pictures)
         if not documents:
             return cls(messages)
         if not (own := [at for at, message in enumerate(messages) if message.role == "user"]):
             raise OptionError("Files go with a user's message, and there is none. Add one.")
         last, advice = messages[own[-1]], ""
+        question = last.content.replace(IMAGE, "")
         if passages:
-            excerpts, told = choose_passages(model, documents, [last.content])
+            excerpts, told = choose_passages(model, documents, [question])
             notices += [*told, *described(documents, excerpts)]
             texts = [framed(e.document.name, e.text, bool(e.places)) for e in excerpts]
         else:
@@ -123,13 +126,17 @@ def _counter(model: TokenCounter) -> selection.CountTokens:
     return lambda text: len(model.tokenize(text))
 
 
-def _read(files: object) -> tuple[list[Document], list[str]]:
+def _read(files: object) -> tuple[list[Document], list[bytes], list[str]]:
+    """The documents, the images, and the notices."""
     kinds = str, os.PathLike, bytes
     if not (isinstance(files, list | tuple) and all(isinstance(each, kinds) for each in files)):
         raise OptionError(f"files must be a list of paths or bytes, not {files!r:.60}.")
-    documents, notices = list[Document](), list[str]()
+    documents, pictures, notices = list[Document](), list[bytes](), list[str]()
     with reader.one_process():
         for number, file in enumerate(files, start=1):
+            if images.is_image(file):
+                pictures.append(images.read(file))
+                continue
             if isinstance(file, bytes):
                 document = reader.read_data(file, f"File {number}")
             elif "://" in str(file):
@@ -143,4 +150,4 @@ def _read(files: object) -> tuple[list[Document], list[str]]:
                 document = reader.read_file(file)
             documents.append(document)
             notices += document.notices
-    return documents, notices
+    return documents, pictures, notices

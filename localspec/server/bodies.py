@@ -18,11 +18,11 @@ TIMEOUT_SECONDS = 30.0
 _LARGE, _PROGRESS = 1_000_000, 64_000
 _TOO_LARGE = (
     f"The body is over {MAX_BYTES // 10**6} MB, or {MAX_BYTES_WITH_IMAGES // 10**6} MB with its "
-    "images. Send less."
+    "images and files. Send less."
 )
 _TOO_DEEP = f"The body nests more than {MAX_NESTING} deep. Flatten it."
-# A data URL's payload, or a string that starts as PNG, JPEG, GIF, WebP or BMP does in base64.
-_IMAGE = re.compile(rb'(?:;base64,|"(?:iVBOR|\\?/9j|R0lGOD|UklGR|Qk))[A-Za-z0-9+/=\\]+')
+# A data URL's payload, or a string that starts as PNG, JPEG, GIF, WebP, BMP, PDF or ZIP in base64.
+_FILE = re.compile(rb'(?:;base64,|"(?:iVBOR|\\?/9j|R0lGOD|UklGR|Qk|JVBER|UEsDB))[A-Za-z0-9+/=\\]+')
 
 Json = dict[str, Any]
 _Item = TypeVar("_Item")
@@ -110,8 +110,8 @@ async def read(request: Request, when_large: Callable[[], object]) -> bytes:
     except TimeoutError:
         raise APIError(408, "The body stopped coming. Send the request again.") from None
     if (excess := len(data) - MAX_BYTES) > 0:
-        images = (found.end() - found.start() for found in _IMAGE.finditer(data))
-        if sum(images) < excess:
+        files = (found.end() - found.start() for found in _FILE.finditer(data))
+        if sum(files) < excess:
             raise APIError(413, _TOO_LARGE)
     return bytes(data)
 

@@ -1,14 +1,15 @@
 """The one request for replies, which every protocol is translated to."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from localspec.api.model import Model
 from localspec.api.reply import Reply
 from localspec.server.api_error import APIError
 from localspec.server.bodies import Json
-from localspec.server.messages import content_of, system_message, unreadable_note
+from localspec.server.message_files import MessageFiles
+from localspec.server.messages import system_message
 from localspec.settings.values import Preset
 
 MAX_CHOICES = 16
@@ -53,6 +54,12 @@ class GenerateRequest:
         limit = self.options.get("max_tokens")
         return type(limit) is int and limit == 0
 
+    def with_files_read(self, model: Model, abandoned: Callable[[], bool]) -> "GenerateRequest":
+        """The request that `start` needs. To read a document may take a minute."""
+        files = MessageFiles(model, abandoned)
+        read = [each if isinstance(each, RawPrompt) else files.read(each) for each in self.prompts]
+        return replace(self, prompts=read)
+
     def start(self, model: Model, preset: Preset, truncate: bool | None) -> Iterator[Reply]:
         """Makes the replies. The server's flag `truncate` is a default if True, a ban if False."""
         options: Json = {"truncate": bool(truncate), **self.defaults, **preset.options}
@@ -72,9 +79,9 @@ class GenerateRequest:
             else:
                 has_system = any(message["role"] == "system" for message in prompt[:1])
                 system = "" if has_system else preset.system
-                yield model.chat(self._messages(prompt, system, model), **own)
+                yield model.chat(self._messages(prompt, system), **own)
 
-    def _messages(self, given: list[Json], system: str, model: Model) -> list[Json]:
+    def _messages(self, given: list[Json], system: str) -> list[Json]:
         messages = system_message(system) + given
         user_turns = [at for at, message in enumerate(messages) if message["role"] == "user"]
         if self.instructions and user_turns:
@@ -82,7 +89,7 @@ class GenerateRequest:
             messages[user_turns[-1]] = _followed_by(messages[user_turns[-1]], self.instructions)
         elif self.instructions:
             messages.append({"role": "user", "content": self.instructions})
-        return [_readable(each, model) if each["role"] == "tool" else each for each in messages]
+        return messages
 
 
 def _followed_by(message: Json, text: str) -> Json:
@@ -90,18 +97,3 @@ def _followed_by(message: Json, text: str) -> Json:
     if isinstance(content, list):
         return message | {"content": [*content, {"type": "text", "text": f"\n\n{text}"}]}
     return message | {"content": f"{content}\n\n{text}"}
-
-
-def _readable(result: Json, model: Model) -> Json:
-    """A tool's result, with a note in place of each image that the model cannot be given."""
-    if not isinstance(result["content"], list):
-        return result
-    sees = "images" in model.capabilities
-
-    def read(part: Json) -> str | Json:
-        if "text" in part:
-            return str(part["text"])
-        seen = sees and part["image_url"]["url"].startswith("data:")
-        return part if seen else unreadable_note("an image")
-
-    return result | {"content": content_of(map(read, result["content"]))}

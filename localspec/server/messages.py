@@ -9,12 +9,14 @@ from pydantic import Field
 from localspec.server.api_error import APIError
 from localspec.server.bodies import Items, Json, RequestObject, unsupported
 
+_MAX_NAME = 255
+
 
 class ContentPart(RequestObject):
     """A part of a message's content."""
 
     def translated(self, from_tool: bool) -> Iterator[str | Json]:
-        """Its texts and images. A note stands for what a tool gave, if that cannot be read."""
+        """Its texts, images and files. A note stands for what a tool gave only by its address."""
         raise NotImplementedError
 
 
@@ -29,6 +31,27 @@ class TextPart(ContentPart):
 class RefusalPart(TextPart):
     type: Literal["refusal"]  # type: ignore[assignment]
     text: str = Field(alias="refusal")
+
+
+class FilePart(ContentPart):
+    """The fields of a file at OpenAI. Only one that is inline can be read."""
+
+    filename: str = ""
+    file_data: str = ""
+    file_id: str = ""
+
+    def translated(self, from_tool: bool) -> Iterator[str | Json]:
+        if self.file_data:
+            yield file_part(self.filename, self.file_data)
+        elif from_tool:
+            yield unreadable_note("a file")
+        else:
+            raise APIError(
+                400,
+                "This server stores and fetches no files, so it supports no `file_id` or "
+                "`file_url`. Send the file in `file_data`, as base64.",
+                "file_data",
+            )
 
 
 class ToolFields(RequestObject):
@@ -68,9 +91,19 @@ def inline_image_part(data: str) -> Json:
     return image_part(data if data.startswith("data:") else f"data:image/*;base64,{data}")
 
 
-def unreadable_note(what: str) -> str:
+def file_part(name: str, data: str) -> Json:
+    """A file in base64, which `MessageFiles` reads before a model gets the message."""
+    return {"type": "file", "name": name[:_MAX_NAME], "data": data}
+
+
+def tools_part(part: str | Json) -> str | Json:
+    """Marks an image or a file as a tool's, although it is in a message of the user's."""
+    return part if isinstance(part, str) else part | {"from_tool": True}
+
+
+def unreadable_note(what: str, why: str = "") -> str:
     """An agent sends a tool's result with every later turn, so an error would stop it for good."""
-    return f"[The tool gave {what}, which this model cannot read.]"
+    return f"[The tool gave {what}, which this model cannot read.{why and ' '}{why}]"
 
 
 def system_message(text: str) -> list[Json]:

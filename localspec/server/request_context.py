@@ -217,6 +217,7 @@ class RequestContext:
 
         served = await self._find(request.model)
         async with self.pool.use(served, request.keep_alive) as entry:
+            request = await in_thread(request.with_files_read, entry.model, lambda: self.abandoned)
             async with entry.prompt_lock:
                 if request.context:
                     await in_thread(grow_context, entry.model, request.context)

@@ -139,8 +139,9 @@ async def count_tokens(context: RequestContext) -> Json:
     request = (await context.read_body(_MessagesBody)).to_request()
 
     def count(model: Model, served: ServedModel) -> int:
+        read = request.with_files_read(model, lambda: context.abandoned)
         try:
-            return next(request.start(model, served.preset, False)).stats.prompt_tokens
+            return next(read.start(model, served.preset, False)).stats.prompt_tokens
         except ContextError as overflow:
             return overflow.tokens
 

@@ -14,9 +14,11 @@ from localspec.server.messages import (
     TextPart,
     ToolFields,
     content_of,
+    file_part,
     inline_image_part,
     tool_call,
     tool_definition,
+    tools_part,
     translate_parts,
     unreadable_note,
 )
@@ -61,7 +63,12 @@ class _ImageBlock(ContentPart):
 
 
 class _Citations(RequestObject):
-    neutral = RequestObject.neutral | {"enabled": (False,)}
+    enabled: bool = False
+
+    def require_off(self, from_tool: bool) -> None:
+        """No model gives any. A tool's result is taken all the same, so that its agent goes on."""
+        if self.enabled and not from_tool:
+            raise unsupported("enabled", " for citations")
 
 
 class _DocumentBlock(ContentPart):
@@ -69,9 +76,13 @@ class _DocumentBlock(ContentPart):
     source: _BlockSource
     title: str = ""
     context: str = ""
-    citations: _Citations | None = None
+    citations: _Citations = _Citations()
 
     def translated(self, from_tool: bool) -> Iterator[str | Json]:
+        self.citations.require_off(from_tool)
+        if self.source.type == "base64":
+            yield from filter(None, (self.context, file_part(self.title, self.source.data)))
+            return
         yield from filter(None, (self.title, self.context))
         if self.source.type == "text":
             yield self.source.data
@@ -80,7 +91,7 @@ class _DocumentBlock(ContentPart):
         elif from_tool:
             yield unreadable_note("a document")
         else:
-            raise unsupported("source", f" of type {self.source.type} for a document, only text")
+            raise unsupported("source", f" of type {self.source.type} for a document, only inline")
 
 
 class _SearchResultBlock(ContentPart):
@@ -88,9 +99,10 @@ class _SearchResultBlock(ContentPart):
     title: str = ""
     source: str = ""
     content: Parts[TextPart]
-    citations: _Citations | None = None
+    citations: _Citations = _Citations()
 
     def translated(self, from_tool: bool) -> Iterator[str | Json]:
+        self.citations.require_off(from_tool)
         yield from filter(None, (self.title, self.source))
         yield from translate_parts(self.content, from_tool)
 
@@ -215,7 +227,7 @@ class AnthropicMessage(RequestObject):
         if parts or uses or not (results or self.role == "system"):
             yield {
                 "role": self.role,
-                "content": content_of(parts),
+                "content": content_of(map(tools_part, parts) if results else parts),
                 "reasoning_content": "".join(thoughts),
                 "tool_calls": [tool_call(use.id, use.name, use.input) for use in uses],
             }

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from localspec.server.bodies import Items, Json, Parts, RequestObject, Tagged, unsupported
 from localspec.server.messages import (
     ContentPart,
+    FilePart,
     RefusalPart,
     TextPart,
     content_of,
@@ -28,6 +29,14 @@ class _ImageUrlPart(ContentPart):
 
     def translated(self, from_tool: bool) -> Iterator[str | Json]:
         yield image_part(self.image_url if isinstance(self.image_url, str) else self.image_url.url)
+
+
+class _ChatFilePart(ContentPart):
+    type: Literal["file"]
+    file: FilePart
+
+    def translated(self, from_tool: bool) -> Iterator[str | Json]:
+        return self.file.translated(from_tool)
 
 
 class FunctionCall(RequestObject):
@@ -57,7 +66,7 @@ class _ChatToolCall(RequestObject):
 class ChatMessage(RequestObject):
     neutral = RequestObject.neutral | {"audio": (), "function_call": ()}
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Parts[Tagged[TextPart | RefusalPart | _ImageUrlPart]] | None = None
+    content: Parts[Tagged[TextPart | RefusalPart | _ImageUrlPart | _ChatFilePart]] | None = None
     name: str = ""
     refusal: str = ""
     reasoning_content: str = ""
@@ -66,7 +75,7 @@ class ChatMessage(RequestObject):
     tool_call_id: str = ""
 
     def translated(self) -> Json:
-        parts = translate_parts(self.content or ())
+        parts = translate_parts(self.content or (), from_tool=self.role == "tool")
         parts += [self.refusal] if self.refusal else []
         # A function that returns nothing is often sent as null.
         missing = self.content is None and not parts and self.role != "tool"

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field
 from localspec.server.bodies import Items, Json, Parts, RequestObject, Tagged, unsupported
 from localspec.server.messages import (
     ContentPart,
+    FilePart,
     RefusalPart,
     TextPart,
     ToolFields,
@@ -39,17 +40,21 @@ class _InputImage(_ToolOutputImage):
     image_url: str = Field()
 
 
-class _ToolOutputFile(ContentPart):
-    type: Literal["input_file", "input_audio"]
+class _InputFile(FilePart):
+    type: Literal["input_file"]
+
+
+class _ToolOutputAudio(ContentPart):
+    type: Literal["input_audio"]
 
     def translated(self, from_tool: bool) -> Iterator[str | Json]:
-        yield unreadable_note("a file" if self.type == "input_file" else "a recording")
+        yield unreadable_note("a recording")
 
 
 class _MessageItem(RequestObject):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: Parts[Tagged[_ItemText | RefusalPart | _InputImage]]
+    content: Parts[Tagged[_ItemText | RefusalPart | _InputImage | _InputFile]]
 
 
 class _ReasoningItem(RequestObject):
@@ -87,7 +92,7 @@ class _CustomCallItem(_CallItem):
 class _CallOutputItem(_Direct):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str = ""
-    output: Parts[Tagged[_ItemText | _ToolOutputImage | _ToolOutputFile]]
+    output: Parts[Tagged[_ItemText | _ToolOutputImage | _InputFile | _ToolOutputAudio]]
 
 
 class ItemReference(RequestObject):
@@ -176,7 +181,7 @@ def messages_of(items: Iterable[Item]) -> Iterator[Json]:
             continue
         for item in run:
             if isinstance(item, _CallOutputItem):
-                content = content_of(translate_parts(item.output))
+                content = content_of(translate_parts(item.output, from_tool=True))
                 yield {"role": "tool", "tool_call_id": item.call_id, "content": content}
             elif isinstance(item, _MessageItem):
                 role = item.role.replace("developer", "system")

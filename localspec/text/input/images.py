@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import warnings
+import zlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 _NAMED = "PNG, JPEG, WebP, GIF or BMP"
 # No projector uses a higher resolution. Some fail on a side that is scaled down to zero.
 _LONGEST_SIDE, _SHORTEST_SIDE, _MAX_ASPECT_RATIO = 4096, 32, 32
+_PNG = b"\x89PNG\r\n\x1a\n"
 
 
 def read(source: object) -> bytes:
@@ -32,6 +34,12 @@ def read(source: object) -> bytes:
         data, name = _content(os.path.expanduser(source)), str(source)
     with _opened(data, name):
         return data
+
+
+def is_image(source: object) -> bool:
+    with contextlib.suppress(OptionError):
+        return bool(read(source))
+    return False
 
 
 def pixels(data: bytes, scale: float = 1.0) -> tuple[int, int, bytes]:
@@ -67,6 +75,23 @@ def _upright(picture: "PIL.Image.Image") -> "PIL.Image.Image":
     return picture
 
 
+def _without_metadata(data: bytes) -> bytes:
+    """A PNG with only the chunks that change its pixels. Any other file stays as it is.
+
+    A viewer skips an optional chunk that is damaged or large, for which Pillow refuses the file.
+    """
+    if not data.startswith(_PNG):
+        return data
+    kept, at = bytearray(_PNG), len(_PNG)
+    while at < len(data):
+        chunk = data[at : at + 12 + int.from_bytes(data[at : at + 4])]
+        kind, is_sound = chunk[4:8], zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
+        if not kind[:1].islower() or (kind in (b"tRNS", b"eXIf") and is_sound):
+            kept += chunk
+        at += len(chunk)
+    return bytes(kept)
+
+
 def _content(path: str) -> bytes:
     # A pipe or a device might never end.
     if not os.path.isfile(path):
@@ -86,7 +111,7 @@ def _opened(data: bytes, name: str) -> Iterator["PIL.Image.Image"]:
         raise OptionError(f"{name} is over {MOST_BYTES // 10**6} MB. Scale it down.")
     try:
         with warnings.catch_warnings(action="ignore"):
-            picture = PIL.Image.open(io.BytesIO(data), formats=_FORMATS)
+            picture = PIL.Image.open(io.BytesIO(_without_metadata(data)), formats=_FORMATS)
         with picture:
             if picture.width * picture.height > MOST_PIXELS:
                 raise PIL.Image.DecompressionBombError

@@ -7,10 +7,11 @@ from localspec.api import semantic_search
 from localspec.api.attached_files import choose_passages
 from localspec.backend.model.quantise import quantise
 from localspec.text.documents.document import Document
+from localspec.text.input.messages import messages_of
 from localspec_registry import convert
 from localspec_registry.library import index
 from localspec_registry.progress import ignore
-from tests.support import documents, encoders, tiny
+from tests.support import documents, encoders, tiny, vision
 
 FACT = "The spare key of the winch hangs behind the galley."
 QUESTION = "Where does the winch's spare key hang?"
@@ -49,6 +50,14 @@ def test_files_stand_before_the_question_and_stay_in_a_conversation(model, tmp_p
     assert chat.run("Why?", files=files).notices[0] == reply.notices[0]
     chat.send("And?")
     assert [each["content"] for each in chat.messages[:3]] == [text, "ok", "And?"]
+
+
+def test_a_picture_among_the_files_goes_as_an_image(load, tmp_path):
+    (path := tmp_path / "a.png").write_bytes(vision.picture(1))
+    chat = load(vision.write_model(tmp_path / "seer", "gemma3", context=2048)).conversation()
+    chat.send("Why?", files=[path, b"Two"]).cancel()
+    [asked] = messages_of(chat.messages[:1], None)
+    assert (asked.images, "Two" in asked.content) == ((vision.picture(1),), True)
 
 
 def test_one_line_of_200_pages_is_found_but_only_when_asked_for(model, manual):

@@ -135,19 +135,23 @@ def test_the_model_can_tell_that_a_tool_failed(agent, asked):
     assert told == ["42"] * 2 + ["Error: the tool failed.\n42"] * 2
 
 
-def test_documents_are_read_and_a_tool_s_pdf_is_noted(agent, asked):
+def test_documents_are_read_and_one_that_a_tool_only_names_is_noted(agent, asked):
     text = {"type": "document", "title": "Memo", "source": {"type": "text", "data": "Buy milk."}}
     found = {"type": "search_result", "title": "Cats", "source": "cats.md"}
     found["content"] = [{"type": "text", "text": "They purr."}]
-    pdf = {"type": "document", "source": {"type": "base64", "data": "JVBERi0="}}
+    pdf = {"type": "document", "source": {"type": "file", "file_id": "file_1"}}
     read = "Memo\nBuy milk.\nCats\ncats.md\nThey purr."
     note = "[The tool gave a document, which this model cannot read.]"
     send(agent, False, messages=[{"role": "user", "content": [text, found]}])
     send(agent, False, messages=after_a_call(result_of([text, found, pdf])))
     send(agent, False, messages=after_a_call(result_of("Read."), pdf))
     assert [call["prompt"][-1]["content"] for call in asked] == [read, f"{read}\n{note}", note]
-    with pytest.raises(anthropic.BadRequestError, match="base64 for a document"):
+    with pytest.raises(anthropic.BadRequestError, match="file for a document"):
         send(agent, False, messages=[{"role": "user", "content": [pdf]}])
+    found["citations"] = {"enabled": True}
+    assert send(agent, False, messages=after_a_call(result_of([found]))).content
+    with pytest.raises(anthropic.BadRequestError, match="citations"):
+        send(agent, False, messages=[{"role": "user", "content": [found]}])
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ The fields are found in the clients' own types, so a new one fails here until it
 """
 
 import asyncio
+import base64
 import fnmatch
 import json
 import re
@@ -26,6 +27,7 @@ from localspec.server.app import ROUTES
 from localspec.server.recent import RecentItems
 from localspec.settings.values import Preset
 from localspec.text.input.messages import messages_of
+from tests.support import vision
 from tests.support.request_types import TAGS, Sampler
 
 # The ends of paths, in which * is any text.
@@ -62,10 +64,11 @@ CANNOT_MATTER = {
     """,
     "the tool is offered at once": "/responses.*defer_loading definition.*defer_loading",
     "a note stands for what a tool gave, if it cannot be read": """
-        output.[[]input_file].* output.[[]input_audio].* [[]tool_result].*source.[[]url].url
+        output.[[]input_audio].* [[]tool_result].*source.[[]url].url
         [[]tool_result].*source.[[]file].file_id
-        [[]tool_result].*[[]document].source.[[]base64].data
     """,
+    "a tool's result is taken, although it will not be cited": "[[]tool_result].*citations*",
+    "only what is inline is read": "file.file_id [[]input_file].file_id [[]input_file].file_url",
     "how Ollama would load the model": """
         numa num_batch num_gpu main_gpu low_vram f16_kv logits_all vocab_only use_mmap use_mlock
         embedding_only num_thread
@@ -94,10 +97,12 @@ REQUESTS = [
     ("/api/embeddings", ollama.EmbeddingsRequest),
 ]
 PICTURE = "data:image/png;base64,"
+PICTURES = [base64.b64encode(vision.picture(seed, (1, 1))).decode() for seed in (1, 2)]
 GIVEN = {
     "model": ["alpha", "beta"],
-    "data": ["AAAA", "BBBB"],
-    "url": [f"{PICTURE}AAAA", f"{PICTURE}BBBB"],
+    "data": PICTURES,
+    "file_data": ["SGku", "Tm8u"],
+    "url": [PICTURE + data for data in PICTURES],
     "images": [["AAAA"]],
     "keep_alive": ["1m", 5],
     "logit_bias": [{"7": 1}],
@@ -114,7 +119,8 @@ OWN_SAMPLES = {
 }
 # Optional in the types, though an object means nothing without them.
 NEEDED = {
-    "/v1/responses": ["image_url"],
+    "/v1/chat/completions": ["file_data"],
+    "/v1/responses": ["image_url", "file_data"],
     "/v1/messages": ["content"],
     "/api/chat": ["function", "name"],
 }
@@ -148,6 +154,7 @@ class Recorder:
     """Stands in for the request's context and the model, and keeps all that reaches them."""
 
     capabilities, context, abandoned = frozenset({"images"}), 8, False
+    tokenize = staticmethod(lambda text: [0])
 
     def __init__(self, body):
         self.data, self.seen = json.dumps(body).encode(), []
@@ -157,7 +164,7 @@ class Recorder:
         return kind.parse(self.data)
 
     async def generate(self, request, formatter):
-        list(request.start(self, Preset(), None))
+        list(request.with_files_read(self, bool).start(self, Preset(), None))
         self.seen.append(
             replace(request, prompts=request.prompts and [None], options={}, instructions="")
         )

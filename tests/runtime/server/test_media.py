@@ -76,6 +76,24 @@ def test_an_image_from_a_tool_is_seen_or_noted(load, serve, letters, tmp_path, a
         assert noted.content == "[The tool gave an image, which this model cannot read.]"
 
 
+def test_a_tool_s_image_never_stops_an_agent(load, serve, letters, tmp_path, asked):
+    """Claude Code puts it beside the tool's result. A file block may hold one too."""
+
+    def given(http, data, kind="image"):
+        source = {"type": "base64", "data": base64.b64encode(data).decode()}
+        blocks = [{"type": "tool_result", "tool_use_id": "1"}, {"type": kind, "source": source}]
+        body = {"messages": [*HI, {"role": "user", "content": blocks}], "max_tokens": 1}
+        assert http.post("/v1/messages", json=body).status_code == 200
+        return messages_of(asked[-1]["prompt"], None)[-1]
+
+    picture = vision.picture(1)
+    seer = serve(load(vision.write_model(tmp_path / "seer", "gemma3", context=2048)))
+    assert given(seer, picture).images == given(seer, picture, "document").images == (picture,)
+    assert given(letters, picture).content.startswith("[The tool gave an image")
+    assert "is not a PNG" in given(seer, b"<svg/>").content
+    assert "is damaged" in given(seer, picture[:900]).content
+
+
 def test_no_image_is_fetched_or_read_from_a_file(load, serve, tmp_path):
     http = serve(load(vision.write_model(tmp_path / "seer", "gemma3")))
     (tmp_path / "a.png").write_bytes(vision.picture(1))

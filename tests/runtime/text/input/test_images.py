@@ -26,10 +26,17 @@ def saved(image, kind, **options):
     return file.getvalue()
 
 
+def with_chunk(png, kind, content, checksum=None):
+    checksum = zlib.crc32(kind + content) if checksum is None else checksum
+    chunk = len(content).to_bytes(4) + kind + content + checksum.to_bytes(4)
+    return png[:33] + chunk + png[33:]
+
+
 def as_users_save_it():
     plain, turned = PIL.Image.fromarray(SHOWN), PIL.Image.Exif()
     turned[0x0112] = 6
     clear = np.dstack([SHOWN * (SHOWN < 255), 255 * (SHOWN[..., 0] < 255)]).astype(np.uint8)
+    png, large = saved(plain, "PNG"), zlib.compress(bytes(2_000_000))
     return {
         **{kind: saved(plain, kind) for kind in ("PNG", "JPEG", "GIF", "BMP")},
         "WebP": saved(plain, "WEBP", lossless=True),
@@ -41,6 +48,15 @@ def as_users_save_it():
         "WebP with text for EXIF": saved(plain, "WEBP", lossless=True, exif=b"edited on a phone"),
         "with EXIF that is cut": saved(plain, "PNG", exif=turned.tobytes()[:12]),
         "with a tag of the wrong type": saved(plain.rotate(90, expand=True), "PNG", exif=MISTYPED),
+        "with a long editing history": with_chunk(png, b"zTXt", b"History\0\0" + large),
+        "with a large colour profile": with_chunk(png, b"iCCP", b"Print\0\0" + large),
+        "with an edited comment": with_chunk(png, b"tEXt", b"Comment\0Hi", checksum=0),
+        "with edited EXIF": with_chunk(png, b"eXIf", b"II*\0", checksum=0),
+        "with a resolution that is cut": with_chunk(png, b"pHYs", b"\0"),
+        "with bytes after its end": png + b"Edited on a phone",
+        "with a transparent colour": saved(
+            PIL.Image.fromarray(SHOWN * (SHOWN < 255)), "PNG", transparency=(0, 0, 0)
+        ),
         "for print": saved(plain.convert("CMYK"), "JPEG"),
         "transparent": saved(PIL.Image.fromarray(clear), "PNG"),
         "16 bits": saved(PIL.Image.fromarray(SHOWN[..., 0].astype(np.uint16) * 257), "PNG"),
