@@ -1,1 +1,1 @@
-"""A reader for each format. They run in the sandbox, and each has `read(data) -> Extracted`."""
+"""The formats' readers, which run in the sandbox. Each has `read(data) -> Extracted`."""

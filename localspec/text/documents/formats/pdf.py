@@ -13,6 +13,7 @@ from pypdfium2 import raw
 
 from localspec.text.documents.document import numbered
 from localspec.text.documents.formats.base import SCANNED_ADVICE, Extracted, Refusal
+from localspec.text.documents.formats.pdf_layout import aligned
 
 # A scan may carry so many characters of real text, such as a page number or the scanner's name.
 _STAMP_CHARACTERS = 80
@@ -35,7 +36,7 @@ def read(data: bytes) -> Extracted:
             if _is_scanned(page, text):
                 scanned.append(number)
                 text = f"{text}\n[This page is a picture, which was not read.]".lstrip()
-            elif len(_UNMAPPED.findall(text)) > len(text) / 2:
+            elif len(_UNMAPPED.findall(text)) > len("".join(text.split())) / 2:
                 scanned.append(number)
                 text = "[This page's font has no character map, so it was not read.]"
             else:
@@ -67,12 +68,12 @@ def _text(page: Any) -> str:
     def hyphen(found: re.Match[str]) -> str:
         return "" if found[1].islower() and found[2].islower() else "-"
 
-    text = _BREAK.sub(hyphen, page.get_textpage().get_text_range())
-    return "\n".join(line.rstrip() for line in text.splitlines()).strip()
+    text = _BREAK.sub(hyphen, aligned(page.get_textpage()))
+    return "\n".join(text.splitlines())
 
 
 def _is_scanned(page: Any, text: str) -> bool:
-    if len(text) > _STAMP_CHARACTERS:
+    if len(" ".join(text.split())) > _STAMP_CHARACTERS:
         return False
     shapes = list(page.get_objects())
     images = [shape for shape in shapes if shape.type == raw.FPDF_PAGEOBJ_IMAGE]

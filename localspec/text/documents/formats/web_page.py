@@ -10,7 +10,7 @@ from markdownify import MarkdownConverter
 from localspec.text import files
 from localspec.text.documents.formats.base import Extracted, picture
 
-_UNSEEN = ("script", "style", "template", "svg", "video", "audio")
+_UNSEEN = ("script", "style", "template", "svg", "video", "audio", "col", "colgroup")
 # markdownify does not know these as blocks, and would join their words.
 _BLOCKS = (
     *("title", "header", "footer", "nav", "main", "aside", "address", "figure", "center"),
@@ -81,6 +81,7 @@ def _square(soup: BeautifulSoup, table: Tag) -> None:
                     index += 1
                 cells[below].insert(index, copy)
             column += _span(cell, "colspan")
+        rows[at].clear()
         rows[at].extend(own)
 
 

@@ -49,6 +49,18 @@ def test_a_pdf_gives_its_pages_with_each_column_whole():
     assert (document.length, document.notices) == ("3 pages", ())
 
 
+def test_a_cell_of_a_pdf_s_table_stands_under_its_heading():
+    rows = [["Item", "Debit", "Credit"], ["Rent of May", "", "700"], ["", "12", ""], ["The end."]]
+    cells = (
+        drawn(text, 50 + 100 * column, 700 - 12 * line)
+        for line, row in enumerate(rows)
+        for column, text in enumerate(row)
+    )
+    _, head, rent, fee, end = read_data(pdf(b"".join(cells)), "a.pdf").text.split("\n")
+    assert (rent.index("700"), fee.index("12")) == (head.index("Credit"), head.index("Debit"))
+    assert (rent[:13], end) == ("Rent of May  ", "The end.")
+
+
 def test_a_word_that_a_line_break_split_is_whole_and_a_name_keeps_its_hyphen():
     text = read_data(pdf("the main-\ntenance of Baden-\nBaden"), "a.pdf").text
     assert text == "[Page 1]\nthe maintenance of Baden-Baden"
@@ -134,6 +146,11 @@ def test_a_web_page_gives_its_text_or_its_source(tmp_path, encoding):
     page = read_file(path)
     assert page.text == "Café\n\nHome\n\nUp\n\n## Crème brûlée\n\n10^2 eggs\n\n- One\n- Two"
     assert read_file(re.search(r"which (view-source:.*) has", page.notices[-1])[1]).text == source
+
+
+def test_a_table_as_libreoffice_writes_it_has_its_heading():
+    source = b"<table>\n<col/>\n<tr>\n<td>A</td>\n<td>B</td>\n</tr><tr><td><td>2</table>"
+    assert read_data(source, "a.html").text == "| A | B |\n| --- | --- |\n|  | 2 |"
 
 
 def test_a_page_that_is_only_a_program_gives_its_source():
