@@ -13,7 +13,8 @@ from localspec_tui.chat.message import Attachment
 from localspec_tui.figures import count
 
 _IMAGES = (".png", ".jpg", ".jpeg", ".gif", ".bmp", ".webp")
-_MENTION = re.compile(r"""(?<!\S)@("[^"\n]+"|'[^'\n]+'|(?:\\ |\S)+)""")
+_PATH = r""""[^"\n]+"|'[^'\n]+'|(?:\\ |\S)+"""
+_MENTION = re.compile(rf"(?<!\S)@({_PATH})")
 
 
 def path_of(typed: str) -> Path:
@@ -24,6 +25,22 @@ def path_of(typed: str) -> Path:
 def is_path(typed: str) -> bool:
     typed = typed.removeprefix(internal.documents.VIEW_SOURCE)
     return bool(typed) and os.path.exists(path_of(typed))
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in _IMAGES
+
+
+def as_mentions(pasted: str) -> str | None:
+    """The paths of files that were dropped on the terminal, each after an @. Other text gives None."""
+    line = pasted.strip()
+    # Some terminals neither quote a path nor escape its spaces.
+    for words in (re.findall(_PATH, line), [f'"{line}"']) if line else ():
+        mentions = " ".join(f"@{word}" for word in words)
+        files = (path.is_absolute() and os.path.isfile(path) for path in map(path_of, words))
+        if all(files) and _MENTION.findall(mentions) == words:
+            return f"{mentions} "
+    return None
 
 
 def mentioned(text: str) -> list[Path]:
@@ -44,7 +61,7 @@ def attach(path: Path) -> Attachment:
         return _folder(path)
     if os.path.exists(path) and not os.path.isfile(path):
         raise OptionError(f"{path} is not a file or a folder. Save its text in a file first.")
-    if path.suffix.lower() in _IMAGES:
+    if is_image(path):
         return _image(path)
     document = internal.documents.read_file(path)
     return _attachment(document.name, document.length, [document], document.notices)

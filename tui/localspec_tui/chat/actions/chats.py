@@ -15,7 +15,6 @@ from localspec_tui.chat.screens.conversation import ConversationScreen
 from localspec_tui.chat.screens.dialogs import ChoiceDialog, TextDialog
 from localspec_tui.chat.screens.help import HelpDialog
 from localspec_tui.chat.screens.race import RaceScreen
-from localspec_tui.chat.unsent import refuse_unseen_images
 from localspec_tui.chat.widgets.panel import Panel
 from localspec_tui.chat.widgets.sidebar import Sidebar
 
@@ -167,9 +166,9 @@ async def copy_code(screen: ConversationScreen, number: str) -> None:
 
 async def attach(screen: ConversationScreen, path: str) -> None:
     if answer := await _given_or_asked(screen, path, TextDialog("Attach which file or folder?")):
-        attached = attachments.attach(attachments.path_of(answer))
-        refuse_unseen_images([attached], screen.chat_app.loaded)
-        screen.unsent.attachments.append(attached)
+        reading = screen.unsent.attach(attachments.path_of(answer), screen.chat_app.loaded)
+        screen.show_status()
+        await reading
         screen.read_ahead()
 
 

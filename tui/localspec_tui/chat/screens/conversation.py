@@ -18,7 +18,7 @@ from textual.worker import Worker
 
 import localspec
 from localspec.settings.values import ChatSettings
-from localspec_tui.chat import commands, ollama_commands
+from localspec_tui.chat import attachments, commands, ollama_commands
 from localspec_tui.chat.app_protocol import AppProtocol
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.entries import ASKING, Entry, Note, Turn, Welcome
@@ -71,8 +71,9 @@ class ConversationScreen(Screen[None]):
         self._tokens_used = 0
         self._frame_limiter = FrameLimiter()
         self._typing_pause: Timer | None = None
-        # Reads the reply, or runs its tool calls.
+        # Reads the reply, runs its tool calls, or is `_sending`, which reads a message's files.
         self._work: Worker[None] | None = None
+        self._sending: Worker[None] | None = None
         self._unsaved_told = False
 
     def compose(self) -> ComposeResult:
@@ -226,9 +227,7 @@ class ConversationScreen(Screen[None]):
         typed, app = self.composer.text, self.chat_app
         if not (app.reads_ahead and app.loaded) or self.busy or commands.parse(typed):
             return
-        with contextlib.suppress(localspec.LocalspecError):
-            last = self.unsent.with_text("" if self.composer.menu.completions else typed)
-            self._prefill(self.chat.id, [*self.chat.prompt(self.unsent.editing), last])
+        self._prefill("" if self.composer.menu.completions else typed)
 
     def show_status(self) -> None:
         loaded, load = self.chat_app.loaded, self.chat_app.model_host.loading
@@ -286,14 +285,29 @@ class ConversationScreen(Screen[None]):
             self.action_command(*typed)
         elif self.busy:
             self.notify("Wait for the reply, or stop it with Esc.")
+        elif self.unsent.reading or attachments.mentioned(text):
+            self._work = self._sending = self._send_once_read(text)
+            self.show_status()
         elif text.strip() or self.unsent.attachments:
             with self.chat_app.reporting():
-                message = self.unsent.with_text(text)
-                refuse_unseen_images(message.attachments, self.chat_app.loaded)
-                self.chat.add("user", message.content, self.unsent.editing, message.attachments)
-                self.composer.sent()
-                self.unsent = UnsentMessage()
-                self.answer()
+                self._send(text, self.unsent.with_text(text))
+
+    def _send(self, typed: str, message: Message) -> None:
+        refuse_unseen_images(message.attachments, self.chat_app.loaded)
+        self.chat.add("user", message.content, self.unsent.editing, message.attachments)
+        self.composer.sent(typed)
+        self.unsent = UnsentMessage()
+        self.answer()
+
+    @work
+    async def _send_once_read(self, typed: str) -> None:
+        """The text stays in the box meanwhile, so Esc or an error loses nothing."""
+        with self.chat_app.reporting():
+            if message := await self.unsent.read(typed):
+                self._send(typed, message)
+        if self._work is self._sending:
+            self._work = None
+        self.show_status()
 
     @on(OptionList.OptionSelected, "Menu")
     def _completion_clicked(self, event: OptionList.OptionSelected) -> None:
@@ -305,6 +319,7 @@ class ConversationScreen(Screen[None]):
         if self._typing_pause:
             self._typing_pause.stop()
         self._typing_pause = self.set_timer(_PAUSE_SECONDS, self.read_ahead)
+        self._lines["activity"].set(self._activity())
 
     @work
     async def _read_reply(
@@ -320,12 +335,17 @@ class ConversationScreen(Screen[None]):
         self._show_ended(stream)
 
     @work
-    async def _prefill(self, chat: int | None, prompt: list[Message]) -> None:
+    async def _prefill(self, typed: str) -> None:
         def show_length(fitted: FittedPrompt) -> None:
             self._tokens_used = fitted.tokens
             self.show_status()
 
-        await self.chat_app.model_host.read_ahead(chat, prompt, self._options, show_length)
+        unsent, text, host = self.unsent, self.composer.text, self.chat_app.model_host
+        with contextlib.suppress(localspec.LocalspecError):
+            last = await unsent.read(typed)
+            if last and unsent is self.unsent and text == self.composer.text and not self.busy:
+                prompt = [*self.chat.prompt(unsent.editing), last]
+                await host.read_ahead(self.chat.id, prompt, self._options, show_length)
 
     @work
     async def _fit(self, prompt: list[Message], last: Message) -> None:
@@ -404,4 +424,5 @@ class ConversationScreen(Screen[None]):
             return status.prefill_text(stream.prefill)
         if problem := self.chat_app.history.unsaved:
             return f"Not saved yet, still trying: {problem}"
-        return self.unsent.summary(self.chat_app.loaded)
+        sending = self.busy and self._work is self._sending
+        return self.unsent.summary(self.chat_app.loaded, self.composer.mentioned, sending)

@@ -3,11 +3,12 @@
 import asyncio
 import functools
 from collections.abc import Callable
+from pathlib import Path
 
 from textual import events
 from textual.widgets import TextArea
 
-from localspec_tui.chat import attachments, completion, ollama_commands
+from localspec_tui.chat import attachments, commands, completion, ollama_commands
 from localspec_tui.chat.widgets.menu import Menu
 from localspec_tui.safe import safe
 
@@ -22,6 +23,7 @@ class Composer(TextArea):
         self.cursor_blink = False
         self.earlier: list[str] = []
         self.menu = Menu()
+        self.mentioned: list[Path] = []
         self._submit, self._arguments = submit, functools.cache(arguments)
         self._completed_for = ""
         self._steps_back = 0
@@ -31,12 +33,14 @@ class Composer(TextArea):
         self.load_text(safe(text))
         self.move_cursor(self.document.end)
 
-    def sent(self) -> None:
-        """Empties the box. Up brings the text back."""
-        if self.text:
-            self.earlier = [*(text for text in self.earlier if text != self.text), self.text]
-        self._steps_back = 0
-        self.clear()
+    def sent(self, text: str | None = None) -> None:
+        """Takes `text`, or else everything, from the start of the box. Up brings it back."""
+        text = self.text if text is None else text
+        if text:
+            self.earlier = [*(each for each in self.earlier if each != text), text]
+        self._steps_back, self.mentioned = 0, []
+        self.replace(self.text.removeprefix(text), (0, 0), self.document.end)
+        self.move_cursor(self.document.end)
 
     def recall_only(self, earlier: list[str]) -> None:
         """Forgets all other texts that Up or undo could bring back."""
@@ -55,6 +59,7 @@ class Composer(TextArea):
             self._submit(self.text)
 
     def on_text_area_changed(self) -> None:
+        self.mentioned = [] if commands.parse(self.text) else attachments.mentioned(self.text)
         self._update_menu()
 
     def on_text_area_selection_changed(self) -> None:
@@ -84,6 +89,8 @@ class Composer(TextArea):
     async def _on_paste(self, event: events.Paste) -> None:
         # Terminals paste line ends as carriage returns. The base class's handler runs next.
         event.text = safe(event.text.replace("\r\n", "\n").replace("\r", "\n"))
+        if not (commands.parse(self.text) or self._before_cursor[-1:].strip()):
+            event.text = attachments.as_mentions(event.text) or event.text
         event.stop()
 
     @property
