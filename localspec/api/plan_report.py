@@ -8,9 +8,11 @@ from localspec.backend.ffi.layout import Offload
 from localspec.backend.kernels import Kernels
 from localspec.loading.growth import GrowthPlanner
 from localspec.loading.load_plan import LoadPlan, ModelPlan
+from localspec.loading.placement.cost_model import pass_seconds
 from localspec.loading.placement.explain import alternatives
 from localspec.options import load_options
 from localspec_registry import pairing
+from localspec_registry.library import Library
 
 
 def kernels_text(ours: Kernels | None, share: float) -> str:
@@ -19,14 +21,18 @@ def kernels_text(ours: Kernels | None, share: float) -> str:
     return f"{ours.name}, {int(100 * share)}% of the weights" if ours else "llama.cpp's"
 
 
-def report(model: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
+def report(
+    model: str, keywords: Mapping[str, Any], installed: Library | None = None
+) -> dict[str, Any]:
     """What `load` would do with these keywords. The keys are those of `show --json`."""
     draft = keywords.get("draft", "auto")
     options = load_options({name: value for name, value in keywords.items() if name != "draft"})
-    unplaced = LoadPlan.of(model, draft, options).with_draft_that_fits()
+    unplaced = LoadPlan.of(model, draft, options, installed=installed).with_draft_that_fits()
     plan = unplaced.placed()
+    [seconds] = pass_seconds(plan.placement.target, threads=plan.target.settings.threads)
     return {
         "version": 1,
+        "tokens_per_second": round(1 / seconds, 1),
         "models": [
             _model_row(plan.target, "target"),
             *_head_rows(plan),

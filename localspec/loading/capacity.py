@@ -1,13 +1,14 @@
-"""Estimates from file sizes alone which models fit this machine, for listings and advice."""
+"""Estimates from file sizes alone which models fit this machine, and how fast they would run."""
 
 import contextlib
 import math
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from localspec.backend.ffi.layout import VALUE_BYTES
 from localspec.loading import hardware
+from localspec.loading.placement import cost_model
 from localspec.loading.placement.cost_model import CPU_BANDWIDTH, GPU_BANDWIDTH, UNIFIED_BANDWIDTH
 from localspec.loading.placement.search import CONTEXTS, HOST_SHARE, context_sizes
 from localspec.options import load_options
@@ -15,16 +16,16 @@ from localspec_registry import folders
 from localspec_registry.library import LocalModel, catalog
 from localspec_registry.metadata import model_arch
 
-# KV caches and buffers at the shortest automatic context. A tenth of the files' size is added.
-_WORKING_MEMORY = 1.0e9
+# KV caches and buffers at the shortest automatic context, and the factor for the files' size.
+_WORKING_MEMORY, _OVERHEAD = 1.0e9, 1.1
 # A recommended model leaves so much memory for other programs, or a third of it if that is less.
 _LEFT_FOR_OTHERS = 2.5e9
 # It leaves so much of the disk, which includes the room for its projector.
 _LEFT_ON_DISK = 3e9
 # It decodes so many tokens a second before speculation, which is about as fast as people read.
 _USABLE_SPEED = 10
-# The bytes of weights that one core multiplies in a second.
-_CORE_BANDWIDTH = 10e9
+# Without a header, a model is assumed to have so many layers.
+_USUAL_LAYERS = 32
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Capacity:
             gpu=sum(gpu.total for gpu in gpus),
             overall=HOST_SHARE * hardware.total_memory() + dedicated,
             gpu_bandwidth=min(shared, default=GPU_BANDWIDTH),
-            cpu_bandwidth=min(CPU_BANDWIDTH, _CORE_BANDWIDTH * hardware.default_threads()),
+            cpu_bandwidth=cost_model.cpu_bandwidth(hardware.default_threads()),
             disk=_free_disk(),
         )
 
@@ -66,6 +67,12 @@ class Capacity:
             return "no"
         return "GPU" if needed <= self.gpu else "partly GPU" if self.gpu else "CPU"
 
+    def speed(self, size: int, active_share: float) -> float:
+        """The tokens a second before speculation, if each reads this share of the file."""
+        on_gpu = min(1.0, max(0.0, self.gpu - _WORKING_MEMORY) / (_OVERHEAD * max(size, 1)))
+        byte_seconds = on_gpu / self.gpu_bandwidth + (1 - on_gpu) / self.cpu_bandwidth
+        return 1 / (size * active_share * byte_seconds + _USUAL_LAYERS * cost_model.LAYER_SECONDS)
+
     def recommend(self) -> catalog.Entry:
         """The best of the catalog's starters that runs well here, or else the smallest."""
         starters = [catalog.find(name)[0] for name in catalog.STARTERS]
@@ -74,15 +81,15 @@ class Capacity:
     def _runs_well(self, entry: catalog.Entry) -> bool:
         size = entry.pair_size
         room = self.overall - min(_LEFT_FOR_OTHERS, self.overall / 3)
-        # Whatever part of a model is on the CPU takes most of the time.
-        bandwidth = self.gpu_bandwidth if self.fit(size) == "GPU" else self.cpu_bandwidth
-        speed = bandwidth / (entry.size * entry.active_share)
+        # Other programs may hold much of a GPU that the model would overfill anyway.
+        sure = self if self.fit(size) == "GPU" else replace(self, gpu=0)
+        speed = sure.speed(entry.size, entry.active_share)
         has_room = _memory_for(size) <= room and size + _LEFT_ON_DISK <= self.disk
         return has_room and speed >= _USABLE_SPEED
 
 
 def _memory_for(size: int) -> float:
-    return 1.1 * size + _WORKING_MEMORY
+    return _OVERHEAD * size + _WORKING_MEMORY
 
 
 def _free_disk() -> float:

@@ -5,12 +5,12 @@ import re
 from localspec.api.model import Model
 from localspec_registry.library import LocalModel, projectors
 from localspec_registry.metadata.header import read_header
+from localspec_registry.metadata.traits import template_capabilities
 from localspec_registry.metadata.vocabulary import Vocabulary
 
 # The spellings by which llama.cpp finds the token that starts an infill.
 _INFILL = re.compile(r"fim[_-]prefix|fim▁begin|<PRE>|<\|(code_)?prefix\|>".encode())
 _INFILL_KEYS = {"tokenizer.ggml.fim_pre_token_id", "tokenizer.ggml.prefix_token_id"}
-_THINKING = re.compile(r"think>|\[THINK\]|thinking|reasoning")
 
 
 def capabilities_of(file: LocalModel, loaded: Model | None) -> frozenset[str]:
@@ -24,7 +24,7 @@ def capabilities_of(file: LocalModel, loaded: Model | None) -> frozenset[str]:
     signs = {
         "tools": True,
         "infill": spelled or _INFILL_KEYS & header.metadata.keys(),
-        "thinking": _THINKING.search(header.text("tokenizer.chat_template")),
+        "thinking": "thinking" in template_capabilities(header.text("tokenizer.chat_template")),
         "images": projectors.find(file),
     }
     return frozenset(name for name, sign in signs.items() if sign)

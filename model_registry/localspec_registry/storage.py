@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -31,6 +32,23 @@ def replace(source: Path, path: Path) -> Path:
 def delete(path: Path) -> None:
     """Deletes a file if it exists, and waits as `replace` does."""
     _retrying(lambda: path.unlink(missing_ok=True))
+
+
+def extend(path: Path, size: int) -> None:
+    """Lengthens a file with zeros that take no room. `os.truncate` would write them on Windows."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        import win32file
+        import winioctlcon
+
+        with path.open("r+b", buffering=0) as file:
+            handle = msvcrt.get_osfhandle(file.fileno())
+            win32file.DeviceIoControl(handle, winioctlcon.FSCTL_SET_SPARSE, None, None)
+            file.seek(size)
+            win32file.SetEndOfFile(handle)
+    else:
+        os.truncate(path, size)
 
 
 def _retrying(action: Callable[[], T]) -> T:
@@ -99,6 +117,8 @@ class Cache:
         except StorageError:
             return {}
 
-    def update(self, entries: dict[str, Any]) -> None:
+    def update(self, entries: dict[str, Any], keep: Callable[[str], bool] = lambda _: True) -> None:
+        """Adds entries. Of the older ones, only those stay whose keys pass `keep`."""
+        kept = {key: value for key, value in self.read().items() if keep(key)}
         with contextlib.suppress(StorageError):
-            write(folders.cache() / self._name, self._version, self.read() | entries)
+            write(folders.cache() / self._name, self._version, kept | entries)

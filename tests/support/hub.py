@@ -15,7 +15,8 @@ COMMIT = "c0ffee" + "0" * 34
 class Hub:
     """`faults[file]` lists what goes wrong with its next GETs: a status, or a named fault.
 
-    `faults["tree"]` is for listings. `refusal` is a status and headers for every request.
+    `faults["tree"]` is for listings, and `faults["search"]` for searches, which give the `facts`
+    of each repo. `refusal` is a status and headers for every request.
     """
 
     def __init__(self):
@@ -24,7 +25,7 @@ class Hub:
         self.ignores_ranges, self.redirect_to = False, None
         self.refusal, self.revisions, self.page_size = None, {"main", COMMIT}, 1000
         self.etag = lambda data: hashlib.sha256(data).hexdigest()
-        self._pins = []
+        self._pins, self.facts, self.searches = [], {}, []
         self.stalled, self.released = threading.Event(), threading.Event()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.hub = self
@@ -62,12 +63,14 @@ class _Handler(BaseHTTPRequestHandler):
         repo = (listing or file or [None, path])[1]
         if hub.refusal:
             self._send(*hub.refusal)
+        elif path == "/api/models":
+            self._search(hub, parse_qs(urlsplit(self.path).query))
         elif repo in hub.gated:
             self._send(403, {"X-Error-Code": "GatedRepo"})
         elif repo not in hub.repos:
             self._send(403)
         elif listing:
-            self._listing(hub, list(hub.repos[repo]))
+            self._listing(hub, hub.repos[repo])
         elif file[2] not in hub.revisions:
             self._send(404, {"X-Error-Code": "RevisionNotFound"})
         elif file[3] not in hub.repos[repo]:
@@ -77,22 +80,37 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
-    def _listing(self, hub, names):
-        fault = hub.faults["tree"].pop(0) if hub.faults.get("tree") else None
+    def _fails(self, hub, kind):
+        fault = hub.faults[kind].pop(0) if hub.faults.get(kind) else None
         if fault == "stall":
             hub.released.wait(60)
         elif isinstance(fault, int):
             self._send(fault)
         elif fault:
             self._send(200, body=fault)
-        else:
-            start = int(parse_qs(urlsplit(self.path).query).get("cursor", [0])[0])
-            end = start + hub.page_size
-            files = [{"type": "file", "path": name} for name in names[start:end]]
-            # As from a mirror, the link names another origin.
-            origin = hub.url.replace("127.0.0.1", "localhost")
-            link = {"Link": f'<{origin}{urlsplit(self.path).path}?cursor={end}>; rel="next"'}
-            self._send(200, link if names[end:] else {}, json.dumps(files).encode())
+        return fault
+
+    def _search(self, hub, query):
+        hub.searches.append(query)
+        if self._fails(hub, "search"):
+            return
+        words, found = query.get("search", [""])[0].lower().split(), []
+        for repo, files in hub.repos.items():
+            facts = {"siblings": [{"rfilename": name} for name in files]} | hub.facts.get(repo, {})
+            if all(word in repo.lower() for word in words):
+                found.append({"id": repo} | {k: facts[k] for k in query["expand"] if k in facts})
+        self._send(200, body=json.dumps(found[: int(query["limit"][0])]).encode())
+
+    def _listing(self, hub, repo):
+        if self._fails(hub, "tree"):
+            return
+        start = int(parse_qs(urlsplit(self.path).query).get("cursor", [0])[0])
+        end = start + hub.page_size
+        files = [{"type": "file", "path": name, "size": len(data)} for name, data in repo.items()]
+        # As from a mirror, the link names another origin.
+        origin = hub.url.replace("127.0.0.1", "localhost")
+        link = {"Link": f'<{origin}{urlsplit(self.path).path}?cursor={end}>; rel="next"'}
+        self._send(200, link if files[end:] else {}, json.dumps(files[start:end]).encode())
 
     def _file(self, hub, name, data):
         etag = hub.etag(data)

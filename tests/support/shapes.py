@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from tests.support.systems import extend
+from localspec_registry.storage import extend
 
 
 @dataclass(frozen=True)

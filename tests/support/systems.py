@@ -1,7 +1,6 @@
 """What the tests must do in another way on Windows, or leave out."""
 
 import ctypes
-import os
 import sys
 
 import pytest
@@ -21,22 +20,6 @@ def wine_lacks(what):
 
 changes_a_loaded_file = windows_lacks("way to move, delete or cut short a file that is in use")
 only_windows = pytest.mark.skipif(not WINDOWS, reason="only Windows has this")
-
-
-def extend(path, size):
-    """With zeros that take no room. `os.truncate` would write each of them on Windows."""
-    if not WINDOWS:
-        return os.truncate(path, size)
-    import msvcrt
-
-    import win32file
-    import winioctlcon
-
-    with open(path, "r+b", buffering=0) as file:
-        handle = msvcrt.get_osfhandle(file.fileno())
-        win32file.DeviceIoControl(handle, winioctlcon.FSCTL_SET_SPARSE, None, None)
-        file.seek(size)
-        win32file.SetEndOfFile(handle)
 
 
 def is_private(path):

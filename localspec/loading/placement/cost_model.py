@@ -13,10 +13,13 @@ from localspec.loading.placement.layers import ModelPlacement
 GPU_BANDWIDTH, UNIFIED_BANDWIDTH, CPU_BANDWIDTH = 250e9, 90e9, 40e9
 _GPU, _UNIFIED_GPU = (GPU_BANDWIDTH, 0.04), (UNIFIED_BANDWIDTH, 0.06)
 _OUR_KERNELS, _GGML_KERNELS = (CPU_BANDWIDTH, 0.08), (CPU_BANDWIDTH, 0.25)
+# The bytes of weights that one core multiplies in a second.
+_CORE_BANDWIDTH = 12e9
+_USUAL_THREADS = 4
 # The bytes of grid formats that four cores unpack in a second, which they do once in a pass.
 _GRID_BANDWIDTH = 16e9
 # Seconds to launch a layer's operations, and to go to the CPU and back for its experts.
-_LAYER, _DETOUR, _REMOTE_DETOUR = 40e-6, 60e-6, 1e-3
+LAYER_SECONDS, _DETOUR, _REMOTE_DETOUR = 40e-6, 60e-6, 1e-3
 # A worker may be a slow machine, and each forward pass goes there and back.
 _ROUND_TRIP = 5e-3
 # Attention reads so many tokens of the KV cache. Dequantising a q8_0 cache costs what it saves.
@@ -30,11 +33,17 @@ _WITHOUT_TREES, _SMALLER_DRAFT_CACHE = 1.03, 1.01
 _CPU_DRAFT_PREFILL = 1.05
 
 
-def pass_seconds(placement: ModelPlacement, max_tokens: int = 1) -> list[float]:
+def cpu_bandwidth(threads: int) -> float:
+    return min(CPU_BANDWIDTH, _CORE_BANDWIDTH * threads)
+
+
+def pass_seconds(
+    placement: ModelPlacement, max_tokens: int = 1, threads: int = _USUAL_THREADS
+) -> list[float]:
     """The times of forward passes of 1 to `max_tokens` tokens."""
     estimate, cpu_experts = placement.estimate, placement.offload.cpu_experts
     attention = 2 * _KV_TOKENS * estimate.kv_spec.values / len(estimate.blocks)
-    times = [_LAYER * len(estimate.layers)] * max_tokens
+    times = [LAYER_SECONDS * len(estimate.layers)] * max_tokens
     for device, span in placement.offload.spans(estimate).items():
         blocks = range(len(estimate.blocks))[span]
         dense = sum((*estimate.blocks, estimate.output)[span]) - sum(estimate.experts[span])
@@ -46,7 +55,9 @@ def pass_seconds(placement: ModelPlacement, max_tokens: int = 1) -> list[float]:
         else:
             experts, waiting = sum(estimate.experts[: max(cpu_experts, span.stop)]), 0
         bandwidth, per_token = _rates(device, estimate.kernel_share)
-        unpacking = 0 if device else estimate.grid_share * (1 / _GRID_BANDWIDTH - 1 / bandwidth)
+        bandwidth = bandwidth if device else cpu_bandwidth(threads)
+        grid_bandwidth = _GRID_BANDWIDTH * min(1, threads / _USUAL_THREADS)
+        unpacking = 0 if device else estimate.grid_share * (1 / grid_bandwidth - 1 / bandwidth)
         for extra in range(max_tokens):
             # Each token is routed to its own experts.
             chosen = 1 - (1 - estimate.expert_share) ** (extra + 1)

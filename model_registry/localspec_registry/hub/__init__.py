@@ -1,6 +1,7 @@
 """Makes requests to the Hugging Face hub, retries them, and explains its refusals plainly."""
 
 import contextlib
+import contextvars
 import functools
 import math
 import os
@@ -8,7 +9,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, BinaryIO, TypeVar
 from urllib.parse import quote, urlsplit
 
 import httpx2
@@ -32,11 +33,14 @@ from localspec_registry.progress import Progress, Report
 RETRY_SECONDS = (0.5, 1.0, 2.0, 4.0, 8.0)
 # The hub counts requests in windows of five minutes.
 _LONGEST_WAIT = 300.0
+_LARGEST_FILE = 1 << 50
 _PROXIES = ("ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY")
 _CERTIFICATES = ("SSL_CERT_FILE", "SSL_CERT_DIR")
 
 # Otherwise the client makes a request of its own, to the endpoint that was set at its import.
 constants.HF_HUB_DISABLE_TELEMETRY = True
+
+_retries = contextvars.ContextVar("retries", default=True)
 
 T = TypeVar("T")
 
@@ -56,31 +60,54 @@ class RemoteFile:
         return bool(re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", self.etag))
 
 
-def list_files(repo: str, revision: str, report: Report) -> list[str]:
-    """The repo's files. `HfApi.list_repo_files` has no time-out, and retries without a report."""
-    tree = f"{_endpoint()}/api/models/{repo}/tree/{quote(revision, safe='')}"
+@contextlib.contextmanager
+def without_retries() -> Iterator[None]:
+    """Makes this thread's requests fail at once, for a command that can answer without the hub."""
+    token = _retries.set(False)
+    try:
+        yield
+    finally:
+        _retries.reset(token)
 
-    def page(query: str) -> tuple[list[str], str]:
-        response = huggingface_hub.get_session().get(
-            f"{tree}?{query}",
-            headers=build_hf_headers(library_name="localspec"),
-            timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
-        )
-        hf_raise_for_status(response)
-        try:
-            names = [str(each["path"]) for each in response.json() if each["type"] == "file"]
-        except (ValueError, KeyError, TypeError) as error:
-            raise DownloadError(
-                f"{_endpoint()} gave no list of files for {repo}. Check HF_ENDPOINT and any "
-                "proxy, and whether the network wants you to sign in."
-            ) from error
-        # Only the query is followed, as the token must not go to another host.
-        return names, urlsplit(response.links.get("next", {}).get("url", "")).query
 
-    pages, query = dict[str, list[str]](), "recursive=true"
+def get_list(route: str, what: str, read: Callable[[Any], T]) -> tuple[list[T], str]:
+    """One page of a list from the hub's API, with each item `read`, and the next page's query."""
+    response = huggingface_hub.get_session().get(
+        f"{_endpoint()}/api/{route}",
+        headers=build_hf_headers(library_name="localspec"),
+        timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+    )
+    hf_raise_for_status(response)
+    try:
+        items = [read(each) for each in response.json()]
+    except (ValueError, KeyError, TypeError) as error:
+        raise DownloadError(
+            f"{_endpoint()} gave no list of {what}. Check HF_ENDPOINT and any "
+            "proxy, and whether the network wants you to sign in."
+        ) from error
+    # Only the query is followed, as the token must not go to another host.
+    return items, urlsplit(response.links.get("next", {}).get("url", "")).query
+
+
+def list_files(repo: str, revision: str, report: Report) -> dict[str, int]:
+    """The repo's files, with their sizes. `HfApi`'s listings have no time-out, and retry unseen."""
+    tree = f"models/{repo}/tree/{quote(revision, safe='')}"
+
+    def read(item: Any) -> tuple[str, int] | None:
+        if item["type"] != "file":
+            return None
+        if not 0 <= (size := item.get("size", 0)) < _LARGEST_FILE:
+            raise ValueError(size)
+        return str(item["path"]), int(size)
+
+    def page(query: str) -> tuple[dict[str, int], str]:
+        files, following = get_list(f"{tree}?{query}", f"files for {repo}", read)
+        return dict(filter(None, files)), following
+
+    pages, query = dict[str, dict[str, int]](), "recursive=true"
     while query and query not in pages:
         pages[query], query = retrying(repo, functools.partial(page, query), report)
-    return [name for names in pages.values() for name in names]
+    return {name: size for files in pages.values() for name, size in files.items()}
 
 
 def locate(repo: str, name: str, revision: str, report: Report) -> RemoteFile:
@@ -112,8 +139,8 @@ def stream(file: RemoteFile, start: int, end: int | None = None) -> Iterator[htt
         yield response
 
 
-def read_header(file: RemoteFile, report: Report) -> Header:
-    """The header of a GGUF file, without fetching the weights behind it."""
+def read_header(file: RemoteFile, report: Report, copy: BinaryIO | None = None) -> Header:
+    """The header of a GGUF file, without fetching its weights. `copy` gets the bytes that came."""
 
     def fetch(start: int, count: int) -> bytes:
         body = bytearray()
@@ -123,6 +150,8 @@ def read_header(file: RemoteFile, report: Report) -> Header:
                 body += chunk
                 if len(body) >= skip + count:
                     break
+        if copy:
+            copy.write(body[skip : skip + count])
         return bytes(body[skip : skip + count])
 
     return parse_header(
@@ -161,6 +190,8 @@ def retrying(
                 advice += f" and the proxy in {proxies},"
         except (errors.HFValidationError, errors.OfflineModeIsEnabled, httpx2.InvalidURL) as error:
             raise DownloadError(f"Cannot ask the hub for {repo}: {error}") from error
+        if not _retries.get():
+            raise failure(f"Cannot fetch {repo}: {trouble}. {advice} and try again.")
         if progress() > furthest:
             waits, furthest = list(RETRY_SECONDS), progress()
         if not waits:

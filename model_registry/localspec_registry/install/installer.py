@@ -58,7 +58,8 @@ def install_entry(
                     if missing:
                         raise NotOnHubError(f"{not_on_hub(each)} {_way_out(each)}") from error
                     raise
-        report(Progress("note", f"No published GGUF file of {entry.name} is to be had."))
+        if published:
+            report(Progress("note", f"No published GGUF file of {entry.name} is to be had."))
     return install_built(entry.name, entry.source, "main", entry.quant, report, quantise)
 
 
@@ -181,7 +182,7 @@ def install_built(
             return model
         report(Progress("note", f"Building {name} from the safetensors of {repo}."))
         listed = catalog.find(name)
-        base = intact(f"{listed[0].family}:{listed[0].scale}-f16", report) if listed else None
+        base = intact(f"{listed[0].model}-f16", report) if listed else None
         if base and base.origin == "built" and not projectors.find(base):
             source = base.path
         else:
@@ -191,7 +192,12 @@ def install_built(
 
 
 def install_folder(
-    source: Path, quant: str, report: Report, quantise: Quantiser, target: LocalModel | None = None
+    source: Path,
+    quant: str,
+    report: Report,
+    quantise: Quantiser,
+    target: LocalModel | None = None,
+    given_name: str | None = None,
 ) -> LocalModel:
     """Builds from a folder of safetensors on this machine. A head is built for `target`."""
     convert.require_quant(quant)
@@ -203,8 +209,10 @@ def install_folder(
         report(Progress("note", f"Of {source.name}, only the MTP head is converted."))
         wanted = f"mtp-{wanted}"
     # The lock on the name that is wanted covers the choice of a numbered one.
-    with _installing(wanted, report):
-        name = library.unused_name([wanted], index.read())
+    with _installing(given_name or wanted, report):
+        name = library.unused_name([given_name or wanted], index.read())
+        if given_name and name != given_name:
+            raise library.name_taken(given_name)
         _build(name, source, quant, "", report, quantise, target)
     return library.resolve(name)
 

@@ -37,7 +37,7 @@ def pull(
     else:
         raise ModelNotFoundError(
             f"The catalog has no model called {name}.{catalog.suggest(name)} "
-            "See `localspec catalog`, or give OWNER/REPO or a huggingface.co link."
+            "Try `localspec search`, or give OWNER/REPO or a huggingface.co link."
         )
     index.change(target.name, asked=True)
     if target.info.unfit:

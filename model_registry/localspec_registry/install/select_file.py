@@ -43,6 +43,9 @@ class Repo:
             f"https://huggingface.co/{self.name}/blob/{self.revision}/{first}"
         )
 
+    def size(self, file: str) -> int:
+        return sum(self.files.get(part, 0) for part in modelfile.part_names(file))
+
     def local_name(self, file: str) -> str:
         """The file's name here. Only the file that a tag selects gets the short `REPO:TAG`."""
         names = references.names_for(self.name, file, self.revision)
@@ -51,20 +54,11 @@ class Repo:
         return free_name(HubReference(self.name, None, self.revision, file), names)
 
     def _models(self, tag: str | None) -> Iterator[str]:
-        def rank(file: str) -> tuple[bool, int, int]:
-            place = [*_PREFERRED, quant := modelfile.quant(file)].index(quant)
-            beside = modelfile.sidecar_words(file)
-            if tag:
-                path = modelfile.stem(file).lower()
-                return not (path.endswith(tag) or path.startswith(f"{tag}/")), 0, beside
-            return "mmproj" in file.lower(), place, beside
-
-        for file in sorted(self.ggufs, key=rank):
-            if not tag or references.has_tag(file, tag):
-                if file not in self._unfit:
-                    self._unfit[file] = self._read(file)
-                if self._unfit[file] in ("", EMBEDDER):
-                    yield file
+        for file in best_first(self.ggufs, tag):
+            if file not in self._unfit:
+                self._unfit[file] = self._read(file)
+            if self._unfit[file] in ("", EMBEDDER):
+                yield file
 
     def _read(self, file: str) -> str:
         try:
@@ -73,6 +67,20 @@ class Repo:
             if modelfile.sidecar_words(file):
                 return "not a model"
             raise
+
+
+def best_first(files: list[str], tag: str | None) -> list[str]:
+    """The files that a tag may mean, as far as their names tell."""
+
+    def rank(file: str) -> tuple[bool, int, int]:
+        place = [*_PREFERRED, quant := modelfile.quant(file)].index(quant)
+        beside = modelfile.sidecar_words(file)
+        if tag:
+            path = modelfile.stem(file).lower()
+            return not (path.endswith(tag) or path.startswith(f"{tag}/")), 0, beside
+        return "mmproj" in file.lower(), place, beside
+
+    return [file for file in sorted(files, key=rank) if not tag or references.has_tag(file, tag)]
 
 
 def headers(repo: str, file: str, revision: str, report: Report) -> list[Header]:

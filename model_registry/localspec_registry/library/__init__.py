@@ -6,7 +6,7 @@ from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from localspec_registry.errors import ModelFileError, ModelNotFoundError
+from localspec_registry.errors import LocalspecError, ModelFileError, ModelNotFoundError
 from localspec_registry.library import catalog, discovery, index, references
 from localspec_registry.library.discovery import ModelSource
 from localspec_registry.metadata import modelfile
@@ -129,6 +129,12 @@ def unused_name(names: list[str], taken: Container[str]) -> str:
     return next(name for name in itertools.chain(names, numbered) if name not in taken)
 
 
+def name_taken(name: str) -> LocalspecError:
+    return LocalspecError(
+        f"Another model is called {name}. Choose another name, or first run: localspec rm {name}"
+    )
+
+
 def resolve(name: ModelName, library: Library | None = None) -> LocalModel:
     """The model that a catalog name, hub name, link or path means."""
     if not isinstance(name, str | os.PathLike) or not os.fspath(name):
@@ -221,11 +227,15 @@ def _not_found(text: str, library: Library) -> ModelNotFoundError:
         return ModelNotFoundError(
             " ".join([f"Ollama has no model called {text}.{hint} See `localspec list`.", *refused])
         )
+    in_ollama = any(map(library.find, candidate_names(f"ollama/{text}", library)))
     if catalog.find(text) or references.parse(text):
-        return ModelNotFoundError(f"{text} is not installed. Get it with: localspec pull {text}")
+        get = f"Name ollama/{text} for Ollama's copy, or get" if in_ollama else "Get"
+        return ModelNotFoundError(f"{text} is not installed. {get} it with: localspec pull {text}")
+    if in_ollama:
+        return ModelNotFoundError(f"{text} is a model of Ollama's. Name it ollama/{text}.")
     if text.lower().endswith(".gguf") or os.path.dirname(text):
         return ModelNotFoundError(f"There is no file {text}. Check the path.")
     hint = catalog.suggest(text, (model.name for model in library.models))
     return ModelNotFoundError(
-        f"There is no model called {text}.{hint} See `localspec list` and `localspec catalog`."
+        f"There is no model called {text}.{hint} See `localspec list` and `localspec search`."
     )

@@ -1,11 +1,12 @@
 """Reads `catalog.toml`, the list of models that can be pulled by a short name."""
 
 import functools
+import re
 import tomllib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from localspec_registry.metadata import modelfile
 
@@ -25,6 +26,8 @@ STARTERS = (
 SMALL_STARTER = "smollm2"
 # Bits a weight, with the tensors that llama.cpp keeps finer; for files of unknown size.
 _BITS = {"f16": 16.0, "q8_0": 8.5, "q4_k_m": 5.2, "q4_0": 4.9}
+
+Purpose = Literal["text", "embedding", "reranking"]
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,10 @@ class Entry:
     active_share: float
     projector: bool
     checked: bool
+    description: str
+    capabilities: tuple[str, ...]
+    kind: Purpose
+    aliases: tuple[str, ...]
     fallbacks: tuple["Entry", ...] = ()
     heads: tuple["Entry", ...] = ()
     built_in_head: bool = False
@@ -59,8 +66,13 @@ class Entry:
     is_head: bool = False
 
     @property
+    def model(self) -> str:
+        """The name that all formats of the same weights share."""
+        return f"{self.family}:{self.scale}"
+
+    @property
     def name(self) -> str:
-        return f"{self.family}:{self.scale}-{self.quant}"
+        return f"{self.model}-{self.quant}"
 
     @property
     def drafter(self) -> str | None:
@@ -116,11 +128,17 @@ def _entries_of(
             active_share=model.get("active_share", 1.0),
             projector=model.get("projector", False),
             checked=file.get("checked", False),
+            description=model["description"],
+            capabilities=tuple(model.get("capabilities", ())),
+            kind=model.get("kind", "text"),
+            aliases=tuple(dict.fromkeys(aliases)),
             built_in_head=file.get("built_in_head", False),
             second_head=file.get("second_head", False),
             **more,
         )
 
+    size = scale.partition("-")[0]
+    aliases = [alias.format(scale=scale, size=size) for alias in model.get("aliases", ())]
     heads = tuple(entry(kind, file, is_head=True) for kind, file in model.get("heads", {}).items())
     known_heads.update({head.name: head for head in heads})
     heads += tuple(known_heads[name] for name in model.get("base_heads", ()))
@@ -131,12 +149,21 @@ def _entries_of(
 
 
 def find(name: str) -> list[Entry]:
-    """The entries that a name may mean, the default first. A family means its default scale."""
-    name = name.lower()
-    if ":" not in name:
-        name += next((f":{entry.scale}" for entry in entries() if entry.family == name), "")
-    found = [entry for entry in entries() if name in (entry.name, f"{entry.family}:{entry.scale}")]
-    return found or [head for entry in entries() for head in entry.heads if head.name == name][:1]
+    """The entries that a name may mean, the default first. Ollama's spellings count too."""
+    name = re.sub("-fp16$", "-f16", name.lower().removesuffix(":latest"))
+    return list(_by_name().get(name, ()))
+
+
+@functools.cache
+def _by_name() -> dict[str, list[Entry]]:
+    """A family means its default scale. No alias takes the name of a head."""
+    names: dict[str, list[Entry]] = {}
+    for entry in entries():
+        for model in dict.fromkeys((entry.model, *entry.aliases)):
+            names[f"{model}-{entry.quant}"] = [entry]
+            names.setdefault(model, []).append(entry)
+            names.setdefault(model.partition(":")[0], names[model])
+    return names | {head.name: [head] for entry in entries() for head in entry.heads}
 
 
 def published_as(repo: str, file: str) -> Entry | None:
@@ -168,6 +195,6 @@ def suggest(name: str, others: Iterable[str] = ()) -> str:
 
     known = [*others]
     for entry in entries():
-        known += [entry.family, f"{entry.family}:{entry.scale}", entry.name]
+        known += [entry.family, entry.model, entry.name]
     nearest = difflib.get_close_matches(name.lower(), known, n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""

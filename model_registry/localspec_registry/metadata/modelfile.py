@@ -1,6 +1,7 @@
 """Describes a GGUF file on disk, from its name and its header, which is read once and cached."""
 
 import math
+import os
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -19,8 +20,9 @@ SIDECAR = re.compile(r"(?i)mmproj|imatrix|mtp|assistant|draft|dflash2?|dspark|ea
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 _QUANT = re.compile(r"(?<![a-z0-9])((?:i|t)?q\d(?:_[a-z0-9]{1,3})*|b?f16|f32|mxfp4)(?![a-z0-9])")
-_HEAD = re.compile(r"eagle|dflash|mtp|assistant")
 _RANK_POOLING = 4
+HEAD_ARCHITECTURE = re.compile(r"eagle|dflash|mtp|assistant")
+EMBEDDER_ARCHITECTURE = re.compile(r"bert|embed|encoder")
 
 T = TypeVar("T")
 
@@ -150,7 +152,7 @@ class HeaderCache(Generic[T]):
             except ModelFileError as error:
                 results.append(error)
         if learned:
-            self._cache.update(learned)
+            self._cache.update(learned, keep=os.path.exists)
         return results
 
 
@@ -176,10 +178,10 @@ def _unfit(headers: list[Header], architecture: str, vocabulary: Vocabulary) -> 
     headless = any(".nextn." in name for name in names) and not any(
         name.startswith("blk.0.") and ".nextn." not in name for name in names
     )
-    if _HEAD.search(architecture) or headless:
+    if HEAD_ARCHITECTURE.search(architecture) or headless:
         return HEAD
     if (
-        re.search("bert|embed|encoder", architecture)
+        EMBEDDER_ARCHITECTURE.search(architecture)
         or first.number(f"{architecture}.pooling_type") > 0
         or not first.number(f"{architecture}.attention.causal", default=1)
     ):

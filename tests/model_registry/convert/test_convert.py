@@ -101,8 +101,10 @@ def reference_logits(w, tokens, scaling):
 @pytest.mark.parametrize("scaling", [None, LLAMA3])
 def test_the_converted_model_computes_what_the_checkpoint_does(load, tmp_path, scaling):
     weights = checkpoint(tmp_path / "fox", rope_scaling=scaling)
-    [built] = import_path(tmp_path / "fox", "f16", ignore, quantise)
-    model = load(built.name)
+    import_path(tmp_path / "fox", "f16", ignore, quantise, name="Vixen")
+    with pytest.raises(localspec.LocalspecError, match="Another model is called vixen"):
+        import_path(tmp_path / "fox", "f16", ignore, quantise, name="vixen")
+    model = load("vixen")
     tokens = model.tokenize("The quick brown fox jumps over the lazy dog")
     logits = target_sequence(model).feed(tokens)[0]
     assert logits == pytest.approx(reference_logits(weights, tokens, scaling), abs=0.05)

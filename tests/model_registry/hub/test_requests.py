@@ -72,6 +72,7 @@ def test_a_listing_is_read_to_its_last_page_from_the_one_host(hub, publish):
         ("stall", "connection failed", 4),
         (b"<html>", "no list of files", 1),
         (b'{"error": 1}', "no list of files", 1),
+        (b'[{"type": "file", "path": "m.gguf", "size": 1e999}]', "no list of files", 1),
     ],
 )
 def test_a_failing_listing_is_given_up(hub, publish, monkeypatch, fault, told, requests):

@@ -14,6 +14,8 @@ def test_names_and_drafts_are_consistent():
     for entry in catalog.entries():
         assert catalog.find(entry.name.upper()) == [entry]
         assert all(catalog.find(head.name) == [head] for head in entry.heads)
+        assert 0 < len(entry.description) <= 76
+        assert set(entry.capabilities) <= {"tools", "thinking"}
         assert not entry.second_head or (entry.built_in_head and entry.heads)
         if entry.draft:
             [draft] = catalog.find(entry.draft)
@@ -22,6 +24,39 @@ def test_names_and_drafts_are_consistent():
     assert all(catalog.find(name)[0].name == name for name in catalog.STARTERS)
     assert catalog.find("smollm2")[0].name == "smollm2:1.7b-q4_k_m"
     assert {e.quant for e in catalog.find("smollm2:135m")} == {"f16", "q8_0", "q4_k_m", "q4_0"}
+
+
+@pytest.mark.parametrize(
+    ("ollamas", "ours"),
+    [
+        ("llama3.2:latest", "llama3.2:3b-q4_k_m"),
+        ("llama3.1:8b-instruct-q4_K_M", "llama3.1:8b-q4_k_m"),
+        ("smollm2:135m-instruct-fp16", "smollm2:135m-f16"),
+        ("deepseek-r1", "r1-distill-qwen:7b-q4_k_m"),
+        ("deepseek-r1:1.5b-qwen-distill-q8_0", "r1-distill-qwen:1.5b-q8_0"),
+        ("qwen3:30b", "qwen3:30b-a3b-q4_k_m"),
+        ("qwen3:4b-instruct-2507-q4_K_M", "qwen3:4b-instruct-q4_k_m"),
+        ("qwen3.8:27b-mtp-q4_K_M", "qwen3.8:27b-q4_k_m"),
+        ("gemma4:26b", "gemma4:26b-a4b-q4_0"),
+        ("ornith:35b", "ornith1.0:35b-a3b-q4_k_m"),
+        ("all-minilm:l6-v2", "all-minilm:22m-f16"),
+        ("nomic-embed-text:latest", "nomic-embed-text:137m-f16"),
+        # These are other weights, or another format, than any in the catalog.
+        ("deepseek-r1:8b", None),
+        ("llama3.1:8b-text-q4_K_M", None),
+        ("qwen3:30b-instruct", None),
+        ("llama3.1:8b-instruct-q8_0", None),
+    ],
+)
+def test_ollamas_names_mean_the_same_model(ollamas, ours):
+    assert [entry.name for entry in catalog.find(ollamas)[:1]] == ([ours] if ours else [])
+
+
+def test_no_name_means_two_models():
+    for entry in catalog.entries():
+        for name in (entry.model, *entry.aliases):
+            assert {each.model for each in catalog.find(name)} == {entry.model}
+            assert catalog.find(f"{name}-{entry.quant}") == [entry]
 
 
 def test_files_are_well_formed_and_listed_once():

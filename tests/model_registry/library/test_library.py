@@ -163,6 +163,16 @@ def test_ollamas_names_work_as_they_do_there(files, tmp_path):
         library.resolve("ollama/tiny:2b")
 
 
+def test_a_name_that_ollama_has_installed_points_to_that_copy(files, tmp_path):
+    for name, file in (("library/qwen3/latest", "target"), ("library/owl/1b", "good")):
+        ollama(tmp_path / "user/.ollama/models", name, files[file])
+    for name in ("qwen3", "owl:1b"):
+        with pytest.raises(localspec.ModelNotFoundError, match=f"Name (it )?ollama/{name}"):
+            library.resolve(name)
+    with pytest.raises(localspec.ModelNotFoundError, match=r"not installed\. Get it"):
+        library.resolve("qwen3:4b")
+
+
 def test_the_models_of_ollamas_service_are_listed_or_their_folder_is_named(
     files, tmp_path, monkeypatch
 ):

@@ -9,14 +9,13 @@ import pytest
 import localspec
 from localspec_registry import hub
 from localspec_registry.hub.download import download
+from localspec_registry.library import catalog
 from localspec_registry.progress import ignore
 from tests.support import encoders
 from tests.support.real import downloading
 from tests.support.texts import finished
 
 pytestmark = pytest.mark.slow
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
 @pytest.fixture(scope="module")
@@ -25,11 +24,12 @@ def smolvlm():
         return localspec.pull("HuggingFaceTB/SmolVLM-256M-Instruct:q8_0", draft=False).target.path
 
 
-def pulled(repo, folder):
+def pulled(model, folder):
     """Its GGUF file, and the checkpoint that the reference is computed from."""
     names = ["config.json", "tokenizer.json", "model.safetensors"]
+    repo = catalog.find(model)[0].source
     with downloading("MiniLM"):
-        path = localspec.pull(f"{repo}:f16").target.path
+        path = localspec.pull(model).target.path
         download([hub.locate(repo, name, "main", ignore) for name in names], folder, ignore)
     return path, folder
 
@@ -49,7 +49,7 @@ def test_smolvlm_reads_a_sign_and_remembers_it(smolvlm, tmp_path):
 
 
 def test_minilm_gives_the_vectors_of_its_checkpoint(tmp_path):
-    path, checkpoint = pulled(MINILM, tmp_path)
+    path, checkpoint = pulled("all-minilm", tmp_path)
     texts = ["This is an example sentence", "Crème brûlée costs €4.50 in 東京!", "word " * 510]
     ids, vectors = zip(*(encoders.reference(checkpoint, text) for text in texts), strict=True)
     with localspec.load(path) as model:
@@ -63,7 +63,7 @@ def test_minilm_gives_the_vectors_of_its_checkpoint(tmp_path):
 
 
 def test_a_cross_encoder_gives_the_scores_of_its_checkpoint(tmp_path):
-    path, checkpoint = pulled(RERANKER, tmp_path)
+    path, checkpoint = pulled("ms-marco-minilm", tmp_path)
     query = "When does the bakery open?"
     documents = ["Our bakery opens at six.", "The bakery sells crème brûlée.", "word " * 503]
     pairs = (encoders.reference_logit(checkpoint, query, each) for each in documents)

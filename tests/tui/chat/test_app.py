@@ -66,10 +66,32 @@ async def test_escape_at_the_download_question_goes_back_to_the_chat(says):
         await user.until("Enter download")
         await user.press("escape", *"and", "enter")
         await user.until(lambda: user.thread == ["Hi", "ok", "and", "ok"])
+        await user.enter("/model all-minilm")
+        await user.until("all-minilm cannot chat")
         await user.enter("/model qwen3:8b")
         await user.until("F4 other models")
         await user.press("f4")
         await user.until("qwen3.8:27b")
+
+
+async def test_the_list_of_models_filters_as_you_type(tmp_path):
+    for name in ("fox-[b]", "owl-dx"):
+        tiny.scripted_model(tmp_path / f"{name}.gguf", ["ok"])
+    import_path(tmp_path, "q8_0", ignore, quantise)
+    async with chatting("fox-[b]") as user:
+        await user.until(lambda: user.app.loaded)
+        await user.press("f4")
+        await user.until("fox-[b] · draft: lookup")
+        await user.press(*"4b vision")
+        await user.until("qwen3.5:4b-q4_k_m · draft: built-in")
+        assert ("gemma3:4b" in user.sees, "qwen3:4b" in user.sees) == (True, False)
+        assert "tools vision think" in user.sees
+        await user.press("x", "enter")
+        await user.until("No model has these words")
+        await user.press("ctrl+u", *"dx", "ctrl+d")
+        await user.until("Draft for owl-dx")
+        await user.press("escape", "enter")
+        await user.until(lambda: user.app.loaded and user.app.loaded.name == "owl-dx")
 
 
 async def test_figures_sources_and_the_race(says):

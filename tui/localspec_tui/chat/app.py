@@ -192,6 +192,9 @@ class ChatApp(App[None]):
 
                 if not (listed := catalog.find(name)):
                     raise
+                if listed[0].is_head or listed[0].kind != "text":
+                    problem = f"{name} cannot chat. F4 lists the models that can."
+                    raise localspec.LoadError(problem) from None
                 if (
                     answer := await self.push_screen_wait(DownloadDialog(listed[0], is_starter))
                 ) is None:

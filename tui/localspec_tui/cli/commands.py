@@ -14,9 +14,10 @@ from localspec_tui.cli.output import say
 COMMANDS = {
     "chat": ("chat", "chat", "Open the chat."),
     "run": ("run", "run", "Print one reply, or answer a file of prompts."),
+    "search": ("search", "search", "Find a model in the catalog or on the hub."),
     "pull": ("pull", "pull", "Fetch a model and its draft."),
     "list": ("listing", "list_models", "Show the models and draft heads on this machine."),
-    "show": ("show", "show", "Show where a model would go and why, without loading it."),
+    "show": ("show", "show", "Show where a model would go and why, even before a download."),
     "catalog": ("library", "show_catalog", "Show the models that can be pulled by name."),
     "import": ("pull", "import_models", "Register GGUF files, or convert safetensors."),
     "rm": ("library", "remove", "Delete a pulled model, or forget an imported one."),

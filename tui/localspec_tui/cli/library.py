@@ -21,13 +21,14 @@ def show_catalog(as_json: AsJson = False) -> None:
     rows = [
         {
             "name": entry.name,
+            "kind": entry.kind,
             "size": entry.size,
             "draft": entry.draft,
             "head": entry.drafter if entry.drafter != entry.draft else None,
             "licence": entry.licence,
             "fit": capacity.fit(entry.pair_size),
             "checked": entry.checked,
-            "installed": bool(installed.get(entry.name) or library.copies_of(entry, installed)),
+            "installed": bool(installed.find(entry.name) or library.copies_of(entry, installed)),
         }
         for entry in catalog.entries()
     ]
@@ -40,7 +41,7 @@ def show_catalog(as_json: AsJson = False) -> None:
             (
                 entry.name,
                 size_text(entry.size),
-                " + ".join(entry.drafters) or "-",
+                " + ".join(entry.drafters) or ("-" if entry.kind == "text" else f"({entry.kind})"),
                 entry.licence,
                 row["fit"],
                 "yes" if entry.checked else "no",

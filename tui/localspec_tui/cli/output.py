@@ -1,7 +1,9 @@
 """Printing for the commands. No text passes through a markup parser."""
 
 import json
+import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,6 +12,18 @@ from localspec_tui.safe import safe
 
 def say(text: object = "") -> None:
     print(safe(text), flush=True)
+
+
+def say_wrapped(text: str, indent: str = "") -> None:
+    """Breaks the line only at spaces, so that a name can be copied whole."""
+    wrapper = textwrap.TextWrapper(
+        shutil.get_terminal_size().columns,
+        initial_indent=indent,
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    say(wrapper.fill(safe(text)))
 
 
 def tell(text: object) -> None:

@@ -46,6 +46,9 @@ def import_models(
     target: Annotated[
         str | None, typer.Option(help="The model that a head in safetensors is for.")
     ] = None,
+    name: Annotated[
+        str | None, typer.Option(help="What to call the model. [default: as its file or folder]")
+    ] = None,
 ) -> None:
     """Register GGUF files where they lie, or convert safetensors."""
     from localspec.api.internal import quantise
@@ -53,6 +56,6 @@ def import_models(
     from localspec_tui.cli.progress import pull_progress
 
     with pull_progress() as report:
-        models = import_path(path, quant, report, quantise.quantise, target)
+        models = import_path(path, quant, report, quantise.quantise, target, name)
     for model in models:
         say(f"Imported {model.name} ({size_text(model.info.size)})")

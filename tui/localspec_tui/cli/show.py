@@ -1,24 +1,90 @@
-"""`localspec show`: prints a model's load plan."""
+"""`localspec show`: prints a model's load plan, from its header if it is not downloaded yet."""
 
+from pathlib import Path
+from typing import Any
+
+import localspec
 from localspec.api import internal
+from localspec_registry import library
+from localspec_registry.library import catalog, references
 from localspec_registry.progress import size_text
 from localspec_tui.cli.loads import required, with_settings
-from localspec_tui.cli.output import print_json, print_table, say
+from localspec_tui.cli.output import print_json, print_table, say, say_wrapped
 from localspec_tui.cli.parameters import AsJson, LoadKeywords, OptionalModel, loads_a_model
+from localspec_tui.cli.search import print_heading
+from localspec_tui.estimates import RunEstimate, drafts_text, speed_text
 
 
 @loads_a_model
 def show(loading: LoadKeywords, model: OptionalModel = None, as_json: AsJson = False) -> None:
-    """Show where a model would go and why, without loading it."""
+    """Show where a model would go and why, even before a download."""
     model, loading = with_settings(model, loading)
-    if as_json:
-        print_json(internal.plan_report.report(required(model), loading))
+    if _needs_download(model := required(model)):
+        _show_before_download(model.strip(), loading, as_json)
+    elif as_json:
+        print_json(internal.plan_report.report(model, loading))
     else:
-        print_plan(required(model), loading)
+        print_plan(model, loading)
+
+
+def _needs_download(model: str) -> bool:
+    try:
+        library.resolve(model)
+    except localspec.ModelNotFoundError:
+        name = model.strip()
+        if name.lower().startswith("ollama/") or not (catalog.find(name) or references.parse(name)):
+            raise
+        return True
+    return False
+
+
+def _show_before_download(name: str, loading: LoadKeywords, as_json: bool) -> None:
+    from localspec_registry.search.preview import preview
+
+    with preview(name) as found:
+        model, report, problem = found.summary, None, found.problem
+        if found.library:
+            try:
+                report = internal.plan_report.report(model.name, loading, found.library)
+                report["projector"] = report["projector"] and Path(report["projector"]).name
+            except localspec.LoadError as error:
+                problem = str(error)
+    machine = internal.capacity.Capacity.here()
+    own, *formats = (RunEstimate.of(each, machine) for each in (model, *found.formats))
+    if as_json:
+        download = own.row | {"formats": [each.row for each in formats], "problem": problem or None}
+        print_json((report or {"version": 1}) | {"download": download})
+        return
+    print_heading(model)
+    # What the plan finds, or fails on, is surer than an estimate from the size.
+    say_wrapped(size_text(model.size) if found.library else own.text, "  ")
+    if model.kind == "text":
+        say_wrapped(f"Draft: {drafts_text(model)}", "  ")
+    if model.licence:
+        say_wrapped(f"Licence: {model.licence}", "  ")
+    say()
+    if report:
+        _print_report(report)
+        say()
+    elif problem:
+        why = "It would not load." if found.library else "There is no plan, so no option is used."
+        say_wrapped(f"{why} {problem}")
+        say()
+    if formats:
+        rows = (
+            (e.model.name, size_text(e.model.size), e.fit, speed_text(e.speed) if e.speed else "-")
+            for e in formats
+        )
+        print_table(("OTHER FORMATS", "SIZE", "FITS", "TOK/S"), rows)
+        say()
+    say(f"It is not installed. Get it with: localspec pull {name}")
 
 
 def print_plan(model: str, loading: LoadKeywords) -> None:
-    report = internal.plan_report.report(model, loading)
+    _print_report(internal.plan_report.report(model, loading))
+
+
+def _print_report(report: dict[str, Any]) -> None:
     print_table(
         ("ROLE", "MODEL", "CONTEXT", "CACHE", "MEMORY", "PLACE", "CPU KERNELS"),
         (
@@ -31,8 +97,10 @@ def print_plan(model: str, loading: LoadKeywords) -> None:
             for each in report["models"]
         ),
     )
+    speed = speed_text(report["tokens_per_second"])
+    say(f"\nIt should decode about {speed} tokens a second before speculation.")
     if report["context_limit"] > report["models"][0]["context"]:
-        say(f"\nThe context grows as needed, up to {report['context_limit']:,} tokens.")
+        say(f"The context grows as needed, up to {report['context_limit']:,} tokens.")
     if states := report["states"]:
         chains = f", with chains of {n} draft tokens" if (n := states["rollback_tokens"]) else ""
         more = f" More are added when replies overlap, for up to {states['most_replies']} at once."

@@ -12,7 +12,8 @@ import pytest
 
 from localspec import OptionError
 from localspec.text.input import images
-from tests.support.systems import WINDOWS, extend
+from localspec_registry.storage import extend
+from tests.support.systems import WINDOWS
 from tests.support.vision import picture
 
 # Dark on the left, and white on the right.

@@ -16,6 +16,7 @@ from localspec.text.input.messages import messages_of
 from localspec.text.input.processor import InputProcessor
 from localspec.text.tools.call_parser import frame
 from localspec_registry.library import catalog
+from localspec_registry.metadata.traits import template_capabilities
 from tests.support import replies, templates
 from tests.support.replies import ASK
 
@@ -312,8 +313,16 @@ def test_a_speakers_name_reaches_the_model(model):
 
 
 def test_every_family_of_the_catalog_is_tried():
-    assert {entry.family for entry in catalog.entries()} <= FAMILIES.keys()
+    assert {e.family for e in catalog.entries() if e.kind == "text"} <= FAMILIES.keys()
     assert set(FAMILIES.values()) <= set(NAMES)
+
+
+def test_the_catalog_has_the_capabilities_that_the_templates_show():
+    known = templates.collection() | {"chatml": CHATML}
+    # SmolLM2 1.7B was trained to read its tools in the system prompt.
+    for family in FAMILIES.keys() - {"smollm2"}:
+        shown = template_capabilities(known[FAMILIES[family]])
+        assert list(catalog.find(family)[0].capabilities) == shown, family
 
 
 @pytest.mark.parametrize("name", sorted(set(FAMILIES.values())))

@@ -138,6 +138,7 @@ def _offer(entry: catalog.Entry) -> str:
     projector = ", plus its projector for images" if entry.projector else ""
     lines = [
         entry.name,
+        entry.description,
         f"Sped up by {' or '.join(drafts)}" if drafts else "",
         f"{size_text(entry.pair_size)} from huggingface.co{projector}",
         f"Licence: {entry.licence}",

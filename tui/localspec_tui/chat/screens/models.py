@@ -1,26 +1,31 @@
-"""The screen of installed and catalog models, to switch, choose a draft, or download."""
+"""The screen of installed and catalog models, to filter, switch, choose a draft, or download."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from rich.text import Text
-from textual import work
+from textual import on, work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
-from textual.widgets import DataTable
+from textual.widgets import DataTable, Input
 
 import localspec
 from localspec.api import internal
 from localspec_registry import library, pairing
 from localspec_registry.library import LocalModel, catalog
 from localspec_registry.progress import size_text
+from localspec_registry.search import summary
 from localspec_tui.chat.model_host import ModelState
 from localspec_tui.chat.screens.dialogs import pick
 from localspec_tui.chat.screens.download import DownloadDialog
 from localspec_tui.chat.widgets.status import Line, keys_text
+from localspec_tui.estimates import RunEstimate, drafts_text, speed_text
 from localspec_tui.safe import safe
+
+# The width of all the columns but the name's, with their margins.
+_OTHER_COLUMNS = 49
 
 
 @dataclass(frozen=True)
@@ -29,84 +34,136 @@ class ModelChoice:
     draft: str | None = "auto"
 
 
+@dataclass(frozen=True)
+class _ModelRow:
+    source: LocalModel | catalog.Entry
+    mark: str
+    estimate: RunEstimate
+
+    def cells(self, name_width: int) -> list[Text]:
+        model, speed = self.estimate.model, self.estimate.speed
+        # The end of a long name says the most, with its size and its format.
+        name = model.name if len(model.name) <= name_width else "…" + model.name[1 - name_width :]
+        fit = self.estimate.fit.removesuffix(" GPU")
+        figures = size_text(model.size), fit, speed_text(speed) if speed else ""
+        cells = self.mark, name, *figures, " ".join(model.capabilities).replace("thinking", "think")
+        return [Text(safe(cell), "" if self.estimate.fits else "dim") for cell in cells]
+
+
 class ModelsScreen(Screen[ModelChoice | None]):
+    """A list of models under a filter, which keeps the focus."""
+
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "choose", "Use or download", priority=True),
-        Binding("d,D", "draft", "Choose a draft"),
+        Binding("ctrl+d", "draft", "Choose a draft", priority=True),
+        Binding("up", "move('cursor_up')", show=False),
+        Binding("down", "move('cursor_down')", show=False),
+        Binding("pageup", "move('page_up')", show=False, priority=True),
+        Binding("pagedown", "move('page_down')", show=False, priority=True),
         Binding("escape,f4,ctrl+c", "dismiss(None)", "Back"),
     ]
 
     def __init__(self, loaded: ModelState | None) -> None:
         super().__init__()
         self._in_use = loaded
-        self._rows: list[LocalModel | catalog.Entry] = []
+        self._rows: list[_ModelRow] = []
+        self._shown: list[_ModelRow] = []
+        self._listed = asyncio.Event()
 
     def compose(self) -> ComposeResult:
         yield Line("heading")
-        yield DataTable[Text](cursor_type="row")
+        yield Input(placeholder="Type to filter, such as: qwen 4b vision", compact=True)
+        table = DataTable[Text](cursor_type="row")
+        table.can_focus = False
+        yield table
+        yield Line("description")
+        yield Line("drafts")
         yield Line("status")
 
     def on_mount(self) -> None:
         self.query_one("#status", Line).set(
-            keys_text(("Enter", "use or download"), ("D", "choose a draft"), ("Esc", "back"))
+            keys_text(("Enter", "use or download"), ("Ctrl+D", "choose a draft"), ("Esc", "back"))
         )
         self.query_one("#heading", Line).set(
             "Models", "● in use  ✓ installed  ↓ in the catalog  ? unchecked"
         )
-        self.query_one(DataTable).add_columns("", "Model", "Size", "Fits", "Draft")
         self._fill()
 
     @work
     async def _fill(self) -> None:
         try:
-            rows = await asyncio.to_thread(self._list_rows)
+            self._rows = await asyncio.to_thread(self._list_rows)
         except localspec.LocalspecError as error:
             self.notify(safe(error), severity="error", markup=False)
-            return
-        self._rows = [row for row, _ in rows]
-        self.query_one(DataTable).add_rows([Text(safe(c)) for c in cells] for _, cells in rows)
+        self._filter()
+        self._listed.set()
 
-    def _list_rows(self) -> list[tuple[LocalModel | catalog.Entry, list[str]]]:
-        installed, capacity = library.scan(), internal.capacity.Capacity.here()
-        rows: list[tuple[LocalModel | catalog.Entry, list[str]]] = []
+    def _list_rows(self) -> list[_ModelRow]:
+        installed, machine = library.scan(), internal.capacity.Capacity.here()
+        rows = []
         for model in installed.models:
-            drafts = pairing.choose(model, installed)
-            fit = capacity.fit(sum(part.info.size for part in (model, *drafts)))
-            mark, names = "✓", [draft.name for draft in drafts]
+            mark, about = "✓", summary.of_installed(model, pairing.choose(model, installed))
             if self._in_use and self._in_use.name == model.name:
-                mark, names = "●", self._in_use.drafts
-            size = size_text(model.info.size)
-            rows.append((model, [mark, model.name, size, fit, " + ".join(names) or "lookup"]))
+                mark, about = "●", replace(about, drafts=tuple(self._in_use.drafts))
+            rows.append(_ModelRow(model, mark, RunEstimate.of(about, machine)))
         for entry in catalog.entries():
-            if not (installed.get(entry.name) or library.copies_of(entry, installed)):
-                size, fit = size_text(entry.size), capacity.fit(entry.pair_size)
-                mark, draft = "↓" if entry.checked else "↓?", " + ".join(entry.drafters)
-                rows.append((entry, [mark, entry.name, size, fit, draft or "lookup"]))
+            if entry.kind == "text" and not (about := summary.of_entry(entry, installed)).installed:
+                mark = "↓" if entry.checked else "↓?"
+                rows.append(_ModelRow(entry, mark, RunEstimate.of(about, machine)))
         return rows
 
-    def on_data_table_row_selected(self) -> None:
-        self.action_choose()
+    def on_input_changed(self) -> None:
+        self._filter()
 
-    @work
-    async def action_choose(self) -> None:
-        row = self._current()
-        if isinstance(row, LocalModel):
-            self.dismiss(ModelChoice(row.name))
-        elif row and (name := await self.app.push_screen_wait(DownloadDialog(row))):
+    def _filter(self) -> None:
+        words, table = self.query_one(Input).value.split(), self.query_one(DataTable)
+        self._shown = [row for row in self._rows if row.estimate.model.matches(words)]
+        name_width = max(20, self.app.size.width - _OTHER_COLUMNS)
+        table.clear(columns=True).add_columns("", "Model", "Size", "Fits", "Tok/s", "Has")
+        table.add_rows(row.cells(name_width) for row in self._shown)
+        self._describe()
+
+    def on_data_table_row_highlighted(self) -> None:
+        self._describe()
+
+    def _describe(self) -> None:
+        first, second = "No model has these words." * bool(self._rows), ""
+        if row := self._current():
+            model = row.estimate.model
+            first, second = model.description, f"{model.name} · draft: {drafts_text(model)}"
+        elif self._rows:
+            second = "`localspec search` looks on the hub too."
+        self.query_one("#description", Line).set(first)
+        self.query_one("#drafts", Line).set(second)
+
+    async def action_move(self, action: str) -> None:
+        await self.query_one(DataTable).run_action(action)
+
+    @on(Input.Submitted)
+    @on(DataTable.RowSelected)
+    def _selected(self) -> None:
+        self._choose()
+
+    @work(exclusive=True, group="choice")
+    async def _choose(self) -> None:
+        await self._listed.wait()  # A fast typist is done before the models are listed.
+        model = row.source if (row := self._current()) else None
+        if isinstance(model, LocalModel):
+            self.dismiss(ModelChoice(model.name))
+        elif model and (name := await self.app.push_screen_wait(DownloadDialog(model))):
             self.dismiss(ModelChoice(name))
 
     @work
     async def action_draft(self) -> None:
-        model = self._current()
+        model = row.source if (row := self._current()) else None
         if not isinstance(model, LocalModel):
-            self.notify("Download the model first.")
+            self.notify("Choose an installed model first.")
             return
         drafts = await asyncio.to_thread(draft_choices, model)
         if name := await pick(self.app, f"Draft for {model.name}", drafts):
             self.dismiss(ModelChoice(model.name, None if name == "none" else name))
 
-    def _current(self) -> LocalModel | catalog.Entry | None:
-        return self._rows[self.query_one(DataTable).cursor_row] if self._rows else None
+    def _current(self) -> _ModelRow | None:
+        return self._shown[self.query_one(DataTable).cursor_row] if self._shown else None
 
 
 def draft_choices(target: LocalModel) -> dict[str, str]:
