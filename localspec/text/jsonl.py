@@ -34,14 +34,18 @@ class Line:
 
 
 def read_lines(path: Path, limit: int = MAX_BYTES) -> list[Line]:
-    """The file may be in any encoding that `json` reads: UTF-8, UTF-16 or UTF-32."""
     data = read_bytes(path, limit)
     require_within(data, str(path), limit)
+    return lines_of(data, str(path))
+
+
+def lines_of(data: bytes, label: str) -> list[Line]:
+    """The data may be in any encoding that `json` reads: UTF-8, UTF-16 or UTF-32."""
     try:
         text = data.decode(json.detect_encoding(data), "surrogateescape")
     except UnicodeDecodeError as error:
         raise OptionError(
-            f"{path} is not valid {error.encoding.upper()} at byte {error.start}: {error.reason}. "
+            f"{label} is not valid {error.encoding.upper()} at byte {error.start}: {error.reason}. "
             "Save it as UTF-8."
         ) from error
     # Files that were joined each bring their BOM, and Windows's `copy` adds a Ctrl+Z.

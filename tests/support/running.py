@@ -1,4 +1,4 @@
-"""`localspec run`, in the test's own process."""
+"""`localspec run` and the other commands, in the test's own process."""
 
 import json
 
@@ -13,6 +13,11 @@ EXACT = ["--kv-type", "f32", "--no-flash-attention", "--threads", 1, "--draft", 
 
 def run(*arguments, stdin=None):
     return CliRunner().invoke(_APP, ["run", *map(str, arguments)], stdin, catch_exceptions=False)
+
+
+def command(*arguments):
+    app = make_app(arguments[:1])
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
 def write_lines(path, lines):

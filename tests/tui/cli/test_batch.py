@@ -93,20 +93,11 @@ def test_a_corrected_line_is_answered_and_no_file_is_lost(files, tmp_path):
         assert path.read_bytes() == before
 
 
-@pytest.mark.parametrize("text", ["", '[\n{"prompt": "Hi"}\n]', '{\n"prompt": "Hi"\n}', "a,b\n1,2"])
+@pytest.mark.parametrize("text", ['[\n{"prompt": "Hi"}\n]', '{\n"prompt": "Hi"\n}', '[{"a": 1}]'])
 def test_another_format_is_refused_before_loading(tmp_path, text):
     (tmp_path / "in").write_text(text)
     with pytest.raises(localspec.OptionError, match="not JSONL"):
-        run("absent", "--batch", tmp_path / "in")
-
-
-@pytest.mark.parametrize(
-    ("name", "header"), [("in.csv", ""), ("IN.CSV", '"Path"\n'), ("in.txt", '"Prompt"\n')]
-)
-def test_quoted_cells_are_not_read_as_json_strings(tmp_path, name, header):
-    (tmp_path / name).write_text(header + '"C:\\temp\\new"\n')
-    with pytest.raises(localspec.OptionError, match="is CSV"):
-        run("absent", "--batch", tmp_path / name)
+        run("-m", "absent", "--batch", tmp_path / "in")
 
 
 LINES = ['{"id": "é", "prompt": "Café"}\n', '"Tschüß"\n']

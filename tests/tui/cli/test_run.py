@@ -128,8 +128,9 @@ def test_each_flag_reaches_the_request(files, monkeypatch):
 
 
 def test_the_help_has_sections():
-    own, request, loading = run("--help").stdout.partition("Options:")[2].split("\n\n")
-    assert ("--batch" in own, "--top-k" in request, "--draft" in loading) == (True, True, True)
+    sections = run("--help").stdout.partition("Options:")[2].split("\n\n")
+    flags = "--quiet", "--continue", "--batch", "--top-k", "--draft"
+    assert all(flag in section for flag, section in zip(flags, sections, strict=True))
 
 
 def test_figures_give_the_share_of_each_drafter(tmp_path):

@@ -3,20 +3,13 @@
 import json
 
 import pytest
-from typer.testing import CliRunner
 
 import localspec
 from localspec.settings.values import Preset, settings_path
-from localspec_tui.cli.commands import make_app
 from localspec_tui.cli.loads import with_settings
 from tests.support import tiny
-from tests.support.running import records, run, write_lines
+from tests.support.running import command, records, run, write_lines
 from tests.support.texts import noise
-
-
-def command(*arguments):
-    app = make_app(arguments[:1])
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
 def set_up(model, load):

@@ -23,6 +23,7 @@ from localspec_tui.chat.model_host import ModelHost, ModelLoad, ModelState
 from localspec_tui.chat.screens.conversation import ConversationScreen
 from localspec_tui.chat.tool_servers.mcp_json import configured_servers
 from localspec_tui.chat.tools import Toolbox
+from localspec_tui.starting_model import starting_model
 
 
 @dataclass
@@ -237,7 +238,7 @@ class ChatApp(App[None]):
         recent = (self.conversation.chat.model, self.defaults.model, self._model_before)
         with self.reporting():
             name = self._requested or await asyncio.to_thread(
-                _starting_model, recent, self.defaults.model
+                starting_model, recent, self.defaults.model
             )
             chosen = name or await asyncio.to_thread(_starter)
             await self._choose(chosen, self.load_options, is_starter=not name)
@@ -296,23 +297,6 @@ class ChatApp(App[None]):
 
 def _for_any_model(options: dict[str, Any]) -> dict[str, Any]:
     return {key: v for key, v in options.items() if key not in ("draft", "lora", "projector")}
-
-
-def _starting_model(names: Iterable[str | None], fixed: str | None) -> str | None:
-    """The first of these that is installed; else the largest modest model, if there is one."""
-    from localspec_registry import library
-    from localspec_registry.library import index
-
-    installed = library.scan()
-    for name in filter(None, names):
-        with contextlib.suppress(localspec.LocalspecError):
-            if name == fixed or library.resolve(name, installed):
-                return name
-    drafts = {name for name, record in index.read().items() if not record.asked}
-    models = [model for model in installed.models if model.name not in drafts] or installed.models
-    by_size = sorted(models, key=lambda m: (m.info.parameters, -m.info.size))
-    modest = [model for model in by_size if model.info.size < 6e9]
-    return (modest or by_size[:1])[-1].name if by_size else None
 
 
 def _starter() -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ def export(chat: Chat, path: Path) -> None:
 
     The file is as private as the history, and one that cannot be finished is removed.
     """
-    text = _json(chat) if path.suffix.lower() == ".json" else _markdown(chat)
+    text = exported(chat, as_json=path.suffix.lower() == ".json")
     try:
         with contextlib.ExitStack() as on_failure:
             with open(path, "xb", opener=private.opener) as file:
@@ -33,6 +34,15 @@ def export(chat: Chat, path: Path) -> None:
             on_failure.pop_all()
     except OSError as error:
         raise OptionError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+
+
+def exported(chat: Chat, as_json: bool) -> str:
+    return _json(chat) if as_json else _markdown(chat)
+
+
+def file_stem(title: str) -> str:
+    """A name for the export of a chat with this title."""
+    return re.sub(r"\W+", "-", title).strip("-").lower()[:40] or "chat"
 
 
 def _json(chat: Chat) -> str:

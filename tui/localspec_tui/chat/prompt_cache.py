@@ -26,17 +26,17 @@ class ChatPromptCache:
         """The label for a chat's next request. A prompt with none is never written to disk."""
         if self._deleted_chats is None:
             return None
-        return _UNSENT if unsent or chat is None or chat in self._deleted else _chat_label(chat)
+        return _UNSENT if unsent or chat is None or chat in self._deleted else chat_label(chat)
 
     def delete_files(self, chat: int) -> None:
         """Deletes every model's files of this chat."""
         if self._deleted_chats:
-            _discard(_chat_label(chat), None)
+            _discard(chat_label(chat), None)
 
     def discard(self, chat: int, model: "localspec.Model | None") -> None:
         """Deletes a chat's prompts from this model's memory, and every model's from the disk."""
         if self._deleted_chats:
-            _discard(_chat_label(chat), model)
+            _discard(chat_label(chat), model)
             self.discard_unsent(model)
         elif model:
             internal.discard_prompts(model, None)
@@ -52,11 +52,11 @@ class ChatPromptCache:
             deleted = self._deleted_chats() - self._deleted if self._deleted_chats else set()
         self._deleted |= deleted
         for chat in deleted:
-            _discard(_chat_label(chat), model)
+            _discard(chat_label(chat), model)
         _discard(_UNSENT, model if deleted else None)
 
 
-def _chat_label(chat: int) -> str:
+def chat_label(chat: int) -> str:
     return f"chat {chat}"
 
 

@@ -1,18 +1,15 @@
-"""Reads and checks the lines of a batch's file."""
+"""Checks the objects on the lines of a JSONL batch."""
 
 import difflib
-from collections.abc import ValuesView
-from pathlib import Path
+from collections.abc import Container, ValuesView
 from typing import Any
 
 from localspec import OptionError
 from localspec.api.internal import jsonl
 from localspec.options import LoadOptions, RequestOptions, declared
 
-MAX_BYTES = 200_000_000
-_DEEPEST_ID = 32
-_EXAMPLE = '{"prompt": "Hi"}'
-_CSV_HEADERS = {'"prompt"', '"prompts"', '"question"', '"questions"', '"text"', '"input"'}
+EXAMPLE = '{"prompt": "Hi"}'
+_DEEPEST = 32
 # Fields by which other programs shape a reply, and the keys that do so here.
 _OTHERS_FIELDS = {
     "max_completion_tokens": "max_tokens", "max_output_tokens": "max_tokens",
@@ -30,52 +27,32 @@ _OTHERS_FIELDS = {
 _NESTED = {"options", "body", "params", "parameters", "sampling_params", "extra_body"}
 _UNSUPPORTED = {"n", "best_of", "num_beams", "min_tokens", "mirostat", "suffix", "chat_template"}
 _OF_THE_COMMAND = {"model", "draft", "preset", "raw", "num_ctx", *declared(LoadOptions)}
-_KEYS = ["prompt", "messages", "system", *declared(RequestOptions)]
+KEYS = ["prompt", "messages", "system", *declared(RequestOptions)]
 
 
-def read_batch(source: Path) -> list[jsonl.Line]:
-    """The lines, unless the file as a whole is of another format."""
-    lines = jsonl.read_lines(source, MAX_BYTES)
-    ends = {line.text[0] + line.text[-1] for line in lines}
-    if not ends & {"{}", '""'} or lines[0].text in "[{":
-        raise OptionError(
-            f"{source} is not JSONL. Write each request on one line, as in {_EXAMPLE}."
-        )
-    # A quoted cell passes for a JSON string, in which a backslash would start an escape.
-    headed = lines[0].text.lower() in _CSV_HEADERS
-    if "{}" not in ends and (headed or source.suffix.lower() in (".csv", ".tsv")):
-        sign = f"its header {lines[0].text}" if headed else "its name"
-        raise OptionError(
-            f"{source} is CSV by {sign}, and not JSONL. "
-            f"Write each request on one line, as in {_EXAMPLE}."
-        )
-    return lines
-
-
-def request_of(line: jsonl.Line) -> dict[str, Any]:
+def object_of(line: jsonl.Line) -> dict[str, Any]:
     """The line's object. A string is its prompt."""
     request = line.parsed()
     if not isinstance(request, dict | str):
-        raise OptionError(f"It must be an object, such as {_EXAMPLE}, or a string.")
+        raise OptionError(f"It must be an object, such as {EXAMPLE}, or a string.")
     if isinstance(request, str):
         return {"prompt": request}
     # Python reads JSON a little deeper than it can write it back.
-    level = [request.get("id")]
-    for _ in range(_DEEPEST_ID):
+    level = [value for key, value in request.items() if key not in KEYS or key == "prompt"]
+    for _ in range(_DEEPEST):
         lists = (each.values() if isinstance(each, dict) else each for each in level)
         level = [x for each in lists if isinstance(each, list | ValuesView) for x in each]
     if level:
-        raise OptionError(f"Its id is nested more than {_DEEPEST_ID} deep. Use a simpler one.")
+        raise OptionError(f"A value is nested more than {_DEEPEST} deep. Use a simpler one.")
     return request
 
 
-def unused_keys(given: dict[str, Any], model: str) -> list[str]:
-    """The keys that are only the user's notes. One that could shape the reply is refused."""
-    others = [key for key in given if key != "id" and key not in _KEYS]
-    for key in others:
-        if (key, given[key]) not in (("model", model), ("n", 1)) and (advice := _advice(key)):
+def refuse_near_options(own: dict[str, Any], model: str, chosen: Container[str]) -> None:
+    """Refuses a key of the user's that may be meant to shape the reply, unless it is `chosen`."""
+    for key, value in own.items():
+        harmless = value is None or key in chosen or (key, value) in (("model", model), ("n", 1))
+        if not harmless and (advice := _advice(key)):
             raise OptionError(f"A line cannot have the key {key!r:.60}. {advice}")
-    return others
 
 
 def _advice(key: str) -> str | None:
@@ -86,6 +63,6 @@ def _advice(key: str) -> str | None:
         return "Put what it holds beside the prompt, or rename it."
     if name in _UNSUPPORTED:
         return "There is no such option. Remove or rename the key."
-    for near in difflib.get_close_matches(name, [*_KEYS, *_OTHERS_FIELDS], 1, cutoff=0.86):
+    for near in difflib.get_close_matches(name, [*KEYS, *_OTHERS_FIELDS], 1, cutoff=0.86):
         return f"Use {_OTHERS_FIELDS.get(near, near)}, or rename the key if it is only a note."
     return None

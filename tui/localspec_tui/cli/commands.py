@@ -14,6 +14,7 @@ from localspec_tui.cli.output import say
 COMMANDS = {
     "chat": ("chat", "chat", "Open the chat."),
     "run": ("run", "run", "Print one reply, or answer a file of prompts."),
+    "chats": ("chats", "chats", "List, search, print or export the saved chats."),
     "search": ("search", "search", "Find a model in the catalog or on the hub."),
     "pull": ("pull", "pull", "Fetch a model and its draft."),
     "list": ("listing", "list_models", "Show the models and draft heads on this machine."),

@@ -17,7 +17,7 @@ _DIGESTS = Cache("digests", version=1)
 _OLLAMA_LAYERS = ("system", "messages", "template", "prompt", "params")
 
 
-def fingerprint(model: str, loading: dict[str, Any], images: Sequence[Path]) -> str:
+def fingerprint(model: str, loading: dict[str, Any], images: Sequence[Path], quiet: bool) -> str:
     """A digest of the target, of all that is loaded with it but drafts, and of the images."""
     target = library.resolve(model)
     extra = internal.extra_files.ExtraFiles.of(
@@ -27,13 +27,13 @@ def fingerprint(model: str, loading: dict[str, Any], images: Sequence[Path]) -> 
     if manifest := target.source.manifest:
         paths += [path for kind in _OLLAMA_LAYERS for path in manifest.files(kind)]
     digests = [
-        *map(_digest, paths),
+        *(_digest(path, quiet) for path in paths),
         *(hashlib.sha256(internal.images.read(p)).hexdigest() for p in images),
     ]
     return hashlib.sha256(" ".join(digests).encode()).hexdigest()[:16]
 
 
-def _digest(path: Path) -> str:
+def _digest(path: Path, quiet: bool) -> str:
     """The file's SHA-256, which is remembered until the file is written or replaced."""
     with path.open("rb") as file:
         status = os.fstat(file.fileno())
@@ -42,7 +42,7 @@ def _digest(path: Path) -> str:
             case [known, str(digest)] if known == stamp:
                 return digest
         hashed = hashlib.sha256()
-        with bars() as display:
+        with bars(quiet=quiet) as display:
             task = display.add_task("Checking the model's files", total=status.st_size)
             while block := file.read(1 << 22):
                 hashed.update(block)

@@ -31,8 +31,10 @@ def required(model: str | None) -> str:
     return model
 
 
-def load_showing_progress(model: str, loading: dict[str, Any]) -> "localspec.Model":
-    if not sys.stderr.isatty():
+def load_showing_progress(
+    model: str, loading: dict[str, Any], quiet: bool = False
+) -> "localspec.Model":
+    if quiet or not sys.stderr.isatty():
         return localspec.load(model, **loading)
 
     from localspec_tui.cli.progress import load_progress

@@ -28,6 +28,12 @@ def _names(incomplete: str) -> list[str]:
 _MODEL = typer.Argument(help="A catalog name, OWNER/REPO[:TAG] or a path.", autocompletion=_names)
 ModelArgument = Annotated[str, _MODEL]
 OptionalModel = Annotated[str | None, _MODEL]
+ModelFlag = Annotated[
+    str | None,
+    typer.Option(
+        "--model", "-m", help="The model. All arguments are then the prompt.", autocompletion=_names
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads. [default: the cores]")]

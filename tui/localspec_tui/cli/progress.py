@@ -13,7 +13,9 @@ from localspec_tui.figures import STAGES
 from localspec_tui.safe import safe
 
 
-def bars(*middle: rich.progress.ProgressColumn, refresh: bool = True) -> rich.progress.Progress:
+def bars(
+    *middle: rich.progress.ProgressColumn, refresh: bool = True, quiet: bool = False
+) -> rich.progress.Progress:
     return rich.progress.Progress(
         rich.progress.TextColumn("{task.description}", markup=False),
         rich.progress.BarColumn(bar_width=None),
@@ -22,7 +24,7 @@ def bars(*middle: rich.progress.ProgressColumn, refresh: bool = True) -> rich.pr
         console=Console(stderr=True),
         transient=True,
         auto_refresh=refresh,
-        disable=not sys.stderr.isatty(),
+        disable=quiet or not sys.stderr.isatty(),
     )
 
 

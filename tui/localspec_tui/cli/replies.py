@@ -15,10 +15,21 @@ from localspec_tui.safe import safe
 
 
 def start(
-    model: "localspec.Model", prompt: Any, system: str | None, raw: bool, options: dict[str, Any]
+    model: "localspec.Model",
+    prompt: Any,
+    system: str | None,
+    raw: bool,
+    options: dict[str, Any],
+    label: str | None = "",
 ) -> "localspec.Reply":
-    """Starts a reply. The error for a prompt that does not fit names the flags that help."""
+    """Starts a reply. The error for a prompt that does not fit names the flags that help.
+
+    The messages of a saved chat are cached under a `label`, as `internal.chat` takes it.
+    """
     try:
+        if label != "":
+            first = [{"role": "system", "content": system}] if system else []
+            return internal.chat(model, first + prompt, label, **options)
         return model.complete(prompt, **options) if raw else model.chat(prompt, system, **options)
     except localspec.ContextError as error:
         message = str(error).replace("a larger context", "a larger --context")
@@ -28,13 +39,13 @@ def start(
         raise
 
 
-def stream(reply: "localspec.Reply", load_notices: Container[str]) -> None:
+def stream(reply: "localspec.Reply", load_notices: Container[str], quiet: bool) -> None:
     """Prints the text as it comes, and then a line of JSON for each call of a tool.
 
-    Where nobody watches, each of `load_notices` is given only the first time.
+    Where nobody watches, each of `load_notices` is given only the first time, or if `quiet` never.
     """
     shown = safe if sys.stdout.isatty() else str
-    watched = sys.stderr.isatty()
+    watched = sys.stderr.isatty() and not quiet
     try:
         for event in reply.events():
             match event:
@@ -43,7 +54,8 @@ def stream(reply: "localspec.Reply", load_notices: Container[str]) -> None:
                 case localspec.Reasoning(text) if watched:
                     print(safe(text), end="", file=sys.stderr, flush=True)
                 case localspec.Notice(message):
-                    if watched or message not in load_notices or hints.is_new(message):
+                    about_prompt = message not in load_notices
+                    if watched or about_prompt or (not quiet and hints.is_new(message)):
                         tell(message)
     finally:
         if reply.partial_text and not reply.partial_text.endswith("\n"):
@@ -98,7 +110,7 @@ def fault(
 
 def cut_short(reply: "localspec.Reply", options: dict[str, Any], model: "localspec.Model") -> str:
     """Says which limit ended a reply of `length`."""
-    recommended = internal.model_details.details_of(model).sampling
+    recommended = internal.summary_of(model).sampling
     max_tokens = options.get("max_tokens", recommended.get("max_tokens"))
     if reply.stats.tokens == max_tokens:
         return f"The reply was cut off by --max-tokens {max_tokens}."

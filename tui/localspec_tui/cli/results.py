@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol, TypeVar
 
 from localspec import OptionError
 from localspec_registry.errors import StorageError
@@ -28,6 +28,19 @@ class Results:
 
     write: Callable[[Record], None]
     answered: frozenset[int] = frozenset()
+
+
+class StoredAnswer(Protocol):
+    """An earlier run's answer: the key of its input line, and that line's number at the time."""
+
+    @property
+    def key(self) -> str | None: ...
+
+    @property
+    def line(self) -> int | None: ...
+
+
+_Answer = TypeVar("_Answer", bound=StoredAnswer)
 
 
 @dataclass(frozen=True)
@@ -56,18 +69,23 @@ def results(
     if path is None:
         yield Results(lambda record: print(spelled(record), end="", flush=True))
         return
-    path = Path(os.path.realpath(os.path.expanduser(path)))
-    if not path.parent.is_dir() or (path.exists() and not path.is_file()):
-        raise OptionError(f"{path} cannot be a file of results. Check the path.")
+    path = real_path(path)
     path.open("ab").close()
     with path.open("r+b", buffering=0) as file:
         if not _lock(file):
             raise OptionError(f"Another run is writing {path}. Wait for it to end.")
         stored = list(_read(path, made_with))
-        numbers = _numbers([each for each in stored if each.key], keys)
+        numbers = present_lines([each for each in stored if each.key], keys)
         with _writing(path):
             _update(file, stored, numbers)
         yield Results(append, frozenset(filter(None, numbers.values())))
+
+
+def real_path(path: Path) -> Path:
+    path = Path(os.path.realpath(os.path.expanduser(path)))
+    if not path.parent.is_dir() or (path.exists() and not path.is_file()):
+        raise OptionError(f"{path} cannot be a file of results. Check the path.")
+    return path
 
 
 def _lock(file: BinaryIO) -> bool:
@@ -122,12 +140,10 @@ def _read(path: Path, made_with: Mapping[str, str]) -> Iterator[_StoredRecord]:
             yield _StoredRecord(start, end, key, line)
 
 
-def _numbers(
-    answers: list[_StoredRecord], keys: Mapping[int, str]
-) -> dict[_StoredRecord, int | None]:
+def present_lines(answers: list[_Answer], keys: Mapping[int, str]) -> dict[_Answer, int | None]:
     """The line that each answer is for, or None if it is gone. Equal lines need one each."""
     unanswered = dict(keys)
-    numbers: dict[_StoredRecord, int | None] = {}
+    numbers: dict[_Answer, int | None] = {}
     for answer in answers:
         if answer.line and unanswered.get(answer.line) == answer.key:
             numbers[answer] = answer.line

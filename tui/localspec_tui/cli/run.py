@@ -1,32 +1,42 @@
 """`localspec run`: one reply, fit for a pipeline, or a file of them."""
 
-import json
-import re
+import contextlib
 import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-import localspec
-from localspec.api import internal
 from localspec.options import RequestOptions, request_options
 from localspec.settings.reader import read_defaults
-from localspec.settings.values import Preset
-from localspec_registry import library
-from localspec_registry.errors import ModelNotFoundError
-from localspec_registry.library import catalog
-from localspec_tui.cli import replies
-from localspec_tui.cli.loads import load_showing_progress, required, with_settings
-from localspec_tui.cli.output import print_json, tell
+from localspec.settings.values import ChatSettings, Preset
+from localspec_tui.chat.chat import Chat
+from localspec_tui.cli import first_word, saved_chats
+from localspec_tui.cli.batch_formats import BatchFormat
+from localspec_tui.cli.job import Job
+from localspec_tui.cli.loads import required, with_settings
+from localspec_tui.cli.one_reply import print_reply
+from localspec_tui.cli.option_files import with_files_read
+from localspec_tui.cli.output import tell
 from localspec_tui.cli.parameters import (
     AsJson,
     LoadKeywords,
+    ModelFlag,
     OptionalModel,
     loads_a_model,
     usage_errors,
     with_flags,
 )
+from localspec_tui.cli.question import attach, piped_input, question
+from localspec_tui.starting_model import starting_model
+
+
+def _chat_flag(*names: str, **more: Any) -> Any:
+    return typer.Option(*names, rich_help_panel="Chat options", **more)
+
+
+def _batch_flag(*names: str, **more: Any) -> Any:
+    return typer.Option(*names, rich_help_panel="Batch options", **more)
 
 
 @loads_a_model
@@ -35,9 +45,13 @@ def run(
     loading: LoadKeywords,
     options: dict[str, Any],
     model: OptionalModel = None,
-    prompt: Annotated[str | None, typer.Argument(help="Follows any files and piped input.")] = None,
+    prompt: Annotated[
+        list[str] | None,
+        typer.Argument(help="Words that follow any files and piped input. @PATH adds a file."),
+    ] = None,
+    named: ModelFlag = None,
     file: Annotated[
-        list[Path] | None, typer.Option("--file", "-f", help="Add a text file.")
+        list[Path] | None, typer.Option("--file", "-f", help="Add a file or a folder.")
     ] = None,
     image: Annotated[list[Path] | None, typer.Option(help="Add a picture.")] = None,
     system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
@@ -49,25 +63,47 @@ def run(
         str | None, typer.Option(help="A file of the template's variables, or JSON.")
     ] = None,
     logprobs: Annotated[int | None, typer.Option(help="Alternatives a token, in JSON.")] = None,
-    batch: Annotated[Path | None, typer.Option(help="Answer each line of a JSONL file.")] = None,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="The batch's results; resumes them.")
-    ] = None,
     as_json: AsJson = False,
     stats: Annotated[bool | None, typer.Option(help="Figures. [default: on a terminal]")] = None,
+    quiet: Annotated[
+        bool, typer.Option("--quiet", "-q", help="Only warnings and errors go to stderr.")
+    ] = False,
+    save: Annotated[
+        bool | None, _chat_flag(help="Keep this in the history. [default: only when continuing]")
+    ] = None,
+    resume: Annotated[
+        bool, _chat_flag("--continue", "-c", help="Continue the latest saved chat.")
+    ] = False,
+    chat_id: Annotated[
+        int | None, _chat_flag("--chat", min=1, metavar="ID", help="Continue this saved chat.")
+    ] = None,
+    batch: Annotated[
+        Path | None, _batch_flag(help="Answer each line of a JSONL, CSV or text file; - is stdin.")
+    ] = None,
+    batch_format: Annotated[
+        BatchFormat | None, _batch_flag(help="[default: by the file's name and content]")
+    ] = None,
+    column: Annotated[
+        list[str] | None, _batch_flag(help="A column or key to ask about. [default: prompt]")
+    ] = None,
+    output: Annotated[
+        Path | None, _batch_flag("--output", "-o", help="The results, JSONL or CSV; resumes them.")
+    ] = None,
 ) -> None:
-    """Print one reply, or answer a file of prompts. Piped input and files may have 4 MB each."""
+    """Print one reply, or answer a file of prompts. Without a model, uses the chat's.
+
+    Nothing is kept in the chat's history unless you give --save, --continue or --chat.
+    """
     settings = read_defaults(notify=tell)
     with usage_errors():
         chosen = Preset() if preset is None else settings.preset(preset)
-    if chosen.model and prompt is None and not batch:
-        model, prompt = None, model
-    required(model or chosen.model or settings.model)
+    resume = resume or chat_id is not None
     for wrong, advice in (
         (raw and chat_template_kwargs, "--raw uses no template, and so none of its variables."),
         (raw and (system or image or tools), "--raw takes no --system, --image or --tools."),
-        (batch and (prompt or file), "--batch takes its prompts from its file. Give no other."),
+        ((raw or batch) and (resume or save), "--raw and --batch are no chat to save or continue."),
         (output and not batch, "--output is for --batch. Redirect a single reply with >."),
+        ((column or batch_format) and not batch, "--column and --batch-format are for --batch."),
         (logprobs is not None and not (as_json or batch), "--logprobs needs --json."),
     ):
         if wrong:
@@ -79,88 +115,56 @@ def run(
         "chat_template_kwargs": chat_template_kwargs,
         "logprobs": logprobs,
     }
-    options = chosen.options | options | {k: v for k, v in more.items() if v is not None}
-    for name, read in _READERS.items():
-        if given := options.pop(name, None):
-            options[name] = read(given)
+    options |= {name: value for name, value in more.items() if value is not None}
+    options = with_files_read(chosen.options | options)
     with usage_errors():
         request_options(options)
-    system = (chosen.system if system is None and not raw else system) or None
-    inputs = [] if batch else [internal.files.read_text(path, tell) for path in file or ()]
-    if not (batch or sys.stdin.isatty()):
-        inputs.append(internal.files.read_stream(sys.stdin.buffer, "The piped input", tell))
-    alone = model and prompt is None and not batch
-    if settings.model and model and alone and not _is_model(model, any(inputs)):
-        model, prompt = None, model
-    model, loading = with_settings(model, loading, chosen, settings)
-    if batch:
-        from localspec_tui.cli.batch import Batch
+    piped = "" if batch else piped_input()
+    words = [] if model is None else [model, *(prompt or ())]
+    # After a preset that names a model, a single argument is always the prompt.
+    in_doubt = bool(words and not named and (batch or prompt or not chosen.model))
+    if in_doubt and first_word.is_model(words, bool(piped or file or batch)):
+        named, in_doubt = words.pop(0), False
+    in_doubt = in_doubt and first_word.may_be_a_name(words[0])
 
-        raise typer.Exit(Batch(required(model), loading, system, options, raw).run(batch, output))
+    with contextlib.ExitStack() as stack:
+        history = stack.enter_context(saved_chats.opened(bool(save))) if resume or save else None
+        chat = saved_chats.reopen(history, chat_id) if history and resume else None
+        if not (model := named or chosen.model):
+            recent = (chat.model if chat else None, settings.model or saved_chats.last_model())
+            model = starting_model(recent, settings.model)
+            # With no model at all, the first argument can only have been meant as one.
+            model = model or required(words.pop(0) if words and len(words[0].split()) < 2 else None)
+        if not quiet:
+            unexpected = model not in (named, chosen.model, settings.model, chat and chat.model)
+            _introduce(model, chat, words[0] if in_doubt and words else None, unexpected)
+        if system is None and not raw:
+            system = chosen.system or (chat.settings.system if chat else None)
+        if chat:
+            options = chat.settings.options | options
+        elif history:
+            chat = Chat(history, ChatSettings(system or "", chosen.options))
+        asked = question(words, file or [], piped, raw)
+        if chat:
+            asked.attachments += map(attach, options.pop("images", ()))
+        loading = with_settings(model, loading, chosen, settings)[1]
+        job = Job(model, loading, system or None, options, raw, quiet)
+        if batch:
+            from localspec_tui.cli.batch import Batch
 
-    text = _joined(prompt, file or [], inputs, raw)
-    with load_showing_progress(required(model), loading) as loaded:
-        load_notices = internal.model_details.details_of(loaded).notices
-        reply = replies.start(loaded, text, system, raw, options)
-        if as_json:
-            print_json(replies.as_dict(reply))
-        else:
-            replies.stream(reply, load_notices)
-        if fault := replies.fault(reply, options, loaded):
-            tell(f"localspec: {fault}")
-        elif reply.finish_reason == "length":
-            tell(replies.cut_short(reply, options, loaded))
-    if sys.stderr.isatty() if stats is None else stats:
-        tell(replies.usage(reply))
-    raise typer.Exit(1 if fault else 0)
-
-
-def _is_model(argument: str, has_input: bool) -> bool:
-    """Whether a lone argument names the model, where it could be the prompt for the default one.
-
-    Beside other input a single word does, so that a mistyped name is an error and not a prompt.
-    """
-    try:
-        library.resolve(argument)
-    except ModelNotFoundError as error:
-        if catalog.find(argument) or argument.lower().endswith(".gguf"):
-            raise
-        if has_input and re.fullmatch(r"[!-~]+", argument):
-            advice = "If that word is the prompt, name a model before it."
-            raise ModelNotFoundError(f"{error} {advice}") from error
-        return False
-    return True
+            raise typer.Exit(Batch(job, asked, column or []).run(batch, batch_format, output))
+        if not asked.text():
+            raise typer.BadParameter("There is no prompt. Give one, pipe one in, or use --file.")
+        stats = sys.stderr.isatty() and not quiet if stats is None else stats
+        keeper = None if save is False else history
+        raise typer.Exit(print_reply(job, asked, chat, keeper, as_json, stats))
 
 
-def _joined(prompt: str | None, files: list[Path], inputs: list[str], raw: bool) -> str:
-    """`inputs` has the text of each file, and then any that was piped."""
-    parts = [*inputs, prompt or ""]
-    if prompt and not raw:
-        parts[: len(files)] = map(internal.files.fenced, (path.name for path in files), inputs)
-    text = "".join(parts) if raw else "\n\n".join(p.strip("\n") for p in parts if p.strip())
-    if not text:
-        raise typer.BadParameter("There is no prompt. Give one, pipe one in, or use --file.")
-    return text
-
-
-def _json(given: str, what: str) -> object:
-    inline = given.lstrip().startswith(("{", "["))
-    text = given if inline else internal.files.read_text(Path(given), tell)
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        label = what if inline else given
-        raise localspec.LocalspecError(
-            f"{label} is not valid JSON: {error}. Correct it."
-        ) from error
-
-
-_READERS: dict[str, Any] = {
-    "json_schema": lambda given: _json(given, "The schema"),
-    "tools": lambda given: _json(given, "The list of tools"),
-    "chat_template_kwargs": lambda given: _json(given, "--chat-template-kwargs"),
-    "grammar": lambda given: (
-        given if "::=" in given else internal.files.read_text(Path(given), tell)
-    ),
-    "prediction": lambda given: internal.files.read_text(given, tell),
-}
+def _introduce(model: str, chat: Chat | None, first: str | None, unexpected: bool) -> None:
+    """Says what the command line does not: the chat, the model, and that `first` is not one."""
+    if chat:
+        tell(f'Continuing chat {chat.id}, "{chat.title}".')
+    if first:
+        tell(f'Asking {model}, as "{first:.60}" is not a model.')
+    elif unexpected:
+        tell(f"Asking {model}.")

@@ -1,7 +1,5 @@
 """The commands that act on chats and on the screen."""
 
-import re
-
 from textual.widgets import Input
 
 from localspec import OptionError
@@ -9,6 +7,7 @@ from localspec_tui.chat import attachments
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.commands import COMMANDS
 from localspec_tui.chat.export import export as write_export
+from localspec_tui.chat.export import file_stem
 from localspec_tui.chat.history import ChatSummary
 from localspec_tui.chat.markdown.syntax import code_blocks
 from localspec_tui.chat.screens.conversation import ConversationScreen
@@ -173,7 +172,7 @@ async def attach(screen: ConversationScreen, path: str) -> None:
 
 
 async def export(screen: ConversationScreen, path: str) -> None:
-    stem = re.sub(r"\W+", "-", _summary(screen).title).strip("-").lower()[:40] or "chat"
+    stem = file_stem(_summary(screen).title)
     question = TextDialog("Export to which file (.md or .json)?", f"{stem}.md")
     if answer := await _given_or_asked(screen, path, question):
         write_export(screen.chat, file := attachments.path_of(answer))

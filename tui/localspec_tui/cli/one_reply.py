@@ -1,0 +1,48 @@
+"""Prints the single reply of `run`, which may continue a saved chat or start one."""
+
+import contextlib
+from typing import Any
+
+from localspec.api import internal
+from localspec_tui.chat.chat import Chat
+from localspec_tui.chat.history import History
+from localspec_tui.chat.message import Message
+from localspec_tui.chat.prompt_cache import chat_label
+from localspec_tui.chat.prompts import prompt_for
+from localspec_tui.cli import replies, saved_chats
+from localspec_tui.cli.job import Job
+from localspec_tui.cli.loads import load_showing_progress
+from localspec_tui.cli.output import print_json, tell
+
+
+def print_reply(
+    job: Job, asked: Message, chat: Chat | None, history: History | None, as_json: bool, stats: bool
+) -> int:
+    """Gives the exit status. The question follows the `chat`, and is saved only in a `history`."""
+    earlier = [message for message in chat.prompt() if message.role != "system"] if chat else []
+    with contextlib.ExitStack() as stack:
+        model = stack.enter_context(load_showing_progress(job.model, job.loading, job.quiet))
+        summary = internal.summary_of(model)
+        prompt: Any = asked.content if job.raw else prompt_for(model, [*earlier, asked])
+        # A chat's cached prompts must go when it is deleted, and unsaved text stays off the disk.
+        label, keep = None if chat else "", None
+        if chat and history:
+            keep = stack.enter_context(saved_chats.saving(history, chat, asked, summary.reference))
+            assert chat.id
+            label = chat_label(chat.id)
+        reply = replies.start(model, prompt, job.system, job.raw, job.options, label)
+        if keep:
+            keep(reply)
+        if as_json:
+            print_json(replies.as_dict(reply) | ({"chat": chat.id} if chat else {}))
+        else:
+            replies.stream(reply, summary.notices, job.quiet)
+        if fault := replies.fault(reply, job.options, model):
+            tell(f"localspec: {fault}")
+        elif reply.finish_reason == "length":
+            tell(replies.cut_short(reply, job.options, model))
+    if chat and history and len(chat.thread) == 2 and not (job.quiet or history.unsaved):
+        tell(f"Saved as chat {chat.id}.")
+    if stats:
+        tell(replies.usage(reply))
+    return 1 if fault else 0
