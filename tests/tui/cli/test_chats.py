@@ -12,7 +12,7 @@ from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.history import History, history_path
 from localspec_tui.chat.prompt_cache import chat_label
 from tests.support import tiny
-from tests.support.running import command, run
+from tests.support.running import EXACT, command, run
 from tests.support.texts import noise
 
 
@@ -77,6 +77,15 @@ def test_an_interrupted_reply_is_saved_as_far_as_it_got(usual, monkeypatch):
     monkeypatch.setattr("localspec_tui.cli.replies.stream", interrupted)
     assert run("--save", "Hi there").exit_code == 130
     assert thread(1)[1].content == "usual"
+
+
+def test_without_a_prompt_a_cut_reply_goes_on(tmp_path, sent):
+    model = tiny.scripted_model(tmp_path / "m.gguf", list("ABC"))
+    assert "run --continue" in run(model, "Hi", "--save", "--max-tokens", 2, *EXACT).stderr
+    assert run("-c", *EXACT).stdout == "C\n"
+    assert sent[1] == [("user", "Hi"), ("assistant", "AB")]
+    assert [(m.content, m.finish) for m in thread(1)] == [("Hi", ""), ("ABC", "stop")]
+    assert "There is no prompt" in run("-c").stderr
 
 
 def test_cached_prompts_go_with_their_chat(usual, home):

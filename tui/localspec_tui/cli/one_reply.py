@@ -18,8 +18,13 @@ from localspec_tui.cli.output import print_json, tell
 def print_reply(
     job: Job, asked: Message, chat: Chat | None, history: History | None, as_json: bool, stats: bool
 ) -> int:
-    """Gives the exit status. The question follows the `chat`, and is saved only in a `history`."""
-    earlier = [message for message in chat.prompt() if message.role != "system"] if chat else []
+    """Gives the exit status. The question follows the `chat`, and is saved only in a `history`.
+
+    In place of a question, `asked` may be the chat's cut reply, which is then written further.
+    """
+    thread = chat.prompt() if chat else []
+    earlier = [each for each in thread if each.role != "system" and each is not asked]
+    is_new = bool(chat and not chat.id)
     with contextlib.ExitStack() as stack:
         model = stack.enter_context(load_showing_progress(job.model, job.loading, job.quiet))
         summary = internal.summary_of(model)
@@ -40,8 +45,9 @@ def print_reply(
         if fault := replies.fault(reply, job.options, model):
             tell(f"localspec: {fault}")
         elif reply.finish_reason == "length":
-            tell(replies.cut_short(reply, job.options, model))
-    if chat and history and len(chat.thread) == 2 and not (job.quiet or history.unsaved):
+            advice = " `localspec run --continue` goes on with it." if history else ""
+            tell(replies.cut_short(reply, job.options, model) + advice)
+    if chat and history and is_new and not (job.quiet or history.unsaved):
         tell(f"Saved as chat {chat.id}.")
     if stats:
         tell(replies.usage(reply))

@@ -72,7 +72,7 @@ def run(
         bool | None, _chat_flag(help="Keep this in the history. [default: only when continuing]")
     ] = None,
     resume: Annotated[
-        bool, _chat_flag("--continue", "-c", help="Continue the latest saved chat.")
+        bool, _chat_flag("--continue", "-c", help="Continue the latest chat, or its cut reply.")
     ] = False,
     chat_id: Annotated[
         int | None, _chat_flag("--chat", min=1, metavar="ID", help="Continue this saved chat.")
@@ -153,11 +153,12 @@ def run(
             from localspec_tui.cli.batch import Batch
 
             raise typer.Exit(Batch(job, asked, column or []).run(batch, batch_format, output))
-        if not asked.text():
+        keeper = None if save is False else history
+        cut = saved_chats.cut_reply(chat) if chat and keeper and not asked.text() else None
+        if not (cut or asked.text()):
             raise typer.BadParameter("There is no prompt. Give one, pipe one in, or use --file.")
         stats = sys.stderr.isatty() and not quiet if stats is None else stats
-        keeper = None if save is False else history
-        raise typer.Exit(print_reply(job, asked, chat, keeper, as_json, stats))
+        raise typer.Exit(print_reply(job, cut or asked, chat, keeper, as_json, stats))
 
 
 def _introduce(model: str, chat: Chat | None, first: str | None, unexpected: bool) -> None:

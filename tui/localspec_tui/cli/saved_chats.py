@@ -37,6 +37,13 @@ def reopen(history: History, number: int | None) -> Chat:
     return Chat.reopen(history, number)
 
 
+def cut_reply(chat: Chat) -> Message | None:
+    """The chat's last reply, ready to be written further, if it was begun and then cut."""
+    last = chat.thread[-1] if chat.thread else None
+    begun = last and last.cut and (last.content or last.reasoning).strip("\ufffd")
+    return chat.resume() if begun else None
+
+
 def last_model() -> str | None:
     """The model that the chat loaded last. A history that cannot be read knows none."""
     with contextlib.suppress(localspec.LocalspecError), opened() as history:
@@ -48,10 +55,14 @@ def last_model() -> str | None:
 def saving(
     history: History, chat: Chat, asked: Message, model: str
 ) -> Iterator[Callable[["localspec.Reply"], None]]:
-    """Saves the question at once, and at the end as much as there is of the reply it is given."""
-    chat.model = model
-    chat.add("user", asked.content, attached=asked.attachments)
-    message = chat.add("assistant", "")
+    """Saves the question at once, and at the end as much as there is of the reply it is given.
+
+    If `asked` is a cut reply, the new text joins it.
+    """
+    chat.model, message = model, asked
+    if asked.role == "user":
+        chat.add("user", asked.content, attached=asked.attachments)
+        message = chat.add("assistant", "")
     started: list[localspec.Reply] = []
     ending = "cancelled"
     try:
@@ -68,7 +79,8 @@ def saving(
 
 def _copy(reply: "localspec.Reply", message: Message, model: str) -> None:
     message.model, message.finish = model, reply.finish_reason or message.finish
-    message.content, message.reasoning = reply.partial_text, reply.reasoning
+    message.content += reply.partial_text
+    message.reasoning += reply.reasoning
     message.usage = figures.usage(reply.stats) if reply.stats.tokens else ""
     if reply.finish_reason == "tool_calls":
         message.calls = [Call(c.id, c.name, json.dumps(c.arguments)) for c in reply.tool_calls]
