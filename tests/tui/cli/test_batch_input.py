@@ -45,7 +45,8 @@ def test_a_table_reads_as_the_clean_one(read, data):
 
 
 def test_a_table_in_a_code_page_is_named(read, capsys):
-    assert prompts(read("n;prompt\n1;Thé à la crème".encode("cp1252"))) == ["Thé à la crème"]
+    text = "Où est le café le plus proche de la gare? Je préfère le thé à la crème."
+    assert prompts(read(f"n;prompt\n1;{text}".encode("cp1252"))) == [text]
     assert "in.csv was read as" in capsys.readouterr().err
 
 

@@ -7,6 +7,7 @@ import threading
 import pytest
 
 import localspec
+from localspec.settings.values import settings_path
 from localspec_tui.chat.history import History, history_path
 from localspec_tui.cli.first_word import is_model
 from tests.support import tiny
@@ -54,6 +55,21 @@ def test_the_words_that_questions_start_with_are_no_models(folder):
     write explain tell give summarise translate make fix show small game germ hi Hello, TODO: 2+2
     docs a.txt @a.txt été 你好"""
     assert [word for word in words.split() if is_model([word, "it"], has_input=True)] == []
+
+
+def test_an_instruction_of_one_word_is_no_model():
+    for first in ("summarize", "Review", "why?", "French:"):
+        assert not is_model([first], has_input=True)
+        assert not is_model([first, "Good morning"], has_input=False)
+    assert not is_model(["How do I open model.gguf"], has_input=False)
+
+
+def test_a_preset_may_stand_in_the_models_place(usual, sent):
+    with settings_path().open("a", encoding="utf-8") as settings:
+        settings.write("[presets.brief]\nsystem = 'Be brief.'\n")
+    assert run("brief", "qwen", "or", "gemma").stderr == "Using the preset brief.\n"
+    run("-m", usual, "brief", "me")
+    assert sent == [[("system", "Be brief."), ("user", "qwen or gemma")], [("user", "brief me")]]
 
 
 def test_the_default_is_the_chats_model_and_is_named(tmp_path):

@@ -1,9 +1,10 @@
-"""Tells whether the first argument of `run` is the model or the start of the prompt."""
+"""Tells whether the first argument of `run` is the model, a preset or the start of the prompt."""
 
+import contextlib
 import difflib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from localspec_registry import library
 from localspec_registry.errors import ModelFileError, ModelNotFoundError
@@ -14,8 +15,23 @@ _ADVICE = "If that word is the prompt or starts it, name a model, or quote sever
 _SHAPED_LIKE_A_NAME = re.compile(r"[a-z][.-]?\d|\w:\w|[\w.~][/\\][\w.]", re.ASCII)
 # Well-known families, which the catalog may lack.
 _FAMILIES = ("codellama", "deepseek", "devstral", "gpt", "llava", "mistral", "mixtral", "phi")
+# These are whole instructions, as in `git diff | localspec run review`.
+_INSTRUCTIONS = {
+    "analyse", "analyze", "answer", "check", "classify", "compare", "continue", "correct", "debug",
+    "define", "describe", "explain", "fix", "improve", "proofread", "rephrase", "review", "rewrite",
+    "shorten", "simplify", "summarise", "summarize", "summary", "tldr", "translate",
+}  # fmt: skip
 # Any lower, and "when" is a mistyped "qwen".
 _LEAST_LIKENESS = 0.8
+
+
+def is_preset(first: str, presets: Container[str]) -> bool:
+    """Whether the first argument is a preset. A model of the same name wins."""
+    if first in presets:
+        with contextlib.suppress(ModelNotFoundError, ModelFileError):
+            library.resolve(first)
+            return False
+    return first in presets
 
 
 def is_model(arguments: Sequence[str], has_input: bool) -> bool:
@@ -29,7 +45,9 @@ def is_model(arguments: Sequence[str], has_input: bool) -> bool:
     except (ModelNotFoundError, ModelFileError) as error:
         # A word such as "docs" may also be the name of a file here. Any other file is broken.
         broken = isinstance(error, ModelFileError) and not os.path.exists(first)
-        if broken or catalog.find(first) or first.lower().endswith(".gguf"):
+        is_the_only_text = len(first.split()) > 1 and not (rest or has_input)
+        is_a_path = first.lower().endswith(".gguf") and not is_the_only_text
+        if broken or is_a_path or catalog.find(first):
             raise
         # These are the places of MODEL in `run MODEL "A prompt"` and in `cat FILE | run MODEL`.
         in_its_place = len(rest[0].split()) > 1 and rest[0][0] != "@" if rest else has_input
@@ -40,7 +58,8 @@ def is_model(arguments: Sequence[str], has_input: bool) -> bool:
 
 
 def may_be_a_name(argument: str) -> bool:
-    return bool(re.fullmatch(r"(?!@)[!-~]+", argument))
+    is_one_word = re.fullmatch(r"(?!@)[!-~]+(?<![,:;?!])", argument)
+    return bool(is_one_word) and argument.lower() not in _INSTRUCTIONS
 
 
 def _resembles_a_name(word: str, installed: library.Library) -> bool:

@@ -95,6 +95,12 @@ def run(
     Nothing is kept in the chat's history unless you give --save, --continue or --chat.
     """
     settings = read_defaults(notify=tell)
+    words = [] if model is None else [model, *(prompt or ())]
+    is_named = bool(named)
+    if model and not (named or preset) and first_word.is_preset(model, settings.presets):
+        preset, is_named = words.pop(0), True
+        if not quiet:
+            tell(f"Using the preset {preset}.")
     with usage_errors():
         chosen = Preset() if preset is None else settings.preset(preset)
     resume = resume or chat_id is not None
@@ -120,9 +126,8 @@ def run(
     with usage_errors():
         request_options(options)
     piped = "" if batch else piped_input()
-    words = [] if model is None else [model, *(prompt or ())]
     # After a preset that names a model, a single argument is always the prompt.
-    in_doubt = bool(words and not named and (batch or prompt or not chosen.model))
+    in_doubt = bool(words and not is_named and (batch or prompt or not chosen.model))
     if in_doubt and first_word.is_model(words, bool(piped or file or batch)):
         named, in_doubt = words.pop(0), False
     in_doubt = in_doubt and first_word.may_be_a_name(words[0])
