@@ -10,7 +10,7 @@ import localspec
 from localspec.settings.values import settings_path
 from localspec_tui.chat.history import History, history_path
 from localspec_tui.cli.first_word import is_model
-from tests.support import tiny
+from tests.support import documents, tiny
 from tests.support.running import command, run
 from tests.support.systems import windows_lacks
 
@@ -96,6 +96,19 @@ def test_a_file_alone_is_the_prompt(usual, sent, folder):
     for arguments in (["@a.txt"], ["-f", "a.txt"], ["-f", "a.txt", "--raw"]):
         run(*arguments)
     assert sent == [[("user", "Alpha")]] * 3
+
+
+def test_a_document_may_be_named_or_piped(usual, sent, tmp_path):
+    (tmp_path / "a.pdf").write_bytes(data := documents.pdf(documents.drawn("Alpha")))
+    run("-f", tmp_path / "a.pdf")
+    run(stdin=data)
+    assert sent == [[("user", "[Page 1]\nAlpha")]] * 2
+
+
+def test_a_raw_web_page_keeps_its_markup(usual, sent, tmp_path):
+    (tmp_path / "a.html").write_text("<p>Alpha", "utf-8")
+    run("-f", tmp_path / "a.html", "--raw")
+    assert sent == [[("user", "<p>Alpha")]]
 
 
 def test_an_at_sign_in_other_peoples_text_reads_no_file(usual, sent, folder):

@@ -139,7 +139,7 @@ def run(
             recent = (chat.model if chat else None, settings.model or saved_chats.last_model())
             model = starting_model(recent, settings.model)
             # With no model at all, the first argument can only have been meant as one.
-            model = model or required(words.pop(0) if words and len(words[0].split()) < 2 else None)
+            model = model or required(words.pop(0) if in_doubt else None)
         if not quiet:
             unexpected = model not in (named, chosen.model, settings.model, chat and chat.model)
             _introduce(model, chat, words[0] if in_doubt and words else None, unexpected)
