@@ -109,5 +109,10 @@ def test_content_shows_the_format_where_the_name_does_not(read, text, expected):
     assert prompts(read(text, "in.txt")) == expected
 
 
+def test_a_header_that_only_the_content_shows_is_named(read, capsys):
+    read("Good, prompt, friendly\nSlow, but kind", "reviews.txt")
+    assert "first line is a table's header" in capsys.readouterr().out
+
+
 def test_the_format_can_be_given(read):
     assert prompts(read('{"a": 1}', "in.jsonl", given=BatchFormat.LINES)) == ['{"a": 1}']

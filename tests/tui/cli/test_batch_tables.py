@@ -122,6 +122,12 @@ def test_no_other_table_is_changed(go_on, tmp_path):
         go_on("prompt\na", output="in.csv")
 
 
+def test_no_file_of_results_is_named_as_a_workbook(usual, tmp_path):
+    with pytest.raises(OptionError, match=r"End --output in \.csv"):
+        run("--batch", "-", "-o", tmp_path / "out.xlsx", stdin="One")
+    assert not (tmp_path / "out.xlsx").exists()
+
+
 def test_one_run_writes_a_table_at_a_time(go_on, tmp_path):
     go_on("prompt\na")
     source = read_batch(tmp_path / "in.csv", None, [], print)

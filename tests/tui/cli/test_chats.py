@@ -114,6 +114,7 @@ def test_chats_are_listed_and_searched():
     assert row.endswith("They live beside a ␛[2J river, mostly.")
     [found] = json.loads(command("chats", "dig", "--json").stdout)
     assert (found["id"], found["title"], found["snippet"]) == (2, "Badgers", "They dig.")
+    assert "--export PATH" in command("chats", "export", 1).stderr
     assert json.loads(command("chats", '"NOT (', "--json").stdout) == []
 
 

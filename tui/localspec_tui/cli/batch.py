@@ -15,7 +15,7 @@ import localspec
 from localspec.options import LoadOptions, RequestOptions, declared
 from localspec_tui.chat.message import Message
 from localspec_tui.cli import replies
-from localspec_tui.cli.batch_formats import TABLE_SUFFIXES, BatchFormat
+from localspec_tui.cli.batch_formats import TABLE_SUFFIXES, WORKBOOK_SUFFIXES, BatchFormat
 from localspec_tui.cli.batch_input import BatchInput, Row, digest, read_batch
 from localspec_tui.cli.batch_lines import refuse_near_options
 from localspec_tui.cli.fingerprint import fingerprint
@@ -47,6 +47,8 @@ class Batch:
     def run(self, path: Path, kind: BatchFormat | None, output: Path | None) -> int:
         """Gives the exit status."""
         job = self._job
+        if output and output.suffix.lower() in WORKBOOK_SUFFIXES:
+            raise localspec.OptionError("The results cannot be a workbook. End --output in .csv.")
         source = read_batch(path, kind, self._chosen, (lambda _: None) if job.quiet else tell)
         rows, self._has_options = source.rows, source.format == BatchFormat.JSONL
         with self._results(source, output) as sink:

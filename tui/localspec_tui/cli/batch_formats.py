@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 DELIMITERS = ",;\t|"
 TABLE_SUFFIXES = (".csv", ".tsv")
+WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 # A quoted cell passes for a JSON string, in which a backslash would start an escape.
 _QUOTED_HEADERS = {'"prompts"', '"question"', '"questions"', '"text"', '"input"'}

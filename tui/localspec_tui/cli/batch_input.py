@@ -12,7 +12,12 @@ from typing import Any
 from localspec import OptionError
 from localspec.api.internal import files, jsonl
 from localspec_tui.cli import batch_lines
-from localspec_tui.cli.batch_formats import BatchFormat, format_of
+from localspec_tui.cli.batch_formats import (
+    TABLE_SUFFIXES,
+    WORKBOOK_SUFFIXES,
+    BatchFormat,
+    format_of,
+)
 from localspec_tui.cli.output import json_text, tell
 from localspec_tui.cli.table import distinct, folded, read_table
 from localspec_tui.figures import count
@@ -53,7 +58,7 @@ def read_batch(
     """`chosen` names the columns that make the prompt. `note` is told what is no warning."""
     piped = str(source) == "-"
     label, suffix = "The piped input" if piped else str(source), source.suffix.lower()
-    if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
+    if suffix in WORKBOOK_SUFFIXES:
         raise OptionError(f"{label} is a workbook. Save its sheet as CSV in UTF-8.")
     data = sys.stdin.buffer.read(MAX_BYTES + 1) if piped else files.read_bytes(source, MAX_BYTES)
     files.require_within(data, label, MAX_BYTES)
@@ -65,6 +70,8 @@ def read_batch(
         return BatchInput(label, kind, _objects(jsonl.lines_of(data, label), label, chosen, note))
     text = files.read_stream(io.BytesIO(data), label, tell, MAX_BYTES)
     if kind == BatchFormat.CSV:
+        if not (given or chosen or suffix in TABLE_SUFFIXES):
+            note("The first line is a table's header. For another format, give --batch-format.")
         return _table(text, label, chosen or ["prompt"])
     if chosen:
         raise OptionError("Plain lines have no columns. Leave out --column.")

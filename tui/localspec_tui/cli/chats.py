@@ -49,13 +49,25 @@ def chats(
         if as_json and not to:
             print_json([_facts(each) for each in found[:limit]])
         elif not found:
-            tell("No chat has those words." if searched else "No chat has been saved yet.")
+            tell(_none_found(words or []))
         elif to:
             _export_all(history, found[:limit], to, as_json)
         else:
             _print_list(found[:limit])
             if len(found) > limit:
                 tell(f"These are the latest {limit}. --limit shows more.")
+
+
+def _none_found(words: Sequence[str]) -> str:
+    """Other programs have subcommands, which here are only words to search for."""
+    if not words:
+        return "No chat has been saved yet."
+    if words[0].isdigit() or words[0] in ("list", "ls", "search", "show", "export"):
+        return (
+            "No chat has those words. Without words all are listed, "
+            "--chat ID prints one, and --export PATH exports."
+        )
+    return "No chat has those words."
 
 
 def _print_list(found: Sequence[ChatSummary]) -> None:
