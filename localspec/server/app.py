@@ -24,6 +24,7 @@ from localspec.server.protocols import (
     ollama_models,
     openai,
     openai_models,
+    rerank,
     responses,
 )
 from localspec.server.request_context import RequestContext, ServerState, json_response
@@ -54,6 +55,11 @@ ROUTES: dict[str, Handler] = {
     "POST /v1/responses": responses.respond,
     "POST /responses": responses.respond,
     "POST /v1/embeddings": openai_models.embed,
+    "POST /v1/rerank": rerank.rerank,
+    "POST /v2/rerank": rerank.rerank,
+    "POST /rerank": rerank.rerank,
+    "POST /v1/reranking": rerank.rerank,
+    "POST /reranking": rerank.rerank,
     "GET /v1/models": openai_models.list_models,
     "GET /models": openai_models.list_models,
     "GET /v1/models/{name:path}": openai_models.show_model,

@@ -25,7 +25,7 @@ from localspec.server.formatter import ChoiceState, ResponseFormatter, to_json
 from localspec.server.generate_request import GenerateRequest
 from localspec.server.names import ServedModel
 from localspec.server.pool import ModelPool
-from localspec.server.recent import RecentItems
+from localspec.server.response_store import ResponseStore
 from localspec.server.security import DROPPED_HEADER
 from localspec.server.threads import in_thread
 
@@ -48,7 +48,7 @@ class ServerState:
     queue: int
     truncate: bool | None
     requests: int = 0
-    recent: RecentItems = field(default_factory=RecentItems)
+    responses: ResponseStore = field(default_factory=ResponseStore)
     # A parsed body can take thirty times its size.
     parsing: asyncio.Lock = field(default_factory=asyncio.Lock)
     stopped: asyncio.Event = field(default_factory=asyncio.Event)

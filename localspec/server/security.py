@@ -34,6 +34,13 @@ def origin_of(text: str) -> str:
     return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
 
 
+def offered_keys(request: Request) -> list[str]:
+    """The distinct keys in a request's headers, whether or not the server asks for one."""
+    scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+    keys = {request.headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""}
+    return sorted(keys - {""})
+
+
 def guarded(
     app: ASGIApp, local: bool, api_key: str | None, origins: Sequence[str], respond: ErrorResponse
 ) -> ASGIApp:
@@ -53,8 +60,7 @@ def guarded(
     def check_key(request: Request) -> APIError | None:
         if not api_key or request.scope["path"] == "/health":
             return None
-        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-        offered = request.headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""
+        offered = offered_keys(request)
         if any(secrets.compare_digest(key.encode("latin-1"), api_key.encode()) for key in offered):
             return None
         advice = "Send the server's key as `Authorization: Bearer KEY` or `x-api-key: KEY`."

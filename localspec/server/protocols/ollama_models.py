@@ -131,6 +131,8 @@ def _model_info(served: ServedModel, capabilities: frozenset[str], context_size:
             "general.parameter_count": info.parameters,
             f"{info.architecture}.context_length": context_size,
         },
-        "capabilities": ["embedding"] if info.unfit else ["completion", *own],
+        "capabilities": ["rerank" if info.ranks else "embedding"]
+        if info.unfit
+        else ["completion", *own],
         "modified_at": served.modified.isoformat(),
     }

@@ -1,6 +1,8 @@
-"""OpenAI's Responses API, without conversations: a client sends the whole history each time."""
+"""OpenAI's Responses API. A request has its whole history, or names the response before it."""
 
 import itertools
+import uuid
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Literal
 
@@ -14,16 +16,17 @@ from localspec.server.generate_request import GenerateRequest
 from localspec.server.messages import allowed_tools, forced_tool, forget_reasoning, system_message
 from localspec.server.protocols.fields import think_option
 from localspec.server.protocols.openai import OpenAIBody, ResponseFormat
+from localspec.server.protocols.responses_history import ResponseHistory, owner_of
 from localspec.server.protocols.responses_items import (
     Input,
-    Item,
-    ItemReference,
     ResponsesTool,
     messages_of,
     qualified_name,
 )
-from localspec.server.recent import RecentItems
 from localspec.server.request_context import RequestContext
+from localspec.server.response_store import ResponseStore
+from localspec.server.security import offered_keys
+from localspec.server.threads import in_thread
 
 _LOGPROBS = "message.output_text.logprobs"
 _PREFIXES = {"text": "msg", "reasoning": "rs", "call": "fc"}
@@ -63,7 +66,6 @@ class _CacheOptions(RequestObject):
 
 class _ResponsesBody(OpenAIBody):
     neutral = OpenAIBody.neutral | {
-        "previous_response_id": (),
         "conversation": (),
         "prompt": (),
         "background": (False,),
@@ -81,6 +83,7 @@ class _ResponsesBody(OpenAIBody):
     reasoning: _ReasoningSettings = _ReasoningSettings()
     prompt_cache_options: _CacheOptions = _CacheOptions()
     store: bool = True
+    previous_response_id: str | None = None
 
     def ignored(self) -> Iterator[str]:
         if set(self.include) - {_LOGPROBS}:
@@ -100,28 +103,23 @@ class _ResponsesBody(OpenAIBody):
             choice = forced_tool(choice.qualified_name)
         return {"tools": tools or None, "tool_choice": choice}
 
-    def messages(self, recent: RecentItems) -> list[Json]:
-        messages = list(messages_of(_resolved(item, recent) for item in self.input))
+    def history(self, store: ResponseStore, keys: list[str]) -> ResponseHistory:
+        owner, previous = owner_of(keys, self.cache_salt or ""), self.previous_response_id or ""
+        return ResponseHistory(store, owner, previous, self.input, self.store)
+
+    def messages(self, history: ResponseHistory) -> list[Json]:
+        messages = list(messages_of(history.items))
         if self.reasoning.context == "current_turn":
             forget_reasoning(messages, after=1)
         return system_message(self.instructions) + messages
 
 
-def _resolved(item: Item | ItemReference, recent: RecentItems) -> Item:
-    if not isinstance(item, ItemReference):
-        return item
-    if not (found := recent.get(item.id)):
-        raise APIError(
-            400,
-            f"The `item_reference` {item.id!r:.80} is not among the server's recent items. Send "
-            "`store: false`, and the items themselves.",
-            "input",
-        )
-    return _resolved(_ResponsesBody.model_validate({"input": [found]}).input[0], recent)
-
-
 async def respond(context: RequestContext) -> Response:
-    body, recent = await context.read_body(_ResponsesBody), context.state.recent
+    body = await context.read_body(_ResponsesBody)
+    async with context.state.parsing:
+        history = await in_thread(
+            body.history, context.state.responses, offered_keys(context.request)
+        )
     options = body.request_options(
         max_tokens=0 if body.prompt_cache_options.prewarm else body.max_output_tokens,
         json_schema=body.text.format.schema_option(),
@@ -132,21 +130,21 @@ async def respond(context: RequestContext) -> Response:
     )
     request = GenerateRequest(
         body.model,
-        [body.messages(recent)],
+        [body.messages(history)],
         options,
         body.stream,
         keep_alive=body.keep_alive,
         instructions=body.text.format.instructions,
     )
-    return await context.generate(request, _ResponsesFormatter(body, recent))
+    return await context.generate(request, _ResponsesFormatter(body, history))
 
 
 class _ResponsesFormatter(ResponseFormatter):
-    """The formatter of a response. Each block is an output item, which `recent` remembers."""
+    """The formatter of a response. Each block is an output item, which `history` keeps."""
 
-    def __init__(self, body: _ResponsesBody, recent: RecentItems) -> None:
+    def __init__(self, body: _ResponsesBody, history: ResponseHistory) -> None:
         super().__init__(body.model)
-        self._numbers, self._recent = itertools.count(), recent if body.store else None
+        self._numbers, self._history = itertools.count(), history
         self._prewarms = body.prompt_cache_options.prewarm
         self._tools = {
             qualified_name(namespace.name if namespace else "", tool.name): (namespace, tool)
@@ -155,19 +153,20 @@ class _ResponsesFormatter(ResponseFormatter):
         self._settings = body.model_dump(
             include={"instructions", "tool_choice", "parallel_tool_calls", "store"}
         ) | {
+            "previous_response_id": body.previous_response_id,
             "truncation": body.truncation or "disabled",
             "tools": [tool.model_dump(exclude_unset=True) for tool in body.tools],
         }
         self._logprobs: list[Json] = []
+        # An item's id must not give away the response's, which opens the whole history.
+        self._item_ids: dict[int, str] = defaultdict(lambda: uuid.uuid4().hex)
 
     def body(self) -> Json:
         [choice] = self.choices
         self._fresh_logprobs(choice)
         stats, cut = choice.stats, choice.reason == "length" and not self._prewarms
         output = [self._item(choice, block) for block in choice.blocks]
-        if self._recent:
-            for item in output:
-                self._recent.add(item)
+        self._history.keep(f"resp_{self.id}", output)
         usage = {
             "input_tokens": stats.prompt_tokens,
             "input_tokens_details": {"cached_tokens": stats.cached_tokens, "cache_write_tokens": 0},
@@ -265,7 +264,7 @@ class _ResponsesFormatter(ResponseFormatter):
         return fresh
 
     def _id(self, block: OutputBlock) -> str:
-        return f"{_PREFIXES[block.kind]}_{self.id}{block.index}"
+        return f"{_PREFIXES[block.kind]}_{self._item_ids[block.index]}"
 
     def _item_frame(self, block: OutputBlock, kind: str, **fields: object) -> Json:
         place = {"item_id": self._id(block), "output_index": block.index, "content_index": 0}

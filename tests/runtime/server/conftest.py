@@ -3,6 +3,7 @@ import contextlib
 import pytest
 
 import localspec
+from localspec.api.embedding_model import EmbeddingModel
 from localspec.api.model import Model
 from tests.support import tiny
 from tests.support.planning import EXACT, eager
@@ -32,7 +33,8 @@ def shared(tmp_path_factory):
 
     def start(write):
         with at_home():
-            model = eager(localspec.load(write(folder), None, **EXACT))
+            model = localspec.load(write(folder), None, **EXACT)
+            model = model if isinstance(model, EmbeddingModel) else eager(model)
         stack.enter_context(model)
         return stack.enter_context(serving(model))
 

@@ -4,19 +4,15 @@ import anthropic
 import pytest
 
 from localspec.server import request_context
+from tests.support.clients import anthropic_client
 from tests.support.serving import HI, TEXT, WEATHER, Gate
 
 TOOLS = [{"name": "weather", "input_schema": WEATHER["parameters"]}]
 both = pytest.mark.parametrize("stream", [False, True])
 
 
-def client_of(http):
-    settings = {"api_key": "k", "max_retries": 0, "_strict_response_validation": True}
-    return anthropic.Anthropic(base_url=http.base_url, http_client=http, **settings)
-
-
 def send(http, stream, **fields):
-    messages = client_of(http).messages
+    messages = anthropic_client(http).messages
     fields = {"model": "any", "messages": HI, "max_tokens": 1000} | fields
     if not stream:
         return messages.create(**fields)
@@ -89,7 +85,7 @@ def test_an_overflow_is_told_in_the_words_that_claude_code_knows(letters):
     turns = [{"role": role, "content": "x" * 200} for role in ("user", "assistant", "user")]
     with pytest.raises(anthropic.BadRequestError) as refusal:
         send(letters, True, messages=turns)
-    count = client_of(letters).messages.count_tokens
+    count = anthropic_client(letters).messages.count_tokens
     assert count(model="any", messages=HI).input_tokens == 21
     tokens = count(model="any", messages=turns).input_tokens
     said = refusal.value.body["error"]["message"]
@@ -212,4 +208,4 @@ def test_a_silent_stream_is_pinged(load, serve, files, monkeypatch):
 
 
 def test_the_models_are_listed(letters):
-    assert [model.display_name for model in client_of(letters).models.list()] == ["letters"]
+    assert [model.display_name for model in anthropic_client(letters).models.list()] == ["letters"]

@@ -4,6 +4,7 @@ import copy
 import json
 import tracemalloc
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,6 +13,7 @@ from localspec.server import bodies
 from localspec.server.api_error import APIError
 from localspec.server.app import ROUTES
 from localspec.server.protocols import openai
+from tests.support import tiny
 from tests.support.serving import HI, WEATHER
 
 PARTS = [{"type": "text", "text": "a"}]
@@ -58,6 +60,8 @@ GOOD = {
         "stream": True,
     },
     "/v1/embeddings": {"input": ["a"], "dimensions": 2, "encoding_format": "base64"},
+    "/v1/rerank": {"query": "a", "documents": ["b", {"text": "c"}], "top_n": 1, "truncate": True}
+    | {"max_tokens_per_doc": 5, "return_documents": True},
     "/v1/messages": ANTHROPIC,
     "/v1/messages/count_tokens": ANTHROPIC,
     "/api/chat": {"messages": TURNS, "tools": TOOLS, "options": OWN, "think": "low"},
@@ -86,9 +90,21 @@ def places(node):
             yield from places(node[key])
 
 
+@pytest.fixture(scope="module")
+def post(coder, shared):
+    """Posts a body to a server whose model can answer that route."""
+    head = {"cls.output.weight": np.eye(1, 64, dtype=np.float32)}
+    options = {"metadata": {"qwen3.pooling_type": 4}, "more_tensors": head}
+    options["metadata"]["tokenizer.chat_template.rerank"] = "{query} {document}"
+    ranker = shared(lambda folder: tiny.random_model(folder / "ranker.gguf", "qwen3", **options))
+    return lambda path, body: (ranker if "rerank" in path else coder).post(
+        path, content=json.dumps(body)
+    )
+
+
 @pytest.mark.parametrize("path", GOOD)
-def test_a_good_body_is_served(coder, path):
-    assert coder.post(path, json=GOOD[path]).status_code == 200
+def test_a_good_body_is_served(post, path):
+    assert post(path, GOOD[path]).status_code == 200
 
 
 def test_every_route_is_fuzzed():
@@ -97,7 +113,7 @@ def test_every_route_is_fuzzed():
 
 
 @pytest.mark.parametrize("examples", [60, pytest.param(1500, marks=pytest.mark.slow)])
-def test_a_spoiled_body_is_served_or_refused(coder, examples):
+def test_a_spoiled_body_is_served_or_refused(post, examples):
     @settings(max_examples=examples)
     @given(st.sampled_from(list(GOOD)), st.randoms(), VALUES, st.booleans())
     def check(path, random, value, removes):
@@ -106,7 +122,7 @@ def test_a_spoiled_body_is_served_or_refused(coder, examples):
         node[key] = value
         if removes and value is None:
             del node[key]
-        response = coder.post(path, content=json.dumps(body))
+        response = post(path, body)
         assert response.status_code in (200, 400), (body, response.text)
         assert "localspec failed" not in response.text
 

@@ -24,7 +24,7 @@ from openai.types.responses import response_create_params
 from localspec.api.embeddings import Embeddings
 from localspec.server.api_error import APIError
 from localspec.server.app import ROUTES
-from localspec.server.recent import RecentItems
+from localspec.server.response_store import ResponseStore
 from localspec.settings.values import Preset
 from localspec.text.input.messages import messages_of
 from tests.support import vision
@@ -158,7 +158,8 @@ class Recorder:
 
     def __init__(self, body):
         self.data, self.seen = json.dumps(body).encode(), []
-        self.state = SimpleNamespace(recent=RecentItems())
+        self.state = SimpleNamespace(responses=ResponseStore(), parsing=asyncio.Lock())
+        self.request = SimpleNamespace(headers={})
 
     async def read_body(self, kind):
         return kind.parse(self.data)

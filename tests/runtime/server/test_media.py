@@ -1,10 +1,12 @@
 """Embeddings and images, in every protocol."""
 
 import base64
+import functools
 import math
 import select
 import socket
 
+import numpy as np
 import ollama
 import openai
 import pytest
@@ -17,6 +19,7 @@ from localspec_registry import convert
 from localspec_registry.library import index
 from localspec_registry.progress import ignore
 from tests.support import encoders, vision
+from tests.support.clients import openai_client
 from tests.support.serving import HI
 
 TEXTS = ["The cat.", "A dog"]
@@ -118,19 +121,20 @@ def test_embeddings(serve, tmp_path, request):
         sum(map(len, ids)),
     )
 
-    client = openai.OpenAI(base_url=http.base_url.join("/v1"), api_key="k", http_client=http)
-    for fields in {}, {"encoding_format": "float"}:
-        reply = client.embeddings.create(**{"model": "bert:f16", "input": TEXTS} | fields)
-        assert ([each.embedding for each in reply.data], reply.usage.total_tokens) == (
-            expected,
-            tokens,
-        )
-    [short] = client.embeddings.create(model="bert:f16", input=TEXTS[0], dimensions=3).data
+    # The client asks for base64 unless told otherwise, and its own type then refuses that.
+    client = openai_client(http)
+    embed = functools.partial(client.embeddings.create, model="bert:f16", encoding_format="float")
+    reply = embed(input=TEXTS)
+    assert ([each.embedding for each in reply.data], reply.usage.total_tokens) == (expected, tokens)
+    body = {"model": "bert:f16", "input": TEXTS, "encoding_format": "base64"}
+    packed = [each["embedding"] for each in http.post("/v1/embeddings", json=body).json()["data"]]
+    assert [list(np.frombuffer(base64.b64decode(each), "<f4")) for each in packed] == expected
+    [short] = embed(input=TEXTS[0], dimensions=3).data
     assert (len(short.embedding), math.hypot(*short.embedding)) == (3, pytest.approx(1))
     long = {"model": "bert:f16", "input": "a " * 100}
     with pytest.raises(openai.BadRequestError, match="maximum context length is 64 tokens"):
         client.embeddings.create(**long)
-    assert client.embeddings.create(**long, extra_body={"truncate": True}).usage.total_tokens == 64
+    assert embed(**long, extra_body={"truncate": True}).usage.total_tokens == 64
     for given in ids, ids[0]:
         with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
             client.embeddings.create(model="bert:f16", input=given)

@@ -78,6 +78,15 @@ def test_generate_goes_on_from_its_context(letters, stream, asked):
             client.generate("any", "four", **fields)
 
 
+def test_a_python_function_with_unions_is_a_tool(agent, asked):
+    def weather(city: int | str, days: list[int] | bool | None):
+        """The client joins each union's types by commas."""
+
+    [call] = client_of(agent).chat("any", HI, tools=[weather]).message.tool_calls
+    assert call.function.arguments == {"city": "Oslo"}
+    assert ", " in asked[0]["tools"][0]["function"]["parameters"]["properties"]["city"]["type"]
+
+
 def test_a_reply_may_have_no_tokens(letters):
     reply = client_of(letters).generate("any", "hi", options={"num_predict": 0})
     assert (reply.response, reply.done_reason, reply.eval_count) == ("", "length", 0)

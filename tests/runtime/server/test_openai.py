@@ -8,6 +8,7 @@ import openai
 import pytest
 
 from tests.support import tiny
+from tests.support.clients import openai_client
 from tests.support.processes import wait_until
 from tests.support.serving import HI, TEMPLATE, TEXT, WEATHER, caller, in_hand
 
@@ -16,15 +17,15 @@ TOOLS = [{"type": "function", "function": WEATHER}]
 TURNS = [{"role": r, "content": "x" * 50} for r in ("user", "assistant") * 6][:-1]
 
 
-def client_of(http, strict=True):
-    """OpenAI's own streams break its types with a null `finish_reason` and with an overflow."""
-    settings = {"api_key": "k", "max_retries": 0, "_strict_response_validation": strict}
-    return openai.OpenAI(base_url=http.base_url.join("/v1"), http_client=http, **settings)
+def frames(http, path, body):
+    """A stream without the client, whose types refuse some of what OpenAI itself sends."""
+    lines = http.post(path, json=body | {"stream": True}).text.splitlines()
+    return [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
 
 
 @pytest.fixture
 def client(letters):
-    return client_of(letters)
+    return openai_client(letters)
 
 
 def chat(client, stream, **fields):
@@ -51,7 +52,7 @@ def test_a_chat(client, stream):
 
 @both
 def test_a_call_and_its_result(agent, stream, asked):
-    client = client_of(agent)
+    client = openai_client(agent)
     [choice] = chat(client, stream, tools=TOOLS).choices
     [call] = choice.message.tool_calls
     assert (choice.finish_reason, choice.message.reasoning_content) == ("tool_calls", "Hmm")
@@ -131,7 +132,7 @@ def test_logprobs_are_those_of_the_answer(load, serve, tmp_path, stream):
     marks = {"<think>": 4, "</think>": 4}
     pieces = ["<think>", "Hmm", "</think>", "Yes", "!"]
     path = tiny.scripted_model(tmp_path / "m.gguf", pieces, special=marks, template=TEMPLATE)
-    [choice] = chat(client_of(serve(load(path))), stream, logprobs=True).choices
+    [choice] = chat(openai_client(serve(load(path))), stream, logprobs=True).choices
     assert choice.message.reasoning_content == "Hmm"
     assert [entry.token for entry in choice.logprobs.content] == ["Yes", "!"]
 
@@ -145,6 +146,24 @@ def test_other_servers_names_for_options(letters, asked):
     ours = {"max_tokens": 2, "repeat_penalty": 1.5, "thinking_budget": 3, "think": True}
     ours["chat_template_kwargs"] = {"preserve_thinking": True}
     assert {name: asked[0][name] for name in ours | same} == ours | same
+
+
+def test_control_tokens_are_in_the_text_on_request(load, serve, tmp_path):
+    pieces = ["A", "<|ref|>", "B"]
+    http = serve(load(tiny.scripted_model(tmp_path / "m.gguf", pieces, special={"<|ref|>": 3})))
+    bodies = {
+        "/v1/chat/completions": {"messages": HI},
+        "/v1/completions": {"prompt": "x"},
+        "/v1/responses": {"input": "x"},
+        "/v1/messages": {"messages": HI},
+        "/api/chat": {"messages": HI},
+        "/completion": {"prompt": "x"},
+    }
+    shown = {"skip_special_tokens": False, "options": {"skip_special_tokens": False}}
+    for path, body in bodies.items():
+        assert '"AB"' in http.post(path, json=body | {"stream": False}).text
+        assert '"A<|ref|>B"' in http.post(path, json=body | shown | {"stream": False}).text
+        assert "<|ref|>" in http.post(path, json=body | shown | {"stream": True}).text
 
 
 def test_logit_bias(client):
@@ -161,13 +180,13 @@ def test_minus_one_means_random_endless_and_off(client, asked):
     assert [call["seed"] for call in asked] == [-1] * 5
 
 
-def test_completions_with_stops_and_limits(letters):
-    client = client_of(letters, strict=False)
+def test_completions_with_stops_and_limits(letters, client):
     whole = client.completions.create(model="any", prompt="x", stop=["TY"])
     assert (whole.choices[0].text, whole.choices[0].finish_reason) == ("QWER", "stop")
-    chunks = list(client.completions.create(model="any", prompt=["x"], max_tokens=3, stream=True))
-    assert "".join(chunk.choices[0].text for chunk in chunks) == "QWE"
-    assert chunks[-1].choices[0].finish_reason == "length"
+    # The client's type lacks the null `finish_reason` of every chunk but the last.
+    *chunks, last = frames(letters, "/v1/completions", {"prompt": ["x"], "max_tokens": 3})
+    assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == "QWE"
+    assert openai.types.Completion.model_validate(last).choices[0].finish_reason == "length"
     two = client.completions.create(model="any", prompt=["x", "A"])
     assert [choice.text for choice in two.choices] == [TEXT[:16], TEXT.partition("A")[2]]
 
@@ -197,7 +216,9 @@ def test_a_prompt_of_token_ids(client):
 
 
 def test_a_suffix(coder):
-    reply = client_of(coder).completions.create(model="any", prompt="a", suffix="b", max_tokens=1)
+    reply = openai_client(coder).completions.create(
+        model="any", prompt="a", suffix="b", max_tokens=1
+    )
     assert (reply.choices[0].text, reply.usage.prompt_tokens) == ("x = 1", 5)
 
 
@@ -268,7 +289,7 @@ def test_what_cannot_be_honoured_is_named(client, fields, named):
 def test_twenty_clients_of_which_some_hang_up(load, serve, files):
     model = load(files["target"], files["good"])
     http = serve(model)
-    client = client_of(http)
+    client = openai_client(http)
 
     def ask(seed):
         options = {"seed": seed, "max_tokens": 12, "stream": True}
@@ -315,7 +336,7 @@ def test_a_response_includes_logprobs_if_asked(client, stream):
 @both
 def test_a_response_with_a_call_and_its_result(agent, stream, asked):
     search = {"type": "web_search", "external_web_access": False}
-    client, tools = client_of(agent), [{"type": "function", **WEATHER}, search]
+    client, tools = openai_client(agent), [{"type": "function", **WEATHER}, search]
     thought, call = respond(client, stream, tools=tools, instructions="Be brief.").output
     assert (thought.content[0].text, call.name) == ("Hmm", "weather")
     assert json.loads(call.arguments) == {"city": "Oslo"}
@@ -328,30 +349,9 @@ def test_a_response_with_a_call_and_its_result(agent, stream, asked):
 
 
 @both
-def test_a_response_may_name_recent_items(agent, stream, asked, monkeypatch):
-    client, tools = client_of(agent), [{"type": "function", **WEATHER}]
-
-    def go_on(first):
-        thought, call = first.output
-        result = {"type": "function_call_output", "call_id": call.call_id, "output": "Sun"}
-        named = [{"type": "item_reference", "id": thought.id}, {"id": call.id}]
-        return respond(client, stream, input=[*HI, *named, result], tools=tools)
-
-    first = respond(client, stream, tools=tools)
-    assert go_on(first).output_text == "Sunny."
-    reply = asked[-1]["prompt"][1]
-    assert (reply["reasoning_content"], len(reply["tool_calls"])) == ("Hmm", 1)
-    monkeypatch.setattr("localspec.server.recent.MAX_ITEMS", 2)
-    respond(client, stream, tools=tools)
-    for lost in first, respond(client, stream, tools=tools, store=False):
-        with pytest.raises(openai.BadRequestError, match="store: false"):
-            go_on(lost)
-
-
-@both
 def test_a_custom_tool_takes_one_text(load, serve, tmp_path, stream, asked):
     model = load(caller(tmp_path / "caller.gguf", "patch", ('{"input": ', '"a\\nb"}')))
-    client, tools = client_of(serve(model)), [{"type": "custom", "name": "patch"}]
+    client, tools = openai_client(serve(model)), [{"type": "custom", "name": "patch"}]
     call = respond(client, stream, tools=tools).output[-1]
     assert (call.type, call.name, call.input) == ("custom_tool_call", "patch", "a\nb")
     result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "Done"}
@@ -363,7 +363,7 @@ def test_a_custom_tool_takes_one_text(load, serve, tmp_path, stream, asked):
 
 
 def test_only_allowed_tools_are_offered(agent, asked):
-    client, functions = client_of(agent), [WEATHER, {"name": "time"}]
+    client, functions = openai_client(agent), [WEATHER, {"name": "time"}]
     tools = [{"type": "function", "function": function} for function in functions]
     allowed = {"mode": "required", "tools": tools[:1]}
     chat(
@@ -377,24 +377,25 @@ def test_only_allowed_tools_are_offered(agent, asked):
 
 def test_only_a_call_that_was_cut_short_is_incomplete(agent):
     tools = [{"type": "function", **WEATHER}]
-    replies = [respond(client_of(agent), False, tools=tools, max_output_tokens=n) for n in (6, 9)]
+    replies = [
+        respond(openai_client(agent), False, tools=tools, max_output_tokens=n) for n in (6, 9)
+    ]
     assert [reply.output[-1].status for reply in replies] == ["incomplete", "completed"]
 
 
 def test_a_tool_in_a_namespace_is_called_by_both_names(load, serve, tmp_path):
-    client = client_of(serve(load(caller(tmp_path / "caller.gguf", "mcp__sky__weather"))))
+    client = openai_client(serve(load(caller(tmp_path / "caller.gguf", "mcp__sky__weather"))))
     space = {"type": "namespace", "name": "mcp__sky__", "tools": [{"type": "function", **WEATHER}]}
     space["description"] = "The sky."
     call = respond(client, False, tools=[space]).output[-1]
     assert (call.namespace, call.name) == ("mcp__sky__", "weather")
 
 
-def test_a_response_that_overflows_fails_as_codex_expects(letters):
-    client = client_of(letters, strict=False)
+def test_a_response_that_overflows_fails_as_codex_expects(letters, client):
     with pytest.raises(openai.BadRequestError, match="context length"):
         respond(client, False, input=TURNS)
-    *_, last = client.responses.create(model="any", input=TURNS, stream=True)
-    assert (last.type, last.response.error.code) == ("response.failed", "context_length_exceeded")
+    # The client's type lacks this code, which Codex looks for.
+    *_, last = frames(letters, "/v1/responses", {"input": TURNS})
+    assert last["type"] == "response.failed"
+    assert last["response"]["error"]["code"] == "context_length_exceeded"
     assert respond(client, False, input=TURNS, truncation="auto").output_text == TEXT
-    with pytest.raises(openai.BadRequestError, match="previous_response_id"):
-        respond(client, False, previous_response_id="resp_1")

@@ -26,6 +26,7 @@ from localspec.settings.values import Preset
 from localspec_registry.library import index
 from localspec_tui.cli import serve as serve_command
 from tests.support import tiny
+from tests.support.clients import openai_client
 from tests.support.planning import EXACT
 from tests.support.processes import localspec_command, press_ctrl_c, started, wait_until
 from tests.support.serving import HI, Gate, caller, in_hand
@@ -176,7 +177,7 @@ def test_a_model_that_cannot_load_is_not_tried_again(start, monkeypatch):
 
     monkeypatch.setattr(pools, "load", fail)
     http = start()
-    client = openai.OpenAI(base_url=http.base_url.join("/v1"), api_key="k", http_client=http)
+    client = openai_client(http, max_retries=2)
     with pytest.raises(openai.InternalServerError, match="does not fit"):
         client.chat.completions.create(model="a:f32", messages=HI)
     assert len(tries) == 1
