@@ -53,7 +53,7 @@ class PromptCache:
             return None
         known: list[SeqState | DiskEntry] = [
             *(saved for saved, key in self._keys.items() if key.salt == salt),
-            *(self._disk.listed(salt) if self._disk else ()),
+            *(self._disk.nearest(tokens, salt) if self._disk else ()),
         ]
         lengths = {id(each): self._num_cached(each, tokens) for each in known}
         for each in sorted(known, key=lambda each: -lengths[id(each)]):
@@ -66,7 +66,7 @@ class PromptCache:
                 if len(each.tokens) - lengths[id(each)] > MIN_REUSE_TOKENS:
                     self._keys[each] = key
                 return each
-            if loaded := each.load():
+            if self._disk and (loaded := self._disk.load(each)):
                 return loaded
         return None
 
@@ -75,12 +75,12 @@ class PromptCache:
         label, salt = key
         if not self._disk or label is None or len(tokens) < _MIN_DISK_TOKENS:
             return False
-        for entry in self._disk.listed(salt):
+        for entry in self._disk.nearest(tokens, salt):
             if (
                 entry.has_label(label)
                 and len(tokens) - self._num_cached(entry, tokens) <= MIN_REUSE_TOKENS
+                and self._disk.touch(entry)
             ):
-                entry.touch()
                 return False
         return True
 
@@ -88,11 +88,11 @@ class PromptCache:
         """Writes a sequence to disk, in place of those that it covers."""
         label, salt = key
         if self._disk and label is not None and self.wants(saved.tokens, key):
-            older = [entry for entry in self._disk.listed(salt) if entry.has_label(label)]
+            older = self._disk.nearest(saved.tokens, salt)
             if self._disk.store(saved, label, salt):
                 for entry in older:
-                    if self._covers(saved, entry):
-                        entry.remove()
+                    if entry.has_label(label) and self._covers(saved, entry):
+                        self._disk.remove(entry.path)
                 self._disk.trim()
 
     def discard(self, label: str | None = None) -> None:
@@ -107,6 +107,10 @@ class PromptCache:
     def flush(self) -> None:
         for saved, key in self.hand_over().items():
             self.store(saved, key)
+
+    def trim_disk(self) -> None:
+        if self._disk:
+            self._disk.trim_at_the_end()
 
     def _covers(self, newer: SeqState, older: SeqState | DiskEntry) -> bool:
         # A sequence's own continuation replaces it, wherever its checkpoints lie.

@@ -137,6 +137,7 @@ class KVCacheManager:
             ):
                 self._prompt_cache.store(sequence.save(), self._keys[sequence])
             sequence.truncate(0)
+        self._prompt_cache.trim_disk()
 
     def hand_over(self, with_cache: bool) -> SavedCache:
         """Copies out all sequences, none of which may be in use. This spoils the context."""

@@ -255,7 +255,7 @@ async def test_a_long_chat_is_cached_on_disk_until_it_is_deleted(says):
         await user.until("for good")
         await user.press("down", "enter")
         await user.until(lambda: len(disk.sizes()) == 1)
-    [kept] = disk.DiskPromptCache("*", 1).listed()
+    [kept] = map(disk._describe, disk.folder().iterdir())
     assert tiny.byte_token("g") not in kept.tokens
 
 
