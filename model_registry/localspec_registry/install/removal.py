@@ -1,12 +1,17 @@
 """Takes models out of the library, deleting only files that localspec downloaded or built."""
 
 import contextlib
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from localspec_registry import library, pairing, storage
 from localspec_registry.errors import LocalspecError, StorageError
-from localspec_registry.library import index
+from localspec_registry.library import Library, LocalModel, index
+from localspec_registry.metadata import model_arch
 from localspec_registry.pairing import borrowed
+
+_MOST_USERS_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -35,12 +40,10 @@ def plan_removal(text: str) -> Removal:
         name = model.name
 
     def users(draft: str) -> str:
-        return ", ".join(
-            model.name
-            for model in installed.models
-            for chosen in pairing.choose(model, installed)
-            if model.name != name and chosen.name.removeprefix(borrowed.PREFIX) == draft
-        )
+        found = (user for user in _users(draft, installed) if user != name)
+        first = list(itertools.islice(found, _MOST_USERS_NAMED + 1))
+        others = " and others" if first[_MOST_USERS_NAMED:] else ""
+        return ", ".join(first[:_MOST_USERS_NAMED]) + others
 
     owned = records[name].origin in index.OWNED
     removal = Removal([name] if owned else [], [] if owned else [name], [])
@@ -87,6 +90,27 @@ def remove_if_unwanted(draft: str) -> None:
     records = index.read()
     if draft in records and not (records[draft].asked or _pulled_for(draft, records)):
         remove(Removal([draft], [], []))
+
+
+def _users(draft: str, installed: Library) -> Iterator[str]:
+    """The models whose automatic draft it is.
+
+    Ranking all drafts for all models would take the square of their number. So the draft must
+    first win against those that have beaten it for other models.
+    """
+
+    def best(model: LocalModel, among: Library) -> str:
+        return "".join(d.name.removeprefix(borrowed.PREFIX) for d in pairing.choose(model, among))
+
+    model_arch.describe_all(model.path for model in installed.everything)  # One write of its cache.
+    rivals = installed.subset({draft})
+    for model in installed.models:
+        if best(model, rivals) != draft:
+            continue
+        if (winner := best(model, installed)) == draft:
+            yield model.name
+        else:
+            rivals = installed.subset({winner, *(each.name for each in rivals.everything)})
 
 
 def _pulled_for(draft: str, records: dict[str, index.LibraryEntry]) -> set[str]:

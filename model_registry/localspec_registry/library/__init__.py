@@ -13,6 +13,8 @@ from localspec_registry.metadata import modelfile
 from localspec_registry.metadata.modelfile import EMBEDDER, HEAD, ModelInfo
 
 ModelName = str | os.PathLike[str]
+# The coarsest timestamps that a file system has, which are FAT's.
+TIMESTAMP_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,10 @@ class Library:
     def find(self, name: str) -> LocalModel | None:
         return next((model for model in self.everything if model.name == name), None)
 
+    def subset(self, names: Container[str]) -> "Library":
+        models = [model for model in self.models if model.name in names]
+        return Library(models, [model for model in self.others if model.name in names], [])
+
 
 def scan() -> Library:
     """Lists all models. It reads the headers only of new or changed files, and works offline."""
@@ -106,6 +112,18 @@ def scan() -> Library:
     for models in (library.models, library.others):
         models.sort(key=lambda model: model.name)
     return library
+
+
+def is_unchanged_since(model: LocalModel, when: float) -> bool:
+    """Whether a scan that began at that time is still right about the model, by a few files."""
+    files = [*modelfile.parts(model.path), model.path.parent]
+    files += [model.source.pointer] if model.source.pointer else []
+    files += filter(os.path.exists, [index.file_path()])
+    try:
+        stats = [file.stat() for file in files]
+    except OSError:
+        return False
+    return all(max(stat.st_mtime, stat.st_ctime) < when - TIMESTAMP_SECONDS for stat in stats)
 
 
 def source_of(name: str, record: index.LibraryEntry) -> ModelSource:

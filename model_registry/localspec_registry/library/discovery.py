@@ -28,6 +28,7 @@ class ModelSource(NamedTuple):
     """A model's file, and the program or the repo that it came from.
 
     The model gets the first of `names` that is free. Empty `revisions` match any revision.
+    `pointer` is the other program's file that says which weights its name means.
     """
 
     names: list[str]
@@ -37,6 +38,7 @@ class ModelSource(NamedTuple):
     file: str = ""
     revisions: tuple[str, ...] = ()
     manifest: Manifest | None = None
+    pointer: Path | None = None
 
     @property
     def variant(self) -> tuple[tuple[str, str], ...]:
@@ -46,10 +48,11 @@ class ModelSource(NamedTuple):
 
     def is_from(self, link: HubReference) -> bool:
         """Whether this is the linked file. Without a recorded `file`, the local name decides."""
+        if link.repo.lower() != self.repo.lower():
+            return False
         file = modelfile.part_names(link.file or "")[0]
         same = file == self.file if self.file else safe_name(file.split("/")[-1]) == self.path.name
-        here = link.revision in self.revisions or not self.revisions
-        return same and here and link.repo.lower() == self.repo.lower()
+        return same and (link.revision in self.revisions or not self.revisions)
 
 
 def discover(refused: Refused) -> Iterator[ModelSource]:
@@ -128,7 +131,8 @@ def _hub_cache(refused: Refused) -> Iterator[ModelSource]:
             names = names_for(repo, file, commit if file in current else "main")
             revisions += [] if file in current else ["main"]
             current.add(file)
-            yield ModelSource(names, path, "hub cache", repo, file, tuple(revisions))
+            main = folder / "refs/main" if "main" in refs else None
+            yield ModelSource(names, path, "hub cache", repo, file, tuple(revisions), pointer=main)
 
 
 def _ollama(root: Path, refused: Refused) -> Iterator[ModelSource]:
@@ -144,7 +148,7 @@ def _ollama(root: Path, refused: Refused) -> Iterator[ModelSource]:
         owner, model, tag = (part.lower() for part in path.parts[-3:])
         names = [f"ollama/{model}:{tag}", f"ollama/{owner}/{model}:{tag}"]
         if manifest:
-            yield ModelSource(names, manifest.model, "Ollama", manifest=manifest)
+            yield ModelSource(names, manifest.model, "Ollama", manifest=manifest, pointer=path)
 
 
 def _path_variable(variable: str, default: Path) -> Path:

@@ -58,11 +58,11 @@ class LibraryEntry:
 
 def read() -> dict[str, LibraryEntry]:
     """The entries by name. A file of version 1 is not rewritten until something changes."""
-    entries = storage.read(_path(), VERSION)
+    entries = storage.read(file_path(), VERSION)
     try:
         records = {name: LibraryEntry(**fields) for name, fields in entries.items()}
     except TypeError as error:
-        raise storage.damaged(_path()) from error
+        raise storage.damaged(file_path()) from error
     # Version 1 shows that a draft came with a model only by listing it right after that.
     for model, name in itertools.pairwise(records):
         if "asked" not in entries[name] and records[model].draft == name:
@@ -91,16 +91,18 @@ def editing() -> Iterator[dict[str, LibraryEntry]]:
 
     try:
         folders.data().mkdir(parents=True, exist_ok=True)
-        with FileLock(_path().with_suffix(".lock")):
+        with FileLock(file_path().with_suffix(".lock")):
             before = read()
             yield (records := dict(before))
             if records != before:
-                storage.write(_path(), VERSION, {name: asdict(r) for name, r in records.items()})
+                storage.write(
+                    file_path(), VERSION, {name: asdict(r) for name, r in records.items()}
+                )
     except OSError as error:
         raise StorageError(
             f"Cannot change {error.filename}: {error.strerror}. Check its permissions."
         ) from error
 
 
-def _path() -> Path:
+def file_path() -> Path:
     return folders.data() / "library.json"

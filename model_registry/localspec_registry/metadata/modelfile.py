@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from localspec_registry.errors import ModelFileError
 from localspec_registry.metadata.header import Header, read_header
@@ -129,6 +129,7 @@ class HeaderCache(Generic[T]):
 
     def __init__(self, name: str, kind: type[T], read: Callable[[Path], T]) -> None:
         self._cache, self._kind, self._read = Cache(name, version=1), kind, read
+        self._entries: dict[str, Any] = {}
 
     def get(self, path: Path) -> T:
         [result] = self.get_all([path])
@@ -137,23 +138,34 @@ class HeaderCache(Generic[T]):
         return result
 
     def get_all(self, paths: Iterable[Path]) -> list[T | ModelFileError]:
-        """The result or the error for each file, with one read and one write of the cache."""
-        known, learned, keys = self._cache.read(), {}, self._kind.__annotations__.keys()
+        """The result or the error for each file, with at most one read and one write of the cache.
+
+        That has an entry for every model, so what has been read of it is remembered.
+        """
+        learned, has_read = {}, False
         results: list[T | ModelFileError] = []
         for path in paths:
             try:
                 current = stamp(path)
-                match known.get(str(path)):
-                    case [stored, dict(fields)] if stored == current and fields.keys() == keys:
-                        results.append(self._kind(**fields))
-                    case _:
-                        results.append(self._read(path))
-                        learned[str(path)] = [current, vars(results[-1])]
+                if not (result := self._known(path, current)) and not has_read:
+                    self._entries, has_read = self._cache.read(), True
+                    result = self._known(path, current)
+                if not result:
+                    result = self._read(path)
+                    learned[str(path)] = self._entries[str(path)] = [current, vars(result)]
+                results.append(result)
             except ModelFileError as error:
                 results.append(error)
         if learned:
             self._cache.update(learned, keep=os.path.exists)
         return results
+
+    def _known(self, path: Path, current: list[int]) -> T | None:
+        keys = self._kind.__annotations__.keys()
+        match self._entries.get(str(path)):
+            case [stored, dict(fields)] if stored == current and fields.keys() == keys:
+                return self._kind(**fields)
+        return None
 
 
 _CACHE = HeaderCache("headers", ModelInfo, lambda p: ModelInfo.of(headers_of(p), stamp(p)[0]))

@@ -47,9 +47,14 @@ def heads_for(target: LocalModel, library: Library) -> list[LocalModel]:
         for model in library.models
         if model.info.architecture == target.info.architecture and model.path != target.path
         if not (repo and model.repo == repo)
-        if shape(model_arch.describe(model.path)) == shape(own)
     ]
-    return list(filter(None, map(head_of, alike)))
+    archs = model_arch.describe_all(model.path for model in alike)
+    same = [
+        model
+        for model, arch in zip(alike, archs, strict=True)
+        if isinstance(arch, ModelArch) and shape(arch) == shape(own)
+    ]
+    return list(filter(None, map(head_of, same)))
 
 
 def in_own_file(head: LocalModel, report: Report) -> LocalModel:
