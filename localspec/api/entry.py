@@ -45,7 +45,9 @@ def load(
 
     def start(interrupt: Interrupt) -> Model:
         installed = library.scan()
-        if (found := library.resolve(model, installed)).info.unfit == modelfile.EMBEDDER:
+        with explaining_a_preset(model):
+            found = library.resolve(model, installed)
+        if found.info.unfit == modelfile.EMBEDDER:
             kind = Reranker if found.info.ranks else EmbeddingModel
             return kind(PoolingEngine(found, checked, interrupt))
         shim.prepare()
@@ -62,6 +64,7 @@ def load(
             on_failure.pop_all()
         return loaded
 
+    from localspec.api.installed import explaining_a_preset
     from localspec.backend.chat import shim
     from localspec.engine.core import EngineCore
     from localspec.engine.pooling_engine import PoolingEngine

@@ -1,5 +1,7 @@
 """What the user has on this machine: models and presets."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -8,6 +10,7 @@ from localspec.errors import OptionError
 from localspec.settings.reader import read_defaults
 from localspec.settings.values import Preset
 from localspec_registry import library
+from localspec_registry.errors import ModelNotFoundError
 
 
 @dataclass(frozen=True)
@@ -55,3 +58,17 @@ def preset(name: str) -> Preset:
 def list_presets() -> list[str]:
     """The names of the presets in `settings.toml`."""
     return list(read_defaults().presets)
+
+
+@contextlib.contextmanager
+def explaining_a_preset(name: object) -> Iterator[None]:
+    """Says how to use a preset, if its name is taken for a model's and is not found."""
+    try:
+        yield
+    except ModelNotFoundError as error:
+        with contextlib.suppress(OptionError):
+            if name in list_presets():
+                raise ModelNotFoundError(
+                    f"{name} is a preset. localspec.preset({name!r}) gives its model and options."
+                ) from error
+        raise

@@ -16,6 +16,7 @@ from localspec.options import (
     request_options,
 )
 from localspec_registry import folders
+from localspec_registry.errors import LocalspecError
 
 CHAT_OPTIONS = {
     name: each for name, each in declared(RequestOptions).items() if each.in_chat or name == "think"
@@ -114,6 +115,18 @@ class Defaults:
             advice = known or f"Add [presets.{name}] to {settings_path()}."
             raise OptionError(f"There is no preset {name}. {advice}")
         return self.presets[name]
+
+    def preset_meant_by(self, model: str | None) -> Preset | None:
+        """The preset that is named in a model's place. An installed model comes first."""
+        if model is None or model not in self.presets:
+            return None
+        from localspec_registry import library
+
+        try:
+            library.resolve(model)
+        except LocalspecError:
+            return self.presets[model]
+        return None
 
 
 def settings_path() -> Path:

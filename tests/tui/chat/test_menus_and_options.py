@@ -207,6 +207,10 @@ async def test_a_part_of_a_name_is_enough_where_one_name_has_it(tmp_path):
         await user.until(lambda: user.app.load_options.get("draft") == "fox-135m")
         await user.enter("/preset ters")
         await user.until(lambda: user.screen.chat.settings.system == "Be brief")
+        await user.enter("/system Ramble")
+        await user.until(lambda: user.screen.chat.settings.system == "Ramble")
+        await user.enter("/model terse")
+        await user.until(lambda: user.screen.chat.settings.system == "Be brief")
 
 
 @pytest.mark.slow

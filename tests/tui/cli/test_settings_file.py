@@ -1,11 +1,14 @@
 """Commands obey `model` and `[load]` of `settings.toml`."""
 
 import json
+from unittest import mock
 
 import pytest
 
 import localspec
 from localspec.settings.values import Preset, settings_path
+from localspec_registry.library import index
+from localspec_tui.cli.chat import open_chat
 from localspec_tui.cli.loads import with_settings
 from tests.support import tiny
 from tests.support.running import command, records, run, write_lines
@@ -24,6 +27,22 @@ def test_flags_win_over_a_preset_and_that_over_the_settings():
     loading = {"draft": None, "threads": 2, "context": "auto", "parallel": 1}
     assert with_settings(None, {"context": "auto"}, preset) == ("special", loading)
     assert with_settings("named", {}, preset)[0] == "named"
+
+
+def test_a_preset_s_name_stands_for_a_model_unless_one_has_it(files, monkeypatch):
+    set_up("usual", "[presets.brief]\nmodel = 'special'\ncontext = 64\nsystem = 'Be brief'")
+    assert with_settings("brief", {}) == ("special", {"draft": None, "threads": 1, "context": 64})
+    with pytest.raises(localspec.ModelNotFoundError, match=r"localspec\.preset\('brief'\)"):
+        localspec.load("brief")
+    monkeypatch.setattr("localspec_tui.cli.chat.sys", mock.Mock())  # A terminal
+    monkeypatch.setattr("localspec_tui.chat.app.ChatApp", app := mock.Mock(side_effect=EOFError))
+    monkeypatch.setattr("localspec_tui.cli.chat.gc", mock.Mock())
+    with pytest.raises(EOFError):
+        open_chat("brief", False, {})
+    _, model, _, _, preset, _ = app.call_args.args
+    assert (model, preset.system) == (None, "Be brief")
+    index.add("brief", files["target"], "imported")
+    assert with_settings("brief", {}) == ("brief", {"draft": None, "threads": 1})
 
 
 def test_run_and_a_batch(files, tmp_path):

@@ -34,6 +34,8 @@ def open_chat(
     notices: list[str] = []
     defaults = read_defaults(notify=notices.append)
     chosen = None if preset is None else defaults.preset(preset)
+    if not chosen and (chosen := defaults.preset_meant_by(model)):
+        model = None
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise localspec.LocalspecError(
             "The chat needs a terminal. In a script, use `localspec run`."

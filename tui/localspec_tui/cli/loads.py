@@ -21,7 +21,10 @@ def with_settings(
 
     `loading` holds only the flags that were given, so one wins even with the default's value.
     """
-    settings, preset = settings or read_defaults(notify=tell), preset or Preset()
+    settings = settings or read_defaults(notify=tell)
+    if not preset and (preset := settings.preset_meant_by(model)):
+        model = None
+    preset = preset or Preset()
     return model or preset.model or settings.model, settings.load | preset.load | loading
 
 

@@ -110,7 +110,7 @@ async def think(screen: ConversationScreen, word: str) -> None:
 
 
 async def models(screen: ConversationScreen, name: str) -> None:
-    if name in screen.chat_app.defaults.presets:
+    if name and await asyncio.to_thread(screen.chat_app.defaults.preset_meant_by, name):
         await preset(screen, name)
     elif name:
         await screen.chat_app.use(await asyncio.to_thread(_model_meant, name))
