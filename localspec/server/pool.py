@@ -7,8 +7,9 @@ import math
 import os
 import re
 import time
-from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -22,7 +23,7 @@ from localspec.options import LoadOptions, declared
 from localspec.server.estimates import expected_context, fits_beside
 from localspec.server.names import ModelNames, ServedModel, identity_of
 from localspec.server.threads import in_thread, run_to_completion
-from localspec.settings.values import Preset
+from localspec.settings.values import Defaults, Preset
 from localspec_registry.library import LocalModel
 from localspec_registry.metadata import modelfile
 
@@ -30,6 +31,8 @@ log = logging.getLogger(__name__)
 _UNITS = {"ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _SPAN = r"(\d{1,12}(?:\.\d+)?)(ms|s|m|h)"
 _YEAR = 365 * 24 * 3600
+# How often an idle model's files and settings are looked at.
+CHECK_SECONDS = 5.0
 
 
 def seconds_of(keep_alive: str | float) -> float:
@@ -61,12 +64,13 @@ Stamp = tuple[int, int, int] | None
 class PoolEntry:
     """A model in memory, which stays for `keep_alive` seconds after it was last `used`.
 
-    `keywords` are those of its load, and `stamps` are those that its files had before the load.
+    It was loaded as `served`, with `keywords`. `stamps` are those of its files before the load.
     One that is `retiring` takes no new requests. Its prompts are made one at a time.
     """
 
     model: Model
     details: ModelDetails
+    served: ServedModel
     keywords: dict[str, Any]
     keep_alive: float
     stamps: Mapping[Path, Stamp]
@@ -74,6 +78,7 @@ class PoolEntry:
     users: int = 0
     retiring: bool = False
     idle: asyncio.Event = field(default_factory=asyncio.Event)
+    closed: asyncio.Event = field(default_factory=asyncio.Event)
     prompt_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     expiry: asyncio.Task[None] | None = None
 
@@ -81,39 +86,40 @@ class PoolEntry:
 class ModelPool:
     """The models in memory. Only the event loop uses it, and loads or unloads one at a time.
 
-    `keywords` are for `load`. They win over a preset's, and those over the `defaults`.
+    `keywords` are for `load`. They win over a preset's, and those over the settings'.
     """
 
-    def __init__(
-        self,
-        names: ModelNames,
-        keywords: Mapping[str, Any],
-        keep_alive: float,
-        defaults: Mapping[str, Any] = {},
-    ) -> None:
+    def __init__(self, names: ModelNames, keywords: Mapping[str, Any], keep_alive: float) -> None:
         self.names = names
-        default_parallel = declared(LoadOptions)["parallel"].default
-        self.parallel: int = {**defaults, **keywords}.get("parallel", default_parallel)
         self.entries: list[PoolEntry] = []
-        self._keywords, self._keep_alive, self._defaults = keywords, keep_alive, defaults
+        self._keywords, self._keep_alive = keywords, keep_alive
         self._change_lock = asyncio.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
 
     @classmethod
-    def of(cls, model: Model, presets: Mapping[str, Preset] = {}, preset: str = "") -> Self:
+    def of(
+        cls, model: Model, settings: Callable[[], Defaults] = Defaults, preset: str = ""
+    ) -> Self:
         """A pool of one model, which answers to any name with the defaults of `preset`."""
         details = details_of(model)
-        only = ServedModel(model.name, details.file, presets.get(preset, Preset()))
-        pool = cls(ModelNames(presets, only=only), {"parallel": details.parallel}, math.inf)
-        pool.entries.append(PoolEntry(model, details, {}, math.inf, {}))
+        only = ServedModel(model.name, details.file, settings().presets.get(preset, Preset()))
+        pool = cls(ModelNames(settings, only), {"parallel": details.parallel}, math.inf)
+        pool.entries.append(PoolEntry(model, details, only, {}, math.inf, {}))
         return pool
+
+    @property
+    def parallel(self) -> int:
+        keywords = {**self.names.settings().load, **self._keywords}
+        return int(keywords.get("parallel", declared(LoadOptions)["parallel"].default))
 
     async def find(self, name: str) -> ServedModel:
         """Editors that name no model get the one that was used last."""
         self._retire_changed()
-        if not (name or self.names.only or self.names.default):
+        if not (name or self.names.only or self.names.settings().model):
             generators = [each for each in self.entries if not each.details.file.info.unfit]
             if last := max(generators, key=lambda each: each.used, default=None):
-                return ServedModel(last.model.name, last.details.file, Preset(load=last.keywords))
+                loading = last.served.preset.load
+                return ServedModel(last.model.name, last.details.file, Preset(load=loading))
         return await in_thread(self.names.find, name)
 
     @contextlib.asynccontextmanager
@@ -149,6 +155,30 @@ class ModelPool:
             if entry.expiry and not entry.users:
                 await asyncio.wait([entry.expiry])
 
+    def unload_soon(self, names: Sequence[str], as_drafts: bool) -> Future[list[str]]:
+        """Unloads these models when their replies end, and names them. Any thread may call it.
+
+        With `as_drafts`, also the models that they draft for.
+        """
+
+        def is_meant(model: Model) -> bool:
+            return model.name in names or (as_drafts and any(n in names for n in model.drafts))
+
+        async def unload() -> list[str]:
+            async with self._change_lock:
+                meant = [entry for entry in self.entries if is_meant(entry.model)]
+                for entry in meant:
+                    entry.retiring = True
+                    self._start_expiry(entry)
+            for entry in meant:
+                await entry.closed.wait()
+            return list(dict.fromkeys(entry.model.name for entry in meant))
+
+        if self._loop and not self._loop.is_closed():
+            return asyncio.run_coroutine_threadsafe(unload(), self._loop)
+        (nothing := Future[list[str]]()).set_result([])
+        return nothing
+
     async def context_of(self, served: ServedModel) -> int:
         """The size that the model's context can grow to, or an estimate if it is not loaded."""
         if entry := self.entry_for(served):
@@ -170,16 +200,28 @@ class ModelPool:
         return None
 
     def _keywords_of(self, served: ServedModel) -> dict[str, Any]:
-        return {**self._defaults, **served.preset.load, **self._keywords}
+        return {**self.names.settings().load, **served.preset.load, **self._keywords}
+
+    def _has_changed(self, entry: PoolEntry) -> bool:
+        """Whether its files are replaced or removed, or the settings now load it in another way."""
+        if self.names.only:
+            return False
+        served, presets = entry.served, self.names.settings().presets
+        if served.name != served.file.name:
+            served = replace(served, preset=presets.get(served.name, served.preset))
+        if self._keywords_of(served) != entry.keywords:
+            return True
+        return any(_stamp(path) != stamp for path, stamp in entry.stamps.items())
 
     def _retire_changed(self) -> None:
-        """A model whose files are replaced or removed ends its replies, and is then unloaded."""
+        """A model that has changed ends its replies, and is then unloaded."""
         for entry in self.entries:
-            if not entry.retiring and any(_stamp(p) != s for p, s in entry.stamps.items()):
+            if not entry.retiring and self._has_changed(entry):
                 entry.retiring = True
                 self._start_expiry(entry)
 
     async def _load(self, served: ServedModel) -> PoolEntry:
+        self._loop = asyncio.get_running_loop()
         file, keywords = served.file, self._keywords_of(served)
         while self.entries:
             others = [details_of(each.model) for each in self.entries]
@@ -191,7 +233,7 @@ class ModelPool:
             name = file.path if file.origin == "path" else file.name
             stamps = {path: _stamp(path) for path in _files(file, keywords)}
             model = await in_thread(lambda: load(name, **keywords))
-            entry = PoolEntry(model, details_of(model), keywords, self._keep_alive, stamps)
+            entry = PoolEntry(model, details_of(model), served, keywords, self._keep_alive, stamps)
             log.info(f"Loaded {model.name} on {model.device}, for up to {model.context} tokens.")
             for notice in entry.details.notices:
                 log.info(notice)
@@ -209,11 +251,16 @@ class ModelPool:
         entry.idle.set()
         if entry.expiry:
             entry.expiry.cancel()
-        if entry.retiring or entry.keep_alive < math.inf:
+        if not self.names.only:
             entry.expiry = asyncio.create_task(self._expire(entry))
 
     async def _expire(self, entry: PoolEntry) -> None:
-        await asyncio.sleep(0 if entry.retiring else entry.keep_alive)
+        """A deleted file keeps its room on the disk for as long as it is loaded."""
+        end = time.monotonic() + (0 if entry.retiring else entry.keep_alive)
+        while (left := end - time.monotonic()) > 0 and entry in self.entries:
+            await asyncio.sleep(min(left, CHECK_SECONDS))
+            if self._has_changed(entry):
+                break
         async with self._change_lock:
             if entry in self.entries:
                 await self._unload(entry)
@@ -228,7 +275,10 @@ class ModelPool:
             entry.retiring = was_retiring
             raise
         self.entries.remove(entry)
-        await in_thread(entry.model.close)
+        try:
+            await in_thread(entry.model.close)
+        finally:
+            entry.closed.set()
         log.info(f"Unloaded {entry.model.name}.")
 
 

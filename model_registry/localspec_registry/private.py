@@ -22,6 +22,12 @@ def mkdir(path: Path) -> None:
     _restrict(path)
 
 
+def restrict(path: Path) -> None:
+    """For a file that exists already."""
+    path.chmod(0o600)
+    _restrict(path)
+
+
 def _restrict(path: str | Path) -> None:
     """On Windows, replaces the access list that it has inherited. A FAT drive keeps none."""
     if sys.platform == "win32":

@@ -22,7 +22,7 @@ from localspec.server import pool as pools
 from localspec.server.estimates import fits_beside
 from localspec.server.names import ModelNames
 from localspec.server.pool import ModelPool, seconds_of
-from localspec.settings.values import Preset
+from localspec.settings.values import Defaults, Preset
 from localspec_registry.library import index
 from localspec_tui.cli import serve as serve_command
 from tests.support import tiny
@@ -45,7 +45,9 @@ def installed(tmp_path):
 def start(serve, request):
     def start(keep_alive=math.inf, presets=None, **loading):
         pool = ModelPool(
-            ModelNames(presets or {}), {"draft": None, "threads": 1, **loading}, keep_alive
+            ModelNames(lambda: Defaults(presets=presets or {})),
+            {"draft": None, "threads": 1, **loading},
+            keep_alive,
         )
         request.addfinalizer(pool.close)
         return serve(pool)
@@ -217,6 +219,68 @@ def test_a_signal_closes_the_server(home, name):
         [note] = home.glob("cache/servers.v1/*")
         server.send_signal(number)
         assert (server.stderr.read(), server.wait(), note.exists()) == (b"", 0, False)
+
+
+def test_settings_that_are_saved_meanwhile_apply(serve, home, request, caplog):
+    caplog.set_level(logging.INFO, "localspec.server")
+    pool = serve_command._pool(None, {"draft": None, "threads": 1}, math.inf)
+    request.addfinalizer(pool.close)
+    http, file = serve(pool), home / "settings.toml"
+    assert say(http, "brief").status_code == 404
+    for length in 1, 2:
+        file.write_text(f"model = 'b:f32'\n[presets.brief]\nmax_tokens = {length}")
+        assert (say(http, "brief"), say(http, "")) == ("XYZ"[:length], "XYZ")
+    file.write_text("[presets.brief]\nmax_tokns = 1")
+    assert (say(http, "brief"), say(http, "brief")) == ("XY", "XY")
+    assert caplog.text.count("Did you mean max_tokens") == 1
+    file.write_text("[load]\ncontext = 64\n[presets.brief]\nmodel = 'absent'")
+    assert "names no installed model" in say(http, "brief").text
+    assert http.get("/props?model=a:f32").json()["default_generation_settings"]["n_ctx"] == 64
+
+
+@pytest.mark.parametrize(("table", "name"), [("load", "a:f32"), ("presets.brief", "brief")])
+def test_new_load_options_leave_no_second_copy(serve, home, request, table, name):
+    pool = serve_command._pool(None, {"draft": None, "threads": 1}, math.inf)
+    request.addfinalizer(pool.close)
+    http = serve(pool)
+    for size in 64, 128:
+        (home / "settings.toml").write_text(f"model = 'a:f32'\n[{table}]\ncontext = {size}")
+        assert say(http, name) == "ABC"
+    wait_until(lambda: [entry.model.context for entry in pool.entries] == [128])
+
+
+def test_a_model_is_unloaded_by_name_once_its_reply_has_ended(serve, request):
+    gate = Gate()
+    pool = ModelPool(ModelNames(), {"draft": None, "threads": 1, "drafters": [gate]}, math.inf)
+    request.addfinalizer(pool.close)
+    http = serve(pool)
+    assert pool.unload_soon(["a:f32"], False).result() == []
+    assert http.post("/api/generate", json={"model": "b:f32"}).is_success
+    with ThreadPoolExecutor(1) as clients:
+        reply = clients.submit(say, http, "a:f32")
+        wait_until(lambda: gate.steps)
+        unloading = pool.unload_soon(["a:f32"], False)
+        assert (loaded(http), unloading.done()) == (["b:f32", "a:f32"], False)
+        gate.permits.release(100)
+        assert (reply.result(), unloading.result(), loaded(http)) == ("ABC", ["a:f32"], ["b:f32"])
+
+
+def test_a_draft_takes_its_model_along_only_if_asked(serve, request, files):
+    index.add("fox", files["target"], "imported")
+    index.add("cub", files["good"], "imported")
+    pool = ModelPool(ModelNames(), {"draft": "cub", "threads": 1}, math.inf)
+    request.addfinalizer(pool.close)
+    assert serve(pool).post("/api/generate", json={"model": "fox"}).is_success
+    assert [pool.unload_soon(["cub"], also).result() for also in (False, True)] == [[], ["fox"]]
+
+
+@changes_a_loaded_file
+def test_a_deleted_model_is_unloaded_without_a_request(start, tmp_path, monkeypatch):
+    monkeypatch.setattr(pools, "CHECK_SECONDS", 0.01)
+    http = start()
+    assert (say(http, "a:f32"), say(http, "b:f32")) == ("ABC", "XYZ")
+    (tmp_path / "ABC.gguf").unlink()
+    wait_until(lambda: loaded(http) == ["b:f32"])
 
 
 def test_what_fits_counts_the_models_in_memory(load, files, monkeypatch):

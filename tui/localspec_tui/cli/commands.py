@@ -26,6 +26,7 @@ COMMANDS = {
     "bench": ("bench", "bench", "Measure what speculation gains on this machine."),
     "serve": ("serve", "serve", "Serve OpenAI, Anthropic, Ollama and llama.cpp clients."),
     "ps": ("ps", "ps", "Show the models that a server has loaded."),
+    "stop": ("stop", "stop", "Unload a model from the server, or end the server."),
     "worker": ("worker", "worker", "Lend this machine's devices to another's --rpc."),
     "cache": ("cache", "cache", "Show or delete the long prompts that are kept on disk."),
     "doctor": ("doctor", "doctor", "Check the build and the machine."),

@@ -60,14 +60,25 @@ def remove(
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
 ) -> None:
     """Delete a pulled model, or forget an imported one."""
-    plan = removal.plan_removal(model)
+    from localspec.server import instances
+    from localspec_tui.cli import stop
+
+    plan, servers = removal.plan_removal(model), instances.running()
+    names = plan.delete + plan.forget
     for note in plan.notes:
         tell(note)
     steps = [f"delete {name}" for name in plan.delete]
     steps += [f"forget {name} (its file stays)" for name in plan.forget]
+    pinned = [server for server in servers if server.only in names]
+    steps += [f"end the server at {server.url}, which serves only it" for server in pinned]
+    for server in servers:
+        for draft in set(server.drafts).intersection(names) if server not in pinned else ():
+            tell(f"The server at {server.url} keeps {draft} as its draft until it ends.")
     if not yes:
         tell(f"This will {' and '.join(steps)}. Go on? [y/N]")
         if not sys.stdin or sys.stdin.readline().strip().lower() not in ("y", "yes"):
             raise localspec.LocalspecError("Nothing was removed. Answer y, or pass --yes.")
+    stop.end(pinned)
+    stop.unload(servers, names, as_drafts=True)
     removal.remove(plan)
-    say(f"Removed {' and '.join(plan.delete + plan.forget)}.")
+    say(f"Removed {' and '.join(names)}.")

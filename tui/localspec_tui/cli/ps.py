@@ -21,7 +21,11 @@ def ps(
     from localspec.server import instances
     from localspec_registry.progress import size_text
 
-    urls = instances.urls()
+    servers = instances.running()
+    urls = [server.url for server in servers if server.ready]
+    for server in servers:
+        if not server.ready:
+            tell(f"The server at {server.url} is still starting.")
     models: list[dict[str, Any]] = [
         model | {"server": url} for url in urls for model in _loaded(url, api_key)
     ]
@@ -41,8 +45,10 @@ def ps(
             for m in models
         ]
         print_table(["Model", "Memory", "Device", "Context", "Requests", "Stays", "Server"], rows)
-    else:
-        tell("No model is loaded." if urls else "No server is running. Start one: localspec serve")
+    elif urls:
+        tell("No model is loaded.")
+    elif not servers:
+        tell("No server is running. Start one: localspec serve --detach")
 
 
 def _loaded(url: str, api_key: str | None) -> list[dict[str, Any]]:
@@ -58,7 +64,7 @@ def _loaded(url: str, api_key: str | None) -> list[dict[str, Any]]:
         return list(response.raise_for_status().json()["models"])
     except (httpx2.HTTPError, ValueError, LookupError) as error:
         raise localspec.LocalspecError(
-            f"The server at {url} does not answer ({error}). It may still be loading."
+            f"The server at {url} does not answer ({error}). Its log may say why."
         ) from error
 
 

@@ -6,11 +6,13 @@ import signal
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from localspec.settings.reader import read_defaults
+import localspec
+from localspec.settings.following import FollowedSettings
 from localspec_tui.cli.loads import load_showing_progress, with_settings
 from localspec_tui.cli.output import tell
 from localspec_tui.cli.parameters import (
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 
 @loads_a_model
 def serve(
+    command: typer.Context,
     loading: LoadKeywords,
     model: OptionalModel = None,
     host: Host = "127.0.0.1",
@@ -48,27 +51,63 @@ def serve(
             "[default: if the request asks]"
         ),
     ] = None,
+    detach: Annotated[
+        bool, typer.Option("--detach", "-d", help="Run in the background, until `localspec stop`.")
+    ] = False,
+    at_login: Annotated[
+        bool | None,
+        typer.Option(help="Run in the background now and at every login, or undo that."),
+    ] = None,
+    log_file: Annotated[Path | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Serve all installed models, or one, to OpenAI, Anthropic, Ollama and llama.cpp clients."""
-    from localspec.server import instances
     from localspec.server.app import listen, make_server
+    from localspec.server.background import log
+    from localspec.server.control import ControlListener
     from localspec.server.pool import seconds_of
     from localspec.server.security import origin_of
+    from localspec_tui.cli import serve_background
 
     with usage_errors():
         origins, seconds = list(map(origin_of, allow_origin or ())), seconds_of(keep_alive)
+    if at_login is False:
+        serve_background.remove_service()
+        if not detach:
+            return
+    if not at_login:  # That replaces its own earlier server.
+        _refuse_own_port(port)
+    if at_login or detach:
+        serve_background.start(command, bool(at_login))
+        return
+
     _exit_on_signals()
-    with (
-        listen(host, port, api_key) as listener,
-        contextlib.closing(_pool(model, loading, seconds)) as pool,
-    ):
+    with contextlib.ExitStack() as stack:
+        listener = stack.enter_context(listen(host, port, api_key))
         port = listener.getsockname()[1]
         here = {"0.0.0.0": "127.0.0.1", "::": "::1", "": "127.0.0.1"}.get(host, host)
+        control = stack.enter_context(contextlib.closing(ControlListener(_url(here, port))))
+        if log_file:
+            stack.enter_context(log.kept_small(log_file))
+        stack.enter_context(_logging("%Y-%m-%d %X" if log_file else "%X"))
+        pool = stack.enter_context(contextlib.closing(_pool(model, loading, seconds)))
         server = make_server(pool, host, api_key, queue, origins=origins, truncate=truncate)
-        with instances.announced(_url(here, port)), _logging():
-            served = pool.names.only.name if pool.names.only else "all installed models"
-            tell(f"Serving {served} at {_url(host, port)}/v1")
-            server.run([listener])
+        only = pool.entries[0].model if pool.names.only else None
+        tell(f"Serving {only.name if only else 'all installed models'} at {_url(host, port)}/v1")
+        control.unload = pool.unload_soon
+        pinned = {"only": only.name, "drafts": only.drafts} if only else {}
+        control.announcement.update(ready=True, **pinned)
+        server.run([listener])
+
+
+def _refuse_own_port(port: int) -> None:
+    from localspec.server import instances
+
+    for server in instances.running():
+        if server.url.endswith(f":{port}"):
+            raise localspec.OptionError(
+                f"Your server at {server.url} is running already. "
+                "End it with `localspec stop`, or choose another --port."
+            )
 
 
 def _exit_on_signals() -> None:
@@ -91,14 +130,13 @@ def _pool(name: str | None, loading: LoadKeywords, keep_alive: float) -> "ModelP
     from localspec.server.names import ModelNames
     from localspec.server.pool import ModelPool
 
-    settings = read_defaults(notify=tell)
-    presets = settings.presets
+    followed = FollowedSettings(logging.getLogger("localspec.server").info)
     if name is None:
-        return ModelPool(ModelNames(presets, settings.model), loading, keep_alive, settings.load)
+        return ModelPool(ModelNames(followed.current), loading, keep_alive)
+    settings = followed.current()
     preset = settings.presets.get(name)
     chosen, loading = with_settings(None if preset else name, loading, preset, settings)
-    model = load_showing_progress(chosen or name, loading)
-    pool = ModelPool.of(model, presets, name)
+    pool = ModelPool.of(load_showing_progress(chosen or name, loading), followed.current, name)
     for notice in pool.entries[0].details.notices:
         tell(notice)
     return pool
@@ -109,7 +147,7 @@ def _url(host: str, port: int) -> str:
 
 
 @contextlib.contextmanager
-def _logging() -> Iterator[None]:
+def _logging(clock: str) -> Iterator[None]:
     """A thread writes the log, so that a terminal that is paused holds up no request."""
     from logging.handlers import QueueHandler, QueueListener
     from queue import SimpleQueue
@@ -117,7 +155,8 @@ def _logging() -> Iterator[None]:
     class Telling(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             with contextlib.suppress(OSError):
-                tell(f"{time.strftime('%X', time.localtime(record.created))} {record.getMessage()}")
+                when = time.strftime(clock, time.localtime(record.created))
+                tell(f"{when} {record.getMessage()}")
 
     records = SimpleQueue[logging.LogRecord]()
     log, writer = logging.getLogger("localspec.server"), QueueListener(records, Telling())

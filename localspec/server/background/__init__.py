@@ -1,0 +1,1 @@
+"""Runs a server without a terminal: detached, or as the system's service at login."""
