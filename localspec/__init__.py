@@ -13,6 +13,7 @@ from localspec.errors import (
     LoadError,
     OptionError,
     ParseError,
+    ServerError,
 )
 from localspec.events import (
     Event,
@@ -39,6 +40,7 @@ _LATE = {
     "Model": "api.model",
     "Preset": "settings.values",
     "Reply": "api.reply",
+    "connect": "api.remote.connect",
     "list_models": "api.installed",
     "list_presets": "api.installed",
     "load": "api.entry",
@@ -50,6 +52,7 @@ if TYPE_CHECKING:
     from localspec.api.entry import load, pull
     from localspec.api.installed import InstalledModel, list_models, list_presets, preset
     from localspec.api.model import Model
+    from localspec.api.remote.connect import connect
     from localspec.api.reply import Reply
     from localspec.settings.values import Preset
     from localspec.spec.proposers.protocol import Drafter
@@ -90,11 +93,13 @@ __all__ = [
     "Progress",
     "Reasoning",
     "Reply",
+    "ServerError",
     "Stats",
     "Step",
     "Text",
     "ToolCall",
     "ToolCallPiece",
+    "connect",
     "list_models",
     "list_presets",
     "load",

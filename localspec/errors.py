@@ -15,6 +15,10 @@ class WorkerError(LoadError):
     """A worker cannot be reached, or is lost with its part of a model."""
 
 
+class ServerError(LocalspecError):
+    """The user's server is not running, has stopped, or cannot give the model that is asked for."""
+
+
 class ContextError(LocalspecError):
     """A prompt is larger than the context. `tokens` is its length, or a lower bound on that."""
 

@@ -14,10 +14,14 @@ from localspec.text.documents.document import Document as Document
 from localspec.text.input import images as images
 from localspec_registry.errors import LocalspecError
 
+# The label of a prompt with text that the chat's history does not hold yet.
+UNSENT = "unsent"
 LAZY_MODULES = {
     "attached_files": "localspec.api.attached_files",
     "documents": "localspec.text.documents.reader",
     "folders": "localspec.text.documents.folders",
+    "instances": "localspec.api.remote.instances",
+    "wire": "localspec.api.remote.wire",
     "model_details": "localspec.api.model_details",
     "plan_report": "localspec.api.plan_report",
     "kernels": "localspec.backend.kernels",
@@ -39,6 +43,8 @@ if TYPE_CHECKING:
     from localspec.api import model_details as model_details
     from localspec.api import plan_report as plan_report
     from localspec.api.model import Model, ModelSummary
+    from localspec.api.remote import instances as instances
+    from localspec.api.remote import wire as wire
     from localspec.api.reply import Reply
     from localspec.backend import kernels as kernels
     from localspec.backend.ffi import devices as devices
@@ -75,6 +81,12 @@ def prefill(model: "Model", messages: "Prompt", label: str | None = "", **option
 
 def summary_of(model: "Model") -> "ModelSummary":
     return model._summary()
+
+
+def has_lost_server(model: "Model") -> bool:
+    from localspec.api.remote.model import ConnectedModel
+
+    return isinstance(model, ConnectedModel) and model.connection.lost
 
 
 def grow_context(model: "Model", tokens: int) -> None:

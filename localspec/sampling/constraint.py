@@ -17,6 +17,7 @@ from localspec.sampling import schema
 from localspec.sampling.processor import Constraint
 from localspec.text.output.encoded import EncodedPrompt
 from localspec.text.output.reasoning import ReasoningTags
+from localspec.text.tools.json_schema import as_json
 
 # No trigger matches more bytes.
 _LONGEST_TRIGGER = 512
@@ -50,7 +51,7 @@ def _of_options(options: RequestOptions, tokenizer: Tokenizer) -> Constraint | N
     if options["grammar"] is not None:
         return GrammarMatcher(Grammar(options["grammar"]), tokenizer)
     if options["json_schema"] is not None:
-        return schema.matcher(Grammar(schema.as_json(options["json_schema"]), "schema"), tokenizer)
+        return schema.matcher(Grammar(as_json(options["json_schema"]), "schema"), tokenizer)
     return None
 
 

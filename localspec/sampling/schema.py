@@ -1,7 +1,6 @@
 """Prepares a JSON schema for llguidance, refusing what it would silently ignore."""
 
 import json
-from collections.abc import Mapping
 from typing import Any
 
 from localspec.backend.grammar.definition import Grammar
@@ -16,7 +15,7 @@ from localspec.text.tools.json_schema import (
     LOWER_BOUNDS,
     UPPER_BOUNDS,
     Schema,
-    close_objects,
+    invalid_schema,
     is_known,
     known_format,
     subschemas,
@@ -27,16 +26,6 @@ from localspec.text.tools.json_schema import (
 _MOST_PATTERNS = 200
 # A larger bound would move past an integer.
 _LARGEST_MOVED = 10**14 // 2
-
-
-def as_json(schema: Mapping[str, Any] | type) -> str:
-    """A Pydantic model drops other keys, though its schema allows them. So it gets none."""
-    export = getattr(schema, "model_json_schema", None)
-    try:
-        plain = close_objects(export()) if export else schema
-        return json.dumps(plain, default=dict, allow_nan=False)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise _invalid(error) from error
 
 
 def matcher(grammar: Grammar, tokenizer: Tokenizer) -> GrammarMatcher:
@@ -55,12 +44,12 @@ def matcher(grammar: Grammar, tokenizer: Tokenizer) -> GrammarMatcher:
                     patterns.setdefault(pattern, where)
         text = json.dumps(schema)
     except (TypeError, ValueError, RecursionError) as error:
-        raise _invalid(error) from error
+        raise invalid_schema(error) from error
     if any(_has_large_integer(part) for part, _ in subschemas(schema)):
         try:
             lark = process.call(compile_seconds(text), tool_grammar.write_value, text)
         except SandboxError as failure:
-            raise _invalid(failure) from None
+            raise invalid_schema(failure) from None
         return GrammarMatcher(Grammar(lark, "calls"), tokenizer)
     try:
         return GrammarMatcher(Grammar(text, "schema"), tokenizer)
@@ -146,7 +135,3 @@ def _unenforceable(keyword: str, where: str) -> GrammarError:
         f"The JSON schema's keyword {keyword!r:.80} at {where[-300:]} cannot be enforced. "
         "Remove or correct it."
     )
-
-
-def _invalid(error: Exception) -> GrammarError:
-    return GrammarError(f"The JSON schema is not valid: {error!s:.300}. Correct it.")

@@ -1,6 +1,7 @@
 """The routes of all protocols, and the uvicorn server that serves them."""
 
 import asyncio
+import contextlib
 import socket
 from collections.abc import Awaitable, Callable, Sequence
 
@@ -17,6 +18,7 @@ from localspec.server.api_error import GONE, APIError
 from localspec.server.bodies import Json
 from localspec.server.connection import TimedConnection
 from localspec.server.pool import ModelPool
+from localspec.server.private_listener import PrivateListener
 from localspec.server.protocols import (
     anthropic,
     llama_cpp,
@@ -115,6 +117,7 @@ def make_server(
     *,
     origins: Sequence[str] = (),
     truncate: bool | None = None,
+    private: PrivateListener | None = None,
 ) -> uvicorn.Server:
     pool = models if isinstance(models, ModelPool) else ModelPool.of(models)
     state = ServerState(pool, queue_size, truncate)
@@ -134,6 +137,12 @@ def make_server(
     )
 
     class GracefulServer(uvicorn.Server):
+        async def main_loop(self) -> None:
+            async with (
+                private.serving(pool, GRACE_SECONDS) if private else contextlib.nullcontext()
+            ):
+                await super().main_loop()
+
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
             """uvicorn would cut off the replies that are left, each with a traceback."""
             asyncio.get_running_loop().call_later(GRACE_SECONDS, state.stopped.set)

@@ -15,8 +15,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
-from localspec.server import instances
-from localspec.server.instances import Announcement, Instance
+from localspec.api.remote import instances
+from localspec.api.remote.instances import Announcement, Instance
 from localspec_registry import storage
 from localspec_registry.errors import LocalspecError, StorageError
 

@@ -1,9 +1,10 @@
 """Resolves a client's `model` to an installed model or a preset, and never to a path."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from typing import Any
 
 from localspec.server.api_error import APIError
 from localspec.settings.values import Defaults, Preset
@@ -21,11 +22,17 @@ def identity_of(file: LocalModel) -> object:
 
 @dataclass(frozen=True)
 class ServedModel:
-    """A model's file and a preset, under the name that clients know them by."""
+    """A model's file and a preset, under the name that clients know them by.
+
+    The server's own user may give `overrides` of the server's load options, and may open a file
+    that is not installed. Such a model is `private`, and is never chosen for a request without a name.
+    """
 
     name: str
     file: LocalModel
     preset: Preset = field(default_factory=Preset)
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    private: bool = False
 
     @property
     def modified(self) -> datetime:

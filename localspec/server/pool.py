@@ -26,6 +26,7 @@ from localspec.server.threads import in_thread, run_to_completion
 from localspec.settings.values import Defaults, Preset
 from localspec_registry.library import LocalModel
 from localspec_registry.metadata import modelfile
+from localspec_registry.progress import Report
 
 log = logging.getLogger(__name__)
 _UNITS = {"ms": 1e-3, "s": 1, "m": 60, "h": 3600}
@@ -66,6 +67,7 @@ class PoolEntry:
 
     It was loaded as `served`, with `keywords`. `stamps` are those of its files before the load.
     One that is `retiring` takes no new requests. Its prompts are made one at a time.
+    It does not expire while its user has `connections` to it, but may make way for another model.
     """
 
     model: Model
@@ -81,6 +83,11 @@ class PoolEntry:
     closed: asyncio.Event = field(default_factory=asyncio.Event)
     prompt_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     expiry: asyncio.Task[None] | None = None
+    connections: set[object] = field(default_factory=set)
+
+    @property
+    def stays_seconds(self) -> float:
+        return math.inf if self.connections else self.keep_alive
 
 
 class ModelPool:
@@ -98,13 +105,20 @@ class ModelPool:
 
     @classmethod
     def of(
-        cls, model: Model, settings: Callable[[], Defaults] = Defaults, preset: str = ""
+        cls,
+        model: Model,
+        settings: Callable[[], Defaults] = Defaults,
+        preset: str = "",
+        keywords: Mapping[str, Any] = {},
     ) -> Self:
-        """A pool of one model, which answers to any name with the defaults of `preset`."""
+        """A pool of one model, which answers to any name with the defaults of `preset`.
+
+        `keywords` are those with which the model was loaded.
+        """
         details = details_of(model)
         only = ServedModel(model.name, details.file, settings().presets.get(preset, Preset()))
         pool = cls(ModelNames(settings, only), {"parallel": details.parallel}, math.inf)
-        pool.entries.append(PoolEntry(model, details, only, {}, math.inf, {}))
+        pool.entries.append(PoolEntry(model, details, only, dict(keywords), math.inf, {}))
         return pool
 
     @property
@@ -114,9 +128,13 @@ class ModelPool:
 
     async def find(self, name: str) -> ServedModel:
         """Editors that name no model get the one that was used last."""
-        self._retire_changed()
+        self.retire_changed()
         if not (name or self.names.only or self.names.settings().model):
-            generators = [each for each in self.entries if not each.details.file.info.unfit]
+            generators = [
+                each
+                for each in self.entries
+                if not (each.details.file.info.unfit or each.served.private)
+            ]
             if last := max(generators, key=lambda each: each.used, default=None):
                 loading = last.served.preset.load
                 return ServedModel(last.model.name, last.details.file, Preset(load=loading))
@@ -124,12 +142,12 @@ class ModelPool:
 
     @contextlib.asynccontextmanager
     async def use(
-        self, served: ServedModel, keep_alive: float | None = None
+        self, served: ServedModel, keep_alive: float | None = None, progress: Report | None = None
     ) -> AsyncIterator[PoolEntry]:
         entry = self.entry_for(served)
         if not entry:
             async with self._change_lock:
-                entry = self.entry_for(served) or await self._load(served)
+                entry = self.entry_for(served) or await self._load(served, progress)
         if entry.expiry:
             entry.expiry.cancel()
         entry.users += 1
@@ -151,9 +169,16 @@ class ModelPool:
         """Unloads the model now, or else as soon as it is not in use."""
         if (entry := self.entry_for(served)) and not self.names.only:
             entry.keep_alive = 0
+            entry.connections.clear()
             self._start_expiry(entry)
             if entry.expiry and not entry.users:
                 await asyncio.wait([entry.expiry])
+
+    def disconnect(self, connection: object) -> None:
+        for entry in self.entries:
+            if connection in entry.connections:
+                entry.connections.remove(connection)
+                self._start_expiry(entry)
 
     def unload_soon(self, names: Sequence[str], as_drafts: bool) -> Future[list[str]]:
         """Unloads these models when their replies end, and names them. Any thread may call it.
@@ -183,7 +208,7 @@ class ModelPool:
         """The size that the model's context can grow to, or an estimate if it is not loaded."""
         if entry := self.entry_for(served):
             return entry.model.context
-        return await in_thread(expected_context, served.file, self._keywords_of(served))
+        return await in_thread(expected_context, served.file, self.keywords_of(served))
 
     def close(self) -> None:
         """Closes every model. The event loop must have ended."""
@@ -193,14 +218,21 @@ class ModelPool:
     def entry_for(self, served: ServedModel) -> PoolEntry | None:
         if self.names.only:
             return self.entries[0]
-        wanted = identity_of(served.file), self._keywords_of(served)
+        wanted = identity_of(served.file), self.keywords_of(served)
         for each in self.entries:
             if (identity_of(each.details.file), each.keywords) == wanted and not each.retiring:
                 return each
         return None
 
-    def _keywords_of(self, served: ServedModel) -> dict[str, Any]:
-        return {**self.names.settings().load, **served.preset.load, **self._keywords}
+    def keywords_of(self, served: ServedModel) -> dict[str, Any]:
+        if self.names.only:
+            return self.entries[0].keywords
+        return {
+            **self.names.settings().load,
+            **served.preset.load,
+            **self._keywords,
+            **served.overrides,
+        }
 
     def _has_changed(self, entry: PoolEntry) -> bool:
         """Whether its files are replaced or removed, or the settings now load it in another way."""
@@ -209,30 +241,30 @@ class ModelPool:
         served, presets = entry.served, self.names.settings().presets
         if served.name != served.file.name:
             served = replace(served, preset=presets.get(served.name, served.preset))
-        if self._keywords_of(served) != entry.keywords:
+        if self.keywords_of(served) != entry.keywords:
             return True
         return any(_stamp(path) != stamp for path, stamp in entry.stamps.items())
 
-    def _retire_changed(self) -> None:
+    def retire_changed(self) -> None:
         """A model that has changed ends its replies, and is then unloaded."""
         for entry in self.entries:
             if not entry.retiring and self._has_changed(entry):
                 entry.retiring = True
                 self._start_expiry(entry)
 
-    async def _load(self, served: ServedModel) -> PoolEntry:
+    async def _load(self, served: ServedModel, progress: Report | None) -> PoolEntry:
         self._loop = asyncio.get_running_loop()
-        file, keywords = served.file, self._keywords_of(served)
+        file, keywords = served.file, self.keywords_of(served)
         while self.entries:
             others = [details_of(each.model) for each in self.entries]
             if await in_thread(fits_beside, file, keywords, others):
                 break
-            await self._unload(min(self.entries, key=lambda each: (each.users > 0, each.used)))
+            await self._unload(min(self.entries, key=_demand))
 
         async def add() -> PoolEntry:
             name = file.path if file.origin == "path" else file.name
             stamps = {path: _stamp(path) for path in _files(file, keywords)}
-            model = await in_thread(lambda: load(name, **keywords))
+            model = await in_thread(lambda: load(name, progress=progress, **keywords))
             entry = PoolEntry(model, details_of(model), served, keywords, self._keep_alive, stamps)
             log.info(f"Loaded {model.name} on {model.device}, for up to {model.context} tokens.")
             for notice in entry.details.notices:
@@ -256,7 +288,7 @@ class ModelPool:
 
     async def _expire(self, entry: PoolEntry) -> None:
         """A deleted file keeps its room on the disk for as long as it is loaded."""
-        end = time.monotonic() + (0 if entry.retiring else entry.keep_alive)
+        end = time.monotonic() + (0 if entry.retiring else entry.stays_seconds)
         while (left := end - time.monotonic()) > 0 and entry in self.entries:
             await asyncio.sleep(min(left, CHECK_SECONDS))
             if self._has_changed(entry):
@@ -280,6 +312,11 @@ class ModelPool:
         finally:
             entry.closed.set()
         log.info(f"Unloaded {entry.model.name}.")
+
+
+def _demand(entry: PoolEntry) -> tuple[bool, bool, float]:
+    """The model with the least is the first to make way."""
+    return entry.users > 0, bool(entry.connections), entry.used
 
 
 def _files(file: LocalModel, keywords: Mapping[str, Any]) -> list[Path]:

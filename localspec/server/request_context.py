@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import logging
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, cast
 
@@ -16,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 from localspec.api.internal import grow_context
 from localspec.api.model import Model
 from localspec.api.reply import Reply
-from localspec.events import Event, Finish, Notice, Prefill, Step
+from localspec.events import Event, Finish, Notice, Prefill, Stats, Step
 from localspec.server import bodies
 from localspec.server.api_error import GONE, APIError
 from localspec.server.bodies import Body
@@ -265,14 +265,7 @@ class RequestContext:
         words = [self.request.method, _printable(self.request.scope["path"]), str(status)]
         words += [f"model={self._model}"] if self._model else []
         if stats := [choice.reply.stats for choice in self._choices]:
-            accepted, drafted = sum(s.accepted for s in stats), sum(s.drafted for s in stats)
-            words += [
-                f"prompt={sum(s.prompt_tokens for s in stats)}",
-                f"cached={sum(s.cached_tokens for s in stats)}",
-                f"tokens={sum(s.tokens for s in stats)}",
-                f"speed={sum(s.tokens_per_second for s in stats):.1f}/s",
-                f"accepted={accepted}/{drafted}",
-            ]
+            words += stats_words(stats)
         if self._dropped:
             words.append(f"dropped={self._dropped}")
         if invalid := sum(len(choice.filter.invalid) for choice in self._choices):
@@ -290,6 +283,17 @@ def _parse(kind: type[_Body], data: bytes) -> tuple[_Body, list[str]]:
     """The body, and the names of the fields that are ignored."""
     body = kind.parse(data)
     return body, list(dict.fromkeys(body.ignored()))[:_MOST_NAMES_LOGGED]
+
+
+def stats_words(stats: Sequence[Stats]) -> list[str]:
+    """The figures of a request's replies, for its line in the log."""
+    return [
+        f"prompt={sum(s.prompt_tokens for s in stats)}",
+        f"cached={sum(s.cached_tokens for s in stats)}",
+        f"tokens={sum(s.tokens for s in stats)}",
+        f"speed={sum(s.tokens_per_second for s in stats):.1f}/s",
+        f"accepted={sum(s.accepted for s in stats)}/{sum(s.drafted for s in stats)}",
+    ]
 
 
 def _printable(name: str) -> str:

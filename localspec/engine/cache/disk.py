@@ -19,9 +19,12 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from localspec.backend.kv.states import SeqState
 from localspec_registry import folders, private, storage
+
+if TYPE_CHECKING:
+    from localspec.backend.kv.states import SeqState
 
 VERSION = 1
 RELIST_SECONDS = 5.0
@@ -66,7 +69,10 @@ class DiskPromptCache:
         at = bisect.bisect_left(entries, list(tokens), key=_TOKENS)
         return entries[max(0, at - _NEIGHBOURS) : at + _NEIGHBOURS]
 
-    def load(self, entry: DiskEntry) -> SeqState | None:
+    def load(self, entry: DiskEntry) -> "SeqState | None":
+        # A chat that uses the server deletes files too, and does without llama.cpp.
+        from localspec.backend.kv.states import SeqState
+
         with self._discarding_if_unsound(entry.path), zipfile.ZipFile(entry.path) as archive:
             checkpoints = {n: archive.read(f"checkpoint-{n}") for n in entry.checkpoints}
             head_state = archive.read("trail") if "trail" in archive.namelist() else b""
@@ -92,7 +98,7 @@ class DiskPromptCache:
         if entry in entries:
             entries.remove(entry)
 
-    def store(self, snapshot: SeqState, label: str, salt: str | None = None) -> bool:
+    def store(self, snapshot: "SeqState", label: str, salt: str | None = None) -> bool:
         path = self._folder / f"{self._prefix(salt)}-{_hashed(label)}-{uuid.uuid4().hex}.zip"
         scratch = path.with_suffix(".part")
         about = {"tokens": snapshot.tokens, "checkpoints": list(snapshot.checkpoints)}

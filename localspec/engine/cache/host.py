@@ -10,6 +10,8 @@ from localspec.engine.cache.disk import DiskEntry, DiskPromptCache
 
 # So few tokens are prefilled sooner than they are fetched.
 MIN_REUSE_TOKENS = 16
+# The start of the labels of sequences that never go to disk.
+IN_MEMORY = "in memory "
 _MAX_ENTRIES = 16
 _MIN_DISK_TOKENS = 256
 
@@ -22,7 +24,7 @@ def is_covered(length: int, shared: int) -> bool:
 class CacheKey(NamedTuple):
     """The owner of a cached sequence. Only requests with the same `salt` may reuse it.
 
-    It is deleted by its `label`. Without one it never goes to disk.
+    It is deleted by its `label`. Without one, or with one of `IN_MEMORY`, it never goes to disk.
     """
 
     label: str | None = None
@@ -73,7 +75,9 @@ class PromptCache:
     def wants(self, tokens: Sequence[int], key: CacheKey) -> bool:
         """Whether such a sequence would be written to disk. One that is there counts as used."""
         label, salt = key
-        if not self._disk or label is None or len(tokens) < _MIN_DISK_TOKENS:
+        if not self._disk or label is None or label.startswith(IN_MEMORY):
+            return False
+        if len(tokens) < _MIN_DISK_TOKENS:
             return False
         for entry in self._disk.nearest(tokens, salt):
             if (

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from localspec.server import instances
+from localspec.api.remote import instances
 from localspec.server.background import log
 from localspec_registry.errors import LocalspecError
 

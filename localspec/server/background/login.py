@@ -14,11 +14,12 @@ from pathlib import Path
 
 import psutil
 
-from localspec.server import control, instances
+from localspec.api.remote import instances
+from localspec.api.remote.instances import Instance
+from localspec.server import control
 from localspec.server.background import log
 from localspec.server.background.launch import Launch, runs, wait_until_serving
 from localspec.server.background.manager import ServiceManager
-from localspec.server.instances import Instance
 from localspec_registry import folders, private, storage
 from localspec_registry.errors import LocalspecError, StorageError
 

@@ -100,7 +100,7 @@ def _details(file: LocalModel) -> Json:
 
 def _running(entry: PoolEntry) -> Json:
     model, details = entry.model, details_of(entry.model)
-    stays = entry.keep_alive == math.inf
+    stays = entry.stays_seconds == math.inf
     since = time.time() if entry.users else entry.used
     expiry = _NEVER if stays else datetime.fromtimestamp(since + entry.keep_alive, UTC)
     return _summary(model.name, details.file) | {

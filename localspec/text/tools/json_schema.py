@@ -1,8 +1,11 @@
 """Lists the JSON Schema keywords that a grammar knows, and walks the subschemas of a schema."""
 
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+from localspec.errors import GrammarError
 
 Schema = dict[str, Any]
 
@@ -27,6 +30,20 @@ _KNOWN = _ONE_SCHEMA | _MANY_SCHEMAS | _NAMED_SCHEMAS | _ASSERTIONS | ANNOTATION
 _FORMATS = {
     "date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid",
 }  # fmt: skip
+
+
+def as_json(schema: Mapping[str, Any] | type) -> str:
+    """A Pydantic model drops other keys, though its schema allows them. So it gets none."""
+    export = getattr(schema, "model_json_schema", None)
+    try:
+        plain = close_objects(export()) if export else schema
+        return json.dumps(plain, default=dict, allow_nan=False)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise invalid_schema(error) from error
+
+
+def invalid_schema(error: Exception) -> GrammarError:
+    return GrammarError(f"The JSON schema is not valid: {error!s:.300}. Correct it.")
 
 
 def is_known(keyword: str) -> bool:

@@ -34,7 +34,7 @@ class ToolSet:
 
 
 def tool_set_of(options: RequestOptions) -> ToolSet:
-    schemas = tuple(map(_schema, options["tools"] or ()))
+    schemas = tuple(map(schema_of, options["tools"] or ()))
     named = {schema["function"]["name"]: schema for schema in schemas}
     if len(named) < len(schemas):
         raise OptionError("Two tools have the same name. Rename one.")
@@ -98,7 +98,8 @@ def text(result: object) -> str:
     return result if isinstance(result, str) else to_json(result, fallback=str).decode()
 
 
-def _schema(tool: Tool) -> dict[str, Any]:
+def schema_of(tool: Tool) -> dict[str, Any]:
+    """The tool in OpenAI's shape, which this gives back unchanged."""
     given = tool.get("function", tool) if isinstance(tool, Mapping) else _describe(tool)
     if not isinstance(given, Mapping) or not isinstance(name := given.get("name"), str):
         raise OptionError(f"A tool needs a function with a name, which {tool!r:.80} lacks.")

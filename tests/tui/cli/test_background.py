@@ -18,7 +18,8 @@ import pytest
 import typer
 
 import localspec
-from localspec.server import control, instances
+from localspec.api.remote import instances
+from localspec.server import control
 from localspec.server.background import launchd, log, login, windows
 from localspec.server.background.launchd import LaunchAgent
 from localspec.server.background.systemd import SystemdUnit

@@ -73,6 +73,7 @@ class ChatApp(App[None]):
         self.model_host = ModelHost(
             prompt_cache.ChatPromptCache(deleted),
             updated=lambda loaded: self.post_message(ModelUpdated(loaded)),
+            lost=self._server_lost,
         )
         if preset:
             chat.configure(defaults.chat.with_preset(preset))
@@ -248,10 +249,15 @@ class ChatApp(App[None]):
         self, name: str, options: dict[str, Any], earlier: tuple[str, dict[str, Any]] | None = None
     ) -> None:
         self.loaded, self._name, self.load_options = None, name, options
-        usual = (self.defaults.load | self._flags).get("disk_cache", prompt_cache.DEFAULT_MEGABYTES)
-        options = {"disk_cache": usual} | options
-        self._finish_load(self.model_host.load(name, options), earlier)
+        if (disk_cache := (self.defaults.load | self._flags).get("disk_cache")) is not None:
+            options = {"disk_cache": disk_cache} | options
+        self._finish_load(self.model_host.load(name, options, self.defaults.load), earlier)
         self.conversation.show_status()
+
+    def _server_lost(self) -> None:
+        assert self._name
+        self.conversation.note("The server has stopped, so the model is loaded again.")
+        self._load(self._name, self.load_options)
 
     @work
     async def _finish_load(
@@ -262,10 +268,12 @@ class ChatApp(App[None]):
         [outcome] = await asyncio.gather(asyncio.wrap_future(load.result), return_exceptions=True)
         if load.cancelled:
             return
+        for notice in load.notices:
+            screen.note(notice)
         if isinstance(outcome, ModelState):
             self.loaded = outcome
             self._prefer("model", outcome.reference)
-            if outcome.device == "CPU":
+            if outcome.device == "CPU" and not outcome.in_server:
                 self._hint_at_gpu()
         elif earlier:
             screen.note(f"{outcome}\nThe model is loaded as it was before.", error=True)

@@ -1,8 +1,8 @@
-"""Loads the chat's model, and runs its requests one at a time."""
+"""Loads the chat's model or connects to it, and runs its requests one at a time."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent import futures
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -12,7 +12,8 @@ from localspec.api import internal
 from localspec_tui import figures
 from localspec_tui.chat import prompts
 from localspec_tui.chat.message import Message
-from localspec_tui.chat.prompt_cache import ChatPromptCache
+from localspec_tui.chat.prompt_cache import DEFAULT_MEGABYTES, ChatPromptCache
+from localspec_tui.opening import open_model
 
 _Result = TypeVar("_Result")
 
@@ -29,31 +30,37 @@ class ModelState:
     sampling: dict[str, object]
     takes_images: bool
     cost_curve: list[float]
+    in_server: bool
 
     @classmethod
     def of(cls, model: "localspec.Model") -> "ModelState":
-        details = internal.model_details.details_of(model)
+        summary = internal.summary_of(model)
         return cls(
             name=model.name,
-            reference=str(details.file.path) if details.file.origin == "path" else model.name,
+            reference=summary.reference,
             drafts=model.drafts,
             device=model.device,
             context=model.context,
-            sampling=dict(details.sampling),
+            sampling=dict(summary.sampling),
             takes_images="images" in model.capabilities,
             cost_curve=model.cost_curve(),
+            in_server=summary.server_keywords is not None,
         )
 
 
 @dataclass
 class ModelLoad:
-    """A load and its progress, which the loading thread sets. A later load cancels it."""
+    """A load and its progress, which the loading thread sets. A later load cancels it.
+
+    `notices` say how its options differ from a server's, and what follows from that.
+    """
 
     name: str
     stage: str = "Starting"
     done: float = 0
     total: float = 0
     cancelled: bool = False
+    notices: list[str] = field(default_factory=list)
     result: futures.Future[ModelState] = field(init=False)
 
     def report(self, progress: localspec.Progress) -> None:
@@ -76,15 +83,21 @@ class ModelHost:
     """The owner of the chat's model. The event loop calls it, and reads the replies.
 
     All that blocks runs in order on one thread, so a message that is sent during a load waits for
-    it. That thread calls `updated` whenever a request may have changed the model's state.
+    it. That thread calls `updated` whenever a request may have changed the model's state. A request
+    that finds the model's server gone first calls `lost`, which is to start another load.
     """
 
-    def __init__(self, cache: ChatPromptCache, updated: Callable[[ModelState], object]) -> None:
-        self._cache, self._updated = cache, updated
+    def __init__(
+        self,
+        cache: ChatPromptCache,
+        updated: Callable[[ModelState], object],
+        lost: Callable[[], object],
+    ) -> None:
+        self._cache, self._updated, self._lost = cache, updated, lost
         self._thread = futures.ThreadPoolExecutor(1)
         self._model: localspec.Model | None = None
         self._load: ModelLoad | None = None
-        self._in_load = False
+        self._in_load = self._in_server = False
         self._request_lock = asyncio.Lock()
         self._read_ahead: asyncio.Task[object] | None = None
         self._chats_to_discard: set[int] = set()
@@ -93,15 +106,17 @@ class ModelHost:
     def loading(self) -> ModelLoad | None:
         return self._load if self._load and not self._load.result.done() else None
 
-    def load(self, name: str, keywords: dict[str, Any]) -> ModelLoad:
+    def load(self, name: str, keywords: dict[str, Any], settings: Mapping[str, Any]) -> ModelLoad:
         """Frees the old model first, since two may not fit. Any reply must have been stopped."""
 
         def work() -> ModelState:
             self._free()
             self._in_load = True
             try:
-                self._model = localspec.load(name, progress=load.report, **keywords)
-                return ModelState.of(self._model)
+                notify, own = load.notices.append, {"disk_cache": DEFAULT_MEGABYTES}
+                self._model = open_model(name, keywords, settings, notify, load.report, own)
+                self._in_server = (state := ModelState.of(self._model)).in_server
+                return state
             finally:
                 self._in_load = False
 
@@ -193,13 +208,16 @@ class ModelHost:
             self._clean_cache()
 
     def stop(self, seconds: float) -> bool:
-        """Frees the model, and tells whether that was done. A load is awaited for `seconds`."""
+        """Frees the model, and tells whether that was done.
+
+        A load or a server is awaited only for `seconds`.
+        """
         self._interrupt()
         self._clean_cache()
         freed = self._thread.submit(self._free)
         # Long chats take longer to write to disk, and that is waited for.
         while not futures.wait([freed], seconds).done:
-            if self._in_load:
+            if self._in_load or self._in_server:
                 return False
         return True
 
@@ -211,6 +229,8 @@ class ModelHost:
     @contextlib.asynccontextmanager
     async def _one_request(self) -> AsyncIterator[None]:
         async with self._request_lock:
+            if (model := self._model) and internal.has_lost_server(model) and not self.loading:
+                self._lost()
             self._clean_cache()
             try:
                 yield
@@ -239,7 +259,7 @@ class ModelHost:
         return self._model
 
     def _fitted(self, reply: "localspec.Reply", messages: list[Message]) -> FittedPrompt:
-        model = ModelState.of(self._require_model()).reference
+        model = internal.summary_of(self._require_model()).reference
         last_dropped = prompts.last_dropped(messages, reply.dropped)
         return FittedPrompt(model, reply.stats.prompt_tokens, last_dropped)
 

@@ -5,10 +5,9 @@ from collections.abc import Callable
 
 import localspec
 from localspec.api import internal
+from localspec.api.internal import UNSENT
 
 DEFAULT_MEGABYTES = 4096
-# The label of a prompt that was read ahead with text that the history does not hold.
-_UNSENT = "unsent"
 
 
 class ChatPromptCache:
@@ -26,7 +25,7 @@ class ChatPromptCache:
         """The label for a chat's next request. A prompt with none is never written to disk."""
         if self._deleted_chats is None:
             return None
-        return _UNSENT if unsent or chat is None or chat in self._deleted else chat_label(chat)
+        return UNSENT if unsent or chat is None or chat in self._deleted else chat_label(chat)
 
     def delete_files(self, chat: int) -> None:
         """Deletes every model's files of this chat."""
@@ -42,7 +41,7 @@ class ChatPromptCache:
             internal.discard_prompts(model, None)
 
     def discard_unsent(self, model: "localspec.Model | None") -> None:
-        _discard(_UNSENT, model)
+        _discard(UNSENT, model)
 
     def clean(self, model: "localspec.Model | None") -> None:
         """Deletes the prompts of deleted chats, and unsent text that has spilled to the disk."""
@@ -53,7 +52,7 @@ class ChatPromptCache:
         self._deleted |= deleted
         for chat in deleted:
             _discard(chat_label(chat), model)
-        _discard(_UNSENT, model if deleted else None)
+        _discard(UNSENT, model if deleted else None)
 
 
 def chat_label(chat: int) -> str:

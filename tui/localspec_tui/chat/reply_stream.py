@@ -39,7 +39,11 @@ class ReplyStream:
         self, host: ModelHost, chat: int | None, messages: list[Message], options: dict[str, Any]
     ) -> None:
         try:
-            self._take(await host.reply(chat, messages, options, self._take))
+            try:
+                finish = await host.reply(chat, messages, options, self._take)
+            except localspec.ServerError:  # The host loads the model again.
+                finish = await host.reply(chat, self._to_go_on(messages), options, self._take)
+            self._take(finish)
         except Exception as error:
             self._take(error)
 
@@ -59,6 +63,13 @@ class ReplyStream:
         """What the user should be told since the turn was last drawn."""
         notes, self._notes, self.changed = self._notes, [], False
         return notes
+
+    def _to_go_on(self, messages: list[Message]) -> list[Message]:
+        """The prompt for the rest of the reply. A call cannot go on from its middle."""
+        begun = self.turn.message
+        begun.calls = []
+        earlier = [message for message in messages if message is not begun]
+        return [*earlier, begun] if begun.content or begun.reasoning else earlier
 
     def _take(self, event: FittedPrompt | localspec.Event | Exception) -> None:
         self.changed = self._unsaved = True

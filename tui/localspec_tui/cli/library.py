@@ -60,7 +60,7 @@ def remove(
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
 ) -> None:
     """Delete a pulled model, or forget an imported one."""
-    from localspec.server import instances
+    from localspec.api.internal import instances
     from localspec_tui.cli import stop
 
     plan, servers = removal.plan_removal(model), instances.running()

@@ -18,7 +18,7 @@ def ps(
     as_json: AsJson = False,
 ) -> None:
     """Show the models that `serve` has loaded."""
-    from localspec.server import instances
+    from localspec.api.internal import instances
     from localspec_registry.progress import size_text
 
     servers = instances.running()

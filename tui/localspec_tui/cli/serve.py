@@ -65,6 +65,7 @@ def serve(
     from localspec.server.background import log
     from localspec.server.control import ControlListener
     from localspec.server.pool import seconds_of
+    from localspec.server.private_listener import PrivateListener
     from localspec.server.security import origin_of
     from localspec_tui.cli import serve_background
 
@@ -86,11 +87,15 @@ def serve(
         port = listener.getsockname()[1]
         here = {"0.0.0.0": "127.0.0.1", "::": "::1", "": "127.0.0.1"}.get(host, host)
         control = stack.enter_context(contextlib.closing(ControlListener(_url(here, port))))
+        private = stack.enter_context(contextlib.closing(PrivateListener()))
+        control.announcement.update(port=private.port)
         if log_file:
             stack.enter_context(log.kept_small(log_file))
         stack.enter_context(_logging("%Y-%m-%d %X" if log_file else "%X"))
         pool = stack.enter_context(contextlib.closing(_pool(model, loading, seconds)))
-        server = make_server(pool, host, api_key, queue, origins=origins, truncate=truncate)
+        server = make_server(
+            pool, host, api_key, queue, origins=origins, truncate=truncate, private=private
+        )
         only = pool.entries[0].model if pool.names.only else None
         tell(f"Serving {only.name if only else 'all installed models'} at {_url(host, port)}/v1")
         control.unload = pool.unload_soon
@@ -100,7 +105,7 @@ def serve(
 
 
 def _refuse_own_port(port: int) -> None:
-    from localspec.server import instances
+    from localspec.api.internal import instances
 
     for server in instances.running():
         if server.url.endswith(f":{port}"):
@@ -136,7 +141,8 @@ def _pool(name: str | None, loading: LoadKeywords, keep_alive: float) -> "ModelP
     settings = followed.current()
     preset = settings.presets.get(name)
     chosen, loading = with_settings(None if preset else name, loading, preset, settings)
-    pool = ModelPool.of(load_showing_progress(chosen or name, loading), followed.current, name)
+    model = load_showing_progress(chosen or name, loading)
+    pool = ModelPool.of(model, followed.current, name, loading)
     for notice in pool.entries[0].details.notices:
         tell(notice)
     return pool

@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 import localspec
-from localspec.server import control, instances
+from localspec.api.internal import instances
+from localspec.server import control
 from localspec.server.background import login
-from localspec.server.instances import Instance
 from localspec.settings.reader import read_defaults
 from localspec_tui.cli.output import tell
 
@@ -34,7 +34,7 @@ def stop(
         tell("No server is running.")
 
 
-def end(servers: Sequence[Instance]) -> None:
+def end(servers: Sequence[instances.Instance]) -> None:
     with login.pausing(servers):
         control.end(servers)
     for server in servers:
@@ -48,7 +48,9 @@ def end(servers: Sequence[Instance]) -> None:
             )
 
 
-def unload(servers: Sequence[Instance], names: Sequence[str], as_drafts: bool = False) -> bool:
+def unload(
+    servers: Sequence[instances.Instance], names: Sequence[str], as_drafts: bool = False
+) -> bool:
     """Whether any was loaded. `serve MODEL` never unloads its model, so it is not asked."""
     unloaded = False
     for server in servers:

@@ -41,7 +41,8 @@ def keys_text(*keys: tuple[str, str]) -> Content:
 
 
 def gauge_text(model: ModelState, tokens_used: int, left_out: int) -> str:
-    text = f"{model.device} · context {tokens_used / model.context:.0%}"
+    place = f"server, {model.device}" if model.in_server else model.device
+    text = f"{place} · context {tokens_used / model.context:.0%}"
     return f"{text} · {figures.count(left_out, 'message')} left out" if left_out else text
 
 

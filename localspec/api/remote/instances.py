@@ -13,6 +13,18 @@ import psutil
 
 from localspec_registry import folders, private, storage
 
+PRIVATE_HOST = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class PrivatePort:
+    """Where `connect` reaches a server, and the key that each end shows to the other."""
+
+    version: str
+    number: int
+    client_key: str
+    server_key: str
+
 
 @dataclass(frozen=True)
 class Instance:
@@ -26,10 +38,11 @@ class Instance:
     ready: bool
     only: str | None
     drafts: list[str]
+    port: PrivatePort | None
 
 
 class Announcement:
-    """This process's file. A server that cannot write it serves all the same."""
+    """This process's file, which is private. A server that cannot write it serves all the same."""
 
     def __init__(self, url: str) -> None:
         self._file, self._lock = folder() / f"{os.getpid()}.json", threading.Lock()
@@ -42,7 +55,7 @@ class Announcement:
             private.mkdir(self._file.parent)
             scratch = self._file.with_suffix(".part")
             with open(scratch, "w", encoding="utf-8", opener=private.opener) as file:
-                json.dump(self._facts, file)
+                json.dump(self._facts, file, default=vars)
             storage.replace(scratch, self._file)
 
     def renew(self) -> None:
@@ -69,7 +82,8 @@ def running() -> list[Instance]:
             facts = json.loads(file.read_bytes())
             if process := process_of(int(file.stem), facts["started"]):
                 state = facts.get("ready", True), facts.get("only"), facts.get("drafts", [])
-                found.append(Instance(process, str(facts["url"]), *state))
+                port = PrivatePort(**facts["port"]) if facts.get("port") else None
+                found.append(Instance(process, str(facts["url"]), *state, port))
     return found
 
 
@@ -80,6 +94,12 @@ def process_of(pid: int, started: float) -> psutil.Process | None:
         if abs(process.create_time() - started) < 2 and is_alive(process):
             return process
     return None
+
+
+def is_suspended(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.status() == psutil.STATUS_STOPPED
+    return False
 
 
 def is_alive(process: psutil.Process) -> bool:

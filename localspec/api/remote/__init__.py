@@ -1,0 +1,1 @@
+"""The client of the user's own server. It imports neither NumPy nor llama.cpp."""
