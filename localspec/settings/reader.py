@@ -28,8 +28,8 @@ from localspec.text import files
 # Version 2 added [presets] and [mcp], so a file of version 1 is read as it is.
 VERSION = 2
 _TOP_LEVEL = {"version": int, "model": str, "theme": str, "read_ahead": bool, "mcp_files": list}
-_SERVER = {"command": str, "args": list, "env": dict, "cwd": str, "url": str, "headers": dict}
-_SERVER |= {"allow": list, "timeout": int}
+_SERVER: dict[str, type] = {"command": str, "args": list, "env": dict, "cwd": str}
+_SERVER |= {"url": str, "headers": dict, "allow": list, "timeout": int}
 _DEPTHS = {"load": 1, "chat": 1, "presets": 2, "mcp": 2}
 Key = tuple[str, ...]
 

@@ -36,7 +36,7 @@ def test_the_file_is_private_and_versioned(history, tmp_path):
     chat_of(history, "Hi")
     assert {is_private(path) for path in tmp_path.glob("chats*")} == {True}
     with contextlib.closing(sqlite3.connect(tmp_path / "chats.sqlite")) as db:
-        assert db.execute("PRAGMA user_version").fetchone() == (2,)
+        assert db.execute("PRAGMA user_version").fetchone() == (3,)
 
 
 def test_an_edit_keeps_the_old_version(history):
@@ -95,7 +95,7 @@ def test_a_chat_that_another_window_deleted_is_saved_again(history, tmp_path):
     ("script", "told"),
     [
         (None, "damaged"),
-        ("PRAGMA user_version = 3", "newer"),
+        ("PRAGMA user_version = 4", "newer"),
         ("CREATE TABLE x (y)", "not a localspec"),
     ],
 )
@@ -237,4 +237,4 @@ def test_a_kill_at_any_statement_of_the_migration_loses_nothing(tmp_path):
             [(version,)] = db.execute("PRAGMA user_version")
             versions.add((version, len(db.execute("PRAGMA table_info(messages)").fetchall())))
         assert everything(path) == whole
-    assert versions == {(1, 9), (2, 12)}
+    assert versions == {(1, 9), (3, 13)}

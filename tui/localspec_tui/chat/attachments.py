@@ -3,7 +3,6 @@
 import base64
 import os
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
 from localspec import OptionError
@@ -63,8 +62,7 @@ def attach(path: Path) -> Attachment:
         raise OptionError(f"{path} is not a file or a folder. Save its text in a file first.")
     if is_image(path):
         return _image(path)
-    document = internal.documents.read_file(path)
-    return _attachment(document.name, document.length, [document], document.notices)
+    return Attachment.of_file(internal.documents.read_file(path))
 
 
 def _folder(path: Path) -> Attachment:
@@ -72,14 +70,7 @@ def _folder(path: Path) -> Attachment:
     summary = count(len(folder.documents), "file")
     if folder.unread:
         summary += f", without {folder.unread} that cannot be read"
-    return _attachment(folder.name, summary, folder.documents, folder.notices)
-
-
-def _attachment(
-    name: str, summary: str, documents: Sequence[internal.Document], notices: Sequence[str]
-) -> Attachment:
-    texts = {document.name: document.text for document in documents}
-    return Attachment(name, summary, texts, notices=list(notices))
+    return Attachment.of(folder.name, summary, folder.documents, folder.notices)
 
 
 def _image(path: Path) -> Attachment:

@@ -135,7 +135,7 @@ class Chat:
         for old in thread:
             new = self.add(old.role, old.content, attached=old.attachments)
             new.reasoning, new.finish, new.usage = old.reasoning, old.finish, old.usage
-            new.model, new.calls = old.model, old.calls
+            new.model, new.calls, new.notices = old.model, old.calls, old.notices
             self._history.update(new)
         return self.thread
 

@@ -41,6 +41,7 @@ COMMANDS = {
         Command("show", "show", "Show the model and what is set"),
         Command("preset", "preset", "Use a preset, or save one", "[NAME|save NAME]"),
         Command("attach", "attach", "Attach a file, a folder or an image", "[PATH]"),
+        Command("passages", "passages", "Search long files for each question", "[auto|on|off]"),
         Command("continue", "resume", "Go on with a reply that was cut"),
         Command("undo", "undo", "Take back your last message and its reply"),
         Command("think", "think", "Let the model reason first, or not", "[on|off|EFFORT]"),

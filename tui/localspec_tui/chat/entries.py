@@ -148,6 +148,7 @@ class Turn:
         calls = [group for call in self.message.calls for group in self._call(call, options)]
         parts = [
             self._handover(options),
+            [group for each in self.message.notices for group in Note(each).line_groups(options)],
             self._reasoning(self._cache),
             self._answer(self._cache),
             calls,

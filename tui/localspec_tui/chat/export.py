@@ -46,7 +46,7 @@ def file_stem(title: str) -> str:
 
 
 def _json(chat: Chat) -> str:
-    """A message has `attachments` and `calls` only where there are some."""
+    """A message has `attachments`, `calls` and `notices` only where there are some."""
     messages = [
         {"role": m.role, "content": m.content, "reasoning": m.reasoning} | _additions(m)
         for m in chat.thread
@@ -58,7 +58,7 @@ def _json(chat: Chat) -> str:
 
 def _additions(message: Message) -> dict[str, Any]:
     fields = asdict(message)
-    return {name: fields[name] for name in ("attachments", "calls") if fields[name]}
+    return {name: fields[name] for name in ("attachments", "calls", "notices") if fields[name]}
 
 
 def _markdown(chat: Chat) -> str:
@@ -67,6 +67,7 @@ def _markdown(chat: Chat) -> str:
         parts += ["## System", closed(chat.settings.system)]
     for message in chat.thread:
         parts += [f"## {message.role.capitalize()}", closed(message.text())]
+        parts += [f"> {' '.join(notice.split())}" for notice in message.notices]
         for call in message.calls:
             parts += [
                 internal.files.fenced(f"Call of {call.name}", call.arguments),

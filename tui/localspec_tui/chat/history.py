@@ -19,7 +19,7 @@ from localspec_registry.errors import StorageError
 from localspec_tui.chat.message import Attachment, Call, Message
 from localspec_tui.chat.snippet import CLOSE, OPEN, Snippet
 
-VERSION = 2
+VERSION = 3
 _APPLICATION_ID = 0x4C535043
 _LISTED = 200
 _WAIT_SECONDS = 5
@@ -120,9 +120,10 @@ class History:
             with self._transaction():
                 for m in self._waiting.values():
                     self._db.execute(
-                        "UPDATE messages SET content = ?, reasoning = ?, finish = ?, usage = ?, "
-                        "model = ?, calls = ? WHERE id = ?",
-                        (m.content, m.reasoning, m.finish, m.usage, m.model, _json(m.calls), m.id),
+                        "UPDATE messages SET content = :content, reasoning = :reasoning, "
+                        "finish = :finish, usage = :usage, model = :model, calls = :calls, "
+                        "notices = :notices WHERE id = :id",
+                        vars(m) | {"calls": _json(m.calls), "notices": json.dumps(m.notices)},
                     )
                     self._db.execute(
                         "UPDATE chats SET model = :model WHERE :model NOT IN ('', model) "
@@ -195,8 +196,8 @@ class History:
             raise StorageError("That chat has been deleted in another window. Choose another.")
         title, model, settings, leaf = heads[0]
         rows = self._run(
-            "SELECT id, parent, role, content, reasoning, finish, usage, model, attachments, calls "
-            "FROM messages WHERE chat = ? ORDER BY id",
+            "SELECT id, parent, role, content, reasoning, finish, usage, model, attachments, "
+            "calls, notices FROM messages WHERE chat = ? ORDER BY id",
             (chat,),
         )
         messages = [self._waiting.get(row[0]) or _message(row) for row in rows]
@@ -322,8 +323,9 @@ def _json(items: Sequence[Attachment | Call]) -> str:
 
 
 def _message(row: Any) -> Message:
-    *plain, attachments, calls = row
+    *plain, attachments, calls, notices = row
     message = Message(*plain)
+    message.notices = json.loads(notices)
     message.attachments = [Attachment(**each) for each in json.loads(attachments)]
     message.calls = [Call(**each) for each in json.loads(calls)]
     for call in message.calls:

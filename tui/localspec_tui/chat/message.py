@@ -1,5 +1,6 @@
 """A message of a chat, with what is attached to it and the tools that it calls."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,8 @@ _NOT_RUN = "This call was not run."
 class Attachment:
     """A file, folder or image. `texts` maps files' names to their text; `image` is a data: URL.
 
-    `notices` name the files that were not UTF-8.
+    `notices` say what was guessed or could not be read. `units` has the `Document.unit` of each file
+    that is not counted in lines.
     """
 
     name: str
@@ -20,6 +22,19 @@ class Attachment:
     texts: dict[str, str] = field(default_factory=dict)
     image: str = ""
     notices: list[str] = field(default_factory=list)
+    units: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, name: str, summary: str, documents: Sequence[internal.Document], notices: Sequence[str]
+    ) -> "Attachment":
+        texts = {each.name: each.text for each in documents}
+        units = {each.name: each.unit for each in documents if each.unit != "line"}
+        return cls(name, summary, texts, notices=list(notices), units=units)
+
+    @classmethod
+    def of_file(cls, document: internal.Document) -> "Attachment":
+        return cls.of(document.name, document.length, [document], document.notices)
 
 
 @dataclass
@@ -42,7 +57,10 @@ class Call:
 
 @dataclass(eq=False)
 class Message:
-    """A message. `model` wrote a reply, and is empty if none took it up or version 1 saved it."""
+    """A message. `model` wrote a reply, and is empty if none took it up or version 1 saved it.
+
+    A reply's `notices` say which passages of the files its model got, unless it got them whole.
+    """
 
     id: int
     parent: int | None
@@ -54,6 +72,15 @@ class Message:
     model: str = ""
     attachments: list[Attachment] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+    @property
+    def documents(self) -> list[internal.Document]:
+        return [
+            internal.Document(name, text, each.units.get(name, "line"))
+            for each in self.attachments
+            for name, text in each.texts.items()
+        ]
 
     @property
     def refused(self) -> bool:
@@ -68,9 +95,7 @@ class Message:
 
     def text(self, with_images: bool = False) -> str:
         """The text with its files. Unless its images go along, their names stand in for them."""
-        files = [
-            internal.files.fenced(*file) for each in self.attachments for file in each.texts.items()
-        ]
+        files = [document.fenced() for document in self.documents]
         images = [f"[Image: {a.name}]" for a in self.attachments if a.image and not with_images]
         return "\n\n".join(filter(None, [*images, *files, self.content]))
 

@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import threading
 from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent import futures
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import localspec
@@ -12,6 +13,7 @@ from localspec.api import internal
 from localspec_tui import figures
 from localspec_tui.chat import prompts
 from localspec_tui.chat.message import Message
+from localspec_tui.chat.passages import PassageChooser
 from localspec_tui.chat.prompt_cache import DEFAULT_MEGABYTES, ChatPromptCache
 from localspec_tui.opening import open_model
 
@@ -72,11 +74,26 @@ class ModelLoad:
 
 @dataclass(frozen=True)
 class FittedPrompt:
-    """A prompt that `model` has accepted. `last_dropped` is the latest message that it lacks."""
+    """A prompt that `model` has accepted. `last_dropped` is the latest message that it lacks.
+
+    `notices` say which passages it has in the place of whole files.
+    """
 
     model: str
     tokens: int
     last_dropped: Message | None
+    notices: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class PassageSearch:
+    """The progress of a search for passages, in passages."""
+
+    done: int
+    total: int
+
+
+ReplyEvent = FittedPrompt | PassageSearch | localspec.Event
 
 
 class ModelHost:
@@ -94,6 +111,7 @@ class ModelHost:
         lost: Callable[[], object],
     ) -> None:
         self._cache, self._updated, self._lost = cache, updated, lost
+        self.passages = PassageChooser()
         self._thread = futures.ThreadPoolExecutor(1)
         self._model: localspec.Model | None = None
         self._load: ModelLoad | None = None
@@ -130,15 +148,23 @@ class ModelHost:
         chat: int | None,
         messages: list[Message],
         options: dict[str, Any],
-        on_event: Callable[[FittedPrompt | localspec.Event], None],
+        on_event: Callable[[ReplyEvent], None],
     ) -> localspec.Finish:
         """Hands on each event of a reply but the last. Cancelling the task cancels the reply."""
 
-        def start() -> tuple["localspec.Reply", list[FittedPrompt | localspec.Event]]:
+        loop, ended = asyncio.get_running_loop(), threading.Event()
+
+        def searching(done: int, total: int) -> None:
+            if ended.is_set():
+                raise futures.CancelledError
+            loop.call_soon_threadsafe(lambda: ended.is_set() or on_event(PassageSearch(done, total)))
+
+        def start() -> tuple["localspec.Reply", list[ReplyEvent]]:
             model = self._require_model()
-            prompt = prompts.prompt_for(model, messages)
+            arranged, told = self.passages.arrange(model, messages, options, searching)
+            prompt = prompts.prompt_for(model, arranged)
             reply, notices = prompts.start_reply(model, prompt, self._cache.label(chat), options)
-            return reply, [self._fitted(reply, messages), *notices]
+            return reply, [replace(self._fitted(reply, messages), notices=told), *notices]
 
         self.stop_reading_ahead()
         async with self._one_request():
@@ -154,6 +180,7 @@ class ModelHost:
                             on_event(event)
                 return event
             finally:
+                ended.set()
                 self._thread.submit(lambda: self._cache.discard_unsent(self._model))
 
     async def read_ahead(
@@ -168,7 +195,8 @@ class ModelHost:
         def start() -> tuple["localspec.Reply", FittedPrompt]:
             model = self._require_model()
             label = self._cache.label(chat, unsent=bool(messages[-1].text()))
-            reply = prompts.prefill(model, prompts.prompt_for(model, messages), label, options)
+            arranged, _ = self.passages.arrange(model, messages, options, None)
+            reply = prompts.prefill(model, prompts.prompt_for(model, arranged), label, options)
             return reply, self._fitted(reply, messages)
 
         self.stop_reading_ahead()
@@ -185,7 +213,8 @@ class ModelHost:
 
         def work() -> FittedPrompt:
             model = self._require_model()
-            prompt = prompts.prompt_for(model, messages, sending=False)
+            arranged, _ = self.passages.arrange(model, messages, options, None)
+            prompt = prompts.prompt_for(model, arranged, sending=False)
             try:
                 return self._fitted(prompts.prefill(model, prompt, None, options), messages)
             except localspec.ContextError:

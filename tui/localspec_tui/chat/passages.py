@@ -14,7 +14,16 @@ from localspec_tui.chat import prompts
 from localspec_tui.chat.message import Message
 
 Mode = Literal["auto", "on", "off"]
+MODES: dict[Mode, str] = {
+    "auto": "files are searched if they do not fit the context",
+    "on": "all long files are searched",
+    "off": "the model gets whole files",
+}
 Progress = Callable[[int, int], object]
+
+
+def no_progress(done: int, total: int) -> None:
+    """The `Progress` of a caller who shows none."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +39,7 @@ class Passages:
         model: "localspec.Model",
         documents: Sequence[internal.Document],
         questions: Sequence[str],
-        progress: Progress = lambda done, total: None,
+        progress: Progress = no_progress,
     ) -> "Passages":
         files = internal.attached_files
         excerpts, notices = files.choose_passages(model, documents, questions, progress)

@@ -9,7 +9,7 @@ from localspec_tui import figures
 from localspec_tui.chat.entries import Note, Turn
 from localspec_tui.chat.history import History
 from localspec_tui.chat.message import Call, Message
-from localspec_tui.chat.model_host import FittedPrompt, ModelHost
+from localspec_tui.chat.model_host import FittedPrompt, ModelHost, PassageSearch, ReplyEvent
 
 _SAVE_SECONDS = 0.4
 
@@ -24,6 +24,7 @@ class ReplyStream:
         self.turn, self.changed = turn, False
         self.stats = localspec.Stats()
         self.fitted: FittedPrompt | None = None
+        self.search: PassageSearch | None = None
         self.prefill: localspec.Prefill | None = None
         self.asleep: str | None = None
         self.speeds = collections.deque[float](maxlen=48)
@@ -71,12 +72,15 @@ class ReplyStream:
         earlier = [message for message in messages if message is not begun]
         return [*earlier, begun] if begun.content or begun.reasoning else earlier
 
-    def _take(self, event: FittedPrompt | localspec.Event | Exception) -> None:
+    def _take(self, event: ReplyEvent | Exception) -> None:
         self.changed = self._unsaved = True
         message = self.turn.message
         match event:
             case FittedPrompt(model):
-                self.fitted, message.model = event, model
+                self.fitted, message.model, self.search = event, model, None
+                message.notices = list(event.notices)
+            case PassageSearch():
+                self.search = event
             case localspec.Prefill():
                 self.prefill = event
             case localspec.Text(text, source):
@@ -120,4 +124,5 @@ class ReplyStream:
 
     def _end(self, finish: str) -> None:
         self.turn.pieces += self._pieces
-        self.turn.message.finish, self.turn.streaming, self.prefill = finish, False, None
+        self.turn.message.finish, self.turn.streaming = finish, False
+        self.search = self.prefill = None

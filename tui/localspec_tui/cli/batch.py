@@ -12,8 +12,10 @@ from typing import Any
 import rich.progress
 
 import localspec
+from localspec.api import internal
 from localspec.options import LoadOptions, RequestOptions, declared
 from localspec_tui.chat.message import Message
+from localspec_tui.chat.passages import Passages
 from localspec_tui.cli import replies
 from localspec_tui.cli.batch_formats import TABLE_SUFFIXES, WORKBOOK_SUFFIXES, BatchFormat
 from localspec_tui.cli.batch_input import BatchInput, Row, digest, read_batch
@@ -40,7 +42,9 @@ class Batch:
     def __init__(self, job: Job, instruction: Message, chosen: Sequence[str]) -> None:
         if any(each.image for each in instruction.attachments):
             raise localspec.OptionError("Give a batch its pictures with --image.")
-        self._job, self._instruction, self._chosen = job, instruction.text(), chosen
+        if job.passages and not instruction.documents:
+            raise localspec.OptionError("--passages needs files to search. Give them with --file.")
+        self._job, self._instruction, self._chosen = job, instruction, chosen
         self._endings = collections.Counter[str]()
         self._has_options = False
 
@@ -80,8 +84,8 @@ class Batch:
     ) -> contextlib.AbstractContextManager[Results]:
         job = self._job
         settings = [job.model, job.loading.get("lora"), job.system, job.options, job.raw]
-        if self._instruction or self._chosen:
-            settings += [self._instruction, self._chosen]
+        if (instruction := self._instruction.text()) or self._chosen:
+            settings += [instruction, self._chosen, *(["passages"] if job.passages else [])]
         made_with = {
             "settings": digest(json.dumps(settings, sort_keys=True, default=str)),
             "files": fingerprint(job.model, job.loading, job.options.get("images", ()), job.quiet),
@@ -112,10 +116,10 @@ class Batch:
         try:
             async with slots:
                 options = self._options_of(row)
-                reply = self._start(model, row.request, options)
+                reply, notices = self._start(model, row.request, options)
                 await reply.atext()
             fault = replies.fault(reply, options, model)
-            return record | replies.as_dict(reply) | ({"error": fault} if fault else {})
+            return record | replies.as_dict(reply, notices) | ({"error": fault} if fault else {})
         except localspec.LocalspecError as error:
             return record | {"error": str(error)}
 
@@ -131,8 +135,9 @@ class Batch:
 
     def _start(
         self, model: localspec.Model, given: dict[str, Any], options: dict[str, Any]
-    ) -> localspec.Reply:
-        job = self._job
+    ) -> tuple[localspec.Reply, Sequence[str]]:
+        """The reply, and the notices about its passages."""
+        job, instruction, found = self._job, self._instruction, Passages()
         if ("prompt" in given) == ("messages" in given):
             raise localspec.OptionError(
                 'Give the line either "prompt" or "messages", or name its key with --column.'
@@ -140,8 +145,14 @@ class Batch:
         prompt = given["prompt" if "prompt" in given else "messages"]
         if job.raw and given.get("system"):
             raise localspec.OptionError('--raw takes no "system". Put it in the prompt.')
-        if self._instruction:
+        if instruction.content or instruction.documents:
             if not isinstance(prompt, str):
                 raise localspec.OptionError('An instruction needs a "prompt". Else use --system.')
-            prompt = ("" if job.raw else "\n\n").join([self._instruction, prompt])
-        return replies.start(model, prompt, given.get("system", job.system), job.raw, options)
+            if job.passages:
+                found = Passages.of(model, instruction.documents, [prompt])
+            before = [found.text, instruction.content] if job.passages else [instruction.text()]
+            prompt = ("" if job.raw else "\n\n").join([*filter(None, before), prompt])
+        advice = replies.PASSAGES_ADVICE if instruction.documents and not job.passages else ""
+        with internal.attached_files.advising(advice):
+            system = given.get("system", job.system)
+            return replies.start(model, prompt, system, job.raw, options), found.notices

@@ -14,3 +14,4 @@ class Job:
     options: dict[str, Any]
     raw: bool
     quiet: bool
+    passages: bool

@@ -7,6 +7,7 @@ from localspec.api import internal
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.history import History
 from localspec_tui.chat.message import Message
+from localspec_tui.chat.passages import PassageChooser, no_progress
 from localspec_tui.chat.prompt_cache import chat_label
 from localspec_tui.chat.prompts import prompt_for
 from localspec_tui.cli import replies, saved_chats
@@ -28,18 +29,25 @@ def print_reply(
     with contextlib.ExitStack() as stack:
         model = stack.enter_context(load_showing_progress(job.model, job.loading, job.quiet))
         summary = internal.summary_of(model)
-        prompt: Any = asked.content if job.raw else prompt_for(model, [*earlier, asked])
+        chooser = PassageChooser("on" if job.passages else "off")
+        messages, notices = chooser.arrange(model, [*earlier, asked], job.options, no_progress)
+        for notice in notices:
+            tell(notice)
+        prompt: Any = asked.content if job.raw else prompt_for(model, messages)
         # A chat's cached prompts must go when it is deleted, and unsaved text stays off the disk.
         label, keep = None if chat else "", None
         if chat and history:
-            keep = stack.enter_context(saved_chats.saving(history, chat, asked, summary.reference))
+            saving = saved_chats.saving(history, chat, asked, summary.reference, notices)
+            keep = stack.enter_context(saving)
             assert chat.id
             label = chat_label(chat.id)
-        reply = replies.start(model, prompt, job.system, job.raw, job.options, label)
+        has_files = any(each.documents for each in messages) and not job.passages
+        with internal.attached_files.advising(replies.PASSAGES_ADVICE if has_files else ""):
+            reply = replies.start(model, prompt, job.system, job.raw, job.options, label)
         if keep:
             keep(reply)
         if as_json:
-            print_json(replies.as_dict(reply) | ({"chat": chat.id} if chat else {}))
+            print_json(replies.as_dict(reply, notices) | ({"chat": chat.id} if chat else {}))
         else:
             replies.stream(reply, summary.notices, job.quiet)
         if fault := replies.fault(reply, job.options, model):

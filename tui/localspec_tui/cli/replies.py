@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import json
 import sys
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any
 
 import localspec
@@ -12,6 +12,8 @@ from localspec.api import internal
 from localspec_tui import figures, hints
 from localspec_tui.cli.output import tell
 from localspec_tui.safe import safe
+
+PASSAGES_ADVICE = "With --passages the model gets only the parts of the files that fit."
 
 
 def start(
@@ -64,7 +66,7 @@ def stream(reply: "localspec.Reply", load_notices: Container[str], quiet: bool) 
         print(json.dumps(dataclasses.asdict(call)), flush=True)
 
 
-def as_dict(reply: "localspec.Reply") -> dict[str, Any]:
+def as_dict(reply: "localspec.Reply", notices: Sequence[str] = ()) -> dict[str, Any]:
     """Runs the reply to its end, and gives what `--json` prints."""
     return {
         "text": reply.text(),
@@ -72,7 +74,7 @@ def as_dict(reply: "localspec.Reply") -> dict[str, Any]:
         "tool_calls": [dataclasses.asdict(call) for call in reply.tool_calls],
         "invalid_tool_calls": [dataclasses.asdict(call) for call in reply.invalid_tool_calls],
         "finish_reason": reply.finish_reason,
-        "notices": reply.notices,
+        "notices": [*notices, *reply.notices],
         "stats": reply.stats.as_dict(),
         "sources": _sources(reply),
     } | ({"logprobs": list(map(_logprob, reply.logprobs))} if reply.logprobs else {})

@@ -53,6 +53,9 @@ def run(
     file: Annotated[
         list[Path] | None, typer.Option("--file", "-f", help="Add a file or a folder.")
     ] = None,
+    passages: Annotated[
+        bool, typer.Option("--passages", help="Give only the parts of files that fit the question.")
+    ] = False,
     image: Annotated[list[Path] | None, typer.Option(help="Add a picture.")] = None,
     system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
     preset: Annotated[str | None, typer.Option(help="A preset of settings.toml.")] = None,
@@ -107,6 +110,7 @@ def run(
     for wrong, advice in (
         (raw and chat_template_kwargs, "--raw uses no template, and so none of its variables."),
         (raw and (system or image or tools), "--raw takes no --system, --image or --tools."),
+        (raw and passages, "--passages needs a question, and --raw asks none."),
         ((raw or batch) and (resume or save), "--raw and --batch are no chat to save or continue."),
         (output and not batch, "--output is for --batch. Redirect a single reply with >."),
         ((column or batch_format) and not batch, "--column and --batch-format are for --batch."),
@@ -125,7 +129,7 @@ def run(
     options = with_files_read(chosen.options | options)
     with usage_errors():
         request_options(options)
-    piped = "" if batch else piped_input()
+    piped = None if batch else piped_input()
     # After a preset that names a model, a single argument is always the prompt.
     in_doubt = bool(words and not is_named and (batch or prompt or not chosen.model))
     if in_doubt and first_word.is_model(words, bool(piped or file or batch)):
@@ -149,11 +153,11 @@ def run(
             options = chat.settings.options | options
         elif history:
             chat = Chat(history, ChatSettings(system or "", chosen.options))
-        asked = question(words, file or [], piped, raw)
+        asked = question(words, file or [], piped, raw, passages)
         if chat:
             asked.attachments += map(attach, options.pop("images", ()))
         loading = with_settings(model, loading, chosen, settings)[1]
-        job = Job(model, loading, system or None, options, raw, quiet)
+        job = Job(model, loading, system or None, options, raw, quiet, passages)
         if batch:
             from localspec_tui.cli.batch import Batch
 
@@ -162,6 +166,8 @@ def run(
         cut = saved_chats.cut_reply(chat) if chat and keeper and not asked.text() else None
         if not (cut or asked.text()):
             raise typer.BadParameter("There is no prompt. Give one, pipe one in, or use --file.")
+        if passages and not (cut or asked.content):
+            raise typer.BadParameter("--passages needs a question to search the files for. Ask one.")
         stats = sys.stderr.isatty() and not quiet if stats is None else stats
         raise typer.Exit(print_reply(job, cut or asked, chat, keeper, as_json, stats))
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import localspec
 from localspec_tui import figures
@@ -53,7 +53,7 @@ def last_model() -> str | None:
 
 @contextlib.contextmanager
 def saving(
-    history: History, chat: Chat, asked: Message, model: str
+    history: History, chat: Chat, asked: Message, model: str, notices: Sequence[str]
 ) -> Iterator[Callable[["localspec.Reply"], None]]:
     """Saves the question at once, and at the end as much as there is of the reply it is given.
 
@@ -63,6 +63,7 @@ def saving(
     if asked.role == "user":
         chat.add("user", asked.content, attached=asked.attachments)
         message = chat.add("assistant", "")
+    message.notices = list(notices)
     started: list[localspec.Reply] = []
     ending = "cancelled"
     try:

@@ -23,6 +23,7 @@ from localspec_registry import library
 from localspec_registry.library import catalog
 from localspec_tui.chat import attachments, ollama_commands
 from localspec_tui.chat.app_protocol import AppProtocol
+from localspec_tui.chat.passages import MODES
 from localspec_tui.chat.screens.conversation import ConversationScreen
 from localspec_tui.chat.screens.dialogs import pick
 from localspec_tui.chat.screens.settings import SettingsForm, as_typed
@@ -41,6 +42,8 @@ def arguments(chat_app: AppProtocol, command: str) -> dict[str, str]:
                 return _SWITCH | dict.fromkeys(EFFORTS, "an effort, for models that take one")
             case "tools":
                 return _SWITCH | {"add": "the servers of an mcp.json"}
+            case "passages":
+                return dict(MODES.items())
             case "readahead":
                 return _SWITCH
             case "context":
@@ -171,6 +174,16 @@ async def read_ahead(screen: ConversationScreen, word: str) -> None:
     chat_app.reads_ahead = _switch("readahead", word, not chat_app.reads_ahead)
     chat_app.model_host.stop_reading_ahead()
     screen.note(f"Reading ahead is {'on' if chat_app.reads_ahead else 'off'} in this window.")
+
+
+async def passages(screen: ConversationScreen, word: str) -> None:
+    chooser = screen.chat_app.model_host.passages
+    if word:
+        if not (chosen := [mode for mode in MODES if mode == word]):
+            raise OptionError("Use /passages auto, /passages on or /passages off.")
+        [chooser.mode] = chosen
+    screen.note(f"Passages are {chooser.mode} in this window: {MODES[chooser.mode]}.")
+    screen.prompt_changed()
 
 
 async def _reload(screen: ConversationScreen, name: str, value: Any) -> None:

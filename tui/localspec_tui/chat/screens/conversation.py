@@ -420,6 +420,8 @@ class ConversationScreen(Screen[None]):
         stream, load = self.stream, self.chat_app.model_host.loading
         if load:
             return status.progress_text(load.stage, load.done, load.total)
+        if stream and (search := stream.search):
+            return status.progress_text("Searching the files", search.done, search.total)
         if stream and stream.prefill:
             return status.prefill_text(stream.prefill)
         if problem := self.chat_app.history.unsaved:
