@@ -25,7 +25,7 @@ class ServedModel:
     """A model's file and a preset, under the name that clients know them by.
 
     The server's own user may give `overrides` of the server's load options, and may open a file
-    that is not installed. Such a model is `private`, and is never chosen for a request without a name.
+    that is not installed. Such a model is `private`, and no request without a name gets it.
     """
 
     name: str

@@ -31,7 +31,7 @@ def is_image(path: Path) -> bool:
 
 
 def as_mentions(pasted: str) -> str | None:
-    """The paths of files that were dropped on the terminal, each after an @. Other text gives None."""
+    """The paths of files that were dropped on the terminal, each after an @; else None."""
     line = pasted.strip()
     # Some terminals neither quote a path nor escape its spaces.
     for words in (re.findall(_PATH, line), [f'"{line}"']) if line else ():

@@ -13,8 +13,8 @@ _NOT_RUN = "This call was not run."
 class Attachment:
     """A file, folder or image. `texts` maps files' names to their text; `image` is a data: URL.
 
-    `notices` say what was guessed or could not be read. `units` has the `Document.unit` of each file
-    that is not counted in lines.
+    `notices` say what was guessed or could not be read. `units` has the `Document.unit` of each
+    file that is not counted in lines.
     """
 
     name: str

@@ -157,7 +157,9 @@ class ModelHost:
         def searching(done: int, total: int) -> None:
             if ended.is_set():
                 raise futures.CancelledError
-            loop.call_soon_threadsafe(lambda: ended.is_set() or on_event(PassageSearch(done, total)))
+            loop.call_soon_threadsafe(
+                lambda: ended.is_set() or on_event(PassageSearch(done, total))
+            )
 
         def start() -> tuple["localspec.Reply", list[ReplyEvent]]:
             model = self._require_model()

@@ -109,7 +109,9 @@ class PassageChooser:
 def _without_files(message: Message) -> Message:
     names = [f"[File: {each.name}, {each.summary}]" for each in message.attachments if each.texts]
     content = "\n\n".join(filter(None, [*names, message.content]))
-    return replace(message, content=content, attachments=[a for a in message.attachments if a.image])
+    return replace(
+        message, content=content, attachments=[a for a in message.attachments if a.image]
+    )
 
 
 def _count_dropped(

@@ -22,7 +22,7 @@ from localspec_tui.cli.batch_input import BatchInput, Row, digest, read_batch
 from localspec_tui.cli.batch_lines import refuse_near_options
 from localspec_tui.cli.fingerprint import fingerprint
 from localspec_tui.cli.job import Job
-from localspec_tui.cli.loads import load_showing_progress
+from localspec_tui.cli.loads import open_for
 from localspec_tui.cli.output import tell
 from localspec_tui.cli.progress import bars
 from localspec_tui.cli.results import Record, Results, results
@@ -70,7 +70,7 @@ class Batch:
                         tell(f"{source.label}, line {record['line']}: {record['error']}")
                     display.advance(task)
 
-                with load_showing_progress(job.model, job.loading, job.quiet) as model, display:
+                with open_for(job) as model, display:
                     asyncio.run(self._answer_all(model, pending, finish))
         failed, cut = self._endings["error"], self._endings["length"]
         counts = {"of them earlier": earlier, "cut off by --max-tokens or the context": cut}

@@ -1,5 +1,6 @@
 """Chooses a command's model and load options, and loads it."""
 
+import contextlib
 import sys
 from typing import Any
 
@@ -8,6 +9,8 @@ import typer
 import localspec
 from localspec.settings.reader import read_defaults
 from localspec.settings.values import Defaults, Preset, settings_path
+from localspec_registry.progress import Report
+from localspec_tui.cli.job import Job
 from localspec_tui.cli.output import tell
 
 
@@ -34,13 +37,28 @@ def required(model: str | None) -> str:
     return model
 
 
-def load_showing_progress(
-    model: str, loading: dict[str, Any], quiet: bool = False
-) -> "localspec.Model":
+def load_showing_progress(model: str, loading: dict[str, Any]) -> "localspec.Model":
+    with _progress(quiet=False) as report:
+        return localspec.load(model, progress=report, **loading)
+
+
+def open_for(job: Job) -> "localspec.Model":
+    """The model of `run`, which is the server's while one runs."""
+    from localspec_tui.opening import open_model
+
+    notices: list[str] = []
+    try:
+        with _progress(job.quiet) as report:
+            return open_model(job.model, job.loading, job.settings, notices.append, report)
+    finally:
+        for notice in notices:
+            tell(notice)
+
+
+def _progress(quiet: bool) -> contextlib.AbstractContextManager[Report | None]:
     if quiet or not sys.stderr.isatty():
-        return localspec.load(model, **loading)
+        return contextlib.nullcontext()
 
     from localspec_tui.cli.progress import load_progress
 
-    with load_progress() as report:
-        return localspec.load(model, progress=report, **loading)
+    return load_progress()

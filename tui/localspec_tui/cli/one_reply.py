@@ -12,7 +12,7 @@ from localspec_tui.chat.prompt_cache import chat_label
 from localspec_tui.chat.prompts import prompt_for
 from localspec_tui.cli import replies, saved_chats
 from localspec_tui.cli.job import Job
-from localspec_tui.cli.loads import load_showing_progress
+from localspec_tui.cli.loads import open_for
 from localspec_tui.cli.output import print_json, tell
 
 
@@ -27,7 +27,7 @@ def print_reply(
     earlier = [each for each in thread if each.role != "system" and each is not asked]
     is_new = bool(chat and not chat.id)
     with contextlib.ExitStack() as stack:
-        model = stack.enter_context(load_showing_progress(job.model, job.loading, job.quiet))
+        model = stack.enter_context(open_for(job))
         summary = internal.summary_of(model)
         chooser = PassageChooser("on" if job.passages else "off")
         messages, notices = chooser.arrange(model, [*earlier, asked], job.options, no_progress)

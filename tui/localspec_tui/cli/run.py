@@ -157,7 +157,7 @@ def run(
         if chat:
             asked.attachments += map(attach, options.pop("images", ()))
         loading = with_settings(model, loading, chosen, settings)[1]
-        job = Job(model, loading, system or None, options, raw, quiet, passages)
+        job = Job(model, loading, settings.load, system or None, options, raw, quiet, passages)
         if batch:
             from localspec_tui.cli.batch import Batch
 
@@ -167,7 +167,9 @@ def run(
         if not (cut or asked.text()):
             raise typer.BadParameter("There is no prompt. Give one, pipe one in, or use --file.")
         if passages and not (cut or asked.content):
-            raise typer.BadParameter("--passages needs a question to search the files for. Ask one.")
+            raise typer.BadParameter(
+                "--passages needs a question to search the files for. Ask one."
+            )
         stats = sys.stderr.isatty() and not quiet if stats is None else stats
         raise typer.Exit(print_reply(job, cut or asked, chat, keeper, as_json, stats))
 
