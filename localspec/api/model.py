@@ -126,6 +126,7 @@ class Model:
 
     def rerank(self, query: str, documents: Sequence[str], truncate: bool = False) -> Scores:
         """A reranker's score from 0 to 1 for each document, in their order. Higher is better."""
+        self._open()
         raise OptionError(
             f"{self.name} is not a reranker. Choose one, such as "
             "cross-encoder/ms-marco-MiniLM-L6-v2."

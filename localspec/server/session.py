@@ -45,6 +45,7 @@ class Session:
         self._pool, self._writer = pool, writer
         self._replies: dict[int, tuple[Reply, asyncio.Semaphore]] = {}
         self._served: ServedModel | None = None
+        self._ended = False
         # A prompt that no history holds belongs to this connection, and ends with it.
         own = f"{IN_MEMORY}{secrets.token_hex(8)}"
         self._own_labels = {None: own, internal.UNSENT: f"{own} {internal.UNSENT}"}
@@ -55,6 +56,8 @@ class Session:
                 [length] = wire.LENGTH.unpack(await reader.readexactly(wire.LENGTH.size))
                 self._take(*wire.unpack(await reader.readexactly(length)))
         finally:
+            # A reply that the server's end cuts must not reach its reader as a cancelled one.
+            self._ended = True
             for number in list(self.calls):
                 self._cancel(number)
             self._discard(None)
@@ -208,7 +211,7 @@ class Session:
             yield entry
 
     def _send(self, number: int, word: str, value: object) -> None:
-        if not self._writer.is_closing():
+        if not (self._ended or self._writer.is_closing()):
             self._writer.write(wire.pack(number, word, value))
 
 

@@ -19,6 +19,8 @@ def touch(path: Path) -> None:
 
 def mkdir(path: Path) -> None:
     path.mkdir(0o700, parents=True, exist_ok=True)
+    with contextlib.suppress(OSError):  # It may exist already, and some file systems keep no modes.
+        path.chmod(0o700)
     _restrict(path)
 
 

@@ -6,6 +6,7 @@ import time
 
 import localspec
 from localspec.api.model import engine_of
+from localspec.api.remote.model import ConnectedModel
 from localspec.settings.values import Defaults
 from localspec_tui.chat.app import ChatApp
 
@@ -83,7 +84,8 @@ class User:
 
         def wait_for_the_engine():
             with contextlib.suppress(localspec.LocalspecError):
-                engine_of(host._require_model()).thread.call(int)
+                if not isinstance(model := host._require_model(), ConnectedModel):
+                    engine_of(model).thread.call(int)
 
         await self.pilot.pause()
         async with asyncio.timeout(60), host._request_lock:

@@ -28,7 +28,8 @@ class ModelSource(NamedTuple):
     """A model's file, and the program or the repo that it came from.
 
     The model gets the first of `names` that is free. Empty `revisions` match any revision.
-    `pointer` is the other program's file that says which weights its name means.
+    `pointer` is the other program's file that says which weights its name means, or else the folder
+    in which that would appear.
     """
 
     names: list[str]
@@ -131,7 +132,7 @@ def _hub_cache(refused: Refused) -> Iterator[ModelSource]:
             names = names_for(repo, file, commit if file in current else "main")
             revisions += [] if file in current else ["main"]
             current.add(file)
-            main = folder / "refs/main" if "main" in refs else None
+            main = folder / "refs/main" if "main" in refs else folder
             yield ModelSource(names, path, "hub cache", repo, file, tuple(revisions), pointer=main)
 
 

@@ -11,8 +11,6 @@ import os
 import shutil
 from pathlib import Path
 
-from filelock import FileLock
-
 from localspec_registry import folders, storage
 from localspec_registry.errors import ModelFileError, StorageError
 from localspec_registry.library import Library, LocalModel
@@ -92,6 +90,8 @@ def _copy(head: LocalModel, path: Path, report: Report) -> None:
 
     def keeps(tensor: str) -> bool:
         return arch.is_in_mtp(tensor) or not tensor.startswith("blk.")
+
+    from filelock import FileLock  # Its import would slow the start of every command.
 
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -75,7 +75,7 @@ def outcome(use, model):
 
 def closed(model):
     model.close()
-    return [outcome(use, model)[0] for name, use in USES.items() if name != "close"]
+    return {name: outcome(use, model)[0] for name, use in USES.items() if name != "close"}
 
 
 USES = {
@@ -177,7 +177,7 @@ async def test_functions_run_in_the_callers_process(pool, tmp_path):
 def test_a_preset_and_a_parsed_reply(pool, tmp_path):
     path = tiny.scripted_model(tmp_path / "m.gguf", ['{"name"', ': "Évora', '"}'])
     settings_path().parent.mkdir(exist_ok=True)
-    preset = f"version = 2\n[presets.p]\nmodel = '{path}'\n[presets.p.load]\ncontext = 300\n"
+    preset = f"version = 2\n[presets.p]\nmodel = '{path}'\ncontext = 300\n"
     settings_path().write_text(preset, "utf-8")
     chosen = localspec.preset("p")
     with localspec.connect(chosen.model, **chosen.load) as model:

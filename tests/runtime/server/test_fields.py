@@ -79,7 +79,9 @@ CANNOT_MATTER = {
     "an embedding is not sampled": "/embed*.options",
 }
 # These do not show in a short request to the model. Each has a test beside this file.
-TESTED_APART = "stream include_usage thinking.*display encoding_format /embed.truncate"
+TESTED_APART = """
+    stream include_usage thinking.*display encoding_format /embed.truncate [[]document].title
+"""
 
 CHAT = chat_create_params.CompletionCreateParamsNonStreaming
 REQUESTS = [

@@ -115,7 +115,8 @@ def test_a_file_does_not_count_as_a_body_s_text(agent, asked, send):
 
 def test_a_stored_response_keeps_its_file(agent, asked):
     earlier = respond(agent, "a.pdf", encoded(PDF))
-    agent.post("/v1/responses", json={"input": "And?", "previous_response_id": earlier.id})
+    client = openai.OpenAI(base_url=f"{agent.base_url}/v1", http_client=agent, **STRICT)
+    client.responses.create(model="any", input="And?", previous_response_id=earlier.id)
     assert asked[1]["prompt"][1]["content"] == f"{READ}\nWhy?"
 
 

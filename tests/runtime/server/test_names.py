@@ -66,4 +66,5 @@ def test_a_name_follows_ollama_s_manifest_and_the_hub_s_ref(scans, tmp_path):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text)
             changed(path)
+            changed(path.parent.parent)
             assert its_version(served.find(name).file.path) == version

@@ -225,10 +225,10 @@ def test_when_the_server_stops_what_was_read_stays():
     with own_server():
         model = localspec.connect("a:f32")
         reply = model.chat("Hi")
-        assert next(iter(reply)) == "A"
+        assert next(pieces := iter(reply)) == "A"
     wait_until(lambda: internal.has_lost_server(model))
     with pytest.raises(localspec.ServerError, match="has stopped"):
-        reply.text()
+        list(pieces)
     with pytest.raises(localspec.ServerError, match="has stopped"):
         model.chat("Hi")
     assert (reply.partial_text, model.name, model.context) == ("A", "a:f32", 512)

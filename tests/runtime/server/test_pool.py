@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+import functools
 import math
 import os
 import re
@@ -249,9 +250,10 @@ def test_new_load_options_leave_no_second_copy(serve, home, request, table, name
     wait_until(lambda: [entry.model.context for entry in pool.entries] == [128])
 
 
-def test_a_model_is_unloaded_by_name_once_its_reply_has_ended(serve, request):
+def test_a_model_is_unloaded_by_name_once_its_reply_has_ended(serve, request, monkeypatch):
     gate = Gate()
-    pool = ModelPool(ModelNames(), {"draft": None, "threads": 1, "drafters": [gate]}, math.inf)
+    monkeypatch.setattr(pools, "load", functools.partial(localspec.load, drafters=[gate]))
+    pool = ModelPool(ModelNames(), {"draft": None, "threads": 1}, math.inf)
     request.addfinalizer(pool.close)
     http = serve(pool)
     assert pool.unload_soon(["a:f32"], False).result() == []

@@ -17,10 +17,10 @@ def prompts(monkeypatch):
     """The text that the model was given for each reply."""
     texts, start = [], localspec.Model._reply
 
-    def noted(model, prompt, *arguments, prefill_only=False):
+    def noted(model, prompt, options, label="", prefill_only=False):
         if not prefill_only:
             texts.append(model.detokenize(prompt.tokens))
-        return start(model, prompt, *arguments, prefill_only=prefill_only)
+        return start(model, prompt, options, label, prefill_only)
 
     monkeypatch.setattr(localspec.Model, "_reply", noted)
     return texts

@@ -92,4 +92,4 @@ def test_a_preset_starts_and_what_is_typed_before_the_screen_is_in_the_box(tmp_p
         shown.until(f"{ASKING} Typed straight after the command")
         shown.until("UTF-16")
         shown.type("\r")
-        shown.until("reached the length limit · 2 tokens")
+        shown.until("reached the length limit · /continue goes on · 2 tokens")

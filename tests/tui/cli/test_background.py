@@ -124,9 +124,9 @@ def test_the_server_gets_the_same_flags_from_any_folder(tmp_path, monkeypatch):
     given = serve.make_context("serve", [*map(str, flags)]).params
     assert {name: got[name] for name in got if got[name] != given[name]} == {
         "model": str(tmp_path / "-m.gguf"),
-        "lora": (str(tmp_path / "a b.gguf"),),
+        "lora": [str(tmp_path / "a b.gguf")],
         "api_key": None,
-        "log_file": launch.log,
+        "log_file": Path(launch.log),
     }
     assert launch.variables["LOCALSPEC_API_KEY"] == KEY
 

@@ -56,7 +56,7 @@ def test_run_json_is_the_apis_reply(files, tmp_path, load):
         (["run", "MODEL"], b"x" * 4_000_001, 1, "4 MB"),
         (["run", "MODEL", "--file", "absent.txt"], b"", 1, "absent.txt"),
         (["run", "MODEL", "Hi", "--json-schema", "{broken"], b"", 1, "not valid JSON"),
-        (["run", "[/b]\x1b[2J", "Hi"], b"", 1, "[/b]␛[2J"),
+        (["run", "-m", "[/b]\x1b[2J", "Hi"], b"", 1, "[/b]␛[2J"),
         (["pull", "qwen4"], b"", 1, "Did you mean qwen3"),
         (["chat"], b"", 1, "needs a terminal"),
         (["serve", "MODEL", "--host", "0.0.0.0"], b"", 1, "needs a key"),

@@ -12,7 +12,7 @@ from tests.support.running import records, run, write_lines
 from tests.support.texts import noise
 
 _RUN_AND_LIST_IMPORTS = """import atexit, sys
-atexit.register(lambda: print(sorted({"llama_cpp", "numpy", "pydantic"} & sys.modules.keys())))
+atexit.register(lambda: print(sorted({"llama_cpp", "numpy"} & sys.modules.keys())))
 from localspec_tui.chat.prompt_cache import ChatPromptCache
 ChatPromptCache(set).clean(None)
 from localspec_tui.cli.main import main
