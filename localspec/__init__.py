@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from localspec.errors import (
     ClosedError,
     ContextError,
+    DistillError,
     GrammarError,
     LoadError,
     OptionError,
@@ -35,12 +36,14 @@ from localspec_registry.progress import Progress
 # These are imported when first used, as most of them bring NumPy and llama.cpp with them.
 _LATE = {
     "Conversation": "api.conversation",
+    "DistilledHead": "distillation.job",
     "Drafter": "spec.proposers.protocol",
     "InstalledModel": "api.installed",
     "Model": "api.model",
     "Preset": "settings.values",
     "Reply": "api.reply",
     "connect": "api.remote.connect",
+    "distill": "distillation.entry",
     "list_models": "api.installed",
     "list_presets": "api.installed",
     "load": "api.entry",
@@ -54,6 +57,8 @@ if TYPE_CHECKING:
     from localspec.api.model import Model
     from localspec.api.remote.connect import connect
     from localspec.api.reply import Reply
+    from localspec.distillation.entry import distill
+    from localspec.distillation.job import DistilledHead
     from localspec.settings.values import Preset
     from localspec.spec.proposers.protocol import Drafter
 else:
@@ -73,6 +78,8 @@ __all__ = [
     "ClosedError",
     "ContextError",
     "Conversation",
+    "DistillError",
+    "DistilledHead",
     "DownloadError",
     "Drafter",
     "Event",
@@ -100,6 +107,7 @@ __all__ = [
     "ToolCall",
     "ToolCallPiece",
     "connect",
+    "distill",
     "list_models",
     "list_presets",
     "load",

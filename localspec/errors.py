@@ -56,6 +56,10 @@ class DecodeError(LocalspecError):
     """llama.cpp or a drafter failed during a reply."""
 
 
+class DistillError(LocalspecError):
+    """A head cannot be distilled, or the work on one has stopped."""
+
+
 class ClosedError(LocalspecError):
     """The model was closed."""
 

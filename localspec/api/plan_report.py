@@ -13,6 +13,7 @@ from localspec.loading.placement.explain import alternatives
 from localspec.options import load_options
 from localspec_registry import pairing
 from localspec_registry.library import Library
+from localspec_registry.pairing import distilled
 
 
 def kernels_text(ours: Kernels | None, share: float) -> str:
@@ -30,6 +31,7 @@ def report(
     unplaced = LoadPlan.of(model, draft, options, installed=installed).with_draft_that_fits()
     plan = unplaced.placed()
     [seconds] = pass_seconds(plan.placement.target, threads=plan.target.settings.threads)
+    record = distilled.record_of(plan.head.model) if plan.head else None
     return {
         "version": 1,
         "tokens_per_second": round(1 / seconds, 1),
@@ -41,6 +43,7 @@ def report(
         "states": _states_row(plan, options["parallel"]),
         "context_limit": GrowthPlanner(unplaced, plan).limit(plan, loaded=False),
         "head": plan.head and pairing.check_match(plan.target.model, plan.head.model).reason,
+        "distilled": record and dataclasses.asdict(record),
         "projector": plan.target.extra_files.projector,
         "projector_bytes": plan.placement.projector,
         "projector_place": plan.placement.projector_place,

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+_LOWEST_PRIORITY = 19
+
 
 def command(module: str, *arguments: str, flags: Sequence[str] = ()) -> list[str]:
     """A command that calls the module's `main(*arguments)`, with this process's `sys.path`."""
@@ -79,6 +81,19 @@ def set_up() -> int:
     messages = os.dup(1)
     os.dup2(2, 1)
     return messages
+
+
+def lower_priority() -> None:
+    """Called in the child, before it starts the threads that do its work."""
+    if sys.platform == "win32":
+        import psutil
+
+        psutil.Process().nice(psutil.BELOW_NORMAL_PRIORITY_CLASS)
+        return
+    os.nice(_LOWEST_PRIORITY)
+    # Linux shares the processor among sessions first, and a shielded child has one of its own.
+    with contextlib.suppress(OSError), open("/proc/self/autogroup", "r+", encoding="ascii") as file:
+        file.write(str(_LOWEST_PRIORITY))
 
 
 def exit_now(status: int) -> NoReturn:

@@ -69,7 +69,9 @@ class Sandbox:
 
     _child: "_Child | None"
 
-    def __init__(self) -> None:
+    def __init__(self, variables: dict[str, str] = _QUIET) -> None:
+        """`variables` join the child's environment. The usual ones keep it off the GPU."""
+        self._variables = variables
         self._reset()
         atexit.register(self.stop_if_idle)
         if hasattr(os, "register_at_fork"):
@@ -101,7 +103,7 @@ class Sandbox:
         gets None many times a second. It can cancel the call by raising.
         """
         with self.lock:
-            child = self.generation or _Child()
+            child = self.generation or _Child(self._variables)
             try:
                 self._child = None
                 child.begin_call(seconds, function, arguments)
@@ -142,7 +144,7 @@ class Sandbox:
 class _Child:
     """The parent's end of one child process: its pipes and its log."""
 
-    def __init__(self) -> None:
+    def __init__(self, variables: dict[str, str]) -> None:
         try:
             self._log = tempfile.TemporaryFile()  # noqa: SIM115
             self.process = subprocess.Popen(
@@ -150,7 +152,7 @@ class _Child:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
-                **children.options(variables=_QUIET),
+                **children.options(variables=variables),
             )
         except OSError as error:
             raise SandboxError(f"no process starts ({error})") from None

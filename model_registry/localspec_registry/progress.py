@@ -7,14 +7,17 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Progress:
-    """One report from `pull` or `load`.
+    """One report from `pull`, `load` or `distill`.
 
     In the stage `note`, `message` is a sentence for the user. In the others it names the file or
     model, and `done` of `total` counts bytes (tensors, while quantising). A `total` of 0 means
-    that the stage cannot be counted. The last three stages are those of `load`.
+    that the stage cannot be counted. `check`, `load` and `measure` are the stages of `load`. In
+    `distill`, `message` says how the work stands, and `done` of `total` counts seconds.
     """
 
-    stage: Literal["note", "download", "verify", "convert", "quantise", "check", "load", "measure"]
+    stage: Literal[
+        "note", "download", "verify", "convert", "quantise", "check", "load", "measure", "distill"
+    ]
     message: str
     done: int = 0
     total: int = 0

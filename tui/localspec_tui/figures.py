@@ -12,6 +12,7 @@ STAGES = {
     "check": "Checking",
     "load": "Loading",
     "measure": "Measuring",
+    "distill": "Distilling:",
 }
 
 

@@ -86,8 +86,9 @@ class ContextParams:
         # llama.cpp shrinks its batch to the context, and aborts on a larger one.
         params.n_ctx = max(settings.size, self.batch)
         params.n_batch = params.n_ubatch = self.batch
-        params.n_outputs_max = MAX_OUTPUTS
         params.n_seq_max = self.spare_seq_ids.stop
+        # It also reserves an output for each sequence, and aborts if it may not.
+        params.n_outputs_max = max(MAX_OUTPUTS, params.n_seq_max)
         params.n_rs_seq = settings.rollback_tokens if self.rollback is Rollback.SNAPSHOTS else 0
         params.n_threads = params.n_threads_batch = settings.threads
         params.type_k = params.type_v = GGML_TYPES[settings.kv_type]

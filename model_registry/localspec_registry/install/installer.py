@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 from filelock import FileLock, Timeout
 
-from localspec_registry import convert, folders, hub, library, storage
+from localspec_registry import convert, folders, hub, library, private, storage
 from localspec_registry.convert import Quantiser, heads
 from localspec_registry.convert.checkpoint import read_json
 from localspec_registry.convert.heads.base import require_readable
@@ -29,10 +29,11 @@ from localspec_registry.hub.download import digest, download, require_space
 from localspec_registry.hub.partial_download import download_tensors
 from localspec_registry.library import LocalModel, catalog, discovery, index, projectors
 from localspec_registry.library.references import safe_name
-from localspec_registry.metadata import modelfile
+from localspec_registry.metadata import gguf_copy, modelfile
+from localspec_registry.metadata.distilled import DistillRecord
 from localspec_registry.metadata.header import Header
 from localspec_registry.metadata.model_arch import ModelArch
-from localspec_registry.progress import Progress, Report
+from localspec_registry.progress import Progress, Report, ignore
 
 
 def install_entry(
@@ -135,6 +136,26 @@ def install_head_of(name: str, file: RemoteFile, header: Header, report: Report)
         for superseded in set(folder.iterdir()) - {path}:
             storage.delete(superseded)
     return library.resolve(name)
+
+
+def install_distilled(head: Path, record: DistillRecord, name: str | None, report: Report) -> str:
+    """Copies a head into the library with its record, in the place of the head `name`, if any."""
+    if not name:
+        taken = {*index.read(), *(model.name for model in library.scan().everything)}
+        name = library.unused_name([f"{record.target.lower()}-distilled"], taken)
+    with _installing(name, report) as folder:
+        # It may have learned from the user's text.
+        private.mkdir(folder)
+        # Windows cannot replace a file that a server has loaded, so each run has its own name.
+        path = folder / f"eagle3-{record.weights}-{round(60 * record.minutes)}.gguf"
+        keys = gguf_copy.stored_keys(head) | record.stored_key()
+        gguf_copy.write(scratch := path.with_suffix(".part"), keys, head, name, ignore)
+        storage.replace(scratch, path)
+        index.add(name, path, "built", hashes={path.name: digest(path, path.name, ignore)})
+        for superseded in set(folder.iterdir()) - {path}:
+            with contextlib.suppress(OSError):
+                storage.delete(superseded)
+    return name
 
 
 def _as_pinned(file: RemoteFile, entry: catalog.Entry) -> RemoteFile:

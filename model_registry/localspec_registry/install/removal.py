@@ -9,7 +9,7 @@ from localspec_registry import library, pairing, storage
 from localspec_registry.errors import LocalspecError, StorageError
 from localspec_registry.library import Library, LocalModel, index
 from localspec_registry.metadata import model_arch
-from localspec_registry.pairing import borrowed
+from localspec_registry.pairing import borrowed, distilled
 
 _MOST_USERS_NAMED = 5
 
@@ -59,6 +59,9 @@ def plan_removal(text: str) -> Removal:
                 removal.notes.append(f"Its draft {draft} stays, as you pulled that yourself.")
             else:
                 removal.delete.append(draft)
+    target = installed.get(name)
+    for head, _ in distilled.heads_of(target, installed) if target else ():
+        removal.notes.append(f"Its distilled head stays. To delete that: localspec rm {head.name}")
     return removal
 
 

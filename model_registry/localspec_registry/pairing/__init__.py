@@ -11,7 +11,7 @@ from localspec_registry.metadata import heads, model_arch, modelfile, vocabulary
 from localspec_registry.metadata.header import read_header
 from localspec_registry.metadata.modelfile import HEAD, ModelInfo
 from localspec_registry.metadata.vocabulary import VocabMatch, Vocabulary
-from localspec_registry.pairing import borrowed, priors
+from localspec_registry.pairing import borrowed, distilled, priors
 from localspec_registry.storage import Cache
 
 BUILT_IN = "built-in"
@@ -100,6 +100,9 @@ def _check_head(target: LocalModel, head: LocalModel) -> VocabMatch:
     vocab = _compare(target, head) if head.info.vocabulary_size else VocabMatch("exact", "no texts")
     if vocab.match == "none":
         return vocab
+    if record := distilled.record_of(head):
+        origin = "these weights" if distilled.is_from(record, target) else record.target
+        return VocabMatch(vocab.match, f"{theirs.title} that was distilled from {origin}")
     return VocabMatch(vocab.match, f"{theirs.title} that fits this architecture and width")
 
 
@@ -210,7 +213,7 @@ def _read_vocabulary(path: Path, stamp: tuple[int, ...]) -> Vocabulary:
 
 def ranked(target: LocalModel, models: list[LocalModel]) -> list[Candidate]:
     measured = _ACCEPTANCE.read()
-    candidates = []
+    candidates, beaten = [], {}
     for model in models:
         hits, tries = _counts(measured.get(_pair_key(target, model)))
         words, size = f"{model.name} {model.info.title}", model.info.size
@@ -219,6 +222,8 @@ def ranked(target: LocalModel, models: list[LocalModel]) -> list[Candidate]:
             if is_head(model)
             else priors.of_model(target, words, size)
         )
+        if record := distilled.record_of(model):
+            prior, beaten[model.name] = record.acceptance, record.rival
         if model.origin == borrowed.ORIGIN:
             # It brings an output matrix too, so it is never cheaper than the target's own head.
             size = max(size, model_arch.describe(target.path).head_size)
@@ -229,6 +234,10 @@ def ranked(target: LocalModel, models: list[LocalModel]) -> list[Candidate]:
         reject_reason = ""
         if not is_head(model) and not is_cheap(model.info, target.info):
             reject_reason = "too large to save time"
+        elif record and not distilled.is_from(record, target):
+            reject_reason = "those are other weights"
+        elif record:
+            reject_reason = "" if record.wins else record.verdict
         elif is_head(model) and acceptance < _FOREIGN_HEAD:
             reject_reason = "it is seldom right, so it was probably trained for other weights"
         candidates.append(
@@ -240,6 +249,7 @@ def ranked(target: LocalModel, models: list[LocalModel]) -> list[Candidate]:
                 hits / tries if tries >= _PRIOR_WEIGHT else None,
             )
         )
+    candidates = [_above(each, beaten.get(each.model.name), candidates) for each in candidates]
     other_formats = _other_formats(target, models)
     candidates.sort(
         key=lambda c: (
@@ -250,15 +260,23 @@ def ranked(target: LocalModel, models: list[LocalModel]) -> list[Candidate]:
         ),
     )
 
+    rival = beaten.get(candidates[0].model.name) if candidates else None
+
     def awaits_turn(candidate: Candidate) -> bool:
         failed = measured.get(_pair_key(target, candidate.model)) == [0, 0]
-        is_new = candidate.measured is None and not failed
+        is_new = candidate.measured is None and not failed and candidate.model.name != rival
         return is_head(candidate.model) and candidate.usable and is_new
 
     # Only the draft that is loaded gets measured, so a poor one would otherwise stay for good.
     if candidates and candidates[0].is_poor:
         candidates.sort(key=lambda candidate: not awaits_turn(candidate))
     return candidates
+
+
+def _above(head: Candidate, rival: str | None, candidates: list[Candidate]) -> Candidate:
+    """A distilled head was timed against its rival, which outweighs any estimate."""
+    theirs = [each.score + 0.01 for each in candidates if each.model.name == rival] if rival else []
+    return dataclasses.replace(head, score=max([head.score, *theirs])) if theirs else head
 
 
 def _tokens_in_a_pass(head: LocalModel) -> int:

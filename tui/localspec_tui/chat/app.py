@@ -206,7 +206,7 @@ class ChatApp(App[None]):
                 name, installed = answer, bool(answer)
             if installed:
                 if running is self.conversation.stream:
-                    self.conversation.stop()
+                    self.conversation.stop_reply()
                 self._load(name, options)
                 return
         await self.choose_model()
@@ -215,7 +215,7 @@ class ChatApp(App[None]):
         """Loads the same model with other options, and goes back to the old ones if that fails."""
         if not self._name:
             raise localspec.LoadError("No model is loaded. Press F4 to choose one.")
-        self.conversation.stop()
+        self.conversation.stop_reply()
         self._load(self._name, options, (self._name, self.load_options) if self.loaded else None)
 
     async def on_unmount(self) -> None:
@@ -297,6 +297,22 @@ class ChatApp(App[None]):
         findings = await asyncio.to_thread(diagnosis.examine)
         if any(finding.about_gpu for finding in findings) and hints.is_new(hint):
             self.conversation.note(hint)
+
+    @work
+    async def hint_at_distilling(self, stats: localspec.Stats) -> None:
+        from localspec_registry import library
+        from localspec_tui import hints
+
+        def advice(model: str) -> str:
+            with contextlib.suppress(localspec.LocalspecError):
+                installed = library.scan()
+                return hints.about_distilling(library.resolve(model, installed), installed)
+            return ""
+
+        if self.loaded and not self.loaded.drafts and hints.lookup_gains_little(stats):
+            hint = await asyncio.to_thread(advice, self.loaded.reference)
+            if hint and hints.is_new(hint):
+                self.conversation.note(hint)
 
     def _prefer(self, name: str, value: str) -> None:
         with self.reporting():

@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+from localspec import Stats
 from localspec.settings.values import Defaults, Preset
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.history import ChatSummary, History
@@ -28,6 +29,8 @@ class AppProtocol(Protocol):
     def arguments(self, command: str) -> dict[str, str]: ...
 
     def reporting(self) -> AbstractContextManager[None]: ...
+
+    def hint_at_distilling(self, stats: Stats) -> object: ...
 
     def new_chat(self) -> Chat: ...
 

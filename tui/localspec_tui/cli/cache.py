@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from localspec.api import internal
+from localspec.distillation import state
 from localspec_registry.progress import size_text
 from localspec_tui.cli.output import say
 from localspec_tui.figures import count
@@ -16,3 +17,5 @@ def cache(clear: Annotated[bool, typer.Option("--clear", help="Delete them.")] =
         internal.disk_cache.clear()
     sizes = internal.disk_cache.sizes()
     say(f"{count(len(sizes), 'file')}, {size_text(sum(sizes))}, in {internal.disk_cache.folder()}")
+    if size := state.unfinished_bytes():
+        say(f"Unfinished runs of `distill` have {size_text(size)} in {state.runs_folder()}")

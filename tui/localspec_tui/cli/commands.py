@@ -23,6 +23,7 @@ COMMANDS = {
     "import": ("pull", "import_models", "Register GGUF files, or convert safetensors."),
     "rm": ("library", "remove", "Delete a pulled model, or forget an imported one."),
     "pair": ("pair", "pair", "Rank the drafts for a target, or judge one."),
+    "distill": ("distill", "distill", "Train a draft head for a model, on this machine."),
     "bench": ("bench", "bench", "Measure what speculation gains on this machine."),
     "serve": ("serve", "serve", "Serve OpenAI, Anthropic, Ollama and llama.cpp clients."),
     "ps": ("ps", "ps", "Show the models that a server has loaded."),

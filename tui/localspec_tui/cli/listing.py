@@ -9,6 +9,7 @@ from localspec_registry.library import Library, LocalModel, projectors
 from localspec_registry.metadata import model_arch, modelfile
 from localspec_registry.metadata.heads import incompatibility
 from localspec_registry.metadata.model_arch import ModelArch
+from localspec_registry.pairing import distilled
 from localspec_registry.progress import size_text
 from localspec_tui.cli.output import print_json, print_table, tell
 from localspec_tui.cli.parameters import AsJson
@@ -71,6 +72,8 @@ def _row(model: LocalModel, installed: Library, archs: Archs) -> dict[str, Any]:
 
 
 def _uses(head: LocalModel, own: ModelArch, installed: Library, archs: Archs) -> str:
+    if record := distilled.record_of(head):
+        return f"distilled from {record.target} on {record.sources}"
     if own.flaw or not own.kind:
         return f"{own.title} that cannot be used" + (f": {own.flaw}" if own.flaw else "")
     fitting = [

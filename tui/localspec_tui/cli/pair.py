@@ -6,6 +6,7 @@ import typer
 
 from localspec_registry import library, pairing
 from localspec_registry.progress import size_text
+from localspec_tui import hints
 from localspec_tui.cli.loads import required, with_settings
 from localspec_tui.cli.output import print_json, print_table, say
 from localspec_tui.cli.parameters import AsJson, OptionalModel
@@ -66,3 +67,5 @@ def pair(
     say(f"{model.name} uses {used or 'lookup alone: no installed draft suits it'}.")
     if command:
         say(f"A better draft is in the catalog: {command}")
+    elif (advice := hints.about_distilling(model, installed)) and hints.is_new(f"pair: {advice}"):
+        say(advice)

@@ -11,6 +11,8 @@ from localspec_tui.chat.history import History, history_path
 from localspec_tui.chat.message import Call, Message
 from localspec_tui.cli.output import tell
 
+_MOST_CHATS, _EARLIER_MESSAGES, _MOST_CHARACTERS = 1000, 4, 4000
+
 
 @contextlib.contextmanager
 def opened(create: bool = False) -> Iterator[History]:
@@ -42,6 +44,23 @@ def cut_reply(chat: Chat) -> Message | None:
     last = chat.thread[-1] if chat.thread else None
     begun = last and last.cut and (last.content or last.reasoning).strip("\ufffd")
     return chat.resume() if begun else None
+
+
+def questions() -> list[list[dict[str, str]]]:
+    """For each of the user's messages in the latest chats, its text and that of a few before it."""
+    threads = []
+    with opened() as history:
+        for summary in history.search(limit=_MOST_CHATS):
+            thread = Chat.reopen(history, summary.id).prompt()
+            texts = [
+                {"role": each.role, "content": each.text()[-_MOST_CHARACTERS:]} for each in thread
+            ]
+            threads += [
+                texts[max(0, at - _EARLIER_MESSAGES) : at + 1]
+                for at, each in enumerate(thread)
+                if each.role == "user"
+            ]
+    return threads
 
 
 def last_model() -> str | None:

@@ -7,6 +7,7 @@ import localspec
 from localspec.api import internal
 from localspec_registry import library
 from localspec_registry.library import catalog, references
+from localspec_registry.metadata.distilled import DistillRecord
 from localspec_registry.progress import size_text
 from localspec_tui.cli.loads import required, with_settings
 from localspec_tui.cli.output import print_json, print_table, say, say_wrapped
@@ -110,6 +111,10 @@ def _print_report(report: dict[str, Any]) -> None:
         )
     if report["head"]:
         say(f"\nThe head is {report['head']}.")
+    if report["distilled"]:
+        record = DistillRecord(**report["distilled"])
+        say(f"In {record.minutes:.0f} minutes it learned from {record.sources}.")
+        say(f"Its first guess was right {record.acceptance:.0%} of the time, and {record.verdict}.")
     if report["projector"]:
         say(
             f"\nIt reads images with {report['projector']}, which is loaded for the first one. "

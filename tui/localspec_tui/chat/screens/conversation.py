@@ -223,6 +223,11 @@ class ConversationScreen(Screen[None]):
             self.stream.abandon()
             self._show_ended(self.stream)
 
+    def stop_reply(self) -> None:
+        """A message whose files are still being read is sent all the same."""
+        if not (self._work and self._work is self._sending):
+            self.stop()
+
     def read_ahead(self) -> None:
         typed, app = self.composer.text, self.chat_app
         if not (app.reads_ahead and app.loaded) or self.busy or commands.parse(typed):
@@ -333,6 +338,8 @@ class ConversationScreen(Screen[None]):
         has_calls = message.calls and message.finish in ("tool_calls", "stop")
         self._work = self._run_calls(stream.turn) if has_calls else None
         self._show_ended(stream)
+        if options.get("speculation", "auto") == "auto":
+            app.hint_at_distilling(stream.stats)
 
     @work
     async def _prefill(self, typed: str) -> None:

@@ -1,0 +1,1 @@
+"""Trains a head with PyTorch, on CUDA, MPS or the CPU."""
