@@ -14,7 +14,7 @@ import numpy as np
 import localspec
 from benchmarks.common import generated
 from localspec.api.model import engine_of
-from localspec.bench.prompts import BenchPrompt, read_prompts
+from localspec.bench.prompts import BUILT_IN, BenchPrompt, read_prompts
 from localspec.spec.draft_tree import DraftTree
 from localspec.spec.proposers.base import VerifyResult
 
@@ -61,10 +61,11 @@ def main() -> None:
     parser.add_argument("--speculation", type=int, default=5, help="the length of the chain")
     parser.add_argument("--kernels", choices=["auto", "off"], default="auto")
     parser.add_argument("--max-tokens", type=int, default=256)
+    parser.add_argument("--prompts", type=Path, default=BUILT_IN, help="in Spec-Bench's format")
     generated.add_arguments(parser)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        target, draft, prompts = arguments.model, arguments.draft, read_prompts()
+        target, draft, prompts = arguments.model, arguments.draft, read_prompts(arguments.prompts)
         if target in generated.PAIRS:
             target, draft = generated.pair_of(arguments, Path(folder))
             prompts = generated.prompts(8)

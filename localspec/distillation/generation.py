@@ -30,6 +30,7 @@ _MOST_GIVEN_TOKENS, _KEPT_START = 1024, 256
 class Generation:
     """A phase that writes at most `max_bytes` to `shard`.
 
+    It goes on for up to `most_seconds` if the held-out chats have not reached their replies.
     Up to half of its chats answer the user's `prompts` and `chats`, of which earlier phases have
     `answered` so many.
     """
@@ -37,6 +38,7 @@ class Generation:
     phase: Phase
     shard: str
     max_bytes: int
+    most_seconds: float
     prompts: Sequence[list[Message]]
     chats: Sequence[list[Message]]
     answered: int
@@ -48,16 +50,21 @@ def run(task: Generation, report: Callable[[PhaseReport], object]) -> None:
     dataset = Dataset(phase.folder, 3 * model_arch.describe(phase.path).width)
     teacher = Teacher(phase.model, phase.options, phase.layers)
     source = _ChatSource(task, teacher, dataset)
-    tokens, saved_at = 0, 0.0
+    tokens, tested, saved_at = 0, dataset.held_out_tokens(), 0.0
+    room, counted = task.max_bytes, [0, 0]
     with dataset.writer(task.shard) as training, dataset.writer(HELD_OUT) as held_out:
         for rows, states in teacher.decode(source.chats()):
             apart = np.isin(rows["sequence"], source.held_out)
             training.append(rows[~apart], states[~apart])
             held_out.append(rows[apart], states[apart])
             tokens, seconds = tokens + int(np.sum(~apart)), stopwatch.read()
-            is_last = seconds >= phase.seconds or tokens * dataset.row_bytes >= task.max_bytes
-            if saved := is_last or seconds - saved_at > _SAVE_SECONDS:
-                saved_at = seconds
+            tested += int(np.sum(rows["part"][apart] == Part.REPLY))
+            room -= len(rows) * dataset.row_bytes
+            limit = phase.seconds if 3 * tested >= _HELD_OUT_TOKENS else task.most_seconds
+            is_last = seconds >= limit or room < len(rows) * dataset.row_bytes
+            # The count of the user's texts is saved before the data have any more of them.
+            if saved := is_last or seconds - saved_at > _SAVE_SECONDS or source.answered != counted:
+                saved_at, counted = seconds, list(source.answered)
             report(PhaseReport(seconds, saved, tokens, *source.answered))
             if is_last:
                 break

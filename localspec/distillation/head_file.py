@@ -1,5 +1,4 @@
-"""An EAGLE-3 head as a GGUF file: its shape, the matrices that it takes from the target, and its
-own weights."""
+"""Reads and writes an EAGLE-3 head as GGUF, with the matrices that it takes from its target."""
 
 import functools
 import math
@@ -19,7 +18,8 @@ from localspec_registry.metadata import distilled, graphs, modelfile
 from localspec_registry.metadata.header import Tensor, read_header
 from localspec_registry.metadata.model_arch import ModelArch, describe
 
-TRAINED = "trained.gguf"
+# The heads in a run's folder: the one that it starts from, and its best so far.
+BASE, TRAINED = "base.gguf", "trained.gguf"
 Floats, Ids = NDArray[np.float32], NDArray[np.int64]
 _EMBEDDINGS, _OUTPUT, _D2T = "token_embd.weight", "output.weight", "d2t"
 # The head can draft only so many of the commonest tokens, which keeps its output matrix cheap.
@@ -27,6 +27,10 @@ VOCABULARY = 8192
 _HEADS, _HEAD_SIZE = 4, 128
 # PyTorch, the activations of a batch and the data's rows take about this much.
 _OTHER_BYTES = 1_200_000_000
+
+
+def base_in(folder: Path) -> Path | None:
+    return folder / BASE if (folder / BASE).exists() else None
 
 
 def layers_for(target: ModelArch) -> list[int]:

@@ -14,9 +14,10 @@ from localspec.distillation.dataset import Dataset
 from localspec.distillation.generation import Generation
 from localspec.distillation.head_file import HeadFile
 from localspec.distillation.phases import Clock, Phase, PhaseReport, Training, run_phase
-from localspec.distillation.state import RunState, Stage, run_folder
+from localspec.distillation.state import GENERATION_SHARE, RunState, Stage, run_folder
 from localspec.errors import DistillError
 from localspec.loading import hardware
+from localspec.loading.load_plan import LoadPlan
 from localspec.options import LoadOptions
 from localspec.text.input.messages import Message
 from localspec_registry import library, pairing, storage
@@ -28,8 +29,9 @@ from localspec_registry.metadata.distilled import DistillRecord, weights_digest
 from localspec_registry.pairing import distilled
 from localspec_registry.progress import Progress, Report, ignore, size_text
 
-# So much of the disk is left to other programs, and so many tokens must have room.
-_SPARE_DISK, _LEAST_TOKENS = 500_000_000, 2000
+# So much of the disk is left to other programs. So many tokens, twice over, must have room, as
+# the held-out chats may have that many.
+_SPARE_DISK, _LEAST_TOKENS = 500_000_000, 16_000
 # A run that has less than this share of its budget left counts as finished.
 _SLACK = 0.02
 
@@ -69,11 +71,17 @@ class Distillation:
                 spent = f"{earlier.name} has had {earlier.record.minutes:.0f} minutes already."
                 self._report(Progress("note", f"{spent} Give more minutes to go on from it."))
                 return earlier
-            self._state = state or self._new_state(earlier)
+            self._state, base = (
+                (state, head_file.base_in(self._folder)) if state else self._begin(earlier)
+            )
             self._dataset = Dataset(self._folder, 3 * self._arch.width)
-            self._check_room()
-            self._folder.mkdir(exist_ok=True)
-            self._state.write(self._folder)
+            self._check_room(base)
+            if not state:
+                shutil.rmtree(self._folder, ignore_errors=True)
+                self._folder.mkdir()
+                if base:  # The library's file may go before the run ends.
+                    shutil.copyfile(base, self._folder / head_file.BASE)
+                self._state.write(self._folder)
             while phase := self._state.next_phase(self._budget, self._dataset.can_train()):
                 if phase[0] == "generate":
                     self._generate(phase[1], prompts, chats)
@@ -99,22 +107,21 @@ class Distillation:
         found = distilled.heads_of(self._target, library.scan())
         return next((DistilledHead(h.name, h.path, record) for h, record in found), None)
 
-    def _new_state(self, earlier: DistilledHead | None) -> RunState:
-        shutil.rmtree(self._folder, ignore_errors=True)
+    def _begin(self, earlier: DistilledHead | None) -> tuple[RunState, Path | None]:
+        """A new run's state, and the head that it starts from."""
         if earlier:
-            state, base = RunState([], base_name=earlier.record.base), earlier.path
+            state, base = RunState([], earlier.record.base), earlier.path
             state.earlier_seconds, state.curve = 60 * earlier.record.minutes, earlier.record.curve
             record: DistillRecord | None = earlier.record
         elif other := self._base_head(library.scan()):
             self._report(Progress("note", f"Starting from the head {other.name}."))
-            state, base = RunState([], base_name=other.name), other.path
-            record = distilled.record_of(other)
+            state, base, record = RunState([], other.name), other.path, distilled.record_of(other)
         else:
-            return RunState(head_file.layers_for(self._arch))
+            return RunState(head_file.layers_for(self._arch)), None
         if record:  # The new head knows whatever its base has seen.
             state.tokens, state.prompts, state.chats = record.tokens, record.prompts, record.chats
-        state.base, state.layers = str(base), model_arch.describe(base).target_layers
-        return state
+        state.layers = model_arch.describe(base).target_layers
+        return state, base
 
     def _base_head(self, installed: Library) -> LocalModel | None:
         """The best EAGLE-3 head that fits, if it is likely to suit these weights."""
@@ -128,10 +135,9 @@ class Distillation:
                         return head
         return None
 
-    def _check_room(self) -> None:
+    def _check_room(self, base: Path | None) -> None:
         """Refuses at once what would fail after hours, and lowers the bound to the free space."""
-        base, target = self._state.base, self._target.path
-        head = HeadFile.read(Path(base), target) if base else HeadFile.new(target)
+        head = HeadFile.read(base, self._target.path) if base else HeadFile.new(self._target.path)
         if (needed := head.training_bytes) > (free := hardware.available_memory()):
             raise DistillError(
                 f"Training needs {size_text(needed)} of memory, and {size_text(free)} are free. "
@@ -159,14 +165,15 @@ class Distillation:
             if dataset.size() > self._disk // 2:
                 dataset.delete(old)
         room, seed = self._disk - dataset.size(), hash((state.tokens, int(shard)))
-        task = Generation(self._phase(seconds), shard, room, prompts, chats, state.answered, seed)
+        most = max(seconds, GENERATION_SHARE * (self._budget - state.seconds))
+        given = prompts, chats, state.answered
+        task = Generation(self._phase(seconds), shard, room, most, *given, seed)
         self._follow("generate", "generation", task)
 
     def _train(self, seconds: float) -> None:
         state = self._state
         left = max(seconds, state.training_left(self._budget))
-        base = Path(state.base) if state.base else None
-        task = Training(self._phase(seconds), base, state.training_seconds, left, state.best)
+        task = Training(self._phase(seconds), state.training_seconds, left, state.best)
         self._follow("train", "training.phase", task)
 
     def _phase(self, seconds: float) -> Phase:
@@ -195,7 +202,10 @@ class Distillation:
     def _judge_and_install(self, earlier: DistilledHead | None) -> DistilledHead:
         state, target, installed = self._state, self._target, library.scan()
         own = {head.name for head, _ in distilled.heads_of(target, installed)}
-        rival = next((d.name for d in pairing.usable(target, installed) if d.name not in own), "")
+        others = installed.subset({each.name for each in installed.everything} - own)
+        plan = LoadPlan.of(reference_of(target), "auto", self._options, installed=others)
+        plan = plan.with_draft_that_fits().placed()
+        rival = "".join(each.model.name for each in filter(None, [plan.head, *plan.drafts]))
         candidate = self._folder / "candidate.gguf"
         heads.finish(self._folder / head_file.TRAINED, candidate, target, "The head", ignore)
 
@@ -211,7 +221,7 @@ class Distillation:
             tokens=state.tokens,
             prompts=state.prompts,
             chats=state.chats,
-            base=state.base_name,
+            base=state.base,
             acceptance=round(state.best, 4),
             curve=state.curve,
             rival=rival,

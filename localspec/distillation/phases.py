@@ -36,14 +36,13 @@ class Phase:
 
 @dataclass(frozen=True)
 class Training:
-    """A phase of training. It starts from the checkpoint, or else from the head `base`, if any.
+    """A phase of training. It starts from the folder's checkpoint, or else from any base head.
 
     The run has trained for `done` seconds, and will for `left` more, which sets the learning rate.
     The head's file is replaced only by one whose acceptance is at least `best`.
     """
 
     phase: Phase
-    base: Path | None
     done: float
     left: float
     best: float

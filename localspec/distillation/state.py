@@ -27,15 +27,13 @@ class RunState:
     """Its fields are the keys of `state.json`.
 
     The counts of `tokens`, `prompts` and `chats`, and the `curve`, include those of the earlier
-    runs that this one goes on from, which took `earlier_seconds`. `base` is the path of the head
-    that it starts from, and `base_name` names the first such head. `layers` are the target's.
-    This run has `answered` so many of the user's prompts and chats, and its `best` acceptance
-    is that of the head that it has kept.
+    runs that this one goes on from, which took `earlier_seconds`. `base` names the head that the
+    first of them started from, if any. `layers` are the target's. This run has `answered` so many
+    of the user's prompts and chats, and its `best` acceptance is that of the head that it has kept.
     """
 
     layers: list[int]
     base: str = ""
-    base_name: str = ""
     earlier_seconds: float = 0.0
     generation_seconds: float = 0.0
     training_seconds: float = 0.0

@@ -45,7 +45,7 @@ class _Running:
 
 
 class Teacher:
-    """A loaded target that reads the inputs of `layers`. It lasts as long as its process."""
+    """A loaded target that reads the inputs of `layers`."""
 
     def __init__(self, model: ModelName, options: LoadOptions, layers: Sequence[int]) -> None:
         models = open_models(_plan(model, options), Interrupt())
@@ -90,6 +90,9 @@ class Teacher:
                     each.sequence.truncate(0)
                     idle.append(each.sequence)
             yield rows, states
+
+    def close(self) -> None:
+        self._models.resources.close()
 
     def _has_room(self, chat: Chat, running: Sequence[_Running]) -> bool:
         return (

@@ -52,7 +52,7 @@ class Eagle3:
             torch.cat(cache.keys, 2),
             torch.cat(cache.values, 2),
             mask[:, None],
-            enable_gqa=True,
+            enable_gqa=self.config.kv_heads != self.config.heads,
         )
         hidden = normed if self.config.norm_before_residual else hidden
         hidden = hidden + self._linear("blk.0.attn_output", attended.transpose(1, 2).flatten(2))

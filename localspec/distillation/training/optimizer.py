@@ -1,5 +1,7 @@
-"""Muon for the matrices and Adam for the norms. PyTorch's Muon needs bfloat16, which many
-processors lack."""
+"""Muon for the matrices, and Adam for the norms.
+
+PyTorch's own Muon computes in bfloat16, which many processors lack.
+"""
 
 import math
 from collections.abc import Mapping

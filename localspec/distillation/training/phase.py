@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from localspec.distillation.dataset import HELD_OUT, Dataset, Example, Part
-from localspec.distillation.head_file import TRAINED, HeadFile
+from localspec.distillation.head_file import TRAINED, HeadFile, base_in
 from localspec.distillation.phases import PhaseReport, Stopwatch, Training
 from localspec.distillation.training import batches
 from localspec.distillation.training.device import choose_device, prefers_bfloat16
@@ -35,7 +35,8 @@ _SAMPLE_TOKENS = 8192
 
 def run(task: Training, report: Callable[[PhaseReport], object]) -> None:
     phase, stopwatch = task.phase, Stopwatch(task.phase.clock)
-    file = HeadFile.read(task.base, phase.path) if task.base else HeadFile.new(phase.path)
+    base = base_in(phase.folder)
+    file = HeadFile.read(base, phase.path) if base else HeadFile.new(phase.path)
     dataset = Dataset(phase.folder, 3 * file.config.target_width)
     examples = [example for shard in dataset.shards() for example in dataset.examples(shard)]
     generator = random.Random(len(examples) + round(task.done))

@@ -225,7 +225,8 @@ def test_when_the_server_stops_what_was_read_stays():
     with own_server():
         model = localspec.connect("a:f32")
         reply = model.chat("Hi")
-        assert next(pieces := iter(reply)) == "A"
+        pieces = iter(reply)
+        assert next(pieces) == "A"
     wait_until(lambda: internal.has_lost_server(model))
     with pytest.raises(localspec.ServerError, match="has stopped"):
         list(pieces)

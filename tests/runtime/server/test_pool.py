@@ -3,7 +3,6 @@
 import functools
 import json
 import logging
-import functools
 import math
 import os
 import re

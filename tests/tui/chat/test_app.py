@@ -348,3 +348,12 @@ async def test_an_unused_gpu_is_mentioned_once(says, monkeypatch):
             await user.until(lambda: len(looked) == time_number)  # noqa: B023
             await user.app.workers.wait_for_complete()
             assert ("not using" in user.screen.transcript.text) == (time_number == 1)
+
+
+async def test_it_says_once_that_distilling_may_help_where_lookup_does_not(says):
+    async with chatting(says(*(f"w{n}." for n in range(120)))) as user:
+        await user.ask("Hi")
+        await user.until("localspec distill")
+        await user.ask("Again")
+        await user.app.workers.wait_for_complete()
+        assert "localspec distill" not in user.sees

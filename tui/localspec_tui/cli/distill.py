@@ -51,7 +51,8 @@ def distill(
             "The new head is timed against the usual draft. Leave out --draft."
         )
     model, loading = with_settings(model, loading)
-    loading.pop("draft", None)
+    if loading.pop("draft", "auto") != "auto":
+        tell("Your settings name a draft, which stays in use until you remove it from them.")
     own = {"prompts": _read_prompts(prompts), "chats": saved_chats.questions() if chats else []}
     if chats and not own["chats"]:
         raise localspec.OptionError("There are no saved chats. Leave out --chats.")
