@@ -14,7 +14,7 @@ from localspec.distillation.dataset import Dataset
 from localspec.distillation.generation import Generation
 from localspec.distillation.head_file import HeadFile
 from localspec.distillation.phases import Clock, Phase, PhaseReport, Training, run_phase
-from localspec.distillation.state import GENERATION_SHARE, RunState, Stage, run_folder
+from localspec.distillation.state import RunState, Stage, run_folder
 from localspec.errors import DistillError
 from localspec.loading import hardware
 from localspec.loading.load_plan import LoadPlan
@@ -34,6 +34,8 @@ from localspec_registry.progress import Progress, Report, ignore, size_text
 _SPARE_DISK, _LEAST_TOKENS = 500_000_000, 16_000
 # A run that has less than this share of its budget left counts as finished.
 _SLACK = 0.02
+# On a slow machine the first chats may take this share of what is left to reach their replies.
+_MOST_GENERATION_SHARE = 0.75
 
 
 @dataclass(frozen=True)
@@ -165,7 +167,7 @@ class Distillation:
             if dataset.size() > self._disk // 2:
                 dataset.delete(old)
         room, seed = self._disk - dataset.size(), hash((state.tokens, int(shard)))
-        most = max(seconds, GENERATION_SHARE * (self._budget - state.seconds))
+        most = max(seconds, _MOST_GENERATION_SHARE * (self._budget - state.seconds))
         given = prompts, chats, state.answered
         task = Generation(self._phase(seconds), shard, room, most, *given, seed)
         self._follow("generate", "generation", task)

@@ -14,6 +14,7 @@ from localspec.errors import DistillError
 from localspec.options import LoadOptions
 
 Clock = Callable[[], float]
+LOW_PRIORITY = True
 # A longer gap between two readings of the clock means that the machine was asleep.
 _LONGEST_STEP_SECONDS = 300.0
 
@@ -80,7 +81,7 @@ def run_phase(module: str, task: object, on_report: Callable[[PhaseReport | None
     """Calls the module's `run(task, report)` in a child. `on_report` also gets None often."""
     child = sandbox.Sandbox({"GGML_NO_BACKTRACE": "1", "PYTORCH_ENABLE_MPS_FALLBACK": "1"})
     try:
-        child.call(sandbox.UNLIMITED, _run, module, task, on_progress=on_report)
+        child.call(sandbox.UNLIMITED, _run, module, task, LOW_PRIORITY, on_progress=on_report)
     except sandbox.SandboxError as error:
         raise DistillError(
             f"Distilling has stopped: {error.reason}. The same command goes on from there."
@@ -89,8 +90,9 @@ def run_phase(module: str, task: object, on_report: Callable[[PhaseReport | None
         child.stop()
 
 
-def _run(module: str, task: object) -> None:
-    children.lower_priority()
+def _run(module: str, task: object, low_priority: bool) -> None:
+    if low_priority:
+        children.lower_priority()
     try:
         importlib.import_module(f"localspec.distillation.{module}").run(task, sandbox.report)
     except OSError as error:

@@ -173,6 +173,9 @@ class HeadContext:
             batch.put(part.tokens, part.states, seq_id, part.start, part.outputs, step)
         if self.layers > 1:
             llama_cpp.llama_set_nextn_layer_offset(self._handle.handle, layer)
+        if self.draft_vocab and self.head_spec.all_logits:
+            # Its graph would compute logits for every token of a prefill, most of a pass's cost.
+            self.draft_vocab.fills_cache[0] = not any(part.outputs for part in group)
         self._handle.run(batch.sealed())
 
     def feed(self, head_states: Sequence[HeadKVState]) -> None:

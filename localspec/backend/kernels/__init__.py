@@ -34,6 +34,7 @@ class DeviceParams(ctypes.Structure):
         ("pool", ctypes.c_void_p),
         ("draft_vocab", ctypes.c_void_p),
         ("vocabulary_size", ctypes.c_int64),
+        ("fills_cache", ctypes.c_void_p),
         ("offered", ctypes.c_int64),
         ("taken", ctypes.c_int64),
         ("hybrid", ctypes.c_void_p),
@@ -73,6 +74,7 @@ class Kernels:
         if draft_vocab:
             params.draft_vocab = draft_vocab.bands.ctypes.data
             params.vocabulary_size = draft_vocab.vocabulary_size
+            params.fills_cache = draft_vocab.fills_cache.ctypes.data
         if prefill:
             params.prefill_gpu = prefill.gpu.handle
             params.prefill_min_tokens = prefill.min_tokens

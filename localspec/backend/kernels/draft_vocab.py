@@ -12,12 +12,14 @@ _COMMON_SHARE, _MIN_COMMON = 0.25, 12_288
 class DraftVocab:
     """The tokens whose logits a draft computes. The others get minus infinity.
 
-    `bands` has a flag for each 32 tokens, which the kernels read at every forward pass.
+    `bands` has a flag for each 32 tokens, which the kernels read at every forward pass. While
+    the flag in `fills_cache` is set, a head of one layer computes no logits and no states at all.
     """
 
     def __init__(self, vocabulary_size: int) -> None:
         self.vocabulary_size = vocabulary_size
         self.bands = np.ones((vocabulary_size + _BAND - 1) // _BAND, np.bool_)
+        self.fills_cache = np.zeros(1, np.bool_)
         self.reset()
 
     def reset(self) -> None:

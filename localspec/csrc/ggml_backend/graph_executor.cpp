@@ -26,6 +26,14 @@ bool overwrites_input(const ggml_tensor* op, const ggml_tensor* reader) {
     });
 }
 
+// Whether a costly operation of a model with one layer has no effect on its KV cache.
+bool follows_cache(const ggml_tensor* op) {
+    if (!is_product(op)) return op->op == GGML_OP_FLASH_ATTN_EXT;
+    const std::string_view name = op->src[0]->name;
+    return name != "blk.0.attn_q.weight" && name != "blk.0.attn_k.weight" &&
+           name != "blk.0.attn_v.weight";
+}
+
 }  // namespace
 
 bool GraphExecutor::supports(const ggml_tensor* op) {
@@ -61,6 +69,7 @@ ggml_status GraphExecutor::run(ggml_cgraph* graph) try {
             ops_.push_back(op);
         }
     }
+    if (fills_cache_ && *fills_cache_) std::erase_if(ops_, follows_cache);
     flash_attn_.clear_mask_cache();
     if (hybrid_) hybrid_->correct_inputs(ops_);
     ggml_status status = GGML_STATUS_SUCCESS;

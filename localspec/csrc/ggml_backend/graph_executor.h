@@ -14,6 +14,7 @@ class GraphExecutor {
     explicit GraphExecutor(const DeviceParams& given)
         : draft_vocab_(given.draft_vocab),
           vocabulary_size_(given.vocabulary_size),
+          fills_cache_(given.fills_cache),
           pool_(given.pool),
           hybrid_(given.hybrid) {}
 
@@ -34,6 +35,7 @@ class GraphExecutor {
 
     const uint8_t* const draft_vocab_;
     const int64_t vocabulary_size_;
+    const uint8_t* const fills_cache_;
     ggml_threadpool* const pool_;
     Hybrid* const hybrid_;
     std::vector<ggml_tensor*> ops_;

@@ -25,6 +25,8 @@ struct DeviceParams {
     // wanted.
     const uint8_t* draft_vocab;
     int64_t vocabulary_size;
+    // Null, or a byte that is nonzero while a head of one layer only fills its KV cache.
+    const uint8_t* fills_cache;
     // Counted during a load: the bytes of the matrices left to the CPU, and of those that we take.
     int64_t offered, taken;
     // Null unless the context leaves its recurrent layers to us.

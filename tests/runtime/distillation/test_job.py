@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import localspec
-from localspec.distillation import verdict
+from localspec.distillation import phases, verdict
 from localspec.distillation.dataset import Dataset
 from localspec.distillation.state import RunState, runs_folder
 from localspec.loading import hardware
@@ -18,11 +18,17 @@ from tests.support import rules, tiny
 from tests.support.distilling import installed_head, job, needs_torch
 from tests.support.systems import is_private
 
-pytestmark = needs_torch
+pytestmark = [needs_torch, pytest.mark.timeout(1200)]
 
 
 class Stop(Exception):
     pass
+
+
+@pytest.fixture(autouse=True)
+def usual_priority(monkeypatch):
+    """Beside other tests, a child of low priority would hardly run."""
+    monkeypatch.setattr(phases, "LOW_PRIORITY", False)
 
 
 @pytest.fixture

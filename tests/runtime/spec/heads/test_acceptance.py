@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import localspec
 from localspec import Step, Text
 from localspec.api.model import engine_of
 from localspec.backend.context import head as head_context
@@ -129,3 +130,20 @@ def test_the_last_layer_s_input_for_its_output_is_noticed(count, monkeypatch, ki
 
     monkeypatch.setattr(head_context, "HiddenStateReader", hidden_reader)
     assert acceptance(count(kind)) < 0.4
+
+
+def test_an_eagle_3_head_that_skips_the_logits_of_its_prefill_still_reads_its_cache(tmp_path):
+    """The rule needs a cell from far back in the prompt."""
+    target, head = rules.pair(tmp_path, "eagle3-d2t")
+    with localspec.load(target, head, threads=1) as model:
+        context, flags = engine_of(model).drafts[-1].context, []
+        if not context.draft_vocab:
+            pytest.skip("This processor has none of our kernels.")
+        run = context._handle.run
+        context._handle.run = lambda batch: (
+            flags.append(*context.draft_vocab.fills_cache),
+            run(batch),
+        )
+        reply = model.complete(rules.prompt(), temperature=0, max_tokens=24, speculation=3)
+        assert reply.text() == rules.text(rules.PROMPT_WORDS, 24)
+    assert (flags[:2], reply.stats.acceptance_rate) == ([True, False], 1)
