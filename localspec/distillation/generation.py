@@ -65,7 +65,7 @@ def run(task: Generation, report: Callable[[PhaseReport], object]) -> None:
             # The count of the user's texts is saved before the data have any more of them.
             if saved := is_last or seconds - saved_at > _SAVE_SECONDS or source.answered != counted:
                 saved_at, counted = seconds, list(source.answered)
-            report(PhaseReport(seconds, saved, tokens, *source.answered))
+            report(PhaseReport(seconds, saved, tokens, counted[0], counted[1]))
             if is_last:
                 break
 

@@ -20,7 +20,8 @@ from localspec_registry.metadata.model_arch import ModelArch, describe
 
 # The heads in a run's folder: the one that it starts from, and its best so far.
 BASE, TRAINED = "base.gguf", "trained.gguf"
-Floats, Ids = NDArray[np.float32], NDArray[np.int64]
+Floats = NDArray[np.float32]
+Ids = NDArray[np.int64]
 _EMBEDDINGS, _OUTPUT, _D2T = "token_embd.weight", "output.weight", "d2t"
 # The head can draft only so many of the commonest tokens, which keeps its output matrix cheap.
 VOCABULARY = 8192

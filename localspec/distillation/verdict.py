@@ -31,8 +31,10 @@ def speedup(
     ):
         with load(model, draft, **options) as loaded:
             contender = InProcess(name, loaded, RequestOptions(seed=1))
+            room = loaded.context - 2 * _MAX_TOKENS
+            fitting = [prompt for prompt in share if len(loaded.tokenize(prompt.text)) <= room]
             for trial in run_race(
-                [contender], share, _MAX_TOKENS, lambda: done(next(steps), 2 * len(prompts))
+                [contender], fitting, _MAX_TOKENS, lambda: done(next(steps), 2 * len(prompts))
             ):
                 timings[trial.prompt.id] |= trial.timings
     trials = [Trial(prompt, timings[prompt.id]) for prompt in prompts]

@@ -44,7 +44,7 @@ class ResponseStore:
 
         The first turn counts as used last, so it outlasts the turns that are useless without it.
         """
-        texts = []
+        texts: list[str] = []
         with self._lock:
             while not texts or id:
                 if not (items := self._entries.pop((owner, id), None)):

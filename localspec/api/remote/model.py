@@ -142,7 +142,7 @@ class RemoteEvents:
 def _described(options: RequestOptions) -> RequestOptions:
     """The options, with schemas in the place of functions and Pydantic models."""
     schema = options["json_schema"]
-    return options | {
-        "tools": options["tools"] and list(map(tool_set.schema_of, options["tools"])),
-        "json_schema": None if schema is None else json.loads(json_schema.as_json(schema)),
-    }
+    described = options.copy()
+    described["tools"] = options["tools"] and list(map(tool_set.schema_of, options["tools"]))
+    described["json_schema"] = None if schema is None else json.loads(json_schema.as_json(schema))
+    return described

@@ -40,7 +40,7 @@ class Eagle3:
         both = torch.cat([self._norm("blk.0.attn_norm", embeddings), normed], -1)
         queries, keys, values = (
             self._linear(f"blk.0.attn_{part}", both)
-            .unflatten(-1, (-1, self.config.head_size))
+            .view(*both.shape[:2], -1, self.config.head_size)
             .transpose(1, 2)
             for part in "qkv"
         )
@@ -75,7 +75,7 @@ class Eagle3:
 def _rotate(vectors: Tensor, angles: Tensor) -> Tensor:
     """RoPE on neighbouring pairs of numbers, from the start of each head."""
     size = 2 * angles.shape[-1]
-    even, odd = vectors[..., :size].unflatten(-1, (-1, 2)).unbind(-1)
+    even, odd = torch.unflatten(vectors[..., :size], -1, (-1, 2)).unbind(-1)
     cos, sin = angles.cos().to(vectors.dtype), angles.sin().to(vectors.dtype)
     rotated = torch.stack([even * cos - odd * sin, even * sin + odd * cos], -1).flatten(-2)
     return torch.cat([rotated, vectors[..., size:]], -1)

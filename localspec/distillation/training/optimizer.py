@@ -48,7 +48,7 @@ class Optimizer:
 
 def _orthogonalised(matrix: Tensor) -> Tensor:
     """Each block's singular values become about 1, and so does the length of each row."""
-    blocks = matrix.unflatten(0, (-1, math.gcd(len(matrix), _BLOCK_ROWS)))
+    blocks = torch.unflatten(matrix, 0, (-1, math.gcd(len(matrix), _BLOCK_ROWS)))
     blocks = blocks / (torch.linalg.matrix_norm(blocks, keepdim=True) + 1e-12)
     first, third, fifth = _COEFFICIENTS
     for _ in range(_ITERATIONS):

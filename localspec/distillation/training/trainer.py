@@ -1,5 +1,6 @@
 """Trains a head on the target's distributions, and measures how often it is right."""
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -51,7 +52,7 @@ class Trainer:
         bfloat16: bool,
     ) -> None:
         self._file, self._device = file, device
-        self._precision = lambda: torch.autocast(device.type, torch.bfloat16, enabled=bfloat16)
+        self._precision = functools.partial(torch.autocast, device.type, torch.bfloat16, bfloat16)
         self.weights = {
             name: each.to(device).requires_grad_(name not in _FROZEN)
             for name, each in weights.items()

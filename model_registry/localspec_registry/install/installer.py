@@ -289,7 +289,7 @@ def _fetch_safetensors(repo: str, revision: str, folder: Path, quant: str, repor
         convert.require_known(config_file)
     listed = hub.list_files(repo, config.commit, report)
     if converter:
-        require_readable(repo, listed)
+        require_readable(repo, list(listed))
     names = [
         name
         for name in listed

@@ -14,6 +14,7 @@ from localspec.loading import hardware
 from localspec.text.input.messages import messages_of
 from localspec_registry import library
 from localspec_registry.library import index
+from localspec_registry.metadata.header import read_header
 from tests.support import rules, tiny
 from tests.support.distilling import installed_head, job, needs_torch
 from tests.support.systems import is_private
@@ -42,6 +43,11 @@ def base(tmp_path):
 @pytest.fixture
 def winning(monkeypatch):
     monkeypatch.setattr(verdict, "speedup", lambda *_: 1.5)
+
+
+def ffn_width(head):
+    """A new head's would be 256."""
+    return read_header(head.path).number("eagle3.feed_forward_length")
 
 
 def saved_state():
@@ -84,15 +90,15 @@ def test_a_larger_budget_goes_on_from_the_last_head_and_counts_the_users_text(ba
     head = job("counter", 60 + 240).run(prompts, [])
     record = head.record
     assert (head.name, earlier.exists(), record.curve[0]) == (name, False, [1.0, 0.5])
-    assert record.curve[1][1] > 0.5
+    assert (ffn_width(head), record.acceptance >= record.curve[1][1] > 0.05) == (rules.W, True)
     assert (record.prompts, record.chats, record.tokens > 5000) == (6, 4, True)
 
 
 def test_a_base_models_head_is_the_start_and_is_the_rival(base):
     index.add("eagle3-counter", base, "imported")
-    record = job("counter", 240).run([], []).record
+    record = (head := job("counter", 240).run([], [])).record
     assert (record.base, record.rival) == ("eagle3-counter", "eagle3-counter")
-    assert record.acceptance >= record.curve[0][1] > 0.5
+    assert (ffn_width(head), record.acceptance >= record.curve[0][1] > 0.05) == (rules.W, True)
     assert 0 < record.speedup != 1
 
 

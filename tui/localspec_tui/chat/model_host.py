@@ -154,12 +154,14 @@ class ModelHost:
 
         loop, ended = asyncio.get_running_loop(), threading.Event()
 
+        def show(search: PassageSearch) -> None:
+            if not ended.is_set():
+                on_event(search)
+
         def searching(done: int, total: int) -> None:
             if ended.is_set():
                 raise futures.CancelledError
-            loop.call_soon_threadsafe(
-                lambda: ended.is_set() or on_event(PassageSearch(done, total))
-            )
+            loop.call_soon_threadsafe(show, PassageSearch(done, total))
 
         def start() -> tuple["localspec.Reply", list[ReplyEvent]]:
             model = self._require_model()

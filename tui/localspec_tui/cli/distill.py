@@ -53,7 +53,10 @@ def distill(
     model, loading = with_settings(model, loading)
     if loading.pop("draft", "auto") != "auto":
         tell("Your settings name a draft, which stays in use until you remove it from them.")
-    own = {"prompts": _read_prompts(prompts), "chats": saved_chats.questions() if chats else []}
+    own: dict[str, Any] = {
+        "prompts": _read_prompts(prompts),
+        "chats": saved_chats.questions() if chats else [],
+    }
     if chats and not own["chats"]:
         raise localspec.OptionError("There are no saved chats. Leave out --chats.")
     try:

@@ -113,7 +113,8 @@ async def think(screen: ConversationScreen, word: str) -> None:
 
 
 async def models(screen: ConversationScreen, name: str) -> None:
-    if name and await asyncio.to_thread(screen.chat_app.defaults.preset_meant_by, name):
+    meant = await asyncio.to_thread(screen.chat_app.defaults.preset_meant_by, name or None)
+    if meant:
         await preset(screen, name)
     elif name:
         await screen.chat_app.use(await asyncio.to_thread(_model_meant, name))
