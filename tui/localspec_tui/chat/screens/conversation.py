@@ -236,7 +236,7 @@ class ConversationScreen(Screen[None]):
 
     def show_status(self) -> None:
         loaded, load = self.chat_app.loaded, self.chat_app.model_host.loading
-        names = " + ".join([loaded.name, *loaded.drafts]) if loaded else ""
+        names = status.names_text(loaded) if loaded else ""
         self._lines["heading"].set(self.chat.title, load.name if load else names or "no model")
         self._lines["activity"].set(self._activity())
         self._unsaved_told = bool(self.chat_app.history.unsaved)

@@ -40,6 +40,11 @@ def keys_text(*keys: tuple[str, str]) -> Content:
     return Content("   ").join(Content.assemble((key, "bold"), f" {does}") for key, does in keys)
 
 
+def names_text(model: ModelState) -> str:
+    """A draft that is named after its model would leave the chat's title no room."""
+    return " + ".join([model.name, *(each.removeprefix(f"{model.name}-") for each in model.drafts)])
+
+
 def gauge_text(model: ModelState, tokens_used: int, left_out: int) -> str:
     place = f"server, {model.device}" if model.in_server else model.device
     text = f"{place} · context {tokens_used / model.context:.0%}"
