@@ -8,7 +8,8 @@ from localspec_registry.metadata.header import Header
 
 _TEMPLATE_SIGNS = {
     "tools": re.compile(r"\btools\b"),
-    "thinking": re.compile(r"think>|\[THINK\]|thinking|reasoning"),
+    # As a plain word, "reasoning" is also in the instructions of models that do not think.
+    "thinking": re.compile(r"think>|\[THINK\]|thinking|reasoning_|[.'\"]reasoning"),
 }
 
 

@@ -58,6 +58,9 @@ def _json(chat: Chat) -> str:
 
 def _additions(message: Message) -> dict[str, Any]:
     fields = asdict(message)
+    for attachment in fields["attachments"]:
+        if not attachment["units"]:
+            del attachment["units"]
     return {name: fields[name] for name in ("attachments", "calls", "notices") if fields[name]}
 
 
