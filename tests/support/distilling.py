@@ -3,9 +3,10 @@
 import importlib.util
 
 import numpy as np
+import psutil
 import pytest
 
-from localspec.backend import sandbox
+from localspec.backend import children, sandbox
 from localspec.distillation.dataset import ROW, Part
 from localspec.distillation.head_file import HeadFile
 from localspec.distillation.job import Distillation
@@ -77,3 +78,8 @@ def trainers_logits(heads, target, tokens, states, copies):
         file.write(copy, arrays, kept, [0, 1, 2], 512)
         results.append((file.output_ids, logits))
     return results
+
+
+def lowered_priority():
+    children.lower_priority()
+    return psutil.Process().nice()

@@ -1,5 +1,6 @@
 """How a budget is divided into phases."""
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 import localspec
 from localspec.distillation.phases import PhaseReport, Stopwatch
 from localspec.distillation.state import GENERATION_SHARE, RunState, run_folder
+from tests.support.distilling import in_child, lowered_priority
 
 
 def phases(state, budget, longest_generation):
@@ -44,3 +46,7 @@ def test_the_time_that_a_machine_sleeps_does_not_count():
 def test_one_model_is_distilled_by_one_run_at_a_time():
     with run_folder("a"), run_folder("b"), pytest.raises(localspec.DistillError, match="already"):
         run_folder("a").__enter__()
+
+
+def test_a_child_can_lower_its_priority():
+    assert in_child(lowered_priority) == getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", 19)

@@ -118,8 +118,12 @@ class ModelsScreen(Screen[ModelChoice | None]):
         words, table = self.query_one(Input).value.split(), self.query_one(DataTable)
         self._shown = [row for row in self._rows if row.estimate.model.matches(words)]
         name_width = max(20, self.app.size.width - _OTHER_COLUMNS)
-        table.clear(columns=True).add_columns("", "Model", "Size", "Fits", "Tok/s", "Has")
-        table.add_rows(row.cells(name_width) for row in self._shown)
+        rows = [row.cells(name_width) for row in self._shown]
+        table.clear(columns=True)
+        # The table measures its columns only when idle, and keeps any cell that it drew before.
+        for at, label in enumerate(("", "Model", "Size", "Fits", "Tok/s", "Has")):
+            table.add_column(label, width=max([len(label), *(row[at].cell_len for row in rows)]))
+        table.add_rows(rows)
         self._describe()
 
     def on_data_table_row_highlighted(self) -> None:
