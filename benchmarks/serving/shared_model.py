@@ -65,7 +65,7 @@ def chat_megabytes(model: Path) -> float:
         try:
             wait_for(b"server, ")
             os.write(ours, b"Name a colour, in one word.\r")
-            wait_for(b"first token")
+            wait_for(b"tok/s")
             chat = psutil.Process(process.pid)
             return sum(each.memory_info().rss for each in (chat, *chat.children(True))) / 1e6
         finally:

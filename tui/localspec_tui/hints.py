@@ -1,9 +1,7 @@
 """Remembers the advice that is given only once on a machine."""
 
 from localspec import Stats
-from localspec_registry import pairing
 from localspec_registry.library import Library, LocalModel
-from localspec_registry.pairing import distilled
 from localspec_registry.storage import Cache
 
 _GIVEN = Cache("hints", version=1)
@@ -24,6 +22,9 @@ def lookup_gains_little(stats: Stats) -> bool:
 
 def about_distilling(target: LocalModel, installed: Library) -> str:
     """The advice for a model that has no draft, and can get one only by distilling."""
+    from localspec_registry import pairing
+    from localspec_registry.pairing import distilled
+
     if distilled.obstacle(target) or distilled.heads_of(target, installed):
         return ""
     if pairing.choose(target, installed) or pairing.better_in_catalog(target, installed):
