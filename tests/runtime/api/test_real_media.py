@@ -34,6 +34,17 @@ def pulled(model, folder):
     return path, folder
 
 
+# Within a test the hub is offline, so these are pulled before it begins.
+@pytest.fixture(scope="module")
+def minilm(tmp_path_factory):
+    return pulled("all-minilm", tmp_path_factory.mktemp("minilm"))
+
+
+@pytest.fixture(scope="module")
+def cross_encoder(tmp_path_factory):
+    return pulled("ms-marco-minilm", tmp_path_factory.mktemp("cross-encoder"))
+
+
 def test_smolvlm_reads_a_sign_and_remembers_it(smolvlm, tmp_path):
     # A wide image has few image chunks.
     sign, font = PIL.Image.new("RGB", (1024, 250), "white"), PIL.ImageFont.load_default(140)
@@ -48,8 +59,8 @@ def test_smolvlm_reads_a_sign_and_remembers_it(smolvlm, tmp_path):
     assert second.stats.cached_tokens >= first.stats.prompt_tokens > 5 * 64
 
 
-def test_minilm_gives_the_vectors_of_its_checkpoint(tmp_path):
-    path, checkpoint = pulled("all-minilm", tmp_path)
+def test_minilm_gives_the_vectors_of_its_checkpoint(minilm):
+    path, checkpoint = minilm
     texts = ["This is an example sentence", "Crème brûlée costs €4.50 in 東京!", "word " * 510]
     ids, vectors = zip(*(encoders.reference(checkpoint, text) for text in texts), strict=True)
     with localspec.load(path) as model:
@@ -62,8 +73,8 @@ def test_minilm_gives_the_vectors_of_its_checkpoint(tmp_path):
     assert np.dot(cat, kitten) > 0.5 > 0.2 > np.dot(cat, tax)
 
 
-def test_a_cross_encoder_gives_the_scores_of_its_checkpoint(tmp_path):
-    path, checkpoint = pulled("ms-marco-minilm", tmp_path)
+def test_a_cross_encoder_gives_the_scores_of_its_checkpoint(cross_encoder):
+    path, checkpoint = cross_encoder
     query = "When does the bakery open?"
     documents = ["Our bakery opens at six.", "The bakery sells crème brûlée.", "word " * 503]
     pairs = (encoders.reference_logit(checkpoint, query, each) for each in documents)
