@@ -4,11 +4,12 @@ A shard is two files of fixed-size rows that only grow, so a kill or a full disk
 most. The rows of the sequences that were decoded together are interleaved.
 """
 
+import contextlib
 import enum
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import TracebackType
-from typing import Any, Self
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -104,24 +105,24 @@ class Dataset:
         for file in reversed(self._files(shard)):
             storage.delete(file)
 
-    def writer(self, shard: str) -> "ShardWriter":
-        count = self.num_tokens(shard)
-        rows, states = self._files(shard)
-        return ShardWriter(
-            {rows: count * ROW.itemsize, states: count * self.width * _STATE.itemsize}
-        )
+    @contextlib.contextmanager
+    def writer(self, shard: str) -> Iterator["ShardWriter"]:
+        """First cuts each file to the size of the shard's whole rows."""
+        count, (rows_file, states_file) = self.num_tokens(shard), self._files(shard)
+        with rows_file.open("ab") as rows, states_file.open("ab") as states:
+            rows.truncate(count * ROW.itemsize)
+            states.truncate(count * self.width * _STATE.itemsize)
+            yield ShardWriter(rows, states)
 
     def _files(self, shard: str) -> tuple[Path, Path]:
         return self.folder / f"{shard}.rows", self.folder / f"{shard}.states"
 
 
 class ShardWriter:
-    """Appends to a shard's two files, after cutting each to the size of its whole rows."""
+    """Appends to a shard's two open files."""
 
-    def __init__(self, sizes: dict[Path, int]) -> None:
-        self._files = [path.open("ab") for path in sizes]
-        for file, size in zip(self._files, sizes.values(), strict=True):
-            file.truncate(size)
+    def __init__(self, rows: BinaryIO, states: BinaryIO) -> None:
+        self._files = rows, states
 
     def append(self, rows: NDArray[Any], states: NDArray[np.float32]) -> None:
         rows["scale"] = np.sqrt(np.mean(np.square(states), axis=1)) + 1e-12
@@ -129,15 +130,3 @@ class ShardWriter:
         for file, values in zip(self._files, (rows, scaled), strict=True):
             file.write(values.tobytes())
             file.flush()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        for file in self._files:
-            file.close()
