@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 import select
 import shutil
 import signal
@@ -35,6 +36,8 @@ _OVERRIDES = {
 # Windows's programs get no other variables of this machine than these, and the certificates.
 _PASSED_ON = ("PATH", "HOME", "USER", "CI", "PIP_INDEX_URL", "http_proxy", "https_proxy")
 _CERTIFICATES = ("PIP_CERT", "SSL_CERT_FILE")
+# The first line that `faulthandler` prints when its time has run out.
+_HANG_REPORT = re.compile(rb"Timeout \(\d+:\d\d:\d\d\)!")
 
 
 class Machine:
@@ -147,18 +150,26 @@ class Machine:
 
 
 def _show_output(program: subprocess.Popen[bytes], silence: float) -> None:
-    """Returns when the program ends, though a child that it has left may keep the pipe open."""
+    """Returns when the program ends, though a child that it has left may keep the pipe open.
+
+    It also returns just after Python has reported a hang, as a hung process may fail to exit.
+    """
     assert program.stdin
     assert program.stdout
     program.stdin.close()
-    heard = time.monotonic()
+    heard, latest, deadline = time.monotonic(), b"", math.inf
     while time.monotonic() - heard < silence:
+        if time.monotonic() > deadline:
+            print("\nIt hangs, in the place that is shown above.", flush=True)
+            return
         ended = program.poll() is not None
         ready = select.select([program.stdout], [], [], 0 if ended else 1)[0]
         if ready and (output := os.read(program.stdout.fileno(), 1 << 16)):
             sys.stdout.buffer.write(output)
             sys.stdout.flush()
-            heard = time.monotonic()
+            heard, latest = time.monotonic(), latest[-100:] + output
+            if _HANG_REPORT.search(latest):
+                deadline = min(deadline, heard + 5)
         elif ended:
             return
         elif ready:

@@ -9,7 +9,6 @@ import subprocess
 import sys
 import time
 
-import psutil
 import pytest
 
 import localspec
@@ -17,7 +16,7 @@ from localspec.backend.kv import states
 from localspec.engine.cache.manager import KVCacheManager
 from localspec.interrupt import Interrupt
 from tests.support.planning import EXACT
-from tests.support.systems import changes_a_loaded_file, windows_lacks
+from tests.support.systems import changes_a_loaded_file, held_files, windows_lacks
 from tests.support.texts import finished, noise
 
 BRIEF = {"max_tokens": 8, "seed": 1}
@@ -64,19 +63,16 @@ def test_ctrl_c_during_a_load(files, home, monkeypatch, share):
                 time.sleep(0.001)
         return is_set(interrupt)
 
-    def held():
-        opened = {file.path for file in psutil.Process().open_files()}
-        return opened & {str(files[role].resolve()) for role in ("target", "good")}
-
+    paths = [files["target"], files["good"]]
     monkeypatch.setattr(Interrupt, "is_set", look)
-    with localspec.load(files["target"], files["good"], **EXACT):
-        assert len(held()) == 2
+    with localspec.load(*paths, **EXACT):
+        assert held_files(paths) == paths
     shutil.rmtree(home)
     fatal, looks = int(share * len(looks)), []
     with pytest.raises(KeyboardInterrupt):
-        localspec.load(files["target"], files["good"], **EXACT)
+        localspec.load(*paths, **EXACT)
     assert len(looks) <= fatal + 1, "the load went on"
-    assert not held()
+    assert held_files(paths) == []
 
 
 @pytest.mark.parametrize("role", ["target", "draft"])

@@ -15,6 +15,7 @@ from tests.support import tiny
 from tests.support.architectures import HEADS, TINY
 from tests.support.heads import random_pair
 from tests.support.processes import wait_until
+from tests.support.systems import held_files
 
 
 @pytest.fixture
@@ -112,7 +113,7 @@ def test_the_child_that_waits_for_another_test_holds_no_file_and_then_ends(tmp_p
     monkeypatch.setattr(preflight, "_LINGER_SECONDS", 3600)
     preflight.check_loadable(tiny.random_model(tmp_path / "a.gguf"), 1, Interrupt(), True)
     child = psutil.Process(idle[0].generation.process.pid)
-    assert ".gguf" not in str(child.open_files() + getattr(child, "memory_maps", list)())
+    assert held_files([tmp_path / "a.gguf"], child.pid) == []
     monkeypatch.setattr(preflight, "_LINGER_SECONDS", 0)
     preflight.check_loadable(tiny.random_model(tmp_path / "b.gguf"), 1, Interrupt(), True)
     wait_until(lambda: not child.is_running())
