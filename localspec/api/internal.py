@@ -12,6 +12,7 @@ from localspec.text import files as files
 from localspec.text import jsonl as jsonl
 from localspec.text.documents.document import Document as Document
 from localspec.text.input import images as images
+from localspec.text.input.messages import messages_of as messages_of
 from localspec_registry.errors import LocalspecError
 
 # The label of a prompt with text that the chat's history does not hold yet.

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 DEFAULT_MINUTES, DEFAULT_DISK = 120, 8000
 _KEYWORDS = ("minutes", "prompts", "chats", "disk", "progress")
-_LEAST_DISK = 10
+_LEAST_DISK, _MOST_MINUTES = 10, 500_000
 
 
 def distill(
@@ -41,14 +41,18 @@ def distill(
     """
     refuse_unknown(options, [*_KEYWORDS, *declared(LoadOptions)])
     checked = load_options(options)
-    if not (_is_number(minutes) and minutes > 0):
-        raise OptionError(f"minutes must be a number above 0, not {minutes!r:.60}.")
+    if not (_is_number(minutes) and 0 < minutes <= _MOST_MINUTES):
+        raise OptionError(
+            f"minutes must be above 0 and at most {_MOST_MINUTES}, not {minutes!r:.60}."
+        )
     if not (_is_number(disk) and disk >= _LEAST_DISK):
         raise OptionError(f"disk must be {_LEAST_DISK} megabytes or more, not {disk!r:.60}.")
     if progress is not None and not callable(progress):
         raise OptionError(f"progress must be a function or None, not {progress!r:.60}.")
     if checked["rpc"]:
         raise OptionError("A head cannot run beside a worker. Leave out rpc.")
+    if checked["lora"]:
+        raise OptionError("A head is for a file's own weights. Merge the lora, or leave it out.")
     own = _texts_of("prompts", prompts), _texts_of("chats", chats)
     if reason := distilled.obstacle(target := library.resolve(model)):
         raise DistillError(f"No head can be made for {target.name}: {reason}.")

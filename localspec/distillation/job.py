@@ -1,6 +1,7 @@
 """One run of `distill`: rounds of generation and training, then the verdict, then the library."""
 
 import contextlib
+import hashlib
 import math
 import shutil
 import time
@@ -14,16 +15,16 @@ from localspec.distillation.dataset import Dataset
 from localspec.distillation.generation import Generation
 from localspec.distillation.head_file import HeadFile
 from localspec.distillation.phases import Clock, Phase, PhaseReport, Training, run_phase
-from localspec.distillation.state import RunState, Stage, run_folder
+from localspec.distillation.state import RunState, Stage, delete_run, run_folder
 from localspec.errors import DistillError
 from localspec.loading import hardware
 from localspec.loading.load_plan import LoadPlan
 from localspec.options import LoadOptions
 from localspec.text.input.messages import Message
-from localspec_registry import library, pairing, storage
+from localspec_registry import library, pairing
 from localspec_registry.convert import heads
 from localspec_registry.install.installer import install_distilled
-from localspec_registry.library import Library, LocalModel
+from localspec_registry.library import LocalModel
 from localspec_registry.metadata import model_arch
 from localspec_registry.metadata.distilled import DistillRecord, weights_digest
 from localspec_registry.pairing import distilled
@@ -73,9 +74,12 @@ class Distillation:
                 spent = f"{earlier.name} has had {earlier.record.minutes:.0f} minutes already."
                 self._report(Progress("note", f"{spent} Give more minutes to go on from it."))
                 return earlier
-            self._state, base = (
-                (state, head_file.base_in(self._folder)) if state else self._begin(earlier)
-            )
+            if state:
+                start, base = state, head_file.base_in(self._folder)
+            else:
+                start, base = self._begin(earlier, bool(prompts), bool(chats))
+            given = hashlib.sha256(ascii((prompts, chats)).encode()).hexdigest()
+            self._state = start.with_task(self._budget, given)
             self._dataset = Dataset(self._folder, 3 * self._arch.width)
             self._check_room(base)
             if not state:
@@ -83,7 +87,7 @@ class Distillation:
                 self._folder.mkdir()
                 if base:  # The library's file may go before the run ends.
                     shutil.copyfile(base, self._folder / head_file.BASE)
-                self._state.write(self._folder)
+            self._state.write(self._folder)
             while phase := self._state.next_phase(self._budget, self._dataset.can_train()):
                 if phase[0] == "generate":
                     self._generate(phase[1], prompts, chats)
@@ -91,7 +95,7 @@ class Distillation:
                     self._train(phase[1])
             if not (self._folder / head_file.TRAINED).exists():
                 raise DistillError(
-                    f"In that time {self._target.name} wrote too little to train on. "
+                    f"That time is too short to train a head for {self._target.name}. "
                     "Give more minutes, and the work goes on from there."
                 )
             try:
@@ -100,22 +104,22 @@ class Distillation:
                 raise DistillError(
                     f"The head cannot be written: {error.strerror}. The same command tries again."
                 ) from error
-            # The state goes first, so that a kill here leaves no run without its data.
-            storage.delete(self._folder / "state.json")
-            shutil.rmtree(self._folder, ignore_errors=True)
+            delete_run(self._folder)
             return head
 
     def _earlier_head(self) -> DistilledHead | None:
         found = distilled.heads_of(self._target, library.scan())
         return next((DistilledHead(h.name, h.path, record) for h, record in found), None)
 
-    def _begin(self, earlier: DistilledHead | None) -> tuple[RunState, Path | None]:
+    def _begin(
+        self, earlier: DistilledHead | None, has_prompts: bool, has_chats: bool
+    ) -> tuple[RunState, Path | None]:
         """A new run's state, and the head that it starts from."""
         if earlier:
             state, base = RunState([], earlier.record.base), earlier.path
             state.earlier_seconds, state.curve = 60 * earlier.record.minutes, earlier.record.curve
             record: DistillRecord | None = earlier.record
-        elif other := self._base_head(library.scan()):
+        elif other := self._base_head(has_prompts, has_chats):
             self._report(Progress("note", f"Starting from the head {other.name}."))
             state, base, record = RunState([], other.name), other.path, distilled.record_of(other)
         else:
@@ -125,12 +129,17 @@ class Distillation:
         state.layers = model_arch.describe(base).target_layers
         return state, base
 
-    def _base_head(self, installed: Library) -> LocalModel | None:
-        """The best EAGLE-3 head that fits, if it is likely to suit these weights."""
-        fitting = [head for head in installed.heads if head.info.architecture == "eagle3"]
+    def _base_head(self, has_prompts: bool, has_chats: bool) -> LocalModel | None:
+        """The best EAGLE-3 head that fits, if it is likely to suit these weights.
+
+        It may know the user's prompts or chats only if this run is given that kind of text too.
+        """
+        fitting = [head for head in library.scan().heads if head.info.architecture == "eagle3"]
         for candidate in pairing.ranked(self._target, fitting):
-            head = candidate.model
-            if candidate.vocab.match != "none" and (candidate.usable or distilled.record_of(head)):
+            record = distilled.record_of(head := candidate.model)
+            if record and (bool(record.prompts) > has_prompts or bool(record.chats) > has_chats):
+                continue
+            if candidate.vocab.match != "none" and (candidate.usable or record):
                 with contextlib.suppress(DistillError):
                     needed = HeadFile.read(head.path, self._target.path).training_bytes
                     if needed < hardware.available_memory():

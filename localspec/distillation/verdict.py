@@ -7,6 +7,7 @@ from localspec.api.entry import load
 from localspec.bench import summary
 from localspec.bench.prompts import read_prompts
 from localspec.bench.race import InProcess, Timing, Trial, run_race
+from localspec.errors import DistillError
 from localspec.options import LoadOptions, RequestOptions
 
 _MAX_TOKENS = 96
@@ -38,5 +39,9 @@ def speedup(
             ):
                 timings[trial.prompt.id] |= trial.timings
     trials = [Trial(prompt, timings[prompt.id]) for prompt in prompts]
-    ratio = summary.ratio(trials, _HEAD, _RIVAL, summary.decoding)
-    return ratio.value if ratio else 1.0
+    if not (ratio := summary.ratio(trials, _HEAD, _RIVAL, summary.decoding)):
+        raise DistillError(
+            "The head cannot be timed, as no prompt fits the context or gets a reply. "
+            "Give a larger context, and the work goes on from there."
+        )
+    return ratio.value

@@ -37,7 +37,27 @@ def run(task: Training, report: Callable[[PhaseReport], object]) -> None:
     phase, stopwatch = task.phase, Stopwatch(task.phase.clock)
     base = base_in(phase.folder)
     file = HeadFile.read(base, phase.path) if base else HeadFile.new(phase.path)
+    device = choose_device(phase.options, file.training_bytes)
+    try:
+        _train(task, file, device, stopwatch, report)
+    except RuntimeError as error:
+        if device.type == "cpu":
+            raise
+        advice = "To train on the CPU, set gpu_layers to 0"
+        raise DistillError(f"{device.type.upper()} failed ({error}). {advice}") from error
+
+
+def _train(
+    task: Training,
+    file: HeadFile,
+    device: torch.device,
+    stopwatch: Stopwatch,
+    report: Callable[[PhaseReport], object],
+) -> None:
+    phase = task.phase
     dataset = Dataset(phase.folder, 3 * file.config.target_width)
+    # MPS refuses some empty tensors, which a chat without a reply would give.
+    held_out = [each for each in dataset.examples(HELD_OUT) if each.tokens(Part.REPLY)]
     examples = [example for shard in dataset.shards() for example in dataset.examples(shard)]
     generator = random.Random(len(examples) + round(task.done))
     torch.manual_seed(generator.getrandbits(32))
@@ -46,14 +66,13 @@ def run(task: Training, report: Callable[[PhaseReport], object]) -> None:
     checkpoint = phase.folder / _CHECKPOINT
     weights, optimizer_state = _load(checkpoint)
     weights = weights or _first_weights(file, examples, rows, frequencies)
-    device = choose_device(phase.options, file.training_bytes)
     trainer = Trainer(file, rows, weights, optimizer_state, device, prefers_bfloat16(device))
     curve, best = list[tuple[float, float]](), task.best
     context = modelfile.describe(phase.path).trained_context
 
     def save() -> float:
         nonlocal best
-        acceptance = trainer.acceptance(map(batches.alone, dataset.examples(HELD_OUT)))
+        acceptance = trainer.acceptance(map(batches.alone, held_out))
         _save(checkpoint, trainer)
         if acceptance >= best:
             arrays = {name: each.detach().cpu().numpy() for name, each in trainer.weights.items()}
@@ -121,7 +140,10 @@ def _first_weights(
 
 def _load(path: Path) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The weights and the optimizer's state. It is not mapped, as Windows could not replace it."""
-    weights = safetensors.torch.load(path.read_bytes()) if path.exists() else {}
+    try:
+        weights = safetensors.torch.load(path.read_bytes()) if path.exists() else {}
+    except safetensors.SafetensorError as error:
+        raise storage.damaged(path) from error
     kept = [name for name in weights if name.startswith(_OPTIMIZER)]
     return weights, {name.removeprefix(_OPTIMIZER): weights.pop(name) for name in kept}
 

@@ -52,8 +52,8 @@ class DistillRecord:
     @property
     def sources(self) -> str:
         """What it has seen, in words."""
-        counts = {"prompts": self.prompts, "chats' messages": self.chats}
-        own = " and ".join(f"{n:,} of your {what}" for what, n in counts.items() if n)
+        counts = {"prompts": self.prompts, "chats": self.chats}
+        own = " and ".join(f"{n:,} replies to your {what}" for what, n in counts.items() if n)
         return f"{self.tokens:,} tokens, with {own or 'none of your prompts or chats'}"
 
     def stored_key(self) -> dict[str, bytes]:

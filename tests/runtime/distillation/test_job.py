@@ -11,6 +11,7 @@ from localspec.distillation import phases, verdict
 from localspec.distillation.dataset import Dataset
 from localspec.distillation.state import RunState, runs_folder
 from localspec.loading import hardware
+from localspec.options import load_options
 from localspec.text.input.messages import messages_of
 from localspec_registry import library
 from localspec_registry.library import index
@@ -102,6 +103,31 @@ def test_a_base_models_head_is_the_start_and_is_the_rival(base):
     assert 0 < record.speedup != 1
 
 
+@pytest.mark.parametrize(
+    ("chats", "start"), [([], ""), ([messages_of("Hi", None)], "fox-distilled")]
+)
+def test_another_models_head_passes_on_the_users_chats_only_if_they_are_given(
+    base, tmp_path, chats, start
+):
+    def stop(progress):
+        if progress.stage == "distill":
+            raise Stop
+
+    weights = (target := library.resolve("counter").path).read_bytes()
+    at = read_header(target).data_start
+    (tmp_path / "fox.gguf").write_bytes(weights[:at] + b"\x01" + weights[at + 1 :])
+    index.add("fox", tmp_path / "fox.gguf", "imported")
+    installed_head(base, "fox", chats=4)
+    with pytest.raises(Stop):
+        job("counter", 100, stop).run([], chats)
+    assert saved_state()[0].base == start
+
+
+def test_a_head_that_cannot_be_timed_gets_no_verdict(base):
+    with pytest.raises(localspec.DistillError, match="cannot be timed"):
+        verdict.speedup("counter", base, "", load_options({"context": 128}), lambda *_: None)
+
+
 def test_the_data_stay_within_their_bound(base, winning, monkeypatch):
     monkeypatch.setattr("localspec.distillation.job._LEAST_TOKENS", 1)
     sizes, bound = collections.defaultdict(int), 4_000_000
@@ -142,7 +168,7 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(base):
 def test_what_would_fail_later_is_refused_at_once(base, monkeypatch, tmp_path):
     with pytest.raises(localspec.DistillError, match="needs a disk of"):
         localspec.distill("counter", disk=10)
-    with pytest.raises(localspec.DistillError, match="too little to train on"):
+    with pytest.raises(localspec.DistillError, match="too short to train"):
         job("counter", 1).run([], [])
     usage = shutil.disk_usage(tmp_path)._replace(free=10**8)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)

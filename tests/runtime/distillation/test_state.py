@@ -34,8 +34,24 @@ def test_a_long_run_shows_an_early_result():
     assert phases(RunState([]), 7200, 1e9)[1] == ["generate", "train"] * 2
 
 
-def test_a_smaller_budget_than_was_spent_ends_the_run():
-    assert RunState([], generation_seconds=300, training_seconds=200).next_phase(60, True) is None
+def test_a_smaller_budget_must_leave_time_to_learn_from_the_newest_data():
+    state = RunState([]).with_task(7200, "")
+    for stage, seconds in ("generate", 300), ("train", 400), ("generate", 2000):
+        state = state.after(stage, PhaseReport(seconds))
+    for budget in 60, 2700, 3199:
+        with pytest.raises(localspec.DistillError, match=r"45 of its 120 minutes\. Give it 54 or"):
+            state.with_task(budget, "")
+    assert phases(state.with_task(3200, ""), 3200, 1e9)[1] == ["train"]
+
+
+def test_a_run_that_has_overrun_its_budget_still_resumes():
+    state = RunState([]).with_task(100, "").after("train", PhaseReport(130))
+    assert state.with_task(100, "").next_phase(100, True) is None
+
+
+def test_other_texts_of_the_users_are_answered_from_their_start():
+    state = RunState([]).with_task(100, "a").after("generate", PhaseReport(9, prompts=6))
+    assert [state.with_task(100, given).answered for given in "ab"] == [6, 0]
 
 
 def test_the_time_that_a_machine_sleeps_does_not_count():

@@ -7,6 +7,7 @@ import pytest
 
 import localspec
 from localspec.distillation.job import Distillation, DistilledHead
+from localspec.distillation.state import run_folder, runs_folder
 from localspec_registry import library
 from localspec_registry.library import index
 from localspec_registry.pairing import distilled
@@ -50,14 +51,16 @@ def test_nothing_of_the_users_is_read_unless_it_is_asked_for(given, usual, tmp_p
     assert given == [[[], []], [[["One"], ["Two"]], chats]]
 
 
-def test_bad_arguments_are_refused_before_any_work(given, tmp_path):
-    for flags in ["--minutes", 0], ["--minutes", "nan"], ["--disk", -1], ["--draft", "none"]:
+def test_bad_arguments_are_refused_before_any_work(given, head, tmp_path):
+    minutes = (["--minutes", each] for each in (0, "nan", 1e13))
+    for flags in *minutes, ["--disk", -1], ["--draft", "none"], ["--lora", head]:
         assert command("distill", "fox", *flags).exit_code == 2
     with pytest.raises(localspec.OptionError, match="no saved chats"):
         command("distill", "fox", "--chats")
-    lines = write_lines(tmp_path / "p.jsonl", [{"prompt": "Hi"}, {"text": "Hi"}])
-    with pytest.raises(localspec.OptionError, match="line 2"):
-        command("distill", "fox", "--prompts", lines)
+    for bad in {"text": "Hi"}, {"prompt": 5}, {"messages": [{"role": "king", "content": "Hi"}]}:
+        lines = write_lines(tmp_path / "p.jsonl", [{"prompt": "Hi"}, bad])
+        with pytest.raises(localspec.OptionError, match="line 2"):
+            command("distill", "fox", "--prompts", lines)
     assert given == []
 
 
@@ -71,7 +74,19 @@ def test_pair_advises_it_once_and_the_other_commands_know_the_head(head):
     assert ["distill fox" in command("pair", "fox").stdout for _ in range(2)] == [True, False]
     name = installed_head(head, "fox", prompts=3)
     assert f"fox uses {name}" in command("pair", "fox").stdout
-    assert "from fox on 5,000 tokens, with 3 of your prompts" in command("list").stdout
+    assert "from fox on 5,000 tokens, with 3 replies to your prompts" in command("list").stdout
     assert "right 50% of the time" in command("show", "fox").stdout
+    assert "3 replies to your prompts" in command("show", name).stdout
+    assert json.loads(command("show", name, "--json").stdout)["distilled"]["prompts"] == 3
     command("rm", name, "--yes")
     assert not library.scan().heads
+
+
+def test_an_abandoned_run_can_be_deleted_and_one_at_work_cannot():
+    with run_folder("working") as working:
+        for folder in working, runs_folder() / "abandoned":
+            folder.mkdir()
+            (folder / "00001.rows").write_bytes(bytes(1000))
+        assert "have 2 kB" in command("cache", "--clear").stdout
+        assert "have 1 kB" in command("cache", "--clear-distill").stdout
+        assert list(runs_folder().glob("*/")) == [working]

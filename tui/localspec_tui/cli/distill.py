@@ -13,6 +13,7 @@ import typer
 from rich.console import Console
 
 import localspec
+from localspec.api import internal
 from localspec.distillation.entry import DEFAULT_DISK, DEFAULT_MINUTES
 from localspec_tui import figures
 from localspec_tui.cli import saved_chats
@@ -86,9 +87,13 @@ def _read_prompts(path: Path | None) -> list[Any]:
         return []
     source, prompts = read_batch(path, None, (), lambda _: None), []
     for row in source.rows:
-        if row.error or not (prompt := row.request.get("prompt") or row.request.get("messages")):
-            problem = row.error or 'It has no "prompt" or "messages". Add one.'
-            raise localspec.OptionError(f"{source.label}, line {row.number}: {problem}")
+        prompt = row.request.get("prompt") or row.request.get("messages")
+        try:
+            if row.error or not prompt:
+                raise localspec.OptionError(row.error or 'Give it a "prompt" or "messages".')
+            internal.messages_of(prompt, None)
+        except localspec.OptionError as error:
+            raise localspec.OptionError(f"{source.label}, line {row.number}: {error}") from None
         prompts.append(prompt)
     return prompts
 

@@ -1,5 +1,6 @@
 """`localspec show`: prints a model's load plan, from its header if it is not downloaded yet."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from localspec.api import internal
 from localspec_registry import library
 from localspec_registry.library import catalog, references
 from localspec_registry.metadata.distilled import DistillRecord
+from localspec_registry.pairing import distilled
 from localspec_registry.progress import size_text
 from localspec_tui.cli.loads import required, with_settings
 from localspec_tui.cli.output import print_json, print_table, say, say_wrapped
@@ -22,6 +24,8 @@ def show(loading: LoadKeywords, model: OptionalModel = None, as_json: AsJson = F
     model, loading = with_settings(model, loading)
     if _needs_download(model := required(model)):
         _show_before_download(model.strip(), loading, as_json)
+    elif record := distilled.record_of(library.resolve(model)):
+        _show_head(record, as_json)
     elif as_json:
         print_json(internal.plan_report.report(model, loading))
     else:
@@ -81,6 +85,19 @@ def _show_before_download(name: str, loading: LoadKeywords, as_json: bool) -> No
     say(f"It is not installed. Get it with: localspec pull {name}")
 
 
+def _show_head(record: DistillRecord, as_json: bool) -> None:
+    if as_json:
+        print_json({"version": 1, "distilled": dataclasses.asdict(record)})
+    else:
+        say(f"The head was distilled from {record.target}.")
+        _print_record(record)
+
+
+def _print_record(record: DistillRecord) -> None:
+    say(f"In {record.minutes:.0f} minutes it learned from {record.sources}.")
+    say(f"Its first guess was right {record.acceptance:.0%} of the time, and {record.verdict}.")
+
+
 def print_plan(model: str, loading: LoadKeywords) -> None:
     _print_report(internal.plan_report.report(model, loading))
 
@@ -112,9 +129,7 @@ def _print_report(report: dict[str, Any]) -> None:
     if report["head"]:
         say(f"\nThe head is {report['head']}.")
     if report["distilled"]:
-        record = DistillRecord(**report["distilled"])
-        say(f"In {record.minutes:.0f} minutes it learned from {record.sources}.")
-        say(f"Its first guess was right {record.acceptance:.0%} of the time, and {record.verdict}.")
+        _print_record(DistillRecord(**report["distilled"]))
     if report["projector"]:
         say(
             f"\nIt reads images with {report['projector']}, which is loaded for the first one. "
