@@ -12,6 +12,7 @@ from pptx.enum.chart import XL_CHART_TYPE
 # A page's content that is one picture, as a scanner makes it.
 SCAN = b"q 612 0 0 792 0 0 cm /Scan Do Q "
 _OFFICE = "http://schemas.openxmlformats.org"
+WORD = f'xmlns:w="{_OFFICE}/wordprocessingml/2006/main"'
 
 
 def drawn(text, x=50, y=750):
@@ -72,8 +73,7 @@ def paragraph(text):
 
 
 def docx(body, header="", more=()):
-    spaces = f'xmlns:w="{_OFFICE}/wordprocessingml/2006/main"'
-    spaces += f' xmlns:m="{_OFFICE}/officeDocument/2006/math"'
+    spaces = f'{WORD} xmlns:m="{_OFFICE}/officeDocument/2006/math"'
     return zipped(
         {
             "[Content_Types].xml": f'<Types xmlns="{_OFFICE}/package/2006/content-types"/>',

@@ -44,3 +44,8 @@ def picture(description: str) -> str:
     """Stands for a picture in the text."""
     words = " ".join(description.split())
     return f"[Picture: {words}]" if words else "[Picture]"
+
+
+def table_cell(text: str) -> str:
+    """The text on one line, so that it stays in its cell of a table in Markdown."""
+    return " ".join(text.split()).replace("|", r"\|")

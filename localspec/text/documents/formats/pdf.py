@@ -5,6 +5,7 @@ Word processors and TeX draw text in reading order, a column at a time.
 
 import ctypes
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,12 +16,13 @@ from localspec.text.documents.document import numbered
 from localspec.text.documents.formats.base import SCANNED_ADVICE, Extracted, Refusal
 from localspec.text.documents.formats.pdf_layout import aligned
 
-# A scan may carry so many characters of real text, such as a page number or the scanner's name.
-_STAMP_CHARACTERS = 80
+# A scanned page may carry so many characters of real text, such as the scanner's name, and so many
+# more that are on most pages.
+_OWN_CHARACTERS, _STAMP_CHARACTERS = 80, 400
 # A page with no text and more shapes than this has its letters as outlines.
 _BLANK_SHAPES = 50
 # PDFium joins the halves of a word that a line break split, and puts this in place of the hyphen.
-_BREAK = re.compile("(?<=(.))[\x02\ufffe](?=(.?))", re.DOTALL)
+_BREAK = re.compile(r"(?<!\w)(\w*)[\x02\ufffe](?=(\w*))")
 # These are what the letters of a font without a character map become.
 _UNMAPPED = re.compile("[\0-\x08\x0e-\x1f\ue000-\uf8ff\ufffd]")
 _COMMENTS = (raw.FPDF_ANNOT_TEXT, raw.FPDF_ANNOT_FREETEXT, raw.FPDF_ANNOT_HIGHLIGHT)
@@ -31,9 +33,10 @@ def read(data: bytes) -> Extracted:
     has_text = False
     with _opened(data) as pdf:
         extracted.require_few_sections(len(pdf))
-        for number, page in enumerate(pdf, start=1):
-            text = _text(page)
-            if _is_scanned(page, text):
+        texts = _texts(pdf)
+        stamp = _stamp(texts)
+        for number, (page, text) in enumerate(zip(pdf, texts, strict=True), start=1):
+            if _is_scanned(page, text, stamp):
                 scanned.append(number)
                 text = f"{text}\n[This page is a picture, which was not read.]".lstrip()
             elif len(_UNMAPPED.findall(text)) > len("".join(text.split())) / 2:
@@ -64,16 +67,47 @@ def _opened(data: bytes) -> Any:
     return pdf
 
 
-def _text(page: Any) -> str:
-    def hyphen(found: re.Match[str]) -> str:
-        return "" if found[1].islower() and found[2].islower() else "-"
+def _texts(pdf: Any) -> list[str]:
+    pages = Extracted()  # It holds the text within its limit.
+    for number, page in enumerate(pdf):
+        pages.add("\n".join(aligned(page.get_textpage()).splitlines()), number)
+        page.close()
+    return _rejoined([text for _, text in pages.sections])
 
-    text = _BREAK.sub(hyphen, aligned(page.get_textpage()))
-    return "\n".join(text.splitlines())
+
+def _rejoined(texts: list[str]) -> list[str]:
+    """A hyphen at a line's end may be the word's own, as most word processors split no words.
+
+    It is dropped only if the document has a split word elsewhere in one piece, and never has this
+    word with the hyphen.
+    """
+    whole = "\n".join(texts).lower()
+    words = set(re.findall(r"\w+", whole))
+    compounds = set(re.findall(r"\b(\w+)-(?=(\w+))", whole))
+    splits_words = any(start + end in words for start, end in _BREAK.findall(whole) if end)
+
+    def joined(found: re.Match[str]) -> str:
+        start, end = found.groups()
+        is_split = splits_words and start[-1:].islower() and end[:1].islower()
+        return start if is_split and (start.lower(), end.lower()) not in compounds else f"{start}-"
+
+    return [_BREAK.sub(joined, text) for text in texts]
 
 
-def _is_scanned(page: Any, text: str) -> bool:
-    if len(" ".join(text.split())) > _STAMP_CHARACTERS:
+def _stamp(texts: list[str]) -> set[str]:
+    """The lines that most pages have, such as an archive's terms of use."""
+    counts = Counter(line for text in texts for line in set(map(_unnumbered, text.split("\n"))))
+    return {line for line, count in counts.items() if count > max(1, len(texts) / 2)}
+
+
+def _unnumbered(line: str) -> str:
+    return " ".join(re.sub(r"\d+", "0", line).split())
+
+
+def _is_scanned(page: Any, text: str, stamp: set[str]) -> bool:
+    lines = [_unnumbered(line) for line in text.split("\n")]
+    own = sum(len(line) for line in lines if line not in stamp)
+    if own > _OWN_CHARACTERS or sum(map(len, lines)) > _OWN_CHARACTERS + _STAMP_CHARACTERS:
         return False
     shapes = list(page.get_objects())
     images = [shape for shape in shapes if shape.type == raw.FPDF_PAGEOBJ_IMAGE]

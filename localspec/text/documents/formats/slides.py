@@ -10,7 +10,13 @@ from pptx.shapes.group import GroupShape
 from pptx.shapes.picture import Picture
 
 from localspec.text.documents.document import numbered
-from localspec.text.documents.formats.base import SCANNED_ADVICE, Extracted, Refusal, picture
+from localspec.text.documents.formats.base import (
+    SCANNED_ADVICE,
+    Extracted,
+    Refusal,
+    picture,
+    table_cell,
+)
 
 # python-pptx does not list a shape that has two forms, as one with an equation has.
 _UNLISTED = ".//p:spTree//*[local-name()='AlternateContent']"
@@ -76,4 +82,4 @@ def _chart(chart: Any) -> Iterator[str]:
 
 
 def _row(cells: Iterable[str]) -> str:
-    return f"| {' | '.join(' '.join(cell.split()) for cell in cells)} |"
+    return f"| {' | '.join(map(table_cell, cells))} |"

@@ -2,13 +2,14 @@
 
 import io
 import re
+import sys
 from typing import Any
 
 from bs4 import BeautifulSoup, Tag
 from markdownify import MarkdownConverter
 
 from localspec.text import files
-from localspec.text.documents.formats.base import Extracted, picture
+from localspec.text.documents.formats.base import Extracted, picture, table_cell
 
 _UNSEEN = ("script", "style", "template", "svg", "video", "audio", "col", "colgroup")
 # markdownify does not know these as blocks, and would join their words.
@@ -17,6 +18,8 @@ _BLOCKS = (
     *("form", "fieldset", "legend", "button", "option", "details", "summary"),
 )
 _MAX_SPAN = 1000
+# Each tag that an old page leaves open takes a few.
+_MOST_FRAMES = 10_000
 
 
 class _Converter(MarkdownConverter):
@@ -27,8 +30,14 @@ class _Converter(MarkdownConverter):
         """Without a sign, ten squared would read as 102."""
         return f"^{text}" if text.strip() and not text.startswith("[") else text
 
+    def convert_td(self, el: Any, text: str, parent_tags: object) -> str:
+        return " " + table_cell(text) + " |" * _span(el, "colspan")
+
+    convert_th = convert_td
+
 
 def read(data: bytes) -> Extracted:
+    sys.setrecursionlimit(_MOST_FRAMES)
     extracted = Extracted()
     source = files.read_stream(io.BytesIO(data), "", extracted.notices.append, len(data))
     extracted.add(markdown(source, links=False))
@@ -39,6 +48,13 @@ def markdown(source: str, links: bool) -> str:
     """With `links`, those to the web keep their addresses."""
     soup = BeautifulSoup(source, "lxml")
     for tag in soup.find_all(_UNSEEN):
+        tag.extract()
+    for tag in soup.find_all("math"):
+        # Its bare text would make one half read as 12.
+        tex = tag.find("annotation", encoding="application/x-tex")
+        formula = tex.get_text() if tex else tag.get("alttext")
+        tag.replace_with(f"${formula}$" if formula else str(tag))
+    for tag in soup.select(".katex-html"):  # It draws the formula beside it once more.
         tag.extract()
     for tag in soup.find_all(_BLOCKS):
         tag.name = "div"

@@ -10,6 +10,7 @@ import mammoth
 
 from localspec.text.documents.formats import web_page
 from localspec.text.documents.formats.base import SCANNED_ADVICE, Extracted, Refusal
+from localspec.text.documents.formats.word_numbering import NUMBER_MARK, with_numbers
 
 _STYLES = "comment-reference => sup\np[style-name='Title'] => h1:fresh"
 # Mammoth skips a simple field, such as a date or a figure's number, with the text inside it.
@@ -23,9 +24,11 @@ def read(data: bytes) -> Extracted:
     with zipfile.ZipFile(io.BytesIO(data)) as package, zipfile.ZipFile(copy, "w") as parts:
         for name in package.namelist():
             if name.endswith((".xml", ".rels")):
-                parts.writestr(name, part := _SIMPLE_FIELD.sub(b"", package.read(name)))
+                part = _SIMPLE_FIELD.sub(b"", package.read(name))
                 if name.startswith("word/document"):
                     unread |= {what for sign, what in _UNREAD.items() if sign in part}
+                    part = with_numbers(package, part)
+                parts.writestr(name, part)
         margins = dict.fromkeys(_margins(package))
         has_pictures = any("/media/" in name for name in package.namelist())
     html = mammoth.convert_to_html(
@@ -34,7 +37,8 @@ def read(data: bytes) -> Extracted:
         include_embedded_style_map=False,
         convert_image=mammoth.images.img_element(lambda image: {}),
     ).value
-    text = web_page.markdown(html, links=True)
+    # Word's own number takes the place of the one that counts from each list's start.
+    text = re.sub(rf"(?:(?<!\d)\d+\. )?{NUMBER_MARK}", "", web_page.markdown(html, links=True))
     if has_pictures and not re.sub(r"\[Picture.*\]", "", text).strip():
         raise Refusal(f"has only pictures, and no text. {SCANNED_ADVICE}")
     extracted.add("\n\n".join([text, *margins]))

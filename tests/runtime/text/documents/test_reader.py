@@ -12,6 +12,7 @@ from localspec.text.documents.formats import base
 from localspec.text.documents.reader import read_data, read_file
 from tests.support.documents import (
     SCAN,
+    WORD,
     docx,
     drawn,
     locked_pdf,
@@ -62,8 +63,13 @@ def test_a_cell_of_a_pdf_s_table_stands_under_its_heading():
 
 
 def test_a_word_that_a_line_break_split_is_whole_and_a_name_keeps_its_hyphen():
-    text = read_data(pdf("the main-\ntenance of Baden-\nBaden"), "a.pdf").text
-    assert text == "[Page 1]\nthe maintenance of Baden-Baden"
+    split = "the main-\ntenance of Baden-\nBaden is well-\nknown"
+    [(_, text), _] = read_data(pdf(split, "Maintenance, well-known"), "a.pdf").sections
+    assert text.strip() == "the maintenance of Baden-Baden is well-known"
+
+
+def test_a_document_that_splits_no_words_keeps_every_hyphen():
+    assert read_data(pdf("a well-\nknown town"), "a.pdf").text == "[Page 1]\na well-known town"
 
 
 def test_a_form_gives_what_was_typed_into_it():
@@ -80,6 +86,59 @@ def test_the_scanned_pages_of_a_pdf_are_named():
     [notice] = document.notices
     assert notice.startswith("a.pdf is partly scanned: pages 2–3, 5 could not be read.")
     assert [n for n, text in document.sections if "was not read" in text] == ["2", "3", "5"]
+
+
+def test_a_long_stamp_on_every_page_does_not_hide_a_scan():
+    stamp = (
+        "This content was downloaded from an archive, as page {}.\nAll use is subject to its terms."
+    )
+    pages = [SCAN + drawn(stamp.format(number)) for number in (9, 10, 11)]
+    with pytest.raises(OptionError, match="is scanned"):
+        read_data(pdf(*pages), "a.pdf")
+    pages[1] += drawn("This page has been through OCR, so it has text too.\n" * 3, y=600)
+    assert "pages 1, 3 could not be read" in read_data(pdf(*pages), "a.pdf").notices[0]
+
+
+def test_word_s_lists_and_headings_have_the_numbers_that_word_shows():
+    def level(at, kind, text, start=1):
+        values = {"start": start, "numFmt": kind, "lvlText": text}
+        rules = "".join(f'<w:{name} w:val="{value}"/>' for name, value in values.items())
+        return f'<w:lvl w:ilvl="{at}">{rules}</w:lvl>'
+
+    def in_list(number, at=0):
+        return f'<w:numPr><w:ilvl w:val="{at}"/><w:numId w:val="{number}"/></w:numPr>'
+
+    def styled(text, settings):
+        return paragraph(text).replace("<w:p>", f"<w:p><w:pPr>{settings}</w:pPr>")
+
+    definitions = [
+        level(0, "decimal", "%1.", 7) + level(1, "lowerLetter", "%1(%2)"),
+        level(0, "upperRoman", "Part %1", 4),
+        level(0, "bullet", "o"),
+    ]
+    restart = '<w:lvlOverride w:ilvl="0"><w:startOverride w:val="1"/></w:lvlOverride>'
+    rules = "".join(
+        f'<w:abstractNum w:abstractNumId="{at}">{each}</w:abstractNum>'
+        for at, each in enumerate(definitions)
+    )
+    for number, (used, more) in enumerate([(0, ""), (1, ""), (2, ""), (0, restart)], start=1):
+        rules += f'<w:num w:numId="{number}"><w:abstractNumId w:val="{used}"/>{more}</w:num>'
+    style = (
+        f'<w:style w:type="paragraph" w:styleId="Heading1"><w:pPr>{in_list(2)}</w:pPr></w:style>'
+    )
+    body = styled("Terms", '<w:pStyle w:val="Heading1"/>') + styled("Rent", in_list(1))
+    body += styled("Due", in_list(1, 1)) + styled("Late", in_list(1, 1)) + paragraph("But:")
+    body += styled("Pets", in_list(1)) + styled("Cats", in_list(1, 1)) + paragraph("Then:")
+    body += styled("Sign", in_list(4)) + styled("Send", in_list(4)) + styled("Dot", in_list(3))
+    parts = {"numbering": rules, "styles": style}
+    more = {
+        f"word/{name}.xml": f"<w:{name} {WORD}>{part}</w:{name}>" for name, part in parts.items()
+    }
+    text = read_data(docx(body, more=more), "a.docx").text
+    assert [line.strip() for line in text.split("\n") if line] == [
+        *("# Part IV Terms", "7. Rent", "7(a) Due", "7(b) Late", "But:", "8. Pets", "8(a) Cats"),
+        *("Then:", "1. Sign", "2. Send", "- Dot"),
+    ]
 
 
 def test_a_word_document_keeps_its_structure():
@@ -151,6 +210,27 @@ def test_a_web_page_gives_its_text_or_its_source(tmp_path, encoding):
 def test_a_table_as_libreoffice_writes_it_has_its_heading():
     source = b"<table>\n<col/>\n<tr>\n<td>A</td>\n<td>B</td>\n</tr><tr><td><td>2</table>"
     assert read_data(source, "a.html").text == "| A | B |\n| --- | --- |\n|  | 2 |"
+
+
+HALF = "<mfrac><mn>1</mn><mn>2</mn></mfrac>"
+
+
+@pytest.mark.parametrize(
+    ("source", "text"),
+    [
+        ("<table><tr><th>a|b<th>c</table>", "| a\\|b | c |\n| --- | --- |"),
+        (f"<math>{HALF}</math>", f"<math>{HALF}</math>"),
+        (f"<math alttext='1/2'>{HALF}</math>", "$1/2$"),
+        (
+            f"<math>{HALF}<annotation encoding='application/x-tex'>1/2</annotation></math>"
+            "<span class='katex-html'>21</span>",
+            "$1/2$",
+        ),
+        pytest.param("<font>" * 1000 + "Deep", "Deep", id="unclosed"),
+    ],
+)
+def test_markup_does_not_change_what_a_page_says(source, text):
+    assert read_data(source.encode(), "a.html").text == text
 
 
 def test_a_page_that_is_only_a_program_gives_its_source():
