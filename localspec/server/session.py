@@ -31,6 +31,7 @@ from localspec_registry.progress import Progress
 
 log = logging.getLogger(__name__)
 _MEMBERS = {"embed", "rerank", "tokenize", "detokenize", "cost_curve", "_summary"}
+_PAUSE_SECONDS = 0.5
 
 
 class Session:
@@ -176,23 +177,26 @@ class Session:
 
     async def _reply(self, number: int, start: Callable[[Model], Reply]) -> None:
         """Answers once when the prompt is accepted, and then with a step for each `read`."""
-        async with self._use(number) as entry:
-            async with entry.prompt_lock:
-                reply = await in_thread(start, entry.model)
-            self._replies[number] = reply, (wanted := asyncio.Semaphore(0))
-            try:
+        wanted = asyncio.Semaphore(0)
+        try:
+            async with self._use(number) as entry:
+                async with entry.prompt_lock:
+                    reply = await in_thread(start, entry.model)
+                self._replies[number] = reply, wanted
                 self._send(number, "value", (reply.stats, reply.dropped))
-                await wanted.acquire()
                 async with contextlib.aclosing(batches_of(reply)) as batches:
-                    async for events in batches:
+                    while await _is_read(wanted, entry):
+                        events = await anext(batches)
                         self._send(number, "value", (events, reply.stats))
-                        if not isinstance(events[-1], Finish):
-                            await wanted.acquire()
-            finally:
-                del self._replies[number]
-                if reply.stats.tokens:
-                    words = " ".join(stats_words([reply.stats]))
-                    log.info(f"connect model={entry.model.name} {words}")
+                        if isinstance(events[-1], Finish):
+                            return
+                    # Its model has to go, and its reader may be the one who waits for that.
+                    rest = [event async for batch in batches for event in batch]
+            await wanted.acquire()
+            self._send(number, "value", (rest, reply.stats))
+        finally:
+            if self._replies.pop(number, None) and reply.stats.tokens:
+                log.info(f"connect model={entry.model.name} {' '.join(stats_words([reply.stats]))}")
 
     @contextlib.asynccontextmanager
     async def _use(self, number: int) -> AsyncIterator[PoolEntry]:
@@ -213,6 +217,16 @@ class Session:
     def _send(self, number: int, word: str, value: object) -> None:
         if not (self._ended or self._writer.is_closing()):
             self._writer.write(wire.pack(number, word, value))
+
+
+async def _is_read(wanted: asyncio.Semaphore, entry: PoolEntry) -> bool:
+    """Waits until the next step is wanted, or the reader has paused while the model is retiring."""
+    while True:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_PAUSE_SECONDS):
+                return await wanted.acquire()
+        if entry.retiring:
+            return False
 
 
 def _facts_of(entry: PoolEntry) -> wire.ModelFacts:

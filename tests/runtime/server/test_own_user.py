@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import socket
 import threading
 from pathlib import Path
@@ -188,6 +189,21 @@ def test_a_model_that_made_way_for_another_comes_back_for_its_next_reply(monkeyp
         assert first.context == 512
         assert [entry.model.name for entry in pool.entries] == ["b:f32"]
         assert [model.chat("Hi").text() for model in (first, second)] == ["ABC", "XYZ"]
+
+
+@pytest.mark.parametrize("read", [0, 1])
+def test_a_reply_that_is_left_unread_holds_up_no_other_model_and_stays_whole(monkeypatch, read):
+    monkeypatch.setattr(pools, "fits_beside", lambda *_: False)
+    with own_server() as (pool, _), localspec.connect("a:f32") as first:
+        reply = first.chat("Hi")
+        assert list(itertools.islice(reply, read)) == ["A"] * read
+        with localspec.connect("b:f32") as second:
+            assert second.chat("Hi").text() == "XYZ"
+        assert [entry.model.name for entry in pool.entries] == ["b:f32"]
+        assert (reply.text(), reply.finish_reason, reply.stats.tokens) == ("ABC", "stop", 3)
+        unread = first.chat("Hi")
+        assert pool.unload_soon(["a:f32"], as_drafts=False).result(60) == ["a:f32"]
+        assert unread.text() == "ABC"
 
 
 def test_a_model_expires_only_once_its_last_connection_has_ended():
