@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
+from localspec.api.installed import explaining_a_preset
 from localspec.api.model import Model, reference_of
 from localspec.api.remote import instances, wire
 from localspec.api.remote.connection import ServerConnection
@@ -44,7 +45,8 @@ def connect(
     asked, report = wire.portable(options), progress or ignore
     reference = path = None
     if model is not None:
-        file = library.resolve(model)
+        with explaining_a_preset(model):
+            file = library.resolve(model)
         reference, path, asked = reference_of(file), str(file.path), {"lora": None} | asked
     refusal = ServerError("No server is running. Start one: localspec serve --detach")
     # A server of one model refuses any other, where the rest would load a second copy of it.

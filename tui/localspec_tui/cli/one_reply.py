@@ -53,7 +53,8 @@ def print_reply(
         if fault := replies.fault(reply, job.options, model):
             tell(f"localspec: {fault}")
         elif reply.finish_reason == "length":
-            advice = " `localspec run --continue` goes on with it." if history else ""
+            flags = "--continue --passages" if job.passages else "--continue"
+            advice = f" `localspec run {flags}` goes on with it." if history else ""
             tell(replies.cut_short(reply, job.options, model) + advice)
     if chat and history and is_new and not (job.quiet or history.unsaved):
         tell(f"Saved as chat {chat.id}.")

@@ -178,7 +178,7 @@ def _introduce(model: str, chat: Chat | None, first: str | None, unexpected: boo
     """Says what the command line does not: the chat, the model, and that `first` is not one."""
     if chat:
         tell(f'Continuing chat {chat.id}, "{chat.title}".')
-    if first:
+    if first and not chat:
         tell(f'Asking {model}, as "{first:.60}" is not a model.')
     elif unexpected:
         tell(f"Asking {model}.")
