@@ -12,7 +12,7 @@ from localspec_tui.chat.palette import Palette
 
 PALETTE = Palette(True, *["#808080"] * 9)
 PARTS = ["text", "\n", "\n\n", "- ", "1. ", "```", "# ", "    ", "> ", "**", "-", "$$"]
-PARTS += ["| a | b |", "|-|-|", "line\n" * 20, "word " * 320]
+PARTS += ["1. Do:\n   ```\n", "| a | b |", "|-|-|", "line\n" * 20, "word " * 320]
 LONG = {
     "table": ("| n | word |\n|-|-|\n", "| {} | w |\n"),
     "code": ("```python\n", "x = {}\n\n"),
@@ -64,6 +64,18 @@ def test_a_frame_parses_no_more_of_a_long_reply_and_shows_all_of_it(kind, monkey
     ended = shown(streamed.render(text + "\n\nEnd", finished=True))
     assert max(sizes) < 1.3 * most[0]
     assert (ended[: len(lines) - 1], ended[-1].strip()) == (lines[:-1], "End")
+
+
+@pytest.mark.parametrize("indent", ["", "   "])
+def test_a_fence_in_a_list_may_have_its_code_or_its_end_at_the_margin(indent):
+    item = f"1. Try:\n   ```python\n{indent}if a:\n{indent}    b()\n```\n\n"
+    text = item * 2 + "**Done**"
+    assert syntax.code_blocks(text) == ["if a:\n    b()"] * 2
+    streamed = StreamingMarkdown(40, PALETTE)
+    for length in range(len(text)):
+        streamed.render(text[:length], finished=False)
+    lines = shown(streamed.render(text, finished=True))
+    assert (lines, lines[-1]) == (shown(whole(text)), "Done")
 
 
 def test_nothing_that_was_written_disappears():

@@ -56,11 +56,7 @@ def _strong(state: StateInline, silent: bool) -> bool:
 
 def _display(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     """A formula of several lines, which may look like lists or headings. A blank line ends it."""
-
-    def line(number: int) -> str:
-        return state.src[state.bMarks[number] + state.tShift[number] : state.eMarks[number]]
-
-    first = line(start)
+    first = _line(state, start)
     opening = next((each for each in _DISPLAYS if first.startswith(each)), None)
     if not opening or _DISPLAYS[opening] in first[len(opening) :]:
         return False
@@ -68,7 +64,7 @@ def _display(state: StateBlock, start: int, end: int, silent: bool) -> bool:
         last = start + 1
         while last < end and not state.isEmpty(last):
             last += 1
-            if _DISPLAYS[opening] in line(last - 1):
+            if _DISPLAYS[opening] in _line(state, last - 1):
                 break
         token = state.push("formula", "", 0)
         token.content, token.map = (
@@ -79,6 +75,30 @@ def _display(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     return True
 
 
+def _unindented_code(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """A fence in a list, whose code or end is not indented. CommonMark swaps code and prose."""
+    opening = re.fullmatch("(`{3,})([^`]*)", _line(state, start))
+    if not (opening and 0 < state.blkIndent <= state.sCount[start]):
+        return False
+    closing, first = re.compile(rf"{opening[1]}`*\s*"), state.skipEmptyLines(start + 1)
+    last = next((at for at in range(first, end) if closing.fullmatch(_line(state, at))), end)
+    outside = (at for at in range(first, min(last + 1, end)) if state.sCount[at] < state.blkIndent)
+    at = next((at for at in outside if not state.isEmpty(at)), None)
+    if at is None or at not in (first, last) or state.sCount[at] < 0:
+        return False
+    state.line = min(last + 1, end)
+    token = state.push("fence", "code", 0)
+    token.markup, token.info, token.map = opening[1], opening[2], [start, state.line]
+    token.content = state.getLines(
+        start + 1, last, min(state.sCount[first], state.sCount[start]), True
+    )
+    return True
+
+
+def _line(state: StateBlock, number: int) -> str:
+    return state.src[state.bMarks[number] + state.tShift[number] : state.eMarks[number]]
+
+
 def _parser() -> MarkdownIt:
     # HTML and link definitions would vanish, so they stay text.
     parser = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
@@ -86,6 +106,7 @@ def _parser() -> MarkdownIt:
     parser.inline.ruler.before("escape", "verbatim", _verbatim)
     parser.inline.ruler.before("escape", "strong", _strong)
     parser.block.ruler.before("fence", "formula", _display, {"alt": ["paragraph"]})
+    parser.block.ruler.before("fence", "unindented_code", _unindented_code)
     return parser
 
 

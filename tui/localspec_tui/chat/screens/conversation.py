@@ -243,9 +243,7 @@ class ConversationScreen(Screen[None]):
         left_out = self.memory.left_out if loaded else 0
         gauge = status.gauge_text(loaded, self._tokens_used, left_out) if loaded else ""
         keys = [("Esc", "stops"), *_KEYS[1:2]] if self.busy else _KEYS
-        crowding = len([each for each in (self.panel, self.sidebar, left_out) if each])
-        narrow = self.app.size.width < 80 + 30 * crowding
-        self._lines["status"].set(status.keys_text(*keys[: 2 if narrow else None]), gauge)
+        self._lines["status"].set(status.keys_text(*keys), gauge)
         if self.panel:
             self.panel.show(self.stream, loaded.cost_curve if loaded else ())
         if load:

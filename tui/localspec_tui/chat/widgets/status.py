@@ -9,9 +9,14 @@ from localspec_tui import figures
 from localspec_tui.chat.model_host import ModelState
 from localspec_tui.safe import safe
 
+_BETWEEN_KEYS = "   "
+
 
 class Line(Widget):
-    """A line with text on the left, and on the right what stays whole when the two do not fit."""
+    """A line with text on the left, and on the right what stays whole when the two do not fit.
+
+    The status line leaves out whole keys.
+    """
 
     ALLOW_SELECT = False
 
@@ -33,11 +38,15 @@ class Line(Widget):
             (Content("  ") + self.right).stylize("not bold $foreground 60%") if self.right else ""
         )
         room = max(12, self.size.width - len(right))
-        return self.left.truncate(room, ellipsis=True, pad=True) + right
+        left = self.left
+        while left.cell_length > room and _BETWEEN_KEYS in left.plain and self.id == "status":
+            left = left[: left.plain.rindex(_BETWEEN_KEYS)]
+        return left.truncate(room, ellipsis=True, pad=True) + right
 
 
 def keys_text(*keys: tuple[str, str]) -> Content:
-    return Content("   ").join(Content.assemble((key, "bold"), f" {does}") for key, does in keys)
+    texts = (Content.assemble((key, "bold"), f" {does}") for key, does in keys)
+    return Content(_BETWEEN_KEYS).join(texts)
 
 
 def names_text(model: ModelState) -> str:
