@@ -2,7 +2,10 @@
 
 import hashlib
 import json
+import os
 import re
+import socket
+import struct
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -135,6 +138,9 @@ class _Handler(BaseHTTPRequestHandler):
         if fault == "stall":
             hub.stalled.set()
             hub.released.wait(60)
+            # Until this resets it, Wine spends a core on the unread data of a killed client.
+            at_once = struct.pack("HH" if os.name == "nt" else "ii", 1, 0)
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, at_once)
 
     def _send(self, status, headers=None, body=b""):
         self.send_response(status)
