@@ -41,3 +41,6 @@ def test_a_preset_lies_over_the_settings_and_is_ready_to_use(files, home):
         assert (len(reply.tokens), model.context) == (2, 128)
     with pytest.raises(localspec.OptionError, match="Choose from terse"):
         localspec.preset("absent")
+    for opening in localspec.load, localspec.connect:
+        with pytest.raises(localspec.ModelNotFoundError, match="terse is a preset"):
+            opening("terse")

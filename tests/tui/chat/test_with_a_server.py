@@ -59,3 +59,12 @@ async def test_killing_the_server_during_a_reply_loses_nothing(says, monkeypatch
             assert "The server has stopped, so the model is loaded again." in seen(user)
             await user.ask("Again")
             assert (user.thread[3], user.app.loaded.in_server) == (string.ascii_lowercase, False)
+
+
+async def test_a_narrow_status_line_leaves_out_whole_keys(says):
+    async with chatting(says("a")) as user:
+        await user.until("F4 models")
+        await user.pilot.resize_terminal(60, 24)
+        await user.until(
+            lambda: "F3 chats" in user.sees.split("\n")[-1] and "F4 m" not in user.sees
+        )

@@ -1,11 +1,12 @@
 """`run --passages`."""
 
 import json
+import re
 
 import pytest
 
 import localspec
-from tests.support import documents
+from tests.support import documents, tiny
 from tests.support.running import command, records, run, write_lines
 
 KEY, LAMP = "The spare key of the winch hangs behind the galley.", "The lamp burns paraffin."
@@ -28,6 +29,13 @@ def test_nothing_is_left_out_unless_that_is_asked_for(usual, manual, sent):
     assert notice in command("chats", "--chat", 1).stdout
     run("--continue", "--passages", "What burns paraffin?")
     assert LAMP in sent[2][-1][1]
+
+
+def test_the_advice_after_a_cut_reply_works_as_it_stands(tmp_path, manual):
+    model = tiny.scripted_model(tmp_path / "m.gguf", list("abc"), context=4096)
+    cut = run(model, "--file", manual, QUESTION, "--passages", "--save", "--max-tokens", 1)
+    flags = re.search("`localspec run (.*)`", cut.stderr)[1].split()
+    assert (cut.stdout + run(*flags).stdout).split() == ["a", "bc"]
 
 
 def test_a_piped_document_keeps_its_pages(usual, manual, sent):
