@@ -5,7 +5,6 @@ Word processors and TeX draw text in reading order, a column at a time.
 
 import ctypes
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,9 +15,9 @@ from localspec.text.documents.document import numbered
 from localspec.text.documents.formats.base import SCANNED_ADVICE, Extracted, Refusal
 from localspec.text.documents.formats.pdf_layout import aligned
 
-# A scanned page may carry so many characters of real text, such as the scanner's name, and so many
-# more that are on most pages.
-_OWN_CHARACTERS, _STAMP_CHARACTERS = 80, 400
+# A scan may carry so many characters of real text, such as the scanner's name, and any number in
+# its margins, such as an archive's terms of use.
+_STAMP_CHARACTERS, _MARGIN_SHARE = 80, 0.09
 # A page with no text and more shapes than this has its letters as outlines.
 _BLANK_SHAPES = 50
 # PDFium joins the halves of a word that a line break split, and puts this in place of the hyphen.
@@ -33,10 +32,8 @@ def read(data: bytes) -> Extracted:
     has_text = False
     with _opened(data) as pdf:
         extracted.require_few_sections(len(pdf))
-        texts = _texts(pdf)
-        stamp = _stamp(texts)
-        for number, (page, text) in enumerate(zip(pdf, texts, strict=True), start=1):
-            if _is_scanned(page, text, stamp):
+        for number, (page, text) in enumerate(zip(pdf, _texts(pdf), strict=True), start=1):
+            if _is_scanned(page, text):
                 scanned.append(number)
                 text = f"{text}\n[This page is a picture, which was not read.]".lstrip()
             elif len(_UNMAPPED.findall(text)) > len("".join(text.split())) / 2:
@@ -94,20 +91,11 @@ def _rejoined(texts: list[str]) -> list[str]:
     return [_BREAK.sub(joined, text) for text in texts]
 
 
-def _stamp(texts: list[str]) -> set[str]:
-    """The lines that most pages have, such as an archive's terms of use."""
-    counts = Counter(line for text in texts for line in set(map(_unnumbered, text.split("\n"))))
-    return {line for line, count in counts.items() if count > max(1, len(texts) / 2)}
-
-
-def _unnumbered(line: str) -> str:
-    return " ".join(re.sub(r"\d+", "0", line).split())
-
-
-def _is_scanned(page: Any, text: str, stamp: set[str]) -> bool:
-    lines = [_unnumbered(line) for line in text.split("\n")]
-    own = sum(len(line) for line in lines if line not in stamp)
-    if own > _OWN_CHARACTERS or sum(map(len, lines)) > _OWN_CHARACTERS + _STAMP_CHARACTERS:
+def _is_scanned(page: Any, text: str) -> bool:
+    left, bottom, right, top = page.get_bbox()
+    margin = _MARGIN_SHARE * min(right - left, top - bottom)
+    inside = left + margin, bottom + margin, right - margin, top - margin
+    if len(" ".join(page.get_textpage().get_text_bounded(*inside).split())) > _STAMP_CHARACTERS:
         return False
     shapes = list(page.get_objects())
     images = [shape for shape in shapes if shape.type == raw.FPDF_PAGEOBJ_IMAGE]

@@ -88,11 +88,11 @@ def test_the_scanned_pages_of_a_pdf_are_named():
     assert [n for n, text in document.sections if "was not read" in text] == ["2", "3", "5"]
 
 
-def test_a_long_stamp_on_every_page_does_not_hide_a_scan():
+def test_a_long_stamp_in_the_margin_does_not_hide_a_scan():
     stamp = (
         "This content was downloaded from an archive, as page {}.\nAll use is subject to its terms."
     )
-    pages = [SCAN + drawn(stamp.format(number)) for number in (9, 10, 11)]
+    pages = [SCAN + drawn(stamp.format(number), y=50) for number in (9, 10, 11)]
     with pytest.raises(OptionError, match="is scanned"):
         read_data(pdf(*pages), "a.pdf")
     pages[1] += drawn("This page has been through OCR, so it has text too.\n" * 3, y=600)
