@@ -145,6 +145,26 @@ def test_every_letter_of_a_table_is_on_the_screen(columns, width):
     assert max(map(len, lines)) <= width
 
 
+def test_a_long_line_of_code_goes_on_below_its_indent():
+    assert shown(whole("```python\nif a:\n\tcall(first, second, third)\n```", 24))[1:-1] == [
+        " if a:",
+        "     call(first,",
+        "     ↳ second, third)",
+    ]
+
+
+@settings(max_examples=50)
+@given(
+    st.sampled_from(["{}", "# {}", "> {}", "- `{}`", "    {}", "```python\n{}\n```", "$$\n{}\n$$"]),
+    st.lists(st.sampled_from(["Z", "Z" * 50, "Z漢字", " ", " " * 30, "\t"]), max_size=12),
+    st.integers(12, 60),
+)
+def test_no_kind_of_block_cuts_a_long_line_off(block, parts, width):
+    text = block.format("".join(parts))
+    drawn = [line.crop(0, width) for run in whole(text, width) for line in run]
+    assert "".join(shown([drawn])).count("Z") == text.count("Z")
+
+
 @given(st.lists(st.sampled_from(["one ", "three", " ", "\n", "é", "漢字"]), max_size=30))
 def test_growing_text_loses_and_joins_nothing(parts):
     growing, runs = GrowingText(12), []

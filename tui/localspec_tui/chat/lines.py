@@ -54,7 +54,11 @@ class GrowingText:
 
 
 def _wrapped(text: Text, width: int) -> list[Text]:
-    return list(text.wrap(_CONSOLE, max(width, 2), justify="default", overflow="fold", tab_size=4))
+    """Rich's highlighter marks its text as not to be wrapped, which would cut long lines off."""
+    width = max(width, 2)
+    return list(
+        text.wrap(_CONSOLE, width, justify="default", overflow="fold", tab_size=4, no_wrap=False)
+    )
 
 
 def _drawn(line: Text) -> Strip:

@@ -16,6 +16,7 @@ from localspec_tui.safe import safe
 
 _STYLES = {"strong": "bold", "em": "italic", "s": "strike", "link": "underline"}
 _BETWEEN = " │ "
+_CONTINUED = "↳ "
 _NARROWEST_COLUMN = 4
 _ROOM_TO_GROW = 2
 Row = tuple[str, ...]
@@ -166,7 +167,19 @@ def _code(code: str, language: str, ended: bool, width: int, palette: Palette) -
     text = highlighter.highlight(code.removesuffix("\n") + "\n")
     text.right_crop(1)
     label = wrap(Text(language, palette.muted), width - 2)
-    lines = label + wrap(text, width - 2) if code else label
+    rows = text.split(allow_blank=True) if code else ()
+    lines = label + [line for row in rows for line in _code_line(row, width - 2, palette)]
     if ended:
         lines.append(BLANK)
     return [filled(Strip.join([strip(" "), line]), width, palette.tint) for line in lines]
+
+
+def _code_line(row: Text, width: int, palette: Palette) -> list[Strip]:
+    """The rest of a long line is indented and marked, so that it cannot pass for a statement."""
+    row.expand_tabs(4)
+    if row.cell_len <= width:
+        return wrap(row, width)
+    indent = min(len(row) - len(row.plain.lstrip(" ")), width // 2)
+    first, *rest = wrap(row[indent:], width - indent - len(_CONTINUED))
+    margin, mark = strip(" " * indent), strip(_CONTINUED, palette.muted)
+    return [Strip.join([margin, first]), *(Strip.join([margin, mark, line]) for line in rest)]
