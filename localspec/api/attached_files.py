@@ -116,10 +116,14 @@ def described(documents: Sequence[Document], excerpts: Sequence[Excerpt]) -> lis
         if each.places
     ]
     used = {each.document for each in excerpts}
-    if unused := [document.name for document in documents if document not in used]:
-        more = f" and {len(unused) - _MOST_NAMED} more" if len(unused) > _MOST_NAMED else ""
-        sentences.append(f"The model got nothing of {', '.join(unused[:_MOST_NAMED])}{more}.")
+    if unused := [document for document in documents if document not in used]:
+        sentences.append(f"The model got nothing of {names_text(unused)}.")
     return sentences
+
+
+def names_text(documents: Sequence[Document]) -> str:
+    more = f" and {len(documents) - _MOST_NAMED} more" if len(documents) > _MOST_NAMED else ""
+    return ", ".join(document.name for document in documents[:_MOST_NAMED]) + more
 
 
 def _counter(model: TokenCounter) -> selection.CountTokens:

@@ -210,7 +210,7 @@ async def test_regenerate_edit_and_versions(says):
         await user.ask("two")
         assert user.thread == ["two", "ok"]
         await user.enter("/versions")
-        await user.until("version 1: one")
+        await user.until("Question 1, version 1: one")
         await user.press("enter")
         await user.until(lambda: user.thread == ["one", "ok"])
 
@@ -309,13 +309,14 @@ async def test_switching_models_frees_the_old_and_survives_a_failed_load(tmp_pat
         await user.ask("Hi")
         old = user.app.model_host._model
         await user.enter("/model broken")
-        await user.until("F4 lists the models")
+        await user.until("The earlier model is")
         assert "cannot load" in user.sees
         assert old._engine.thread.closed
-        await user.press("f4")
-        await user.until("second")
-        await user.press("down", "down", "enter")
         await user.until(lambda: user.app.loaded)
+        await user.press("f4")
+        await user.until("first · draft")
+        await user.press("down", "enter")
+        await user.until(lambda: user.app.loaded and user.app.loaded.name == "second")
         await user.ask("Again")
         assert user.thread == ["Hi", "first", "Again", "second"]
 

@@ -37,12 +37,16 @@ async def test_a_reply_that_cannot_go_on_keeps_its_text_and_goes_on_in_a_larger_
         await user.ask("Hi")
         full = user.thread[1]
         await user.ask("/continue")
-        assert (stored(user)[1].content, "/context sets that" in user.sees) == (full, True)
+        assert stored(user)[1].content == full
+        assert "/context sets that, and /continue goes on" in " ".join(
+            user.screen.transcript.text.split()
+        )
         await user.enter("/set max_tokens 4")
         await user.enter("/context 512")
         await user.until(lambda: user.app.loaded and user.app.loaded.context == 512)
         await user.ask("/continue")
         assert [m.content for m in stored(user)] == ["Hi", ("ab" * 256)[: len(full) + 4]]
+        assert "maximum context" not in user.screen.transcript.text
 
 
 async def test_half_a_character_is_written_again(says):

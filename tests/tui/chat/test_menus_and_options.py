@@ -253,7 +253,7 @@ async def test_the_draft_and_thinking_change_and_a_failed_reload_goes_back(says,
         await user.ask("Hi")
         assert (user.app.loaded.drafts, asked[-1][1]["think"]) == (["m"], False)
         await user.enter("/draft absent.gguf")
-        await user.until("The model is loaded as")
+        await user.until("The earlier model is")
         await user.ask("Again")
         assert (user.thread[-1], user.app.loaded.drafts) == ("ok", ["m"])
 
@@ -380,3 +380,13 @@ async def test_a_selection_is_copied_without_the_margin(says):
         await user.pilot.mouse_up("#transcript", offset=(9, top + 2))
         await user.press("ctrl+c")
         assert user.app.clipboard == "two\n\nthree"
+
+
+async def test_a_second_export_is_offered_another_name(says, project):
+    async with chatting(says("ok")) as user:
+        await user.ask("Two otters")
+        for name in ("two-otters.md", "two-otters-2.md"):
+            await user.enter("/export")
+            await user.until("Export to which file")
+            await user.press("enter")
+            await user.until((project / name).exists)

@@ -54,6 +54,15 @@ async def test_a_file_that_fits_goes_whole_until_it_would_be_dropped(says, tmp_p
     assert KEY in text_of(asked[2])
 
 
+async def test_a_short_file_outlasts_its_message_and_the_reply_says_so(says, tmp_path, asked):
+    (path := tmp_path / "notes.txt").write_text(KEY, "utf-8")
+    async with chatting(says("ok", context=1024)) as user:
+        assert not (await ask(user, f'@"{path}" {"x" * 500}')).notices
+        [notice] = (await ask(user, "y" * 600)).notices
+    assert notice == "The model got notes.txt again with this question."
+    assert KEY in asked[1][0][-1]["content"]
+
+
 async def test_with_passages_off_a_long_file_is_an_error(says, manual):
     async with chatting(says("ok", context=2048)) as user:
         await user.enter("/passages sometimes")

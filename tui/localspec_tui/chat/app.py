@@ -212,11 +212,11 @@ class ChatApp(App[None]):
         await self.choose_model()
 
     def reload(self, options: dict[str, Any]) -> None:
-        """Loads the same model with other options, and goes back to the old ones if that fails."""
+        """Loads the same model with other options."""
         if not self._name:
             raise localspec.LoadError("No model is loaded. Press F4 to choose one.")
         self.conversation.stop_reply()
-        self._load(self._name, options, (self._name, self.load_options) if self.loaded else None)
+        self._load(self._name, options)
 
     async def on_unmount(self) -> None:
         await self.toolbox.close()
@@ -245,9 +245,11 @@ class ChatApp(App[None]):
             await self._choose(chosen, self.load_options, is_starter=not name)
         self._begun.set()
 
-    def _load(
-        self, name: str, options: dict[str, Any], earlier: tuple[str, dict[str, Any]] | None = None
-    ) -> None:
+    def _load(self, name: str, options: dict[str, Any]) -> None:
+        """If the load fails, the model that was loaded comes back with its options."""
+        earlier = (self.loaded.reference, self.load_options) if self.loaded else None
+        if earlier == (name, options):
+            earlier = None
         self.loaded, self._name, self.load_options = None, name, options
         if (disk_cache := (self.defaults.load | self._flags).get("disk_cache")) is not None:
             options = {"disk_cache": disk_cache} | options
@@ -276,7 +278,7 @@ class ChatApp(App[None]):
             if outcome.device == "CPU" and not outcome.in_server:
                 self._hint_at_gpu()
         elif earlier:
-            screen.note(f"{outcome}\nThe model is loaded as it was before.", error=True)
+            screen.note(f"{outcome}\nThe earlier model is loaded again, as it was.", error=True)
             self._load(*earlier)
         else:
             screen.note(f"{outcome}\nF4 lists the models.", error=True)

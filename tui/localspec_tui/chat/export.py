@@ -1,6 +1,7 @@
 """A chat as a Markdown or JSON file."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -43,6 +44,13 @@ def exported(chat: Chat, as_json: bool) -> str:
 def file_stem(title: str) -> str:
     """A name for the export of a chat with this title."""
     return re.sub(r"\W+", "-", title).strip("-").lower()[:40] or "chat"
+
+
+def unused_name(title: str) -> str:
+    """A name for a Markdown export that no file in the current folder has."""
+    endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+    names = (f"{file_stem(title)}{ending}.md" for ending in endings)
+    return next(name for name in names if not os.path.lexists(name))
 
 
 def _json(chat: Chat) -> str:

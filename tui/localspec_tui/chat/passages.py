@@ -4,7 +4,7 @@ Only that question has passages. So a chat about a long document grows by its ow
 the next prompt differs from the start of that question on, where a hybrid model has a checkpoint.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -40,11 +40,16 @@ class Passages:
         documents: Sequence[internal.Document],
         questions: Sequence[str],
         progress: Progress = no_progress,
+        earlier: Collection[internal.Document] = (),
     ) -> "Passages":
+        """The `earlier` documents came with other questions, so even a whole one is named."""
         files = internal.attached_files
         excerpts, notices = files.choose_passages(model, documents, questions, progress)
         texts = (files.framed(e.document.name, e.text, bool(e.places)) for e in excerpts)
-        return cls("\n\n".join(texts), (*notices, *files.described(documents, excerpts)))
+        notices += files.described(documents, excerpts)
+        if again := [e.document for e in excerpts if not e.places and e.document in earlier]:
+            notices.append(f"The model got {files.names_text(again)} again with this question.")
+        return cls("\n\n".join(texts), tuple(notices))
 
 
 class PassageChooser:
@@ -101,8 +106,9 @@ class PassageChooser:
         # "And when was that?" means nothing without the question before it.
         asked = questions[-1:] if questions[-1] in searched else questions[:-3:-1]
         texts = [message.content for message in asked]
-        if (key := (model.name, model.context, documents, texts)) != self._last[0]:
-            self._last = key, Passages.of(model, documents, texts, progress)
+        earlier = set(documents).difference(questions[-1].documents)
+        if (key := (model.name, model.context, documents, texts, earlier)) != self._last[0]:
+            self._last = key, Passages.of(model, documents, texts, progress, earlier)
         return self._last[1]
 
 

@@ -105,8 +105,8 @@ class ReplyStream:
                 message.usage = figures.usage(stats) if stats.tokens else ""
             case localspec.ContextError():
                 self._end("error")
-                advice = "/context sets that, and Ctrl+R asks again."
-                self._notes.append(Note(f"{event} {advice}", error=True))
+                then = "Ctrl+R asks again" if message.refused else "/continue goes on"
+                self._notes.append(Note(f"{event} /context sets that, and {then}.", error=True))
             case Exception():
                 self._end("error")
                 self._notes.append(Note(str(event) or repr(event), error=True))

@@ -7,9 +7,10 @@ from localspec_tui.chat import attachments
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.commands import COMMANDS
 from localspec_tui.chat.export import export as write_export
-from localspec_tui.chat.export import file_stem
+from localspec_tui.chat.export import unused_name
 from localspec_tui.chat.history import ChatSummary
 from localspec_tui.chat.markdown.syntax import code_blocks
+from localspec_tui.chat.message import Message
 from localspec_tui.chat.screens.conversation import ConversationScreen
 from localspec_tui.chat.screens.dialogs import ChoiceDialog, TextDialog
 from localspec_tui.chat.screens.help import HelpDialog
@@ -134,7 +135,10 @@ async def versions(screen: ConversationScreen, _: str) -> None:
     others += [(len(chat.thread), *each) for each in enumerate(chat.taken_back(), start=1)]
     if not others:
         raise OptionError("There are no other versions. /edit, /regenerate and /undo make them.")
-    labels = [f"Message {at + 1}, version {number}: {v.content}" for at, number, v in others]
+    labels = [
+        f"{_place(chat.thread[:at], version)}, version {number}: {version.content}"
+        for at, number, version in others
+    ]
     question = ChoiceDialog("Show which version?", labels, len(others) - 1)
     if (picked := await screen.app.push_screen_wait(question)) is not None:
         screen.stop()
@@ -172,8 +176,8 @@ async def attach(screen: ConversationScreen, path: str) -> None:
 
 
 async def export(screen: ConversationScreen, path: str) -> None:
-    stem = file_stem(_summary(screen).title)
-    question = TextDialog("Export to which file (.md or .json)?", f"{stem}.md")
+    name = unused_name(_summary(screen).title)
+    question = TextDialog("Export to which file (.md or .json)?", name)
     if answer := await _given_or_asked(screen, path, question):
         write_export(screen.chat, file := attachments.path_of(answer))
         screen.note(f"Exported to {file.absolute()}")
@@ -216,6 +220,12 @@ async def _given_or_asked(
     if given:
         return given
     return await screen.app.push_screen_wait(question)
+
+
+def _place(before: list[Message], message: Message) -> str:
+    """A reply has the number of its question."""
+    asked = sum(each.role == "user" for each in (*before, message))
+    return f"{'Question' if message.role == 'user' else 'Reply'} {asked}"
 
 
 def _last(screen: ConversationScreen, role: str) -> int:

@@ -30,7 +30,7 @@ from localspec_tui.chat.reply_stream import ReplyStream
 from localspec_tui.chat.unsent import UnsentMessage, refuse_unseen_images
 from localspec_tui.chat.widgets import status
 from localspec_tui.chat.widgets.composer import Composer
-from localspec_tui.chat.widgets.status import Line
+from localspec_tui.chat.widgets.status import KeysLine, Line
 from localspec_tui.chat.widgets.transcript import Transcript
 
 if TYPE_CHECKING:
@@ -64,7 +64,8 @@ class ConversationScreen(Screen[None]):
         self.takes_keys = asyncio.Event()
         self.sidebar: Sidebar | None = None
         self.panel: Panel | None = None
-        self._lines = {name: Line(name) for name in ("heading", "activity", "status")}
+        self._lines = {name: Line(name) for name in ("heading", "activity")}
+        self._lines["status"] = KeysLine("status")
         self._turns: dict[Message, Turn] = {}
         # Errors stay after the message that they followed. Other notes go with the next reply.
         self._errors = defaultdict[Message | None, list[Entry]](list)
@@ -197,6 +198,7 @@ class ConversationScreen(Screen[None]):
         elif not (last.content or last.reasoning).strip("\ufffd"):
             self.answer(len(self.chat.thread) - 1)
         else:
+            self._errors.pop(last, None)
             shown, reply = self._turns[last], self.chat.resume()
             known = shown.pieces or [(reply.content, "target")]
             turn = Turn(reply, unfolded=shown.unfolded, pieces=known if reply.content else [])

@@ -20,12 +20,13 @@ from localspec_registry.search import summary
 from localspec_tui.chat.model_host import ModelState
 from localspec_tui.chat.screens.dialogs import pick
 from localspec_tui.chat.screens.download import DownloadDialog
-from localspec_tui.chat.widgets.status import Line, keys_text
+from localspec_tui.chat.widgets.status import KeysLine, Line, keys_text
 from localspec_tui.estimates import RunEstimate, drafts_text, speed_text
 from localspec_tui.safe import safe
 
 # The width of all the columns but the name's, with their margins.
 _OTHER_COLUMNS = 49
+_IN_USE = "●"
 
 
 @dataclass(frozen=True)
@@ -77,14 +78,14 @@ class ModelsScreen(Screen[ModelChoice | None]):
         yield table
         yield Line("description")
         yield Line("drafts")
-        yield Line("status")
+        yield KeysLine("status")
 
     def on_mount(self) -> None:
         self.query_one("#status", Line).set(
             keys_text(("Enter", "use or download"), ("Ctrl+D", "choose a draft"), ("Esc", "back"))
         )
         self.query_one("#heading", Line).set(
-            "Models", "● in use  ✓ installed  ↓ in the catalog  ? unchecked"
+            "Models", f"{_IN_USE} in use  ✓ installed  ↓ in the catalog  ? unchecked"
         )
         self._fill()
 
@@ -103,7 +104,7 @@ class ModelsScreen(Screen[ModelChoice | None]):
         for model in installed.models:
             mark, about = "✓", summary.of_installed(model, pairing.choose(model, installed))
             if self._in_use and self._in_use.name == model.name:
-                mark, about = "●", replace(about, drafts=tuple(self._in_use.drafts))
+                mark, about = _IN_USE, replace(about, drafts=tuple(self._in_use.drafts))
             rows.append(_ModelRow(model, mark, RunEstimate.of(about, machine)))
         for entry in catalog.entries():
             if entry.kind == "text" and not (about := summary.of_entry(entry, installed)).installed:
@@ -124,6 +125,8 @@ class ModelsScreen(Screen[ModelChoice | None]):
         for at, label in enumerate(("", "Model", "Size", "Fits", "Tok/s", "Has")):
             table.add_column(label, width=max([len(label), *(row[at].cell_len for row in rows)]))
         table.add_rows(rows)
+        if not words and _IN_USE in (marks := [row.mark for row in self._shown]):
+            table.move_cursor(row=marks.index(_IN_USE))
         self._describe()
 
     def on_data_table_row_highlighted(self) -> None:

@@ -13,7 +13,7 @@ from localspec_tui.chat.entries import Turn
 from localspec_tui.chat.message import Message
 from localspec_tui.chat.model_host import ModelHost
 from localspec_tui.chat.reply_stream import ReplyStream
-from localspec_tui.chat.widgets.status import Line, keys_text, prefill_text
+from localspec_tui.chat.widgets.status import KeysLine, Line, keys_text, prefill_text
 from localspec_tui.chat.widgets.transcript import Transcript
 
 _LONGEST = 160
@@ -49,7 +49,7 @@ class RaceScreen(Screen[None]):
                     yield Line(f"{column}-time")
                     yield Transcript(column)
         yield Line("result")
-        yield Line("status")
+        yield KeysLine("status")
 
     def on_mount(self) -> None:
         self.query_one("#status", Line).set(keys_text(("Esc", "back")))

@@ -13,6 +13,8 @@ from localspec.settings.values import CHAT_OPTIONS, ChatSettings
 from localspec_tui.chat.screens.dialogs import Dialog, heading
 from localspec_tui.safe import safe
 
+_ABOUT_EMPTY_FIELDS = "An empty field has the default that it shows."
+
 
 class SettingsForm(Dialog[ChatSettings]):
     AUTO_FOCUS = "TextArea"
@@ -21,6 +23,7 @@ class SettingsForm(Dialog[ChatSettings]):
     def __init__(self, settings: ChatSettings, recommended: dict[str, object]) -> None:
         super().__init__()
         self._settings, self._recommended = settings, recommended
+        self._errors: dict[str, str] = {}
 
     def compose(self) -> ComposeResult:
         with VerticalScroll(classes="dialog", can_focus=False):
@@ -28,15 +31,19 @@ class SettingsForm(Dialog[ChatSettings]):
             yield TextArea(safe(self._settings.system), placeholder="System prompt", compact=True)
             with Grid(id="options"):
                 for name, option in CHAT_OPTIONS.items():
+                    default = self._recommended.get(name, option.default)
                     yield Label(name)
                     yield Input(
                         as_typed(self._settings.options.get(name, "")),
-                        placeholder=as_typed(self._recommended.get(name, option.default)),
+                        placeholder="not set" if default is None else as_typed(default),
                         id=name,
                         compact=True,
                     )
-            yield Static("speculation: auto, off, lookup or a length", id="problem", markup=False)
+            yield Static(_ABOUT_EMPTY_FIELDS, id="problem", markup=False)
             yield Static("Tab next field · Ctrl+S save · Esc discard", classes="hint")
+
+    def on_descendant_focus(self) -> None:
+        self._explain()
 
     def on_input_submitted(self) -> None:
         self.action_save()
@@ -48,10 +55,18 @@ class SettingsForm(Dialog[ChatSettings]):
             try:
                 settings = settings.with_typed(name, field.value)
             except OptionError as error:
-                self.query_one("#problem", Static).add_class("error").update(safe(error))
-                field.focus()
+                self._errors = {name: safe(error)}
+                self.set_focus(field)
+                self._explain()
                 return
         self.dismiss(settings)
+
+    def _explain(self) -> None:
+        """Says what is wrong with the field that has the focus, or else what it is for."""
+        name = (self.focused.id if self.focused else None) or ""
+        about = f"{name}: {CHAT_OPTIONS[name].help}" if name else _ABOUT_EMPTY_FIELDS
+        line = self.query_one("#problem", Static).set_class(name in self._errors, "error")
+        line.update(self._errors.get(name, about))
 
 
 def as_typed(value: object) -> str:

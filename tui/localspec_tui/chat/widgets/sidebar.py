@@ -65,9 +65,16 @@ class Sidebar(Vertical):
         self.action_ask("open")
 
 
+def when_text(changed: datetime.datetime, now: datetime.datetime) -> str:
+    """The time for today, the day for the last twelve months, and else the year."""
+    if changed.date() == now.date():
+        return f"{changed:%H:%M}"
+    return f"{changed:%d %b}" if (now - changed).days < 364 else f"{changed:%Y}"
+
+
 def _label(chat: ChatSummary) -> Content:
-    day = f"{datetime.datetime.fromtimestamp(chat.updated):%d %b} "
-    label = Content.assemble((day, "dim"), safe(chat.title))
+    when = when_text(datetime.datetime.fromtimestamp(chat.updated), datetime.datetime.now())
+    label = Content.assemble((f"{when:>6} ", "dim"), safe(chat.title))
     if not chat.snippet:
         return label
     parts = enumerate(chat.snippet.starting_within(_BEFORE_MATCH).parts)

@@ -13,10 +13,7 @@ _BETWEEN_KEYS = "   "
 
 
 class Line(Widget):
-    """A line with text on the left, and on the right what stays whole when the two do not fit.
-
-    The status line leaves out whole keys.
-    """
+    """A line with text on the left, and on the right what stays whole when the two do not fit."""
 
     ALLOW_SELECT = False
 
@@ -38,10 +35,20 @@ class Line(Widget):
             (Content("  ") + self.right).stylize("not bold $foreground 60%") if self.right else ""
         )
         room = max(12, self.size.width - len(right))
+        return self._within(room).truncate(room, ellipsis=True, pad=True) + right
+
+    def _within(self, room: int) -> Content:
+        return self.left
+
+
+class KeysLine(Line):
+    """A line of keys, which leaves out whole keys where it has no room."""
+
+    def _within(self, room: int) -> Content:
         left = self.left
-        while left.cell_length > room and _BETWEEN_KEYS in left.plain and self.id == "status":
+        while left.cell_length > room and _BETWEEN_KEYS in left.plain:
             left = left[: left.plain.rindex(_BETWEEN_KEYS)]
-        return left.truncate(room, ellipsis=True, pad=True) + right
+        return left
 
 
 def keys_text(*keys: tuple[str, str]) -> Content:
