@@ -390,3 +390,18 @@ async def test_a_second_export_is_offered_another_name(says, project):
             await user.until("Export to which file")
             await user.press("enter")
             await user.until((project / name).exists)
+
+
+@pytest.mark.parametrize("typed", ["export", "markdown"])
+async def test_the_palette_finds_a_command_by_its_name_or_by_what_it_does(says, typed):
+    async with chatting(says("ok")) as user:
+        await user.press("ctrl+p", *typed)
+        await user.until("/export · Save as Markdown")
+
+
+async def test_a_first_load_that_fails_says_where_the_models_are(tmp_path):
+    path = tmp_path / "broken.gguf"
+    tiny.write(path, "llama", {}, {"x": tiny.np.zeros(4, "f4")}, tiny.vocabulary())
+    async with chatting(path) as user:
+        await user.until("F4 lists the models")
+        assert (user.app.loaded, user.app.model_host.loading) == (None, None)

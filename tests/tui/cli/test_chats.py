@@ -88,6 +88,15 @@ def test_without_a_prompt_a_cut_reply_goes_on(tmp_path, sent):
     assert "There is no prompt" in run("-c").stderr
 
 
+@pytest.mark.parametrize("flags", [("--json-schema", "{}"), ("--grammar", 'root ::= "[12]"')])
+def test_a_format_does_not_start_again_inside_a_cut_reply(tmp_path, flags):
+    model = tiny.scripted_model(tmp_path / "m.gguf", list("[12]"))
+    run(model, "Hi", "--save", "--max-tokens", 2, *flags, *EXACT)
+    refused = run("-c", *flags, *EXACT)
+    assert (refused.exit_code, "Ask again" in refused.stderr) == (2, True)
+    assert [(m.content, m.finish) for m in thread(1)] == [("Hi", ""), ("[1", "length")]
+
+
 def test_cached_prompts_go_with_their_chat(usual, home):
     def cached():
         return [path for path in home.glob("cache/prompts*/**/*") if path.is_file()]

@@ -100,11 +100,12 @@ class ChatApp(App[None]):
         await self.conversation.takes_keys.wait()
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
+        """The palette searches only the titles."""
         if screen is self.conversation:
             for command in commands.COMMANDS.values():
                 run = functools.partial(self.conversation.action_command, command.name)
-                yield SystemCommand(command.description, f"/{command.name}", run)
-        yield SystemCommand("Choose a theme", "All of Textual's themes", self.action_change_theme)
+                yield SystemCommand(f"/{command.name} · {command.description}", "", run)
+        yield SystemCommand("Choose one of Textual's themes", "", self.action_change_theme)
 
     def copy_to_clipboard(self, text: str) -> None:
         """Through the terminal, which works over SSH, and the system, as some terminals refuse."""

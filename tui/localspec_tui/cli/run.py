@@ -166,6 +166,11 @@ def run(
         cut = saved_chats.cut_reply(chat) if chat and keeper and not asked.text() else None
         if not (cut or asked.text()):
             raise typer.BadParameter("There is no prompt. Give one, pipe one in, or use --file.")
+        if cut and cut.content and options.keys() & {"json_schema", "grammar"}:
+            raise typer.BadParameter(
+                "A schema or a grammar cannot start in the middle of a reply. "
+                "Ask again with a prompt, and give the reply more room."
+            )
         if passages and not (cut or asked.content):
             raise typer.BadParameter(
                 "--passages needs a question to search the files for. Ask one."

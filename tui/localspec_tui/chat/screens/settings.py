@@ -35,7 +35,7 @@ class SettingsForm(Dialog[ChatSettings]):
                     yield Label(name)
                     yield Input(
                         as_typed(self._settings.options.get(name, "")),
-                        placeholder="not set" if default is None else as_typed(default),
+                        placeholder="unset" if default is None else as_typed(default),
                         id=name,
                         compact=True,
                     )
