@@ -32,6 +32,11 @@ def read_stream(stream: BinaryIO, label: str, notify: Notify = None, limit: int 
     return _decode(stream.read(limit + 1), label, notify, limit)
 
 
+def decode_web_page(data: bytes, notify: Notify) -> str:
+    """chardet heeds a page's `charset` only among the encodings that it may choose."""
+    return _decode(data, "", notify, len(data), with_iso=True)
+
+
 def read_bytes(path: Path, limit: int) -> bytes:
     """The start of a file: at most one byte more than `limit`."""
     try:
@@ -54,13 +59,14 @@ def fenced(name: str, text: str) -> str:
     return f"{name}:\n{fence}\n{text.rstrip()}\n{fence}"
 
 
-def _decode(data: bytes, label: str, notify: Notify, limit: int) -> str:
+def _decode(data: bytes, label: str, notify: Notify, limit: int, with_iso: bool = False) -> str:
     """The text, with any BOM dropped and line ends made `\\n`."""
     import chardet
 
+    eras = chardet.EncodingEra
     found = chardet.detect(
         data,
-        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        encoding_era=eras.MODERN_WEB | eras.LEGACY_ISO if with_iso else eras.MODERN_WEB,
         exclude_encodings=_EXCLUDED,
         max_bytes=limit,
         prefer_superset=True,

@@ -22,9 +22,9 @@ from localspec_tui.estimates import RunEstimate, drafts_text, speed_text
 def show(loading: LoadKeywords, model: OptionalModel = None, as_json: AsJson = False) -> None:
     """Show where a model would go and why, even before a download."""
     model, loading = with_settings(model, loading)
-    if _needs_download(model := required(model)):
+    if not (installed := _installed(model := required(model))):
         _show_before_download(model.strip(), loading, as_json)
-    elif record := distilled.record_of(library.resolve(model)):
+    elif record := distilled.record_of(installed):
         _show_head(record, as_json)
     elif as_json:
         print_json(internal.plan_report.report(model, loading))
@@ -32,15 +32,15 @@ def show(loading: LoadKeywords, model: OptionalModel = None, as_json: AsJson = F
         print_plan(model, loading)
 
 
-def _needs_download(model: str) -> bool:
+def _installed(model: str) -> library.LocalModel | None:
+    """None is for a model that could be downloaded."""
     try:
-        library.resolve(model)
+        return library.resolve(model)
     except localspec.ModelNotFoundError:
         name = model.strip()
         if name.lower().startswith("ollama/") or not (catalog.find(name) or references.parse(name)):
             raise
-        return True
-    return False
+        return None
 
 
 def _show_before_download(name: str, loading: LoadKeywords, as_json: bool) -> None:

@@ -1,6 +1,5 @@
 """Reads the text of an HTML page as Markdown, with markdownify. Nothing is run or fetched."""
 
-import io
 import re
 import sys
 from typing import Any
@@ -39,7 +38,7 @@ class _Converter(MarkdownConverter):
 def read(data: bytes) -> Extracted:
     sys.setrecursionlimit(_MOST_FRAMES)
     extracted = Extracted()
-    source = files.read_stream(io.BytesIO(data), "", extracted.notices.append, len(data))
+    source = files.decode_web_page(data, extracted.notices.append)
     extracted.add(markdown(source, links=False))
     return extracted
 
@@ -62,6 +61,10 @@ def markdown(source: str, links: bool) -> str:
         if not (links and str(tag.get("href")).startswith("http")):
             tag.name = "span"
     for table in soup.find_all("table"):
+        # markdownify takes the first row for the header only if nothing comes before it.
+        for caption in table.find_all("caption", recursive=False):
+            caption.name = "p"
+            table.insert_before(caption)
         _square(soup, table)
     converter = _Converter(
         heading_style="atx",

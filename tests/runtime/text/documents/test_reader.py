@@ -304,3 +304,23 @@ def test_a_folder_names_what_it_left_out(tmp_path):
         "Also left out, as they cannot be read: f/x4.doc, f/x5.doc.",
         "Left out as hidden, linked or ignored by Git: f/.env, f/.gitignore, f/out/.",
     ]
+
+
+@pytest.mark.parametrize(
+    ("charset", "text"),
+    [
+        ("iso-8859-1", "Grüße, señor"),
+        ("iso-8859-2", "Zażółć gęślą jaźń"),
+        ("iso-8859-7", "Καλημέρα, Άννα"),
+        ("iso-8859-15", "5 € pour un œuf"),
+        ("koi8-r", "Привет"),
+    ],
+)
+def test_a_web_page_is_read_in_the_encoding_that_it_names(charset, text):
+    page = f'<meta charset="{charset}"><p>{text}</p>'.encode(charset)
+    assert read_data(page, "page.html").text == text
+
+
+def test_a_table_with_a_caption_keeps_its_header():
+    page = b"<table><caption>Sales</caption><tr><th>a</th></tr><tr><td>1</td></tr></table>"
+    assert read_data(page, "page.html").text == "Sales\n\n| a |\n| --- |\n| 1 |"
