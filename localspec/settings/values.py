@@ -47,6 +47,14 @@ class ChatSettings:
     def with_preset(self, preset: "Preset") -> "ChatSettings":
         return ChatSettings(preset.system or self.system, self.options | preset.options)
 
+    def with_changes(self, before: "ChatSettings", after: "ChatSettings") -> "ChatSettings":
+        """These settings, with whatever is different in `after` from what it was `before`."""
+        removed = before.options.keys() - after.options.keys()
+        kept = {key: v for key, v in self.options.items() if key not in removed}
+        changed = {key: v for key, v in after.options.items() if before.options.get(key) != v}
+        system = self.system if after.system == before.system else after.system
+        return ChatSettings(system, kept | changed)
+
     def with_typed(self, name: str, text: str) -> "ChatSettings":
         """The option as the user typed it; nothing at all means the default."""
         return self.with_option(name, typed_value(text))

@@ -238,3 +238,33 @@ def test_a_kill_at_any_statement_of_the_migration_loses_nothing(tmp_path):
             versions.add((version, len(db.execute("PRAGMA table_info(messages)").fetchall())))
         assert everything(path) == whole
     assert versions == {(1, 9), (3, 13)}
+
+
+@pytest.mark.parametrize("field", ["content", "reasoning", "calls"])
+def test_two_windows_that_write_one_reply_each_keep_their_text(history, tmp_path, field):
+    def write(window, chat, word):
+        reply = chat.thread[-1]
+        more = [Call("1", word)] if field == "calls" else word
+        setattr(reply, field, getattr(reply, field) + more)
+        window.update(reply)
+
+    first = chat_of(history, "Tell a story", "Once ")
+    with contextlib.closing(History(tmp_path / "chats.sqlite")) as other:
+        second = Chat.reopen(other, first.id)
+        for _ in range(2):
+            write(history, first, "otters ")
+            write(other, second, "foxes ")
+        second.add("user", "Go on")
+    reopened = Chat.reopen(history, first.id)
+    versions = [getattr(each, field) for each in reopened.versions(reopened.thread[1])]
+    assert versions == [getattr(chat.thread[1], field) for chat in (first, second)]
+    assert [m.id for m in reopened.thread] == [m.id for m in second.thread]
+
+
+def test_a_window_changes_only_the_settings_that_it_was_told_to(history, tmp_path):
+    first = chat_of(history, "one", "1")
+    with contextlib.closing(History(tmp_path / "chats.sqlite")) as other:
+        Chat.reopen(other, first.id).configure(ChatSettings("Be a pirate", {"seed": 1, "top_k": 5}))
+    first.configure(ChatSettings("Be brief", {"temperature": 0.3}))
+    merged = ChatSettings("Be a pirate", {"top_k": 5, "temperature": 0.3})
+    assert Chat.reopen(history, first.id).settings == merged

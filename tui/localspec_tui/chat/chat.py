@@ -18,7 +18,7 @@ class Chat:
         self.id: int | None = None
         self.title = "New chat"
         self.model = model
-        self.settings = settings
+        self.settings = self._stored_settings = settings
         self.thread: list[Message] = []
         self._children = defaultdict[int | None, list[Message]](list)
 
@@ -92,7 +92,9 @@ class Chat:
     def configure(self, settings: ChatSettings) -> None:
         self.settings = settings
         if self.id:
-            self._history.configure(self.id, self.model, self.settings)
+            self._history.configure(self.id, self._stored_settings, settings)
+            self._stored_settings = settings
+            self._history.erase_removed()
 
     def prompt(self, position: int | None = None) -> list[Message]:
         """The system prompt and the thread before `position`, without what was refused."""
@@ -130,6 +132,7 @@ class Chat:
     def _save_afresh(self, thread: list[Message]) -> list[Message]:
         """Saves a new chat, or one that another window has deleted."""
         self.id = self._history.create(self.title, self.model, self.settings)
+        self._stored_settings = self.settings
         self._children.clear()
         self.thread = []
         for old in thread:

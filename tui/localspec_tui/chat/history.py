@@ -106,7 +106,9 @@ class History:
                 "UPDATE chats SET leaf = ?, updated = ? WHERE id = ?", (added, now, chat)
             )
         assert added
-        return Message(added, parent, role, content, attachments=list(attached))
+        message = Message(added, parent, role, content, attachments=list(attached))
+        message.stored = _compared(message)
+        return message
 
     def update(self, message: Message) -> None:
         """Waits only a moment, and never fails: what cannot be written now is kept for `flush`."""
@@ -118,36 +120,27 @@ class History:
         self._run(f"PRAGMA busy_timeout = {milliseconds}")
         try:
             with self._transaction():
-                for m in self._waiting.values():
-                    self._db.execute(
-                        "UPDATE messages SET content = :content, reasoning = :reasoning, "
-                        "finish = :finish, usage = :usage, model = :model, calls = :calls, "
-                        "notices = :notices WHERE id = :id",
-                        vars(m) | {"calls": _json(m.calls), "notices": json.dumps(m.notices)},
-                    )
-                    self._db.execute(
-                        "UPDATE chats SET model = :model WHERE :model NOT IN ('', model) "
-                        "AND id = (SELECT chat FROM messages WHERE id = :id)",
-                        {"model": m.model, "id": m.id},
-                    )
+                self._db.execute("BEGIN IMMEDIATE")
+                written = {message: self._write(message) for message in self._waiting.values()}
+            for message, row in written.items():
+                message.id, message.stored = row, _compared(message)
             self.unsaved, self._waiting = "", {}
         except StorageError as error:
             self.unsaved = str(error)
         self._run(f"PRAGMA busy_timeout = {_WAIT_SECONDS * 1000}")
 
-    def configure(self, chat: int, model: str, settings: ChatSettings) -> None:
-        stored = json.dumps(asdict(settings))
+    def configure(self, chat: int, before: ChatSettings, after: ChatSettings) -> None:
+        """Writes only what has changed, since another window may have changed the rest."""
         with self._transaction():
             self._db.execute("BEGIN IMMEDIATE")
             rows = self._db.execute("SELECT settings FROM chats WHERE id = ?", (chat,)).fetchall()
-            if any(
-                json.loads(old).get("system", "") not in ("", settings.system) for (old,) in rows
-            ):
-                self._require_vacuum()
-            self._db.execute(
-                "UPDATE chats SET model = ?, settings = ? WHERE id = ?", (model, stored, chat)
-            )
-        self.erase_removed()
+            for stored in (ChatSettings(**json.loads(text)) for (text,) in rows):
+                merged = stored.with_changes(before, after)
+                if stored.system not in ("", merged.system):
+                    self._require_vacuum()
+                self._db.execute(
+                    "UPDATE chats SET settings = ? WHERE id = ?", (json.dumps(asdict(merged)), chat)
+                )
 
     def set_leaf(self, chat: int, leaf: int | None) -> None:
         """The chat also becomes the latest. Without a leaf, its thread is empty."""
@@ -275,6 +268,32 @@ class History:
         with contextlib.suppress(StorageError):
             self.erase_removed()
 
+    def _write(self, message: Message) -> int:
+        """Gives the message's row. If another window has changed that, it is a new version's."""
+        row, values = message.id, vars(message) | {"notices": json.dumps(message.notices)}
+        stored = self._db.execute(
+            "SELECT content, reasoning, calls FROM messages WHERE id = ?", (row,)
+        ).fetchone()
+        if stored and stored != message.stored:
+            copy = self._db.execute(
+                "INSERT INTO messages (chat, parent, role, content, attachments, created) "
+                "SELECT chat, parent, role, '', attachments, ? FROM messages WHERE id = ?",
+                (time.time(), message.id),
+            )
+            row = copy.lastrowid or 0
+            self._db.execute("UPDATE chats SET leaf = ? WHERE leaf = ?", (row, message.id))
+        self._db.execute(
+            "UPDATE messages SET content = :content, reasoning = :reasoning, finish = :finish, "
+            "usage = :usage, model = :model, calls = :calls, notices = :notices WHERE id = :id",
+            values | {"calls": _json(message.calls), "id": row},
+        )
+        self._db.execute(
+            "UPDATE chats SET model = :model WHERE :model NOT IN ('', model) "
+            "AND id = (SELECT chat FROM messages WHERE id = :id)",
+            {"model": message.model, "id": row},
+        )
+        return row
+
     def _require_vacuum(self) -> None:
         self._db.execute("DELETE FROM preferences WHERE name = ?", (_VACUUMED,))
 
@@ -322,9 +341,14 @@ def _json(items: Sequence[Attachment | Call]) -> str:
     return json.dumps([vars(item) for item in items])
 
 
+def _compared(message: Message) -> tuple[str, str, str]:
+    return message.content, message.reasoning, _json(message.calls)
+
+
 def _message(row: Any) -> Message:
     *plain, attachments, calls, notices = row
     message = Message(*plain)
+    message.stored = message.content, message.reasoning, calls
     message.notices = json.loads(notices)
     message.attachments = [Attachment(**each) for each in json.loads(attachments)]
     message.calls = [Call(**each) for each in json.loads(calls)]

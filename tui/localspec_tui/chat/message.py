@@ -60,6 +60,7 @@ class Message:
     """A message. `model` wrote a reply, and is empty if none took it up or version 1 saved it.
 
     A reply's `notices` say which passages of the files its model got, unless it got them whole.
+    `stored` has the content, reasoning and calls of its row as this window last read or wrote them.
     """
 
     id: int
@@ -73,6 +74,7 @@ class Message:
     attachments: list[Attachment] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+    stored: tuple[str, str, str] | None = None
 
     @property
     def documents(self) -> list[internal.Document]:
