@@ -32,9 +32,9 @@ def read_stream(stream: BinaryIO, label: str, notify: Notify = None, limit: int 
     return _decode(stream.read(limit + 1), label, notify, limit)
 
 
-def decode_web_page(data: bytes, notify: Notify) -> str:
-    """chardet heeds a page's `charset` only among the encodings that it may choose."""
-    return _decode(data, "", notify, len(data), with_iso=True)
+def decode_web_page(data: bytes, notify: Notify, has_charset: bool) -> str:
+    """chardet heeds only a `charset` that it may choose, but it guesses the ISO ones wrongly."""
+    return _decode(data, "", notify, len(data), with_iso=has_charset)
 
 
 def read_bytes(path: Path, limit: int) -> bytes:

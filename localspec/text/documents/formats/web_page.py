@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 from bs4 import BeautifulSoup, Tag
+from bs4.dammit import EncodingDetector
 from markdownify import MarkdownConverter
 
 from localspec.text import files
@@ -38,7 +39,8 @@ class _Converter(MarkdownConverter):
 def read(data: bytes) -> Extracted:
     sys.setrecursionlimit(_MOST_FRAMES)
     extracted = Extracted()
-    source = files.decode_web_page(data, extracted.notices.append)
+    charset = EncodingDetector.find_declared_encoding(data, is_html=True)
+    source = files.decode_web_page(data, extracted.notices.append, bool(charset))
     extracted.add(markdown(source, links=False))
     return extracted
 

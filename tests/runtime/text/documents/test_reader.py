@@ -324,3 +324,8 @@ def test_a_web_page_is_read_in_the_encoding_that_it_names(charset, text):
 def test_a_table_with_a_caption_keeps_its_header():
     page = b"<table><caption>Sales</caption><tr><th>a</th></tr><tr><td>1</td></tr></table>"
     assert read_data(page, "page.html").text == "Sales\n\n| a |\n| --- |\n| 1 |"
+
+
+@pytest.mark.parametrize("text", ["Total: £5", "Grüße aus Köln"])
+def test_a_web_page_that_names_no_encoding_is_not_taken_for_a_rare_one(text):
+    assert read_data(f"<p>{text}</p>".encode("cp1252"), "page.html").text == text
