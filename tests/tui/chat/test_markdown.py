@@ -104,6 +104,30 @@ def test_mathematics_is_shown_as_written(text):
     assert "\n".join(shown(whole(text, 80))) == text
 
 
+@pytest.mark.parametrize(
+    ("text", "drawn"),
+    [
+        (r"\\server\share\_old\a.txt, C:\_old and D:\x\$RECYCLE.BIN", None),
+        (r"\d+\.\* and \w\|\$", None),
+        (r"**C:\Users** and snake\_case", r"C:\Users and snake_case"),
+        (">>> x = [1]\n>>> x * 2\n[1, 1]", None),
+        ("+ added", None),
+        ('[a](https://a.jp/日本語 "Title")', 'a (https://a.jp/日本語 "Title")'),
+        ("<https://a.jp/%E6%97%A5>", "https://a.jp/%E6%97%A5"),
+    ],
+)
+def test_paths_patterns_and_addresses_keep_their_meaning(text, drawn):
+    assert "\n".join(shown(whole(text, 80))) == (drawn or text)
+
+
+@pytest.mark.parametrize(("indent", "mark"), [("  ", "- "), ("   ", "1. "), ("> ", "")])
+def test_no_depth_of_nesting_hides_text(indent, mark):
+    levels = "".join(f"{indent * depth}{mark}level {depth}\n" for depth in range(30))
+    lines = shown(whole(f"{levels}\nEnd", 120))
+    assert re.findall(r"level (\d+)", "\n".join(lines)) == [str(depth) for depth in range(30)]
+    assert lines[-1] == "End"
+
+
 def test_emphasis_is_still_styled():
     [line] = whole(r"$5 for **strong**, $6 for *slanted* \*")[1]
     assert line.text == "$5 for strong, $6 for slanted *"

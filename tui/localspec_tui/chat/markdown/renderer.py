@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
+from markdown_it.token import Token
 from markdown_it.tree import SyntaxTreeNode
 from rich.syntax import Syntax
 from rich.text import Text
@@ -52,7 +53,8 @@ class MarkdownRenderer:
             case "bullet_list" | "ordered_list":
                 return self._stacked(node.children, width)
             case "list_item":
-                mark = f"{node.info}. " if node.info else "• "
+                # A plus may be that of a diff.
+                mark = f"{node.info}. " if node.info else "+ " if node.markup == "+" else "• "
                 return self._beside(node, mark, " " * len(mark), width)
             case "blockquote":
                 return self._beside(node, "▎ ", "▎ ", width)
@@ -147,15 +149,20 @@ def _inline(source: str, palette: Palette) -> Text:
             start, opener = opened.pop()
             text.stylize(_STYLES[opener.type.removesuffix("_open")], start)
             if opener.type == "link_open" and opener.markup != "autolink":
-                text.append(f" ({safe(opener.attrs['href'])})", palette.muted)
+                text.append(f" ({safe(_destination(opener, 'href'))})", palette.muted)
         elif token.type == "image":
-            text.append(safe(f"![{token.content}]({token.attrs['src']})"))
+            text.append(safe(f"![{token.content}]({_destination(token, 'src')})"))
         elif token.type.endswith("break"):
             text.append("\n")
         else:
             # A character reference can spell a control character.
             text.append(safe(token.content), palette.accent if token.type == "code_inline" else "")
     return text
+
+
+def _destination(token: Token, attribute: str) -> str:
+    address, title = str(token.attrs[attribute]), token.attrs.get("title")
+    return f'{address} "{title}"' if title else address
 
 
 @functools.lru_cache(maxsize=64)

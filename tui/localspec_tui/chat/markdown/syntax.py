@@ -3,7 +3,7 @@
 import re
 
 from markdown_it import MarkdownIt
-from markdown_it.rules_block import StateBlock
+from markdown_it.rules_block import StateBlock, paragraph
 from markdown_it.rules_block.table import escapedSplit
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
@@ -15,7 +15,8 @@ _FORMULA = r"""
 _VERBATIM = re.compile(
     _FORMULA
     + r"""
-    | \\[^*_`|\#$~\n]                         # A backslash that hides no mark-up.
+    # A backslash that hides no mark-up, with the rest of its path or regular expression.
+    | (?: \\[^*_`|\#$~\n] | (?<=\b[A-Z]:)\\[_$~] ) (?: (?<=\S)(?:\\\S|[\w.+-]) )*
     # A product or a power. Scripts without spaces, from Thai on, have emphasis between letters.
     | (?<=[\w)\]}])(?<![_\u0e00-\uffff])\*+(?![\u0e00-\uffff])(?=[^\W_]|[({]|[-.]\d)
     | (?<![^\s/(])\*(?=[./),]) | \*\*/\*      # *.py, COUNT(*) and **/*.py.
@@ -28,7 +29,10 @@ _VERBATIM = re.compile(
 # CommonMark refuses a colon before the closing stars, and the rest would pass for a power.
 _STRONG_BEFORE_LETTER = re.compile(r"\*\*([^\W_]+|\w[\w ]{0,80}[:\uff1a\u3002])\*\*(?=[^\W\d_])")
 _LITERAL = re.compile(_FORMULA + "| `[^`]+`", re.VERBOSE)
-_DISPLAYS = {"$$": "$$", "\\[": "\\]", "\\begin{": "\\end{"}
+# Only a blank line ends a session at Python's prompt.
+_DISPLAYS = {"$$": "$$", "\\[": "\\]", "\\begin{": "\\end{", ">>> ": "\n\n"}
+# markdown-it drops all the text after a block at level 20. A list takes two levels.
+_DEEPEST_LEVEL = 16
 _HTML_ENDS = {"<!--": "-->", "<?": "?>", "<![cdata[": "]]>", "<!": ">"} | {
     f"<{tag}": f"</{tag}>" for tag in ("pre", "script", "style", "textarea")
 }
@@ -95,18 +99,32 @@ def _unindented_code(state: StateBlock, start: int, end: int, silent: bool) -> b
     return True
 
 
+def _too_deep(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    return state.level >= _DEEPEST_LEVEL and paragraph(state, start, end, silent)
+
+
 def _line(state: StateBlock, number: int) -> str:
     return state.src[state.bMarks[number] + state.tShift[number] : state.eMarks[number]]
 
 
+class _Parser(MarkdownIt):
+    def normalizeLink(self, url: str) -> str:
+        """An address is only shown, so it is not percent-encoded."""
+        return url
+
+    def normalizeLinkText(self, link: str) -> str:
+        return link
+
+
 def _parser() -> MarkdownIt:
     # HTML and link definitions would vanish, so they stay text.
-    parser = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
+    parser = _Parser("commonmark", {"html": False}).enable(["table", "strikethrough"])
     parser.disable("reference")
     parser.inline.ruler.before("escape", "verbatim", _verbatim)
     parser.inline.ruler.before("escape", "strong", _strong)
     parser.block.ruler.before("fence", "formula", _display, {"alt": ["paragraph"]})
     parser.block.ruler.before("fence", "unindented_code", _unindented_code)
+    parser.block.ruler.before("blockquote", "too_deep", _too_deep)
     return parser
 
 
