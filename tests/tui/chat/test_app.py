@@ -1,6 +1,7 @@
 """The chat, driven by Pilot, on real generated models."""
 
 import os
+import threading
 
 import pytest
 from textual import events
@@ -187,6 +188,19 @@ async def test_stopping_keeps_the_partial_reply_and_the_view_stays_where_it_was_
         assert saved.content.count("line") > 30
 
 
+async def test_opening_the_chat_that_is_open_does_not_stop_its_reply(says, held):
+    async with chatting(says("ok")) as user:
+        await user.until(lambda: user.app.loaded)
+        held.set()
+        await user.enter("Hi")
+        await user.open_sidebar()
+        await user.press("enter")
+        await user.until(lambda: not user.screen.sidebar)
+        held.clear()
+        await user.until(lambda: not user.screen.busy)
+        assert user.thread == ["Hi", "ok"]
+
+
 async def test_reasoning_is_folded(says):
     template = CHATML.replace("assistant\n", "assistant\n<think>\n")
     async with chatting(says("Secret plan", "</thi", "nk>", "Yes", template=template)) as user:
@@ -298,6 +312,20 @@ async def test_the_settings_form_and_completion(says):
         await user.until("Command palette")
 
 
+async def test_a_message_that_waits_for_a_failing_load_is_answered(says, tmp_path, monkeypatch):
+    broken, sent = tmp_path / "broken.gguf", threading.Event()
+    tiny.write(broken, "llama", {}, {"x": tiny.np.zeros(4, "f4")}, tiny.vocabulary())
+    async with chatting(says("ok")) as user:
+        await user.until(lambda: user.app.loaded)
+        user.app.model_host._thread.submit(sent.wait, 60)
+        await user.app.use(str(broken))
+        await user.app.use(str(broken))
+        await user.enter("Hi")
+        sent.set()
+        await user.until(lambda: user.app.loaded and not user.screen.busy)
+        assert (user.thread, "cannot load" in user.screen.transcript.text) == (["Hi", "ok"], True)
+
+
 async def test_switching_models_frees_the_old_and_survives_a_failed_load(tmp_path):
     for name in ("first", "second"):
         tiny.scripted_model(tmp_path / f"{name}.gguf", [name])
@@ -309,7 +337,7 @@ async def test_switching_models_frees_the_old_and_survives_a_failed_load(tmp_pat
         await user.ask("Hi")
         old = user.app.model_host._model
         await user.enter("/model broken")
-        await user.until("The earlier model is")
+        await user.until("The chat goes back")
         assert "cannot load" in user.sees
         assert old._engine.thread.closed
         await user.until(lambda: user.app.loaded)
@@ -358,3 +386,14 @@ async def test_it_says_once_that_distilling_may_help_where_lookup_does_not(says)
         await user.ask("Again")
         await user.app.workers.wait_for_complete()
         assert "localspec distill" not in user.sees
+
+
+async def test_a_file_that_cannot_chat_is_refused_before_the_model_is_freed(says, tmp_path):
+    path = tmp_path / "bert.gguf"
+    tiny.write(path, "bert", {}, {"x": tiny.np.zeros(4, "f4")}, tiny.vocabulary())
+    async with chatting(says("ok")) as user:
+        await user.until(lambda: user.app.loaded)
+        model = user.app.model_host._model
+        await user.enter(f"/model {path}")
+        await user.until(lambda: "cannot chat" in " ".join(user.screen.transcript.text.split()))
+        assert (user.app.model_host._model, user.app.loaded.name) == (model, "m")

@@ -253,7 +253,7 @@ async def test_the_draft_and_thinking_change_and_a_failed_reload_goes_back(says,
         await user.ask("Hi")
         assert (user.app.loaded.drafts, asked[-1][1]["think"]) == (["m"], False)
         await user.enter("/draft absent.gguf")
-        await user.until("The earlier model is")
+        await user.until("The chat goes back")
         await user.ask("Again")
         assert (user.thread[-1], user.app.loaded.drafts) == ("ok", ["m"])
 

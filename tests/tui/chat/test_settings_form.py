@@ -25,4 +25,7 @@ async def test_the_form_explains_the_field_that_has_the_focus(says):
         await user.until("temperature must be")
         await user.press("tab")
         await user.until(f"top_k: {CHAT_OPTIONS['top_k'].help}")
-        assert "temperature must be" not in user.sees
+        await user.press("shift+tab")
+        await user.until("temperature must be")
+        await user.press("home", "delete")
+        await user.until(f"temperature: {CHAT_OPTIONS['temperature'].help}")

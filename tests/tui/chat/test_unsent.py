@@ -1,6 +1,7 @@
 """Files on their way into a message."""
 
 import threading
+from pathlib import Path
 
 import pytest
 from textual import events
@@ -70,3 +71,12 @@ async def test_the_chat_takes_keys_while_a_file_is_read(says, notes, asked, monk
         go_on.set()
         await user.until(lambda: len(asked) == 2)
     assert asked[1][0][-1]["content"] == "my notes.txt:\n```\notters\n```\n\nAnd?"
+
+
+async def test_a_file_is_attached_once_however_often_it_is_named(says, notes):
+    assert attachments.mentioned("Is @a.txt's table right?") == [Path("a.txt")]
+    async with chatting(says("ok")) as user:
+        for _ in range(2):
+            await user.screen.unsent.attach(notes, None)
+        await user.ask("Hi")
+        assert [each.name for each in user.screen.chat.thread[0].attachments] == [notes.name]

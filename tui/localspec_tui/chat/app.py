@@ -19,7 +19,8 @@ from localspec.settings.values import Defaults, Preset
 from localspec_tui.chat import commands, prompt_cache, themes
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.history import ChatSummary, History, deleted_chats, history_path
-from localspec_tui.chat.model_host import ModelHost, ModelLoad, ModelState
+from localspec_tui.chat.model_host import ModelHost, ModelLoad, ModelRequest, ModelState
+from localspec_tui.chat.recall import Recall
 from localspec_tui.chat.screens.conversation import ConversationScreen
 from localspec_tui.chat.tool_servers.mcp_json import configured_servers
 from localspec_tui.chat.tools import Toolbox
@@ -52,6 +53,7 @@ class ChatApp(App[None]):
         self._preset = preset or Preset()
         self.reads_ahead = defaults.read_ahead
         self.loaded: ModelState | None = None
+        self._last_loaded: tuple[str, dict[str, Any]] | None = None
         self._server_problems: list[str] = []
         self.toolbox = Toolbox(
             configured_servers(defaults, self._server_problems.append),
@@ -78,7 +80,7 @@ class ChatApp(App[None]):
         if preset:
             chat.configure(defaults.chat.with_preset(preset))
         self.conversation = ConversationScreen(self, chat)
-        self.conversation.composer.earlier = self._earlier_prompts
+        self.conversation.composer.recall = Recall(self._earlier_prompts)
         for theme in (themes.DARK, themes.LIGHT):
             self.register_theme(theme)
         wanted = defaults.theme or self._theme_before
@@ -189,7 +191,10 @@ class ChatApp(App[None]):
         running = self.conversation.stream if self._begun.is_set() else None
         async with self._choosing:
             try:
-                installed = bool(await asyncio.to_thread(library.resolve, name))
+                if unfit := (await asyncio.to_thread(library.resolve, name)).info.unfit:
+                    problem = f"{name} is {unfit}, and cannot chat. F4 lists the models that can."
+                    raise localspec.LoadError(problem)
+                installed = True
             except localspec.ModelNotFoundError:
                 from localspec_tui.chat.screens.download import DownloadDialog
 
@@ -247,15 +252,17 @@ class ChatApp(App[None]):
         self._begun.set()
 
     def _load(self, name: str, options: dict[str, Any]) -> None:
-        """If the load fails, the model that was loaded comes back with its options."""
-        earlier = (self.loaded.reference, self.load_options) if self.loaded else None
-        if earlier == (name, options):
-            earlier = None
+        """If the load fails, the last model that was loaded comes back with its options."""
         self.loaded, self._name, self.load_options = None, name, options
+        fallback = self._request(*self._last_loaded) if self._last_loaded else None
+        load = self.model_host.load(self._request(name, options), fallback, self.defaults.load)
+        self._finish_load(load)
+        self.conversation.show_status()
+
+    def _request(self, name: str, options: dict[str, Any]) -> ModelRequest:
         if (disk_cache := (self.defaults.load | self._flags).get("disk_cache")) is not None:
             options = {"disk_cache": disk_cache} | options
-        self._finish_load(self.model_host.load(name, options, self.defaults.load), earlier)
-        self.conversation.show_status()
+        return ModelRequest(name, options)
 
     def _server_lost(self) -> None:
         assert self._name
@@ -263,24 +270,21 @@ class ChatApp(App[None]):
         self._load(self._name, self.load_options)
 
     @work
-    async def _finish_load(
-        self, load: ModelLoad, earlier: tuple[str, dict[str, object]] | None
-    ) -> None:
-        """`earlier` is the model and the options to go back to if the load fails."""
+    async def _finish_load(self, load: ModelLoad) -> None:
         screen = self.conversation
         [outcome] = await asyncio.gather(asyncio.wrap_future(load.result), return_exceptions=True)
         if load.cancelled:
             return
         for notice in load.notices:
             screen.note(notice)
+        if load.failure and self._last_loaded:
+            self._name, self.load_options = self._last_loaded
+            screen.note(f"{load.failure}\nThe chat goes back to the earlier model.", error=True)
         if isinstance(outcome, ModelState):
-            self.loaded = outcome
+            self.loaded, self._last_loaded = outcome, (load.name, self.load_options)
             self._prefer("model", outcome.reference)
             if outcome.device == "CPU" and not outcome.in_server:
                 self._hint_at_gpu()
-        elif earlier:
-            screen.note(f"{outcome}\nThe earlier model is loaded again, as it was.", error=True)
-            self._load(*earlier)
         else:
             screen.note(f"{outcome}\nF4 lists the models.", error=True)
         screen.model_changed()

@@ -14,6 +14,7 @@ from localspec_tui.figures import count
 _IMAGES = (".png", ".jpg", ".jpeg", ".gif", ".bmp", ".webp")
 _PATH = r""""[^"\n]+"|'[^'\n]+'|(?:\\ |\S)+"""
 _MENTION = re.compile(rf"(?<!\S)@({_PATH})")
+_AFTER_A_PATH = re.compile(r"(?:['\u2019]s)?[.,;:!?)]{0,9}$")
 
 
 def path_of(typed: str) -> Path:
@@ -46,7 +47,7 @@ def mentioned(text: str) -> list[Path]:
     """The paths that exist and are named after an @. Punctuation may follow one."""
     spellings = (
         # On Windows a folder's name may end in a backslash, which then seems to escape a space.
-        (typed, typed.rstrip(".,;:!?)"), typed.partition("\\ ")[0] if os.name == "nt" else "")
+        (typed, _AFTER_A_PATH.sub("", typed), typed.partition("\\ ")[0] if os.name == "nt" else "")
         for typed in _MENTION.findall(text)
         # Signs alone, as in @"" or "an @.", are text more often than they are a folder.
         if typed in ("./", f".{os.sep}") or re.search(r"\w", typed)

@@ -50,11 +50,20 @@ class ModelState:
         )
 
 
+@dataclass(frozen=True)
+class ModelRequest:
+    """A model's name, and the keywords of `load`."""
+
+    name: str
+    keywords: dict[str, Any]
+
+
 @dataclass
 class ModelLoad:
     """A load and its progress, which the loading thread sets. A later load cancels it.
 
-    `notices` say how its options differ from a server's, and what follows from that.
+    `notices` say how its options differ from a server's, and what follows from that. With a
+    `failure`, its result is the model that it fell back on.
     """
 
     name: str
@@ -63,6 +72,7 @@ class ModelLoad:
     total: float = 0
     cancelled: bool = False
     notices: list[str] = field(default_factory=list)
+    failure: localspec.LocalspecError | None = None
     result: futures.Future[ModelState] = field(init=False)
 
     def report(self, progress: localspec.Progress) -> None:
@@ -124,22 +134,22 @@ class ModelHost:
     def loading(self) -> ModelLoad | None:
         return self._load if self._load and not self._load.result.done() else None
 
-    def load(self, name: str, keywords: dict[str, Any], settings: Mapping[str, Any]) -> ModelLoad:
-        """Frees the old model first, since two may not fit. Any reply must have been stopped."""
+    def load(
+        self, wanted: ModelRequest, fallback: ModelRequest | None, settings: Mapping[str, Any]
+    ) -> ModelLoad:
+        """Any reply must have been stopped. A later one waits for the fallback too."""
 
         def work() -> ModelState:
-            self._free()
-            self._in_load = True
             try:
-                notify, own = load.notices.append, {"disk_cache": DEFAULT_MEGABYTES}
-                self._model = open_model(name, keywords, settings, notify, load.report, own)
-                self._in_server = (state := ModelState.of(self._model)).in_server
-                return state
-            finally:
-                self._in_load = False
+                return self._open(wanted, settings, load)
+            except localspec.LocalspecError as error:
+                if load.cancelled or not fallback or fallback == wanted:
+                    raise
+                load.name, load.failure = fallback.name, error
+            return self._open(fallback, settings, load)
 
         self._interrupt()
-        load = self._load = ModelLoad(name)
+        load = self._load = ModelLoad(wanted.name)
         load.result = self._thread.submit(work)
         return load
 
@@ -285,6 +295,22 @@ class ModelHost:
         self._thread.submit(work)
 
     # The methods below run on the thread.
+
+    def _open(
+        self, request: ModelRequest, settings: Mapping[str, Any], load: ModelLoad
+    ) -> ModelState:
+        """Frees the old model first, since two may not fit."""
+        self._free()
+        self._in_load = True
+        try:
+            notify, own = load.notices.append, {"disk_cache": DEFAULT_MEGABYTES}
+            self._model = open_model(
+                request.name, request.keywords, settings, notify, load.report, own
+            )
+            self._in_server = (state := ModelState.of(self._model)).in_server
+            return state
+        finally:
+            self._in_load = False
 
     def _require_model(self) -> "localspec.Model":
         if self._model is None:

@@ -105,8 +105,7 @@ class ReplyStream:
                 message.usage = figures.usage(stats) if stats.tokens else ""
             case localspec.ContextError():
                 self._end("error")
-                then = "Ctrl+R asks again" if message.refused else "/continue goes on"
-                self._notes.append(Note(f"{event} /context sets that, and {then}.", error=True))
+                self._notes.append(Note(f"{event} {_advice(event, message)}", error=True))
             case Exception():
                 self._end("error")
                 self._notes.append(Note(str(event) or repr(event), error=True))
@@ -126,3 +125,11 @@ class ReplyStream:
         self.turn.pieces += self._pieces
         self.turn.message.finish, self.turn.streaming = finish, False
         self.search = self.prefill = None
+
+
+def _advice(error: localspec.ContextError, reply: Message) -> str:
+    """Ctrl+R would start a reply anew that has some text already."""
+    then = "Ctrl+R asks again" if reply.refused else "/continue goes on"
+    how = "/context sets that, and" if "a larger context" in str(error) else "Then"
+    as_file = " A long text can also go in an attached file, which is searched." * reply.refused
+    return f"{how} {then}.{as_file}"

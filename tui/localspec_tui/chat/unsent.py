@@ -27,7 +27,8 @@ class UnsentMessage:
             try:
                 attached = await asyncio.to_thread(attachments.attach, path)
                 refuse_unseen_images([attached], model)
-                self.attachments.append(attached)
+                if attached not in self.attachments:
+                    self.attachments.append(attached)
             finally:
                 del self.reading[task]
 

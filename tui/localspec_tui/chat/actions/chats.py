@@ -49,9 +49,10 @@ async def chats(screen: ConversationScreen, words: str) -> None:
 
 
 async def open_chat(screen: ConversationScreen, chosen: ChatSummary) -> None:
-    screen.stop()
     found = chosen.snippet.message if chosen.snippet else None
-    screen.open(Chat.reopen(screen.chat_app.history, chosen.id, found))
+    if not (screen.busy and chosen.id == screen.chat.id):
+        screen.stop()
+        screen.open(Chat.reopen(screen.chat_app.history, chosen.id, found))
     await chats(screen, "")
     if found:  # The transcript is first laid out for its width without the list.
         screen.call_after_refresh(screen.reveal, found)

@@ -207,7 +207,7 @@ class ConversationScreen(Screen[None]):
     def reveal(self, message: int) -> None:
         """Scrolls to the message with this id."""
         for turn in self._turns.values():
-            if turn.message.id == message:
+            if turn.message.id == message and turn in self.transcript.entries:
                 self.transcript.scroll_to_entry(turn)
 
     def _start_reply(self, turn: Turn, prompt: list[Message]) -> None:

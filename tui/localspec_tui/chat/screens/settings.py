@@ -45,6 +45,10 @@ class SettingsForm(Dialog[ChatSettings]):
     def on_descendant_focus(self) -> None:
         self._explain()
 
+    def on_input_changed(self, event: Input.Changed) -> None:
+        if self._errors.pop(event.input.id or "", None):
+            self._explain()
+
     def on_input_submitted(self) -> None:
         self.action_save()
 

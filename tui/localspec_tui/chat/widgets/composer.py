@@ -4,11 +4,14 @@ import asyncio
 import functools
 from collections.abc import Callable
 from pathlib import Path
+from typing import ClassVar
 
 from textual import events
+from textual.binding import Binding, BindingType
 from textual.widgets import TextArea
 
 from localspec_tui.chat import attachments, commands, completion, ollama_commands
+from localspec_tui.chat.recall import Recall
 from localspec_tui.chat.widgets.menu import Menu
 from localspec_tui.safe import safe
 
@@ -16,18 +19,21 @@ from localspec_tui.safe import safe
 class Composer(TextArea):
     """The message box. It calls `submit` at once and posts no message, as more keys may wait."""
 
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("ctrl+b", "cursor_left", show=False),
+        Binding("ctrl+f", "cursor_right", show=False),
+    ]
+
     def __init__(self, submit: Callable[[str], None], arguments: completion.Arguments) -> None:
         placeholder = "Message, or / for commands"
         super().__init__(placeholder=placeholder, highlight_cursor_line=False, compact=True)
         # A blink is a redraw, and on a CPU every redraw is taken from the model.
         self.cursor_blink = False
-        self.earlier: list[str] = []
+        self.recall = Recall([])
         self.menu = Menu()
         self.mentioned: list[Path] = []
         self._submit, self._arguments = submit, functools.cache(arguments)
         self._completed_for = ""
-        self._steps_back = 0
-        self._unsent = ""
 
     def put(self, text: str) -> None:
         self.load_text(safe(text))
@@ -36,17 +42,16 @@ class Composer(TextArea):
     def sent(self, text: str | None = None) -> None:
         """Takes `text`, or else everything, from the start of the box. Up brings it back."""
         text = self.text if text is None else text
-        if text:
-            self.earlier = [*(each for each in self.earlier if each != text), text]
-        self._steps_back, self.mentioned = 0, []
+        self.recall.add(text)
+        self.mentioned = []
         self.replace(self.text.removeprefix(text), (0, 0), self.document.end)
         self.move_cursor(self.document.end)
 
     def recall_only(self, earlier: list[str]) -> None:
         """Forgets all other texts that Up or undo could bring back."""
-        if self._steps_back:
-            self.put(self._unsent)
-        self.earlier, self._steps_back, self._unsent = earlier, 0, ""
+        if self.recall.steps_back:
+            self.put(self.recall.new_message(self.text))
+        self.recall = Recall(earlier)
         self.history.clear()
 
     def take(self, chosen: completion.Completion, run: bool) -> None:
@@ -75,9 +80,9 @@ class Composer(TextArea):
             self.app.exit()
         elif event.key in ("enter", "ctrl+j", "shift+enter", "newline"):
             self.insert("\n")
-        elif event.key == "up" and self.navigator.is_first_wrapped_line(self.cursor_location):
+        elif event.key == "up" and self._up_recalls:
             self._recall(1)
-        elif event.key == "down" and self._steps_back and self.cursor_at_last_line:
+        elif event.key == "down" and self.recall.steps_back and self.cursor_at_last_line:
             self._recall(-1)
         else:
             return
@@ -96,6 +101,12 @@ class Composer(TextArea):
     @property
     def _before_cursor(self) -> str:
         return self.get_text_range((0, 0), self.cursor_location)
+
+    @property
+    def _up_recalls(self) -> bool:
+        """Up passes a recalled prompt of many lines at once, until the cursor has moved in it."""
+        is_passing = self.cursor_at_end_of_text and self.recall.is_unchanged(self.text)
+        return is_passing or self.navigator.is_first_wrapped_line(self.cursor_location)
 
     def _menu_key(self, key: str) -> bool:
         menu = self.menu
@@ -129,11 +140,8 @@ class Composer(TextArea):
         self.menu.show(completions, choose_first=not start or mention)
 
     def _recall(self, step: int) -> None:
-        if self._steps_back + step > len(self.earlier):
+        if (text := self.recall.step(step, self.text)) is None:
             return
-        if not self._steps_back:
-            self._unsent = self.text
-        self._steps_back += step
-        self.put(self.earlier[-self._steps_back] if self._steps_back else self._unsent)
+        self.put(text)
         self._completed_for = self._before_cursor
         self.menu.show([])
