@@ -12,7 +12,7 @@ from localspec.errors import DecodeError
 from localspec.interrupt import Interrupted
 from localspec.spec.cost_curve import CostCurve
 from localspec.spec.draft_tree import DraftTree
-from localspec.spec.pricing import Prices, SpeedupEMA
+from localspec.spec.pricing import Prices, SpeedupEMA, within_stake
 from localspec.spec.proposers.base import DraftRequest, Proposer, ProposerInput, VerifyResult
 from localspec.spec.shapes import ShapeBucket, best_common_size
 from localspec.spec.tree_builder import TreeBuilder
@@ -147,16 +147,17 @@ class SpecController:
 
     def _prices(self, trees: Sequence[DraftTree], base: int, budget: int) -> Prices:
         """The prices of a pass that has `base` tokens without its drafts."""
-        count, num_cached, lead = len(trees), 0, 0.0
+        count, num_cached, lead, is_fixed = len(trees), 0, 0.0, False
         for tree in trees:
+            is_fixed |= isinstance(tree.request.options["speculation"], int)
             num_cached, lead = num_cached + len(tree.kv.tokens), lead + tree.lead / count
         estimate = self.curve.lower_bound_times if lead > _LEAD_TO_EXPLORE else self.curve.times
         times = estimate(num_cached, count, base + budget)
         rate = self._speedups[count].speedup * count / times[count - 1]
         times = times[base - 1 : base + budget]
-        return Prices(
-            _with_recomputing(times, base) if self._target.recomputes else times, rate, lead
-        )
+        if self._target.recomputes:
+            times = _with_recomputing(times, base)
+        return Prices(times if is_fixed else within_stake(times, lead), rate, lead)
 
     def _build(
         self,

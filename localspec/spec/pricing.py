@@ -13,6 +13,8 @@ _USUAL_SPEEDUP, _STEP_WEIGHT = 1.75, 0.1
 # For each token by which a request has fallen further than this behind plain decoding, time costs
 # it so much more. It then takes only the safer bets, until they have made up for the loss.
 _TOLERATED_LOSS, _RISK_PREMIUM = 0.3, 1.5
+# A draft may add the time of so many plain passes, and of this share of the request's lead.
+_MAX_STAKE, _STAKED_LEAD = 3.0, 0.1
 
 
 class Prices:
@@ -50,6 +52,19 @@ class Prices:
         del self.passes[0]
         self.max_tokens -= 1
         self._token_prices.clear()
+
+
+def within_stake(times: Sequence[float], lead: float) -> Sequence[float]:
+    """The `times` of the passes whose draft could be all wrong without a great loss.
+
+    Where tokens cost so much, the rest of a long draft is verified almost as quickly in the next
+    step, and is then known to follow right tokens.
+    """
+    limit = times[0] * (1 + _MAX_STAKE + _STAKED_LEAD * max(0.0, lead))
+    count = len(times)
+    while count > 2 and times[count - 1] > limit:
+        count -= 1
+    return times[:count]
 
 
 def pass_gain(

@@ -1,5 +1,6 @@
 """The planner on recorded models, where the clock is a number."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -78,6 +79,22 @@ def test_an_untried_draft_prefills_a_long_prompt_only_once_it_has_been_right():
 def test_a_request_that_is_behind_plain_decoding_takes_only_safer_bets():
     times, probs = [1.0, 1.3, 1.6, 1.9], [0.9, 0.5, 0.35]
     assert [Prices(times, 1.0, lead).best_count(probs) for lead in (5, 0, -1, -3)] == [3, 3, 1, 0]
+
+
+def test_a_draft_is_long_only_where_that_is_cheap_or_the_reply_is_far_ahead():
+    text = recorded(400, right=1)
+    copied = replace(text, prompt=[*text.prompt, *text.reply, SIZE - 1, *text.prompt])
+
+    def drafted(slope, speculation="auto"):
+        curves = [replay.shaped(1.0, {1: 1, 32: 1 + 31 * slope}), [0.001] * 32]
+        played = replay.Replay(curves, replay.Variant(speculation), SIZE)
+        played.speedups([copied] * 3)  # The planner comes to trust the lookup.
+        return [step.num_drafted for [step] in played.steps(copied)]
+
+    dear = drafted(0.3)
+    assert dear[1] <= 10 < 20 < max(dear)
+    assert drafted(0.05)[1] > 20
+    assert drafted(0.3, speculation=24)[1] == 24
 
 
 def test_a_size_that_wastes_a_little_in_every_pass_is_given_up():
