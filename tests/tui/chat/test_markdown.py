@@ -111,6 +111,9 @@ def test_mathematics_is_shown_as_written(text):
         (r"\d+\.\* and \w\|\$", None),
         (r"**C:\Users** and snake\_case", r"C:\Users and snake_case"),
         (">>> x = [1]\n>>> x * 2\n[1, 1]", None),
+        (">>> f()\n## Next", ">>> f()\n\nNext"),
+        ("1. Run:\n   >>> 1+1\n   2\n2. **Go**", "1. Run:\n   >>> 1+1\n   2\n2. Go"),
+        (r"_see C:\Users\me_ now", r"see C:\Users\me now"),
         ("+ added", None),
         ('[a](https://a.jp/日本語 "Title")', 'a (https://a.jp/日本語 "Title")'),
         ("<https://a.jp/%E6%97%A5>", "https://a.jp/%E6%97%A5"),
@@ -197,3 +200,11 @@ def test_growing_text_loses_and_joins_nothing(parts):
     expected = shown([wrap(Text("".join(parts)), 12)])
     assert "".join(shown(runs)).replace(" ", "") == "".join(expected).replace(" ", "")
     assert len(" ".join(shown(runs)).split()) >= len("".join(parts).split())
+
+
+def test_a_session_does_not_swallow_the_fence_after_it():
+    assert syntax.code_blocks(">>> f()\n```\na\n\nb\n```\nDone") == ["a\n\nb"]
+
+
+def test_code_keeps_its_start_where_lists_leave_it_no_room():
+    assert re.sub("[^a-c]", "", "".join(shown(whole("- " * 6 + "    abc", 10)))) == "abc"

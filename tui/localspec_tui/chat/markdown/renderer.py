@@ -186,7 +186,7 @@ def _code_line(row: Text, width: int, palette: Palette) -> list[Strip]:
     row.expand_tabs(4)
     if row.cell_len <= width:
         return wrap(row, width)
-    indent = min(len(row) - len(row.plain.lstrip(" ")), width // 2)
+    indent = min(len(row) - len(row.plain.lstrip(" ")), max(0, width // 2))
     first, *rest = wrap(row[indent:], width - indent - len(_CONTINUED))
     margin, mark = strip(" " * indent), strip(_CONTINUED, palette.muted)
     return [Strip.join([margin, first]), *(Strip.join([margin, mark, line]) for line in rest)]

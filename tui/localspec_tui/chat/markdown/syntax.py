@@ -16,7 +16,7 @@ _VERBATIM = re.compile(
     _FORMULA
     + r"""
     # A backslash that hides no mark-up, with the rest of its path or regular expression.
-    | (?: \\[^*_`|\#$~\n] | (?<=\b[A-Z]:)\\[_$~] ) (?: (?<=\S)(?:\\\S|[\w.+-]) )*
+    | (?: \\[^*_`|\#$~\n] | (?<=\b[A-Z]:)\\[_$~] ) (?: (?<=\S)(?:\\\S|[\w.+-]) )* (?<!_)
     # A product or a power. Scripts without spaces, from Thai on, have emphasis between letters.
     | (?<=[\w)\]}])(?<![_\u0e00-\uffff])\*+(?![\u0e00-\uffff])(?=[^\W_]|[({]|[-.]\d)
     | (?<![^\s/(])\*(?=[./),]) | \*\*/\*      # *.py, COUNT(*) and **/*.py.
@@ -29,8 +29,8 @@ _VERBATIM = re.compile(
 # CommonMark refuses a colon before the closing stars, and the rest would pass for a power.
 _STRONG_BEFORE_LETTER = re.compile(r"\*\*([^\W_]+|\w[\w ]{0,80}[:\uff1a\u3002])\*\*(?=[^\W\d_])")
 _LITERAL = re.compile(_FORMULA + "| `[^`]+`", re.VERBOSE)
-# Only a blank line ends a session at Python's prompt.
-_DISPLAYS = {"$$": "$$", "\\[": "\\]", "\\begin{": "\\end{", ">>> ": "\n\n"}
+_DISPLAYS = {"$$": "$$", "\\[": "\\]", "\\begin{": "\\end{"}
+_AFTER_A_SESSION = re.compile("$|```|~~~|#+ ")
 # markdown-it drops all the text after a block at level 20. A list takes two levels.
 _DEEPEST_LEVEL = 16
 _HTML_ENDS = {"<!--": "-->", "<?": "?>", "<![cdata[": "]]>", "<!": ">"} | {
@@ -70,13 +70,28 @@ def _display(state: StateBlock, start: int, end: int, silent: bool) -> bool:
             last += 1
             if _DISPLAYS[opening] in _line(state, last - 1):
                 break
-        token = state.push("formula", "", 0)
-        token.content, token.map = (
-            state.getLines(start, last, state.blkIndent, False),
-            [start, last],
-        )
-        state.line = last
+        _push_as_written(state, start, last)
     return True
+
+
+def _session(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """Lines at Python's prompt with their output, which would pass for three quotations."""
+    if not _line(state, start).startswith(">>> "):
+        return False
+    last = start + 1
+    while last < end and state.sCount[last] >= state.blkIndent:
+        if _AFTER_A_SESSION.match(_line(state, last)):
+            break
+        last += 1
+    if not silent:
+        _push_as_written(state, start, last)
+    return True
+
+
+def _push_as_written(state: StateBlock, start: int, last: int) -> None:
+    token = state.push("as_written", "", 0)
+    token.content, token.map = state.getLines(start, last, state.blkIndent, False), [start, last]
+    state.line = last
 
 
 def _unindented_code(state: StateBlock, start: int, end: int, silent: bool) -> bool:
@@ -123,6 +138,7 @@ def _parser() -> MarkdownIt:
     parser.inline.ruler.before("escape", "verbatim", _verbatim)
     parser.inline.ruler.before("escape", "strong", _strong)
     parser.block.ruler.before("fence", "formula", _display, {"alt": ["paragraph"]})
+    parser.block.ruler.before("fence", "session", _session, {"alt": ["paragraph"]})
     parser.block.ruler.before("fence", "unindented_code", _unindented_code)
     parser.block.ruler.before("blockquote", "too_deep", _too_deep)
     return parser
