@@ -149,7 +149,8 @@ class SpecController:
         """The prices of a pass that has `base` tokens without its drafts."""
         count, num_cached, lead, is_fixed = len(trees), 0, 0.0, False
         for tree in trees:
-            is_fixed |= isinstance(tree.request.options["speculation"], int)
+            mode = tree.request.options["speculation"]
+            is_fixed |= isinstance(mode, int) and mode > 0
             num_cached, lead = num_cached + len(tree.kv.tokens), lead + tree.lead / count
         estimate = self.curve.lower_bound_times if lead > _LEAD_TO_EXPLORE else self.curve.times
         times = estimate(num_cached, count, base + budget)
@@ -157,7 +158,10 @@ class SpecController:
         times = times[base - 1 : base + budget]
         if self._target.recomputes:
             times = _with_recomputing(times, base)
-        return Prices(times if is_fixed else within_stake(times, lead), rate, lead)
+        # Recurrent sequences are padded to one size, so a limit would only starve the later ones.
+        if not (is_fixed or (self._target.recurrent and count > 1)):
+            times = within_stake(times, lead)
+        return Prices(times, rate, lead)
 
     def _build(
         self,

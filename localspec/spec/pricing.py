@@ -54,7 +54,7 @@ class Prices:
         self._token_prices.clear()
 
 
-def within_stake(times: Sequence[float], lead: float) -> Sequence[float]:
+def within_stake(times: list[float], lead: float) -> list[float]:
     """The `times` of the passes whose draft could be all wrong without a great loss.
 
     Where tokens cost so much, the rest of a long draft is verified almost as quickly in the next
