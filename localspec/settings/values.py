@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -47,13 +48,15 @@ class ChatSettings:
     def with_preset(self, preset: "Preset") -> "ChatSettings":
         return ChatSettings(preset.system or self.system, self.options | preset.options)
 
-    def with_changes(self, before: "ChatSettings", after: "ChatSettings") -> "ChatSettings":
-        """These settings, with whatever is different in `after` from what it was `before`."""
-        removed = before.options.keys() - after.options.keys()
-        kept = {key: v for key, v in self.options.items() if key not in removed}
-        changed = {key: v for key, v in after.options.items() if before.options.get(key) != v}
-        system = self.system if after.system == before.system else after.system
-        return ChatSettings(system, kept | changed)
+    def differences(self, other: "ChatSettings") -> set[str]:
+        """The names of the options that differ, and `system` if that does."""
+        ours, theirs = ({"system": each.system} | each.options for each in (self, other))
+        return {name for name in ours | theirs if ours.get(name) != theirs.get(name)}
+
+    def with_those_of(self, other: "ChatSettings", names: Collection[str]) -> "ChatSettings":
+        options = {name: v for name, v in self.options.items() if name not in names}
+        options |= {name: v for name, v in other.options.items() if name in names}
+        return ChatSettings((other if "system" in names else self).system, options)
 
     def with_typed(self, name: str, text: str) -> "ChatSettings":
         """The option as the user typed it; nothing at all means the default."""

@@ -1,3 +1,6 @@
+import pytest
+
+from localspec_tui.chat.recall import Recall
 from tests.support.chatting import chatting
 
 
@@ -26,3 +29,11 @@ async def test_up_passes_a_long_prompt_unless_the_cursor_has_moved_in_it(says):
         assert await texts_after(user, "up", "up", "down") == [long, "one", long]
         await user.press("ctrl+b", "up", "ctrl+f", "!")
         assert user.screen.composer.text == "a\nb!\nc"
+
+
+@pytest.mark.parametrize(("left", "shown", "last"), [("two", "two!", "new"), ("one", "new", "one")])
+def test_an_edit_goes_only_with_the_prompt_that_it_was_made_from(left, shown, last):
+    recall = Recall(["one", "two"])
+    recall.step(1, "new")
+    assert recall.keep_only([left], "two!") == shown
+    assert recall.step(1, shown) == last

@@ -268,3 +268,27 @@ def test_a_window_changes_only_the_settings_that_it_was_told_to(history, tmp_pat
     first.configure(ChatSettings("Be brief", {"temperature": 0.3}))
     merged = ChatSettings("Be a pirate", {"top_k": 5, "temperature": 0.3})
     assert Chat.reopen(history, first.id).settings == merged
+    first.configure(first.settings, named=["system", "top_k"])
+    assert Chat.reopen(history, first.id).settings == first.settings
+
+
+def test_a_stale_window_that_writes_nothing_new_makes_no_version(history):
+    first = chat_of(history, "one", "Once ")
+    stale = Chat.reopen(history, first.id)
+    first.thread[1].content += "otters"
+    history.update(first.thread[1])
+    history.update(stale.resume())
+    reopened = Chat.reopen(history, first.id)
+    assert [m.content for m in reopened.versions(reopened.thread[1])] == ["Once otters"]
+
+
+def test_a_message_follows_its_own_windows_reply_that_was_saved_late(history, tmp_path):
+    chat = chat_of(history, "one", "Once ")
+    with contextlib.closing(sqlite3.connect(tmp_path / "chats.sqlite")) as other:
+        other.execute("UPDATE messages SET content = 'Once foxes' WHERE role = 'assistant'")
+        chat.thread[1].content += "otters"
+        history.update(chat.thread[1])
+        other.commit()
+    chat.add("user", "More")
+    history.flush()
+    assert Chat.reopen(history, chat.id).thread[1].content == "Once otters"

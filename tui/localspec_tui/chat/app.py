@@ -15,7 +15,7 @@ from textual.message import Message
 from textual.screen import Screen
 
 import localspec
-from localspec.settings.values import Defaults, Preset
+from localspec.settings.values import CHAT_OPTIONS, Defaults, Preset
 from localspec_tui.chat import commands, prompt_cache, themes
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.history import ChatSummary, History, deleted_chats, history_path
@@ -172,7 +172,7 @@ class ChatApp(App[None]):
 
     async def use_preset(self, preset: Preset) -> None:
         """Nothing is left of the last preset, or of what has been set since the start."""
-        self.conversation.configure(self.defaults.chat.with_preset(preset))
+        self.conversation.configure(self.defaults.chat.with_preset(preset), "system", *CHAT_OPTIONS)
         await self.begun()
         options = self.defaults.load | _for_any_model(self._flags) | preset.load
         if preset.model and preset.model != (self.loaded and self.loaded.reference):

@@ -1,7 +1,7 @@
 """The open chat: its tree of messages, the thread that is shown, and its settings."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from localspec.settings.values import ChatSettings
 from localspec_tui.chat.history import History
@@ -44,6 +44,8 @@ class Chat:
         attached: Sequence[Attachment] = (),
     ) -> Message:
         """Puts a message at the end, or at `position` as a new version of what is there."""
+        if self._history.unsaved:  # Saving a reply can give it another id.
+            self._history.flush(wait=True)
         before = self.thread[:position]
         if self.id is None or not self._history.exists(self.id):
             if self.id is None:
@@ -89,10 +91,12 @@ class Chat:
         )
         return reply
 
-    def configure(self, settings: ChatSettings) -> None:
+    def configure(self, settings: ChatSettings, named: Iterable[str] = ()) -> None:
+        """Saves what has changed, and what the user has `named` even if this window had it so."""
         self.settings = settings
         if self.id:
-            self._history.configure(self.id, self._stored_settings, settings)
+            names = settings.differences(self._stored_settings).union(named)
+            self._history.configure(self.id, settings, names)
             self._stored_settings = settings
             self._history.erase_removed()
 

@@ -8,7 +8,7 @@ import contextlib
 import json
 import sqlite3
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -129,13 +129,13 @@ class History:
             self.unsaved = str(error)
         self._run(f"PRAGMA busy_timeout = {_WAIT_SECONDS * 1000}")
 
-    def configure(self, chat: int, before: ChatSettings, after: ChatSettings) -> None:
-        """Writes only what has changed, since another window may have changed the rest."""
+    def configure(self, chat: int, settings: ChatSettings, names: Collection[str]) -> None:
+        """Writes only the named settings, since another window may have changed the rest."""
         with self._transaction():
             self._db.execute("BEGIN IMMEDIATE")
             rows = self._db.execute("SELECT settings FROM chats WHERE id = ?", (chat,)).fetchall()
             for stored in (ChatSettings(**json.loads(text)) for (text,) in rows):
-                merged = stored.with_changes(before, after)
+                merged = stored.with_those_of(settings, names)
                 if stored.system not in ("", merged.system):
                     self._require_vacuum()
                 self._db.execute(
@@ -275,6 +275,8 @@ class History:
             "SELECT content, reasoning, calls FROM messages WHERE id = ?", (row,)
         ).fetchone()
         if stored and stored != message.stored:
+            if _compared(message) == message.stored:
+                return row
             copy = self._db.execute(
                 "INSERT INTO messages (chat, parent, role, content, attachments, created) "
                 "SELECT chat, parent, role, '', attachments, ? FROM messages WHERE id = ?",

@@ -72,7 +72,7 @@ class ModelLoad:
     total: float = 0
     cancelled: bool = False
     notices: list[str] = field(default_factory=list)
-    failure: localspec.LocalspecError | None = None
+    failure: Exception | None = None
     result: futures.Future[ModelState] = field(init=False)
 
     def report(self, progress: localspec.Progress) -> None:
@@ -142,7 +142,7 @@ class ModelHost:
         def work() -> ModelState:
             try:
                 return self._open(wanted, settings, load)
-            except localspec.LocalspecError as error:
+            except Exception as error:
                 if load.cancelled or not fallback or fallback == wanted:
                     raise
                 load.name, load.failure = fallback.name, error

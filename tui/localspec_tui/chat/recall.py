@@ -33,5 +33,12 @@ class Recall:
         self._earlier = [text for text in dict.fromkeys(reversed(texts)) if text][::-1]
         self.steps_back, self._typed = 0, {}
 
-    def new_message(self, shown: str) -> str:
-        return self._typed[0] if self.steps_back else shown
+    def keep_only(self, earlier: list[str], shown: str) -> str:
+        """Forgets the other prompts, with the changes to them, and gives the text to show now."""
+        if not self.is_unchanged(shown):
+            self._typed[self.steps_back] = shown
+        kept = {n: text for n, text in self._typed.items() if not n or self._earlier[-n] in earlier}
+        shown = kept.pop(self.steps_back if self.steps_back in kept else 0)
+        self._earlier = [*earlier, *filter(None, kept.values())]
+        self.steps_back, self._typed = 0, {}
+        return shown

@@ -87,7 +87,7 @@ async def system(screen: ConversationScreen, text: str) -> None:
         await settings(screen, "")
         return
     text = ollama_commands.unquoted(text)
-    screen.configure(dataclasses.replace(screen.chat.settings, system=text))
+    screen.configure(dataclasses.replace(screen.chat.settings, system=text), "system")
     screen.note("The system prompt of this chat is set.")
 
 
@@ -101,14 +101,14 @@ async def set_option(screen: ConversationScreen, words: str) -> None:
     if name in LOAD_NAMES:
         await _reload(screen, name, typed_value(value))
         return
-    screen.configure(screen.chat.settings.with_typed(name, value))
+    screen.configure(screen.chat.settings.with_typed(name, value), name)
     screen.note(f"{name} is now {value or 'the default'} in this chat.")
 
 
 async def think(screen: ConversationScreen, word: str) -> None:
     now = screen.chat.settings.options.get("think", True)
     wanted = {"on": True, "off": False, "": not now}.get(word, word)
-    screen.configure(screen.chat.settings.with_option("think", wanted))
+    screen.configure(screen.chat.settings.with_option("think", wanted), "think")
     screen.note(f"Thinking is {word or ('on' if wanted else 'off')} in this chat.")
 
 

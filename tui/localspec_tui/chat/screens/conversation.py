@@ -135,11 +135,11 @@ class ConversationScreen(Screen[None]):
         self.show_status()
         self.prompt_changed()
 
-    def configure(self, settings: ChatSettings) -> None:
+    def configure(self, settings: ChatSettings, *named: str) -> None:
         """Changes the chat's settings. A replaced system prompt is deleted from the cache too."""
         chat, replaced = self.chat, self.chat.settings.system not in ("", settings.system)
         try:
-            chat.configure(settings)
+            chat.configure(settings, named)
         finally:
             if replaced and chat.id:
                 self.chat_app.model_host.discard(chat.id)

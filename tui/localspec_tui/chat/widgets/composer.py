@@ -49,9 +49,8 @@ class Composer(TextArea):
 
     def recall_only(self, earlier: list[str]) -> None:
         """Forgets all other texts that Up or undo could bring back."""
-        if self.recall.steps_back:
-            self.put(self.recall.new_message(self.text))
-        self.recall = Recall(earlier)
+        if (text := self.recall.keep_only(earlier, self.text)) != self.text:
+            self.put(text)
         self.history.clear()
 
     def take(self, chosen: completion.Completion, run: bool) -> None:
