@@ -46,6 +46,13 @@ async def test_a_first_run_downloads_a_starter_and_chats(hub, says, files, start
         assert hub.requests == []
 
 
+async def test_a_small_model_is_not_offered_beside_one_of_about_its_size(monkeypatch):
+    monkeypatch.setattr(Capacity, "recommend", lambda _: catalog.find("qwen3.5:2b")[0])
+    async with chatting() as user:
+        await user.until("Enter download")
+        assert "small model" not in user.sees
+
+
 async def test_a_download_can_fail_and_be_cancelled(hub, files, starter):
     async with chatting() as user:
         await user.until("Welcome")

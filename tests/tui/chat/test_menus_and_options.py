@@ -16,6 +16,7 @@ from localspec.backend.model.quantise import quantise
 from localspec.settings.reader import read_defaults
 from localspec.settings.values import ChatSettings, Defaults, Preset
 from localspec.settings.writer import save_preset
+from localspec.text.input.default_templates import CHATML
 from localspec_registry.install.import_files import import_path
 from localspec_registry.progress import ignore
 from localspec_tui.chat import attachments, completion
@@ -405,3 +406,13 @@ async def test_a_first_load_that_fails_says_where_the_models_are(tmp_path):
     async with chatting(path) as user:
         await user.until("F4 lists the models")
         assert (user.app.loaded, user.app.model_host.loading) == (None, None)
+
+
+@pytest.mark.parametrize("thinks", [False, True])
+async def test_thinking_that_can_have_no_effect_is_pointed_out(says, thinks):
+    tags = {"special": {"<think>": 4, "</think>": 4}, "template": CHATML + "{# </think> #}"}
+    async with chatting(says("ok", **(tags if thinks else {}))) as user:
+        await user.until(lambda: user.app.loaded)
+        await user.enter("/think high")
+        await user.until("Thinking is high in this chat")
+        assert ("does not think" in user.sees) is not thinks

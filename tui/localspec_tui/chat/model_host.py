@@ -31,6 +31,7 @@ class ModelState:
     context: int
     sampling: dict[str, object]
     takes_images: bool
+    thinks: bool
     cost_curve: list[float]
     in_server: bool
 
@@ -45,6 +46,7 @@ class ModelState:
             context=model.context,
             sampling=dict(summary.sampling),
             takes_images="images" in model.capabilities,
+            thinks="thinking" in model.capabilities,
             cost_curve=model.cost_curve(),
             in_server=summary.server_keywords is not None,
         )

@@ -109,7 +109,9 @@ async def think(screen: ConversationScreen, word: str) -> None:
     now = screen.chat.settings.options.get("think", True)
     wanted = {"on": True, "off": False, "": not now}.get(word, word)
     screen.configure(screen.chat.settings.with_option("think", wanted), "think")
-    screen.note(f"Thinking is {word or ('on' if wanted else 'off')} in this chat.")
+    loaded = screen.chat_app.loaded
+    but = f", but {loaded.name} does not think" if wanted and loaded and not loaded.thinks else ""
+    screen.note(f"Thinking is {word or ('on' if wanted else 'off')} in this chat{but}.")
 
 
 async def models(screen: ConversationScreen, name: str) -> None:

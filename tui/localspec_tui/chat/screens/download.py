@@ -16,6 +16,9 @@ from localspec_tui import figures
 from localspec_tui.chat.screens.dialogs import Dialog, heading
 from localspec_tui.safe import safe
 
+# The small model is offered only if its download is less than this share of the starter's.
+_WORTH_OFFERING = 0.75
+
 
 class _Cancelled(Exception):
     pass
@@ -37,7 +40,8 @@ class DownloadDialog(Dialog[str]):
         super().__init__()
         self._entry, self._is_starter = entry, is_starter
         small = catalog.find(catalog.SMALL_STARTER)[0]
-        self._small = small if is_starter and small.pair_size < entry.pair_size else None
+        is_smaller = small.pair_size < _WORTH_OFFERING * entry.pair_size
+        self._small = small if is_starter and is_smaller else None
         self._pulling = self._cancelled = False
         self._notes: list[str] = []
         self._progress: localspec.Progress | None = None
