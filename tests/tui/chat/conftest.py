@@ -27,6 +27,18 @@ def says(tmp_path):
 
 
 @pytest.fixture
+def unloadable(tmp_path):
+    """Writes a file with a good header and none of its architecture's weights."""
+
+    def write(architecture="llama"):
+        path = tmp_path / "broken.gguf"
+        tiny.write(path, architecture, {}, {"x": tiny.np.zeros(4, "f4")}, tiny.vocabulary())
+        return path
+
+    return write
+
+
+@pytest.fixture
 def held(monkeypatch):
     """Lets a test hold the model's passes until the request is interrupted."""
     holding, feed = threading.Event(), LlamaContext._decode

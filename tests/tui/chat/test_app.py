@@ -319,9 +319,8 @@ async def test_the_settings_form_and_completion(says):
         await user.until("Command palette")
 
 
-async def test_a_message_that_waits_for_a_failing_load_is_answered(says, tmp_path, monkeypatch):
-    broken, sent = tmp_path / "broken.gguf", threading.Event()
-    tiny.write(broken, "llama", {}, {"x": tiny.np.zeros(4, "f4")}, tiny.vocabulary())
+async def test_a_message_that_waits_for_a_failing_load_is_answered(says, unloadable):
+    broken, sent = unloadable(), threading.Event()
     async with chatting(says("ok")) as user:
         await user.until(lambda: user.app.loaded)
         user.app.model_host._thread.submit(sent.wait, 60)
@@ -333,12 +332,10 @@ async def test_a_message_that_waits_for_a_failing_load_is_answered(says, tmp_pat
         assert (user.thread, "cannot load" in user.screen.transcript.text) == (["Hi", "ok"], True)
 
 
-async def test_switching_models_frees_the_old_and_survives_a_failed_load(tmp_path):
+async def test_switching_models_frees_the_old_and_survives_a_failed_load(tmp_path, unloadable):
     for name in ("first", "second"):
         tiny.scripted_model(tmp_path / f"{name}.gguf", [name])
-    tiny.write(
-        tmp_path / "broken.gguf", "llama", {}, {"x": tiny.np.zeros(4, "f4")}, tiny.vocabulary()
-    )
+    unloadable()
     import_path(tmp_path, "q8_0", ignore, quantise)
     async with chatting("first") as user:
         await user.ask("Hi")
@@ -395,9 +392,8 @@ async def test_it_says_once_that_distilling_may_help_where_lookup_does_not(says)
         assert "localspec distill" not in user.sees
 
 
-async def test_a_file_that_cannot_chat_is_refused_before_the_model_is_freed(says, tmp_path):
-    path = tmp_path / "bert.gguf"
-    tiny.write(path, "bert", {}, {"x": tiny.np.zeros(4, "f4")}, tiny.vocabulary())
+async def test_a_file_that_cannot_chat_is_refused_before_the_model_is_freed(says, unloadable):
+    path = unloadable("bert")
     async with chatting(says("ok")) as user:
         await user.until(lambda: user.app.loaded)
         model = user.app.model_host._model

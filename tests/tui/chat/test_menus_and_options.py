@@ -400,10 +400,8 @@ async def test_the_palette_finds_a_command_by_its_name_or_by_what_it_does(says, 
         await user.until("/export · Save as Markdown")
 
 
-async def test_a_first_load_that_fails_says_where_the_models_are(tmp_path):
-    path = tmp_path / "broken.gguf"
-    tiny.write(path, "llama", {}, {"x": tiny.np.zeros(4, "f4")}, tiny.vocabulary())
-    async with chatting(path) as user:
+async def test_a_first_load_that_fails_says_where_the_models_are(unloadable):
+    async with chatting(unloadable()) as user:
         await user.until("F4 lists the models")
         assert (user.app.loaded, user.app.model_host.loading) == (None, None)
 

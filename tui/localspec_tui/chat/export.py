@@ -1,7 +1,6 @@
 """A chat as a Markdown or JSON file."""
 
 import contextlib
-import itertools
 import json
 import os
 import re
@@ -12,6 +11,7 @@ from typing import Any
 from localspec import OptionError
 from localspec.api import internal
 from localspec_registry import private
+from localspec_tui import file_names
 from localspec_tui.chat.chat import Chat
 from localspec_tui.chat.markdown.syntax import closed
 from localspec_tui.chat.message import Message
@@ -48,8 +48,7 @@ def file_stem(title: str) -> str:
 
 def unused_name(title: str) -> str:
     """A name for a Markdown export that no file in the current folder has."""
-    endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
-    names = (f"{file_stem(title)}{ending}.md" for ending in endings)
+    names = file_names.numbered(file_stem(title), ".md")
     return next(name for name in names if not os.path.lexists(name))
 
 

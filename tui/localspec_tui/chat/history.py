@@ -122,8 +122,8 @@ class History:
             with self._transaction():
                 self._db.execute("BEGIN IMMEDIATE")
                 written = {message: self._write(message) for message in self._waiting.values()}
-            for message, row in written.items():
-                message.id, message.stored = row, _compared(message)
+            for message, (row, stored) in written.items():
+                message.id, message.stored = row, stored
             self.unsaved, self._waiting = "", {}
         except StorageError as error:
             self.unsaved = str(error)
@@ -268,15 +268,18 @@ class History:
         with contextlib.suppress(StorageError):
             self.erase_removed()
 
-    def _write(self, message: Message) -> int:
-        """Gives the message's row. If another window has changed that, it is a new version's."""
-        row, values = message.id, vars(message) | {"notices": json.dumps(message.notices)}
+    def _write(self, message: Message) -> tuple[int, tuple[str, str, str]]:
+        """Gives the message's row, and its new `stored`.
+
+        If another window has changed the row, the message gets that of a new version.
+        """
+        row, ours = message.id, _compared(message)
         stored = self._db.execute(
             "SELECT content, reasoning, calls FROM messages WHERE id = ?", (row,)
         ).fetchone()
         if stored and stored != message.stored:
-            if _compared(message) == message.stored:
-                return row
+            if ours == message.stored:
+                return row, ours
             copy = self._db.execute(
                 "INSERT INTO messages (chat, parent, role, content, attachments, created) "
                 "SELECT chat, parent, role, '', attachments, ? FROM messages WHERE id = ?",
@@ -284,17 +287,18 @@ class History:
             )
             row = copy.lastrowid or 0
             self._db.execute("UPDATE chats SET leaf = ? WHERE leaf = ?", (row, message.id))
+        *_, calls = ours
         self._db.execute(
             "UPDATE messages SET content = :content, reasoning = :reasoning, finish = :finish, "
             "usage = :usage, model = :model, calls = :calls, notices = :notices WHERE id = :id",
-            values | {"calls": _json(message.calls), "id": row},
+            vars(message) | {"calls": calls, "notices": json.dumps(message.notices), "id": row},
         )
         self._db.execute(
             "UPDATE chats SET model = :model WHERE :model NOT IN ('', model) "
             "AND id = (SELECT chat FROM messages WHERE id = :id)",
             {"model": message.model, "id": row},
         )
-        return row
+        return row, ours
 
     def _require_vacuum(self) -> None:
         self._db.execute("DELETE FROM preferences WHERE name = ?", (_VACUUMED,))

@@ -37,7 +37,7 @@ class ModelState:
 
     @classmethod
     def of(cls, model: "localspec.Model") -> "ModelState":
-        summary = internal.summary_of(model)
+        summary, capabilities = internal.summary_of(model), model.capabilities
         return cls(
             name=model.name,
             reference=summary.reference,
@@ -45,8 +45,8 @@ class ModelState:
             device=model.device,
             context=model.context,
             sampling=dict(summary.sampling),
-            takes_images="images" in model.capabilities,
-            thinks="thinking" in model.capabilities,
+            takes_images="images" in capabilities,
+            thinks="thinking" in capabilities,
             cost_curve=model.cost_curve(),
             in_server=summary.server_keywords is not None,
         )

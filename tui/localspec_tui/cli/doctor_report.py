@@ -1,7 +1,6 @@
 """`localspec doctor --report`: runs the checks, and writes their report."""
 
 import contextlib
-import itertools
 import signal
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +12,7 @@ import typer
 from localspec.doctor import report, runner
 from localspec.doctor.privacy import Redactor
 from localspec.doctor.results import Check, CheckResult
+from localspec_tui import file_names
 from localspec_tui.cli.output import say, tell
 from localspec_tui.cli.progress import bars
 from localspec_tui.safe import safe
@@ -53,8 +53,7 @@ def _new_file(name: str | None) -> TextIO:
     """Makes the report's file. That comes before the checks, so that a wrong name costs no time."""
     if name is not None and not name.lower().endswith((".md", ".txt")):
         raise typer.BadParameter("--report takes no model, only a file that ends in .md or .txt.")
-    numbered = (f"localspec-report-{number}.md" for number in itertools.count(2))
-    for each in [name] if name else itertools.chain(["localspec-report.md"], numbered):
+    for each in [name] if name else file_names.numbered("localspec-report", ".md"):
         with contextlib.suppress(FileExistsError):
             return Path(each).expanduser().open("x", encoding="utf-8", errors="replace")
     raise typer.BadParameter(f"{name} exists. Delete it, or name another file.")
